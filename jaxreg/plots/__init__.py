@@ -1,0 +1,1 @@
+"""Figures. Needs matplotlib, which the `plot` extra installs."""
