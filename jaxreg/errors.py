@@ -1,0 +1,35 @@
+"""The exceptions and warnings that jaxreg adds to ValueError and TypeError."""
+
+from collections.abc import Sequence
+
+
+class NoMinimumError(ValueError):
+    """The objective keeps falling along some direction, so no coefficients minimise it.
+
+    `columns` holds the names of the coefficients that grow without bound.
+
+    >>> import jaxreg
+    >>> try:
+    ...     jaxreg.fit([1, 2, 3, 4], [0, 0, 1, 1], loss=jaxreg.losses.logistic)
+    ... except jaxreg.NoMinimumError as error:
+    ...     error.columns
+    ('x0',)
+    """
+
+    def __init__(self, message: str, columns: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.columns = tuple(columns)
+
+
+class ConvergenceWarning(UserWarning):
+    """A solver stopped before its optimality test passed. The result has `converged=False`."""
+
+
+class RankWarning(UserWarning):
+    """Columns are linearly dependent, so many coefficient vectors fit equally well."""
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    """Quoted names for a message: `'a', 'b' and 'c'`."""
+    shown = [repr(name) for name in names[:most]] + [f"{len(names) - most} more"] * (len(names) > most)
+    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))

@@ -1,0 +1,1 @@
+"""The calls that people make, and their results."""

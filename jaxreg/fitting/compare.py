@@ -1,0 +1,194 @@
+"""`compare`: race solvers against the exact optimum."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreg import losses
+from jaxreg.fitting.fit import fit_problem
+from jaxreg.fitting.minimize import minimize_function, posed_function
+from jaxreg.fitting.posing import pose, starting, working
+from jaxreg.fitting.result import Fit
+from jaxreg.inputs.data import read
+from jaxreg.penalties import Penalty
+from jaxreg.problem import Problem
+from jaxreg.solvers import GradientDescent
+from jaxreg.solvers.choice import as_solver, choose
+from jaxreg.tracing import compile_seconds
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Race:
+    """The result of `compare`. Each mapping has the solvers' names as keys; `print` it for a table."""
+
+    reference: Any
+    """The result that the others are measured against."""
+    fits: dict[str, Any]
+    gaps: dict[str, np.ndarray]
+    """How far the objective lies above the reference's, at each row of the history."""
+    errors: dict[str, float]
+    """The distance from the reference's parameters, as a share of their length."""
+    compile_seconds: dict[str, float]
+    """Time spent on tracing and compiling."""
+    run_seconds: dict[str, float]
+    """The rest of each solver's time, after the first pass over the rows, which all share."""
+    reference_seconds: tuple[float, float]
+    """The reference's compile and run time."""
+
+    @property
+    def steps(self) -> dict[str, int]:
+        return {name: int(fit.history.steps[-1]) for name, fit in self.fits.items()}
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw each solver's gap against its steps, and return the axes. Needs matplotlib."""
+        from jaxreg.plots.race import gaps
+
+        return gaps({name: (self.fits[name].history.steps, gap) for name, gap in self.gaps.items()}, ax)
+
+    def __repr__(self) -> str:
+        def row(name: str, fit: Any, gap: str, error: str, *seconds: float) -> list[str]:
+            cells = [name, "yes" if fit.converged else "no", str(fit.history.steps[-1]), gap, error]
+            return cells + [f"{1e3 * part:.1f}" for part in seconds]
+
+        table = [["solver", "converged", "steps", "gap", "coef error", "compile ms", "run ms"]]
+        if hasattr(self.reference, "history"):
+            name = f"{getattr(self.reference, 'solver', '')} (reference)".strip()
+            table.append(row(name, self.reference, "-", "-", *self.reference_seconds))
+        for name, fit in self.fits.items():
+            seconds = self.compile_seconds[name], self.run_seconds[name]
+            table.append(
+                row(str(name), fit, f"{self.gaps[name].min():.1e}", f"{self.errors[name]:.1e}", *seconds)
+            )
+        first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+        return "\n".join(
+            "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table
+        )
+
+
+@dataclass(frozen=True)
+class KnownOptimum:
+    """A reference that the user gave as parameters."""
+
+    params: Any
+    value: float
+
+
+def compare(X: Any, y: Any, *, solvers: Mapping[str, Any] | None = None, **keywords: Any) -> Race:
+    """Run several solvers on one objective, and measure each against its exact optimum.
+
+    `compare(X, y, solvers=...)` takes `fit`'s keywords. Its reference is the closed form where there is one,
+    and otherwise the default solver. `compare(fn, start, args=(), solvers=..., reference=None)` takes any
+    objective, as `minimize` does; `reference` is a result, or the optimal parameters, where they are known.
+    The default solvers are gradient descent, Adam and L-BFGS.
+
+    >>> race = compare([1, 2, 3, 4], [2, 4, 5, 8], solvers={"gd": GradientDescent()})
+    >>> race.fits["gd"].converged, race.errors["gd"] < 1e-8
+    (True, True)
+    """
+    if solvers is None:
+        import optax
+
+        solvers = {"gradient descent": GradientDescent(), "adam": optax.adam(0.05), "l-bfgs": optax.lbfgs()}
+    if not isinstance(solvers, Mapping) or not solvers:
+        raise TypeError('solvers must map names to solvers, as in {"adam": optax.adam(0.05)}.')
+    race = _race_function if callable(X) else _race_linear
+    return race(X, y, {name: as_solver(solver) for name, solver in solvers.items()}, **keywords)
+
+
+def _race_linear(
+    X: Any,
+    y: Any,
+    solvers: dict[str, Any],
+    *,
+    loss: Any = losses.squared,
+    penalty: Penalty | None = None,
+    start: Any = None,
+    bounds: Any = None,
+    intercept: bool = True,
+    progress: bool | None = None,
+    **data_keywords: Any,
+) -> Race:
+    data = read(X, y, **data_keywords)
+    with working(data.rows.n_columns, progress):
+        problem = pose(data, loss, penalty, bounds, intercept)
+        for solver in solvers.values():
+            choose(problem, solver)
+        reference, *seconds = _timed(fit_problem, data, problem, None, None)
+        # An estimated threshold is now fixed, so that all race on the same objective.
+        problem, first = reference.problem, starting(problem, start)
+        runs = {name: _timed(fit_problem, data, problem, solver, first) for name, solver in solvers.items()}
+        return _race(reference, seconds, runs, lambda fit: _linear_gaps(problem, reference, fit))
+
+
+def _race_function(
+    fn: Any,
+    start: Any,
+    solvers: dict[str, Any],
+    *,
+    args: Any = (),
+    reference: Any = None,
+    progress: bool | None = None,
+) -> Race:
+    with working(show=progress):
+        function, point = posed_function(fn, start, args)
+        runs = {name: _timed(minimize_function, function, point, solver) for name, solver in solvers.items()}
+        seconds = [0.0, 0.0]
+        if reference is None:
+            reference, *seconds = _timed(minimize_function, function, point, None)
+        else:
+            known = getattr(reference, "params", reference)
+            if _flat(known).shape != point.shape:
+                raise ValueError(f"reference must be a result or parameters like start, not {reference!r}.")
+            value = float(function(_flat(known)))
+            same = hasattr(reference, "value") and np.isclose(reference.value, value, rtol=1e-9, atol=0)
+            reference = reference if same else KnownOptimum(known, value)
+        return _race(reference, seconds, runs, lambda fit: fit.history.values - reference.value)
+
+
+def _race(
+    reference: Any, seconds: list[float], runs: dict[str, Any], gaps: Callable[[Any], np.ndarray]
+) -> Race:
+    fits, compiling, running = ({name: run[i] for name, run in runs.items()} for i in range(3))
+    best = _flat(reference.params)
+    errors = {
+        name: float(np.linalg.norm(_flat(f.params) - best) / (np.linalg.norm(best) or 1))
+        for name, f in fits.items()
+    }
+    return Race(
+        reference,
+        fits,
+        {name: gaps(f) for name, f in fits.items()},
+        errors,
+        compiling,
+        running,
+        (seconds[0], seconds[1]),
+    )
+
+
+def _linear_gaps(problem: Problem, reference: Fit, fit: Fit) -> np.ndarray:
+    if not problem.loss.is_squared or problem.constrained:
+        return (
+            np.maximum(fit.history.values - reference.value, 0)
+            if problem.loss.family.convex
+            else fit.history.values - reference.value
+        )
+    # The quadratic form does not cancel, as a difference of values would.
+    skip, apart = int(problem.frame.intercept), problem.frame.from_user(fit.history.params - reference.params)
+    moved = np.hstack([apart[:, :skip], apart[:, skip:] @ problem.columns.factor.root.T])
+    return (np.einsum("ij,ij->i", moved, moved) + apart**2 @ problem.penalty.l2) / 2
+
+
+def _timed(fn: Callable[..., Any], *args: Any) -> tuple[Any, float, float]:
+    """The result, the time spent compiling, and the rest of the time."""
+    began, compiled_before = time.perf_counter(), compile_seconds()
+    result = fn(*args)
+    compiling = compile_seconds() - compiled_before
+    return result, compiling, time.perf_counter() - began - compiling
+
+
+def _flat(params: Any) -> np.ndarray:
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(params)]).astype(np.float64)

@@ -1,0 +1,42 @@
+"""The record of a solver's run."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxreg.errors import ConvergenceWarning
+from jaxreg.solvers.skeleton import Solution
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    """One row per step, in the user's units. Row 0 is the start.
+
+    >>> import jaxreg
+    >>> jaxreg.fit([1, 2, 3], [2, 4, 6]).history.params
+    array([[0., 0.],
+           [0., 2.]])
+    """
+
+    values: np.ndarray
+    params: Any
+    grad_norms: np.ndarray
+    steps: np.ndarray
+    """Each row's step number: 0, 1, 2, ..., unless a very large run kept fewer rows."""
+
+    @classmethod
+    def of(cls, solution: Solution, params: Any, gradients: np.ndarray) -> "History":
+        values = solution.trail.value
+        steps = np.arange(len(values)) if solution.steps is None else solution.steps
+        return cls(values, params, np.sqrt(np.einsum("ij,ij->i", gradients, gradients)), steps)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+
+def warn_if_failed(solution: Solution) -> None:
+    """Warn, from the user's own line, that a run did not converge."""
+    if solution.failure and not solution.expected:
+        warnings.warn(solution.failure, ConvergenceWarning, stacklevel=4)

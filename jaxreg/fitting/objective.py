@@ -1,0 +1,58 @@
+"""`objective`: what `fit` minimises, as a pure function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg import losses
+from jaxreg.backend import Array
+from jaxreg.fitting.posing import pose, working
+from jaxreg.inputs.data import read
+from jaxreg.penalties import Penalty
+from jaxreg.problem import Problem
+from jaxreg.rows import collect
+
+
+def objective(
+    X: Any,
+    y: Any,
+    *,
+    loss: Any = losses.squared,
+    penalty: Penalty | None = None,
+    weights: Any = None,
+    offset: Any = None,
+    intercept: bool = True,
+) -> Callable[[Array], Array]:
+    """The function `f(params)` that `fit` minimises, for `jax.grad`, `jax.hessian` and `convexity.check`.
+
+    It holds a copy of the data, and computes in the precision that JAX is set to when it is called.
+
+    >>> import jax
+    >>> jax.grad(objective([1, 2], [2, 4], intercept=False))(jnp.zeros(1))
+    Array([-5.], dtype=float32)
+    """
+    data = read(X, y, weights, offset)
+    with working():
+        return pure_objective(pose(data, loss, penalty, None, intercept), loss)
+
+
+def pure_objective(problem: Problem, loss: Callable[[Array, Array], Array]) -> Callable[[Array], Array]:
+    """A problem's objective over the user's parameters, without its bounds."""
+    block, skip = collect(problem.rows), int(problem.frame.intercept)
+    l1, l2, _, _ = problem.penalty.rescaled(np.append(np.ones(skip), 1 / problem.frame.scale))
+    constants = (block.x, block.y, block.weights / problem.weight, block.y - block.response, l1, l2)
+
+    def f(params: Array) -> Array:
+        params = jnp.asarray(params, float)
+        if params.shape != (problem.size,):
+            raise ValueError(f"params must have shape ({problem.size},), not {params.shape}.")
+        # Fresh views: JAX would reuse a float32 copy of an array that it has seen in 32-bit mode.
+        x, y, weights, offset, lasso, ridge = (jnp.asarray(part.view(), params.dtype) for part in constants)
+        predictions = x @ params[skip:] + params[:skip].sum() + offset
+        value = weights @ jnp.vectorize(loss)(predictions, y)
+        value += ridge @ params**2 / 2 if l2.any() else 0
+        return value + lasso @ abs(params) if l1.any() else value
+
+    return f

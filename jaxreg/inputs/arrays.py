@@ -1,0 +1,102 @@
+"""Turn arrays and lists into numbers of the right shape, or say which argument, row and column is wrong."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxreg.losses import Loss
+from jaxreg.rows import Block, Rows
+
+
+def numbers(name: str, values: Any) -> np.ndarray:
+    """`values` as a real array, without a copy where it already is one."""
+    if np.ma.is_masked(values):
+        raise ValueError(f"{name} is masked {_place(np.argwhere(values.mask)[0])}. Drop or fill those rows.")
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        row = next((i for i, item in enumerate(values) if np.shape(item) != np.shape(values[0])), 0)
+        raise ValueError(f"{name} is ragged: row {row} differs in length from row 0.") from error
+    if array.dtype.kind in "fiub" or array.dtype.name == "bfloat16":
+        return array
+    if array.dtype.kind == "c":
+        index = np.unravel_index(np.argmax(array.imag != 0), array.shape)
+        raise TypeError(
+            f"{name} holds complex numbers, such as {array[index]} {_place(index)}; it must be real."
+        )
+    if array.dtype.kind in "mM":
+        raise TypeError(f"{name} holds dates or durations; convert them to numbers in a unit of your choice.")
+    if not array.ndim:
+        raise TypeError(f"{name} must be an array of numbers, not {type(values).__name__}.")
+    for index, cell in np.ndenumerate(np.asarray(values, dtype=object)):
+        if isinstance(cell, str | bytes | complex) or not (cell is None or hasattr(cell, "__float__")):
+            kind = "text" if isinstance(cell, str | bytes) else "a value that is not a real number"
+            raise TypeError(f"{name} holds {kind}, {cell!r}, {_place(index)}; it must hold numbers.")
+    return array.astype(np.float64)
+
+
+def matrix(name: str, values: Any) -> np.ndarray:
+    """A table of numbers; a vector is one column."""
+    array = numbers(name, values)
+    if array.ndim not in (1, 2):
+        raise ValueError(
+            f"{name} must have one or two dimensions (rows, columns), but has shape {array.shape}."
+        )
+    return array[:, None] if array.ndim == 1 else array
+
+
+def vector(name: str, values: Any, n_rows: int) -> np.ndarray:
+    """One number per row; a column vector is the same."""
+    array = numbers(name, values)
+    array = array[:, 0] if array.shape[1:] == (1,) else array
+    if array.ndim != 1:
+        raise ValueError(f"{name} must have one value per row, but has shape {array.shape}.")
+    if len(array) != n_rows:
+        raise ValueError(f"{name} has {len(array)} rows, but X has {n_rows}.")
+    return array
+
+
+def block(X: Any, y: Any, weights: Any = None, offset: Any = None) -> Block:
+    """The arguments of a fit, with their shapes and the weights checked. `check_finite` does the rest."""
+    x = matrix("X", X)
+    if not len(x):
+        raise ValueError("X has no rows.")
+    if offset is not None:
+        offset = vector("offset", np.full(len(x), offset) if np.ndim(offset) == 0 else offset, len(x))
+    if weights is not None:
+        weights = vector("weights", weights, len(x))
+        if not (weights.min() >= 0 and weights.max() < np.inf):
+            row = np.argmin((weights >= 0) & (weights < np.inf))
+            raise ValueError(f"weights must be finite and not negative, but row {row} has {weights[row]}.")
+    return Block(x, vector("y", y, len(x)), weights, offset)
+
+
+def check_finite(rows: Rows, names: Sequence[str]) -> None:
+    """Name the first NaN or infinity. This is a pass, so call it once the sums have shown that there is one."""
+
+    def first(block: Block) -> str:
+        for name, values in (("X", block.x), ("y", block.y), ("offset", block.offset)):
+            if values is not None and not np.isfinite(values).all():
+                row, *column = index = np.argwhere(~np.isfinite(values))[0]
+                kind = "NaN" if np.isnan(values[tuple(index)]) else "infinity"
+                where = "".join(f", column {j} ({names[j]!r})" for j in column)
+                return f"{name} has {kind} in row {block.position(row)}{where}. Drop or fill such rows."
+        return ""
+
+    if fault := rows.reduce(first, merge=lambda a, b: a or b):
+        raise ValueError(fault)
+
+
+def check_targets(block: Block, loss: Loss) -> None:
+    """Name the first finite target outside the loss's range."""
+    targets = loss.family.targets
+    if targets is not None and not (fine := targets.accepts(block.y) | ~np.isfinite(block.y)).all():
+        row = np.argmin(fine)
+        raise ValueError(
+            f"y must be {targets.description} for {loss} loss, but row {block.position(row)} has {block.y[row]:g}."
+        )
+
+
+def _place(index: Sequence[Any]) -> str:
+    return "in " + ", ".join(f"{axis} {i}" for axis, i in zip(("row", "column"), index, strict=False))

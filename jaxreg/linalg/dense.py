@@ -1,0 +1,57 @@
+"""Small dense factorisations, for NumPy and JAX arrays alike. A failure gives NaN, as in JAX."""
+
+import jax
+import numpy as np
+from scipy.linalg import lapack
+
+from jaxreg.backend import Array, namespace
+
+
+def cholesky(matrix: Array) -> Array:
+    """The upper triangle `R` with `R' R = matrix`."""
+    if isinstance(matrix, jax.Array):
+        return jax.numpy.linalg.cholesky(matrix).T
+    if not matrix.size:
+        return matrix
+    root, failed = lapack.dpotrf(matrix.T)
+    return root * np.nan if failed else root
+
+
+def cholesky_solve(root: Array, right: Array) -> Array:
+    """The `x` of `R' R x = right`."""
+    if isinstance(root, jax.Array):
+        return jax.scipy.linalg.cho_solve((root, False), right)
+    return lapack.dpotrs(root, right)[0] if root.size else right
+
+
+def solve_where(matrix: Array, right: Array, free: Array) -> Array:
+    """Solve a positive definite system in the `free` unknowns, with the others held at zero."""
+    xp = namespace(matrix)
+    if xp is not np:
+        masked = xp.where(free[:, None] & free[None, :], matrix, xp.eye(len(free), dtype=matrix.dtype))
+        return cholesky_solve(cholesky(masked), xp.where(free, right, 0))
+    solution = np.zeros_like(right)
+    solution[free] = cholesky_solve(cholesky(matrix[free][:, free]), right[free])
+    return solution
+
+
+def least_norm_where(matrix: Array, right: Array, used: Array) -> Array:
+    """The shortest `x` that best satisfies the `used` rows of `matrix @ x = right`."""
+    xp = namespace(matrix)
+    if xp is np:
+        return np.linalg.lstsq(matrix[used], right[used])[0]
+    return xp.linalg.lstsq(xp.where(used[:, None], matrix, 0), xp.where(used, right, 0))[0]
+
+
+def triangular_inverse(root: np.ndarray) -> np.ndarray:
+    """The inverse of an upper triangle."""
+    if not root.size:
+        return root
+    inverse, failed = lapack.dtrtri(root)
+    return inverse * np.nan if failed else inverse
+
+
+def power_of_two(sizes: Array) -> Array:
+    """The power of two just above each size, and 1 for zero: a scale that divides without rounding."""
+    xp = namespace(sizes)
+    return xp.ldexp(xp.ones_like(sizes), xp.minimum(xp.frexp(sizes)[1], xp.finfo(sizes.dtype).maxexp - 1))

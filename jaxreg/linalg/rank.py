@@ -1,0 +1,93 @@
+"""Which columns depend on which, and the shortest coefficients that predict the same."""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+
+from jaxreg.linalg.dense import triangular_inverse
+
+
+class Dependence(NamedTuple):
+    """`columns[:, dropped] = columns[:, kept] @ relation` up to rounding, with `kept` independent."""
+
+    kept: np.ndarray
+    dropped: np.ndarray
+    relation: np.ndarray
+
+    @property
+    def involved(self) -> np.ndarray:
+        """The columns that take part in some dependence."""
+        return np.sort(np.concatenate([self.kept[self.relation.any(axis=1)], self.dropped]))
+
+    def rescaled(self, scale: np.ndarray) -> "Dependence":
+        """The same dependence among the columns multiplied by `scale`."""
+        return self._replace(relation=self.relation * scale[self.dropped] / scale[self.kept, None])
+
+    def row_space(self, size: int) -> np.ndarray:
+        """An orthonormal basis of the coefficient vectors that are shortest for their predictions."""
+        tied = self.relation.any(axis=1)
+        basis = np.zeros((size, len(self.kept)))
+        basis[self.kept, np.arange(len(self.kept))] = 1
+        if tied.any():
+            rows = np.concatenate([self.kept[tied], self.dropped])
+            span = np.vstack([np.eye(tied.sum()), self.relation[tied].T])
+            # Householder QR keeps small rows accurate when they come last (Cox and Higham, 1998).
+            order = np.argsort(-np.abs(span).max(axis=1))
+            q = scipy.linalg.qr(span[order], mode="economic", pivoting=True, check_finite=False)[0]
+            basis[np.ix_(rows[order], tied)] = q
+        return basis
+
+    def null_space(self, size: int) -> np.ndarray:
+        """A basis of the coefficient vectors that predict zero."""
+        basis = np.zeros((size, len(self.dropped)))
+        basis[self.dropped, np.arange(len(self.dropped))] = 1
+        basis[self.kept] = -self.relation
+        return basis
+
+    def shortest(self, coef: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        """The shortest vector within the limits that predicts as `coef` does."""
+        among, size = self.involved, len(coef)
+        own = np.zeros(size)
+        own[among] = coef[among]
+        basis = self.row_space(size)
+        best = coef.copy()
+        best[among] = (basis @ (basis.T @ own))[among]
+        if np.any(best < low) or np.any(best > high):
+            best += _least_move(np.linalg.qr(self.null_space(size))[0], low - best, high - best)
+        # Recover the kept entries from the dropped ones, so that rounding cannot reach the predictions.
+        change = self.relation @ (coef - best)[self.dropped]
+        best[self.kept] = coef[self.kept] + change
+        return np.clip(best, low, high)
+
+
+def dependence(root: np.ndarray, noise: np.ndarray, columns: np.ndarray) -> Dependence:
+    """The dependence among `columns` of `root`. A column is only known to within its `noise`."""
+    if not len(columns):
+        return Dependence(columns, columns, np.zeros((0, 0)))
+    noise = noise[columns]
+    triangle, order = scipy.linalg.qr(root[:, columns] / noise, mode="r", pivoting=True, check_finite=False)
+    rank = int(np.sum(np.abs(np.diag(triangle)) > np.sqrt(len(columns))))
+    inverse = triangular_inverse(triangle[:rank, :rank])
+    relation = inverse @ triangle[:rank, rank:]
+    # An entry that noise alone could produce is zero; kept, it would tie in a column of very different units.
+    uncertainty = np.outer(np.linalg.norm(inverse, axis=1), np.hypot(1, np.linalg.norm(relation, axis=0)))
+    cleaned = np.where(np.abs(relation) > uncertainty, relation, 0)
+    harmless = np.linalg.norm(triangle[:rank, :rank] @ (relation - cleaned), axis=0) <= 4 * np.sqrt(
+        len(noise)
+    )
+    relation = np.where(harmless, cleaned, relation) * noise[order[rank:]] / noise[order[:rank], None]
+    return Dependence(columns[order[:rank]], columns[order[rank:]], relation)
+
+
+def _least_move(basis: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """The shortest `basis @ t` within the limits: Lawson and Hanson's least-distance programme."""
+    from scipy.optimize import nnls
+
+    normals, needed = np.vstack([basis, -basis]), np.concatenate([low, -high])
+    binding = np.isfinite(needed) & (np.abs(normals).max(axis=1) > 1e-13)
+    unit = max(needed.max(), np.finfo(float).tiny)
+    system = np.vstack([normals[binding].T, needed[binding] / unit - 1e-14])
+    target = np.eye(len(system))[-1]
+    residual = system @ nnls(system, target)[0] - target
+    return basis @ residual[:-1] * (-unit / residual[-1])

@@ -1,0 +1,206 @@
+"""What one pass over the rows shows of the columns: their centres, scales and geometry."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+
+from jaxreg.backend import Array, epsilon, namespace
+from jaxreg.linalg.dense import cholesky, power_of_two, triangular_inverse
+from jaxreg.linalg.rank import Dependence, dependence
+from jaxreg.rows import Block, Rows, collect
+from jaxreg.rows.moments import Moments, block_moments
+from jaxreg.rows.products import Frame, bordered
+
+MAX_COLUMNS = 20_000
+"""The widest square matrix that a solver may form: 3.2 GB."""
+_CONDITION_LIMIT = 1e10  # Beyond it, the Gram matrix has too few digits left to rely on.
+
+
+class Survey(NamedTuple):
+    """The sums of the first pass."""
+
+    moments: Moments
+    target_sum: Array
+    offset_squares: Array
+    lowest: Array
+    highest: Array
+
+    def merge(self, other: "Survey") -> "Survey":
+        return Survey(
+            self.moments.merge(other.moments),
+            self.target_sum + other.target_sum,
+            self.offset_squares + other.offset_squares,
+            np.minimum(self.lowest, other.lowest),
+            np.maximum(self.highest, other.highest),
+        )
+
+
+def block_survey(block: Block, full: bool) -> Survey:
+    weights = block.weights
+    offsets = 0.0 if block.offset is None else weights @ block.offset**2
+    return Survey(block_moments(block, full), weights @ block.y, offsets, block.y.min(), block.y.max())
+
+
+class Factor(NamedTuple):
+    """A few rows with the same least-squares objective as all: `|root @ coef - target|**2 + rest`."""
+
+    root: np.ndarray
+    target: np.ndarray
+    rest: float
+
+
+class Columns:
+    """The columns in standard coordinates. With `full=False`, their Gram matrix is left until it is needed."""
+
+    def __init__(self, rows: Rows, intercept: bool, full: bool = True, survey: Survey | None = None) -> None:
+        self.rows, self.intercept, self.full = rows, intercept, full
+        self.survey = survey or rows.reduce(block_survey, full, merge=Survey.merge)
+        moments = self.survey.moments
+        xp, unit = namespace(moments.shift), 1.0
+        if xp is np and _out_of_range(moments):
+            moments, unit = _rescaled_moments(rows, moments, full)
+        self.n_rows, self.weight = moments.count, moments.weight
+        mean, deviation = (
+            moments.origin + moments.shift,
+            xp.sqrt(xp.maximum(moments.squares, 0) / self.weight),
+        )
+        center = mean if intercept else xp.zeros_like(mean)
+        spread = deviation if intercept else xp.hypot(mean, deviation)
+        scale = power_of_two(spread)
+        # What is left of the mean after the rounded centre is taken away.
+        self._residue = ((moments.origin - center) + moments.shift) / scale
+        self._moments, self._scale = moments, scale
+
+        distant = intercept and (xp is not np or bool(np.any(np.abs(center[:-1]) > 1e3 * scale[:-1])))
+        self.frame = Frame((center * unit)[:-1], (scale * unit)[:-1], intercept, distant)
+        self.deviations = (deviation * unit)[:-1]
+        self.spreads = (spread / scale)[:-1]
+        """Each standardised column's root mean square: between 1/2 and 1, or 0."""
+        self.response_center, self.response_spread = (center * unit)[-1], (spread * unit)[-1]
+        self._response_scale = (scale * unit)[-1]
+        eps = epsilon(mean)
+        self.noise = 2 * eps * xp.abs(center / scale)[:-1] * (self.spreads > 0) + 64 * eps
+        """How well each standardised column is known, given the rounding of the data and of our sums."""
+
+    @cached_property
+    def gram(self) -> Array:
+        """The standardised columns' weighted mean products."""
+        if self._moments.scatter is None:
+            refuse_if_too_wide(self.rows.n_columns)
+            return Columns(self.rows, self.intercept).gram
+        scale, residue = self._scale[:-1], self._residue[:-1]
+        products = self._moments.scatter / (self.weight * scale)[:, None] / scale[None]
+        return products + residue[:, None] * residue[None]
+
+    @cached_property
+    def cross(self) -> Array:
+        """Their weighted mean products with the centred response."""
+        scale, residue = self._scale, self._residue
+        products = self._moments.cross / (self.weight * scale[-1]) / scale[:-1] + residue[:-1] * residue[-1]
+        return products * self._response_scale
+
+    @cached_property
+    def metric(self) -> Array:
+        """The Gram matrix with the intercept: `step' metric step` is the mean squared change in prediction."""
+        return bordered(1, self._residue[:-1], self.gram) if self.intercept else self.gram
+
+    @cached_property
+    def whitener(self) -> np.ndarray | None:
+        """The triangle `W` with `W W' = inverse(gram)`, or None where the Gram matrix cannot be trusted."""
+        if not self.full:
+            return None
+        inverse = triangular_inverse(self._cholesky)
+        inflation = np.einsum("ij,ij->i", inverse, inverse)
+        clear = np.all(inflation * self.noise**2 * len(inverse) < 0.01)
+        return inverse if clear and inflation.sum() < _CONDITION_LIMIT else None
+
+    @cached_property
+    def factor(self) -> Factor:
+        """By Cholesky where that is accurate, and otherwise by a second pass of stacked QR."""
+        if self.whitener is not None:
+            target = self.cross @ self.whitener
+            return Factor(self._cholesky, target, max(self.response_spread**2 - target @ target, 0.0))
+        refuse_if_too_wide(min(self.n_rows, self.rows.n_columns))
+        if self.n_rows <= self.rows.n_columns:
+            stacked = self._weighted(collect(self.rows))
+        else:
+            stacked = self.rows.reduce(
+                lambda block: _triangle(self._weighted(block)),
+                merge=lambda a, b: _triangle(np.vstack([a, b])),
+            )
+        if self.intercept:
+            # A rounded centre leaves a trace of the intercept in every column; project it out.
+            ones = stacked[:, 0] / np.linalg.norm(stacked[:, 0])
+            stacked = stacked[:, 1:] - np.outer(ones, ones @ stacked[:, 1:])
+        return Factor(stacked[:, :-1], stacked[:, -1], 0.0)
+
+    def dependence(self, among: np.ndarray) -> Dependence:
+        """How the columns with these indices depend on each other and on the intercept."""
+        if self.whitener is not None or not len(among):
+            return Dependence(among, among[:0], np.zeros((len(among), 0)))
+        if len(among) == self.rows.n_columns:
+            return self._dependence
+        if not self.full and "factor" not in vars(self) and len(among) < self.n_rows:
+            found = self.subset(among).dependence(np.arange(len(among)))
+            return found._replace(kept=among[found.kept], dropped=among[found.dropped])
+        return dependence(self.factor.root, self.noise, among)
+
+    def subset(self, among: np.ndarray) -> "Columns":
+        """The columns with these indices alone."""
+        return Columns(
+            self.rows.map(lambda block: block._replace(x=block.x[:, among]), len(among)), self.intercept
+        )
+
+    @property
+    def rank(self) -> int:
+        """The number of independent columns, the intercept included."""
+        return self.intercept + len(self.dependence(np.arange(self.rows.n_columns)).kept)
+
+    @cached_property
+    def _dependence(self) -> Dependence:
+        return dependence(self.factor.root, self.noise, np.arange(self.rows.n_columns))
+
+    @cached_property
+    def _cholesky(self) -> np.ndarray:
+        return cholesky(self.gram)
+
+    def _weighted(self, block: Block) -> np.ndarray:
+        table = np.column_stack([self.frame.design(block.x), block.response - self.response_center])
+        table *= np.sqrt(block.weights / self.weight)[:, None]
+        return table
+
+
+def refuse_if_too_wide(size: int) -> None:
+    """Stop before a square matrix of this size is allocated."""
+    if size > MAX_COLUMNS:
+        raise ValueError(
+            f"This fit needs a matrix over {size:,} columns, and the limit is {MAX_COLUMNS:,}. "
+            "Use fewer columns, or an l1 penalty strong enough to keep fewer."
+        )
+
+
+def _triangle(table: np.ndarray) -> np.ndarray:
+    return scipy.linalg.qr(table, mode="raw", overwrite_a=True, check_finite=False)[1]
+
+
+def _out_of_range(moments: Moments) -> bool:
+    """Whether squares overflowed or underflowed."""
+    size = moments.squares + moments.weight * moments.origin**2
+    return not (size.min() > 1e-250 and size.max() < 1e250)
+
+
+def _rescaled_moments(rows: Rows, moments: Moments, full: bool) -> tuple[Moments, Array]:
+    """The moments of columns brought near 1 by powers of two, and those powers."""
+    largest = rows.reduce(
+        lambda block: np.append(np.abs(block.x).max(axis=0), np.abs(block.response).max()), merge=np.maximum
+    )
+    unit = power_of_two(largest)
+    if not np.all(np.isfinite(largest)) or np.all((unit > 1e-100) & (unit < 1e100)):
+        return moments, 1.0
+
+    def rescaled(block: Block) -> Moments:
+        return block_moments(Block(block.x / unit[:-1], block.response / unit[-1], block.weight), full)
+
+    return rows.reduce(rescaled, merge=Moments.merge), unit

@@ -1,0 +1,146 @@
+"""Each row's loss, slope and curvature in its prediction, by autodiff."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.backend import Array, epsilon
+from jaxreg.losses import Loss
+from jaxreg.rows.host import BLOCK_SIZES
+from jaxreg.tracing import compiled
+
+RowLoss = Callable[[Array, Array], Array]
+
+
+def row_terms(
+    loss: Loss, predictions: Array, targets: Array, width: Array | None = None
+) -> tuple[Array, ...]:
+    """Values, slopes and curvatures. With a `width` the last two are secants, and `slack` follows them."""
+    if isinstance(predictions, jax.Array):
+        return _terms(guarded(loss) if loss.is_custom else loss, predictions, targets, width)
+    terms = _on_host(_plain, loss, predictions, targets, width)
+    if loss.is_custom and not np.isfinite(sum(part.sum() for part in terms)):
+        return _on_host(_guarded, loss, predictions, targets, width)
+    return terms
+
+
+def exact_terms(loss: RowLoss, predictions: Array, targets: Array) -> tuple[Array, ...]:
+    """The value and two derivatives: the `g` of `X' g`, and the `h` of `X' diag(h) X`."""
+    (values, slopes), (_, curvatures) = _with_slope(lambda p: _with_slope(loss, p, targets), predictions)
+    return values, slopes, curvatures
+
+
+def secant_terms(loss: RowLoss, predictions: Array, targets: Array, width: Array) -> tuple[Array, ...]:
+    """The true value, the derivatives of the loss averaged over `predictions ± width`, and the slack.
+
+    For a convex loss, the line through the value with that slope lies at most `slack` above the loss
+    anywhere. So where the slopes balance, the mean slack bounds the distance to the least objective.
+    """
+    values = loss(predictions, targets)
+    left, left_slopes = _with_slope(loss, predictions - width, targets)
+    right, right_slopes = _with_slope(loss, predictions + width, targets)
+    turn = right_slopes - left_slopes
+    # The ends' slopes bracket the secant, which removes the rounding of a difference of large values.
+    steepest, flattest = jnp.maximum(left_slopes, right_slopes), jnp.minimum(left_slopes, right_slopes)
+    slopes = jnp.clip((right - left) / (2 * width), flattest, steepest)
+    # The loss lies above the two ends' tangents, which cross this far below the chord between the ends.
+    sag = 2 * width * (slopes - left_slopes) * (right_slopes - slopes) / jnp.where(turn == 0, 1, turn)
+    slack = jnp.clip(values - (left + right) / 2 + sag, 0, width * jnp.abs(turn))
+    return values, slopes, turn / (2 * width), slack
+
+
+def guarded(loss: RowLoss) -> RowLoss:
+    """The loss, continued as a straight line where a naive formula overflows in a straight tail.
+
+    `log(1 + exp(p))` and `log(cosh(r))` are infinite in floating point long after they became linear. A loss
+    that is not linear where it ends, such as `exp(p)` or `-log(p)`, is left as it is.
+    """
+
+    def works(points: Array, targets: Array) -> Array:
+        values, slopes = _with_slope(loss, points, targets)
+        return jnp.isfinite(values) & jnp.isfinite(slopes)
+
+    def last_good(predictions: Array, targets: Array) -> Array:
+        anchor = jnp.where(works(targets, targets), targets, 0)
+        anchor = jnp.where(works(predictions, targets), predictions, anchor)
+
+        def halve(span: tuple[Array, ...]) -> tuple[Array, ...]:
+            good, bad, count = span
+            middle = (good + bad) / 2
+            fine = works(middle, targets)
+            return jnp.where(fine, middle, good), jnp.where(fine, bad, middle), count + 1
+
+        def loose(span: tuple[Array, ...]) -> Array:
+            return jnp.any(jnp.abs(span[1] - span[0]) > jnp.abs(span[0] - anchor) / 64) & (span[2] < 100)
+
+        edge = jax.lax.while_loop(loose, halve, (anchor, predictions, 0))[0]
+        inner = edge + (anchor - edge) / 5
+        slopes = [_with_slope(loss, point, targets)[1] for point in (anchor, inner, edge)]
+        size = jnp.maximum(jnp.abs(slopes[0]), jnp.abs(slopes[2]))
+        straight = jnp.abs(slopes[2] - slopes[1]) <= epsilon(edge) ** 0.6 * size
+        # An infinity that the user wrote on purpose has a finite slope.
+        overflowed = ~jnp.isfinite(_with_slope(loss, predictions, targets)[1])
+        return jnp.where(straight & overflowed & (edge != anchor), inner, predictions)
+
+    def continued(predictions: Array, targets: Array) -> Array:
+        fixed = jax.lax.stop_gradient(predictions)
+        base = jax.lax.stop_gradient(last_good(fixed, jax.lax.stop_gradient(targets)))
+        beyond = base != fixed
+        values, slopes = _with_slope(loss, jnp.where(beyond, base, predictions), targets)
+        return values + jnp.where(beyond, jax.lax.stop_gradient(slopes), 0) * (predictions - base)
+
+    return continued
+
+
+def linearised(loss: Loss, predictions: Array, targets: Array) -> Array:
+    """The rows' values, in a form on which `jax.grad` gives the slopes of `row_terms`."""
+    fixed = jax.lax.stop_gradient(predictions)
+    at = off_kinks(fixed, abs(fixed)) if loss.is_custom else fixed
+    values, slopes = _with_slope(guarded(loss) if loss.is_custom else loss, at, targets)
+    return values + slopes * (predictions - fixed)
+
+
+def off_kinks(predictions: Array, size: Array) -> Array:
+    """Predictions moved by a rounding error. Autodiff is wrong exactly on a kink, where round numbers land."""
+    return predictions + (2 * epsilon(predictions) * size + float(np.finfo(predictions.dtype).tiny) ** 0.25)
+
+
+def _with_slope(fn: Callable[..., Any], points: Array, *args: Array) -> tuple[Any, Any]:
+    """An elementwise function's values and slopes."""
+    # Forward mode: in reverse mode, a NaN in the unused branch of a `where` would reach the slope.
+    return jax.jvp(lambda p: fn(p, *args), (points,), (jnp.ones_like(points),))
+
+
+def _terms(loss: RowLoss, predictions: Array, targets: Array, width: Array | None) -> tuple[Array, ...]:
+    if width is None:
+        return exact_terms(loss, predictions, targets)
+    return secant_terms(loss, predictions, targets, width)
+
+
+def _plain(loss: Loss, pair: Array, width: Array | None) -> tuple[Array, ...]:
+    return _terms(loss, pair[0], pair[1], width)
+
+
+def _guarded(loss: Loss, pair: Array, width: Array | None) -> tuple[Array, ...]:
+    return _terms(guarded(loss), pair[0], pair[1], width)
+
+
+@cache
+def _cpu() -> Any:
+    return jax.local_devices(backend="cpu")[0]
+
+
+def _on_host(
+    kernel: Callable[..., Any], loss: Loss, p: Array, y: Array, width: Array | None
+) -> tuple[Array, ...]:
+    """Run a kernel on NumPy rows, padded to a standard size so that a new row count compiles nothing."""
+    count = len(p)
+    pair = np.empty((2, next((size for size in BLOCK_SIZES if size >= count), count)))
+    pair[0, :count], pair[0, count:], pair[1, :count], pair[1, count:] = p, p[0], y, y[0]
+    with jax.enable_x64(True):
+        terms = compiled(kernel, loss, pair, width, device=_cpu())(loss, pair, width)
+    return tuple(np.asarray(part)[:count] for part in terms)

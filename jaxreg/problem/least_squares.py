@@ -1,0 +1,73 @@
+"""Squared loss, evaluated without autodiff: from the Gram matrix, from the rows, or in extra precision."""
+
+import numpy as np
+
+from jaxreg.linalg import exact
+from jaxreg.linalg.dense import power_of_two
+from jaxreg.problem.linear import Evaluation, Problem
+from jaxreg.rows import Block
+
+_EPS = np.finfo(np.float64).eps
+
+
+def from_gram(problem: Problem, point: np.ndarray) -> Evaluation:
+    """No pass over the rows. The value loses digits where the fit is nearly perfect."""
+    columns, skip = problem.columns, int(problem.frame.intercept)
+    coef, miss = point[skip:], point[:skip] - columns.response_center
+    if columns.full:
+        pulls, hessian = columns.gram @ coef - columns.cross, columns.metric
+    else:
+        pulls, hessian = (columns.factor.root @ coef) @ columns.factor.root - columns.cross, None
+    squares = max(columns.response_spread**2 + coef @ (pulls - columns.cross), 0.0) + miss @ miss
+    size = np.sqrt(coef @ coef + miss @ miss) + columns.response_spread
+    bare = _evaluation(squares, np.append(miss, pulls), hessian, size + abs(columns.response_center))
+    return problem.penalised(point, bare._replace(rounding=4 * _EPS * size**2))
+
+
+def from_rows(problem: Problem, point: np.ndarray, hessian: bool = True) -> Evaluation:
+    """One pass in working precision."""
+
+    def sums(block: Block) -> tuple[float, np.ndarray]:
+        block, frame = problem.frame.prepared(block)
+        residuals = frame.predict(block._replace(offset=None), shifted) - (block.response - center)
+        pulls = residuals if block.weight is None else residuals * block.weight
+        return pulls @ residuals, frame.transposed(block.x, pulls)
+
+    shifted, center = point.copy(), problem.columns.response_center
+    shifted[: problem.frame.intercept] -= center
+    squares, gradient = problem.rows.reduce(sums)
+    metric = problem.columns.metric if hessian else None
+    bare = _evaluation(squares / problem.weight, gradient / problem.weight, metric, problem.magnitude(point))
+    return problem.penalised(point, bare)
+
+
+def exactly(problem: Problem, params: np.ndarray) -> Evaluation:
+    """One pass in extra precision, at parameters in the user's units, which it takes as exact."""
+    frame = problem.frame
+
+    def sums(block: Block) -> exact.Pair:
+        table = np.empty((problem.size, len(block.y)))
+        table[: frame.intercept], table[frame.intercept :] = 1, block.x.T
+        units = power_of_two(np.abs(table).max(axis=1))
+        table /= units[:, None]
+        slices = exact.slices(table)
+        wanted = exact.two_sum(-block.y, 0.0 if block.offset is None else block.offset)
+        residuals = exact.product(slices.transpose(0, 2, 1), exact.Pair(params * units, 0.0)).plus(wanted)
+        pulls = residuals if block.weight is None else residuals.times(block.weight)
+        high, low = exact.product(slices, pulls)
+        # Standardise now, by exact powers of two, so that extreme units cannot overflow.
+        units[frame.intercept :] /= frame.scale
+        return exact.Pair(np.append(high * units, pulls.high @ residuals.high), np.append(low * units, 0))
+
+    high, low = problem.rows.reduce(sums, merge=exact.Pair.plus)
+    totals = (high + low) / problem.weight
+    gradient, point = totals[:-1], frame.from_user(params)
+    if frame.intercept:
+        gradient[1:] -= gradient[0] * (frame.center / frame.scale)
+    return problem.penalised(point, _evaluation(totals[-1], gradient, None, problem.magnitude(point)))
+
+
+def _evaluation(squares: float, gradient: np.ndarray, hessian: np.ndarray | None, size: float) -> Evaluation:
+    slope = np.sqrt(squares)
+    rounding = 8 * _EPS * (squares + slope * size)
+    return Evaluation(squares / 2, gradient, hessian, slope, np.float64(1), size, rounding, np.float64(0))

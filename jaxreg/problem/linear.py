@@ -1,0 +1,127 @@
+"""The objective of a linear model, in standard coordinates."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxreg.backend import Array, epsilon, namespace
+from jaxreg.losses import Loss
+from jaxreg.penalties import Penalty, Terms, terms
+from jaxreg.problem.columns import Columns
+from jaxreg.problem.derivatives import off_kinks, row_terms
+from jaxreg.rows import Block, Rows
+from jaxreg.rows.products import Frame
+
+
+class Evaluation(NamedTuple):
+    """An objective at one point, with the sizes that make tests on it free of units."""
+
+    value: Array
+    """The whole objective."""
+    gradient: Array
+    """Of all but the l1 term; likewise the Hessian."""
+    hessian: Array | None
+    slope: Array
+    """The root mean square of the rows' slopes."""
+    curvature: Array
+    """The mean size of the rows' curvatures."""
+    size: Array
+    """How large the numbers are that add up to a prediction."""
+    rounding: Array
+    """How far rounding may have moved the value."""
+    slack: Array
+    """For secant derivatives, their duality gap; otherwise zero."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`weighted mean of loss(prediction, y) + penalty`, over points in the columns' frame."""
+
+    rows: Rows
+    columns: Columns
+    loss: Loss
+    penalty: Terms
+    constrained: bool
+    """Whether any parameter has an l1 term or a bound."""
+    n_rows: int
+    weight: Array
+    """The count and total weight of `rows`, which may be a sample of the rows that `columns` describes."""
+
+    @classmethod
+    def of(
+        cls, columns: Columns, loss: Loss, penalty: Penalty | None = None, bounds: Any = None
+    ) -> "Problem":
+        """The problem with a penalty and bounds in the user's units."""
+        xp, deviations = namespace(columns.deviations), columns.deviations
+        if columns.intercept:
+            deviations = xp.where(columns.spreads > columns.noise, deviations, 1)
+        user = terms(penalty, bounds, deviations, columns.intercept)
+        traced = bounds is not None or (penalty is not None and penalty.l1 is not None)
+        return cls.with_terms(columns, loss, user, traced)
+
+    @classmethod
+    def with_terms(cls, columns: Columns, loss: Loss, user: Terms, may_constrain: bool = True) -> "Problem":
+        """The problem with terms in the units of the columns as they are stored."""
+        xp, scale = namespace(user.l1), columns.frame.scale
+        if columns.intercept:
+            scale = xp.concatenate([xp.ones(1, scale.dtype), scale])
+        constrained = may_constrain and (xp is not np or bool(user.constrained.any()))
+        return cls(
+            columns.rows, columns, loss, user.rescaled(scale), constrained, columns.n_rows, columns.weight
+        )
+
+    @property
+    def frame(self) -> Frame:
+        return self.columns.frame
+
+    @property
+    def size(self) -> int:
+        """The number of parameters."""
+        return len(self.penalty.l1)
+
+    def magnitude(self, point: Array) -> Array:
+        """How large the numbers are that add up to a prediction at `point`."""
+        xp = namespace(point)
+        return xp.sqrt(point @ point + self.columns.survey.offset_squares / self.columns.weight)
+
+    def evaluate(self, point: Array, width: Array | None = None, hessian: bool = True) -> Evaluation:
+        """One pass over the rows. With a `width`, the derivatives are secants of that half-width."""
+        xp, size = namespace(point), self.magnitude(point)
+        sums, gradient, matrix = self.rows.reduce(
+            _block_sums, self.frame, self.loss, point, size, width, hessian
+        )
+        value, bulk, slope, curvature, slack = sums / self.weight
+        slope = xp.sqrt(slope)
+        rounding = 8 * epsilon(point) * (bulk + slope * size)
+        matrix = matrix / self.weight if hessian else None
+        return self.penalised(
+            point, Evaluation(value, gradient / self.weight, matrix, slope, curvature, size, rounding, slack)
+        )
+
+    def penalised(self, point: Array, bare: Evaluation) -> Evaluation:
+        """An evaluation of the loss alone, with the penalty added."""
+        xp, charge = namespace(point), self.penalty.value(point)
+        return bare._replace(
+            value=bare.value + charge,
+            gradient=bare.gradient + self.penalty.l2 * point,
+            hessian=None if bare.hessian is None else bare.hessian + xp.diag(self.penalty.l2),
+            rounding=bare.rounding + 8 * epsilon(point) * charge,
+        )
+
+
+def _block_sums(
+    block: Block, frame: Frame, loss: Loss, point: Array, size: Array, width: Array | None, hessian: bool
+) -> tuple[Array, Array, Array | None]:
+    xp = namespace(point)
+    block, frame = frame.prepared(block)
+    predictions = frame.predict(block, point)
+    if loss.is_custom:
+        predictions = off_kinks(predictions, size)
+    values, slopes, curvatures, *slack = row_terms(loss, predictions, block.y, width)
+    weights, pulls = block.weights, slopes
+    if block.weight is not None:
+        pulls, curvatures = slopes * weights, curvatures * weights
+    gap = weights @ slack[0] if slack else 0
+    sums = xp.asarray([weights @ values, weights @ abs(values), pulls @ slopes, abs(curvatures).sum(), gap])
+    return sums, frame.transposed(block.x, pulls), frame.gram(block.x, curvatures) if hessian else None

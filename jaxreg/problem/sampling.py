@@ -1,0 +1,60 @@
+"""A small random sample that stands in for all rows, rare and extreme ones included."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxreg.linalg.dense import cholesky, triangular_inverse
+from jaxreg.problem.linear import Problem
+from jaxreg.rows import Block, HostRows, collect
+
+
+class Sample(NamedTuple):
+    problem: Problem
+    """The same problem, in the same coordinates, on the sampled rows."""
+    correction: np.ndarray
+    """`C' H C` carries a Hessian on the sample to the geometry of all rows."""
+    whitener: np.ndarray | None
+    """Where rows had to be drawn by leverage, the matrix that measures it."""
+
+
+def draw(problem: Problem, count: int, whitener: np.ndarray | None = None) -> Block:
+    """About `count` rows, reweighted to stand for all: evenly, or with a `whitener` half by leverage."""
+
+    def pick(block: Block) -> Block:
+        random, size = np.random.default_rng(block.first), len(block.y)
+        if whitener is None:
+            chosen = np.sort(
+                random.choice(size, min(-(-size * count // problem.n_rows), size), replace=False)
+            )
+            return block.take(chosen)
+        shares = block.weights / problem.weight * (1 + leverage(problem, block, whitener)) / 2
+        chances = np.minimum(count * shares, 1)
+        chosen = np.flatnonzero(random.random(size) < chances)
+        return block._replace(weight=block.weights / chances).take(chosen)
+
+    return collect(problem.rows, pick)
+
+
+def leverage(problem: Problem, block: Block, whitener: np.ndarray) -> np.ndarray:
+    """How far each row lies from the others, scaled to a mean of about 1."""
+    white = problem.frame.design(block.x) @ whitener
+    return np.einsum("ij,ij->i", white, white) / problem.size
+
+
+def sample(problem: Problem, count: int) -> Sample:
+    """An even sample if its Gram matrix is close to that of all rows, and otherwise one drawn by leverage."""
+    floor = 1e-9 * np.eye(problem.size)
+    root = cholesky(problem.columns.metric + floor)
+    inverse = triangular_inverse(root)
+    for whitener in (None, inverse):
+        block = draw(problem, count, whitener)
+        weight = block.weights.sum()
+        rows = HostRows(block)
+        gram = rows.reduce(lambda part: problem.frame.gram(part.x, part.weights)) / weight + floor
+        ratios = np.linalg.eigvalsh(inverse.T @ gram @ inverse)
+        if ratios[0] > 0.45 and ratios[-1] < 1.8:
+            break
+    correction = triangular_inverse(cholesky(gram)) @ root
+    return Sample(replace(problem, rows=rows, n_rows=rows.n_rows, weight=weight), correction, whitener)

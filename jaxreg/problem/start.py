@@ -1,0 +1,82 @@
+"""Where a solver starts when the user does not say, and how far predictions are likely to move."""
+
+import numpy as np
+
+from jaxreg.backend import Array, namespace
+from jaxreg.linalg.dense import cholesky, cholesky_solve
+from jaxreg.problem.derivatives import off_kinks, row_terms
+from jaxreg.problem.linear import Evaluation, Problem
+from jaxreg.problem.sampling import draw
+from jaxreg.rows import Block, DeviceRows
+
+_PROBE_ROWS = 120
+
+
+def starts(problem: Problem, constant: bool = False) -> Array:
+    """Candidate starts, one per row, best first. With `constant`, only models that predict one value."""
+    columns, family = problem.columns, problem.loss.family
+    xp, mean = namespace(columns.spreads), columns.survey.target_sum / columns.weight
+    moments = columns.survey.moments
+    offset = mean - (moments.origin + moments.shift)[-1] if problem.frame.intercept else 0
+    if problem.loss.is_squared:
+        return _constants(problem, columns.response_center[None])
+    if family.link is not None:
+        level = family.link(mean) - offset
+        return _constants(problem, xp.stack([xp.where(xp.isfinite(level), level, 0), 0 * mean]))
+
+    # Nothing says how a prediction relates to the target, so try the usual links on a few rows.
+    probe = _probe(problem)
+    levels = [xp.median(probe.response), mean - offset, 0 * mean]
+    if problem.loss.is_custom:
+        levels += [level - offset for level in (xp.log(abs(mean)), 1 / mean, -1 / mean)] + [1 + 0 * mean]
+    points = _constants(problem, xp.nan_to_num(xp.stack(levels), posinf=0, neginf=0))
+    if not constant and columns.full:
+        points = xp.concatenate([points, problem.penalty.clip(least_squares_point(problem))[None]])
+    predictions = points @ problem.frame.design(probe.x).T + (probe.y - probe.response)[None]
+    values = row_terms(problem.loss, off_kinks(predictions.ravel(), 0), xp.tile(probe.y, len(points)))[0]
+    scores = values.reshape(len(points), -1) @ probe.weights / probe.weights.sum() + problem.penalty.value(
+        points
+    )
+    return points[xp.argsort(xp.where(xp.isfinite(scores), scores, xp.inf))]
+
+
+def least_squares_point(problem: Problem) -> Array:
+    """The unpenalised least-squares fit, roughly."""
+    columns = problem.columns
+    xp, coef = namespace(columns.spreads), _regress(problem, columns.cross)
+    return xp.concatenate([columns.response_center[None], coef]) if columns.intercept else coef
+
+
+def reach(problem: Problem, at: Evaluation) -> Array:
+    """A typical distance from a row's prediction to its best one, in the prediction's units."""
+    xp, spread = namespace(at.gradient), problem.columns.response_spread
+    spread = xp.where(spread > 0, spread, xp.where(at.size > 0, at.size, 1))
+    newton = at.slope / at.curvature
+    return xp.where((newton > 0) & (newton < 100 * xp.maximum(spread, 1)), newton, spread)
+
+
+def _constants(problem: Problem, levels: Array) -> Array:
+    """The points that come nearest to predicting each level for every row."""
+    columns = problem.columns
+    xp, moments = namespace(levels), columns.survey.moments
+    if columns.intercept:
+        one = (xp.arange(problem.size) == 0).astype(levels.dtype)
+    elif columns.full and not problem.loss.is_squared:
+        one = _regress(problem, (moments.origin + moments.shift)[:-1] / problem.frame.scale)
+    else:
+        one = xp.zeros(problem.size, levels.dtype)
+    return problem.penalty.clip(levels[:, None] * one[None])
+
+
+def _regress(problem: Problem, cross: Array) -> Array:
+    xp, gram = namespace(cross), problem.columns.gram
+    return cholesky_solve(
+        cholesky(gram + xp.finfo(gram.dtype).eps ** 0.6 * xp.eye(len(gram), dtype=gram.dtype)), cross
+    )
+
+
+def _probe(problem: Problem) -> Block:
+    if isinstance(problem.rows, DeviceRows):
+        return problem.rows.data
+    block = draw(problem, _PROBE_ROWS)
+    return block.take(np.unique(np.linspace(0, len(block.y) - 1, _PROBE_ROWS).astype(int)))

@@ -1,0 +1,33 @@
+"""Coordinates in which any columns, however dependent or many, are well conditioned."""
+
+import numpy as np
+import scipy.linalg
+
+from jaxreg.linalg.dense import cholesky, triangular_inverse
+from jaxreg.problem.linear import Problem
+
+
+def whitening(problem: Problem, curvature: float = 1.0) -> np.ndarray:
+    """A basis `T` for the coefficients with `T' (curvature * gram + diag(l2)) T = I`.
+
+    Where columns are dependent it spans only what the objective can choose: the independent unpenalised
+    columns, and for the others the combinations with the least penalty for their predictions.
+    """
+    columns = problem.columns
+    ridge = problem.penalty.l2[columns.intercept :] / curvature
+    if columns.whitener is not None:
+        basis = (
+            triangular_inverse(cholesky(columns.gram + np.diag(ridge))) if ridge.any() else columns.whitener
+        )
+        return basis / np.sqrt(curvature)
+    size, lengths = len(ridge), np.sqrt(np.where(ridge > 0, ridge, 1))
+    kept = columns.dependence(np.flatnonzero(ridge == 0)).kept
+    free = np.zeros((size, len(kept)))
+    free[kept, np.arange(len(kept))] = 1
+    shrunk = columns.dependence(np.flatnonzero(ridge)).rescaled(1 / lengths).row_space(size)
+    basis = np.hstack([free, shrunk / lengths[:, None]])
+    if not basis.size:
+        return basis
+    stacked = np.vstack([columns.factor.root @ basis, np.eye(basis.shape[1])[len(kept) :]])
+    triangle = scipy.linalg.qr(stacked, mode="raw", overwrite_a=True, check_finite=False)[1]
+    return basis @ triangular_inverse(triangle) / np.sqrt(curvature)

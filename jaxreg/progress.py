@@ -1,0 +1,56 @@
+"""A progress bar that appears only once work has run for a while."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+DELAY_SECONDS = 1.0
+
+
+class _Bar:
+    def __init__(self, forced: bool) -> None:
+        self.due = time.perf_counter() + (0 if forced else DELAY_SECONDS)
+        self.forced = forced
+        self.label = ""
+        self.tqdm: Any = None
+
+    def show(self, label: str, done: int, total: int | None) -> None:
+        if time.perf_counter() < self.due:
+            return
+        if self.tqdm is None:
+            from tqdm import tqdm
+
+            # `disable=None` means "only on a terminal", and a notebook's output is not one.
+            shown = self.forced or "ipykernel" in sys.modules
+            self.tqdm = tqdm(desc=label, total=total, leave=False, disable=False if shown else None)
+        if label != self.label or done < self.tqdm.n:
+            self.label = label
+            self.tqdm.set_description(label, refresh=False)
+            self.tqdm.total = total
+            self.tqdm.reset()
+        self.tqdm.update(done - self.tqdm.n)
+
+
+_current: ContextVar[_Bar | None] = ContextVar("progress", default=None)
+
+
+@contextmanager
+def showing(progress: bool | None) -> Iterator[None]:
+    """Let `report` draw: always (True), never (False), or on long work in a terminal or notebook (None)."""
+    bar = None if progress is False else _Bar(forced=bool(progress))
+    token = _current.set(bar)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+        if bar is not None and bar.tqdm is not None:
+            bar.tqdm.close()
+
+
+def report(label: str, done: int, total: int | None = None) -> None:
+    """Say how far the current piece of work has come."""
+    if (bar := _current.get()) is not None:
+        bar.show(label, done, total)

@@ -1,0 +1,69 @@
+"""Weighted means and centred products of the columns and the response, in one pass."""
+
+from typing import NamedTuple
+
+from jaxreg.backend import Array, namespace
+from jaxreg.rows.base import Block
+
+
+class Moments(NamedTuple):
+    """Vectors hold the columns, then the response. The mean is `origin + shift`, kept apart for accuracy."""
+
+    count: Array
+    weight: Array
+    origin: Array
+    shift: Array
+    squares: Array
+    """Each one's weighted sum of squared deviations."""
+    cross: Array
+    """Each column's weighted sum of products with the response's deviations."""
+    scatter: Array | None
+    """The same between columns; None when only the diagonal was asked for."""
+
+    def merge(self, other: "Moments") -> "Moments":
+        """The moments of both sets of rows (Chan, Golub and LeVeque, 1979)."""
+        weight = self.weight + other.weight
+        apart = (other.origin - self.origin) + (other.shift - self.shift)
+        pull = apart * (self.weight / weight * other.weight)
+        scatter = None
+        if self.scatter is not None:
+            scatter = apart[:-1, None] * pull[None, :-1]
+            scatter += self.scatter
+            scatter += other.scatter
+        return Moments(
+            self.count + other.count,
+            weight,
+            self.origin,
+            self.shift + apart * (other.weight / weight),
+            self.squares + other.squares + apart * pull,
+            self.cross + other.cross + apart[:-1] * pull[-1],
+            scatter,
+        )
+
+
+def block_moments(block: Block, full: bool = True) -> Moments:
+    """One block's moments; with `full`, the whole scatter matrix."""
+    xp, weights, response = namespace(block.y), block.weights, block.response
+    # Centre first: a timestamp column would otherwise cancel to noise.
+    origin_x, origin_y = _near_mean(block.x, block.weight), _near_mean(response[:, None], block.weight)
+    z, r, root = block.x - origin_x[None], response - origin_y, weights
+    if block.weight is not None:
+        root = xp.sqrt(weights)
+        z *= root[:, None]
+        r *= root
+    weight, sums = weights.sum(), xp.concatenate([root @ z, (root @ r)[None]])
+    shift = sums / weight
+    scatter = z.T @ z - sums[:-1, None] * shift[None, :-1] if full else None
+    diagonal = xp.einsum("ij,ij->j", z, z) - sums[:-1] * shift[:-1] if scatter is None else scatter.diagonal()
+    squares = xp.concatenate([diagonal, (r @ r - sums[-1] * shift[-1])[None]])
+    origin = xp.concatenate([origin_x, origin_y])
+    return Moments(len(r), weight, origin, shift, squares, r @ z - sums[:-1] * shift[-1], scatter)
+
+
+def _near_mean(values: Array, weight: Array | None) -> Array:
+    """A few rows' mean: cheap, within a few deviations of the true mean, and exact for a constant column."""
+    stride = -(-len(values) // 16)
+    if weight is None:
+        return values[0] + (values[::stride] - values[:1]).sum(axis=0) / -(-len(values) // stride)
+    top, few = weight.argmax(), weight[::stride]
+    return values[top] + few @ (values[::stride] - values[top][None]) / (few.sum() + weight[top])

@@ -1,0 +1,107 @@
+"""A block's products with vectors, as if its columns were centred and scaled."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxreg.backend import Array, namespace
+from jaxreg.rows.base import Block
+
+
+class Frame(NamedTuple):
+    """Standard coordinates: a prediction is `point[0] + (x - center) / scale @ point[1:] + offset`.
+
+    Without an intercept there is no `point[0]`, and `center` is zero. Scales are powers of two.
+    """
+
+    center: Array
+    scale: Array
+    intercept: bool
+    distant: bool
+    """Whether a column lies so far from zero that its centre must be subtracted cell by cell."""
+
+    def standardized(self, x: Array) -> Array:
+        """A standardised copy of the columns."""
+        z = x - self.center[None]
+        z *= 1 / self.scale[None]
+        return z
+
+    def design(self, x: Array) -> Array:
+        """The standardised columns, after a column of ones where there is an intercept."""
+        xp, z = namespace(x), self.standardized(x)
+        return xp.concatenate([xp.ones((len(z), 1), z.dtype), z], axis=1) if self.intercept else z
+
+    def prepared(self, block: Block) -> tuple[Block, "Frame"]:
+        """The block, and a frame whose centre can safely be folded into the products below."""
+        if not self.distant:
+            return block, self
+        return block._replace(x=block.x - self.center[None]), self._replace(
+            center=0 * self.center, distant=False
+        )
+
+    def predict(self, block: Block, point: Array) -> Array:
+        """The linear predictions, offset included."""
+        coef = point[self.intercept :] / self.scale
+        predictions = block.x @ coef
+        if self.intercept:
+            predictions += point[0] - self.center @ coef
+        return predictions if block.offset is None else predictions + block.offset
+
+    def transposed(self, x: Array, values: Array) -> Array:
+        """`design(x).T @ values`."""
+        total = values.sum()
+        products = (values @ x - total * self.center) / self.scale
+        return namespace(x).concatenate([total[None], products]) if self.intercept else products
+
+    def gram(self, x: Array, weights: Array) -> Array:
+        """`design(x).T @ diag(weights) @ design(x)`."""
+        xp = namespace(x)
+        if xp is not np or weights.min() < 0:
+            design = self.design(x)
+            return design.T @ (design * weights[:, None])
+        if np.count_nonzero(weights) < len(weights) // 2:
+            used = np.flatnonzero(weights)
+            x, weights = x[used], weights[used]
+        # One operand on both sides lets BLAS compute half of the product.
+        root, z = np.sqrt(weights), self.standardized(x)
+        z *= root[:, None]
+        return bordered(root @ root, root @ z, z.T @ z) if self.intercept else z.T @ z
+
+    def to_user(self, points: Array) -> Array:
+        """Points, along the last axis, as the user's intercept and coefficients."""
+        xp, coef = namespace(points), points[..., self.intercept :] / self.scale
+        if not self.intercept:
+            return coef
+        return xp.concatenate([points[..., :1] - (coef @ self.center)[..., None], coef], axis=-1)
+
+    def from_user(self, params: Array) -> Array:
+        """The inverse of `to_user`."""
+        xp, coef = namespace(params), params[..., self.intercept :]
+        if not self.intercept:
+            return coef * self.scale
+        return xp.concatenate([params[..., :1] + (coef @ self.center)[..., None], coef * self.scale], axis=-1)
+
+    def gradient_to_user(self, gradients: Array) -> Array:
+        """Gradients, along the last axis, with respect to the user's parameters."""
+        xp, slopes = namespace(gradients), gradients[..., self.intercept :] * self.scale
+        if not self.intercept:
+            return slopes
+        return xp.concatenate([gradients[..., :1], slopes + gradients[..., :1] * self.center], axis=-1)
+
+    def gradient_from_user(self, gradients: Array) -> Array:
+        """The inverse of `gradient_to_user`."""
+        xp, level, slopes = (
+            namespace(gradients),
+            gradients[..., : self.intercept],
+            gradients[..., self.intercept :],
+        )
+        return xp.concatenate(
+            [level, (slopes - level.sum(-1, keepdims=True) * self.center) / self.scale], axis=-1
+        )
+
+
+def bordered(corner: Array, edge: Array, matrix: Array) -> Array:
+    """The symmetric matrix `[[corner, edge], [edge, matrix]]`."""
+    xp = namespace(matrix)
+    top = xp.concatenate([xp.asarray(corner, matrix.dtype)[None], edge])
+    return xp.concatenate([top[None], xp.concatenate([edge[:, None], matrix], axis=1)])

@@ -1,0 +1,93 @@
+"""Newton's method for any loss: on its own derivatives where that works, else on ever narrower secants.
+
+At a kink the Hessian is zero or infinite. Secants over `prediction ± width` are the derivatives of a smoothed
+loss, on which Newton's method works; each stage divides the width by five. The run ends when the exact
+derivatives pass the optimality test, or when the secants' duality gap is negligible.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from jaxreg.backend import Array, cond, epsilon, namespace, select, while_loop
+from jaxreg.problem import Evaluation, Problem
+from jaxreg.problem.start import reach
+from jaxreg.solvers.drivers import Watch, drive
+from jaxreg.solvers.newton import NewtonMethod, NewtonState
+from jaxreg.solvers.skeleton import CONVERGED, RUNNING, STALLED
+
+_NARROWING = 5
+
+
+class Descent(NamedTuple):
+    state: NewtonState
+    width: Array
+    """The half-width of the secants on which it ended; zero for exact derivatives."""
+    previous: Array
+    """The solution of the stage before."""
+    stages: Array
+
+
+def newton_method(problem: Problem, tol: Array) -> NewtonMethod:
+    """The method on a problem's exact derivatives."""
+    penalty = problem.penalty if problem.constrained else None
+    return NewtonMethod(penalty, problem.columns.metric, tol, convex=bool(problem.loss.family.convex))
+
+
+def descend(
+    problem: Problem,
+    start: Array,
+    at: Evaluation,
+    tol: Array,
+    max_steps: int,
+    watch: Watch | None = None,
+    evaluate: Callable[[Array], Evaluation] | None = None,
+) -> Descent:
+    """Minimise from `start`, whose evaluation is `at`. `evaluate` may stand in for the problem's own."""
+    xp, exact, unit = namespace(start), newton_method(problem, tol), reach(problem, at)
+    evaluate, zero = evaluate or problem.evaluate, xp.zeros((), int)
+    if problem.loss.family.smooth:
+        return Descent(
+            drive(exact, evaluate, exact.init(start, at, 100 * unit), max_steps, watch), 0 * unit, start, zero
+        )
+
+    def attempt(point: Array, at: Evaluation, count: Array, patience: int, steps: int) -> NewtonState:
+        """Exact derivatives, given up as soon as they look unpromising."""
+        method = replace(exact, patience=patience)
+        state = method.init(point, at, 100 * unit)._replace(count=count)
+        limit = xp.where(at.curvature > 0, xp.minimum(count + steps, max_steps), count)
+        return drive(method, evaluate, state, limit, watch)
+
+    def stage(last: Descent) -> Descent:
+        width, point = last.width / _NARROWING, last.state.point
+        # Once the rows on kinks are known, the solution moves linearly with the width.
+        guess = point + (point - last.previous) / _NARROWING * ((point != 0) & (last.stages > 1))
+        guess = problem.penalty.clip(guess)
+        method = replace(exact, width=width, convex=True)
+        state = method.init(guess, problem.evaluate(guess, width), 10 * width)._replace(
+            count=last.state.count + 1
+        )
+        limit = xp.minimum(state.count + 100, max_steps)
+        state = drive(method, lambda trial: problem.evaluate(trial, width), state, limit, watch)
+
+        balanced, finest = state.status == CONVERGED, width < 1000 * epsilon(start) * state.at.size
+        small = state.at.slack <= tol / 25 * xp.minimum(abs(state.at.value), state.at.slope * unit)
+        status = xp.where(balanced & (small | finest), CONVERGED, xp.where(finest, STALLED, RUNNING))
+        smoothed = Descent(state._replace(status=status.astype(zero.dtype)), width, point, last.stages + 1)
+
+        def finish() -> Descent:
+            polished = attempt(state.point, evaluate(state.point), state.count, patience=0, steps=6)
+            spent = smoothed._replace(state=smoothed.state._replace(count=polished.count))
+            return select(
+                polished.status == CONVERGED, smoothed._replace(state=polished, width=0 * width), spent
+            )
+
+        return cond(balanced & (status == RUNNING), finish, lambda: smoothed)
+
+    def unfinished(last: Descent) -> Array:
+        going = (last.state.status == RUNNING) | ((last.stages == 0) & (last.state.status == STALLED))
+        return going & (last.state.count < max_steps)
+
+    state = attempt(start, at, zero, patience=5, steps=40)
+    width = xp.where(state.status == CONVERGED, 0, _NARROWING * unit)
+    return while_loop(unfinished, stage, Descent(state, width, state.point, zero))

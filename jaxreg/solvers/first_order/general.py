@@ -1,0 +1,66 @@
+"""Any objective as a surface."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.backend import Array
+from jaxreg.problem.function import MAX_DENSE, Derivatives, Function
+from jaxreg.solvers.first_order.surface import Surface, Walk
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _General(Surface):
+    function: Function
+    whitener: Array
+    """The inverse root of the Hessian's size at one point: a matrix, or a number when there are many."""
+    size: Array
+
+    def objective(self, params: Array, rows: Array | None) -> Array:
+        return self.function(params) if rows is None else self.function.on_rows(params, rows)
+
+    def distance(self, gradient: Array) -> Array:
+        return jnp.linalg.norm(jnp.dot(gradient, self.whitener)) / self.size
+
+    def unravel(self, u: Array) -> Any:
+        return self.function.unravel(u)
+
+
+def function_walk(function: Function, start: np.ndarray, standardize: bool) -> Walk:
+    """The walk for any objective. It is rescaled where its Hessian at the start describes it well."""
+    derivatives, dense = Derivatives(function, start), len(start) <= MAX_DENSE
+
+    def measured(point: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.float64]:
+        """The Hessian, and the measure that compares Newton's step with the size of the parameters."""
+        extent, value = np.hypot(point, 1e-3 * start), derivatives.value_and_gradient(point)[0]
+        hessian = derivatives.hessian(point) if dense else np.array([[derivatives.top_curvature(point)]])
+        hessian = np.nan_to_num(hessian, posinf=0, neginf=0)
+        diagonal = np.abs(hessian.diagonal())
+        widths = np.sqrt(np.where(diagonal > 0, diagonal, diagonal.max() or 1))
+        values, vectors = np.linalg.eigh(hessian / np.outer(widths, widths))
+        whitener = vectors / widths[:, None] / np.sqrt(np.maximum(np.abs(values), 1e-12))
+        size = np.sqrt(np.sum(diagonal * extent**2) + 1e-6 * abs(value)) + 1e-150
+        return hessian, whitener if dense else whitener[0, 0], size
+
+    hessian, whitener, size = measured(start)
+    origin, scale, unit = np.zeros_like(start), np.ones_like(start), np.float64(1)
+    if standardize and dense and np.all(hessian.diagonal() > 0):
+        value, gradient = derivatives.value_and_gradient(start)
+        fall = np.sum((gradient @ whitener) ** 2)
+        achieved = value - derivatives.value_and_gradient(start - whitener @ (gradient @ whitener))[0]
+        if achieved > fall / 4 > 0:
+            origin, scale, unit = start, np.sqrt(fall / hessian.diagonal()), fall
+    surface = _General(origin, scale, unit, None, function, whitener, size)
+
+    def recheck(u: np.ndarray) -> Surface:
+        _, whitener, size = measured(origin + scale * u)
+        return replace(surface, whitener=whitener, size=size)
+
+    def spectrum() -> np.ndarray:
+        return np.linalg.eigvalsh(hessian * np.outer(scale, scale) / unit) if dense else hessian[0]
+
+    return Walk(surface, (start - origin) / scale, spectrum, False, lambda: function.n_rows, recheck)

@@ -1,0 +1,88 @@
+"""Gradient descent: `w <- w - step * gradient`, with a proximal step for l1 terms and bounds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.backend import Array
+from jaxreg.solvers.first_order.method import Reading, Rule
+from jaxreg.solvers.first_order.solver import FirstOrderSolver
+from jaxreg.solvers.first_order.surface import Surface, Walk
+
+
+@dataclass(frozen=True)
+class GradientDescent(FirstOrderSolver):
+    """Gradient descent, compiled whole.
+
+    By default it works on standardised parameters with the step `2 / (L + m)`, from the Hessian's largest and
+    smallest eigenvalues, and backtracks where the curvature varies. A `step_size` is used as given, on the
+    user's own parameters unless `standardize=True`. With `batch_size`, the default step decays.
+
+    >>> import jaxreg
+    >>> textbook = GradientDescent(step_size=0.1, max_steps=2, tol=0)
+    >>> jaxreg.fit([1, 2], [2, 4], intercept=False, solver=textbook, start=[0]).history.params.ravel()
+    array([0.   , 0.5  , 0.875])
+    """
+
+    step_size: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.step_size is not None and not 0 < self.step_size < np.inf:
+            raise ValueError(f"step_size must be a finite number above zero, not {self.step_size!r}.")
+
+    @property
+    def rescales(self) -> bool:
+        return self.step_size is None if self.standardize is None else self.standardize
+
+    def rule(self, walk: Walk, batch_size: int | None) -> Rule:
+        if self.step_size is not None:
+            return _Descent(np.float64(self.step_size), np.float64(0), backtracks=False)
+        spectrum = np.abs(walk.spectrum())
+        spectrum = spectrum[spectrum > 1e-12 * spectrum.max()] if spectrum.any() else np.ones(1)
+        top, bottom = spectrum.max(), spectrum.min()
+        if batch_size is not None:
+            # A batch's curvature exceeds the whole's; a 1/t decay then averages its noise away.
+            step = 0.5 / (top + spectrum.sum() / batch_size)
+            return _Descent(step, step * bottom / 2, backtracks=False)
+        # At exactly 2/L the steepest direction would never settle.
+        return _Descent(2 / (top + max(bottom, top / 1000)), np.float64(0), backtracks=not walk.quadratic)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Descent(Rule):
+    """Its memory is the step, and the number of moves."""
+
+    step: Array
+    decay: Array
+    backtracks: bool = field(metadata={"static": True})
+
+    def init(self, surface: Surface, point: Array) -> Any:
+        return self.step, 0 * self.step
+
+    def move(
+        self, surface: Surface, memory: Any, at: Reading, value_fn: Callable[[Array], Array]
+    ) -> tuple[Array, Any]:
+        step = memory[0] / (1 + self.decay * memory[1])
+        point = at.point - step * at.gradient
+        if surface.kinks is not None:
+            point = surface.kinks.clip(jnp.sign(point) * jnp.maximum(abs(point) - step * surface.kinks.l1, 0))
+        return point, (memory[0], memory[1] + 1)
+
+    def judge(self, memory: Any, old: Reading, new: Reading) -> tuple[Array, Any]:
+        if not self.backtracks:
+            return super().judge(memory, old, new)
+        move, rise = new.point - old.point, new.value - old.value
+        fall = move @ move / memory[0]
+        # Where the values differ by little more than rounding, the slopes at both ends tell the same.
+        unresolved = abs(rise) <= 1e-10 * abs(old.value) + 1e-15
+        enough = jnp.where(
+            unresolved, (new.gradient - old.gradient) @ move <= 1.8 * fall, rise <= -0.1 * fall
+        )
+        accepted = enough & jnp.isfinite(new.value + new.gradient.sum())
+        return accepted, (memory[0] * jnp.where(accepted, jnp.where(fall > 0, 1.2, 1), 0.5), memory[1])

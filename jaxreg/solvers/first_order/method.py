@@ -1,0 +1,119 @@
+"""The step that gradient descent and optax share: keep the best point, test it, and let a rule move on."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg.backend import Array, select
+from jaxreg.solvers.first_order.surface import Surface
+from jaxreg.solvers.skeleton import CONVERGED, DIVERGED, RUNNING
+
+
+class Reading(NamedTuple):
+    """The surface at one point."""
+
+    point: Array
+    value: Array
+    """With the l1 term, unlike the gradient."""
+    gradient: Array
+    distance: Array
+
+
+class Rule(ABC):
+    """How to move, given a gradient. A pytree."""
+
+    @abstractmethod
+    def init(self, surface: Surface, point: Array) -> Any:
+        """What the rule carries from step to step."""
+
+    @abstractmethod
+    def move(
+        self, surface: Surface, memory: Any, at: Reading, value_fn: Callable[[Array], Array]
+    ) -> tuple[Array, Any]:
+        """The next point and memory. `at` and `value_fn` describe the current batch."""
+
+    def judge(self, memory: Any, old: Reading, new: Reading) -> tuple[Array, Any]:
+        """Whether to accept the trial, and the memory after that."""
+        return jnp.asarray(True), memory
+
+
+class FirstOrderState(NamedTuple):
+    at: Reading
+    best: Reading
+    trial: Array
+    memory: Any
+    status: Array
+    count: Array  # type: ignore[assignment]
+
+
+class Batches(NamedTuple):
+    """Rows are drawn with replacement. All rows are read once every `per_step` batches."""
+
+    size: int
+    per_step: int
+    n_rows: Array
+    seed: Array
+
+
+@dataclass(frozen=True)
+class FirstOrderMethod:
+    surface: Surface
+    rule: Rule
+    tol: Array
+    batches: Batches | None
+
+    def evaluate(self, point: Array) -> Reading:
+        surface = self.surface
+        value, gradient = jax.value_and_grad(surface.value)(point)
+        value += 0 if surface.kinks is None else surface.kinks.l1 @ abs(point)
+        distance = surface.distance(surface.steepest(point, gradient))
+        return Reading(point, value, gradient, distance)
+
+    def init(self, point: Array) -> FirstOrderState:
+        """A state whose first step, number 0, evaluates the start."""
+        nowhere = Reading(
+            point, jnp.asarray(jnp.inf, point.dtype), 0 * point, jnp.asarray(jnp.inf, point.dtype)
+        )
+        memory = jax.tree.map(
+            lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), self.rule.init(self.surface, point)
+        )
+        return FirstOrderState(
+            nowhere, nowhere, point, memory, jnp.asarray(RUNNING, int), jnp.asarray(-1, int)
+        )
+
+    def step(self, state: FirstOrderState, new: Reading) -> FirstOrderState:
+        first = state.count < 0
+        accepted, memory = select(first, (True, state.memory), self.rule.judge(state.memory, state.at, new))
+        at, best = select(accepted, new, state.at), state.best
+        sane = jnp.isfinite(at.value + at.gradient.sum()) & (
+            first | (at.value < 1e100 * (1 + abs(best.value)))
+        )
+        passed = sane & (at.distance <= self.tol) & (self.tol > 0)
+        # Near the optimum values differ by rounding alone, and the distance tells points apart.
+        tied = abs(at.value - best.value) <= 1e-14 * abs(at.value)
+        better = jnp.where(tied, at.distance < best.distance, at.value < best.value)
+        best = select(
+            first | (sane & (better | (passed & (at.value <= best.value + 1e-9 * abs(best.value))))), at, best
+        )
+        status = jnp.where(passed, CONVERGED, jnp.where(sane, RUNNING, DIVERGED)).astype(int)
+        trial, memory = self._move(memory, at, state.count + 1)
+        memory = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), memory, state.memory)
+        return FirstOrderState(at, best, trial, memory, status, state.count + 1)
+
+    def _move(self, memory: Any, at: Reading, count: Array) -> tuple[Array, Any]:
+        surface, batches = self.surface, self.batches
+        if batches is None:
+            return self.rule.move(surface, memory, at, surface.value)
+
+        def one_batch(index: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+            key = jax.random.fold_in(jax.random.key(batches.seed), count * batches.per_step + index)
+            rows = jax.random.randint(key, (batches.size,), 0, batches.n_rows)
+            value, gradient = jax.value_and_grad(surface.value)(carry[0], rows)
+            here = Reading(carry[0], value, gradient, at.distance)
+            return self.rule.move(surface, carry[1], here, lambda point: surface.value(point, rows))
+
+        return jax.lax.fori_loop(0, batches.per_step, one_batch, (at.point, memory))

@@ -1,0 +1,1 @@
+"""Wrappers around the methods that need the host: they sample, subset, transform and diagnose."""

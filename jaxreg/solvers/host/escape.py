@@ -1,0 +1,149 @@
+"""Prove that an objective has no minimum, by finding a direction along which it falls for ever.
+
+A small gradient proves nothing here: on separated classes it tends to zero. What gives such data away is that
+Newton's method slows to a constant rate, and its step then points along the way out. That step is only a
+suspect. It is made exact, so that it moves no row whose loss would rise, and confirmed far along the ray.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jaxreg.problem import Columns, Problem
+from jaxreg.problem.derivatives import row_terms
+from jaxreg.rows import Block
+from jaxreg.solvers.drivers import Watch
+from jaxreg.solvers.newton import NewtonState
+
+
+class EscapeError(Exception):
+    """Carries a confirmed direction, in the coordinates of the problem that the user posed."""
+
+    def __init__(self, direction: np.ndarray) -> None:
+        self.direction = direction
+
+
+@dataclass(frozen=True)
+class Lookout:
+    """Checks suspects on the original columns, whose exact ties a change of basis would blur."""
+
+    original: Problem | None = None
+    lift: Callable[[np.ndarray], np.ndarray] = lambda point: point
+
+    def through(self, problem: Problem, lift: Callable[[np.ndarray], np.ndarray]) -> "Lookout":
+        """The lookout for a derived problem, whose points `lift` takes to `problem`."""
+        return Lookout(self.original or problem, lambda point: self.lift(lift(point)))
+
+    def check(self, problem: Problem, point: np.ndarray, step: np.ndarray) -> None:
+        """Raise `EscapeError` if the objective falls for ever along a direction near `step`."""
+        if problem.loss.family.attained or not np.all(np.isfinite(step)):
+            return
+        here = self.lift(point)
+        direction = _confirmed(self.original or problem, here, self.lift(point + step) - here)
+        if direction is not None:
+            raise EscapeError(direction)
+
+    def watcher(self, problem: Problem, also: Watch | None = None) -> Watch:
+        """A watch that checks the steps of a run that has come far but converges slowly."""
+        previous, due = np.inf, None
+
+        def watch(state: NewtonState) -> None:
+            nonlocal previous, due
+            if also is not None:
+                also(state)
+            if state.moved:
+                due = 1e-2 * state.decrement if due is None else due
+                if 0.1 * previous < state.decrement < due:
+                    due = 0.05 * state.decrement
+                    self.check(problem, state.point, state.trial - state.point)
+                previous = state.decrement
+
+        return watch
+
+
+def _confirmed(problem: Problem, point: np.ndarray, step: np.ndarray) -> np.ndarray | None:
+    frame, penalty, skip = problem.frame, problem.penalty, int(problem.frame.intercept)
+    free = (penalty.l1 == 0) & (penalty.l2 == 0)
+    far = 1e4 * np.sqrt(step @ step) + 10 * problem.magnitude(point)
+    tried: list[np.ndarray] = []
+
+    def moves(block: Block, direction: np.ndarray) -> np.ndarray:
+        block, near = frame.prepared(block._replace(offset=None))
+        return near.predict(block, direction)
+
+    def may_move(block: Block) -> np.ndarray:
+        """The rows whose loss never rises along any direction tried."""
+        here, signs = frame.predict(block, point), np.sign([moves(block, direction) for direction in tried])
+        slopes = [
+            row_terms(problem.loss, p, block.y)[1] for p in (here, here + far * signs[0], 0 * here + 1e-3)
+        ]
+        noise = 1e-14 * np.nan_to_num(np.abs(slopes[2]), posinf=0)
+        return np.all(signs == signs[0], axis=0) & (np.maximum(*(s * signs[0] for s in slopes[:2])) <= noise)
+
+    def held(block: Block) -> Block:
+        # Merges cannot take empty blocks, so the moving rows become copies of a held one.
+        moving = may_move(block)[:, None]
+        return block._replace(x=np.where(moving, anchor, block.x), y=0 * block.y, weight=None, offset=None)
+
+    def has_witness(block: Block) -> bool:
+        """Whether some moving row's loss goes on falling, rather than reaching a floor as a hinge does."""
+        here, change = frame.predict(block, point), moves(block, step)
+        values, slopes, curvatures = row_terms(problem.loss, here, block.y)
+        onward = here + np.sign(change) * np.fmin(6 * np.abs(slopes / curvatures), far)
+        falls = row_terms(problem.loss, here + np.sign(change) * far, block.y)[0] < values
+        still = row_terms(problem.loss, onward, block.y)[1] * change < 0
+        return bool(np.any(falls & still & (np.abs(change) > 1e-6 * np.sqrt(step @ step))))
+
+    freedom = problem.size + 1
+    for _ in range(12):
+        free &= ~(((step > 0) & np.isfinite(penalty.high)) | ((step < 0) & np.isfinite(penalty.low)))
+        step = np.where(free, step, 0)
+        if not step.any():
+            return None
+        tried.append(step)
+        anchors = problem.rows.reduce(lambda b: list(b.x[~may_move(b)][:1]), merge=lambda a, b: a or b)
+        if not anchors:
+            break
+        anchor, among = anchors[0], np.flatnonzero(free[skip:])
+        rest = Columns(problem.rows.map(held, problem.rows.n_columns), frame.intercept, problem.columns.full)
+        null = rest.dependence(among).null_space(problem.rows.n_columns).T
+        if not len(null):
+            return None
+        basis = frame.from_user(rest.frame.to_user(np.pad(null, ((0, 0), (skip, 0)))))
+        basis /= np.linalg.norm(basis, axis=1)[:, None]
+        exact = np.linalg.lstsq(basis.T, step)[0] @ basis
+        if np.linalg.norm(exact) < 0.01 * np.linalg.norm(step):
+            return None
+        if len(null) == freedom:
+            break
+        step, freedom = exact, len(null)
+    else:
+        return None
+    return step if problem.rows.reduce(has_witness, merge=max) else None
+
+
+def culprits(problem: Problem, direction: np.ndarray, run: Callable[[Problem], object]) -> np.ndarray:
+    """A few columns that are enough to leave no minimum; none when the intercept alone does.
+
+    `run` minimises a problem, and raises `EscapeError` when it cannot.
+    """
+    skip = int(problem.frame.intercept)
+    sizes = np.abs(direction[skip:]) * problem.columns.spreads
+    suspects = np.argsort(-sizes)[: np.sum(sizes > 1e-6 * np.abs(direction).max())]
+
+    def escapes(among: np.ndarray) -> bool:
+        columns = problem.columns.subset(among)
+        terms = problem.penalty.take(np.append(np.arange(skip), among + skip))
+        try:
+            run(replace(Problem.of(columns, problem.loss), penalty=terms, constrained=problem.constrained))
+        except EscapeError:
+            return True
+        return False
+
+    for count in (0, 1, 2, 3, 4, 8):
+        if count + skip > 0 and count < len(suspects) and escapes(suspects[:count]):
+            # Others may each escape on their own too, as several empty groups do.
+            alone = [column for column in suspects[count:8] if count and escapes(np.array([column]))]
+            return np.sort(np.append(suspects[:count], np.array(alone, int)))
+    return np.sort(suspects)

@@ -1,0 +1,99 @@
+"""From a posed problem to its one answer, whatever the solver."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxreg import losses
+from jaxreg.errors import NoMinimumError, listed
+from jaxreg.problem import Problem
+from jaxreg.solvers.choice import choose, default_solver
+from jaxreg.solvers.host.escape import EscapeError, culprits
+from jaxreg.solvers.host.scale import with_estimated_scale
+from jaxreg.solvers.skeleton import Solution, Solver, Start, Visit
+
+
+class Minimum(NamedTuple):
+    problem: Problem
+    """As it was solved: an estimated threshold is in its loss."""
+    solver: Solver
+    solution: Solution
+    params: np.ndarray
+    """In the user's units."""
+    dependent: np.ndarray
+    """The columns whose coefficients the objective does not determine."""
+
+
+def find_minimum(problem: Problem, solver: Any, start: Start | None, names: Sequence[str]) -> Minimum:
+    """Solve, and of equally good answers take the shortest. `names` are the columns', for messages."""
+    chosen = choose(problem, solver)
+    try:
+        if not problem.size:
+            value = problem.evaluate(np.zeros(0), hessian=False).value
+            solution = Solution(
+                np.zeros(0), value, Visit(np.zeros((1, 0)), np.array([value]), np.zeros((1, 0)))
+            )
+        elif problem.loss.needs_scale:
+            problem, solution = with_estimated_scale(problem, start, chosen.run, _by_default)
+        else:
+            if start is None and problem.loss.family.convex is False:
+                start = Start(_by_default(replace(problem, loss=losses.absolute), None).point)
+            solution = chosen.run(problem, start)
+    except EscapeError as escape:
+        among = culprits(problem, escape.direction, lambda part: _by_default(part, None))
+        raise _no_minimum(problem, [names[column] for column in among]) from None
+    params = problem.frame.to_user(solution.point) if solution.params is None else solution.params
+    params, dependent = _shortest(problem, solution, params)
+    return Minimum(problem, chosen, solution, params, dependent)
+
+
+def _by_default(problem: Problem, start: Start | None) -> Solution:
+    return default_solver(problem).run(problem, start)
+
+
+def _shortest(problem: Problem, solution: Solution, params: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Move along the directions that change neither the predictions nor the penalty."""
+    frame, skip = problem.frame, int(problem.frame.intercept)
+    if problem.columns.whitener is not None:
+        return params, np.zeros(0, int)
+    (l1, l2, low, high), coef = problem.penalty.take(slice(skip, None)), params[skip:]
+    movable = (l2 == 0) & (l1 == 0)
+    if solution.gradient is not None:
+        # Under l1, weight can shift among the columns that pull equally hard, each keeping its sign.
+        slope = solution.gradient[skip:]
+        movable = (l2 == 0) & ((coef != 0) | (l1 == 0) | (np.abs(np.abs(slope) - l1) <= 1e-8 * l1))
+        side = np.where(l1 > 0, np.where(coef != 0, coef, -slope), 0)
+        pressed = np.abs(np.abs(slope) - l1) > 1e-6 * (l1 + np.abs(solution.trail.gradient[0]).max())
+        movable &= ~(pressed & ((solution.point[skip:] <= low) | (solution.point[skip:] >= high)))
+        low, high = np.where(side > 0, np.maximum(low, 0), low), np.where(side < 0, np.minimum(high, 0), high)
+    dependence = problem.columns.dependence(np.flatnonzero(movable & (low < high)))
+    if not len(dependence.dropped):
+        return params, dependence.dropped
+    best = dependence.rescaled(frame.scale).shortest(coef, low / frame.scale, high / frame.scale)
+    return np.append(params[:skip] + frame.center @ (coef - best), best), dependence.involved
+
+
+def _no_minimum(problem: Problem, names: list[str]) -> NoMinimumError:
+    targets = problem.loss.family.targets
+    if not names:
+        cause = (
+            "the loss falls for ever as the intercept grows, as it does when every target is 0 or every one 1"
+        )
+        return NoMinimumError(f"No minimum exists: {cause}. Check y.", ["intercept"])
+    many = len(names) > 1
+    if targets is None:
+        effect = f"let{'s' * (not many)} the loss fall for ever (as when classes are separated)"
+    elif problem.loss.family.targets is losses.logistic.family.targets:
+        effect = f"separate{'s' * (not many)} the classes"
+    else:
+        effect = f"single{'s' * (not many)} out rows whose targets are all zero"
+    subject, coefficients = (
+        ("columns", "their coefficients grow") if many else ("column", "its coefficient grows")
+    )
+    return NoMinimumError(
+        f"No minimum exists: {subject} {listed(names)} {effect}, so {coefficients} without bound. "
+        f"Drop the {subject}, or add a penalty such as penalties.l2(1e-3).",
+        names,
+    )

@@ -1,0 +1,142 @@
+"""Bring any columns to a form that the engines handle well: few enough, and well conditioned."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from jaxreg.linalg.quadratic import least_subgradient
+from jaxreg.penalties import Terms
+from jaxreg.problem import Columns, Problem, least_squares
+from jaxreg.problem.columns import refuse_if_too_wide
+from jaxreg.problem.start import starts
+from jaxreg.problem.whitening import whitening
+from jaxreg.rows import Block, HostRows, collect
+from jaxreg.solvers.host.escape import Lookout
+from jaxreg.solvers.skeleton import Solution, Start, Visit, stacked
+
+Engine = Callable[[Problem, Start | None, Lookout], Solution]
+
+
+def reduced(problem: Problem, start: Start | None, engine: Engine) -> Solution:
+    """Run the engine on the problem itself, on whitened columns, or on a growing subset of the columns."""
+    if problem.constrained:
+        run = _pinned if problem.columns.full else _working_set
+        return run(problem, start, engine, Lookout())
+    whitener = problem.columns.whitener
+    if whitener is not None and np.sum(whitener**2) < 1e6:
+        return engine(problem, start, Lookout())
+    return _whitened(problem, start, engine)
+
+
+def _pinned(problem: Problem, start: Start | None, engine: Engine, lookout: Lookout) -> Solution:
+    """Hold at zero the unpenalised columns that others already span."""
+    penalty, skip = problem.penalty, int(problem.frame.intercept)
+    free = np.flatnonzero((~penalty.constrained & (penalty.l2 == 0))[skip:])
+    spare = np.isin(np.arange(problem.size), problem.columns.dependence(free).dropped + skip)
+    penalty = penalty._replace(low=np.where(spare, 0, penalty.low), high=np.where(spare, 0, penalty.high))
+    start = start and start._replace(point=penalty.clip(start.point))
+    return engine(replace(problem, penalty=penalty), start, lookout)
+
+
+def _whitened(problem: Problem, start: Start | None, engine: Engine) -> Solution:
+    """Solve in a basis where the columns are well conditioned and the l2 penalty is still diagonal."""
+    frame, skip, basis = problem.frame, int(problem.frame.intercept), whitening(problem)
+    ridge, strengths = problem.penalty.l2[skip:], np.zeros(basis.shape[1])
+    if ridge.any() and basis.size:
+        penalised = len(problem.columns.dependence(np.flatnonzero(ridge)).kept)
+        charged = np.sqrt(ridge)[ridge > 0, None] * basis[ridge > 0]
+        _, sizes, turn = np.linalg.svd(np.linalg.qr(charged, mode="r"))
+        basis, strengths[:penalised] = basis @ turn.T, sizes[:penalised] ** 2
+
+    rows = problem.rows.map(
+        lambda block: block._replace(x=frame.standardized(block.x) @ basis), basis.shape[1]
+    )
+    rows = rows if problem.columns.full else HostRows(collect(rows))
+    zeros = np.zeros(skip + basis.shape[1])
+    terms = Terms(zeros, np.append(zeros[:skip], strengths), zeros - np.inf, zeros + np.inf)
+    inner = Problem.with_terms(Columns(rows, frame.intercept), problem.loss, terms)
+
+    def lift(points: np.ndarray) -> np.ndarray:
+        points = inner.frame.to_user(points)
+        return np.concatenate([points[..., :skip], points[..., skip:] @ basis.T], axis=-1)
+
+    # This matrix takes a gradient out of the basis, and its transpose takes a point into it.
+    root = problem.columns.factor.root
+    dual = root.T @ (root @ basis) + ridge[:, None] * basis
+    if start is not None:
+        start = Start(inner.frame.from_user(np.append(start.point[:skip], start.point[skip:] @ dual)))
+    found = engine(inner, start, Lookout().through(problem, lift))
+    slopes = inner.frame.gradient_to_user(found.trail.gradient)
+    trail = Visit(
+        lift(found.trail.point), found.trail.value, np.hstack([slopes[:, :skip], slopes[:, skip:] @ dual.T])
+    )
+    return replace(found, point=lift(found.point), trail=trail, gradient=None, hessian=None)
+
+
+def _working_set(problem: Problem, start: Start | None, engine: Engine, lookout: Lookout) -> Solution:
+    """Solve on the columns in use and the most promising others, until no other wants to move."""
+    penalty, skip = problem.penalty, int(problem.frame.intercept)
+    point = start.point if start else starts(problem, constant=True)[0]
+    resting, spreads = penalty.clip(np.zeros(problem.size)), np.append(np.ones(skip), problem.columns.spreads)
+    chosen, found, visits = np.zeros(problem.size, bool), None, []
+    while True:
+        value, gradient, noise = _gradient(problem, point, found)
+        push = least_subgradient(point, gradient, *penalty.kinks)
+        visits.append(Visit(point, value if found is None else found.value, push))
+        waiting = ~chosen & (np.abs(push) > noise)
+        if found is not None and (found.failure or not waiting.any()):
+            smooth = None if found.gradient is None else gradient
+            return replace(found, point=point, trail=stacked(visits), gradient=smooth, hessian=None)
+
+        used = (point != resting) | (~penalty.constrained & (penalty.l2 == 0))
+        # Columns are dropped only while the objective falls, which rules out cycling.
+        used |= chosen & (len(visits) > 8 or visits[-1].value >= visits[max(len(visits) - 2, 0)].value)
+        eager = np.where(
+            push != 0, np.abs(push), np.where(penalty.l1 > 0, np.abs(gradient) - penalty.l1, -np.inf)
+        )
+        order = np.argsort(np.where(used, np.inf, -eager / np.maximum(spreads, 0.5)))
+        chosen = used.copy()
+        chosen[order[: max(100, min(int(used.sum()), 2 * int(waiting.sum())))]] = True
+        found, point = _on_subset(problem, chosen, point, engine, lookout)
+
+
+def _on_subset(
+    problem: Problem, chosen: np.ndarray, point: np.ndarray, engine: Engine, lookout: Lookout
+) -> tuple[Solution, np.ndarray]:
+    """The solution with the other coefficients held as they are, and its point among all coefficients."""
+    frame, among = problem.frame, np.flatnonzero(chosen[problem.frame.intercept :])
+    refuse_if_too_wide(len(among))
+    held, narrow = (
+        np.where(chosen, 0, point),
+        frame._replace(center=frame.center[among], scale=frame.scale[among]),
+    )
+
+    def pick(block: Block) -> Block:
+        offset = frame.predict(block, held) if held.any() else block.offset
+        return block._replace(x=narrow.standardized(block.x.take(among, axis=1)), offset=offset)
+
+    columns = Columns(HostRows(collect(problem.rows, pick)), frame.intercept)
+    inner = replace(Problem.with_terms(columns, problem.loss, problem.penalty.take(chosen)), constrained=True)
+
+    def lift(inner_point: np.ndarray) -> np.ndarray:
+        whole = held.copy()
+        whole[chosen] = inner.frame.to_user(inner_point)
+        return whole
+
+    found = _pinned(
+        inner, Start(inner.frame.from_user(point[chosen])), engine, lookout.through(problem, lift)
+    )
+    return replace(found, value=found.value + problem.penalty.value(held)), lift(found.point)
+
+
+def _gradient(problem: Problem, point: np.ndarray, found: Solution | None) -> tuple[float, np.ndarray, float]:
+    """The value, the gradient on all columns under the slopes that `found` balanced, and what counts as zero."""
+    if found is not None and found.slopes is not None:
+        block, frame = problem.frame.prepared(collect(problem.rows))
+        return found.value, frame.transposed(block.x, found.slopes) + problem.penalty.l2 * point, 1e-10
+    if problem.loss.is_squared:
+        at = least_squares.from_rows(problem, point, hessian=False)
+    else:
+        at = problem.evaluate(point, found.width if found else None, hessian=False)
+    return at.value, at.gradient, 1e-10 * at.slope + 1e-15 * at.size * at.curvature

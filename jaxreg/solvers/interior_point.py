@@ -1,0 +1,175 @@
+"""A primal-dual interior point method for absolute and quantile loss, with any penalty and bounds.
+
+It is the Frisch-Newton method of Portnoy and Koenker (1997), with Mehrotra's predictor and corrector. It
+keeps a dual value for each row, so its rows are resident.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxreg.backend import Array, epsilon, namespace, select
+from jaxreg.linalg.dense import cholesky, cholesky_solve, least_norm_where
+from jaxreg.problem import Problem
+from jaxreg.rows import Block
+from jaxreg.solvers.drivers import Watch, drive
+from jaxreg.solvers.skeleton import CONVERGED, RUNNING, STALLED
+
+
+class InteriorState(NamedTuple):
+    trial: Array
+    duals: Array
+    """Two rows that add up to one: each kink's slope, as its distance from the left and the right slope."""
+    slacks: Array
+    """Two rows: the negative and the positive part of each residual."""
+    imbalance: Array
+    """The gradient that the duals imply; zero at the optimum."""
+    status: Array
+    count: Array  # type: ignore[assignment]
+
+
+class Vertex(NamedTuple):
+    """The method's answer and its certificate."""
+
+    point: Array
+    gap: Array
+    converged: Array
+    slopes: Array
+    """The data rows' weighted slopes, which balance the penalty's."""
+
+
+@dataclass(frozen=True)
+class InteriorMethod:
+    """Minimises `sum(max(left * r, (left + 1) * r)) + l2 . (origin + x)**2 / 2`, `r = x @ normals - targets`.
+
+    Working on the change `x` from an origin means that a large common offset costs no digits.
+    """
+
+    normals: Array
+    targets: Array
+    left: Array
+    l2: Array
+    origin: Array
+    enough: Array
+    """The duality gap at which to stop."""
+
+    def residuals(self, point: Array) -> Array:
+        return point @ self.normals - self.targets
+
+    def init(self, barrier: Array) -> InteriorState:
+        """Duals and slacks that are perfectly centred, however large some residuals are."""
+        xp, point, half = namespace(self.origin), 0 * self.origin, -self.targets / 2
+        smaller = barrier + barrier**2 / (xp.hypot(barrier, half) + abs(half))
+        slacks = smaller[None] + 2 * xp.maximum(xp.stack([-half, half]), 0)
+        duals, zero = barrier / slacks, xp.zeros((), int)
+        return InteriorState(point, duals, slacks, self._imbalance(point, duals), zero, zero)
+
+    def step(self, state: InteriorState, residuals: Array) -> InteriorState:
+        xp, eps, (point, duals, slacks, imbalance, *_) = namespace(residuals), epsilon(residuals), state
+        signs, ratios = xp.asarray([[1], [-1]], residuals.dtype), slacks / duals
+        weights = 1 / (ratios[0] + ratios[1])
+        scaled = self.normals * xp.sqrt(weights)[None]
+        matrix = scaled @ scaled.T
+        root = cholesky(matrix + xp.diag(self.l2 + 16 * eps * matrix.diagonal() + (matrix.diagonal() == 0)))
+
+        def direction(wanted: Array) -> tuple[Array, ...]:
+            """The Newton step that takes `duals * slacks` to `duals * wanted`, and how far it may go."""
+            pull = weights * (residuals + wanted[0] - wanted[1])
+            move = -cholesky_solve(root, imbalance + self.normals @ pull)
+            d_duals = signs * (pull + weights * (move @ self.normals))[None]
+            d_slacks = wanted - slacks - ratios * d_duals
+            dual_room, room = (
+                1 / xp.maximum(-(d / v).min(), 0.9995) for d, v in ((d_duals, duals), (d_slacks, slacks))
+            )
+            # A quadratic term ties the duals to the point, so both must then move alike.
+            both = xp.minimum(room, dual_room)
+            return move, d_duals, d_slacks, *select(self.l2.any(), (both, both), (dual_room, room))
+
+        gap = xp.vdot(duals, slacks)
+        _, d_duals, d_slacks, dual_room, room = direction(xp.zeros((2, 1), residuals.dtype))
+        shrinkage = xp.vdot(duals + dual_room * d_duals, slacks + room * d_slacks) / gap
+        barrier = xp.clip(shrinkage, 0.01, 1) ** 3 * gap / duals.size
+        move, d_duals, d_slacks, dual_room, room = direction(
+            (barrier - dual_room * room * d_duals * d_slacks) / duals
+        )
+
+        safety = 1 - max(5e-4, eps**0.25)
+        point, slacks = point + safety * room * move, slacks + safety * room * d_slacks
+        duals = duals + safety * dual_room * d_duals
+        imbalance, gap = self._imbalance(point, duals), xp.vdot(duals, slacks)
+        status = xp.where((gap <= self.enough) & self.balanced(imbalance), CONVERGED, RUNNING)
+        new = InteriorState(
+            point, duals, slacks, imbalance, status.astype(state.status.dtype), state.count + 1
+        )
+        sound = xp.isfinite(gap + imbalance.sum()) & (gap > 1e-6 * self.enough) | (status == CONVERGED)
+        return select(sound, new, state._replace(status=state.status + STALLED))
+
+    def balanced(self, imbalance: Array) -> Array:
+        return abs(imbalance).max(initial=0) <= epsilon(imbalance) ** 0.5
+
+    def gap(self, point: Array, duals: Array) -> Array:
+        """How far the value at `point` lies above the lower bound that balanced duals give."""
+        xp, residuals = namespace(point), self.residuals(point)
+        return xp.maximum(-residuals * duals[0], residuals * duals[1]).sum()
+
+    def _imbalance(self, point: Array, duals: Array) -> Array:
+        return self.normals @ (self.left + duals[0]) + self.l2 * (self.origin + point)
+
+
+class _Kinks(NamedTuple):
+    """l1 terms and bounds as extra rows."""
+
+    owned: Array
+    """For each parameter and each kink, whether the kink is that parameter's."""
+    places: Array
+    steepness: Array
+    left: Array
+
+
+def interior_point(
+    problem: Problem, block: Block, start: Array, tol: Array, max_steps: int, watch: Watch | None = None
+) -> Vertex:
+    """Minimise the problem's objective on the block, whose weights count as parts of the problem's."""
+    xp, count, (left, right) = namespace(start), len(block.y), problem.loss.slopes or (0, 0)
+    design, kinks = problem.frame.design(block.x), _kinks(problem, right - left)
+    misses, spans = block.response - design @ start, block.weights / problem.weight * (right - left)
+    floor = epsilon(start) * problem.magnitude(start) + xp.finfo(start.dtype).tiny ** 0.25
+    typical = xp.mean(xp.sqrt(abs(misses))) ** 2 + floor
+    unit = xp.clip(xp.median(abs(misses)), 1e-3 * typical, typical)
+
+    normals = xp.concatenate([design.T * spans[None], kinks.owned * kinks.steepness[None]], axis=1)
+    normals = np.ascontiguousarray(normals) if xp is np else normals
+    targets = xp.concatenate([misses * spans, (kinks.places - start @ kinks.owned) * kinks.steepness])
+    lefts = xp.concatenate([xp.full(count, left / (right - left), start.dtype), kinks.left])
+    method = InteriorMethod(normals, targets, lefts, problem.penalty.l2, start, tol * unit * (right - left))
+    barrier = unit * xp.where(xp.median(spans) > 0, xp.median(spans), spans.mean())
+    state = drive(method, method.residuals, method.init(barrier), max_steps, watch)
+
+    # The optimum lies exactly on the kinks whose duals stayed inside their intervals.
+    lengths = xp.sqrt(xp.einsum("ij,ij->j", normals, normals))
+    on_kink = state.slacks.max(axis=0) < state.duals.min(axis=0) * lengths * unit
+    lengths = xp.where(on_kink, lengths, 1)
+    off = least_norm_where(normals.T / lengths[:, None], method.residuals(state.trial) / lengths, on_kink)
+    held = kinks.owned & on_kink[None, count:]
+    places = xp.where(held, kinks.places[None], -xp.inf).max(axis=1, initial=-xp.inf)
+    snapped = xp.where(held.any(axis=1), places, start + (state.trial - off))
+    points = [problem.penalty.clip(point) for point in (snapped, start + state.trial)]
+    gaps = [method.gap(point - start, state.duals) for point in points]
+    rounding = 8 * floor * problem.size**0.5
+    point, gap = select(gaps[0] <= gaps[1] + method.enough + rounding, *zip(points, gaps, strict=True))
+    converged = method.balanced(state.imbalance / 10) & (gap <= 100 * method.enough + rounding)
+    return Vertex(point, gap, converged, (lefts + state.duals[0])[:count] * spans)
+
+
+def _kinks(problem: Problem, span: Array) -> _Kinks:
+    """An l1 term is a row with a kink at zero. So is a bound, made steeper than anything can pull."""
+    l1, l2, low, high = problem.penalty
+    xp, size = namespace(l1), problem.size
+    pull = 2 * (span + l2 * abs(problem.penalty.clip(0 * l1)))
+    l1, places = xp.minimum(l1, pull), xp.concatenate([0 * l1, low, high])
+    steepness = xp.concatenate([2 * l1, pull + 2 * l1, pull + 2 * l1]) * xp.isfinite(places)
+    left = xp.repeat(xp.asarray([-0.5, -1, 0], l1.dtype), size)
+    used = np.flatnonzero(steepness) if xp is np else np.arange(3 * size * problem.constrained)
+    owned = xp.asarray(np.arange(size)[:, None] == used[None] % size)
+    return _Kinks(owned, xp.where(xp.isfinite(places), places, 0)[used], steepness[used], left[used])

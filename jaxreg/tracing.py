@@ -1,0 +1,123 @@
+"""Compile users' functions once per meaning.
+
+`jax.jit` keys its cache on a function's identity. A fresh lambda then compiles again, and a function that
+reads a changed global goes stale. Here a function is traced anew on each use, and its jaxpr is the key.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+_CACHE_SIZE = 128
+_lock = threading.RLock()
+_compile_seconds = [0.0]
+
+
+@dataclass(frozen=True)
+class Program:
+    """A traced function without its constants, equal to any other that computes the same thing."""
+
+    digest: int
+    key: Hashable = field(hash=False, repr=False)
+    jaxpr: Any = field(compare=False, repr=False)
+    outputs: Any = field(repr=False)
+
+    @cached_property
+    def reverse_only(self) -> bool:
+        """Whether it holds a `custom_vjp`, which forward-mode autodiff cannot pass."""
+        return _has_custom_vjp(self.jaxpr)
+
+    def __call__(self, constants: Any, *args: Any) -> Any:
+        return self.outputs.unflatten(jax.core.eval_jaxpr(self.jaxpr, constants, *jax.tree.leaves(args)))
+
+
+def trace(fn: Callable[..., Any], *args: Any) -> tuple[Program, tuple[Any, ...]]:
+    """`fn` as it behaves now on arguments shaped like `args`, and the arrays that it closes over."""
+    with _counted():
+        closed, shapes = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
+        key = _jaxpr_key(closed.jaxpr)
+    return Program(hash(key), key, closed.jaxpr, jax.tree.structure(shapes)), tuple(closed.consts)
+
+
+def compiled(fn: Callable[..., Any], *args: Any, device: Any = None) -> Callable[..., Any]:
+    """The executable of a `Program` or a module-level function, for arguments shaped like `args`."""
+    leaves, tree = jax.tree.flatten(args)
+    shapes = tuple((np.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves)
+    with _lock:
+        return _compile(fn, tree, shapes, device)
+
+
+def specialised(fn: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+    """`fn` compiled for what it computes now, so that a fresh but equal closure costs no compile."""
+    program, constants = trace(fn, *args)
+    constants = jax.device_put(constants)
+    executable = compiled(program, constants, jax.tree.leaves(args))
+    return lambda *args: executable(constants, jax.tree.leaves(args))
+
+
+def compile_seconds() -> float:
+    """The time that this process has spent here on tracing and compiling."""
+    return _compile_seconds[0]
+
+
+@lru_cache(_CACHE_SIZE)
+def _compile(fn: Callable[..., Any], tree: Any, shapes: tuple[Any, ...], device: Any) -> Callable[..., Any]:
+    args = tree.unflatten(jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in shapes)
+    # JAX's own caches hold a function weakly, so a throwaway wrapper lets eviction free the executable.
+    with _counted(), jax.default_device(device or jax.config.jax_default_device):
+        return jax.jit(partial(fn)).lower(*args).compile()
+
+
+@contextmanager
+def _counted() -> Iterator[None]:
+    started = time.perf_counter()
+    yield
+    _compile_seconds[0] += time.perf_counter() - started
+
+
+def _has_custom_vjp(jaxpr: Any) -> bool:
+    own = any(eqn.primitive.name.startswith("custom_vjp") for eqn in jaxpr.eqns)
+    return own or any(map(_has_custom_vjp, core.subjaxprs(jaxpr)))
+
+
+def _jaxpr_key(jaxpr: Any) -> Hashable:
+    numbers: dict[Any, int] = {}
+
+    def name(var: Any) -> Hashable:
+        if isinstance(var, core.Literal):
+            return var.aval, _value_key(np.asarray(var.val))
+        return numbers.setdefault(var, len(numbers))
+
+    inputs = tuple((name(var), var.aval) for var in (*jaxpr.constvars, *jaxpr.invars))
+    equations = tuple(
+        (eqn.primitive, _params_key(eqn), *map(name, eqn.invars), *map(name, eqn.outvars))
+        for eqn in jaxpr.eqns
+    )
+    return inputs, equations, tuple(map(name, jaxpr.outvars))
+
+
+def _params_key(eqn: Any) -> Hashable:
+    if eqn.primitive.name.startswith(("custom_jvp", "custom_vjp")):
+        # The derivative rules are fresh closures at every trace; the values identify the function.
+        return _value_key(eqn.params["call_jaxpr"])
+    return tuple((name, _value_key(value)) for name, value in eqn.params.items())
+
+
+def _value_key(value: Any) -> Hashable:
+    if isinstance(value, core.ClosedJaxpr):
+        return _jaxpr_key(value.jaxpr), tuple(_value_key(np.asarray(const)) for const in value.consts)
+    if isinstance(value, core.Jaxpr):
+        return _jaxpr_key(value)
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype, value.tobytes()
+    if isinstance(value, tuple | list):
+        return tuple(map(_value_key, value))
+    return value
