@@ -48,3 +48,17 @@ class Box:
                 "The box is empty: each low end must be at most its high end, with a number between."
             )
         return low, high, layout
+
+
+def resolve(box: Box | None, like: Any) -> tuple[np.ndarray, np.ndarray, Layout]:
+    """The flat ends and the input's layout, from whichever of the two the user gave."""
+    if box is None and like is None:
+        raise TypeError("Give the domain as Box(low, high), or an example input as like=.")
+    if box is not None and not isinstance(box, Box):
+        raise TypeError(
+            f"The domain must be a Box, not {type(box).__name__}. For an example input, write like=."
+        )
+    low, high, layout = (Box() if box is None else box).flatten(like)
+    if np.all(low == high):
+        raise ValueError("The box is a single point, so there is nothing to check.")
+    return low, high, layout

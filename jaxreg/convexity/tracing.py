@@ -54,6 +54,8 @@ def flatten(value: Any) -> tuple[np.ndarray, Layout]:
 
 def widen(leaf: Any) -> Any:
     """A fresh float64 copy of a float array: JAX may remember the original object rounded to float32."""
+    if isinstance(leaf, jax.core.Tracer):
+        return leaf
     if isinstance(leaf, np.ndarray | jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating):
         return jnp.asarray(np.array(leaf, dtype=np.float64))
     return leaf

@@ -1,0 +1,1 @@
+"""Exact algebra and interval arithmetic in a few variables: enough to settle the sign of a derivative."""

@@ -1,0 +1,97 @@
+"""The check itself: a glance for a counterexample, a proof, and then a thorough search."""
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.convexity.domain import Box, resolve
+from jaxreg.convexity.jaxprs import trace
+from jaxreg.convexity.report import CONVEX, NOT_CONVEX, UNKNOWN, Report
+from jaxreg.convexity.tracing import flat_function
+
+
+def check(
+    fn: Callable[..., Any],
+    box: Box | None = None,
+    args: tuple[Any, ...] = (),
+    *,
+    like: Any = None,
+    seed: int = 0,
+) -> Report:
+    """Prove that `fn(x, *args)` is convex in `x` on a box, or find a chord that shows it is not.
+
+    The box's ends give the shape of `x`. Pass `like`, any pytree, to give the shape instead; without a box
+    the domain is everywhere. An end at which the function is not finite counts as open. The work is done
+    in float64, and JAX's global settings are left as they are.
+
+    >>> import jax.numpy as jnp
+    >>> check(lambda x: x * jnp.exp(x), Box(-2, np.inf)).verdict
+    'convex'
+    >>> check(lambda x: x * jnp.exp(x), like=0.0).verdict
+    'not convex'
+    """
+    from jaxreg.convexity.proof.attempt import prove
+    from jaxreg.convexity.search.stages import Search
+
+    low, high, layout = resolve(box, like)
+    free = np.flatnonzero(low < high)
+
+    def restore(point: np.ndarray) -> Any:
+        whole = low.copy()
+        whole[free] = point
+        return jax.tree.map(lambda leaf: leaf[()], layout.unflatten(whole))
+
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        flat = flat_function(fn, layout, args)
+        program = trace(
+            flat if len(free) == len(low) else lambda x: flat(jnp.array(low).at[free].set(x)), free.shape
+        )
+        search = Search(program, low[free], high[free], seed)
+        report = Report(UNKNOWN, function=lambda x: fn(x, *args))
+        if (found := search.glance()) is None:
+            attempt = prove(program, low[free], high[free])
+            if attempt.proved:
+                # Rounding can put a computed eigenvalue below what has been proved.
+                least = float(np.maximum(search.min_eigenvalue, attempt.constants.strong_convexity or 0.0))
+                report = replace(report, chords=search.chords, hessians=search.hessians, min_eigenvalue=least)
+                return replace(report, verdict=CONVEX, steps=attempt.steps, **asdict(attempt.constants))
+            report = replace(report, obstacle=attempt.obstacle)
+            found = search.scour(attempt.doubts)
+        if found:
+            witness = restore(found.a), restore(found.b), 0.5
+            report = replace(
+                report, verdict=NOT_CONVEX, witness=witness, witness_values=tuple(found.values.tolist())
+            )
+        if (point := search.undefined_at()) is not None:
+            report = replace(report, undefined_at=restore(point))
+    return replace(
+        report, chords=search.chords, hessians=search.hessians, min_eigenvalue=search.min_eigenvalue
+    )
+
+
+def assert_convex(
+    fn: Callable[..., Any],
+    box: Box | None = None,
+    args: tuple[Any, ...] = (),
+    *,
+    like: Any = None,
+    allow_unknown: bool = False,
+) -> Report:
+    """For your own tests: raise `AssertionError`, with the report, unless `fn` is proved convex.
+
+    With `allow_unknown`, only a counterexample or a point where `fn` is undefined fails.
+
+    >>> assert_convex(lambda x: abs(x - 1), like=0.0).verdict
+    'convex'
+    """
+    __tracebackhide__ = True
+    report = check(fn, box, args, like=like)
+    if report.verdict == CONVEX or (
+        allow_unknown and report.verdict == UNKNOWN and report.undefined_at is None
+    ):
+        return report
+    raise AssertionError(str(report))

@@ -1,0 +1,153 @@
+"""The one walker over jaxprs. Everything that differs between versions of JAX is here."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+# A function with a custom derivative is read through its body, so that only its values count.
+_BODIES = {
+    "jit": "jaxpr",
+    "checkpoint": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+_IDENTITIES = {"stop_gradient", "copy", "optimization_barrier", "name", "device_put", "sharding_constraint"}
+
+
+@dataclass(frozen=True)
+class Program:
+    """A jaxpr and the constants that it closes over."""
+
+    jaxpr: Any
+    consts: tuple[Any, ...] = ()
+
+    @classmethod
+    def of(cls, body: Any) -> "Program":
+        return cls(getattr(body, "jaxpr", body), tuple(getattr(body, "consts", ())))
+
+    @property
+    def name(self) -> str:
+        """The name of the Python function that was traced."""
+        return str(getattr(self.jaxpr.debug_info, "func_name", "")).lstrip("_")
+
+    def footprint(self) -> tuple[int, int]:
+        """The size of the largest intermediate array, and a rough count of operations, for one call."""
+        largest, work = 1, 0
+        for eqn in self.jaxpr.eqns:
+            size = sum(getattr(var.aval, "size", 1) for var in eqn.outvars)
+            # A product with a fixed matrix runs in BLAS once it is batched, far faster than other work.
+            reads = sum(getattr(var.aval, "size", 1) for var in eqn.invars)
+            work += 1 + size + (reads // 30 if eqn.primitive.name == "dot_general" else 0)
+            largest = max(largest, size)
+            for body in jax.extend.core.jaxprs_in_params(eqn.params):
+                inner_largest, inner_work = Program.of(body).footprint()
+                largest = max(largest, inner_largest)
+                work += inner_work * eqn.params.get("length", 1)
+        return largest, work
+
+
+def trace(fn: Callable[..., Any], *shapes: tuple[int, ...]) -> Program:
+    """Trace `fn` on float64 arrays. Call it with 64-bit mode on."""
+    try:
+        # A fresh wrapper misses JAX's cache of traces, which goes stale when a global changes.
+        closed = jax.make_jaxpr(lambda *xs: fn(*xs))(*(jax.ShapeDtypeStruct(s, np.float64) for s in shapes))
+    except jax.errors.JAXTypeError as error:
+        raise TypeError(
+            "JAX could not trace the function. Write it with jax.numpy, and with jnp.where in place of `if`."
+        ) from error
+    return Program.of(closed)
+
+
+def bind(eqn: Any, operands: Sequence[Any]) -> list[Any]:
+    """Apply an equation's own primitive."""
+    results = eqn.primitive.bind(*operands, **eqn.params)
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+@dataclass(frozen=True)
+class Scan:
+    """The parts of a `scan` equation."""
+
+    body: Program
+    fixed: list[Any]
+    carry: list[Any]
+    sliced: list[Any]
+    length: int
+    reverse: bool
+
+
+class Walker:
+    """Evaluates a program on JAX arrays. Subclasses give its constants and primitives other meanings."""
+
+    def run(self, program: Program, operands: Sequence[Any]) -> list[Any]:
+        jaxpr = program.jaxpr
+        values = dict(zip(jaxpr.invars, operands, strict=True))
+        values.update(zip(jaxpr.constvars, map(self.constant, program.consts), strict=True))
+
+        def read(var: Any) -> Any:
+            return self.constant(var.val) if isinstance(var, Literal) else values[var]
+
+        for eqn in jaxpr.eqns:
+            values.update(zip(eqn.outvars, self.equation(eqn, [read(v) for v in eqn.invars]), strict=True))
+        return [read(var) for var in jaxpr.outvars]
+
+    def equation(self, eqn: Any, operands: list[Any]) -> list[Any]:
+        name = eqn.primitive.name
+        if name in _IDENTITIES:
+            return operands
+        if name in _BODIES:
+            return self.call(eqn, Program.of(eqn.params[_BODIES[name]]), operands)
+        if name == "cond":
+            return self.cond(eqn, operands[0], [Program.of(b) for b in eqn.params["branches"]], operands[1:])
+        if name == "scan" and (loop := _split_scan(eqn, operands)):
+            return self.scan(eqn, loop)
+        if name == "custom_linear_solve":
+            lengths = eqn.params["const_lengths"]
+            start = lengths.matvec + lengths.vecmat
+            used = operands[start : start + lengths.solve] + operands[sum(lengths) :]
+            return self.run(Program.of(eqn.params["jaxprs"].solve), used)
+        return self.primitive(eqn, operands)
+
+    def constant(self, value: Any) -> Any:
+        return value
+
+    def primitive(self, eqn: Any, operands: list[Any]) -> list[Any]:
+        return bind(eqn, operands)
+
+    def call(self, eqn: Any, body: Program, operands: list[Any]) -> list[Any]:
+        return self.run(body, operands)
+
+    def cond(self, eqn: Any, index: Any, branches: list[Program], operands: list[Any]) -> list[Any]:
+        if eqn.params.get("branches_platforms"):
+            return bind(eqn, [index, *operands])
+        return jax.lax.switch(index, [lambda b=b: self.nested().run(b, operands) for b in branches])
+
+    def scan(self, eqn: Any, loop: Scan) -> list[Any]:
+        def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+            results = self.nested().run(loop.body, [*loop.fixed, *carry, *slices])
+            return results[: len(carry)], results[len(carry) :]
+
+        carry, stacked = jax.lax.scan(step, loop.carry, loop.sliced, loop.length, loop.reverse)
+        return [*carry, *stacked]
+
+    def nested(self) -> "Walker":
+        """The walker for the body of a branch or a loop, from which no traced value may escape."""
+        return self
+
+
+def _split_scan(eqn: Any, operands: list[Any]) -> Scan | None:
+    """The parameters that count a scan's operands differ between versions, so read the ranks instead."""
+    body = Program.of(eqn.params["jaxpr"])
+    inner = body.jaxpr
+    if len(inner.invars) != len(eqn.invars) or len(inner.outvars) != len(eqn.outvars):
+        return None
+    whole = sum(a.aval.ndim == b.aval.ndim for a, b in zip(eqn.invars, inner.invars, strict=True))
+    carried = sum(a.aval.ndim == b.aval.ndim for a, b in zip(eqn.outvars, inner.outvars, strict=True))
+    fixed, carry, sliced = operands[: whole - carried], operands[whole - carried : whole], operands[whole:]
+    return Scan(body, fixed, carry, sliced, eqn.params["length"], eqn.params["reverse"])

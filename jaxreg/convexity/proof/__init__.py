@@ -1,0 +1,1 @@
+"""The prover: a jaxpr becomes a graph of a few operations, and rules carry facts from input to output."""

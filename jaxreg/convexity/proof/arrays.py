@@ -1,0 +1,260 @@
+"""JAX's array primitives (moves, products, reductions, spectra) in terms of the graph."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreg.convexity.algebra.polynomials import GiveUp
+from jaxreg.convexity.jaxprs import bind
+from jaxreg.convexity.proof.graph import MOST_LANES, Graph, Node, rows_matrix, spell
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A node's lanes, in row-major order."""
+
+    node: Node
+    shape: tuple[int, ...]
+
+    @property
+    def lanes(self) -> np.ndarray:
+        return np.arange(self.node.size).reshape(self.shape)
+
+
+# A value that does not depend on the input stays a plain array.
+Value = Tensor | Any
+
+
+def node_of(graph: Graph, value: Value, shape: tuple[int, ...] | None = None) -> Node:
+    """A value's node, broadcast to `shape`."""
+    shape = value.shape if shape is None else shape
+    if math.prod(shape) > MOST_LANES:
+        raise GiveUp("an array is too large to follow")
+    if not isinstance(value, Tensor):
+        return graph.const(np.broadcast_to(value, shape))
+    return (
+        value.node if shape == value.shape else graph.take([value.node], np.broadcast_to(value.lanes, shape))
+    )
+
+
+def _broadcast_in_dim(x: np.ndarray, shape: Any, broadcast_dimensions: Any, **_: Any) -> np.ndarray:
+    lengths = dict(zip(broadcast_dimensions, x.shape, strict=True))
+    ordered = x.transpose(np.argsort(broadcast_dimensions))
+    return np.broadcast_to(ordered.reshape([lengths.get(axis, 1) for axis in range(len(shape))]), shape)
+
+
+def _slice(x: np.ndarray, start_indices: Any, limit_indices: Any, strides: Any, **_: Any) -> np.ndarray:
+    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
+
+
+# JAX compiles each primitive that it runs, so the commonest are done in NumPy.
+_IN_NUMPY: dict[str, Callable[..., np.ndarray]] = {
+    "broadcast_in_dim": _broadcast_in_dim,
+    "slice": _slice,
+    "reshape": lambda x, new_sizes, dimensions, **_: x.transpose(dimensions or range(x.ndim)).reshape(
+        new_sizes
+    ),
+    "squeeze": lambda x, dimensions, **_: x.squeeze(tuple(dimensions)),
+    "transpose": lambda x, permutation, **_: x.transpose(permutation),
+    "concatenate": lambda *xs, dimension, **_: np.concatenate(xs, dimension),
+}
+# For each primitive that only moves entries about, the operands that hold entries and not positions.
+_MOVES: dict[str, Sequence[int] | None] = {
+    **dict.fromkeys((*_IN_NUMPY, "rev", "pad", "split", "stack", "unstack", "tile")),
+    **{"gather": [0], "dynamic_slice": [0], "dynamic_update_slice": [0, 1], "scatter": [0, 2]},
+}
+
+
+def evaluate(eqn: Any, operands: Sequence[Any]) -> list[Any]:
+    """Run a primitive on plain arrays."""
+    if eqn.primitive.name in _IN_NUMPY and all(isinstance(u, np.ndarray) for u in operands):
+        return [np.asarray(_IN_NUMPY[eqn.primitive.name](*operands, **eqn.params))]
+    return [plain(result) for result in bind(eqn, operands)]
+
+
+def plain(array: Any) -> Any:
+    is_key = hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)
+    return array if is_key else np.asarray(array)
+
+
+def _move(graph: Graph, eqn: Any, *operands: Value) -> list[Node] | None:
+    """Run the primitive on lane numbers, and see where they land."""
+    moved = _MOVES[eqn.primitive.name] or range(len(operands))
+    numbered, parts, start = list(operands), [], 0
+    for position in moved:
+        parts.append(node_of(graph, operands[position]))
+        numbered[position] = np.arange(start, start + parts[-1].size, dtype=float).reshape(
+            operands[position].shape
+        )
+        start += parts[-1].size
+    if any(isinstance(u, Tensor) for u in numbered):
+        return None
+    if "fill_value" in eqn.params:
+        fill = eqn.params["fill_value"]
+        parts.append(graph.const(np.nan if fill is None else fill))
+        eqn = eqn.replace(params={**eqn.params, "fill_value": float(start)})
+    return [graph.take(parts, lanes) for lanes in evaluate(eqn, numbered)]
+
+
+def _grouped(array: np.ndarray, *groups: Sequence[int]) -> np.ndarray:
+    """One axis for each group of axes, with the axes in no group placed second to last."""
+    rest = [axis for axis in range(array.ndim) if not any(axis in group for group in groups)]
+    order = [*groups[:-1], rest, groups[-1]]
+    lengths = [math.prod(array.shape[axis] for axis in group) for group in order]
+    return array.transpose([axis for group in order for axis in group]).reshape(lengths)
+
+
+def _dot(graph: Graph, eqn: Any, *operands: Value) -> list[Node]:
+    summed, batch = eqn.params["dimension_numbers"]
+    arrays = [u.lanes if isinstance(u, Tensor) else u for u in operands]
+    left, right = (_grouped(arrays[side], batch[side], summed[side]) for side in (0, 1))
+    left, right = np.broadcast_arrays(left[:, :, None, :], right[:, None, :, :])
+    if left.size > MOST_LANES:
+        raise GiveUp("a matrix product is too large to follow")
+    sides = [side.reshape(math.prod(side.shape[:-1]), side.shape[-1]) for side in (left, right)]
+    for side, operand in enumerate(operands):
+        if not isinstance(operands[1 - side], Tensor):
+            matrix = rows_matrix(sides[1 - side].astype(float), sides[side], operand.node.size)
+            # A zero weight drops an entry, but zero times NaN is not zero.
+            graph.assumed_finite.append(operand.node)
+            return [graph.linear(matrix, operand.node)]
+    terms = graph.mul(*(graph.take([u.node], lanes) for u, lanes in zip(operands, sides, strict=True)))
+    return [graph.sum_rows(terms, np.arange(terms.size).reshape(sides[0].shape))]
+
+
+def _fold(graph: Graph, op: str, node: Node, rows: np.ndarray) -> Node:
+    result = graph.take([node], rows[:, 0])
+    for column in rows.T[1:]:
+        result = graph.apply(op, result, graph.take([node], column))
+    return result
+
+
+def _sums_of_largest(graph: Graph, kind: str, node: Node, rows: np.ndarray, count: int) -> Node:
+    """For each row of lanes, the sums of its 1, 2, ... `count` largest entries, eigenvalues or singular values."""
+    return graph.node("top", [graph.take([node], rows)], len(rows) * count, (kind, rows.shape[1], count))
+
+
+def _descending(graph: Graph, sums: Node) -> Node:
+    """The sorted values as differences of their running sums, which are convex."""
+    lanes = np.arange(sums.size)[:, None]
+    later = lanes % sums.data[2] > 0
+    matrix = rows_matrix(
+        np.hstack([np.ones(lanes.shape), -1.0 * later]), np.hstack([lanes, lanes - later]), sums.size
+    )
+    return spell(graph.linear(matrix, sums), sums.data[0] + "({})", sums.args[0])
+
+
+def _pick_sorted(graph: Graph, node: Node, rows: np.ndarray, first: bool) -> Node | None:
+    """The largest of some sorted values is the first of them, and the smallest is the last."""
+    if node.op == "take" and len(node.args) == 1:
+        node, rows = node.args[0], node.data[rows]
+    sums = node.args[0] if node.op == "linear" else node
+    if sums.op != "top" or node is not _descending(graph, sums) or np.ptp(rows // sums.data[2], axis=1).any():
+        return None
+    return graph.take([node], rows.min(axis=1) if first else rows.max(axis=1))
+
+
+def _reduce(graph: Graph, eqn: Any, operand: Tensor) -> list[Node] | None:
+    name, node = eqn.primitive.name.removeprefix("reduce_"), operand.node
+    rows = _grouped(operand.lanes, eqn.params["axes"])
+    if name == "sum":
+        return [graph.sum_rows(node, rows)]
+    if name == "prod":
+        if rows.shape[1] <= 4:
+            return [_fold(graph, "mul", node, rows)]
+        return [spell(graph.apply("exp", graph.sum_rows(graph.apply("log", node), rows)), "prod({})", node)]
+    sign = 1 if name in ("max", "or") else -1
+    if picked := _pick_sorted(graph, node, rows, sign > 0):
+        return [picked]
+    largest = _sums_of_largest(graph, "sorted", graph.mul(sign, node), rows, 1)
+    return [spell(graph.mul(sign, largest), name + "({})", node)]
+
+
+def _along(operand: Tensor, axis: int, count: int) -> np.ndarray:
+    """Where the values that `_grouped` lays out row by row belong in the result."""
+    moved = np.moveaxis(operand.lanes, axis, -1)[..., :count].shape
+    return np.moveaxis(np.arange(math.prod(moved)).reshape(moved), -1, axis)
+
+
+def _sort(graph: Graph, eqn: Any, operand: Value, *others: Value) -> list[Node] | None:
+    if others:
+        return None
+    axis = eqn.params.get("dimension", eqn.params.get("axis", -1)) % len(operand.shape)
+    count = eqn.params.get("k", operand.shape[axis])
+    values = _descending(
+        graph, _sums_of_largest(graph, "sorted", operand.node, _grouped(operand.lanes, [axis]), count)
+    )
+    lanes = _along(operand, axis, count)
+    return [graph.take([values], lanes if "k" in eqn.params else np.flip(lanes, axis))]
+
+
+def _mirrored(lanes: np.ndarray, lower: bool) -> np.ndarray:
+    """A symmetric matrix's lanes, from the one triangle that LAPACK reads."""
+    return np.where(np.tri(lanes.shape[-1], dtype=bool) == lower, lanes, lanes.swapaxes(-1, -2))
+
+
+def _spectrum(graph: Graph, eqn: Any, operand: Tensor) -> list[Node | None] | None:
+    if len(operand.shape) != 2 or eqn.params.get("subset_by_index") not in (None, (0, min(operand.shape))):
+        return None
+    count = min(operand.shape)
+    if eqn.primitive.name == "svd":
+        return [
+            _descending(
+                graph, _sums_of_largest(graph, "svdvals", operand.node, operand.lanes.reshape(1, -1), count)
+            )
+        ]
+    rows = _mirrored(operand.lanes, eqn.params["lower"]).reshape(1, -1)
+    values = _descending(graph, _sums_of_largest(graph, "eigvalsh", operand.node, rows, count))
+    return [None, graph.take([values], np.arange(count)[::-1])] if eqn.params["sort_eigenvalues"] else None
+
+
+def _cholesky(graph: Graph, eqn: Any, operand: Tensor) -> list[Node] | None:
+    """Each squared diagonal entry of the factor is the ratio of two leading minors."""
+    if len(operand.shape) != 2:
+        return None
+    order = operand.shape[0]
+    minors = graph.node("logdets", [graph.take([operand.node], _mirrored(operand.lanes, True))], order)
+    diagonal = graph.apply("exp", graph.linear((np.eye(order) - np.eye(order, k=-1)) / 2, minors))
+    rest = graph.node("opaque", [operand.node], 1, ("cholesky", "", 0))
+    return [graph.take([diagonal, rest], np.where(np.eye(order), np.arange(order), order))]
+
+
+def _by_jacobian(graph: Graph, eqn: Any, *operands: Value) -> list[Node] | None:
+    """A primitive that is linear in the operands that vary."""
+    varying = [k for k, u in enumerate(operands) if isinstance(u, Tensor)]
+    size = eqn.outvars[0].aval.size
+    if varying not in _LINEAR_IN[eqn.primitive.name] or any(
+        operands[k].node.size * size > MOST_LANES for k in varying
+    ):
+        return None
+    origin = [
+        np.zeros(u.shape) if isinstance(u, Tensor) else u.astype(float) if u.dtype.kind == "f" else u
+        for u in operands
+    ]
+    result = graph.const(bind(eqn, origin)[0])
+    for k in varying:
+        jacobian = jax.jit(jax.jacfwd(lambda *xs: bind(eqn, xs)[0], argnums=k))(*origin)
+        graph.assumed_finite.append(operands[k].node)
+        result = graph.add(result, graph.linear(np.reshape(jacobian, (size, -1)), operands[k].node))
+    return [result]
+
+
+_LINEAR_IN = {
+    "cumsum": [[0]],
+    "reduce_window_sum": [[0]],
+    "scatter-add": [[0], [2], [0, 2]],
+    "conv_general_dilated": [[0], [1]],
+    "triangular_solve": [[1]],
+}
+# A rule gives a node for each result that it knows, in order, or None if it does not apply.
+RULES: dict[str, Callable[..., Sequence[Node | None] | None]] = {
+    **dict.fromkeys(_MOVES, _move),
+    **dict.fromkeys(_LINEAR_IN, _by_jacobian),
+    **{f"reduce_{name}": _reduce for name in ("sum", "prod", "max", "min", "or", "and")},
+    **{"dot_general": _dot, "sort": _sort, "top_k": _sort},
+    **{"eigh": _spectrum, "svd": _spectrum, "cholesky": _cholesky},
+}

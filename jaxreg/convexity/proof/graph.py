@@ -1,0 +1,234 @@
+"""Expression graphs over flat arrays, in which equal expressions are the same node.
+
+Each entry of a node is a *lane*. Shapes are gone: whatever moves entries about is a `take`.
+"""
+
+import hashlib
+import heapq
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import scipy
+
+from jaxreg.convexity.algebra.polynomials import GiveUp
+
+FUNCTIONS = ("exp", "log", "sin", "cos", "atan", "asinh", "erf", "log_ndtr", "lgamma")
+# `step(u)` is 1 where u > 0 and 0 elsewhere, and truth values are those numbers.
+ELEMENTWISE = ("add", "mul", "pow", "abs", "max", "step", "select", *FUNCTIONS)
+_FOLDS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "pow": np.power,
+    "abs": np.abs,
+    "max": np.maximum,
+    "step": lambda u: u > 0,
+    "exp": np.exp,
+    "log": np.log,
+}
+MOST_LANES = 8_000_000
+_MOST_NODES, _MOST_LANES_IN_ALL = 30_000, 60_000_000
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """`op` is one of `ELEMENTWISE`, or:
+
+    - "input", the variable; "target", a number that does not vary with it; "const", the array `data`;
+    - "take", the lanes `data` of its arguments laid end to end; "linear", the matrix `data` times its argument;
+    - "top", sums of the largest entries, eigenvalues or singular values;
+    - "logdets", the logarithms of a matrix's leading minors; "inverse", its inverse;
+    - "opaque", a primitive without a rule.
+    """
+
+    op: str
+    args: tuple["Node", ...] = field(repr=False)
+    size: int
+    data: Any = field(repr=False)
+    index: int
+    varies: bool
+    spelling: tuple[str, tuple["Node", ...]] | None = field(default=None, repr=False)
+
+    @property
+    def is_const(self) -> bool:
+        return self.op == "const"
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether it is a fixed linear function of its arguments."""
+        return self.op in ("add", "take", "linear") or (self.op == "mul" and self.args[0].is_const)
+
+
+def below(roots: Iterable[Node], descend: Callable[[Node], bool] = lambda _: True) -> list[Node]:
+    """The roots and all that they are built from, arguments first."""
+    seen = set(roots)
+    heap, order = [(-node.index, node) for node in seen], []
+    heapq.heapify(heap)
+    while heap:
+        _, node = heapq.heappop(heap)
+        order.append(node)
+        for arg in node.args if descend(node) else ():
+            if arg not in seen:
+                seen.add(arg)
+                heapq.heappush(heap, (-arg.index, arg))
+    return order[::-1]
+
+
+def _fingerprint(data: Any) -> Any:
+    if isinstance(data, np.ndarray):
+        return hashlib.sha1(np.ascontiguousarray(data).data, usedforsecurity=False).digest()
+    if scipy.sparse.issparse(data):
+        return tuple(_fingerprint(part) for part in (data.data, data.indices, data.indptr))
+    return data
+
+
+class Graph:
+    """Builds nodes. Where it takes a number in place of a node, that is a constant in every lane."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[Any, Node] = {}
+        self._taken: dict[Any, Node] = {}
+        self._spread: dict[Node, Node] = {}
+        self._lanes = 0
+        # Nodes that a simplification took to be finite, and dropped. A proof must show that they are.
+        self.assumed_finite: list[Node] = []
+
+    def node(self, op: str, args: Sequence[Node], size: int, data: Any = None) -> Node:
+        key = (op, tuple(arg.index for arg in args), size, _fingerprint(data))
+        if key not in self._nodes:
+            self._lanes += size
+            if len(self._nodes) > _MOST_NODES or self._lanes > _MOST_LANES_IN_ALL:
+                raise GiveUp("the computation is too large to follow")
+            varies = op == "input" or any(arg.varies for arg in args)
+            self._nodes[key] = Node(op, tuple(args), size, data, len(self._nodes), varies)
+        return self._nodes[key]
+
+    def const(self, values: Any) -> Node:
+        flat = np.asarray(values, dtype=np.float64).ravel()
+        return self.node("const", (), flat.size, flat)
+
+    def apply(self, op: str, *operands: Node | float) -> Node:
+        """An elementwise operation."""
+        size = next(u.size for u in operands if isinstance(u, Node))
+        args = [u if isinstance(u, Node) else self.const(np.full(size, u)) for u in operands]
+        if op in _FOLDS and all(arg.is_const for arg in args):
+            return self.const(_FOLDS[op](*(arg.data for arg in args)))
+        if op == "select" and args[0].is_const:
+            return self.take([args[1], args[2]], np.arange(size) + size * (args[0].data == 0))
+        if op in ("add", "mul", "max"):
+            args.sort(key=lambda arg: (not arg.is_const, arg.index))
+            if args[0].is_const and np.all(args[0].data == {"add": 0, "mul": 1, "max": -np.inf}[op]):
+                return args[1]
+            if op == "mul" and args[0] is args[1]:
+                return self.apply("pow", args[0], 2)
+            if op == "mul" and args[0].is_const and _is_negation(args[1]):
+                return self.mul(self.const(-args[0].data), args[1].args[1])
+        if op == "pow" and np.all(args[1].data == 1):
+            return args[0]
+        return self.node(op, args, size)
+
+    def add(self, u: Node | float, v: Node | float) -> Node:
+        return self.apply("add", u, v)
+
+    def mul(self, u: Node | float, v: Node | float) -> Node:
+        return self.apply("mul", u, v)
+
+    def neg(self, u: Node) -> Node:
+        return self.mul(-1, u)
+
+    def sub(self, u: Node | float, v: Node) -> Node:
+        return self.add(u, self.neg(v))
+
+    def div(self, u: Node | float, v: Node) -> Node:
+        return self.mul(u, self.apply("pow", v, -1))
+
+    def min(self, u: Node, v: Node) -> Node:
+        return self.neg(self.apply("max", self.neg(u), self.neg(v)))
+
+    def greater(self, u: Node, v: Node) -> Node:
+        limit = u.data if u.is_const else -v.data if v.is_const else np.zeros(1)
+        if u is v or np.isinf(limit).all():
+            self.assumed_finite += [w for w in (u, v) if not w.is_const]
+            return self.const(np.broadcast_to(u is not v and limit > 0, u.size))
+        return self.apply("step", self.sub(u, v))
+
+    def take(self, parts: Sequence[Node], lanes: Any) -> Node:
+        """Lanes of `parts` laid end to end. It moves inward, so that `exp(x)[0]` is `exp(x[0])`."""
+        lanes = np.asarray(lanes, dtype=np.int64).ravel()
+        if not lanes.size or all(part.is_const for part in parts):
+            return self.const(np.concatenate([part.data for part in parts])[lanes] if lanes.size else ())
+        if len(parts) > 1:
+            starts = np.cumsum([0, *(part.size for part in parts)])
+            owners = np.searchsorted(starts, lanes, side="right") - 1
+            used, renumbered = np.unique(owners, return_inverse=True)
+            if len(used) == len(parts):
+                return self.node("take", parts, lanes.size, lanes)
+            kept = [parts[k] for k in used]
+            offsets = np.cumsum([0, *(part.size for part in kept)])
+            return self.take(kept, lanes - starts[owners] + offsets[renumbered])
+        (node,) = parts
+        if lanes.size == node.size and np.array_equal(lanes, np.arange(node.size)):
+            return node
+        if node.op == "take":
+            return self.take(node.args, node.data[lanes])
+        if node.op not in ELEMENTWISE or lanes.size > node.size:
+            return self.node("take", parts, lanes.size, lanes)
+        return self.take_inside(node, lanes)
+
+    def take_inside(self, node: Node, lanes: np.ndarray) -> Node:
+        """An elementwise node, rebuilt on the given lanes of its arguments."""
+        key = (node.index, _fingerprint(lanes))
+        if key not in self._taken:
+            taken = self._taken[key] = self.apply(node.op, *(self.take([arg], lanes) for arg in node.args))
+            if node.spelling and len(node.spelling[1]) == 1 and node.spelling[1][0].size == node.size:
+                spell(taken, node.spelling[0], self.take(node.spelling[1], lanes))
+        return self._taken[key]
+
+    def spread(self, node: Node) -> Node:
+        """The same elementwise expression, with broadcasts moved inward as far as they go."""
+        if node not in self._spread:
+            if node.op == "take" and len(node.args) == 1 and node.args[0].op in ELEMENTWISE:
+                self._spread[node] = self.spread(self.take_inside(node.args[0], node.data))
+            elif node.op in ELEMENTWISE:
+                self._spread[node] = self.apply(node.op, *map(self.spread, node.args))
+        return self._spread.get(node, node)
+
+    def linear(self, matrix: Any, node: Node) -> Node:
+        matrix = scipy.sparse.csr_array(matrix, dtype=np.float64)
+        if not np.isfinite(matrix.data).all():
+            raise GiveUp("a matrix holds NaN or infinite entries")
+        if node.is_const:
+            return self.const(matrix @ node.data)
+        matrix.sum_duplicates()
+        matrix.eliminate_zeros()
+        if np.all(np.diff(matrix.indptr) == 1):
+            return self.mul(self.const(matrix.data), self.take([node], matrix.indices))
+        return self.node("linear", [node], matrix.shape[0], matrix)
+
+    def sum_rows(self, node: Node, lanes: np.ndarray) -> Node:
+        """For each row of `lanes`, the sum of those lanes."""
+        if node.op == "take" and any(part.is_const for part in node.args):
+            # A sum that masks all but one entry with zeros, as `jnp.diag` does, only picks that entry.
+            zeros = np.concatenate([p.data == 0 if p.is_const else np.zeros(p.size, bool) for p in node.args])
+            live = ~zeros[node.data[lanes]]
+            if np.all(live.sum(axis=1) == 1):
+                return self.take([node], lanes[live])
+        return self.linear(rows_matrix(np.ones(lanes.shape), lanes, node.size), node)
+
+
+def rows_matrix(weights: np.ndarray, columns: np.ndarray, width: int) -> Any:
+    """The sparse matrix whose row `i` has `weights[i]` in `columns[i]`."""
+    starts = np.arange(len(columns) + 1) * columns.shape[1]
+    return scipy.sparse.csr_array((weights.flatten(), columns.flatten(), starts), (len(columns), width))
+
+
+def spell(node: Node, template: str, *operands: Node) -> Node:
+    """Record how the user wrote a node, for the report."""
+    if not node.is_const and node.spelling is None and all(u.index < node.index for u in operands):
+        node.spelling = template, operands
+    return node
+
+
+def _is_negation(node: Node) -> bool:
+    return node.op == "mul" and node.args[0].is_const and bool(np.all(node.args[0].data == -1))

@@ -1,0 +1,183 @@
+"""From a jaxpr to a graph."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.convexity.algebra.polynomials import GiveUp
+from jaxreg.convexity.jaxprs import Program, Scan, Walker, trace
+from jaxreg.convexity.proof import arrays, library, primitives
+from jaxreg.convexity.proof.arrays import Tensor, Value, node_of
+from jaxreg.convexity.proof.graph import Graph, Node
+
+_MOST_EQUATIONS = 20_000
+_IN_NUMPY = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "neg": np.negative,
+    "lt": np.less,
+    "gt": np.greater,
+}
+
+
+class Lowering(Walker):
+    """Evaluates what does not depend on the input, and builds nodes for the rest."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self._count, self._recognising = graph, 0, True
+
+    def constant(self, value: Any) -> Any:
+        return arrays.plain(value)
+
+    def primitive(self, eqn: Any, operands: list[Value]) -> list[Value]:
+        self._count += 1
+        if self._count > _MOST_EQUATIONS:
+            raise GiveUp("the computation is too long to follow")
+        name, outputs = eqn.primitive.name, [var.aval for var in eqn.outvars]
+        if not outputs:
+            return []
+        if not any(isinstance(u, Tensor) for u in operands):
+            return self._evaluate(eqn, operands)
+        known = (
+            self._rule(eqn, operands) if all(_is_real(v.aval) for v in (*eqn.invars, *eqn.outvars)) else None
+        )
+        results = []
+        for position, (aval, node) in enumerate(itertools.zip_longest(outputs, known or ())):
+            if node is None:
+                args = [node_of(self.graph, u) for u in operands if isinstance(u, Tensor)]
+                fixed = [
+                    node_of(self.graph, u) for u in operands if isinstance(u, np.ndarray) and _is_real(u)
+                ]
+                node = self.graph.node("opaque", args + fixed, aval.size, (name, str(eqn.params), position))
+            results.append(_value(node, aval))
+        return results
+
+    def _evaluate(self, eqn: Any, operands: list[Any]) -> list[Any]:
+        name, aval = eqn.primitive.name, eqn.outvars[0].aval
+        if name in _IN_NUMPY:
+            return [np.asarray(_IN_NUMPY[name](*operands), dtype=aval.dtype)]
+        if name == "convert_element_type" and aval.dtype == np.float64 and _is_real(operands[0]):
+            return [operands[0].astype(np.float64)]
+        typed = [
+            np.asarray(u, v.aval.dtype) if isinstance(u, np.ndarray) else u
+            for u, v in zip(operands, eqn.invars, strict=True)
+        ]
+        return arrays.evaluate(eqn, typed)
+
+    def _rule(self, eqn: Any, operands: list[Value]) -> Sequence[Node | None] | None:
+        name, aval, graph = eqn.primitive.name, eqn.outvars[0].aval, self.graph
+        source = eqn.invars[0].aval.dtype
+        if name == "convert_element_type":
+            if aval.dtype == bool and source != np.bool_:
+                return [
+                    primitives.elementwise(graph, "ne", operands[0].node, graph.const(np.zeros(aval.size)))
+                ]
+            keeps = jnp.issubdtype(aval.dtype, jnp.floating) or np.can_cast(source, aval.dtype)
+            return [operands[0].node] if keeps else None
+        if name == "integer_pow":
+            return (
+                [graph.apply("pow", operands[0].node, eqn.params["y"])]
+                if aval.dtype.kind not in "iu"
+                else None
+            )
+        if name in arrays.RULES:
+            # Sums of narrow integers wrap, and `reduce_or` of integers works on their bits.
+            allowed = (np.bool_,) if name in ("reduce_or", "reduce_and") else (np.bool_, np.int32, np.int64)
+            if source in allowed or jnp.issubdtype(source, jnp.floating):
+                return arrays.RULES[name](graph, eqn, *operands)
+        if primitives.has_rule(name, aval.dtype):
+            return [primitives.elementwise(graph, name, *(node_of(graph, u, aval.shape) for u in operands))]
+        return None
+
+    def call(self, eqn: Any, body: Program, operands: list[Value]) -> list[Value]:
+        name = body.name
+        if self._recognising and any(isinstance(u, Tensor) for u in operands):
+            meaning = self._recognise(name, eqn, body, operands)
+            if meaning is not None:
+                return meaning
+        results = self.run(body, operands)
+        varying = [u.node for u in operands if isinstance(u, Tensor)]
+        if name in library.NAMED and len(varying) == 1 and isinstance(results[0], Tensor):
+            library.named(results[0].node, name.removesuffix("_impl"), varying)
+        return results
+
+    def _recognise(self, name: str, eqn: Any, body: Program, operands: list[Value]) -> list[Value] | None:
+        outputs = [var.aval for var in eqn.outvars]
+        if name in library.ELEMENTWISE:
+            reference, arity, meaning = library.ELEMENTWISE[name]
+            shapes = [outputs[0].shape] * len(operands)
+            fits = all(len(u.shape) in (0, len(shapes[0])) and np.shape(u) != (0,) for u in operands)
+            fits = fits and all(
+                n in (1, m) for u in operands for n, m in zip(u.shape, shapes[0], strict=False)
+            )
+        elif name in library.OF_A_MATRIX:
+            reference, arity, meaning = library.OF_A_MATRIX[name]
+            shapes = [u.shape for u in operands]
+            fits = len(shapes[0]) == 2 and shapes[0][0] == shapes[0][1]
+        else:
+            return None
+        if not fits or arity != len(operands):
+            return None
+        # Compare on stand-ins, so that neither reading leaves a trace in the real graph.
+        scratch = Lowering(Graph())
+        scratch._recognising = False
+        stand_ins = [
+            Tensor(scratch.graph.node("input", (), int(np.prod(u.shape)), k), u.shape)
+            for k, u in enumerate(operands)
+        ]
+        readings = [
+            [scratch.graph.spread(node_of(scratch.graph, value)) for value in scratch.run(program, stand_ins)]
+            for program in (body, trace(reference, *(u.shape for u in operands)))
+        ]
+        if readings[0] != readings[1]:
+            return None
+        nodes = [node_of(self.graph, u, shape) for u, shape in zip(operands, shapes, strict=True)]
+        results = meaning(self.graph, *nodes)
+        if results is None:
+            return None
+        library.named(results[-1], name, nodes)
+        return [_value(node, aval) for node, aval in zip(results, outputs, strict=True)]
+
+    def cond(self, eqn: Any, index: Value, branches: list[Program], operands: list[Value]) -> list[Value]:
+        if not isinstance(index, Tensor):
+            return self.run(branches[int(np.clip(index, 0, len(branches) - 1))], operands)
+        results = []
+        for var, *cases in zip(
+            eqn.outvars, *(self.run(branch, operands) for branch in branches), strict=True
+        ):
+            nodes = [node_of(self.graph, u, var.aval.shape) for u in (index, *cases)]
+            results.append(_value(primitives.elementwise(self.graph, "select_n", *nodes), var.aval))
+        return results
+
+    def scan(self, eqn: Any, loop: Scan) -> list[Value]:
+        if not loop.length or not any(
+            isinstance(u, Tensor) for u in (*loop.fixed, *loop.carry, *loop.sliced)
+        ):
+            return self.primitive(eqn, [*loop.fixed, *loop.carry, *loop.sliced])
+        carry, rows = loop.carry, {}
+        for i in range(loop.length)[:: -1 if loop.reverse else 1]:
+            slices = [
+                Tensor(self.graph.take([u.node], u.lanes[i]), u.shape[1:])
+                if isinstance(u, Tensor)
+                else arrays.plain(u[i])
+                for u in loop.sliced
+            ]
+            results = self.run(loop.body, [*loop.fixed, *carry, *slices])
+            carry, rows[i] = results[: len(carry)], results[len(carry) :]
+        stacked = []
+        for k, var in enumerate(eqn.outvars[len(carry) :]):
+            parts = [node_of(self.graph, rows[i][k]) for i in range(loop.length)]
+            stacked.append(_value(self.graph.take(parts, np.arange(var.aval.size)), var.aval))
+        return [*carry, *stacked]
+
+
+def _is_real(aval: Any) -> bool:
+    return any(jnp.issubdtype(aval.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
+
+
+def _value(node: Node, aval: Any) -> Value:
+    return node.data.reshape(aval.shape).astype(aval.dtype) if node.is_const else Tensor(node, aval.shape)

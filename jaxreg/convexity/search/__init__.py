@@ -1,0 +1,1 @@
+"""The search for a chord that passes under the function."""

@@ -1,0 +1,119 @@
+"""A traced function, compiled to be asked about many points at once. Use it with 64-bit mode on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.convexity.jaxprs import Program, Walker, bind
+from jaxreg.convexity.search.rounding import OFFSETS, Disturbed
+
+_WORK, _MEMORY = 3e8, 2e6
+_OF_OPERAND = {
+    "abs",
+    "sign",
+    "exp",
+    "log",
+    "sqrt",
+    "rsqrt",
+    "pow",
+    "integer_pow",
+    "square",
+    "tanh",
+    "logistic",
+    "erf",
+}
+_OF_DIFFERENCE = {"max", "min", "gt", "ge", "lt", "le", "eq", "ne"}
+_MOST_SWITCHES = 60
+
+
+class _Switches(Walker):
+    """Gathers the quantities whose zeros are where a function can have a kink, a jump, a pole or a bump."""
+
+    def __init__(self) -> None:
+        self.found: list[Any] = []
+
+    def primitive(self, eqn: Any, operands: list[Any]) -> list[Any]:
+        name = eqn.primitive.name
+        if operands and jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.floating) and eqn.invars[0].aval.size:
+            if name in _OF_OPERAND or name == "div":
+                self.found.append(operands[name == "div"])
+            elif name in _OF_DIFFERENCE and operands[0] is not operands[1]:
+                self.found.append(operands[0] - operands[1])
+            elif name in ("floor", "ceil", "round"):
+                self.found.append(operands[0] - (0.5 if name == "round" else 1.0))
+        return bind(eqn, operands)
+
+    def nested(self) -> Walker:
+        return Walker()
+
+
+class Probes:
+    """`allowance` is how many evaluations one stage of the search may spend; `evaluations` counts them."""
+
+    def __init__(self, program: Program, size: int) -> None:
+        largest, work = program.footprint()
+        self._largest = max(largest, size)
+        self._batch = int(np.clip(min(_MEMORY / self._largest, _WORK / 20 / (work + size)), 2, 1024))
+        self._consts = tuple(map(jnp.asarray, program.consts))
+        self.allowance = int(np.clip(_WORK / (work + 10 * size), 60, 100_000))
+        self.evaluations = 0
+
+        def value(consts: tuple[Any, ...], x: Any, walker: Walker | None = None) -> Any:
+            return (walker or Walker()).run(Program(program.jaxpr, consts), [x])[0]
+
+        def bend(consts: tuple[Any, ...], x: Any, v: Any) -> Any:
+            return jax.jvp(jax.grad(lambda z: value(consts, z)), (x,), (v,))[1]
+
+        def switch(consts: tuple[Any, ...], x: Any, choice: Any) -> Any:
+            value(consts, x, walker := _Switches())
+            arrays = [jnp.ravel(u).astype(float) for u in walker.found if isinstance(u, jax.core.Tracer)]
+            arrays = arrays[:: len(arrays) // _MOST_SWITCHES + 1] or [x]
+            entries = jnp.stack([u[(choice[1] * len(u)).astype(int)] for u in arrays])
+            return entries[(choice[0] * len(arrays)).astype(int)]
+
+        def switch_and_normal(consts: tuple[Any, ...], x: Any, choice: Any) -> Any:
+            height, normal = jax.value_and_grad(switch, argnums=1)(consts, x, choice)
+            return jnp.append(normal, height)
+
+        self.values = self._batched(value, self._batch)
+        self.hessian_products = self._batched(bend, max(2, self._batch // 4))
+        self.switches = self._batched(switch_and_normal, max(2, self._batch // 8))
+        self._disturbed = self._batched(
+            lambda consts, x, noise: value(consts, x, Disturbed(noise)), max(2, self._batch // 4)
+        )
+
+    def disturbed_values(self, points: np.ndarray, runs: int) -> np.ndarray:
+        """One row of values for each run with different rounding."""
+        noise = np.random.default_rng(0).uniform(-1, 1, (runs, self._largest + OFFSETS))
+        repeated = np.tile(points, (runs, 1))
+        which = np.repeat(np.arange(runs), len(points))
+        chunks = range(0, len(which), self._batch)
+        values = [
+            self._disturbed(repeated[i : i + self._batch], noise[which[i : i + self._batch]]) for i in chunks
+        ]
+        return np.concatenate(values).reshape(runs, -1)
+
+    def _batched(self, fn: Callable[..., Any], batch: int) -> Callable[..., np.ndarray]:
+        """Every call has the same shape, so each probe compiles once."""
+
+        @jax.jit
+        def compiled(consts: tuple[Any, ...], *arrays: Any) -> Any:
+            try:
+                return jax.vmap(lambda *rows: fn(consts, *rows))(*arrays)
+            except NotImplementedError:  # A callback has no batching rule.
+                return jax.lax.map(lambda rows: fn(consts, *rows), arrays)
+
+        def call(*arrays: np.ndarray) -> np.ndarray:
+            count = len(arrays[0])
+            self.evaluations += count
+            rows = (
+                np.minimum(np.arange(start, start + batch), count - 1) for start in range(0, count, batch)
+            )
+            return np.concatenate([compiled(self._consts, *(array[r] for array in arrays)) for r in rows])[
+                :count
+            ]
+
+        return call
