@@ -1,0 +1,1 @@
+"""Runnable experiments and benchmarks, built on the public API."""
