@@ -97,7 +97,8 @@ class Piecewise:
 
         def curves(stretch: Stretch) -> bool:
             region, points = stretch.region, grid(stretch.region, U)
-            bounds = region.enclose(stretch.curvature, {**region.intervals(), U: Interval(points, points)})
+            known = region.intervals() | {U: Interval(points, points)}
+            bounds = region.enclose(stretch.curvature.reduced, known)
             return bool(np.any(abs(bounds).lo > 0)) or bool(region.sign(stretch.curvature))
 
         return all(curves(stretch) for stretch in self.stretches)

@@ -242,9 +242,19 @@ def log(poly: Poly) -> Poly:
     def of(symbol: Symbol) -> Poly:
         if symbol.kind == "exp":
             return symbol.arg
+        if symbol.kind == "base" and (number := symbol.arg.number):
+            return _log_of_integer(number.numerator) - _log_of_integer(number.denominator)
         return Poly.of(Symbol.applied("log", symbol.arg if symbol.kind == "base" else Poly.of(symbol)))
 
     return total(of(symbol) * exponent for symbol, exponent in _factorise(poly))
+
+
+def _log_of_integer(number: int) -> Poly:
+    """Small primes come out, so that log 2 + log 3 cancels log 6."""
+    for prime in (2, 3, 5, 7):
+        if number % prime == 0 and prime < number < 2**20:
+            return _log_of_integer(prime) + _log_of_integer(number // prime)
+    return Poly.of(0 if number == 1 else Symbol.applied("log", Poly.of(number)))
 
 
 def apply(name: str, poly: Poly) -> Poly:

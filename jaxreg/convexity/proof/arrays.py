@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxreg.convexity.algebra.polynomials import GiveUp
 from jaxreg.convexity.jaxprs import bind
-from jaxreg.convexity.proof.graph import MOST_LANES, Graph, Node, rows_matrix, spell
+from jaxreg.convexity.proof.graph import MOST_LANES, Graph, Node, minus_infinite, rows_matrix, spell
 
 
 @dataclass(frozen=True)
@@ -170,6 +170,10 @@ def _reduce(graph: Graph, eqn: Any, operand: Tensor) -> list[Node] | None:
     sign = 1 if name in ("max", "or") else -1
     if picked := _pick_sorted(graph, node, rows, sign > 0):
         return [picked]
+    if sign > 0:
+        # An entry that is masked with minus infinity may as well repeat one that is not.
+        masked = minus_infinite(node)[rows]
+        rows = np.where(masked, np.take_along_axis(rows, masked.argmin(axis=1)[:, None], axis=1), rows)
     largest = _sums_of_largest(graph, "sorted", graph.mul(sign, node), rows, 1)
     return [spell(graph.mul(sign, largest), name + "({})", node)]
 
@@ -223,6 +227,29 @@ def _cholesky(graph: Graph, eqn: Any, operand: Tensor) -> list[Node] | None:
     return [graph.take([diagonal, rest], np.where(np.eye(order), np.arange(order), order))]
 
 
+def _cumulative(graph: Graph, eqn: Any, operand: Tensor) -> list[Node]:
+    axis, name = eqn.params["axis"], eqn.primitive.name
+    length = operand.shape[axis]
+    if operand.node.size * length > MOST_LANES:
+        raise GiveUp("a running total is too long to follow")
+    rows = np.repeat(_grouped(operand.lanes, [axis]), length, axis=0)
+    included = np.tile(
+        np.tri(length).T if eqn.params["reverse"] else np.tri(length), (len(rows) // length, 1)
+    )
+    if name in ("cummax", "cummin"):
+        sign, own = (1 if name == "cummax" else -1), _grouped(operand.lanes, [axis]).reshape(-1, 1)
+        largest = _sums_of_largest(
+            graph, "sorted", graph.mul(sign, operand.node), np.where(included, rows, own), 1
+        )
+        result = graph.mul(sign, largest)
+    elif name == "cumsum":
+        result = graph.linear(rows_matrix(included, rows, operand.node.size), operand.node)
+    else:
+        terms = graph.apply("exp", operand.node)
+        result = graph.apply("log", graph.linear(rows_matrix(included, rows, terms.size), terms))
+    return [graph.take([result], _along(operand, axis, length))]
+
+
 def _by_jacobian(graph: Graph, eqn: Any, *operands: Value) -> list[Node] | None:
     """A primitive that is linear in the operands that vary."""
     varying = [k for k, u in enumerate(operands) if isinstance(u, Tensor)]
@@ -244,7 +271,6 @@ def _by_jacobian(graph: Graph, eqn: Any, *operands: Value) -> list[Node] | None:
 
 
 _LINEAR_IN = {
-    "cumsum": [[0]],
     "reduce_window_sum": [[0]],
     "scatter-add": [[0], [2], [0, 2]],
     "conv_general_dilated": [[0], [1]],
@@ -254,6 +280,7 @@ _LINEAR_IN = {
 RULES: dict[str, Callable[..., Sequence[Node | None] | None]] = {
     **dict.fromkeys(_MOVES, _move),
     **dict.fromkeys(_LINEAR_IN, _by_jacobian),
+    **dict.fromkeys(("cumsum", "cummax", "cummin", "cumlogsumexp"), _cumulative),
     **{f"reduce_{name}": _reduce for name in ("sum", "prod", "max", "min", "or", "and")},
     **{"dot_general": _dot, "sort": _sort, "top_k": _sort},
     **{"eigh": _spectrum, "svd": _spectrum, "cholesky": _cholesky},

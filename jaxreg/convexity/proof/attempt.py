@@ -14,6 +14,7 @@ from jaxreg.convexity.jaxprs import Program
 from jaxreg.convexity.proof import wording
 from jaxreg.convexity.proof.arrays import Tensor, node_of
 from jaxreg.convexity.proof.combinations import Combination
+from jaxreg.convexity.proof.facts import Facts, conclude
 from jaxreg.convexity.proof.graph import Graph, Node
 from jaxreg.convexity.proof.lowering import Lowering
 from jaxreg.convexity.proof.prover import Prover
@@ -61,27 +62,27 @@ def prove(
     """
     graph = Graph()
     variable = graph.node("input", (), len(low))
-    ranges = {variable: Interval(low, high)}
+    given = {variable: conclude(True, Interval(low, high), above=True, below=True, convex=True, concave=True)}
     operands: list[Tensor | np.ndarray] = [Tensor(variable, (len(low),))]
     if target is not None and target[0] == target[1]:
         operands.append(np.asarray(target[0]))
     elif target is not None:
         operands.append(Tensor(datum := graph.node("target", (), 1), ()))
-        ranges[datum] = Interval(np.array(target[:1]), np.array(target[1:]))
+        given[datum] = conclude(True, Interval(np.array(target[:1]), np.array(target[1:])), constant=True)
     try:
         with np.errstate(all="ignore"):
             root = node_of(graph, Lowering(graph).run(program, operands)[0])
-            return _attempt(graph, ranges, root, name)
+            return _attempt(graph, given, root, name)
     except GiveUp as reason:
         return Attempt(obstacle=str(reason))
     except (RecursionError, OverflowError):
         return Attempt(obstacle="the expression is too deep, or its numbers too large")
 
 
-def _attempt(graph: Graph, ranges: dict[Node, Interval], root: Node, name: str) -> Attempt:
+def _attempt(graph: Graph, given: dict[Node, Facts], root: Node, name: str) -> Attempt:
     # The rules alone are quick and give the plainer proof, so they go first.
     for thorough in (False, True):
-        prover = Prover(graph, ranges, Budget(_BUDGET), thorough)
+        prover = Prover(graph, given, Budget(_BUDGET), thorough)
         if prover.best(root).convex.all() and all(
             prover.facts(n).defined.all() for n in graph.assumed_finite
         ):

@@ -50,7 +50,7 @@ class Combination:
             return None
         for terms in ([others] if has_form else []) + [self.curved]:
             if all(self._bends_together(group, sign) for group in self._groups(terms)):
-                return "its terms are, once those in the same variables are taken together"
+                return f"terms in the same variables, taken together, have {word} semi-definite Hessians"
         if self.prover.input.size <= MOST_VARIABLES and self._bends_together(self.curved, sign, unroll=True):
             return f"its Hessian is {word} semi-definite throughout"
         floor = self.curvature_floor(sign)

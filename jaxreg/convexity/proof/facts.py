@@ -106,6 +106,10 @@ def conclude(
     return Facts(defined, lo, hi, defined & above, defined & below, convex, concave, alpha, beta)
 
 
+def fixed(values: np.ndarray) -> Facts:
+    return conclude(np.isfinite(values), Interval(values, values))
+
+
 def whole_line(size: int) -> Interval:
     return Interval(np.full(size, -np.inf), np.full(size, np.inf))
 
@@ -149,7 +153,12 @@ def add(u: Facts, v: Facts) -> Facts:
     )
 
 
-def product_exponent(alphas: np.ndarray, rows: np.ndarray, size: int) -> np.ndarray:
+def product_exponents(alphas: np.ndarray, betas: np.ndarray, rows: np.ndarray, size: int) -> tuple[Any, Any]:
+    """The exponents of products, where `rows` says to which product each factor belongs."""
+    return _holder(alphas, rows, size), -_holder(-betas, rows, size)
+
+
+def _holder(alphas: np.ndarray, rows: np.ndarray, size: int) -> np.ndarray:
     """Hölder's inequality: the degrees `1 / alpha` add, if at most one is positive and it outweighs the rest."""
     degree = np.bincount(rows, np.where(alphas == 0, -np.inf, 1 / alphas), size)
     rising = np.bincount(rows, alphas > 0, size)
@@ -164,20 +173,20 @@ def power_exponents(u: Facts, k: Any) -> tuple[Any, Any]:
 
 def mul(u: Facts, v: Facts) -> Facts:
     size, bounds = len(u.lo), u.range * v.range
-    rows = np.tile(np.arange(size), 2)
-    alpha = product_exponent(np.concatenate([u.alpha, v.alpha]), rows, size)
-    beta = -product_exponent(-np.concatenate([u.beta, v.beta]), rows, size)
+    alpha, beta = product_exponents(
+        np.append(u.alpha, v.alpha), np.append(u.beta, v.beta), np.tile(np.arange(size), 2), size
+    )
     above, below = (u.nonzero & v.nonzero & (end == 0) for end in (bounds.lo, bounds.hi))
     convex = concave = np.zeros(size, dtype=bool)
     for scale, f in ((u, v), (v, u)):
-        fixed, up, down = scale.constant, scale.lo >= 0, scale.hi <= 0
-        convex = convex | (fixed & ((up & f.convex) | (down & f.concave) | f.affine))
-        concave = concave | (fixed & ((up & f.concave) | (down & f.convex) | f.affine))
+        steady, up, down = scale.constant, scale.lo >= 0, scale.hi <= 0
+        convex = convex | (steady & ((up & f.convex) | (down & f.concave) | f.affine))
+        concave = concave | (steady & ((up & f.concave) | (down & f.convex) | f.affine))
         above = above | (
-            fixed & ((scale.positive & f.above) | (scale.negative & f.below)) & (scale.lo == scale.hi)
+            steady & ((scale.positive & f.above) | (scale.negative & f.below)) & (scale.lo == scale.hi)
         )
         below = below | (
-            fixed & ((scale.positive & f.below) | (scale.negative & f.above)) & (scale.lo == scale.hi)
+            steady & ((scale.positive & f.below) | (scale.negative & f.above)) & (scale.lo == scale.hi)
         )
     return conclude(
         u.defined & v.defined, bounds, above, below, convex, concave, alpha, beta, u.constant & v.constant
@@ -221,17 +230,17 @@ def step(u: Facts) -> Facts:
 
 
 def select(which: Facts, u: Facts, v: Facts) -> Facts:
-    fixed = which.constant
+    steady = which.constant
     either = conclude(
         which.defined & u.defined & v.defined,
         Interval(np.minimum(u.lo, v.lo), np.maximum(u.hi, v.hi)),
         u.above & v.above,
         u.below & v.below,
-        fixed & u.convex & v.convex,
-        fixed & u.concave & v.concave,
-        np.where(fixed, np.maximum(u.alpha, v.alpha), np.inf),
-        np.where(fixed, np.minimum(u.beta, v.beta), -np.inf),
-        fixed & u.constant & v.constant,
+        steady & u.convex & v.convex,
+        steady & u.concave & v.concave,
+        np.where(steady, np.maximum(u.alpha, v.alpha), np.inf),
+        np.where(steady, np.minimum(u.beta, v.beta), -np.inf),
+        steady & u.constant & v.constant,
     )
     return choose(which.lo > 0, u, choose(which.hi < 1, v, either))
 

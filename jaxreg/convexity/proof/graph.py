@@ -116,17 +116,31 @@ class Graph:
             return self.const(_FOLDS[op](*(arg.data for arg in args)))
         if op == "select" and args[0].is_const:
             return self.take([args[1], args[2]], np.arange(size) + size * (args[0].data == 0))
+        if op in ("add", "exp") and (masked := minus_infinite(args[0]) | minus_infinite(args[-1])).any():
+            return self._around_mask(op, args, masked)
         if op in ("add", "mul", "max"):
             args.sort(key=lambda arg: (not arg.is_const, arg.index))
             if args[0].is_const and np.all(args[0].data == {"add": 0, "mul": 1, "max": -np.inf}[op]):
                 return args[1]
             if op == "mul" and args[0] is args[1]:
                 return self.apply("pow", args[0], 2)
-            if op == "mul" and args[0].is_const and _is_negation(args[1]):
+            for scaled, other in (args, args[::-1]) if op == "mul" and not args[0].is_const else ():
+                # Constant factors move outward, so that `0.5 * x * x` holds the square of `x`.
+                if scaled.op == "mul" and scaled.args[0].is_const:
+                    return self.mul(scaled.args[0], self.mul(scaled.args[1], other))
+            if op == "mul" and args[0].is_const and _uniform_factor(args[1]) == -1:
                 return self.mul(self.const(-args[0].data), args[1].args[1])
         if op == "pow" and np.all(args[1].data == 1):
             return args[0]
         return self.node(op, args, size)
+
+    def _around_mask(self, op: str, args: list[Node], masked: np.ndarray) -> Node:
+        """Minus infinity is how entries are left out of a log-sum-exp. Work on the other lanes."""
+        live = np.flatnonzero(~masked)
+        self.assumed_finite += [self.take([u], np.flatnonzero(masked & ~minus_infinite(u))) for u in args]
+        result = self.apply(op, *(self.take([u], live) for u in args))
+        filler = self.const(0.0 if op == "exp" else -np.inf)
+        return self.take([result, filler], np.where(masked, len(live), np.cumsum(~masked) - 1))
 
     def add(self, u: Node | float, v: Node | float) -> Node:
         return self.apply("add", u, v)
@@ -204,16 +218,16 @@ class Graph:
         matrix.eliminate_zeros()
         if np.all(np.diff(matrix.indptr) == 1):
             return self.mul(self.const(matrix.data), self.take([node], matrix.indices))
+        if (factor := _uniform_factor(node)) is not None:
+            return self.mul(factor, self.linear(matrix, node.args[1]))
         return self.node("linear", [node], matrix.shape[0], matrix)
 
     def sum_rows(self, node: Node, lanes: np.ndarray) -> Node:
         """For each row of `lanes`, the sum of those lanes."""
-        if node.op == "take" and any(part.is_const for part in node.args):
-            # A sum that masks all but one entry with zeros, as `jnp.diag` does, only picks that entry.
-            zeros = np.concatenate([p.data == 0 if p.is_const else np.zeros(p.size, bool) for p in node.args])
-            live = ~zeros[node.data[lanes]]
-            if np.all(live.sum(axis=1) == 1):
-                return self.take([node], lanes[live])
+        # A sum that masks all but one entry with zeros, as `jnp.diag` does, only picks that entry.
+        live = ~_fixed_at(node, 0.0)[lanes]
+        if np.all(live.sum(axis=1) == 1):
+            return self.take([node], lanes[live])
         return self.linear(rows_matrix(np.ones(lanes.shape), lanes, node.size), node)
 
 
@@ -230,5 +244,18 @@ def spell(node: Node, template: str, *operands: Node) -> Node:
     return node
 
 
-def _is_negation(node: Node) -> bool:
-    return node.op == "mul" and node.args[0].is_const and bool(np.all(node.args[0].data == -1))
+def _uniform_factor(node: Node) -> float | None:
+    """`c`, if the node is `c * u` with the same `c` in every lane."""
+    factors = node.args[0].data if node.op == "mul" and node.args[0].is_const else np.zeros(0)
+    return factors[0] if factors.size and np.all(factors == factors[0]) else None
+
+
+def _fixed_at(node: Node, value: float) -> np.ndarray:
+    """The lanes that are plainly this constant."""
+    if node.op == "take" and len(node.args) > 1:
+        return np.concatenate([_fixed_at(part, value) for part in node.args])[node.data]
+    return node.data == value if node.is_const else np.zeros(node.size, dtype=bool)
+
+
+def minus_infinite(node: Node) -> np.ndarray:
+    return _fixed_at(node, -np.inf)

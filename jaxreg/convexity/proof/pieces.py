@@ -1,6 +1,7 @@
 """Where the rules fail on an elementwise piece: choose what to call its variables, and differentiate."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -45,25 +46,29 @@ class Pieces:
     def __init__(self, graph: Graph, facts: Callable[[Node], Facts], budget: Budget) -> None:
         self.graph, self.facts, self.budget = graph, facts, budget
         self.doubts: list[tuple[Node, float]] = []
+        self._results: dict[Node, Piece | None] = {}
 
     def analyse(self, node: Node) -> Piece | None:
         """The first reading that settles the curvature, or else one that shows the node to be defined."""
-        fallback = None
-        for leaves, degree in self._readings(self.graph.spread(node)):
-            try:
-                piece = self._examine(Formula(self.graph.spread(node), leaves, self.facts, degree))
-            except GiveUp:
-                continue
-            if piece.bends:
-                return piece
-            fallback = piece
-        return fallback
+        root = self.graph.spread(node)
+        if root not in self._results:
+            self._results[root] = None
+            for leaves, degree in self._readings(root):
+                with suppress(GiveUp):
+                    piece = self._results[root] = self._examine(Formula(root, leaves, self.facts, degree))
+                    if piece.bends:
+                        break
+        return self._results[root]
 
     def of_one_affine(self, node: Node) -> tuple[Node, Piecewise] | None:
         """The node as one scalar function of an affine node."""
         root = self.graph.spread(node)
         for leaves in frontiers(root):
-            if len(leaves) == 1 and self.facts(leaves[0]).affine.all():
+            if (
+                len(leaves) == 1
+                and self.facts(leaves[0]).affine.all()
+                and leaves[0].is_linear | (leaves[0].op == "input")
+            ):
                 function = Formula(root, leaves, self.facts).on(np.arange(root.size), self._allowance())
                 return (leaves[0], function) if isinstance(function, Piecewise) else None
         return None

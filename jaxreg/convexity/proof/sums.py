@@ -10,7 +10,7 @@ import scipy
 
 from jaxreg.convexity.algebra.intervals import Interval
 from jaxreg.convexity.algebra.polynomials import GiveUp
-from jaxreg.convexity.proof.facts import Facts, conclude, sum_exponents
+from jaxreg.convexity.proof.facts import Facts, conclude, fixed, sum_exponents
 from jaxreg.convexity.proof.graph import MOST_LANES, Node, rows_matrix
 from jaxreg.convexity.spectra import EPS
 
@@ -130,7 +130,7 @@ def weighted_sum(matrices: Sequence[Any], parts: Sequence[Facts], offset: np.nda
     matrices, parts = list(matrices), list(parts)
     if offset is not None:
         matrices.append(scipy.sparse.eye_array(len(offset), format="csr"))
-        parts.append(conclude(np.isfinite(offset), Interval(offset, offset)))
+        parts.append(fixed(offset))
     matrix = matrices[0] if len(matrices) == 1 else scipy.sparse.hstack(matrices, format="csr")
     # With a column for each term and another for its negative, every weight is positive.
     width = matrix.shape[1]

@@ -7,7 +7,7 @@ from jaxreg.convexity.proof.graph import FUNCTIONS, Node, below
 from jaxreg.convexity.proof.pieces import Piece
 from jaxreg.convexity.proof.prover import Prover
 
-_WIDTH, _MOST_STEPS = 56, 8
+_WIDTH, _MOST_STEPS = 72, 8
 _TEMPLATES = {
     "add": "{} + {}",
     "mul": "{} * {}",
@@ -26,7 +26,7 @@ _PRECEDENCE = (("+", 1), ("-", 1), ("*", 2), ("/", 2), ("@", 2))
 
 def formula(node: Node, name: str) -> str:
     """A node as mathematics, with as much of its depth as fits. Arrays of data are `A` and `c`."""
-    texts = (_write(node, name, depth)[0] for depth in range(7, 0, -1))
+    texts = (_write(node, name, depth)[0] for depth in range(9, 0, -1))
     return next((text for text in texts if len(text) <= _WIDTH), _write(node, name, 1)[0])
 
 
@@ -59,7 +59,7 @@ def _write(node: Node, name: str, depth: int) -> tuple[str, int]:
             binds == 3 or (position == 1 and (" - " in template or " / " in template)) or " @ " in template
         )
         texts.append(f"({text})" if binds < 4 and inner < binds + strict else text)
-    return template.format(*texts).replace("+ -", "- "), binds
+    return template.format(*texts).replace("+ -", "- ").replace("- -", "+ ").replace("-1 * ", "-"), binds
 
 
 def _template(node: Node) -> str:
@@ -132,7 +132,8 @@ def steps(prover: Prover, root: Node, name: str) -> list[str]:
     while stack:
         node, ready = stack.pop()
         known = prover.facts(node)
-        argument, premises = prover.arguments.get(node, (None, node.args))
+        finding = prover.findings.get(node)
+        argument, premises = (finding.reason, finding.premises) if finding else (None, node.args)
         if ready:
             shape = _shape(known)
             if isinstance(argument, Piece):
@@ -166,6 +167,7 @@ def obstacle(prover: Prover, roots: list[Node], name: str) -> str:
         return f"{formula(roots[0], name)} is concave"
     nodes = below(roots[:1], lambda node: not prover.facts(node).settled)
     unsettled = [node for node in nodes if not prover.facts(node).settled]
-    first = next((node for node in unsettled if not node.is_linear), unsettled[0] if unsettled else roots[0])
+    curved = (node for node in unsettled if not node.is_linear and node.op != "step")
+    first = next(curved, unsettled[0] if unsettled else roots[0])
     spent = ", and the budget ran out" if prover.budget.left < 0 else ""
     return f"the curvature of {formula(first, name)} could not be settled{spent}"

@@ -8,7 +8,7 @@ from jaxreg.convexity.search.probes import Probes
 from jaxreg.convexity.search.sampling import Sampler, rounded
 from jaxreg.convexity.spectra import EPS
 
-_RUNS = 8
+_RUNS, _PLAIN = 8, 3e-3
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def along(
 def _preference(a: np.ndarray, b: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Plain violations first, and among those the ones of everyday size."""
     sizes = np.abs(np.log10(np.maximum(np.abs(a), np.abs(b)).max(axis=1, initial=1e-300)))
-    return np.lexsort((sizes, -np.minimum(_strength(values), 1e-2)))
+    return np.lexsort((sizes, -np.minimum(_strength(values), _PLAIN)))
 
 
 def confirm(probes: Probes, a: np.ndarray, b: np.ndarray, ranked: bool = True) -> list[Violation]:
@@ -95,11 +95,15 @@ def tidy(probes: Probes, sampler: Sampler, found: Violation) -> Violation:
     """A nearby chord that shows the violation more plainly, with ends that are short to print."""
     centre, half = 0.5 * found.a + 0.5 * found.b, 0.5 * found.b - 0.5 * found.a
     factors = np.geomspace(1 / 64, 4096, int(np.clip(probes.allowance // 20, 4, 37)))[:, None]
-    wider, _ = along(
-        probes, sampler, sampler.clip(centre - factors * half), sampler.clip(centre + factors * half)
+    shrinks = (
+        10.0
+        ** -np.arange(0, max(1, np.log10(np.abs(centre).max() + 1) + 1), max(1, 16 // len(factors)))[:, None]
     )
-    if wider and found.strength < min(wider.strength, 1e-2):
-        found = wider
+    centres = np.concatenate([np.broadcast_to(centre, (len(factors), len(centre))), shrinks * centre])
+    halves = np.concatenate([factors, shrinks]) * half
+    other, _ = along(probes, sampler, sampler.clip(centres - halves), sampler.clip(centres + halves))
+    if other and other.strength >= min(found.strength, _PLAIN):
+        found = other
     length = np.abs(found.b - found.a).max()
     a, b = (
         sampler.clip(np.array([rounded(end, digits, length) for digits in (1, 2, 3)]))
