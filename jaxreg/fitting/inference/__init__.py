@@ -1,0 +1,11 @@
+"""Standard errors, intervals, tests, summaries and diagnostic plots of a fit."""
+
+from jaxreg.fitting.inference.hypotheses import WaldTest
+from jaxreg.fitting.inference.methods import Errors
+from jaxreg.fitting.inference.summary import Summary
+
+__all__ = ["Inference", "Summary", "WaldTest"]
+
+
+class Inference(Errors):
+    """What `Fit` inherits."""

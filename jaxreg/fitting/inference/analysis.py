@@ -1,0 +1,165 @@
+"""What has been worked out about one fit: computed when first asked for, then kept, and saved with it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxreg.errors import listed
+from jaxreg.fitting.inference import families, sandwich
+from jaxreg.fitting.inference.coordinates import Span
+from jaxreg.fitting.inference.covariance import Covariance, NoErrorsError, checked_kind
+from jaxreg.fitting.inference.curvature import Optimum
+from jaxreg.fitting.inference.goodness import Goodness, goodness
+from jaxreg.fitting.inference.rereading import ChangedRowsError
+from jaxreg.fitting.posing import working
+from jaxreg.losses import Loss
+
+NOISE_SCORES = np.linspace(-4, 4, 161)
+"""The normal scores at which the residuals' quantiles are kept."""
+
+
+def default_kind(loss: Loss) -> str:
+    """Classical errors need the loss to be the targets' likelihood; the sandwich needs only a minimum."""
+    return "classical" if families.distribution(loss) else "HC1"
+
+
+class Analysis:
+    """Results by name. For a saved fit they come from its record, and no more can be added."""
+
+    def __init__(self, fit: Any) -> None:
+        # Not the fit itself: a cycle would keep its rows alive until the next garbage collection.
+        self.loss, self.data, self.n_rows, self.weighted = fit.loss, fit.data, fit.n_rows, fit.has_weights
+        self._optimum, self._results = None, {}
+        if fit.problem is None:
+            self.refusal, self.penalised = fit.stored["refusal"], fit.stored["penalised"]
+            self._results = _read(fit.stored, fit.has_intercept)
+            return
+        kinked = fit.loss.slopes is not None or (fit.loss.is_custom and fit.gap is not None)
+        self._optimum = Optimum(fit.problem, fit.working_params, fit.value, kinked)
+        self.refusal = _refusal(self._optimum, fit.names)
+        """Why no kind of standard error is valid, if so."""
+        self.penalised = bool(fit.problem.penalty.l1.any() or fit.problem.penalty.l2.any())
+
+    def optimum(self, wanted: str) -> Optimum:
+        if self._optimum is None:
+            raise ValueError(
+                f"A saved or pickled fit has no rows, and they are needed for {wanted}. Fit again; "
+                "standard errors that are computed before saving are kept."
+            )
+        return self._optimum
+
+    def covariance(self, kind: Any = None, groups: Any = None) -> Covariance:
+        kind = checked_kind(kind, groups) or default_kind(self.loss)
+        if self.refusal:
+            raise NoErrorsError(self.refusal)
+        if kind == "classical" and self.weighted and default_kind(self.loss) != kind:
+            raise ValueError(f"With weights, {self.loss} loss has no classical errors; leave kind out.")
+
+        def compute(optimum: Optimum) -> Covariance:
+            return sandwich.covariance(optimum, kind, None if groups is None else self.data.groups(groups))
+
+        if groups is None:
+            return self._kept(f"{kind} errors", compute)
+        if isinstance(groups, str):
+            return self._kept(f"errors clustered by {groups!r}", compute)
+        return self._computed("clustered errors", compute)
+
+    @property
+    def span(self) -> Span:
+        return self._kept("span", lambda optimum: Span.of(optimum.problem))
+
+    @property
+    def goodness(self) -> Goodness:
+        def compute(optimum: Optimum) -> Goodness:
+            free = not (self.penalised or self.refusal)
+            return goodness(optimum, optimum.problem.columns.rank if free else None, self.weighted)
+
+        return self._kept("goodness", compute)
+
+    @property
+    def noise(self) -> np.ndarray:
+        """The quantiles of a new residual, at `NOISE_SCORES`."""
+        from scipy.special import ndtr
+
+        def compute(optimum: Optimum) -> np.ndarray:
+            predictions, y = optimum.sample
+            return np.quantile(y - predictions, ndtr(NOISE_SCORES), method="weibull")
+
+        return self._kept("noise", compute)
+
+    @cached_property
+    def has_own_noise(self) -> bool:
+        """Whether the loss is one of the residual that assumes no distribution for it."""
+        return not (self.loss.is_custom or families.distribution(self.loss))
+
+    def record(self) -> dict[str, Any]:
+        """Everything so far and what the default methods need, as JSON."""
+        if self._optimum is not None:
+            needs: list[Callable[[], Any]] = [lambda: self.goodness]
+            if not self.refusal:
+                needs += [lambda: self.span, self.covariance, lambda: self.has_own_noise and self.noise]
+            for need in needs:
+                with suppress(NoErrorsError, ChangedRowsError):
+                    need()
+        results = {name: _written(result) for name, result in self._results.items()}
+        return {"refusal": self.refusal, "penalised": self.penalised, "results": results}
+
+    def _kept(self, name: str, compute: Callable[[Optimum], Any]) -> Any:
+        """A result, or the reason that it does not exist, which is kept likewise."""
+        if name not in self._results:
+            try:
+                self._results[name] = self._computed(_WANTED.get(name, name), compute)
+            except NoErrorsError as error:
+                self._results[name] = str(error)
+        if isinstance(self._results[name], str):
+            raise NoErrorsError(self._results[name])
+        return self._results[name]
+
+    def _computed(self, wanted: str, compute: Callable[[Optimum], Any]) -> Any:
+        optimum = self.optimum(wanted)
+        with working(optimum.problem.size):
+            return compute(optimum)
+
+
+_WANTED = {"span": "standard errors", "goodness": "measures of fit", "noise": "prediction intervals"}
+
+
+def _refusal(optimum: Optimum, names: Sequence[str]) -> str | None:
+    problem, point = optimum.problem, optimum.point
+    l1, _, low, high = problem.penalty
+    if l1.any():
+        return (
+            "An l1 penalty has no valid standard errors: it chose the columns by looking at the target, and "
+            "shrank the rest. Refit the chosen columns without it, on other rows."
+        )
+    margin = 1e-9 * np.abs(point) + 1e-12 * np.abs(point[problem.frame.intercept :]).max(initial=0.0)
+    if held := [names[j] for j in np.flatnonzero((point - low <= margin) | (high - point <= margin))]:
+        return (
+            f"A bound holds {listed(held)}, so no standard errors are valid: an estimate on a bound is not "
+            "normally distributed, and it moves the others. Relax the bound, or move the term into offset."
+        )
+    return None
+
+
+def _written(result: Any) -> Any:
+    if isinstance(result, Goodness):
+        return asdict(result)
+    if isinstance(result, np.ndarray):
+        return result.tolist()
+    return result if isinstance(result, str) else result.to_json()
+
+
+def _read(record: dict[str, Any], intercept: bool) -> dict[str, Any]:
+    readers: dict[str, Callable[[Any], Any]] = {
+        "span": lambda saved: Span.from_json(saved, intercept),
+        "goodness": lambda saved: Goodness(**saved),
+        "noise": np.array,
+    }
+    return {
+        name: saved if isinstance(saved, str) else readers.get(name, Covariance.from_json)(saved)
+        for name, saved in record["results"].items()
+    }

@@ -1,0 +1,107 @@
+"""The coordinates in which covariances are formed and kept.
+
+A covariance in the user's units cancels to noise on timestamps or high powers. So sums over rows are taken
+where the columns are orthonormal, and a covariance is kept as a square root in the columns' frame.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+from jaxreg.problem import Problem
+from jaxreg.problem.whitening import whitening
+from jaxreg.rows import Block
+from jaxreg.rows.products import Frame
+
+_INFLATION_LIMIT = 1e4  # Beyond it, products of the plain columns keep fewer than 12 digits.
+
+
+@dataclass(frozen=True)
+class Whitened:
+    """Rows seen as `z = frame.design(x) @ basis`."""
+
+    frame: Frame
+    basis: np.ndarray
+    delicate: bool
+    """Whether the columns are so nearly dependent that rows must be whitened before they are multiplied."""
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Whitened":
+        """Independent directions of about unit size, which leave out those that the data cannot determine."""
+        basis, frame = whitening(problem), problem.frame
+        delicate = bool(np.einsum("ij,ij->", basis, basis) > _INFLATION_LIMIT + 8 * len(basis))
+        return cls(frame, scipy.linalg.block_diag(np.eye(int(frame.intercept)), basis), delicate)
+
+    def then(self, change: np.ndarray) -> "Whitened":
+        return replace(self, basis=self.basis @ change)
+
+    def rows(self, block: Block) -> np.ndarray:
+        if self.delicate:
+            return self.frame.design(block.x) @ self.basis
+        block, frame = self.frame.prepared(block)
+        directions = frame.to_user(self.basis.T).T
+        z = block.x @ directions[frame.intercept :]
+        if frame.intercept:
+            z += directions[0]
+        return z
+
+    def sums(self, block: Block, values: np.ndarray) -> np.ndarray:
+        """`z' values`."""
+        block, frame = self.frame.prepared(block)
+        return frame.transposed(block.x, values) @ self.basis
+
+    def products(self, block: Block, weights: np.ndarray) -> np.ndarray:
+        """A block's share of `z' diag(weights) z`. Add the shares up, then `finish` them."""
+        if self.delicate:
+            z = self.rows(block)
+            return z.T @ (z * weights[:, None])
+        block, frame = self.frame.prepared(block)
+        return frame.gram(block.x, weights)
+
+    def finish(self, products: np.ndarray) -> np.ndarray:
+        return products if self.delicate else self.basis.T @ products @ self.basis
+
+
+@dataclass(frozen=True)
+class Span:
+    """Which combinations of the parameters the data determines."""
+
+    frame: Frame
+    null: np.ndarray
+    """Directions of the standardised coefficients that change no prediction, as columns."""
+    tolerance: float
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Span":
+        columns, frame = problem.columns, problem.frame
+        dependence = columns.dependence(np.flatnonzero(problem.penalty.l2[frame.intercept :] == 0))
+        tolerance = max(1e-10, 4 * float(columns.noise[dependence.involved].max(initial=0.0)))
+        return cls(frame, dependence.null_space(len(frame.scale)), tolerance)
+
+    def determines(self, contrasts: np.ndarray) -> np.ndarray:
+        """For each row `c` of contrasts in the frame, whether `c @ point` is the same at every minimum."""
+        level, slopes = np.split(contrasts, [int(self.frame.intercept)], axis=1)
+        size = (np.abs(slopes) + np.abs(level).sum(axis=1, keepdims=True)) @ np.abs(self.null)
+        return np.all(np.abs(slopes @ self.null) <= self.tolerance * size, axis=1)
+
+    def to_json(self) -> dict[str, Any]:
+        center, scale = self.frame.center.tolist(), self.frame.scale.tolist()
+        return {"center": center, "scale": scale, "null": self.null.tolist(), "tolerance": self.tolerance}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any], intercept: bool) -> "Span":
+        center, scale, null = (np.array(saved[name], float) for name in ("center", "scale", "null"))
+        return cls(Frame(center, scale, intercept, intercept), as_rows(null), float(saved["tolerance"]))
+
+
+def as_rows(saved: Any) -> np.ndarray:
+    """A matrix from its list of rows, which may be empty."""
+    return np.array(saved, float) if len(saved) else np.zeros((0, 0))
+
+
+def lengths(matrix: np.ndarray) -> np.ndarray:
+    """The rows' Euclidean norms, in any units."""
+    largest = np.abs(matrix).max(axis=1, initial=np.finfo(float).tiny)
+    return largest * np.linalg.norm(matrix / largest[:, None], axis=1)

@@ -1,0 +1,162 @@
+"""The objective's Hessian at the minimum, from each row's derivatives: the bread of the sandwich."""
+
+import operator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import scipy.linalg
+
+from jaxreg.fitting.inference import families
+from jaxreg.fitting.inference.coordinates import Whitened
+from jaxreg.fitting.inference.covariance import NoErrorsError
+from jaxreg.fitting.inference.kinks import Window
+from jaxreg.fitting.inference.rereading import reread
+from jaxreg.linalg.dense import cholesky, triangular_inverse
+from jaxreg.problem import Problem
+from jaxreg.problem.columns import refuse_if_too_wide
+from jaxreg.problem.derivatives import off_kinks, row_terms
+from jaxreg.rows import Block
+
+_SAMPLE_ROWS = 2**18
+
+
+@dataclass(frozen=True)
+class Bread:
+    """Coordinates in which the Hessian of the summed objective is the identity."""
+
+    whitened: Whitened
+    hessian: np.ndarray
+    """The loss's part of that identity; the rest is the penalty's."""
+    residual_dof: float
+    dispersion: float
+    """The ratio of the slopes' variance to the curvature."""
+
+
+class Optimum:
+    """A problem at its minimum. Each pass over the rows checks that they have not changed."""
+
+    def __init__(self, problem: Problem, params: np.ndarray, value: float, kinked: bool) -> None:
+        self.problem, self.rows, self.loss = problem, reread(problem).rows, problem.loss
+        self.point, self.kinked = problem.frame.from_user(params), kinked
+        self.total_loss = float((value - problem.penalty.value(self.point)) * problem.weight)
+        self.distribution = families.distribution(problem.loss)
+
+    def predictions(self, block: Block) -> np.ndarray:
+        block, frame = self.problem.frame.prepared(block)
+        return frame.predict(block, self.point)
+
+    def derivatives(self, block: Block, expected: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's slope and curvature; with `expected`, the curvature that classical errors assume."""
+        predictions, loss = self.predictions(block), self.loss
+        if loss.is_squared:
+            return predictions - block.y, np.ones_like(predictions)
+        if self.kinked:
+            z = self.whitened.rows(block)
+            leverage = np.einsum("ij,ij->i", z, z) * block.weights / self.problem.weight
+            curvatures = self.window.curvatures(predictions, block.y, leverage)
+            return self.window.slopes(predictions, block.y), curvatures
+        if loss.is_custom:
+            predictions = off_kinks(predictions, self.problem.magnitude(self.point))
+        _, slopes, curvatures = row_terms(loss, predictions, block.y)
+        if expected and self.distribution and not families.is_binary(loss):
+            # These losses are linear in the target, so the expectation is the value at its mean.
+            curvatures = row_terms(loss, predictions, families.mean(loss, predictions))[2]
+        return slopes, curvatures
+
+    def slope_variances(self, slopes: np.ndarray) -> np.ndarray:
+        """The squared slopes, or for a quantile their known expectation."""
+        sides = self.loss.slopes
+        return slopes**2 if sides is None else np.full_like(slopes, -sides[0] * sides[1])
+
+    @cached_property
+    def whitened(self) -> Whitened:
+        refuse_if_too_wide(min(self.problem.size, self.problem.n_rows))
+        return Whitened.of(self.problem)
+
+    @cached_property
+    def sample(self) -> tuple[np.ndarray, np.ndarray]:
+        """The predictions and targets of all rows, or of many that are evenly spaced."""
+        stride = -(-self.problem.n_rows // _SAMPLE_ROWS)
+
+        def pick(block: Block) -> list[np.ndarray]:
+            return [np.stack([self.predictions(block), block.y])[:, ::stride].copy()]
+
+        predictions, y = np.hstack(self.rows.reduce(pick, merge=operator.add))
+        return predictions, y
+
+    @cached_property
+    def window(self) -> Window:
+        (predictions, y), problem = self.sample, self.problem
+        terms = np.abs(problem.frame.center / problem.frame.scale) @ np.abs(
+            self.point[problem.frame.intercept :]
+        )
+        rounding = 1e-13 * (problem.magnitude(self.point) + terms) + 1e-7 * np.median(np.abs(y - predictions))
+        window = Window.of(self.loss, predictions, y, problem.n_rows, self.whitened.basis.shape[1], rounding)
+        if window is None:
+            raise NoErrorsError(
+                "Too many rows lie exactly on the fit, as happens when the target takes few values, so the "
+                f"residuals have no density there, and the errors of {self.loss} loss depend on it."
+            )
+        return window
+
+    @cached_property
+    def observed(self) -> Bread:
+        """From the rows' own curvatures."""
+        if not self.loss.is_squared:
+            return self._from_rows(expected=False)
+        return self._bread(self._gram, 2 * max(self.total_loss, 0.0))
+
+    @cached_property
+    def expected(self) -> Bread:
+        """From the curvatures that classical errors assume."""
+        return self.observed if self.loss.is_squared else self._from_rows(expected=True)
+
+    @cached_property
+    def _gram(self) -> np.ndarray:
+        """`z' diag(weights) z`, from the fit's own factorisation where that has enough digits."""
+        whitened, columns = self.whitened, self.problem.columns
+        if whitened.delicate and columns.whitener is not None:
+            return self.rows.reduce(lambda block: whitened.products(block, block.weights))
+        root = scipy.linalg.block_diag(np.eye(int(columns.intercept)), columns.factor.root) @ whitened.basis
+        return root.T @ root * columns.weight
+
+    def _from_rows(self, expected: bool) -> Bread:
+        whitened, likelihood = self.whitened, self.distribution
+        # Classical errors of a robust loss take the residuals to be alike in all rows.
+        alike = expected and not (likelihood or self.loss.is_custom)
+        if self.kinked:
+            self.window  # noqa: B018  (It takes a pass, which must not start inside another.)
+
+        def sums(block: Block) -> tuple[np.ndarray, np.ndarray | float]:
+            (slopes, curvatures), weights = self.derivatives(block, expected), block.weights
+            squares = self.slope_variances(slopes)
+            if likelihood:
+                mean = families.mean(self.loss, self.predictions(block))
+                misses = (block.y - mean) ** 2
+                squares = np.where(misses > 0, misses / likelihood.variance(mean, *self.loss.parameters), 0)
+            products = 0.0 if alike else whitened.products(block, weights * curvatures)
+            return np.array([squares, curvatures, curvatures**2]) @ weights, products
+
+        totals, products = self.rows.reduce(sums)
+        squares, (curvature, curvature_squares) = totals[0], totals[1:] / self.problem.weight
+        if not alike:
+            return self._bread(whitened.finish(products), squares if likelihood else squares / curvature)
+        # Huber's (1981) allowance for the chance variation of the curvatures.
+        variation = 0 if self.kinked else curvature_squares / curvature**2 - 1
+        allowance = 1 + len(self._gram) / self.problem.n_rows * variation
+        return self._bread(curvature * self._gram, allowance**2 * squares / curvature)
+
+    def _bread(self, hessian: np.ndarray, squares: float) -> Bread:
+        problem, basis = self.problem, self.whitened.basis
+        ridge = basis.T * (problem.weight * problem.penalty.l2) @ basis
+        inverse = triangular_inverse(cholesky(hessian + ridge))
+        if not np.einsum("ij,ij->", inverse, inverse) * np.trace(hessian + ridge) < 1e14 * len(inverse) + 1:
+            raise NoErrorsError(
+                f"The objective does not curve upward in every direction at this fit: too few rows lie where "
+                f"{self.loss} loss has curvature."
+            )
+        share = inverse.T @ hessian @ inverse
+        used = 2 * np.trace(share) - np.sum(share**2) if ridge.any() else len(share)
+        dof = float(problem.n_rows - used)
+        return Bread(self.whitened.then(inverse), share, dof, float(squares / dof) if dof > 0 else np.nan)

@@ -1,0 +1,91 @@
+"""The distributions whose negative log-likelihoods the built-in losses are."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxreg.losses import Loss
+from jaxreg.problem.derivatives import row_terms
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """A target's distribution around its mean. A row's precision is its weight over the dispersion."""
+
+    variance: Callable[..., np.ndarray]
+    """`variance(mean, *parameters)` at unit precision."""
+    constant: Callable[..., Any] | None
+    """`constant(y, precision, *parameters)`: the log density plus `precision * loss`."""
+    dispersed: bool = False
+    """Whether the dispersion is estimated; otherwise it is 1."""
+    quantile: Callable[..., np.ndarray] | None = None
+    """`quantile(probability, mean, variance)` of a new target."""
+
+
+def distribution(loss: Loss) -> Distribution | None:
+    """None for a loss that is no known likelihood."""
+    return None if loss.is_custom else _DISTRIBUTIONS.get(loss.family.name)
+
+
+def is_binary(loss: Loss) -> bool:
+    return distribution(loss) is _BERNOULLI
+
+
+def mean(loss: Loss, predictions: np.ndarray) -> np.ndarray:
+    return predictions if loss.family.mean is None else loss.family.mean(predictions)
+
+
+def unit_deviances(loss: Loss, predictions: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Twice each row's loss above that of a perfect prediction."""
+    values, link = row_terms(loss, predictions, y)[0], loss.family.link
+    if link is None or is_binary(loss):
+        return 2 * values
+    # A zero target's loss falls to zero as its prediction falls to minus infinity.
+    least = np.where(y > 0, row_terms(loss, link(np.where(y > 0, y, 1)), y)[0], 0)
+    return 2 * np.maximum(values - least, 0)
+
+
+def _log_gamma(values: Any) -> np.ndarray:
+    from scipy.special import gammaln
+
+    return gammaln(values)
+
+
+def _gamma_constant(y: np.ndarray, shape: np.ndarray) -> np.ndarray:
+    return shape * np.log(shape * y) - np.log(y) - _log_gamma(shape)
+
+
+def _negative_binomial_constant(y: np.ndarray, weight: np.ndarray, alpha: float) -> np.ndarray:
+    return weight * (_log_gamma(y + 1 / alpha) - _log_gamma(1 / alpha) - _log_gamma(y + 1))
+
+
+def _count_quantile(probability: float, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    from scipy.stats import nbinom
+
+    # Poisson counts are the limit in which the variance is the mean.
+    excess = np.maximum(variance / mean - 1, 1e-9)
+    return np.where(mean == 0, 0, nbinom.ppf(probability, mean / excess, 1 / (1 + excess)))
+
+
+def _gamma_quantile(probability: float, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    from scipy.special import gammaincinv
+
+    return gammaincinv(mean**2 / variance, probability) * variance / mean
+
+
+_BERNOULLI = Distribution(lambda mean: mean * (1 - mean), lambda y, weight: 0 * y)
+_DISTRIBUTIONS = {
+    "squared": Distribution(np.ones_like, lambda y, precision: np.log(precision / (2 * np.pi)) / 2, True),
+    "logistic": _BERNOULLI,
+    "probit": _BERNOULLI,
+    "poisson": Distribution(
+        lambda mean: mean, lambda y, weight: -weight * _log_gamma(y + 1), quantile=_count_quantile
+    ),
+    "negative_binomial": Distribution(
+        lambda mean, alpha: mean + alpha * mean**2, _negative_binomial_constant, quantile=_count_quantile
+    ),
+    "gamma": Distribution(np.square, _gamma_constant, True, _gamma_quantile),
+    "tweedie": Distribution(np.power, None, True),
+}

@@ -1,0 +1,120 @@
+"""Wald tests of linear hypotheses."""
+
+import difflib
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxreg.errors import listed
+from jaxreg.fitting.inference.coordinates import lengths
+from jaxreg.fitting.inference.covariance import Covariance, NoErrorsError
+from jaxreg.inputs import arrays
+
+
+@dataclass(frozen=True)
+class WaldTest:
+    """An F test where the noise was estimated, and otherwise a chi-squared test.
+
+    >>> print(WaldTest(statistic=4.2, p_value=0.03, dof=2, residual_dof=17.0))
+    F(2, 17) = 4.2, p = 0.03
+    """
+
+    statistic: float
+    p_value: float
+    dof: int
+    """The number of restrictions."""
+    residual_dof: float | None
+    """None for a chi-squared test."""
+
+    def __str__(self) -> str:
+        name = (
+            f"chi2({self.dof})" if self.residual_dof is None else f"F({self.dof}, {self.residual_dof:.10g})"
+        )
+        return f"{name} = {self.statistic:.5g}, p {'< 1e-300' if self.p_value < 1e-300 else f'= {self.p_value:.3g}'}"
+
+
+def wald(misses: np.ndarray, root: np.ndarray, covariance: Covariance) -> WaldTest:
+    """The test that `misses`, whose covariance is `root @ root.T`, are zero."""
+    from scipy.special import chdtrc, fdtrc
+
+    count, sizes = len(misses), lengths(root)
+    independent = count <= root.shape[1] and sizes.all() and count < (covariance.n_groups or np.inf)
+    if independent:
+        axes, spreads, _ = np.linalg.svd(root / sizes[:, None], full_matrices=False)
+        independent = spreads[-1] > 1e-12
+    if not independent:
+        raise NoErrorsError(
+            f"The covariance of these {count} restrictions is singular: one follows from the others, "
+            "the fit is perfect, or there are too few clusters."
+        )
+    squares = float(np.sum(((misses / sizes) @ axes / spreads) ** 2))
+    if covariance.dof == np.inf:
+        return WaldTest(squares, float(chdtrc(count, squares)), count, None)
+    statistic = squares / count
+    return WaldTest(statistic, float(fdtrc(count, covariance.dof, statistic)), count, covariance.dof)
+
+
+def restrictions(hypothesis: Any, value: Any, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """The `R` and `q` of `R @ params = q`."""
+    if isinstance(hypothesis, str) and "=" in hypothesis and not _term(hypothesis, names):
+        matrix, values = _equations(hypothesis, names)
+        return matrix, values + _values(value, len(matrix))
+    if isinstance(hypothesis, Mapping):
+        matrix = np.array([[hypothesis.get(name, 0) for name in names]], float)
+        for name in hypothesis.keys() - set(names):
+            raise _unknown(name, names)
+    elif isinstance(hypothesis, str) or (
+        np.ndim(hypothesis) == 1 and all(isinstance(t, str) for t in hypothesis)
+    ):
+        chosen: dict[int, None] = {}
+        for term in [hypothesis] if isinstance(hypothesis, str) else hypothesis:
+            if not (found := _term(term, names)):
+                raise _unknown(term, names)
+            chosen |= dict.fromkeys(found)
+        matrix = (np.array([*chosen])[:, None] == np.arange(len(names))).astype(float)
+    else:
+        matrix = np.atleast_2d(arrays.numbers("hypothesis", hypothesis)).astype(float)
+    if matrix.shape[1:] != (len(names),) or not len(matrix) or not np.isfinite(matrix).all():
+        raise ValueError(
+            f"hypothesis must be names, equations, or rows of {len(names)} finite numbers that follow "
+            f"params; it has shape {matrix.shape}."
+        )
+    return matrix, _values(value, len(matrix))
+
+
+def _values(value: Any, count: int) -> np.ndarray:
+    values = np.ravel(arrays.numbers("value", value))
+    if len(values) not in (1, count) or not np.isfinite(values).all():
+        raise ValueError(f"value must be one finite number, or one for each of {count} restrictions.")
+    return values
+
+
+def _term(term: str, names: Sequence[str]) -> list[int]:
+    """The parameter of this name, or all the levels of a categorical term."""
+    exact = [j for j, name in enumerate(names) if name == term]
+    levels = re.compile(r"\[.*?\](?=:|$)")
+    return exact or [j for j, name in enumerate(names) if levels.sub("", name) in (term, f"C({term})")]
+
+
+def _equations(text: str, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    from formulaic.errors import FormulaicError
+    from formulaic.utils.constraints import LinearConstraints
+
+    try:
+        parsed = LinearConstraints.from_spec(text, names)
+    except KeyError as error:
+        raise _unknown(error.args[0], names) from None
+    except (FormulaicError, RuntimeError) as error:
+        raise ValueError(
+            f"{text!r} is not a list of linear equations, such as 'a = b, `c[T.x]` = 1': {error}"
+        ) from None
+    return np.array(parsed.constraint_matrix, float), np.array(parsed.constraint_values, float)
+
+
+def _unknown(name: Any, names: list[str]) -> ValueError:
+    near = difflib.get_close_matches(str(name), names, 3)
+    hint = f"The nearest are {listed(near)}" if near else f"The parameters are {listed(names)}"
+    return ValueError(f"No parameter or term is called {name!r}. {hint}.")

@@ -1,0 +1,66 @@
+"""Intervals around predictions."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxreg.fitting.inference import families
+from jaxreg.fitting.inference.analysis import NOISE_SCORES, Analysis
+from jaxreg.fitting.inference.coordinates import Span, lengths
+from jaxreg.fitting.inference.covariance import Covariance
+from jaxreg.losses import Loss
+
+_BLOCK_CELLS = 2**18
+
+
+def prediction_errors(x: Any, span: Span, covariance: Covariance) -> np.ndarray:
+    """Each row's standard error on the linear scale; NaN where aliased columns leave it undetermined."""
+    errors, step = np.empty(x.shape[0]), max(_BLOCK_CELLS // max(x.shape[1], 1), 64)
+    for first in range(0, len(errors), step):
+        part = x[first : first + step]
+        design = span.frame.design(np.asarray(part.toarray() if hasattr(part, "toarray") else part, float))
+        errors[first : first + step] = np.where(
+            span.determines(design), lengths(design @ covariance.root), np.nan
+        )
+    return errors
+
+
+def mean_interval(loss: Loss, linear: np.ndarray, reach: np.ndarray) -> np.ndarray:
+    """Formed on the linear scale, so that a probability stays within 0 and 1."""
+    return families.mean(loss, np.column_stack([linear - reach, linear + reach]))
+
+
+def target_interval(
+    analysis: Analysis,
+    covariance: Covariance,
+    linear: np.ndarray,
+    errors: np.ndarray,
+    weights: np.ndarray,
+    level: float,
+) -> np.ndarray:
+    """For a new target: its own noise, widened by the uncertainty of its mean."""
+    from scipy.special import ndtri
+
+    loss, critical = analysis.loss, covariance.critical(level)
+    likelihood, tails = families.distribution(loss), np.array([1 - level, 1 + level]) / 2
+    if loss.is_squared:
+        return mean_interval(
+            loss, linear, critical * np.hypot(errors, np.sqrt(covariance.dispersion / weights))
+        )
+    if analysis.has_own_noise:
+        # The fit has drawn the residuals in; for least squares these factors would undo that exactly.
+        low, middle, high = np.interp([-critical, 0, critical], NOISE_SCORES, analysis.noise)
+        stretch = np.sqrt(analysis.n_rows / covariance.residual_dof)
+        sides = np.hypot(stretch * np.array([middle - low, high - middle]), critical * errors[:, None])
+        return (linear + middle)[:, None] + sides * [-1, 1]
+    if likelihood is None or likelihood.quantile is None:
+        raise ValueError(
+            f"{loss} loss does not say how a new target is distributed. "
+            "Pass mean=True for the confidence interval of the prediction itself."
+        )
+    # On a log link the mean's error is relative. The noise keeps its family and takes the total variance.
+    mean, doubt = families.mean(loss, linear), np.expm1(errors**2)
+    dispersion = covariance.dispersion if likelihood.dispersed else 1.0
+    variance = dispersion / weights * likelihood.variance(mean, *loss.parameters) + doubt * mean**2
+    variance *= (critical / ndtri(tails[1])) ** 2
+    return np.column_stack([likelihood.quantile(tail, mean, variance) for tail in tails])

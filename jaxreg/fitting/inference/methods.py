@@ -1,0 +1,215 @@
+"""The methods of a fit that say how sure it is."""
+
+import warnings
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxreg.errors import ConvergenceWarning
+from jaxreg.fitting.inference import families, intervals
+from jaxreg.fitting.inference.analysis import Analysis
+from jaxreg.fitting.inference.covariance import NoErrorsError
+from jaxreg.fitting.inference.estimates import Estimates
+from jaxreg.fitting.inference.hypotheses import WaldTest, restrictions
+from jaxreg.fitting.inference.report import summarise
+from jaxreg.fitting.inference.summary import Summary
+from jaxreg.inputs import arrays
+
+
+class Errors:
+    """Standard errors, intervals, tests and measures of fit. Nothing is computed until it is asked for."""
+
+    def stderr(self: Any, kind: str | None = None, groups: Any = None) -> np.ndarray:
+        """The standard error of each of `params`; NaN for one whose column is aliased.
+
+        Args:
+            kind: `"classical"`, `"HC0"` to `"HC3"`, or `"cluster"`. By default, classical for a loss that
+                is a likelihood, such as squared or logistic loss, and the HC1 sandwich for any other.
+            groups: For clustered errors, one label per row, or a column's name.
+
+        Raises:
+            ValueError: No errors are valid, as under an l1 penalty or on a bound; or this kind needs the
+                rows, and they have changed or were not saved.
+
+        >>> import jaxreg
+        >>> fit = jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10])
+        >>> fit.stderr().round(3), fit.stderr("HC0").round(3)
+        (array([0.766, 0.231]), array([0.515, 0.15 ]))
+        """
+        return self._estimates(kind, groups).errors
+
+    def covariance(self: Any, kind: str | None = None, groups: Any = None) -> np.ndarray:
+        """The covariance matrix of `params`.
+
+        >>> import jaxreg
+        >>> jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).covariance().round(3)
+        array([[ 0.587, -0.16 ],
+               [-0.16 ,  0.053]])
+        """
+        root = self._estimates(kind, groups).root
+        return root @ root.T
+
+    def p_values(self: Any, kind: str | None = None, groups: Any = None) -> np.ndarray:
+        """For each of `params`, the two-sided test that it is zero.
+
+        >>> import jaxreg
+        >>> jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).p_values().round(3)
+        array([0.128, 0.004])
+        """
+        return self._estimates(kind, groups).p_values
+
+    def conf_int(
+        self: Any, kind: str | None = None, groups: Any = None, *, level: float = 0.95
+    ) -> np.ndarray:
+        """A row `(low, high)` for each of `params`.
+
+        >>> import jaxreg
+        >>> jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).conf_int()[1].round(2)
+        array([1.07, 2.53])
+        """
+        return self._estimates(kind, groups).intervals(level)
+
+    def wald_test(
+        self: Any, hypothesis: Any, value: Any = 0, *, kind: str | None = None, groups: Any = None
+    ) -> WaldTest:
+        """Test several linear restrictions at once.
+
+        Args:
+            hypothesis: A parameter's name, a categorical term (all its levels), or a list of those;
+                equations, as in `"a = b, c = 1"`; a mapping from names to their factors in one sum; or a
+                matrix whose columns follow `params`.
+            value: What each is supposed to equal.
+
+        >>> import jaxreg
+        >>> print(jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).wald_test("x0", 2))
+        F(1, 3) = 0.75, p = 0.45
+        """
+        return self._estimates(kind, groups).wald(*restrictions(hypothesis, value, self.names))
+
+    def predict_interval(
+        self: Any,
+        X: Any,
+        kind: str | None = None,
+        groups: Any = None,
+        *,
+        level: float = 0.95,
+        mean: bool = False,
+        offset: Any = None,
+        weights: Any = 1.0,
+    ) -> np.ndarray:
+        """A row `(low, high)` for each row of `X`, in which a new target falls with probability `level`.
+
+        Args:
+            mean: Give the confidence interval of `predict(X)` instead. That is what a binary target
+                always gets.
+            offset: As in `predict`.
+            weights: The new rows' precisions, on the scale of the fit's weights.
+
+        >>> import jaxreg
+        >>> fit = jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10])
+        >>> fit.predict_interval([3]).round(2), fit.predict_interval([3], mean=True).round(2)
+        (array([[4.45, 9.55]]), array([[5.96, 8.04]]))
+        """
+        estimates, (x, linear) = self._estimates(kind, groups), self.linear(X, offset)
+        covariance, count = estimates.covariance, len(linear)
+        weights = arrays.vector(
+            "weights", np.full(count, weights) if np.ndim(weights) == 0 else weights, count
+        )
+        for row in np.flatnonzero(~(weights > 0))[:1]:
+            raise ValueError(f"weights must be above zero, but row {row} has {weights[row]}.")
+        with np.errstate(all="ignore"):
+            errors = intervals.prediction_errors(x, estimates.span, covariance)
+            if mean or families.is_binary(self.loss):
+                return intervals.mean_interval(self.loss, linear, covariance.critical(level) * errors)
+            return intervals.target_interval(self._analysis, covariance, linear, errors, weights, level)
+
+    def summary(self: Any, kind: str | None = None, groups: Any = None, *, level: float = 0.95) -> Summary:
+        """The coefficients with their errors, tests and intervals, or the reason that there are none.
+
+        >>> import jaxreg
+        >>> jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).summary("HC3").facts["Standard errors"]
+        'HC3'
+        """
+        try:
+            estimates = self._estimates(kind, groups, warn=False)
+        except NoErrorsError as error:
+            estimates = str(error)
+        return summarise(self, estimates, self._analysis.penalised, level)
+
+    @property
+    def r2(self: Any) -> float:
+        """The share of the target's weighted variance that `predict` explains on the fitted rows.
+
+        For a fit with no intercept and no link, it is the share of the target's squares.
+
+        >>> import jaxreg
+        >>> fit = jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10])
+        >>> round(fit.r2, 4), round(fit.adjusted_r2, 4)
+        (0.9529, 0.9373)
+        """
+        return self._analysis.goodness.r2
+
+    @property
+    def adjusted_r2(self: Any) -> float | None:
+        """`r2` less what the columns would explain by chance. None but for plain least squares."""
+        n_free = self._analysis.goodness.n_free
+        if not self.loss.is_squared or n_free is None or n_free >= self.n_rows:
+            return None
+        return 1 - (1 - self.r2) * (self.n_rows - self.has_intercept) / (self.n_rows - n_free)
+
+    @property
+    def deviance(self: Any) -> float | None:
+        """Twice the total loss above that of perfect predictions. None where the loss is no likelihood.
+
+        >>> import jaxreg
+        >>> fit = jaxreg.fit([1, 2, 3, 4], [1, 0, 4, 6], loss=jaxreg.losses.poisson)
+        >>> round(fit.deviance, 3), round(fit.pseudo_r2, 3)
+        (3.347, 0.676)
+        """
+        return self._analysis.goodness.deviance
+
+    @property
+    def pseudo_r2(self: Any) -> float | None:
+        """The share of the deviance that the columns explain, which for a binary target is McFadden's."""
+        return self.r2 if self.loss.is_squared else self._analysis.goodness.pseudo_r2
+
+    @property
+    def log_likelihood(self: Any) -> float | None:
+        """With all its constants. None under a penalty, on a bound, or where the loss is no likelihood.
+
+        >>> import jaxreg
+        >>> fit = jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10])
+        >>> round(fit.log_likelihood, 3), round(fit.aic, 3), round(fit.bic, 3)
+        (-4.246, 12.492, 11.711)
+        """
+        return self._analysis.goodness.log_likelihood
+
+    @property
+    def aic(self: Any) -> float | None:
+        """`2 rank - 2 log_likelihood`."""
+        return self._criterion(2)
+
+    @property
+    def bic(self: Any) -> float | None:
+        """`log(n_rows) rank - 2 log_likelihood`."""
+        return self._criterion(float(np.log(self.n_rows)))
+
+    def inference_record(self: Any) -> dict[str, Any]:
+        """What a saved fit keeps in place of its rows, as JSON."""
+        return self._analysis.record()
+
+    @cached_property
+    def _analysis(self) -> Analysis:
+        return Analysis(self)
+
+    def _criterion(self: Any, price: float) -> float | None:
+        found = self._analysis.goodness
+        return None if found.log_likelihood is None else price * found.n_free - 2 * found.log_likelihood
+
+    def _estimates(self: Any, kind: str | None, groups: Any, warn: bool = True) -> Estimates:
+        covariance = self._analysis.covariance(kind, groups)
+        if warn and not self.converged:
+            message = "Standard errors hold at the minimum, and this fit did not converge."
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        return Estimates(self.params, self.basis, self._analysis.span, covariance)

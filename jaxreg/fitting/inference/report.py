@@ -1,0 +1,94 @@
+"""What a summary says: the measures that have a meaning for this fit, and what the reader should know."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from jaxreg.errors import listed
+from jaxreg.fitting.inference import families
+from jaxreg.fitting.inference.covariance import Covariance, NoErrorsError
+from jaxreg.fitting.inference.estimates import Estimates
+from jaxreg.fitting.inference.summary import Summary
+
+
+def summarise(fit: Any, estimates: Estimates | str, penalised: bool, level: float) -> Summary:
+    """`estimates` is the reason where there are no valid errors."""
+    subject = fit.formula or fit.target
+    title = f"{subject}: {fit.loss} loss" if subject else f"{fit.loss} loss"
+    facts = {"Rows": f"{fit.n_rows:,}"} | _measures(fit)
+    table = {"name": fit.names, "estimate": fit.params.copy()}
+    notes = [str(fit.dropped)] * bool(fit.dropped)
+    if not fit.converged:
+        notes.append(f"The fit did not converge, so none of these numbers can be trusted. {fit.message}")
+    if isinstance(estimates, str):
+        return Summary(title, facts, table, [*notes, estimates], level, "t")
+
+    covariance, (low, high) = estimates.covariance, estimates.intervals(level).T
+    table |= {"stderr": estimates.errors, "statistic": estimates.ratios, "p_value": estimates.p_values}
+    table |= {"low": low, "high": high}
+    if _is_dispersed(fit):
+        name, power = ("Residual s.d.", 0.5) if fit.loss.is_squared else ("Dispersion", 1)
+        facts[name] = (
+            f"{covariance.dispersion**power:.5g} on {covariance.residual_dof:,.10g} degrees of freedom"
+        )
+    if len(fit.coef) and not penalised:
+        with suppress(NoErrorsError):
+            facts["All slopes zero"] = str(estimates.wald(np.eye(len(fit.params))[fit.has_intercept :], 0))
+    facts["Standard errors"] = covariance.label
+    notes += _cautions(fit, covariance, np.isnan(estimates.errors), penalised)
+    return Summary(title, facts, table, notes, level, "t" if covariance.dof < np.inf else "z")
+
+
+def _is_dispersed(fit: Any) -> bool:
+    likelihood = families.distribution(fit.loss)
+    return likelihood is not None and likelihood.dispersed
+
+
+def _measures(fit: Any) -> dict[str, str]:
+    facts = {}
+    if fit.loss.is_squared:
+        adjusted = "" if fit.adjusted_r2 is None else f", adjusted {fit.adjusted_r2:.4f}"
+        facts["R squared" if fit.has_intercept else "R squared about 0"] = f"{fit.r2:.4f}{adjusted}"
+    elif fit.deviance is not None:
+        facts["Deviance"] = f"{fit.deviance:,.6g}, pseudo R squared {fit.pseudo_r2:.4f}"
+    else:
+        facts["Objective"] = f"{fit.value:.6g}"
+    if fit.log_likelihood is not None:
+        facts["Log-likelihood"] = f"{fit.log_likelihood:,.2f}, AIC {fit.aic:,.2f}, BIC {fit.bic:,.2f}"
+    return facts
+
+
+def _cautions(fit: Any, covariance: Covariance, aliased: np.ndarray, penalised: bool) -> list[str]:
+    notes, classical = [], covariance.label == "classical"
+    if aliased.any():
+        names = listed([fit.names[j] for j in np.flatnonzero(aliased)])
+        notes.append(
+            f"No errors are given for {names}: their columns are linearly dependent (aliased), so other "
+            "values would fit equally well."
+        )
+    if penalised:
+        notes.append(
+            "The l2 penalty shrinks the estimates toward zero. The errors give their spread around the "
+            "shrunken values; intervals and p-values make no allowance for that bias."
+        )
+    if fit.has_weights:
+        meaning = "precisions (inverse variances)" if _is_dispersed(fit) else "counts of identical cases"
+        notes.append(
+            f"These errors take the weights as {meaning}. For sampling weights, use kind='HC1'."
+            if classical
+            else "These errors take each row as one observation, whatever its weight."
+        )
+    counts = fit.loss.family.targets is not None and not (_is_dispersed(fit) or families.is_binary(fit.loss))
+    if (
+        classical
+        and counts
+        and covariance.dispersion > 1.2 + 3 * np.sqrt(2 / max(covariance.residual_dof, 1))
+    ):
+        notes.append(
+            f"The counts vary {covariance.dispersion:.1f} times as much as {fit.loss} loss assumes, so "
+            "classical errors are too small. Use kind='HC1'."
+        )
+    if (covariance.n_groups or np.inf) < 30:
+        notes.append(f"With only {covariance.n_groups} clusters, these errors tend to be too small.")
+    return notes

@@ -1,0 +1,105 @@
+"""Covariances of the form `inverse(H) M inverse(H)`, where `M` is the variance of the summed scores.
+
+A row's score is `weight * (slope * z + drift)`, where `drift` is the penalty's gradient. In the bread's
+coordinates `H` is the identity, so only `M` is left to find.
+"""
+
+import numpy as np
+
+from jaxreg.fitting.inference.covariance import Covariance, NoErrorsError
+from jaxreg.fitting.inference.curvature import Bread, Optimum
+from jaxreg.rows import Block
+
+ALONE = 1 - 1e-9
+"""A row of this leverage has a parameter to itself, and no residual."""
+
+_Totals = tuple[np.ndarray, np.ndarray]
+
+
+def covariance(optimum: Optimum, kind: str, codes: np.ndarray | None) -> Covariance:
+    """`codes` give each row's cluster, by position."""
+    bread = optimum.expected if kind == "classical" else optimum.observed
+    n_rows, dof, n_groups = optimum.problem.n_rows, bread.residual_dof, None
+    known = optimum.distribution is not None and not optimum.distribution.dispersed
+    if dof <= 1e-6 and not (known and kind == "classical"):
+        raise NoErrorsError(
+            f"The fit passes through all {n_rows} rows, which leaves nothing to estimate the noise from."
+        )
+    label, reference = kind, np.inf if known else dof
+    if kind == "classical":
+        meat = bread.hessian * (1 if known else bread.dispersion)
+    elif codes is None:
+        meat = _by_row(optimum, bread, {"HC2": 1, "HC3": 2}.get(kind, 0)) * (n_rows / dof) ** (kind == "HC1")
+    else:
+        meat, n_groups = _by_cluster(optimum, bread, codes)
+        meat *= n_groups / (n_groups - 1) * (n_rows - 1) / dof
+        label, reference = f"clustered in {n_groups:,} groups", n_groups - 1
+    if not np.isfinite(meat).all():
+        raise NoErrorsError(f"The derivatives of {optimum.loss} loss are not finite at this fit.")
+    variances, axes = np.linalg.eigh(meat)
+    root = bread.whitened.basis @ (axes * np.sqrt(np.maximum(variances, 0)))
+    label += ", kernel density" * optimum.kinked
+    return Covariance(root, label, float(reference), dof, bread.dispersion, n_groups)
+
+
+def _drift(optimum: Optimum, bread: Bread) -> np.ndarray:
+    return (optimum.problem.penalty.l2 * optimum.point) @ bread.whitened.basis
+
+
+def _by_row(optimum: Optimum, bread: Bread, power: int) -> np.ndarray:
+    """The scores' squares, each divided by `(1 - leverage)**power` (MacKinnon and White, 1985)."""
+    whitened, drift = bread.whitened, _drift(optimum, bread)
+
+    def sums(block: Block) -> tuple[np.ndarray, np.ndarray, float]:
+        (slopes, curvatures), weights = optimum.derivatives(block), block.weights
+        factors, squares = weights**2, optimum.slope_variances(slopes)
+        if power:
+            z = whitened.rows(block)
+            leverage = weights * curvatures * np.einsum("ij,ij->i", z, z)
+            alone = leverage > ALONE
+            factors /= np.where(alone, 1, 1 - leverage) ** power
+            # Such a row's own estimate would be 0 / 0, so it gets the variance of the others.
+            z *= np.sqrt(np.where(alone, bread.dispersion * weights * curvatures, factors * squares))[:, None]
+            products = z.T @ z
+        else:
+            products = whitened.products(block, factors * squares)
+        return products, whitened.sums(block, factors * slopes) if drift.any() else drift, factors.sum()
+
+    products, pulls, total = optimum.rows.reduce(sums)
+    mixed = np.outer(pulls + total * drift / 2, drift)
+    return (products if power else whitened.finish(products)) + mixed + mixed.T
+
+
+def _by_cluster(optimum: Optimum, bread: Bread, codes: np.ndarray) -> tuple[np.ndarray, int]:
+    """The squares of each cluster's summed scores (Liang and Zeger, 1986), and the number of clusters."""
+    drift = _drift(optimum, bread)
+
+    def sums(block: Block) -> list[_Totals]:
+        scores = bread.whitened.rows(block)
+        scores *= (block.weights * optimum.derivatives(block)[0])[:, None]
+        if drift.any():
+            scores += np.outer(block.weights, drift)
+        return [_totals(codes[block.position(np.arange(len(block.y)))], scores)]
+
+    def merge(first: list[_Totals], second: list[_Totals]) -> list[_Totals]:
+        # Joining only when the parts have doubled keeps time linear, and memory in step with the clusters.
+        parts = first + second
+        return [_joined(parts)] if sum(len(part[0]) for part in parts) > 2 * len(parts[0][0]) else parts
+
+    groups, scores = _joined(optimum.rows.reduce(sums, merge=merge))
+    if len(groups) < 2:
+        raise ValueError("groups puts every row in one cluster; clustered errors need at least two.")
+    return scores.T @ scores, len(groups)
+
+
+def _totals(codes: np.ndarray, scores: np.ndarray) -> _Totals:
+    """The distinct codes, and the sum of each one's scores."""
+    from scipy.sparse import csc_array
+
+    groups, index = np.unique(codes, return_inverse=True)
+    members = csc_array((np.ones(len(index)), index, np.arange(len(index) + 1)), (len(groups), len(index)))
+    return groups, members @ scores
+
+
+def _joined(parts: list[_Totals]) -> _Totals:
+    return _totals(*map(np.concatenate, zip(*parts, strict=True)))
