@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxreg import losses
 from jaxreg.errors import RankWarning, listed
+from jaxreg.features.basis import Conversion
 from jaxreg.fitting.history import warn_if_failed
 from jaxreg.fitting.posing import pose, starting, working
 from jaxreg.fitting.result import Fit
@@ -23,27 +24,35 @@ def fit(
     *,
     loss: Any = losses.squared,
     penalty: Penalty | None = None,
+    features: Any = None,
     solver: Any = None,
     start: Any = None,
     weights: Any = None,
     offset: Any = None,
     bounds: tuple[Any, Any] | None = None,
     intercept: bool = True,
+    missing: str = "raise",
+    device: Any = None,
     progress: bool | None = None,
 ) -> Fit:
     """Minimise the weighted mean of `loss(intercept + X @ coef + offset, y)`, plus `penalty(coef)`.
 
     Args:
-        X: One row per case; a vector is one column. It is never changed, and seldom copied.
-        y: One target per row.
+        X: An array or a frame with one row per case; a vector is one column. It is never changed, and
+            seldom copied. Or a formula, such as `"y ~ a + log(b)"`.
+        y: One target per row, or after a formula the frame. With a frame, `y`, `weights` and `offset` may
+            each be the name of a column.
         loss: From `jaxreg.losses`, or any JAX function `loss(prediction, target)` of one row.
         penalty: From `jaxreg.penalties`.
+        features: From `jaxreg.features`. The fit remembers them, so `predict` takes raw inputs.
         solver: From `jaxreg.solvers`, or an optax optimiser. By default, an exact one that suits the loss.
         start: The first parameters: the intercept, where there is one, then the coefficients.
         weights: One per row, zero or more. An integer weight acts as repeating the row.
         offset: A known part of each prediction.
         bounds: `(low, high)` for the coefficients; each is None, a number, or one per coefficient.
-        intercept: Whether to fit a constant term.
+        intercept: Whether to fit a constant term. A formula's `- 1` also removes it.
+        missing: "raise", or "drop" to leave out rows with a missing value and list them in `fit.dropped`.
+        device: The JAX device to compute on.
         progress: Whether to show a progress bar; by default on long work in a terminal or notebook.
 
     Raises:
@@ -52,26 +61,59 @@ def fit(
     >>> fit([[1, 0], [2, 1], [3, 0], [4, 1]], [3, 8, 7, 12]).params
     array([1., 2., 3.])
     """
-    data = read(X, y, weights, offset)
+    data = read(X, y, weights, offset, intercept=intercept, features=features, missing=missing, device=device)
+    return fit_data(
+        data, loss=loss, penalty=penalty, solver=solver, start=start, bounds=bounds, progress=progress
+    )
+
+
+def fit_data(
+    data: Data,
+    *,
+    loss: Any = losses.squared,
+    penalty: Penalty | None = None,
+    solver: Any = None,
+    start: Any = None,
+    bounds: tuple[Any, Any] | None = None,
+    progress: bool | None = None,
+) -> Fit:
+    """`fit`, for rows that have been read."""
     with working(data.rows.n_columns, progress):
-        problem = pose(data, loss, penalty, bounds, intercept)
-        return fit_problem(data, problem, solver, starting(problem, start))
+        if data.encoder.expansion is not None and _any_basis_will_do(penalty, bounds, solver):
+            data = data.conditioned()
+        problem = pose(data, loss, penalty, bounds, data.intercept)
+        first = starting(problem, start)
+        if first is not None and data.encoder.expansion is not None and data.encoder.is_conditioned:
+            params = np.ravel(start).astype(np.float64)
+            first = starting(problem, Conversion(data.encoder.expansion, data.intercept).solve(params))
+        return fit_problem(data, problem, solver, first)
 
 
 def fit_problem(data: Data, problem: Problem, solver: Any, start: Start | None) -> Fit:
     """Solve a posed problem, and warn of what the user should know. Call it inside `working`."""
     minimum = find_minimum(problem, solver, start, data.encoder.names)
     warn_if_failed(minimum.solution)
-    if len(minimum.dependent):
-        warnings.warn(_rank_message(minimum, data.encoder.names), RankWarning, stacklevel=3)
-    return Fit.of(minimum, data)
+    result = Fit.of(minimum, data)
+    if result.dependent:
+        warnings.warn(_rank_message(minimum, result), RankWarning, stacklevel=4)
+    return result
 
 
-def _rank_message(minimum: Minimum, names: tuple[str, ...]) -> str:
-    columns, among = minimum.problem.columns, minimum.dependent
+def _any_basis_will_do(penalty: Any, bounds: Any, solver: Any) -> bool:
+    """Whether nothing that the user asked for refers to the coefficients themselves."""
+    free = penalty is None or (
+        isinstance(penalty, Penalty) and not (np.any(penalty.l1) or np.any(penalty.l2))
+    )
+    return free and bounds is None and getattr(solver, "rescales", True)
+
+
+def _rank_message(minimum: Minimum, result: Fit) -> str:
+    columns, among, names = minimum.problem.columns, minimum.dependent, result.encoder.names
     constant = among[columns.spreads[among] <= columns.noise[among] * np.sqrt(len(names))]
-    message = f"Column{'s' * (len(among) > 1)} {listed([names[j] for j in among])} "
-    message += "are linearly dependent" if len(among) > 1 else "is constant"
+    many = len(result.dependent) > 1
+    message = (
+        f"Column{'s' * many} {listed(result.dependent)} {'are linearly dependent' if many else 'is constant'}"
+    )
     if len(names) + columns.intercept > columns.n_rows:
         message += f" (there are only {columns.n_rows} rows)"
     message += ", so many coefficient vectors fit equally well; this is the shortest."

@@ -6,11 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.fitting import metrics
 from jaxreg.fitting.curvature import convexity_report
 from jaxreg.fitting.history import History
-from jaxreg.fitting.posing import working
-from jaxreg.inputs import arrays
-from jaxreg.inputs.data import Data, Encoder
+from jaxreg.fitting.monomials import reported
+from jaxreg.fitting.posing import pose, working
+from jaxreg.inputs import arrays, frames, sources
+from jaxreg.inputs.data import Data, read_like
+from jaxreg.inputs.encoder import Encoder
+from jaxreg.inputs.missing import Dropped
 from jaxreg.losses import Loss
 from jaxreg.problem import Problem
 from jaxreg.rows import Block, HostRows
@@ -46,20 +50,39 @@ class Fit:
     has_offset: bool
     dependent: tuple[str, ...]
     """The columns whose coefficients the objective does not determine."""
-    problem: Problem = field(repr=False)
+    working_params: np.ndarray
+    """The parameters of the columns that `encoder` makes. They differ from `params` only for polynomials."""
+    basis: np.ndarray | None = None
+    """Where they differ, `params = basis @ working_params`."""
+    has_weights: bool = False
+    target: str = "y"
+    formula: str | None = None
+    dropped: Dropped = field(default_factory=Dropped)
+    problem: Problem | None = None
+    data: Data | None = None
+    """Both are None once the fit has been saved or pickled."""
+    stored: dict[str, Any] | None = None
+    """Then, what inference needs in place of the rows."""
 
     @classmethod
     def of(cls, minimum: Minimum, data: Data) -> "Fit":
-        problem, solver, solution, params, dependent = minimum
-        frame, trail, convex = problem.frame, solution.trail, problem.loss.family.convex
+        problem, solver, solution, _, _ = minimum
+        params, working_params, basis, history, dependent = reported(minimum, data)
+        convex, source = problem.loss.family.convex, data.source
         found = {True: "the global minimum", False: "a local minimum: the loss is not convex"}
         unsure = "a local minimum, which is global if the loss is convex; see convexity()"
+        message = solution.failure or f"Converged to {unsure if convex is None else found[convex]}."
+        described: dict[str, Any] = {"has_weights": bool(problem.weight != problem.n_rows)}
+        if source is not None:
+            described = {"has_weights": source.weights is not None, "target": source.target}
+            described |= {"formula": source.formula and source.formula.text, "dropped": source.dropped}
+            message += f" {source.dropped}" if source.dropped else ""
         return cls(
             params,
             float(solution.value),
             solution.failure is None,
-            solution.failure or f"Converged to {unsure if convex is None else found[convex]}.",
-            History.of(solution, frame.to_user(trail.point), frame.gradient_to_user(trail.gradient)),
+            message,
+            history,
             problem.loss,
             type(solver).__name__,
             problem.n_rows,
@@ -67,7 +90,11 @@ class Fit:
             data.encoder,
             data.has_offset,
             tuple(data.encoder.names[j] for j in dependent),
-            problem,
+            working_params,
+            basis,
+            problem=problem,
+            data=data,
+            **described,
         )
 
     @property
@@ -92,50 +119,122 @@ class Fit:
     def rank(self) -> int:
         """The number of independent columns, the intercept included. It does not depend on their units."""
         with working():
-            return self.problem.columns.rank
+            return self._live("rank").columns.rank
 
     def predict(self, X: Any, offset: Any = None, scale: str = "mean") -> np.ndarray:
-        """Predictions on the target's scale, such as a probability, or with `scale="linear"` before the link."""
-        if scale not in ("mean", "linear"):
-            raise ValueError(f"scale must be 'mean' or 'linear', not {scale!r}.")
+        """Predictions on the target's scale, such as a probability, or with `scale="linear"` before the link.
+
+        `X` is raw input, as `fit` took it. A frame's columns are matched by name, and `offset` may name one.
+
+        >>> import jaxreg
+        >>> fit = jaxreg.fit({"a": [0, 1, 0], "b": [0, 0, 1]}, [0, 10, 1])
+        >>> fit.predict({"b": [0], "a": [5]}).round(9)
+        array([50.])
+        """
+        return self._on_scale(self.linear(X, offset)[1], scale)
+
+    def linear(self, X: Any, offset: Any = None) -> tuple[Any, np.ndarray]:
+        """New input as the working columns, and its linear predictions."""
         if self.has_offset and offset is None:
             raise ValueError("This fit had an offset, so predict needs one too; pass offset=0 for none.")
         x = self.encoder(X)
-        with np.errstate(all="ignore"):
-            linear = x @ self.coef + self.intercept
-            if offset is not None:
-                linear += offset if np.ndim(offset) == 0 else arrays.vector("offset", offset, len(x))
-            if not np.isfinite(linear.sum()):
-                arrays.check_finite(
-                    HostRows(arrays.block(x, np.zeros(len(x)), None, offset)), self.encoder.names
-                )
-            mean = self.loss.family.mean
-            return linear if mean is None or scale == "linear" else mean(linear)
+        if offset is not None:
+            sheet = frames.Sheet(X) if frames.is_frame(X) else None
+            offset = sources.per_row(sheet, offset, "offset", x.shape[0])
+        linear = self._linear(x, offset)
+        if not np.isfinite(linear).all():
+            if self.encoder.by_name:
+                self.encoder.refuse_missing(self.encoder.read(X))
+            arrays.check_finite(HostRows(Block(x, np.zeros(len(linear)), None, offset)), self.encoder.names)
+        return x, linear
+
+    def score(
+        self,
+        X: Any,
+        y: Any = None,
+        metric: Any = "mse",
+        *,
+        weights: Any = None,
+        offset: Any = None,
+        missing: str = "raise",
+    ) -> float:
+        """How well the fit predicts `y`: "mse", "rmse", "mae", "r2", "loss", or a function `(y, predicted)`.
+
+        Where `X` is a frame that holds the target, `y` may be its name or be left out. `(formula, frame)`
+        works too, and takes the target from the formula.
+
+        >>> import jaxreg
+        >>> jaxreg.fit([1, 2, 3], [3, 5, 7]).score([4, 5], [9, 13], metric="mae")
+        1.0
+        """
+        metrics.check_metric(metric)
+        if self.has_offset and offset is None:
+            raise ValueError("This fit had an offset, so score needs one too; pass offset=0 for none.")
+        if y is None and not frames.is_frame(X):
+            raise TypeError("score needs y, unless X is a frame that holds the target.")
+        if y is None:
+            X, y = (X, self.target) if self.formula is None else (f"{self.formula.partition('~')[0]}~ 1", X)
+        return self.score_data(read_like(self.encoder, X, y, weights, offset, missing), metric)
+
+    def predict_data(self, data: Data, scale: str = "mean") -> np.ndarray:
+        """`predict` for rows that have been read."""
+        return self._on_scale(self._linear(self.encoder.matrix(data.resident.inputs), data.offset), scale)
+
+    def score_data(self, data: Data, metric: Any = "mse") -> float:
+        """`score` for rows that have been read."""
+        linear = self.predict_data(data, "linear")
+        with working():
+            if not np.isfinite(linear.sum() + data.y.sum()):
+                data.check_finite()
+            if metric == "loss":
+                arrays.check_targets(Block(linear, data.y), self.loss)
+            return metrics.measure(metric, self.loss, linear, data.y, data.weights)
 
     @cached_property
     def residuals(self) -> np.ndarray:
         """Each fitted row's target less its predicted mean."""
 
         def misses(block: Block) -> list[np.ndarray]:
-            block, frame = self.problem.frame.prepared(block)
-            return [block.y - (self.loss.family.mean or np.asarray)(frame.predict(block, point))]
+            block, frame = problem.frame.prepared(block)
+            return [block.y - metrics.mean_of(self.loss, frame.predict(block, point))]
 
-        point = self.problem.frame.from_user(self.params)
-        return np.concatenate(self.problem.rows.reduce(misses, merge=list.__add__))
+        problem = self._live("residuals")
+        point = problem.frame.from_user(self.working_params)
+        with working():
+            return np.concatenate(problem.rows.reduce(misses, merge=list.__add__))
 
     def convexity(self) -> Any:
         """Whether the objective is convex and its minimum unique, with the Hessian's spectrum there."""
-        return convexity_report(self.problem, self.params, determined=not self.dependent)
+        problem = self._live("convexity()")
+        if self.basis is not None and self.data is not None:
+            with working():
+                problem = pose(self.data.plain(), self.loss, None, None, self.has_intercept)
+        return convexity_report(problem, self.params, determined=not self.dependent)
 
     def __repr__(self) -> str:
         shown = ", ".join(
             f"{name}={value:.6g}" for name, value in zip(self.names[:6], self.params, strict=False)
         )
-        state = (
-            "not converged"
-            if not self.converged
-            else "local minimum"
-            if self.loss.family.convex is False
-            else "converged"
-        )
-        return f"Fit({self.loss}, {self.n_rows} rows, {state}: {shown}{', ...' * (len(self.params) > 6)})"
+        state = "local minimum" if self.loss.family.convex is False else "converged"
+        rows = f"{self.n_rows} rows" + f" ({len(self.dropped)} dropped)" * bool(self.dropped)
+        state = state if self.converged else "not converged"
+        return f"Fit({self.loss}, {rows}, {state}: {shown}{', ...' * (len(self.params) > 6)})"
+
+    def _live(self, wanted: str) -> Problem:
+        if self.problem is None:
+            raise ValueError(f"A saved or pickled fit drops its rows, and {wanted} needs them. Fit again.")
+        return self.problem
+
+    @np.errstate(all="ignore")
+    def _linear(self, x: Any, offset: np.ndarray | None) -> np.ndarray:
+        skip = self.has_intercept
+        linear = x @ self.working_params[skip:] + (self.working_params[0] if skip else 0.0)
+        return linear if offset is None else linear + offset
+
+    def _on_scale(self, linear: np.ndarray, scale: str) -> np.ndarray:
+        if scale not in ("mean", "linear"):
+            raise ValueError(f"scale must be 'mean' or 'linear', not {scale!r}.")
+        if scale == "linear" or self.loss.family.mean is None:
+            return linear
+        with np.errstate(all="ignore"):
+            return self.loss.family.mean(linear)

@@ -1,16 +1,24 @@
 """Turn arrays and lists into numbers of the right shape, or say which argument, row and column is wrong."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxreg.inputs import frames
 from jaxreg.losses import Loss
 from jaxreg.rows import Block, Rows
 
 
 def numbers(name: str, values: Any) -> np.ndarray:
     """`values` as a real array, without a copy where it already is one."""
+    if type(values) is np.ndarray and values.dtype.kind in "fiub":
+        return values
+    if frames.is_frame(values):
+        sheet = frames.Sheet(values)
+        return np.asarray(sheet.matrix(sheet.names))
+    if frames.is_series(values):
+        return frames.numeric(name, frames.column(name, values))
     if np.ma.is_masked(values):
         raise ValueError(f"{name} is masked {_place(np.argwhere(values.mask)[0])}. Drop or fill those rows.")
     try:
@@ -66,22 +74,31 @@ def block(X: Any, y: Any, weights: Any = None, offset: Any = None) -> Block:
         offset = vector("offset", np.full(len(x), offset) if np.ndim(offset) == 0 else offset, len(x))
     if weights is not None:
         weights = vector("weights", weights, len(x))
-        if not (weights.min() >= 0 and weights.max() < np.inf):
-            row = np.argmin((weights >= 0) & (weights < np.inf))
-            raise ValueError(f"weights must be finite and not negative, but row {row} has {weights[row]}.")
+        check_weights(weights)
     return Block(x, vector("y", y, len(x)), weights, offset)
 
 
-def check_finite(rows: Rows, names: Sequence[str]) -> None:
+def check_weights(weights: np.ndarray, position: Callable[[Any], int] = int) -> None:
+    """`position` gives a row's number in the user's input."""
+    if not (weights.min() >= 0 and weights.max() < np.inf):
+        row = np.argmin((weights >= 0) & (weights < np.inf))
+        raise ValueError(
+            f"weights must be finite and not negative, but row {position(row)} has {weights[row]}."
+        )
+
+
+def check_finite(
+    rows: Rows, names: Sequence[str], position: Callable[[Any], int] = int, target: str = "y"
+) -> None:
     """Name the first NaN or infinity. This is a pass, so call it once the sums have shown that there is one."""
 
     def first(block: Block) -> str:
-        for name, values in (("X", block.x), ("y", block.y), ("offset", block.offset)):
+        for name, values in (("X", block.x), (target, block.y), ("offset", block.offset)):
             if values is not None and not np.isfinite(values).all():
                 row, *column = index = np.argwhere(~np.isfinite(values))[0]
                 kind = "NaN" if np.isnan(values[tuple(index)]) else "infinity"
                 where = "".join(f", column {j} ({names[j]!r})" for j in column)
-                return f"{name} has {kind} in row {block.position(row)}{where}. Drop or fill such rows."
+                return f"{name} has {kind} in row {position(block.position(row))}{where}. Drop or fill such rows."
         return ""
 
     if fault := rows.reduce(first, merge=lambda a, b: a or b):

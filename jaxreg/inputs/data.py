@@ -1,39 +1,198 @@
 """A fit's data arguments, read into rows with names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from jaxreg.inputs import arrays
-from jaxreg.rows import HostRows, Rows
-
-
-@dataclass(frozen=True)
-class Encoder:
-    """How a fit's input becomes columns, so that `predict` can do the same."""
-
-    names: tuple[str, ...]
-
-    def __call__(self, X: Any) -> np.ndarray:
-        """New input as the columns that were fitted."""
-        x = arrays.matrix("X", X)
-        if x.shape[1] != len(self.names):
-            hint = " For one row, pass [row]." if np.ndim(X) == 1 else ""
-            raise ValueError(f"X has {x.shape[1]} columns, but the fit has {len(self.names)}.{hint}")
-        return x
+from jaxreg.features import basis
+from jaxreg.features.recipes import expand
+from jaxreg.inputs import arrays, frames
+from jaxreg.inputs.categories import Categories, categories
+from jaxreg.inputs.encoder import Encoder
+from jaxreg.inputs.sources import Source, source_of
+from jaxreg.rows import Block, HostRows, Rows
 
 
 @dataclass(frozen=True)
 class Data:
+    """Rows are numbered from 0 after any are dropped; `kept` leads back to the user's numbers."""
+
     rows: Rows
     encoder: Encoder
     has_offset: bool
+    intercept: bool = True
+    source: Source | None = None
+    """None for a stream."""
+    features: Any = None
+    device: Any = None
+
+    @property
+    def resident(self) -> Source:
+        if self.source is None:
+            raise ValueError("This needs the rows in memory, and they came in batches.")
+        return self.source
+
+    @property
+    def y(self) -> np.ndarray:
+        return self.resident.y
+
+    @property
+    def weights(self) -> np.ndarray | None:
+        return self.resident.weights
+
+    @property
+    def offset(self) -> np.ndarray | None:
+        return self.resident.offset
+
+    @property
+    def kept(self) -> np.ndarray | None:
+        """Each row's position among the `n_given` rows of the input; None if all are here, in order."""
+        return self.resident.kept
+
+    @property
+    def n_given(self) -> int:
+        return self.resident.n_given
+
+    @property
+    def classes(self) -> tuple[Any, ...] | None:
+        """The labels that `y` counts through, or the names of its columns."""
+        return self.resident.classes
+
+    @property
+    def sole_input(self) -> tuple[str, np.ndarray] | None:
+        """The name and values of the one numeric input, if there is no other. `predict` takes a vector of it."""
+        if self.source is None or len(self.encoder.inputs) != 1:
+            return None
+        (name,), inputs, design = self.encoder.inputs, self.source.inputs, self.encoder.design
+        if design is None:
+            return name, np.asarray(inputs)[:, 0]
+        return None if any(f.levels is not None for f in design.factors) else (name, inputs.columns[name])
+
+    def take(self, indices: Any, like: Encoder | None = None) -> "Data":
+        """Some rows, with the same levels, and knots and centres learned from these rows or as in `like`."""
+        indices = np.asarray(indices)
+        source = self.resident.take(np.flatnonzero(indices) if indices.dtype == bool else indices)
+        encoder = like or self.encoder.plain()
+        if like is None and encoder.learns:
+            design = encoder.design and encoder.design.relearned(source.inputs)
+            encoder = _expanded(replace(encoder, design=design), source, self.features, self.intercept)
+        return self._with(source, encoder)
+
+    def with_features(self, features: Any) -> "Data":
+        """The same rows under other features."""
+        source = self.resident.weighty()
+        encoder = _expanded(self.encoder, source, features, self.intercept)
+        return replace(self._with(source, encoder), features=features)
+
+    def with_target(self, y: np.ndarray, name: str | None = None) -> "Data":
+        """The same rows with another target."""
+        return self._with(replace(self.resident, y=y, target=name or self.resident.target), self.encoder)
+
+    def conditioned(self) -> "Data":
+        """With polynomial columns in a well-conditioned basis. Penalties and bounds do not carry over to it."""
+        if self.encoder.expansion is None or self.source is None:
+            return self
+        x = self.encoder.unexpanded(self.source.inputs)
+        expansion = basis.conditioned(self.encoder.expansion, x, self.intercept)
+        return (
+            self._with(self.source, replace(self.encoder, expansion=expansion)) if expansion.nodes else self
+        )
+
+    def plain(self) -> "Data":
+        """The inverse of `conditioned`."""
+        return self._with(self.resident, self.encoder.plain())
+
+    def column(self, values: Any, name: str = "groups") -> np.ndarray:
+        """A column of the frame, or an array with a value for each row of the input, for these rows."""
+        found = self.resident.aligned(values, name)
+        return (
+            np.array([*found.levels, None], object)[found.codes] if isinstance(found, Categories) else found
+        )
+
+    def groups(self, values: Any, name: str = "groups") -> np.ndarray:
+        """Labels, as `column` takes them, as the integers from 0 in their sorted order."""
+        found = categories(self.resident.aligned(values, name))
+        gaps = found.codes < 0 if self.weights is None else (found.codes < 0) & (self.weights > 0)
+        if gaps.any():
+            raise ValueError(f"{name} is missing in row {self.resident.position(gaps.argmax())}.")
+        return np.maximum(np.cumsum(found.counts > 0) - 1, 0)[found.codes]
+
+    def check_finite(self) -> None:
+        """Name what is missing or infinite. This is a pass, so call it once the sums have shown a fault."""
+        if self.source is None:
+            return arrays.check_finite(self.rows, self.encoder.names)
+        if self.encoder.by_name:
+            self.source.gaps().refuse()
+        if self.encoder.expansion is not None and self.encoder.design is None:
+            arrays.check_finite(
+                self._rows(self.source, self.source.inputs), self.encoder.inputs, self.source.position
+            )
+        arrays.check_finite(self.rows, self.encoder.names, self.source.position, self.source.target)
+
+    def _with(self, source: Source, encoder: Encoder) -> "Data":
+        rows = self._rows(source, encoder.matrix(source.inputs))
+        return replace(self, rows=rows, encoder=encoder, source=source)
+
+    def _rows(self, source: Source, x: Any) -> Rows:
+        return _rows(source, x, self.device)
 
 
-def read(X: Any, y: Any, weights: Any = None, offset: Any = None) -> Data:
-    """The rows of a fit."""
-    block = arrays.block(X, y, weights, offset)
-    if block.weight is not None and not block.weight.any():
-        raise ValueError("weights are all zero, which leaves no rows to fit.")
-    return Data(HostRows(block), Encoder(tuple(f"x{j}" for j in range(block.x.shape[1]))), offset is not None)
+def read(
+    X: Any,
+    y: Any,
+    weights: Any = None,
+    offset: Any = None,
+    *,
+    intercept: bool = True,
+    features: Any = None,
+    missing: str = "raise",
+    device: Any = None,
+    targets: str = "one",
+) -> Data:
+    """The rows of a fit, from `(X, y)` or `(formula, frame)`. `targets` may also be "many" or "labels"."""
+    source = source_of(X, y, weights, offset, targets)
+    intercept = bool(intercept) and (source.formula is None or source.formula.intercept)
+    labelled = isinstance(source.inputs, frames.Table)
+    source = _cleaned(source, missing, labelled or features is not None)
+    design = source.design(intercept) if labelled else None
+    encoder = Encoder(source.names, source.sheet is not None, design, None, source.formula is None)
+    encoder = encoder if features is None else _expanded(encoder, source, features, intercept)
+    rows = _rows(source, encoder.matrix(source.inputs), device)
+    return Data(rows, encoder, offset is not None, intercept, source, features, device)
+
+
+def read_like(
+    encoder: Encoder, X: Any, y: Any, weights: Any = None, offset: Any = None, missing: str = "raise"
+) -> Data:
+    """New rows, encoded as an earlier fit's were. Of a formula, only the target is used."""
+    source = source_of(X, y, weights, offset, "one", encoder)
+    source = _cleaned(source, missing, encoder.design is not None)
+    return Data(
+        _rows(source, encoder.matrix(source.inputs), None), encoder, offset is not None, source=source
+    )
+
+
+def _cleaned(source: Source, missing: str, transformed: bool) -> Source:
+    """Plain numbers are not searched for gaps here, since the fit's first pass shows whether there are any."""
+    if missing not in ("raise", "drop"):
+        raise ValueError(f"missing must be 'raise' or 'drop', not {missing!r}.")
+    if missing == "drop":
+        source = source.complete()
+    elif transformed and source.sheet is not None:
+        source.gaps().refuse()
+    return (source.weighty() if transformed else source).checked()
+
+
+def _expanded(encoder: Encoder, source: Source, features: Any, intercept: bool) -> Encoder:
+    encoder = replace(encoder, expansion=None)
+    if features is None:
+        return encoder
+    x, groups = encoder.unexpanded(source.inputs), encoder.design.indicators if encoder.design else {}
+    return replace(encoder, expansion=expand(features, x, source.weights, encoder.names, groups, intercept))
+
+
+def _rows(source: Source, x: Any, device: Any) -> Rows:
+    if device is not None:
+        raise ValueError("device must be None.")
+    return HostRows(Block(x, source.y, source.weights, source.offset))

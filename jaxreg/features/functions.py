@@ -1,0 +1,107 @@
+"""The maps from one column to new ones: elementwise functions and B-splines."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.tracing import compiled, trace
+
+KNOWN: dict[str, np.ufunc] = {
+    name: getattr(np, name)
+    for name in (
+        *("abs", "absolute", "sign", "floor", "ceil", "square", "reciprocal", "sqrt", "cbrt"),
+        *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
+        *("sin", "cos", "tan", "arcsin", "arccos", "arctan", "deg2rad", "radians"),
+        *("sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh"),
+    )
+}
+"""The functions that a saved fit may name. NumPy's and JAX's mean the same."""
+
+_CHUNK = 2048  # A user's function is compiled once, for this many rows.
+
+
+class Function:
+    """An elementwise function in float64, as it behaves now: a later change to its globals has no effect."""
+
+    width = 1
+
+    def __init__(self, source: Callable[[Any], Any], name: str | None = None) -> None:
+        self.source = source
+        self.known = next((key for key, fn in KNOWN.items() if source in (fn, getattr(jnp, key))), None)
+        own = getattr(source, "__name__", "")
+        self.name = name or self.known or (own if own.isidentifier() else "f")
+        self._apply: Any = KNOWN[self.known] if self.known else source
+        if not isinstance(self._apply, np.ufunc):
+            self._apply = _compiled(source, self.name)
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return self._apply(x)[None]
+
+
+@dataclass(frozen=True)
+class Spline:
+    """The B-splines of a degree on knots that include both ends. The end pieces continue beyond them."""
+
+    knots: tuple[float, ...]
+    degree: int
+    skip: int = 1
+    """How many to leave out at the start: together they add up to the intercept."""
+
+    @property
+    def width(self) -> int:
+        return len(self.knots) + self.degree - 1 - self.skip
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        from scipy.interpolate import BSpline
+
+        padded, finite = np.pad(self.knots, self.degree, mode="edge"), np.isfinite(x)
+        sparse = BSpline.design_matrix(np.where(finite, x, self.knots[0]), padded, self.degree, True)
+        basis = sparse.toarray(order="F").T[self.skip :]
+        basis[:, ~finite] = np.nan
+        return basis
+
+
+def knots(name: str, inner: Any, low: float, high: float) -> tuple[float, ...]:
+    """The ends and the distinct knots between them."""
+    if not -np.inf < low < high < np.inf:
+        raise ValueError(f"Splines need finite values that vary, but {name!r} runs from {low} to {high}.")
+    return tuple(np.unique(np.clip([low, *inner, high], low, high)).tolist())
+
+
+def _compiled(fn: Callable[[Any], Any], name: str) -> Callable[[np.ndarray], np.ndarray]:
+    def one_row(x: jax.Array) -> jax.Array:
+        value = jnp.asarray(fn(x))
+        if value.shape or jnp.iscomplexobj(value):
+            raise ValueError(f"The feature {name!r} must give one real number for each number.")
+        return value.astype(float)
+
+    with jax.enable_x64(True):
+        try:
+            program, constants = trace(one_row, np.float64(1))
+        except (TypeError, IndexError) as error:
+            raise TypeError(f"The feature {name!r} must work number by number, with jax.numpy.") from error
+        if any(eqn.params.get("axes") == () for eqn in program.jaxpr.eqns):
+            raise ValueError(f"The feature {name!r} sums or averages over rows; it must be elementwise.")
+        constants = tuple(np.array(constant) for constant in constants)
+        executable = compiled(_Mapped(program), constants, np.zeros(_CHUNK))
+
+    def evaluate(x: np.ndarray) -> np.ndarray:
+        chunks = np.resize(x, (-(-len(x) // _CHUNK) or 1, _CHUNK))
+        with jax.enable_x64(True):
+            return np.concatenate([executable(constants, chunk) for chunk in chunks])[: len(x)]
+
+    return evaluate
+
+
+@dataclass(frozen=True)
+class _Mapped:
+    """A program of one number, applied to many. Equal programs share a compile."""
+
+    program: Any
+
+    def __call__(self, constants: Any, x: jax.Array) -> jax.Array:
+        return jax.vmap(lambda value: self.program(constants, value))(x)

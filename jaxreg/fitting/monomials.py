@@ -1,0 +1,91 @@
+"""Report a fit that was solved in a working basis as the coefficients of monomials."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+
+from jaxreg.features.basis import Conversion
+from jaxreg.fitting.history import History
+from jaxreg.inputs import lazy
+from jaxreg.inputs.data import Data
+from jaxreg.linalg import exact
+from jaxreg.linalg.dense import power_of_two
+from jaxreg.problem import Problem
+from jaxreg.problem.whitening import whitening
+from jaxreg.solvers.closed_form import ClosedForm
+from jaxreg.solvers.host.minimum import Minimum
+
+_EPS = np.finfo(np.float64).eps
+_SMALL = 2**16  # Up to this many cells, extra precision costs a few milliseconds.
+
+
+class Reported(NamedTuple):
+    params: np.ndarray
+    working_params: np.ndarray
+    basis: np.ndarray | None
+    history: History
+    dependent: np.ndarray
+
+
+def reported(minimum: Minimum, data: Data) -> Reported:
+    """The minimum in the columns that the names show."""
+    problem, solver, solution, working, dependent = minimum
+    points, gradients = problem.frame.to_user(solution.trail.point), solution.trail.gradient
+    gradients = problem.frame.gradient_to_user(gradients)
+    if data.encoder.expansion is None or not data.encoder.is_conditioned:
+        return Reported(working, working, None, History.of(solution, points, gradients), dependent)
+
+    conversion = Conversion(data.encoder.expansion, problem.frame.intercept)
+    matrix, low = conversion.matrix, np.zeros(problem.size)
+    if not (np.isfinite(matrix).all() and matrix.diagonal().all()):
+        raise ValueError(
+            "The monomials' coefficients pass the range of float64. Rescale x, or lower the degree."
+        )
+    if len(dependent):
+        working, dependent = _shortest(problem, matrix, working)
+    # A coefficient that is a small difference of large terms needs more digits than the working ones have.
+    cancels = 100 * _EPS * np.abs(matrix) @ np.abs(working) > 1e-10 * np.abs(matrix @ working)
+    if isinstance(solver, ClosedForm) and (problem.n_rows * problem.size <= _SMALL or cancels.any()):
+        working, low = exact.two_sum(working, _correction(problem, data, working))
+    history = History.of(solution, points @ matrix.T, conversion.solve(gradients.T, transposed=True).T)
+    params = conversion.exactly(working, low)
+    if isinstance(solver, ClosedForm):
+        history = replace(history, params=np.array([history.params[0], params]))
+    return Reported(params, working, matrix, history, dependent)
+
+
+def _correction(problem: Problem, data: Data, params: np.ndarray) -> np.ndarray:
+    """One Newton step for squared loss, from columns, residuals and sums in extra precision."""
+    source, expansion, frame = data.resident, data.encoder.expansion, problem.frame
+    assert expansion is not None
+    expansion = replace(expansion, terms=((),) * frame.intercept + expansion.terms)
+    x, total = data.encoder.unexpanded(source.inputs), exact.Pair(0 * params, 0 * params)
+    for span in lazy.spans((x.shape[0], max(4 * len(params), 16))):
+        high, low = expansion.exactly(x[span])
+        units = power_of_two(np.abs(high).max(axis=1))
+        slices = exact.slices(high / units[:, None])
+        slices[2] += low / units[:, None]
+        y, weights, offset = (
+            np.float64(absent) if part is None else part[span].astype(np.float64)
+            for part, absent in ((source.y, 0), (source.weights, 1), (source.offset, 0))
+        )
+        predictions = exact.product(slices.transpose(0, 2, 1), exact.Pair(params * units, 0 * params))
+        pulls = predictions.plus(exact.two_sum(-y, offset)).times(weights)
+        total = total.plus(exact.product(slices, pulls).times(units))
+    gradient, skip = frame.gradient_from_user(sum(total) / problem.weight), int(frame.intercept)
+    basis = whitening(problem)
+    return frame.to_user(-np.append(gradient[:skip], basis @ (gradient[skip:] @ basis)))
+
+
+def _shortest(problem: Problem, matrix: np.ndarray, params: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The equally good parameters whose monomial coefficients are shortest, and the monomials involved."""
+    frame, skip, count = problem.frame, int(problem.frame.intercept), problem.rows.n_columns
+    free = problem.columns.dependence(np.arange(count)).rescaled(frame.scale).null_space(count)
+    free = np.vstack([-(frame.center @ free)[None][:skip], free])
+    moves, sizes = matrix[skip:] @ free, np.abs(matrix[skip:]) @ np.abs(free)
+    moves[np.abs(moves) <= 1e-12 * sizes] = 0
+    lengths = power_of_two(np.abs(moves).max(axis=0))
+    shares = scipy.linalg.lstsq(moves / lengths, -matrix[skip:] @ params, cond=1e-13)[0] / lengths
+    return params + free @ shares, np.flatnonzero(moves.any(axis=1))

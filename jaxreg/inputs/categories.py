@@ -1,0 +1,137 @@
+"""Columns of labels, and the kinds of text that only look like them."""
+
+import datetime
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jaxreg.errors import listed
+
+_NUMBER = re.compile(r"\s*[(<>]?[-+\u2212]?[$€£¥]?\s*[-+]?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s*[%$€£¥)]?\s*")
+_DATE = re.compile(r"\s*(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3\d{4}|\d\d?/\d\d?/\d\d)([T ].*)?")
+_FEW_LEVELS = 10
+
+
+@dataclass(frozen=True)
+class Categories:
+    """Each row's position in `levels`, or -1 where it is missing."""
+
+    codes: np.ndarray
+    levels: tuple[Any, ...]
+    kind: str = "text"
+    """Or "dates", "declared" by the column's type, or "asked" for in a formula."""
+    reference: Any = None
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: Any) -> "Categories":
+        return replace(self, codes=self.codes[rows])
+
+    @property
+    def counts(self) -> np.ndarray:
+        return np.bincount(self.codes + 1, minlength=len(self.levels) + 1)[1:]
+
+    @property
+    def present(self) -> tuple[Any, ...]:
+        """The levels that some row has."""
+        return tuple(level for level, count in zip(self.levels, self.counts, strict=True) if count)
+
+    def recoded(self, levels: Sequence[Any], name: str) -> np.ndarray:
+        """Each row's position among other levels, which must include its own."""
+        if tuple(levels) == self.levels:
+            return self.codes
+        places = {level: i for i, level in enumerate(levels)}
+        codes = np.array([places.get(level, -2) for level in self.levels] + [-1])[self.codes]
+        if codes.min(initial=0) == -2:
+            row = int(codes.argmin())
+            raise ValueError(
+                f"Column {name!r} has the unseen level {self.levels[self.codes[row]]!r} in row {row}. "
+                f"The known levels are {listed(levels)}."
+            )
+        return codes
+
+
+def coded(codes: np.ndarray, distinct: Sequence[Any], declared: bool = False) -> Any:
+    """A column from its distinct values: numbers where all are, and otherwise sorted labels."""
+    values = [value.item() if isinstance(value, np.generic) else value for value in distinct]
+    if not declared and all(hasattr(value, "__float__") for value in values):
+        return np.array([*values, np.nan], np.float64)[codes]
+    plain = all(isinstance(value, str) for value in values) or all(isinstance(v, int | float) for v in values)
+    labels = values if plain else [str(value) for value in values]
+    if declared:
+        return Categories(codes, tuple(labels), "declared")
+    levels, places = np.unique(np.array(labels, object), return_inverse=True)
+    dated = any(isinstance(value, datetime.date | datetime.time | datetime.timedelta) for value in values)
+    return Categories(np.append(places, -1)[codes], tuple(levels), "dates" if dated else "text")
+
+
+def categories(column: Any) -> Categories:
+    """Any column as labels."""
+    if isinstance(column, Categories):
+        return column
+    missing = np.isnan(column)
+    distinct, codes = np.unique(column, return_inverse=True)
+    if column.dtype.kind in "mM":
+        return Categories(np.where(missing, -1, codes), tuple(map(str, distinct)), "dates")
+    return Categories(np.where(missing, -1, codes), tuple(distinct.tolist()), "declared")
+
+
+def refuse_if_disguised(name: str, column: Categories, position: Any) -> None:
+    """Stop dates, numbers held as text, and identifiers from becoming indicator columns."""
+    if column.kind == "asked":
+        return
+    counts, way_out = (
+        column.counts,
+        f"To use it as categories all the same, write C({_quoted(name)}) in a formula.",
+    )
+    levels = [level for level, count in zip(column.levels, counts, strict=True) if count]
+    if column.kind == "dates" or (column.kind == "text" and _mostly(_DATE, column)):
+        raise TypeError(
+            f"Column {name!r} holds dates or durations, such as {levels[0]!r}. Convert it to numbers in a "
+            f"unit of your choice, such as days since a start. {way_out}"
+        )
+    if column.kind == "text" and _mostly(_NUMBER, column):
+        raise ValueError(f"{not_numbers(name, column, position)} {way_out}")
+    if len(levels) > max(_FEW_LEVELS, len(column) / 2):
+        raise ValueError(
+            f"Column {name!r} looks like an identifier: it has {len(levels):,} different values in "
+            f"{len(column):,} rows, such as {column.levels[column.codes[0]]!r}. Leave it out. {way_out}"
+        )
+
+
+def not_numbers(name: str, column: Categories, position: Any = int) -> str:
+    """Name the first value that keeps a column from being numbers. `position` gives a row's number."""
+    unreadable = np.array([not _readable(level) for level in column.levels] + [False])[column.codes]
+    row = int(np.argmax(unreadable if unreadable.any() else column.codes >= 0))
+    found = f"{column.levels[column.codes[row]]!r} in row {position(row)}"
+    if column.kind == "dates":
+        return f"Column {name!r} holds dates or durations, such as {found}. Convert it to numbers."
+    if column.kind != "text" or not _mostly(_NUMBER, column):
+        return f"Column {name!r} must hold numbers, but holds labels, such as {found}."
+    return (
+        f"Column {name!r} holds numbers as text, such as {found}. Convert it to numbers: tell the file's "
+        "reader how it marks missing values, decimals and thousands."
+    )
+
+
+def _mostly(pattern: re.Pattern[str], column: Categories) -> bool:
+    """Whether most rows match, or most of the distinct values."""
+    counts = column.counts
+    some = np.flatnonzero(counts)[:: 1 + np.count_nonzero(counts) // 1000]
+    matches = np.array([bool(pattern.fullmatch(column.levels[i])) for i in some])
+    return bool(len(some)) and max(matches.mean(), np.average(matches, weights=counts[some])) > 0.5
+
+
+def _readable(level: Any) -> bool:
+    try:
+        return bool(np.isfinite(float(level)))
+    except ValueError:
+        return False
+
+
+def _quoted(name: str) -> str:
+    return name if name.isidentifier() else f"`{name}`"

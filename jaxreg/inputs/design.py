@@ -1,0 +1,201 @@
+"""Terms over a table's columns, as a matrix: numbers, indicators of categories, and their products."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxreg.errors import listed
+from jaxreg.inputs import expressions, lazy
+from jaxreg.inputs.categories import Categories, categories, refuse_if_disguised
+from jaxreg.inputs.frames import Column, Table, numeric
+
+MAX_COLUMNS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A column, or an expression of columns, with what the fitted rows showed of it."""
+
+    name: str
+    is_expression: bool = False
+    levels: tuple[Any, ...] | None = None
+    """For a category; the first is the reference."""
+    width: int | None = None
+    """For an expression that gives several columns."""
+    is_flag: bool = False
+    learned: tuple[dict[str, Any], ...] = ()
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return expressions.inputs(self.name) if self.is_expression else (self.name,)
+
+    def learn(self, table: Table) -> tuple["Factor", Column]:
+        """The factor with its transforms learned from these rows, and its value on them."""
+        if not self.is_expression:
+            return self, table.columns[self.name]
+        evaluation = expressions.Evaluation(self.name, table.columns)
+        width = len(evaluation.value) if getattr(evaluation.value, "ndim", 1) == 2 else None
+        return replace(self, width=width, learned=tuple(evaluation.learned)), evaluation.value
+
+    def value(self, table: Table) -> Column:
+        if not self.is_expression:
+            return table.columns[self.name]
+        return expressions.Evaluation(self.name, table.columns, self.learned).value
+
+    def encoded(self, value: Column) -> np.ndarray:
+        """Positions among the levels, or numbers with one column to a row."""
+        if self.levels is not None:
+            return categories(value).recoded(self.levels, self.name)
+        numbers = np.atleast_2d(numeric(self.name, value))
+        if len(numbers) != (self.width or 1):
+            raise ValueError(f"The term {self.name!r} gives {len(numbers)} columns, not {self.width or 1}.")
+        return numbers
+
+    def labels(self, full: bool) -> list[str]:
+        if self.levels is not None:
+            return [f"{self.name}[{'T.' * (not full)}{level}]" for level in self.levels[not full :]]
+        return [self.name] if self.width is None else [f"{self.name}[{k + 1}]" for k in range(self.width)]
+
+    def size(self, full: bool) -> int:
+        return (self.width or 1) if self.levels is None else len(self.levels) - (not full)
+
+
+class Part(NamedTuple):
+    """A factor's place in a term."""
+
+    factor: int
+    full: bool
+    """Whether a category has a column for its reference level too."""
+
+
+@dataclass(frozen=True)
+class Design:
+    factors: tuple[Factor, ...]
+    terms: tuple[tuple[Part, ...], ...]
+
+    @classmethod
+    def of(
+        cls, terms: Sequence[Sequence[Factor]], table: Table, intercept: bool, position: Callable[[int], int]
+    ) -> "Design":
+        """The design with its levels and transforms learned from a table. `position` gives a row's number."""
+        places = {factor: i for i, factor in enumerate(dict.fromkeys(itertools.chain(*terms)))}
+        factors = tuple(_described(*factor.learn(table), position) for factor in places)
+        design = cls(
+            factors, tuple(_coded([[places[f] for f in term] for term in terms], factors, intercept))
+        )
+        if design.edges[-1] > MAX_COLUMNS:
+            raise ValueError(
+                f"The terms make {design.edges[-1]:,} columns, and the limit is {MAX_COLUMNS:,}."
+            )
+        return design
+
+    def relearned(self, table: Table) -> "Design":
+        """With the same levels, and transforms learned from other rows."""
+        return replace(self, factors=tuple(f.learn(table)[0] if f.learned else f for f in self.factors))
+
+    @cached_property
+    def inputs(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for factor in self.factors for name in factor.inputs))
+
+    @cached_property
+    def edges(self) -> list[int]:
+        """Where each term's columns start, and where the last one's end."""
+        sizes = (math.prod(self.factors[i].size(full) for i, full in term) for term in self.terms)
+        return list(itertools.accumulate(sizes, initial=0))
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """Within a term, the first factor varies fastest."""
+        labels = ([self.factors[i].labels(full) for i, full in reversed(term)] for term in self.terms)
+        return tuple(":".join(reversed(parts)) for term in labels for parts in itertools.product(*term))
+
+    @property
+    def indicators(self) -> dict[str, range]:
+        """The columns of each term that holds a category or a boolean."""
+        return {
+            ":".join(self.factors[i].name for i, _ in term): range(*span)
+            for term, span in zip(self.terms, itertools.pairwise(self.edges), strict=True)
+            if any(self.factors[i].levels is not None or self.factors[i].is_flag for i, _ in term)
+        }
+
+    def matrix(self, table: Table) -> Any:
+        """The columns for a table's rows."""
+        values = [factor.encoded(factor.value(table)) for factor in self.factors]
+
+        def make(rows: Any) -> np.ndarray:
+            count = len(range(table.n_rows)[rows]) if isinstance(rows, slice) else len(rows)
+            block, along = np.empty((self.edges[-1], count)), np.arange(count)
+            for start, stop, places, numbers in self._entries([value[..., rows] for value in values]):
+                if places is None:
+                    block[start:stop] = numbers
+                else:
+                    block[start:stop] = 0
+                    block[start:stop].ravel()[places * count + along] = numbers
+            return block.T
+
+        return lazy.matrix((table.n_rows, self.edges[-1]), make)
+
+    def _entries(self, values: list[np.ndarray]) -> Iterator[tuple[int, int, np.ndarray | None, np.ndarray]]:
+        """For each term its span, then each row's numbers with their places in it; None if they fill it."""
+        for term, (start, stop) in zip(self.terms, itertools.pairwise(self.edges), strict=True):
+            if start == stop:
+                continue
+            places, numbers, stride = np.zeros((1, 1), np.intp), None, 1
+            for i, full in term:
+                factor, own = self.factors[i], values[i]
+                if factor.levels is None:
+                    at = np.arange(len(own))[:, None]
+                else:
+                    # The reference level has no column, so it writes a zero into the first.
+                    at, own = np.maximum(own - (not full), 0)[None], (own >= (not full))[None]
+                places = _crossed(np.add, at * stride, places) if stride > 1 else at
+                numbers = own if numbers is None else _crossed(np.multiply, own, numbers.astype(np.float64))
+                stride *= factor.size(full)
+            filled = all(self.factors[i].levels is None for i, _ in term)
+            yield start, stop, None if filled else places, np.asarray(numbers)
+
+
+def _crossed(operation: np.ufunc, slow: np.ndarray, fast: np.ndarray) -> np.ndarray:
+    """The operation on every pair of rows."""
+    pairs = operation(slow[:, None], fast[None])
+    return pairs.reshape(len(slow) * len(fast), pairs.shape[-1])
+
+
+def _described(factor: Factor, value: Column, position: Callable[[int], int]) -> Factor:
+    if not isinstance(value, Categories):
+        return replace(factor, is_flag=bool(value.dtype == bool))
+    refuse_if_disguised(factor.name, value, position)
+    levels = value.present
+    if value.reference is not None and value.reference not in levels:
+        raise ValueError(f"In {factor.name!r}, the reference must be one of {listed(levels)}.")
+    return replace(factor, levels=tuple(sorted(levels, key=lambda level: level != value.reference)))
+
+
+def _coded(terms: list[list[int]], factors: Sequence[Factor], intercept: bool) -> Iterator[tuple[Part, ...]]:
+    """Leave out the reference levels that earlier terms already span, by patsy's rule.
+
+    A term spans one piece for each subset of its categories. The new pieces are kept, and two that differ by
+    one category join into one where that category has all its levels.
+    """
+    spanned = {frozenset[int]()} if intercept else set()
+    for term in terms:
+        labelled = [i for i in term if factors[i].levels is not None]
+        numbers = frozenset(term) - set(labelled)
+        subsets = (s for size in range(len(labelled) + 1) for s in itertools.combinations(labelled, size))
+        pieces = [dict.fromkeys(subset, False) for subset in subsets if numbers.union(subset) not in spanned]
+        spanned.update(numbers.union(piece) for piece in pieces)
+        while pair := next((p for p in itertools.combinations(pieces, 2) if _joinable(*p)), None):
+            short, long = pair
+            long.update(dict.fromkeys(long.keys() - short.keys(), True))
+            pieces.remove(short)
+        for piece in pieces:
+            yield tuple(Part(i, piece.get(i, True)) for i in term if i in piece or i in numbers)
+
+
+def _joinable(short: dict[int, bool], long: dict[int, bool]) -> bool:
+    return len(long) == len(short) + 1 and short.items() <= long.items()

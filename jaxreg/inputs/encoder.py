@@ -1,0 +1,100 @@
+"""How a fit's input becomes columns, so that `predict` can do the same."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxreg.errors import listed
+from jaxreg.features.expansion import Expansion
+from jaxreg.features.functions import Spline
+from jaxreg.inputs import arrays, frames, lazy, missing
+from jaxreg.inputs.design import Design
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """The input's columns, then a design where there are categories or a formula, then features."""
+
+    inputs: tuple[str, ...]
+    by_name: bool = False
+    """Whether the input was a frame."""
+    design: Design | None = None
+    expansion: Expansion | None = None
+    ordered: bool = True
+    """Whether the user gave the inputs in this order, so that an array may stand for them."""
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """One per coefficient."""
+        last = self.expansion or self.design
+        return self.inputs if last is None else last.names
+
+    @property
+    def learns(self) -> bool:
+        """Whether the columns depend on which rows were fitted, as a spline's knots do."""
+        splines = self.expansion and any(isinstance(d.transform, Spline) for d in self.expansion.derived)
+        return bool(splines or (self.design and any(factor.learned for factor in self.design.factors)))
+
+    @property
+    def is_conditioned(self) -> bool:
+        """Whether polynomial columns are in a working basis, and not the monomials that `names` shows."""
+        return self.expansion is not None and bool(self.expansion.nodes)
+
+    def plain(self) -> "Encoder":
+        """With the columns that `names` shows."""
+        return replace(self, expansion=self.expansion and replace(self.expansion, nodes={}))
+
+    def __call__(self, X: Any) -> Any:
+        """New input as the columns that were fitted: an array, or a `Lazy` where that would be large."""
+        inputs = self.read(X)
+        if self.design is not None:
+            self.refuse_missing(inputs)
+        return self.matrix(inputs)
+
+    def read(self, X: Any) -> Any:
+        """New input as the fit's own was held: a table for a design, and otherwise a matrix."""
+        if self.by_name and (sheet := self._sheet(X)) is not None:
+            return sheet.matrix(self.inputs) if self.design is None else sheet.table(self.inputs)
+        if not self.ordered and len(self.inputs) != 1:
+            raise TypeError(
+                f"This fit has a formula, so pass a frame or a dict with {listed(self.inputs or [''])}."
+            )
+        labelled = self.design is not None and not frames.is_frame(X)
+        x = (
+            np.asarray(X, object if isinstance(X, list | tuple) else None)
+            if labelled
+            else arrays.matrix("X", X)
+        )
+        x = x[:, None] if x.ndim == 1 else x
+        if x.shape[1:] != (len(self.inputs),):
+            hint = " For one row, pass [row]." if np.ndim(X) < 2 else ""
+            count = x.shape[1] if x.ndim == 2 else f"shape {x.shape}, not rows of"
+            raise ValueError(f"X has {count} columns, but the fit has {len(self.inputs)}.{hint}")
+        if self.design is None:
+            return x
+        return frames.Sheet(dict(zip(self.inputs, np.asarray(x).T, strict=True))).table(self.inputs)
+
+    def unexpanded(self, inputs: Any) -> Any:
+        """The columns that features start from."""
+        return inputs if self.design is None else self.design.matrix(inputs)
+
+    def matrix(self, inputs: Any) -> Any:
+        """The columns for input that has been read."""
+        x, expansion = self.unexpanded(inputs), self.expansion
+        if expansion is None:
+            return x
+        return lazy.matrix((x.shape[0], len(self.names)), lambda rows: expansion(x[rows]))
+
+    def refuse_missing(self, inputs: Any) -> None:
+        missing.find(inputs, self.inputs, {}).refuse("Fill or drop those rows.")
+
+    def _sheet(self, X: Any) -> frames.Sheet | None:
+        if frames.is_series(X):
+            # A row of a pandas frame is a series indexed by the column names.
+            if hasattr(X, "to_dict") and X.index.dtype.kind == "O" and len(self.inputs) > 1:
+                return frames.Sheet(X.to_dict())
+            name = getattr(X, "name", None)
+            return frames.Sheet({name: X}) if isinstance(name, str) and name and self.ordered else None
+        return frames.Sheet(X) if frames.is_frame(X) else None

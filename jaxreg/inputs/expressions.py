@@ -1,0 +1,181 @@
+"""Evaluate the pieces of a formula, such as `log(x + 1)`, without running them as code.
+
+The text is parsed into a syntax tree, and only columns, constants, arithmetic and a fixed list of transforms
+have a meaning in it. So a formula from a file can do no more than one that was typed.
+"""
+
+import ast
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from jaxreg.features.functions import KNOWN
+from jaxreg.inputs import transforms
+from jaxreg.inputs.categories import Categories, categories
+from jaxreg.inputs.frames import Column, numeric
+
+_FUNCTIONS: dict[str, tuple[int, Callable[..., Any]]] = {
+    **{name: (1, fn) for name, fn in KNOWN.items()},
+    **{name: (2, getattr(np, name)) for name in ("minimum", "maximum", "power", "hypot", "arctan2")},
+    **{name: (3, getattr(np, name)) for name in ("where", "clip")},
+}
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    **{ast.Add: np.add, ast.Sub: np.subtract, ast.Mult: np.multiply, ast.Div: np.divide},
+    **{ast.Pow: np.power, ast.Mod: np.mod, ast.FloorDiv: np.floor_divide},
+    **{ast.BitAnd: np.logical_and, ast.BitOr: np.logical_or, ast.Invert: np.logical_not},
+    **{ast.USub: np.negative, ast.UAdd: np.positive, ast.Eq: np.equal, ast.NotEq: np.not_equal},
+    **{ast.Lt: np.less, ast.LtE: np.less_equal, ast.Gt: np.greater, ast.GtE: np.greater_equal},
+}
+_CONSTANTS = {"pi": np.pi, "e": np.e}
+_MODULE = re.compile(r"^(np|numpy|jnp|math)\.")
+_SPECIAL = ("I", "C", "Treatment", "contr.treatment")
+_QUOTED = re.compile(r"""('[^']*'|"[^"]*")|`([^`]*)`""")
+
+
+@lru_cache(1024)
+def _parse(text: str) -> ast.expr:
+    try:
+        return ast.parse(_QUOTED.sub(lambda m: m[1] or f"Q({m[2]!r})", text).strip(), mode="eval").body
+    except (SyntaxError, RecursionError, MemoryError) as error:
+        raise ValueError(f"The formula's term {text!r} is not an expression.") from error
+
+
+@lru_cache(1024)
+def inputs(text: str) -> tuple[str, ...]:
+    """The columns that an expression reads. It is refused if it holds anything outside the fixed list."""
+
+    def walk(node: ast.expr) -> list[str]:
+        if isinstance(node, ast.Constant) or _constant(node) is not None:
+            return []
+        if (name := _column_name(node)) is not None:
+            return [name]
+        match node:
+            case ast.Call(func, args, keywords) if _callee(func) in (
+                *_FUNCTIONS,
+                *transforms.LEARN,
+                *_SPECIAL,
+            ):
+                parts = args + [keyword.value for keyword in keywords]
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if type(op) in _OPERATORS:
+                parts = [left, right]
+            case ast.UnaryOp(sign, operand) if type(sign) in _OPERATORS:
+                parts = [operand]
+            case ast.List(items) | ast.Tuple(items):
+                parts = items
+            case _:
+                raise ValueError(f"The formula's term {text!r} cannot be used: {_objection(node)}")
+        return [name for part in parts for name in walk(part)]
+
+    return tuple(dict.fromkeys(walk(_parse(text))))
+
+
+class Evaluation:
+    """An expression's value on some columns. Without `learned`, its transforms learn from these rows."""
+
+    def __init__(self, text: str, columns: Mapping[str, Column], learned: Any = None) -> None:
+        self.columns, self._given = columns, learned
+        self.learned: list[dict[str, Any]] = []
+        if not inputs(text):
+            raise ValueError(f"The formula's term {text!r} uses no column.")
+        try:
+            with np.errstate(all="ignore"):
+                self.value = self._visit(_parse(text))
+        except (TypeError, ValueError, LookupError, OverflowError) as error:
+            raise ValueError(f"In the formula's term {text!r}: {str(error).rstrip('.')}.") from error
+        if not isinstance(self.value, np.ndarray | Categories):
+            raise ValueError(f"The formula's term {text!r} does not give a column.")
+
+    def _visit(self, node: ast.expr) -> Any:
+        if (constant := _constant(node)) is not None:
+            return constant
+        if (name := _column_name(node)) is not None:
+            return self.columns[name]
+        match node:
+            case ast.Constant(value):
+                return value
+            case ast.Call(func, args, keywords):
+                return self._call(_callee(func), args, {str(k.arg): self._visit(k.value) for k in keywords})
+            case ast.Compare(left, [ast.Eq() | ast.NotEq() as op], [ast.Constant(str(label))]):
+                return self._has_label(left, label) == isinstance(op, ast.Eq)
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+                return _OPERATORS[type(op)](self._number(left), self._number(right))
+            case ast.UnaryOp(sign, operand):
+                return _OPERATORS[type(sign)](self._number(operand))
+            case ast.List(items) | ast.Tuple(items):
+                return [self._visit(item) for item in items]
+
+    def _number(self, node: ast.expr) -> np.ndarray:
+        """In floating point, so that integer powers cannot wrap around."""
+        return np.asarray(numeric(_column_name(node) or ast.unparse(node), self._visit(node)), np.float64)
+
+    def _has_label(self, node: ast.expr, label: str) -> np.ndarray:
+        column = categories(self._visit(node))
+        if self._given is None and label not in column.levels:
+            raise ValueError(f"no row has the label {label!r}")
+        return np.array([level == label for level in column.levels] + [False])[column.codes]
+
+    def _call(self, name: str, args: list[ast.expr], keywords: dict[str, Any]) -> Any:
+        if name in _FUNCTIONS:
+            count, fn = _FUNCTIONS[name]
+            if len(args) != count or keywords:
+                raise ValueError(f"{name} takes {count} argument{'s' * (count > 1)}")
+            return fn(*map(self._number, args))
+        if name in transforms.LEARN:
+            x = self._number(args[0])
+            if self._given is not None:
+                state = self._given[len(self.learned)]
+            elif np.isfinite(x).all():
+                state = transforms.LEARN[name](x, *map(self._visit, args[1:]), **keywords)
+            else:
+                raise ValueError(f"{ast.unparse(args[0])} is not finite in row {np.argmin(np.isfinite(x))}")
+            self.learned.append(state)
+            return transforms.APPLY[state["kind"]](x, **{k: v for k, v in state.items() if k != "kind"})
+        if name == "C":
+            return _as_categories(ast.unparse(args[0]), *map(self._visit, args), **keywords)
+        (only,) = [*map(self._visit, args), *keywords.values()] or [None]
+        return only
+
+
+def _as_categories(name: str, column: Column, /, reference: Any = None, levels: Any = None) -> Categories:
+    found = replace(categories(column), kind="asked", reference=reference)
+    return (
+        found if levels is None else replace(found, codes=found.recoded(levels, name), levels=tuple(levels))
+    )
+
+
+def _dotted(node: ast.expr) -> str | None:
+    if isinstance(node, ast.Attribute) and (head := _dotted(node.value)) is not None:
+        return f"{head}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else None
+
+
+def _callee(node: ast.expr) -> str:
+    return _MODULE.sub("", _dotted(node) or "")
+
+
+def _constant(node: ast.expr) -> float | None:
+    return _CONSTANTS.get(_callee(node)) if isinstance(node, ast.Attribute) else None
+
+
+def _column_name(node: ast.expr) -> str | None:
+    match node:
+        case ast.Call(ast.Name("Q"), [ast.Constant(str(name))], []):
+            return name
+    return _dotted(node)
+
+
+def _objection(node: ast.expr) -> str:
+    match node:
+        case ast.BinOp(op=ast.BitXor()):
+            return "write a power with **, as in I(x**2)."
+        case ast.Call(func=ast.Name("offset")):
+            return "pass the offset to fit, as offset=."
+    return (
+        f"{ast.unparse(node)!r} is not allowed. A formula may use arithmetic, comparisons, I, C, Q, "
+        f"{', '.join([*transforms.LEARN, *_FUNCTIONS])}. For anything else, add a column to the frame, "
+        "or use features.apply."
+    )

@@ -1,0 +1,131 @@
+"""Parse a formula with formulaic, and refuse one that would silently mean something other than it says."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from jaxreg.inputs import expressions
+from jaxreg.inputs.design import Factor
+
+MAX_TERMS = 20_000
+
+
+class Formula(NamedTuple):
+    text: str
+    target: Factor
+    terms: tuple[tuple[Factor, ...], ...]
+    intercept: bool
+    nests: tuple[tuple[Factor, ...], ...]
+    """The left side of each `/`, which means nesting and so must hold a category."""
+
+
+@lru_cache(128)
+def parse(text: str, available: Sequence[str]) -> Formula:
+    """The formula's terms, in order of degree. `.` stands for the `available` columns less the target's."""
+    from formulaic.errors import FormulaicError
+    from formulaic.parser import DefaultFormulaParser
+
+    parser = DefaultFormulaParser(feature_flags={"twosided"})
+    context: dict[str, Any] = {"__formulaic_variables_available__": available}
+    try:
+        tokens = parser.get_tokens_from_formula(text, context=context)
+        tree = parser.get_ast_from_tokens(tokens, context=context)
+        if _symbol(tree) != "~" or len(tree.args) != 2:
+            raise ValueError(f"A formula has the form 'y ~ a + b', but this is {text!r}.")
+        walk = _Walk(text, context)
+        left = walk.terms(tree.args[0])
+        if len(left) != 1 or len(left[0]) != 1:
+            walk.refuse("its left side must be one target", "a + b")
+        context["__formulaic_variables_used_lhs__"] = left[0][0].inputs
+        right = walk.terms(tree.args[1])
+    except (FormulaicError, SyntaxError) as error:
+        reason = str(error).splitlines()[0]
+        raise ValueError(
+            f"Cannot read the formula {text!r}: {reason} Put arithmetic in I(...), and a column name with "
+            "spaces or symbols in backticks, as in `fixed acidity`."
+        ) from error
+    (target,), terms = left[0], sorted(filter(None, right), key=len)
+    if any(target in term for term in terms):
+        raise ValueError(f"The formula {text!r} has its target {target.name!r} on both sides.")
+    return Formula(text, target, tuple(terms), () in right, tuple(walk.nests))
+
+
+def refuse_division(formula: Formula, categorical: Sequence[str]) -> None:
+    """Refuse `a/b` where `a` is a number."""
+    for factors in formula.nests:
+        if not any(factor.name in categorical for factor in factors):
+            _Walk(formula.text, {}).refuse(
+                f"'/' nests terms within a category, and does not divide {factors[0].name!r}", "a/b"
+            )
+
+
+class _Walk:
+    """Checks each operator against the terms on its two sides."""
+
+    def __init__(self, text: str, context: dict[str, Any]) -> None:
+        self.text, self.context = text, context
+        self.nests: list[tuple[Factor, ...]] = []
+
+    def terms(self, node: Any) -> list[tuple[Factor, ...]]:
+        return [_factors(term) for term in self._expanded(node)]
+
+    def refuse(self, reason: str, example: str) -> None:
+        raise ValueError(
+            f"The formula {self.text!r} may not mean what it says: {reason}. "
+            f"For arithmetic, use I(...), as in I({example})."
+        )
+
+    def _expanded(self, node: Any) -> Any:
+        # A long sum is a deep tree, so follow its left edge in a loop.
+        spine = []
+        while len(getattr(node, "args", ())) == 2:
+            spine.append(node)
+            node = node.args[0]
+        if getattr(node, "args", None):
+            terms = self._applied(node, self._expanded(node.args[0]))
+        else:
+            terms = node.to_terms(context=self.context)
+        for parent in reversed(spine):
+            terms = self._applied(parent, terms, self._expanded(parent.args[1]))
+        return terms
+
+    def _applied(self, node: Any, *sides: Any) -> Any:
+        symbol, left, right = _symbol(node), list(sides[0]) if len(sides) == 2 else [], list(sides[-1])
+        numbers = [str(term) for term in left[:1] + right if not _factors(term)]
+        if symbol in ("**", "^"):
+            if len(left) == 1:
+                self.refuse(
+                    f"{symbol!r} crosses terms, and leaves {left[0]} as it is", f"{left[0]}**{right[0]}"
+                )
+            count = len(left) ** min(int(numbers[-1]), 64) if numbers and numbers[-1].isdigit() else 0
+        elif set(numbers) - {"1"} or (numbers and symbol not in "+-"):
+            self.refuse(f"{numbers[-1]} is not a term", f"x {symbol} {numbers[-1]}")
+        else:
+            count = 0 if symbol in "+-" else len(left) * len(right)
+        if symbol == "-" and (absent := [term for term in right if term not in left and _factors(term)]):
+            self.refuse(f"'-' removes a term, and {absent[0]} is not there to remove", "a - b")
+        if symbol in ("*", ":") and len(left) == 1 and left == right:
+            self.refuse(f"a term crossed with itself, {left[0]}, stays as it is", f"{left[0]}**2")
+        if symbol in ("/", "in"):
+            outer = left if symbol == "/" else right
+            self.nests.append(tuple(factor for term in outer for factor in _factors(term)))
+        if count > MAX_TERMS:
+            raise ValueError(
+                f"The formula {self.text!r} crosses {count:,} terms; the limit is {MAX_TERMS:,}."
+            )
+        return node.operator.to_terms(*sides, context=self.context)
+
+
+def _symbol(node: Any) -> str:
+    return node.operator.symbol if hasattr(node, "operator") else ""
+
+
+def _factors(term: Any) -> tuple[Factor, ...]:
+    """A term's factors; none for a number."""
+    factors = []
+    for factor in term.factors:
+        if factor.eval_method.value == "python":
+            expressions.inputs(factor.expr)
+        if factor.eval_method.value != "literal":
+            factors.append(Factor(factor.expr, is_expression=factor.eval_method.value == "python"))
+    return tuple(factors)

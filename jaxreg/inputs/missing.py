@@ -1,0 +1,78 @@
+"""Find missing values, to refuse them or to report that their rows were dropped."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jaxreg.inputs import lazy
+from jaxreg.inputs.categories import Categories
+from jaxreg.inputs.frames import Column, Table
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """The rows that `missing="drop"` left out. Its length is their number.
+
+    >>> import jaxreg
+    >>> dropped = jaxreg.fit([1, 2, 3, 4], [2, np.nan, 6, 8], missing="drop").dropped
+    >>> dropped.rows, dropped.counts
+    (array([1]), {'y': 1})
+    """
+
+    rows: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    """Their positions in the input."""
+    counts: Mapping[str, int] = field(default_factory=dict)
+    """The number of missing values in each column that has any."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __str__(self) -> str:
+        if not len(self):
+            return "No rows were dropped."
+        return f"Dropped {len(self)} row{'s' * (len(self) > 1)} with missing values: {self.tally}."
+
+    @property
+    def tally(self) -> str:
+        shown = [f"{count} in {name!r}" for name, count in self.counts.items()]
+        return ", ".join(shown[:20] + [f"and more in {len(shown) - 20} other columns"] * (len(shown) > 20))
+
+    def refuse(self, way_out: str = 'Fill them, or pass missing="drop" to leave those rows out.') -> None:
+        """Raise, if there are any."""
+        if len(self):
+            raise ValueError(
+                f"Values are missing (NaN or null): {self.tally}; the first is in row {self.rows[0]}. {way_out}"
+            )
+
+
+def find(inputs: Any, names: Sequence[str], others: Mapping[str, Column], among: Any = None) -> Dropped:
+    """The missing values of a table, or a matrix with these column names, and of other columns."""
+    if isinstance(inputs, Table):
+        masks = {name: _mask(values) for name, values in inputs.columns.items()}
+    else:
+        masks = _matrix_masks(inputs, names)
+    masks |= {name: _mask(values) for name, values in others.items() if values is not None}
+    found = {
+        name: mask if among is None else mask & among for name, mask in masks.items() if mask is not None
+    }
+    counts = {name: int(count) for name, mask in found.items() if (count := np.count_nonzero(mask))}
+    return Dropped(np.flatnonzero(np.any(list(found.values()), axis=0)), counts) if counts else Dropped()
+
+
+def _mask(values: Column) -> np.ndarray | None:
+    if isinstance(values, Categories):
+        return values.codes < 0 if values.codes.min(initial=0) < 0 else None
+    if values.dtype.kind in "iub" or not np.isnan(values.min(initial=0)):
+        return None
+    return np.isnan(values).reshape(len(values), -1).any(axis=1)
+
+
+def _matrix_masks(x: Any, names: Sequence[str]) -> dict[str, np.ndarray | None]:
+    masks: dict[int, np.ndarray] = {}
+    for span in lazy.spans(x.shape):
+        gaps = np.isnan(x[span])
+        for j in np.flatnonzero(gaps.any(axis=0)) if gaps.any() else ():
+            masks.setdefault(j, np.zeros(x.shape[0], bool))[span] = gaps[:, j]
+    return {names[j]: masks[j] for j in sorted(masks)}

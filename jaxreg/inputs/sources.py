@@ -1,0 +1,224 @@
+"""The user's arguments as aligned columns, before any encoding."""
+
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from jaxreg.errors import listed
+from jaxreg.inputs import arrays, formulas, frames, missing
+from jaxreg.inputs.categories import Categories, categories, not_numbers
+from jaxreg.inputs.design import Design, Factor
+from jaxreg.inputs.encoder import Encoder
+from jaxreg.inputs.frames import Column, Sheet, Table
+
+
+@dataclass(frozen=True)
+class Source:
+    inputs: Any
+    """A matrix, or a `Table` where there are categories or a formula."""
+    names: tuple[str, ...]
+    y: Any
+    weights: Any = None
+    offset: Any = None
+    target: str = "y"
+    sheet: Sheet | None = None
+    formula: formulas.Formula | None = None
+    classes: tuple[Any, ...] | None = None
+    n_given: int = 0
+    kept: np.ndarray | None = None
+    dropped: missing.Dropped = field(default_factory=missing.Dropped)
+    companions: dict[str, Column] = field(default_factory=dict)
+    """The columns behind the target, the weights and the offset, whose gaps count as missing values."""
+
+    def position(self, row: Any) -> int:
+        """A row's number in the user's input."""
+        return int(row if self.kept is None else self.kept[row])
+
+    def take(self, rows: np.ndarray) -> "Source":
+        y, weights, offset = (
+            None if part is None else part[rows] for part in (self.y, self.weights, self.offset)
+        )
+        kept = rows if self.kept is None else self.kept[rows]
+        return replace(self, inputs=self.inputs[rows], y=y, weights=weights, offset=offset, kept=kept)
+
+    def gaps(self) -> missing.Dropped:
+        """The missing values, in the user's row numbers. A row of weight zero may hold anything."""
+        others = {
+            name: part if self.kept is None else part[self.kept] for name, part in self.companions.items()
+        }
+        found = missing.find(
+            self.inputs, self.names, others, None if self.weights is None else self.weights != 0
+        )
+        return found if self.kept is None else replace(found, rows=self.kept[found.rows])
+
+    def complete(self) -> "Source":
+        """Without the rows that have a missing value."""
+        if not (dropped := self.gaps()):
+            return self
+        if len(dropped) == self.n_given:
+            raise ValueError(f"Every row has a missing value: {dropped.tally}.")
+        return replace(self.take(np.delete(np.arange(self.n_given), dropped.rows)), dropped=dropped)
+
+    def weighty(self) -> "Source":
+        """Without the rows of weight zero, from which no level or knot may be learned."""
+        if self.weights is None or self.weights.all() or not self.weights.any():
+            return self
+        return self.take(np.flatnonzero(self.weights))
+
+    def checked(self) -> "Source":
+        if self.weights is not None:
+            arrays.check_weights(self.weights, self.position)
+            if not self.weights.any():
+                raise ValueError("weights are all zero, which leaves no rows to fit.")
+        if not isinstance(self.y, Categories):
+            return self
+        if self.y.codes.min() < 0:
+            self.gaps().refuse()
+        classes = self.y.present
+        return replace(self, y=np.maximum(self.y.recoded(classes, self.target), 0), classes=classes)
+
+    def design(self, intercept: bool) -> Design:
+        terms = [[Factor(name)] for name in self.names] if self.formula is None else self.formula.terms
+        design = Design.of(terms, self.inputs, intercept, self.position)
+        if self.formula is not None:
+            formulas.refuse_division(self.formula, [f.name for f in design.factors if f.levels is not None])
+        return design
+
+    def aligned(self, values: Any, name: str) -> Column:
+        """A column, by name or with a value for each row of the input or of those kept, for the kept rows."""
+        found = named(self.sheet, values, name) if isinstance(values, str) else frames.column(name, values)
+        if len(found) == self.n_given:
+            check_index(self.sheet, values, name)
+            return found if self.kept is None else found[self.kept]
+        if len(found) != len(self.y):
+            raise ValueError(f"{name} has {len(found)} rows, but X has {self.n_given}.")
+        return found
+
+
+def source_of(X: Any, y: Any, weights: Any, offset: Any, targets: str, like: Encoder | None = None) -> Source:
+    """Read `(X, y)` or `(formula, frame)`. With a frame, the other arguments may name its columns."""
+    formula, sheet = None, None
+    if isinstance(X, str):
+        if not frames.is_frame(y):
+            raise TypeError(
+                f"A formula needs a frame, or a dict of columns, after it, not {type(y).__name__}."
+            )
+        sheet = Sheet(y)
+        formula = formulas.parse(X, _others(sheet, weights, offset))
+    if like is not None:
+        sheet = sheet or (Sheet(X) if frames.is_frame(X) else None)
+        names, inputs = like.inputs, like.read(X if formula is None else y)
+    elif formula is not None and sheet is not None:
+        names = tuple(dict.fromkeys(name for term in formula.terms for f in term for name in f.inputs))
+        sheet.require(formula.target.inputs + names)
+        inputs = sheet.table(names)
+    elif frames.is_frame(X) or frames.is_series(X):
+        sheet = Sheet(X if frames.is_frame(X) else {_series_name(X, "x0"): X})
+        names = _others(sheet, y, weights, offset)
+        inputs = sheet.read(names)
+    else:
+        inputs = arrays.matrix("X", X)
+        names = _numbered(inputs.shape[1])
+    if not (n_rows := len(inputs) if isinstance(inputs, Table) else inputs.shape[0]):
+        raise ValueError("X has no rows.")
+
+    companions: dict[str, Column] = {}
+    if formula is not None and sheet is not None:
+        table, target = sheet.table(formula.target.inputs), formula.target.name
+        factor, y = formula.target.learn(table)
+        if factor.learned or factor.width:
+            raise ValueError(
+                f"The target {target!r} must be a column, or an elementwise function of columns."
+            )
+        companions |= table.columns
+    else:
+        check_index(sheet, y, "y")
+        target = y if isinstance(y, str) else _series_name(y, "y")
+        y = named(sheet, y, "y") if isinstance(y, str) else y
+    y, classes = _targets(y, target, n_rows, targets)
+    if formula is None:
+        companions[target] = y
+    extras = []
+    for name, values in (("weights", weights), ("offset", offset)):
+        extras.append(None if values is None else per_row(sheet, values, name, n_rows))
+        if values is not None:
+            companions[values if isinstance(values, str) else name] = extras[-1]
+    return Source(
+        inputs, names, y, extras[0], extras[1], target, sheet, formula, classes, n_rows, companions=companions
+    )
+
+
+def per_row(sheet: Sheet | None, values: Any, name: str, n_rows: int) -> np.ndarray:
+    """Numbers from an array or a column's name. An offset may also be one number for all."""
+    if isinstance(values, str):
+        return frames.numeric(values, named(sheet, values, name))
+    check_index(sheet, values, name)
+    alike = name == "offset" and not frames.is_series(values) and np.ndim(values) == 0
+    return arrays.vector(name, np.full(n_rows, values) if alike else values, n_rows)
+
+
+def named(sheet: Sheet | None, column: str, name: str) -> Column:
+    if sheet is None:
+        raise TypeError(
+            f"{name} is the text {column!r}, which can name a column only where there is a frame."
+        )
+    return sheet.column(column)
+
+
+def check_index(sheet: Sheet | None, values: Any, name: str) -> None:
+    """Rows are matched by position, which is wrong if pandas holds the same rows in two orders."""
+    if sheet is None or not hasattr(values, "iloc"):
+        return
+    first = next(iter(sheet.native.values()), None) if isinstance(sheet.native, dict) else sheet.native
+    if (
+        first is None
+        or not hasattr(first, "iloc")
+        or len(first) != len(values)
+        or first.index.equals(values.index)
+    ):
+        return
+    if first.index.isin(values.index).all():
+        raise ValueError(
+            f"{name} has the same pandas index as X, but in another order. Align it with {name}.loc[X.index], "
+            f"or pass {name}.to_numpy() to match the rows by position."
+        )
+
+
+def _targets(y: Any, name: str, n_rows: int, kind: str) -> tuple[Any, tuple[str, ...] | None]:
+    """The targets, and the names of their columns if there are many."""
+    if kind == "many":
+        many = arrays.matrix(name, y)
+        arrays.vector(name, np.empty(len(many)), n_rows)
+        return np.asarray(many), Sheet(y).names if frames.is_frame(y) else tuple(
+            f"y{j}" for j in range(many.shape[1])
+        )
+    if not isinstance(y, Categories) and (kind == "labels" or frames.is_series(y)):
+        y = frames.column(name, y)
+    if kind == "labels":
+        y = categories(y)
+        arrays.vector(name, y.codes, n_rows)
+        return y, None
+    if isinstance(y, Categories) and len(y.present) == 2 and isinstance(y.present[1], str):
+        raise ValueError(
+            f"{not_numbers(name, y)} Say which of {listed(y.present)} counts as 1, as in "
+            f"I({name} == {y.present[1]!r})."
+        )
+    return arrays.vector(name, frames.numeric(name, y), n_rows), None
+
+
+def _others(sheet: Sheet, *arguments: Any) -> tuple[str, ...]:
+    """The frame's columns, less those that other arguments name."""
+    taken = [argument for argument in arguments if isinstance(argument, str)]
+    return tuple(name for name in sheet.names if name not in taken)
+
+
+def _series_name(values: Any, default: str) -> str:
+    name = getattr(values, "name", None) if frames.is_series(values) else None
+    return name if isinstance(name, str) and name else default
+
+
+@lru_cache(8)
+def _numbered(count: int) -> tuple[str, ...]:
+    return tuple(f"x{j}" for j in range(count))
