@@ -1,0 +1,126 @@
+"""Each solver's steps on a resident problem, under the traced driver."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from jaxreg import losses
+from jaxreg.backend import Array, epsilon, rarely
+from jaxreg.linalg.dense import cholesky, cholesky_solve
+from jaxreg.linalg.quadratic import is_inside
+from jaxreg.problem import Evaluation
+from jaxreg.problem.resident import ResidentProblem
+from jaxreg.problem.start import reach, starts
+from jaxreg.rows import Block
+from jaxreg.solvers.continuation import descend, newton_method
+from jaxreg.solvers.drivers import in_trace
+from jaxreg.solvers.exact import InteriorPoint, Newton
+from jaxreg.solvers.first_order.solver import FirstOrderSolver
+from jaxreg.solvers.interior_point import interior_point
+from jaxreg.solvers.skeleton import CONVERGED, Solver
+from jaxreg.solvers.traced.first_order import walk
+from jaxreg.solvers.traced.implicit import Contacts
+from jaxreg.solvers.traced.posing import Coordinates
+
+
+class Ending(NamedTuple):
+    point: Array
+    converged: Array
+    contacts: Contacts | None = None
+
+
+def run(problem: ResidentProblem, solver: Solver, coordinates: Coordinates) -> Ending:
+    """Minimise with the solver's own method."""
+    if problem.loss.family.convex is False:
+        start = _vertex(replace(problem, loss=losses.absolute), InteriorPoint(), None).point
+    elif isinstance(solver, FirstOrderSolver):
+        start = None
+    else:
+        start = starts(problem)[0]
+    if isinstance(solver, InteriorPoint):
+        return _vertex(problem, solver, start)
+    if isinstance(solver, FirstOrderSolver):
+        point, passed = walk(problem, solver, start, coordinates)
+        if not problem.loss.family.attained:
+            first, hessian = problem.evaluate(starts(problem)[0]), problem.evaluate(point).hessian
+            passed &= ~escapes(problem, point, hessian, first, solver.tol, passed)
+        return Ending(point, passed)
+    newton = solver if isinstance(solver, Newton) else Newton()
+    return (_least_squares if problem.loss.is_squared else _newton)(problem, newton, start)
+
+
+def _least_squares(problem: ResidentProblem, solver: Newton, start: Array) -> Ending:
+    """The normal equations, as an undamped Newton step; further steps refine it, on the same Gram matrix."""
+    hessian = problem.columns.metric + jnp.diag(problem.penalty.l2)
+
+    def evaluate(point: Array) -> Evaluation:
+        return problem.evaluate(point)._replace(hessian=hessian)
+
+    method = newton_method(problem, solver.tolerance(start))
+    state = in_trace(method, evaluate, method.init(start, evaluate(start), jnp.inf), solver.max_steps)[0]
+    return Ending(state.point, state.status == CONVERGED)
+
+
+def _newton(problem: ResidentProblem, solver: Newton, start: Array) -> Ending:
+    tol, first, family = solver.tolerance(start), problem.evaluate(start), problem.loss.family
+
+    def evaluate(point: Array) -> Evaluation:
+        # On separated classes the slopes vanish together with the gradient, and the test would never pass.
+        at = problem.evaluate(point)
+        return at if family.attained else at._replace(slope=jnp.maximum(at.slope, tol * first.slope))
+
+    end = descend(problem, start, first, tol, solver.max_steps, evaluate=evaluate)
+    point, converged = end.state.point, end.state.status == CONVERGED
+    if not family.attained:
+        converged &= ~escapes(problem, point, end.state.at.hessian, first, tol, converged & (end.width == 0))
+    if family.smooth:
+        return Ending(point, converged)
+    width = jnp.where(end.width > 0, end.width, 1)
+    (_, slopes, secants, _), exact = problem.terms(point, width), problem.terms(point)[2]
+    jumps = (abs(secants) - 100 * abs(exact)) * width
+    widths = jnp.where(jumps > epsilon(point) ** 0.5 * first.slope, end.width, 0)
+    give = jnp.maximum(2 * end.width, epsilon(point) ** 0.5 * reach(problem, first))
+    return Ending(point, converged, Contacts(widths, slopes, give))
+
+
+def escapes(
+    problem: ResidentProblem, point: Array, hessian: Array, first: Evaluation, tol: float, ask: Array
+) -> Array:
+    """Whether a point that passed the optimality test lies on the way to a minimum at infinity.
+
+    There, some direction has next to no curvature left. Either it is lost in rounding, or one more Newton
+    step changes the rows' curvatures by a fixed factor, where at a minimum it changes nothing.
+    """
+    eps, table, metric = epsilon(point), problem.table, problem.columns.metric
+    free = is_inside(point, *problem.penalty.kinks) & (problem.penalty.l1 == 0) & (metric.diagonal() > 0)
+
+    def root(matrix: Array) -> Array:
+        return cholesky(jnp.where(free[:, None] & free[None], matrix, jnp.eye(len(free), dtype=matrix.dtype)))
+
+    def confirmed() -> Array:
+        at, (_, slopes, before) = problem.evaluate(point), problem.terms(point)
+        step = cholesky_solve(root(at.hessian + 4 * eps * jnp.diag(at.hessian.diagonal())), at.gradient * free)
+        after, moved = problem.terms(point - step)[2], abs(step @ table.design) > 10 * eps**0.5 * at.size
+        fading = jnp.any(moved & (after > 0) & (after < 0.7 * before))
+        spent = table.gram((abs(slopes) < 0.01 * first.slope) & ((before > 0) | (not problem.loss.is_custom)))
+        rest = at.hessian + 8 * eps * at.curvature * jnp.eye(len(free), dtype=point.dtype)
+        lost = ~jnp.isfinite(root(rest - 64 * eps * at.curvature * spent).sum())
+        return fading | (lost & ((at.curvature > 0) | (not problem.loss.is_custom)))
+
+    faint = min(1e-3 + 100 * tol**2 * len(table.y), 1) * first.curvature
+    return rarely(ask & ~jnp.isfinite(root(hessian - faint * metric).sum()), confirmed, jnp.asarray(False))
+
+
+def _vertex(problem: ResidentProblem, solver: InteriorPoint, start: Array | None) -> Ending:
+    start = starts(problem)[0] if start is None else start
+    block: Block = problem.rows.reduce(lambda block: block)
+    found = interior_point(problem, block, start, solver.tolerance(start), solver.max_steps)
+    eps, table, (left, right) = epsilon(start), problem.table, problem.loss.slopes or (0, 0)
+    misses = abs(table.predict(found.point) - table.y)
+    slopes = found.slopes / jnp.where(table.shares > 0, table.shares, 1)
+    rounding = 16 * eps * problem.magnitude(found.point) + jnp.finfo(start.dtype).tiny ** 0.25
+    unit = (table.shares @ jnp.sqrt(misses)) ** 2 + rounding
+    inside = jnp.minimum(slopes - left, right - slopes) / (right - left)
+    widths = jnp.where(misses <= jnp.minimum(inside, eps**0.5) * unit + rounding, 2 * misses + rounding, 0)
+    return Ending(found.point, found.converged, Contacts(widths, slopes, eps**0.5 * unit))

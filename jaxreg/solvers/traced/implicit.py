@@ -1,0 +1,89 @@
+"""Derivatives of a minimiser, from its optimality conditions rather than from the solver's steps."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.lax import stop_gradient
+
+from jaxreg.backend import Array, epsilon
+from jaxreg.linalg.quadratic import is_inside
+from jaxreg.losses import Loss
+from jaxreg.problem.derivatives import exact_terms, guarded
+
+
+class Contacts(NamedTuple):
+    """The rows that sit on a kink of the loss. They stay on it, as if held by stiff springs."""
+
+    widths: Array
+    """How far from each row's prediction its kink may be; zero for a row that is on none."""
+    slopes: Array
+    """The subgradients that balance at the minimum."""
+    give: Array
+    """The springs' softness: the distance over which one spans its kink's change of slope."""
+
+
+def row_balance(loss: Loss, predictions: Array, y: Array, contacts: Contacts | None) -> tuple[Array, Array]:
+    """The rows' slopes and curvatures, in a form whose derivatives describe the minimum."""
+    function = guarded(loss) if loss.is_custom else loss
+    _, slopes, curvatures = exact_terms(function, predictions, y)
+    if contacts is None:
+        return slopes, curvatures
+    # The difference across a kink moves with the prediction, the target and the loss's own numbers.
+    left, right = (exact_terms(function, predictions + side * contacts.widths, y) for side in (-1, 1))
+    stretch, touching = (right[0] - left[0]) / contacts.give, contacts.widths > 0
+    spring = contacts.slopes + (stretch - stop_gradient(stretch))
+    stiffness = (right[1] - left[1]) / contacts.give
+    return jnp.where(touching, spring, slopes), jnp.where(touching, stiffness, curvatures)
+
+
+def attached(
+    gradient: Callable[[Array, Any], Array],
+    hessian: Callable[[Array, Any], Array],
+    point: Array,
+    inputs: Any,
+    kinks: tuple[Array, Array, Array],
+) -> Array:
+    """`point`, which minimises a function plus l1 terms within bounds, with its derivatives in all of those.
+
+    `gradient(point, inputs)` and `hessian(point, inputs)` describe the function, and close over no tracer.
+    A coefficient at zero under an l1 term stays there, and one on a bound moves with it.
+    """
+    leaves, tree = jax.tree.flatten((inputs, kinks))
+    return _root(gradient, hessian, tree, stop_gradient(point), leaves)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _root(gradient: Any, hessian: Any, tree: Any, point: Array, leaves: list[Array]) -> Array:
+    return point
+
+
+@partial(_root.defjvp, symbolic_zeros=True)
+def _root_jvp(gradient: Any, hessian: Any, tree: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # Calling `_root` again makes this rule differentiable in turn.
+    point, leaves = _root(gradient, hessian, tree, *primals), primals[1]
+    inputs, kinks = tree.unflatten(leaves)
+    free = is_inside(point, *kinks)
+    moving = {i: dot for i, dot in enumerate(tangents[1]) if not isinstance(dot, SymbolicZero)}
+
+    def conditions(changed: dict[int, Array]) -> tuple[Array, Array]:
+        inputs, (l1, low, high) = tree.unflatten(changed.get(*pair) for pair in enumerate(leaves))
+        held = jnp.where(point <= low, low, jnp.where(point >= high, high, 0))
+        return gradient(point, inputs) + l1 * jnp.sign(point), held
+
+    with jax.default_matmul_precision("highest"):
+        pull, shift = jax.jvp(conditions, ({i: leaves[i] for i in moving},), (moving,))[1]
+        matrix = hessian(point, inputs)
+        return point, shift - _solve_free(matrix, pull + matrix @ shift, free)
+
+
+def _solve_free(matrix: Array, right: Array, free: Array) -> Array:
+    """Solve in the free unknowns. One that the objective does not depend on stays where it is."""
+    diagonal = stop_gradient(abs(matrix.diagonal()))
+    free &= diagonal > 0
+    units = jnp.where(free, jax.lax.rsqrt(diagonal), 0)
+    floor = jnp.where(free, 2 * epsilon(matrix), 1).astype(matrix.dtype)
+    return units * jnp.linalg.solve(matrix * units[:, None] * units[None] + jnp.diag(floor), units * right)

@@ -1,0 +1,121 @@
+"""A linear model in well-conditioned coordinates, found without leaving the trace."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from jaxreg.backend import Array, epsilon, rarely
+from jaxreg.linalg.dense import cholesky, power_of_two
+from jaxreg.losses import Loss
+from jaxreg.penalties import Penalty, Terms, terms
+from jaxreg.problem import Columns, Problem
+from jaxreg.problem.resident import ResidentProblem, Table
+from jaxreg.rows import Block, DeviceRows
+from jaxreg.rows.products import Frame
+
+
+class Coordinates(NamedTuple):
+    """From the user's columns to the solver's: a frame, a change of basis or None, and another frame."""
+
+    outer: tuple[Array, Array]
+    basis: Array | None
+    inner: tuple[Array, Array]
+
+    def table(self, block: Block, intercept: bool) -> Table:
+        z = Frame(*self.outer, intercept, False).standardized(block.x)
+        return _table(block, z if self.basis is None else z @ self.basis, Frame(*self.inner, intercept, False))
+
+    def to_user(self, point: Array, intercept: bool) -> Array:
+        point = Frame(*self.inner, intercept, False).to_user(point)
+        if self.basis is not None:
+            point = point.at[intercept:].set(self.basis @ point[intercept:])
+        return Frame(*self.outer, intercept, False).to_user(point)
+
+
+def column_units(x: Array) -> Array:
+    """Powers of two that bring the columns near 1, so that their squares stay within float32's range."""
+    return power_of_two(abs(x).max(axis=0))
+
+
+def user_terms(block: Block, unit: Array, penalty: Penalty | None, bounds: Any, intercept: bool) -> Terms:
+    """The penalty and bounds on the user's parameters."""
+    deviations = unit
+    if isinstance(penalty, Penalty) and penalty.standardize:
+        shares, x = _shares(block), (block.x - block.x[:1]) / unit[None]
+        variances = shares @ (x - (shares @ x)[None]) ** 2
+        deviations = jnp.sqrt(jnp.where(variances > 0, variances, 1)) * unit
+        deviations = jnp.where(variances > 0, deviations, float(intercept))
+    return terms(penalty, bounds, deviations, intercept)
+
+
+def stretched(user: Terms, scale: Array) -> Terms:
+    """The terms for coefficients multiplied by `scale`, with the intercept as it is."""
+    scaled = user.rescaled(jnp.pad(scale, (len(user.l1) - len(scale), 0), constant_values=1))
+    # The square of an extreme scale may be zero, and no penalty must stay none.
+    return scaled._replace(l2=jnp.where(user.l2 == 0, 0, scaled.l2))
+
+
+def posed(
+    block: Block, unit: Array, loss: Loss, user: Terms, intercept: bool, constrained: bool, whiten: bool
+) -> tuple[ResidentProblem, Coordinates]:
+    """The problem and its coordinates. With `whiten`, nearly dependent columns get a basis of their own."""
+    block, user = block._replace(x=block.x / unit[None]), stretched(user, unit)
+    columns, outer, basis = Columns(DeviceRows(block), intercept), (0 * unit, unit), None
+    if whiten and len(unit):
+        frame, shares = columns.frame, _shares(block)
+        ridge = user.l2[intercept:] / frame.scale / frame.scale
+
+        def whitened() -> tuple[Any, ...]:
+            z = frame.standardized(block.x)
+            rows = (z - intercept * (shares @ z)[None]) * jnp.sqrt(shares)[:, None]
+            basis, strengths = _whitening(rows, ridge, columns.noise, frame.scale * unit)
+            survey = Columns(DeviceRows(block._replace(x=z @ basis)), intercept).survey
+            return z @ basis, survey, strengths, basis, (frame.center * unit, frame.scale * unit)
+
+        margin = epsilon(unit) ** 0.5 + len(unit) * columns.noise**2
+        doubtful = ~jnp.isfinite(cholesky(columns.gram + jnp.diag(ridge - margin)).sum())
+        usual = (block.x, columns.survey, user.l2[intercept:], jnp.eye(len(unit), dtype=unit.dtype), outer)
+        x, survey, strengths, basis, outer = rarely(doubtful & jnp.isfinite(columns.gram.sum()), whitened, usual)
+        block, user = block._replace(x=x), user._replace(l2=user.l2.at[intercept:].set(strengths))
+        columns = Columns(DeviceRows(block), intercept, survey=survey)
+    problem = Problem.with_terms(columns, loss, user, constrained)
+    resident = ResidentProblem(**vars(problem), table=_table(block, block.x, columns.frame))
+    return resident, Coordinates(outer, basis, (columns.frame.center, columns.frame.scale))
+
+
+def _shares(block: Block) -> Array:
+    return block.weights / block.weights.sum()
+
+
+def _table(block: Block, x: Array, frame: Frame) -> Table:
+    offset = jnp.zeros((), x.dtype) if block.offset is None else block.offset
+    return Table(frame.design(x).T, block.y, _shares(block), offset)
+
+
+def _whitening(rows: Array, ridge: Array, noise: Array, scale: Array) -> tuple[Array, Array]:
+    """A basis in which the columns are orthogonal and the l2 penalty is diagonal, and that diagonal.
+
+    Each direction that changes neither leaves a column of zeros. The other columns are at right angles to
+    such directions in the user's units, so that every point stands for the shortest of its equals.
+    """
+    eps, size = epsilon(rows), len(ridge)
+    # A column is only known to within its noise, so in these units a singular value below 1 may be zero.
+    noise = noise - 56 * eps
+    triangle = jnp.linalg.qr(jnp.concatenate([rows, jnp.diag(jnp.sqrt(ridge))]), mode="r")
+    noise = noise * jnp.maximum(jnp.linalg.norm(triangle, axis=0), 1)
+    lengths = noise / noise.min()
+    _, sizes, turn = jnp.linalg.svd(triangle / lengths[None])
+    kept = sizes > noise.min() * size**0.5
+    basis = turn.T / lengths[:, None] * jnp.where(kept, 1 / sizes, 0)[None]
+
+    # An entry that rounding alone could produce would tie in a column of very different units.
+    null = turn.T @ jnp.where(kept[:, None], 0, turn)
+    null = jnp.where(abs(null) > 16 * eps * size**0.5, null, 0) / lengths[:, None]
+    null /= power_of_two(abs(null / scale[:, None]).max(axis=0))[None]
+    basis -= null @ jnp.linalg.lstsq(null / scale[:, None], basis / scale[:, None], rcond=64 * eps * size)[0]
+
+    # The marks keep the zero columns from mixing with others that cost no penalty.
+    charged = jnp.concatenate([jnp.sqrt(ridge)[:, None] * basis, jnp.diag(jnp.where(kept, 0, 2 + 0 * ridge))])
+    _, sizes, turn = jnp.linalg.svd(charged, full_matrices=False)
+    used = sizes < 1.5
+    return jnp.where(used[None], basis @ turn.T, 0), jnp.where(used & (sizes > 8 * eps), sizes**2, 0)

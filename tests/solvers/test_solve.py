@@ -1,0 +1,190 @@
+"""`solve` against `fit`, under JAX's transformations, and its derivatives against finite differences."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxreg
+from jaxreg import losses, penalties, solvers
+from tests.support import design, targets
+
+
+def hinge(p, y):
+    return jnp.maximum(0, jnp.abs(p - y) - 0.3)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+def params(solved):
+    return jnp.concatenate([solved.intercept[..., None], solved.coef], axis=-1)
+
+
+def sample(rng, loss, n=60, d=3):
+    X, signal = design(rng, n, d)
+    return X, targets(rng, loss, signal)
+
+
+SETTINGS = {
+    "none": lambda s: {},
+    "l2": lambda s: {"penalty": penalties.l2(0.1 * s, standardize=True)},
+    "net": lambda s: {"penalty": penalties.elastic_net(0.1 * s, standardize=True), "bounds": (-5.0, None)},
+}
+
+
+@pytest.mark.parametrize(
+    ("loss", "setting", "dtype"),
+    [
+        (losses.squared, "net", "float32"),
+        (losses.logistic, "none", "float32"),
+        (losses.poisson, "net", "float64"),
+        (losses.quantile(0.3), "net", "float32"),
+        (losses.huber(0.5), "l2", "float32"),
+        (losses.tukey(4.0), "none", "float64"),
+    ],
+    ids=str,
+)
+def test_jit_and_vmap_give_what_fit_gives(rng, x64, loss, setting, dtype):
+    X, y = (np.array(part, dtype) for part in zip(*(sample(rng, loss) for _ in range(4)), strict=True))
+    keywords = {"loss": loss, **SETTINGS[setting](1.0)}
+    solved = jax.jit(jax.vmap(lambda X, y: jaxreg.solve(X, y, **keywords)))(X, y)
+    assert solved.coef.dtype == solved.intercept.dtype == dtype
+    assert solved.converged.all()
+    for x, target, found in zip(X, y, np.asarray(params(solved)), strict=True):
+        expected = jaxreg.fit(x, target, **keywords).predict(x, scale="linear")
+        assert_allclose(found[0] + x @ found[1:], expected, atol=2e-4 if dtype == "float32" else 1e-8)
+
+
+def test_scan_traces_once(rng):
+    X, y = sample(rng, losses.squared)
+    chex.clear_trace_counter()
+
+    @chex.assert_max_traces(n=1)
+    def step(carry, strength):
+        return carry, jaxreg.solve(X, y, penalty=penalties.l2(strength)).coef
+
+    path = jax.lax.scan(step, 0, jnp.array([0.01, 1.0]))[1]
+    assert_allclose(path, [jaxreg.fit(X, y, penalty=penalties.l2(a)).coef for a in (0.01, 1.0)], rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("make", "setting"),
+    [
+        (lambda s: losses.squared, "net"),
+        (lambda s: losses.negative_binomial(s), "l2"),
+        (lambda s: losses.quantile(0.3 * s), "net"),
+        (lambda s: lambda p, y: hinge(p, s * y), "l2"),
+    ],
+    ids=["squared", "negative binomial", "quantile", "own kinked loss"],
+)
+def test_gradients_match_finite_differences(rng, x64, make, setting):
+    X, y = sample(rng, make(1.0), n=40)
+    inputs = (X, y + 0.1, rng.uniform(0.5, 2, 40), rng.normal(0, 0.1, 40), 1.0, 1.0)
+
+    def predicted(X, y, weights, offset, strength, number):
+        keywords = {"loss": make(number), "weights": weights, "offset": offset, **SETTINGS[setting](strength)}
+        solved = jaxreg.solve(X, y, **keywords)
+        return solved.intercept + inputs[0][:3].sum(axis=0) @ solved.coef
+
+    both = jax.jit(jax.value_and_grad(predicted, range(6)))
+    for i, gradient in enumerate(both(*inputs)[1]):
+        move = 1e-5 * rng.standard_normal(np.shape(inputs[i])) * (X.std(axis=0) if i == 0 else 1)
+        move = move if np.ndim(move) else 1e-4
+        ends = [both(*inputs[:i], inputs[i] + side * move, *inputs[i + 1 :])[0] for side in (1, -1)]
+        assert_allclose(np.sum(gradient * move), (ends[0] - ends[1]) / 2, rtol=1e-3, atol=2e-9)
+
+
+def test_second_derivatives_and_a_moving_bound(x64):
+    x = jnp.array([1.0, 2.0, 2.0])
+    ridge = jax.hessian(lambda a: jaxreg.solve(x, x, penalty=penalties.l2(a), intercept=False).coef[0])
+    assert_allclose(jax.jit(ridge)(1.0), 2 * 3 / (3 + 1.0) ** 3)
+    held = jax.jacfwd(lambda high: params(jaxreg.solve(x, x, bounds=(None, high))))
+    assert_allclose(jax.jit(held)(0.5), [-5 / 3, 1])
+
+
+def test_hard_columns_in_float32():
+    """One shape, so that they share a compile. Weight zero pads the rows."""
+    i, flag = np.arange(12.0), np.array([0, 1, 0, 0, 1, 1, 0, 1, 0, 1, 1, 0])
+    cases = [
+        ([1e7 * i, flag], 2 + 3 * i + 5 * flag, [2, 3e-7, 5]),
+        ([2015 + i, 1e-25 * flag], 7 + i / 2 + flag, [-1000.5, 0.5, 1e25]),
+        ([i, i], 1 + 2 * i, [1, 1, 1]),
+        ([i, 2 * i], 1 + 5 * i, [1, 1, 2]),
+        ([i, 0 * i + 3], 1 + 2 * i, [1, 2, 0]),
+        ([i, i + flag / 1024], 1 + 2 * i + flag, [1, -1022, 1024]),
+    ]
+    for columns, y, expected in cases:
+        X = np.append(np.transpose(columns), [[np.nan, 1e30]], axis=0)
+        solved = jaxreg.solve(X, np.append(y, np.inf), weights=np.append(np.ones(12), 0))
+        assert solved.converged
+        assert_allclose(params(solved), expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_faulty_members_fail_alone(x64, dtype):
+    x, y = np.repeat([0.0, 1.0], 5), np.array([1, 0, 0, 0, 0, 1, 1, 1, 1, 0.0])
+    members = [
+        (x, y, 1),
+        (x + 20200, y, 1),
+        (np.arange(10), x, 1),
+        (x, np.maximum(x, y), 1),
+        (x, 0 * y, 1),
+        (np.where(y, np.nan, x), y, 1),
+        (x, 2 * y, 1),
+        (x, y, np.where(y, -0.1, 1)),
+    ]
+    X, Y, W = (np.array([np.broadcast_to(m[k], 10) for m in members], dtype) for k in range(3))
+    solved = jax.vmap(lambda x, y, w: jaxreg.solve(x, y, loss=losses.logistic, weights=w))(X, Y, W)
+    assert solved.converged.tolist() == [True, True] + [False] * 6
+    assert_allclose(solved.coef[:2], np.log(16), rtol=1e-5)
+    assert np.isnan(solved.coef[5:]).all()
+
+
+def test_the_chosen_solver_is_the_one_that_runs(rng):
+    textbook = solvers.GradientDescent(step_size=0.1, max_steps=2, tol=0)
+    solved = jaxreg.solve([1, 2], [2, 4], intercept=False, solver=textbook)
+    assert_allclose(solved.coef, 0.875, rtol=1e-6)
+    assert not solved.converged
+    X, y = sample(rng, losses.logistic)
+    for solver, setting in ((optax.adam(0.05), "l2"), (solvers.GradientDescent(), "net")):
+        keywords = {"loss": losses.logistic, **SETTINGS[setting](1.0)}
+        solved = jaxreg.solve(X, y, solver=solver, **keywords)
+        assert solved.converged
+        assert_allclose(params(solved), jaxreg.fit(X, y, **keywords).params, rtol=1e-3)
+
+
+def test_columns_of_y_are_separate_targets():
+    x = np.arange(4)
+    assert_allclose(params(jaxreg.solve(x, np.stack([1 + x, 3 - 2 * x], 1))), [[1, 1], [3, -2]], atol=1e-5)
+    assert jax.eval_shape(jaxreg.solve, x, x[:, None]).coef.shape == (1,)
+
+
+def test_every_product_is_at_full_precision():
+    def slope(y):
+        return jaxreg.solve(jnp.ones((5, 2)), y, penalty=penalties.l2(1.0)).coef[0]
+
+    lines = jax.jit(jax.grad(slope)).lower(jnp.ones(5)).as_text().splitlines()
+    assert {"HIGHEST" in line for line in lines if "dot_general" in line} == {True}
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"y": np.ones(3)}, "y must have one value per row"),
+        ({"X": np.ones((4, 2, 2))}, "use vmap"),
+        ({"weights": np.ones((4, 2))}, "weights must have one value per row"),
+        ({"penalty": penalties.l2([1, 2, 3])}, "one per coefficient"),
+        ({"loss": losses.huber()}, "needs the threshold"),
+        ({"loss": losses.absolute, "solver": solvers.ClosedForm()}, "cannot handle"),
+    ],
+)
+def test_bad_arguments_are_named(keywords, message):
+    with pytest.raises(ValueError, match=message):
+        jaxreg.solve(**{"X": np.ones((4, 2)), "y": np.ones(4), **keywords})
