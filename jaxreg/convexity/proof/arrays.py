@@ -178,6 +178,20 @@ def _reduce(graph: Graph, eqn: Any, operand: Tensor) -> list[Node] | None:
     return [spell(graph.mul(sign, largest), name + "({})", node)]
 
 
+def _position(graph: Graph, eqn: Any, operand: Tensor) -> list[Node] | None:
+    """Where the first extreme entry is, which is how `jnp.select` and `jnp.piecewise` choose a branch."""
+    rows = _grouped(operand.lanes, eqn.params["axes"])
+    if rows.shape[1] > 16:
+        return None
+    signed = graph.mul(1 if eqn.primitive.name == "argmax" else -1, operand.node)
+    best, position = graph.take([signed], rows[:, 0]), graph.const(np.zeros(len(rows)))
+    for k in range(1, rows.shape[1]):
+        entry = graph.take([signed], rows[:, k])
+        position = graph.apply("select", graph.greater(entry, best), k, position)
+        best = graph.apply("max", best, entry)
+    return [position]
+
+
 def _along(operand: Tensor, axis: int, count: int) -> np.ndarray:
     """Where the values that `_grouped` lays out row by row belong in the result."""
     moved = np.moveaxis(operand.lanes, axis, -1)[..., :count].shape
@@ -258,9 +272,11 @@ def _by_jacobian(graph: Graph, eqn: Any, *operands: Value) -> list[Node] | None:
         operands[k].node.size * size > MOST_LANES for k in varying
     ):
         return None
+    if eqn.outvars[0].aval.dtype.kind != "f":
+        return None
     origin = [
-        np.zeros(u.shape) if isinstance(u, Tensor) else u.astype(float) if u.dtype.kind == "f" else u
-        for u in operands
+        np.asarray(np.zeros(u.shape) if isinstance(u, Tensor) else u, var.aval.dtype)
+        for u, var in zip(operands, eqn.invars, strict=True)
     ]
     result = graph.const(bind(eqn, origin)[0])
     for k in varying:
@@ -282,6 +298,6 @@ RULES: dict[str, Callable[..., Sequence[Node | None] | None]] = {
     **dict.fromkeys(_LINEAR_IN, _by_jacobian),
     **dict.fromkeys(("cumsum", "cummax", "cummin", "cumlogsumexp"), _cumulative),
     **{f"reduce_{name}": _reduce for name in ("sum", "prod", "max", "min", "or", "and")},
-    **{"dot_general": _dot, "sort": _sort, "top_k": _sort},
+    **{"dot_general": _dot, "argmax": _position, "argmin": _position, "sort": _sort, "top_k": _sort},
     **{"eigh": _spectrum, "svd": _spectrum, "cholesky": _cholesky},
 }

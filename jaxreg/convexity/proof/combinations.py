@@ -11,6 +11,7 @@ from jaxreg.convexity.proof.graph import ELEMENTWISE, Node, below
 from jaxreg.convexity.proof.pieces import MOST_VARIABLES, frontiers
 from jaxreg.convexity.proof.quadratics import Form, Products, factors
 from jaxreg.convexity.proof.sums import Sum
+from jaxreg.convexity.spectra import is_positive_semidefinite
 
 if TYPE_CHECKING:
     from jaxreg.convexity.proof.prover import Prover
@@ -35,6 +36,11 @@ class Combination:
 
         def fits(term: Node) -> bool:
             known, weights = self.prover.facts(term), sign * self.weights[term]
+            if term.op == "inverse":
+                # trace(W inv(X)) is a sum of terms v' inv(X) v when W is semi-definite.
+                return bool(known.defined.all()) and is_positive_semidefinite(
+                    weights.reshape(round(term.size**0.5), -1)
+                )
             return bool(np.all(((weights <= 0) | known.convex) & ((weights >= 0) | known.concave)))
 
         return [term for term in terms if not fits(term)]
@@ -42,6 +48,8 @@ class Combination:
     def argument(self, sign: int) -> str | None:
         """Why the sum is convex (1) or concave (-1), if that can be shown."""
         word = "positive" if sign > 0 else "negative"
+        if not self.wrong(sign, self.curved):
+            return "each of its terms is"
         others = [term for term in self.curved if term not in self.quadratic]
         has_form = bool(self.quadratic) and self.form(self.quadratic.values()).is_semidefinite(sign)
         if has_form and not self.wrong(sign, others):

@@ -113,7 +113,11 @@ class Graph:
         size = next(u.size for u in operands if isinstance(u, Node))
         args = [u if isinstance(u, Node) else self.const(np.full(size, u)) for u in operands]
         if op in _FOLDS and all(arg.is_const for arg in args):
-            return self.const(_FOLDS[op](*(arg.data for arg in args)))
+            values = _FOLDS[op](*(arg.data for arg in args))
+            # e^-800 is not zero: as zero it would turn logaddexp(x, -800) into a straight line.
+            if op != "exp" or np.all(np.isinf(args[0].data) | (np.abs(args[0].data) < 700)):
+                return self.const(values)
+            return self.node(op, args, size)
         if op == "select" and args[0].is_const:
             return self.take([args[1], args[2]], np.arange(size) + size * (args[0].data == 0))
         if op in ("add", "exp") and (masked := minus_infinite(args[0]) | minus_infinite(args[-1])).any():

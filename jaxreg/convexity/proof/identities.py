@@ -55,6 +55,14 @@ def _logarithm(prover: "Prover", node: Node) -> Node | None:
     return None
 
 
+def _collected(prover: "Prover", node: Node) -> Node:
+    graph, total = prover.graph, prover.expand(node)
+    result = graph.const(total.offset)
+    for term, weights in total.terms.items():
+        result = graph.add(result, graph.linear(weights, term))
+    return result
+
+
 def _without_shift(prover: "Prover", node: Node) -> Node | None:
     """`log(sum(exp(a)))` is `log(sum(exp(a + s))) - s` for any `s`. Choose one that undoes a stabilising max."""
     graph, total = prover.graph, prover.expand(node)
@@ -74,6 +82,7 @@ def _without_shift(prover: "Prover", node: Node) -> Node | None:
     for term, weights in total.terms.items():
         owners = np.repeat(np.arange(node.size), np.diff(weights.indptr))
         exponent = graph.add(graph.take(term.args, weights.indices), graph.take([shift], owners))
+        exponent = _collected(prover, exponent)
         gather = rows_matrix(weights.data[:, None], owners[:, None], node.size).T
         result = graph.add(result, graph.linear(gather, graph.apply("exp", exponent)))
     return graph.sub(graph.apply("log", result), shift)

@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.convexity.proof.graph import Graph, Node, spell
+from jaxreg.convexity.proof.graph import Graph, Node, rows_matrix, spell
 
 Meaning = Callable[..., Sequence[Node] | None]
 
@@ -39,6 +39,14 @@ def _slogdet(g: Graph, matrix: Node) -> list[Node]:
     return [g.const(1.0), log_determinant(g, matrix)]
 
 
+def _solve(g: Graph, matrix: Node, right: Node) -> list[Node] | None:
+    if not (matrix.varies and right.is_const and right.size**2 == matrix.size):
+        return None
+    lanes = np.arange(matrix.size).reshape(right.size, right.size)
+    weights = rows_matrix(np.broadcast_to(right.data, lanes.shape), lanes, matrix.size)
+    return [g.linear(weights, g.node("inverse", [matrix], matrix.size))]
+
+
 def _special(name: str) -> Callable[..., Any]:
     def function(*operands: Any) -> Any:
         import jax.scipy.special
@@ -58,6 +66,7 @@ ELEMENTWISE: dict[str, tuple[Callable[..., Any], int, Meaning]] = {
 OF_A_MATRIX: dict[str, tuple[Callable[..., Any], int, Meaning]] = {
     "slogdet": (lambda m: tuple(jnp.linalg.slogdet(m)), 1, _slogdet),
     "det": (jnp.linalg.det, 1, lambda g, m: [g.apply("exp", log_determinant(g, m))]),
+    "solve": (jnp.linalg.solve, 2, _solve),
     "inv": (jnp.linalg.inv, 1, lambda g, m: [g.node("inverse", [m], m.size)]),
 }
 # Calls that are read as written, but that a report is clearer for naming.

@@ -110,14 +110,15 @@ class Lowering(Walker):
         if name in library.ELEMENTWISE:
             reference, arity, meaning = library.ELEMENTWISE[name]
             shapes = [outputs[0].shape] * len(operands)
-            fits = all(len(u.shape) in (0, len(shapes[0])) and np.shape(u) != (0,) for u in operands)
+            fits = all(len(u.shape) in (0, len(shapes[0])) for u in operands)
             fits = fits and all(
                 n in (1, m) for u in operands for n, m in zip(u.shape, shapes[0], strict=False)
             )
         elif name in library.OF_A_MATRIX:
             reference, arity, meaning = library.OF_A_MATRIX[name]
             shapes = [u.shape for u in operands]
-            fits = len(shapes[0]) == 2 and shapes[0][0] == shapes[0][1]
+            fits = isinstance(operands[0], Tensor) and len(shapes[0]) == 2
+            fits = fits and all(len(s) <= 2 and set(s) == {shapes[0][0]} for s in shapes)
         else:
             return None
         if not fits or arity != len(operands):

@@ -27,6 +27,11 @@ def _asin(g: Graph, u: Node) -> Node:
     return g.apply("atan", g.mul(u, g.apply("pow", g.sub(1, g.mul(u, u)), -0.5)))
 
 
+def _cbrt(g: Graph, u: Node) -> Node:
+    mirrored = g.neg(g.apply("pow", g.neg(u), 1 / 3))
+    return g.apply("select", g.apply("step", g.neg(u)), mirrored, g.apply("pow", u, 1 / 3))
+
+
 def _is_finite(g: Graph, u: Node) -> Node:
     g.assumed_finite.append(u)
     return g.const(np.ones(u.size))
@@ -56,7 +61,7 @@ _RULES: dict[str, tuple[str, Callable[..., Node]]] = {
     "square": ("", lambda g, u: g.mul(u, u)),
     "sqrt": ("sqrt({})", lambda g, u: g.apply("pow", u, 0.5)),
     "rsqrt": ("rsqrt({})", lambda g, u: g.apply("pow", u, -0.5)),
-    "cbrt": ("cbrt({})", lambda g, u: g.apply("pow", u, 1 / 3)),
+    "cbrt": ("cbrt({})", _cbrt),
     "exp2": ("2^{}", lambda g, u: g.apply("exp", g.mul(np.log(2), u))),
     "expm1": ("expm1({})", lambda g, u: g.add(g.apply("exp", u), -1)),
     "log1p": ("log1p({})", lambda g, u: g.apply("log", g.add(1, u))),

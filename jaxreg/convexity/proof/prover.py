@@ -70,9 +70,7 @@ class Prover:
                 part in self.findings and isinstance(self.findings[part].reason, Piece)
             )
 
-        total = sums.expand(node, self.equal, whole)
-        self.budget.spend(5 * len(total.terms))
-        return total
+        return sums.expand(node, self.equal, whole, self.budget)
 
     def _record(self, node: Node, finding: Finding) -> None:
         before, known = self._facts[node], finding.facts
@@ -99,8 +97,10 @@ class Prover:
             known = matrices.of_definite_matrix(node, self._is_definite(node.args[0]))
         else:
             known = conclude(False, rules.whole_line(node.size))
+        if node.varies or not any(part.op == "target" for part in below([node])):
+            return known
         # What depends on the target alone is some number, finite for the targets that the data hold.
-        return known if node.varies else conclude(True, known.range, known.above, known.below, constant=True)
+        return conclude(True, known.range, known.above, known.below, constant=True)
 
     def _with_sign(self, node: Node) -> Facts:
         """Intervals lose the sign of a term like `log(cosh(u))`, and it cannot be found once that is summed."""
@@ -119,7 +119,8 @@ class Prover:
         return False
 
     def _equal(self, node: Node) -> Node | None:
-        return None if node in self.given else equal_node(self, node)
+        same = None if node in self.given else equal_node(self, node)
+        return None if same is node else same
 
     def _affine_map(self, node: Node) -> Any:
         """The sparse matrix `[A, b]` of a node that is `A x + b`."""

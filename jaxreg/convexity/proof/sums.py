@@ -10,6 +10,7 @@ import scipy
 
 from jaxreg.convexity.algebra.intervals import Interval
 from jaxreg.convexity.algebra.polynomials import GiveUp
+from jaxreg.convexity.algebra.signs import Budget
 from jaxreg.convexity.proof.facts import Facts, conclude, fixed, sum_exponents
 from jaxreg.convexity.proof.graph import MOST_LANES, Node, rows_matrix
 from jaxreg.convexity.spectra import EPS
@@ -77,12 +78,15 @@ def _accumulate(parts: list[Any]) -> Any:
     return scipy.sparse.csr_array(net.multiply(kept))
 
 
-def expand(root: Node, equal: Callable[[Node], Node | None], whole: Callable[[Node], bool]) -> Sum:
+def expand(
+    root: Node, equal: Callable[[Node], Node | None], whole: Callable[[Node], bool], budget: Budget
+) -> Sum:
     """Pass weights down through linear nodes, and through `equal(node)`, but not into `whole` ones."""
     pending = {root: [scipy.sparse.eye_array(root.size, format="csr")]}
     heap, offset = [(-root.index, root)], np.zeros(root.size)
     reached: dict[Node, list[Any]] = {}
     while heap:
+        budget.spend(2)
         _, node = heapq.heappop(heap)
         parts = pending.pop(node)
         if node.is_const:
