@@ -1,5 +1,6 @@
 """`Fit`: what `jaxreg.fit` returns."""
 
+import os
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,8 +10,11 @@ import numpy as np
 from jaxreg.fitting import metrics
 from jaxreg.fitting.curvature import convexity_report
 from jaxreg.fitting.history import History
+from jaxreg.fitting.inference import Inference
+from jaxreg.fitting.inference.rereading import reread
 from jaxreg.fitting.monomials import reported
 from jaxreg.fitting.posing import pose, working
+from jaxreg.fitting.saving import files, records
 from jaxreg.inputs import arrays, frames, sources
 from jaxreg.inputs.data import Data, read_like
 from jaxreg.inputs.encoder import Encoder
@@ -22,7 +26,7 @@ from jaxreg.solvers.host.minimum import Minimum
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit:
+class Fit(Inference):
     """A fitted linear model. Its numbers are NumPy float64.
 
     >>> import jaxreg
@@ -182,6 +186,8 @@ class Fit:
 
     def score_data(self, data: Data, metric: Any = "mse") -> float:
         """`score` for rows that have been read."""
+        if metric == "loss" and records.lacks_function(self.loss):
+            raise ValueError("This needs your own loss: pass it again, as in jaxreg.load(path, loss=...).")
         linear = self.predict_data(data, "linear")
         with working():
             if not np.isfinite(linear.sum() + data.y.sum()):
@@ -198,18 +204,37 @@ class Fit:
             block, frame = problem.frame.prepared(block)
             return [block.y - metrics.mean_of(self.loss, frame.predict(block, point))]
 
-        problem = self._live("residuals")
+        problem = reread(self._live("residuals"))
         point = problem.frame.from_user(self.working_params)
         with working():
             return np.concatenate(problem.rows.reduce(misses, merge=list.__add__))
 
     def convexity(self) -> Any:
         """Whether the objective is convex and its minimum unique, with the Hessian's spectrum there."""
-        problem = self._live("convexity()")
+        problem = reread(self._live("convexity()"))
         if self.basis is not None and self.data is not None:
             with working():
+                problem.rows.reduce(lambda block: 0)
                 problem = pose(self.data.plain(), self.loss, None, None, self.has_intercept)
         return convexity_report(problem, self.params, determined=not self.dependent)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fit, without its rows, as a JSON file for `jaxreg.load`."""
+        files.write(path, records.to_record(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return records.pickled(self)
+
+    def __copy__(self) -> "Fit":
+        # A copy keeps the rows, which going through `__reduce__` would drop.
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: Any) -> "Fit":
+        twin = self.__copy__()
+        vars(twin).update({k: v.copy() for k, v in vars(self).items() if isinstance(v, np.ndarray)})
+        return twin
 
     def __repr__(self) -> str:
         shown = ", ".join(

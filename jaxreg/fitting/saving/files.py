@@ -1,0 +1,61 @@
+"""The file around a record: strict JSON with a format and a version, written atomically."""
+
+import json
+import math
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+FORMAT, VERSION = "jaxreg.fit", 1
+
+
+def write(path: str | os.PathLike[str], record: dict[str, Any]) -> None:
+    """Replace the file whole or not at all."""
+    fields = {"format": FORMAT, "version": VERSION, **_finite(record)}
+    lines = (f"{json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in fields.items())
+    text, target = "{\n" + ",\n".join(lines) + "\n}\n", Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save to {os.fspath(path)!r}: its folder does not exist.")
+    draft = target.with_name(f".jaxreg-{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("x", encoding="ascii") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    name = repr(os.fspath(path))
+    try:
+        record = json.loads(Path(path).read_bytes(), object_hook=_number)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(
+            f"{name} is truncated, or is not a saved fit: it is not valid JSON ({error})."
+        ) from None
+    if not isinstance(record, dict) or record.get("format") != FORMAT:
+        raise ValueError(f'{name} is not a saved fit: it lacks "format": "{FORMAT}".')
+    if (version := record.get("version")) != VERSION:
+        newer = isinstance(version, int | float) and version > VERSION
+        raise ValueError(
+            f"{name} has format version {version!r}, and this jaxreg reads version {VERSION}."
+            + " The file is newer; upgrade jaxreg." * newer
+        )
+    return record
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they are written as `{"$float": "nan"}`."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        plain = set(map(type, value)) == {float} and math.isfinite(sum(value))
+        return value if plain else [_finite(item) for item in value]
+    return {"$float": str(value)} if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _number(fields: dict[str, Any]) -> Any:
+    return float(str(fields["$float"])) if fields.keys() == {"$float"} else fields
