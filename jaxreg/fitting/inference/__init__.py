@@ -1,5 +1,6 @@
 """Standard errors, intervals, tests, summaries and diagnostic plots of a fit."""
 
+from jaxreg.fitting.inference.figures import Figures
 from jaxreg.fitting.inference.hypotheses import WaldTest
 from jaxreg.fitting.inference.methods import Errors
 from jaxreg.fitting.inference.summary import Summary
@@ -7,5 +8,5 @@ from jaxreg.fitting.inference.summary import Summary
 __all__ = ["Inference", "Summary", "WaldTest"]
 
 
-class Inference(Errors):
+class Inference(Errors, Figures):
     """What `Fit` inherits."""

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,6 +16,8 @@ from jaxreg.fitting.inference.goodness import Goodness, goodness
 from jaxreg.fitting.inference.rereading import ChangedRowsError
 from jaxreg.fitting.posing import working
 from jaxreg.losses import Loss
+
+T = TypeVar("T")
 
 NOISE_SCORES = np.linspace(-4, 4, 161)
 """The normal scores at which the residuals' quantiles are kept."""
@@ -44,13 +45,15 @@ class Analysis:
         """Why no kind of standard error is valid, if so."""
         self.penalised = bool(fit.problem.penalty.l1.any() or fit.problem.penalty.l2.any())
 
-    def optimum(self, wanted: str) -> Optimum:
+    def computed(self, wanted: str, compute: Callable[[Optimum], T]) -> T:
+        """Something that needs the rows."""
         if self._optimum is None:
             raise ValueError(
                 f"A saved or pickled fit has no rows, and they are needed for {wanted}. Fit again; "
                 "standard errors that are computed before saving are kept."
             )
-        return self._optimum
+        with working(self._optimum.problem.size):
+            return compute(self._optimum)
 
     def covariance(self, kind: Any = None, groups: Any = None) -> Covariance:
         kind = checked_kind(kind, groups) or default_kind(self.loss)
@@ -66,7 +69,7 @@ class Analysis:
             return self._kept(f"{kind} errors", compute)
         if isinstance(groups, str):
             return self._kept(f"errors clustered by {groups!r}", compute)
-        return self._computed("clustered errors", compute)
+        return self.computed("clustered errors", compute)
 
     @property
     def span(self) -> Span:
@@ -91,17 +94,16 @@ class Analysis:
 
         return self._kept("noise", compute)
 
-    @cached_property
-    def has_own_noise(self) -> bool:
-        """Whether the loss is one of the residual that assumes no distribution for it."""
-        return not (self.loss.is_custom or families.distribution(self.loss))
-
     def record(self) -> dict[str, Any]:
         """Everything so far and what the default methods need, as JSON."""
         if self._optimum is not None:
             needs: list[Callable[[], Any]] = [lambda: self.goodness]
             if not self.refusal:
-                needs += [lambda: self.span, self.covariance, lambda: self.has_own_noise and self.noise]
+                needs += [
+                    lambda: self.span,
+                    self.covariance,
+                    lambda: families.is_robust(self.loss) and self.noise,
+                ]
             for need in needs:
                 with suppress(NoErrorsError, ChangedRowsError):
                     need()
@@ -112,17 +114,12 @@ class Analysis:
         """A result, or the reason that it does not exist, which is kept likewise."""
         if name not in self._results:
             try:
-                self._results[name] = self._computed(_WANTED.get(name, name), compute)
+                self._results[name] = self.computed(_WANTED.get(name, name), compute)
             except NoErrorsError as error:
                 self._results[name] = str(error)
         if isinstance(self._results[name], str):
             raise NoErrorsError(self._results[name])
         return self._results[name]
-
-    def _computed(self, wanted: str, compute: Callable[[Optimum], Any]) -> Any:
-        optimum = self.optimum(wanted)
-        with working(optimum.problem.size):
-            return compute(optimum)
 
 
 _WANTED = {"span": "standard errors", "goodness": "measures of fit", "noise": "prediction intervals"}

@@ -31,6 +31,8 @@ class Bread:
     residual_dof: float
     dispersion: float
     """The ratio of the slopes' variance to the curvature."""
+    curvature: float
+    """The rows' weighted mean curvature."""
 
 
 class Optimum:
@@ -105,7 +107,7 @@ class Optimum:
         """From the rows' own curvatures."""
         if not self.loss.is_squared:
             return self._from_rows(expected=False)
-        return self._bread(self._gram, 2 * max(self.total_loss, 0.0))
+        return self._bread(self._gram, 2 * max(self.total_loss, 0.0), 1.0)
 
     @cached_property
     def expected(self) -> Bread:
@@ -124,7 +126,7 @@ class Optimum:
     def _from_rows(self, expected: bool) -> Bread:
         whitened, likelihood = self.whitened, self.distribution
         # Classical errors of a robust loss take the residuals to be alike in all rows.
-        alike = expected and not (likelihood or self.loss.is_custom)
+        alike = expected and families.is_robust(self.loss)
         if self.kinked:
             self.window  # noqa: B018  (It takes a pass, which must not start inside another.)
 
@@ -141,13 +143,15 @@ class Optimum:
         totals, products = self.rows.reduce(sums)
         squares, (curvature, curvature_squares) = totals[0], totals[1:] / self.problem.weight
         if not alike:
-            return self._bread(whitened.finish(products), squares if likelihood else squares / curvature)
+            return self._bread(
+                whitened.finish(products), squares if likelihood else squares / curvature, curvature
+            )
         # Huber's (1981) allowance for the chance variation of the curvatures.
         variation = 0 if self.kinked else curvature_squares / curvature**2 - 1
         allowance = 1 + len(self._gram) / self.problem.n_rows * variation
-        return self._bread(curvature * self._gram, allowance**2 * squares / curvature)
+        return self._bread(curvature * self._gram, allowance**2 * squares / curvature, curvature)
 
-    def _bread(self, hessian: np.ndarray, squares: float) -> Bread:
+    def _bread(self, hessian: np.ndarray, squares: float, curvature: float) -> Bread:
         problem, basis = self.problem, self.whitened.basis
         ridge = basis.T * (problem.weight * problem.penalty.l2) @ basis
         inverse = triangular_inverse(cholesky(hessian + ridge))
@@ -159,4 +163,5 @@ class Optimum:
         share = inverse.T @ hessian @ inverse
         used = 2 * np.trace(share) - np.sum(share**2) if ridge.any() else len(share)
         dof = float(problem.n_rows - used)
-        return Bread(self.whitened.then(inverse), share, dof, float(squares / dof) if dof > 0 else np.nan)
+        dispersion = float(squares / dof) if dof > 0 else np.nan
+        return Bread(self.whitened.then(inverse), share, dof, dispersion, curvature)

@@ -33,6 +33,11 @@ def is_binary(loss: Loss) -> bool:
     return distribution(loss) is _BERNOULLI
 
 
+def is_robust(loss: Loss) -> bool:
+    """Whether it is a built-in function of the residual that assumes no distribution for it."""
+    return not (loss.is_custom or distribution(loss))
+
+
 def mean(loss: Loss, predictions: np.ndarray) -> np.ndarray:
     return predictions if loss.family.mean is None else loss.family.mean(predictions)
 

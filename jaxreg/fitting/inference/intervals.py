@@ -30,6 +30,12 @@ def mean_interval(loss: Loss, linear: np.ndarray, reach: np.ndarray) -> np.ndarr
     return families.mean(loss, np.column_stack([linear - reach, linear + reach]))
 
 
+def covers_targets(loss: Loss) -> bool:
+    """Whether `target_interval` knows how a new target is distributed."""
+    likelihood = families.distribution(loss)
+    return loss.is_squared or families.is_robust(loss) or bool(likelihood and likelihood.quantile)
+
+
 def target_interval(
     analysis: Analysis,
     covariance: Covariance,
@@ -47,7 +53,7 @@ def target_interval(
         return mean_interval(
             loss, linear, critical * np.hypot(errors, np.sqrt(covariance.dispersion / weights))
         )
-    if analysis.has_own_noise:
+    if families.is_robust(loss):
         # The fit has drawn the residuals in; for least squares these factors would undo that exactly.
         low, middle, high = np.interp([-critical, 0, critical], NOISE_SCORES, analysis.noise)
         stretch = np.sqrt(analysis.n_rows / covariance.residual_dof)

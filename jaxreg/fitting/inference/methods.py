@@ -12,6 +12,7 @@ from jaxreg.fitting.inference.analysis import Analysis
 from jaxreg.fitting.inference.covariance import NoErrorsError
 from jaxreg.fitting.inference.estimates import Estimates
 from jaxreg.fitting.inference.hypotheses import WaldTest, restrictions
+from jaxreg.fitting.inference.influence import Influence, measure_influence
 from jaxreg.fitting.inference.report import summarise
 from jaxreg.fitting.inference.summary import Summary
 from jaxreg.inputs import arrays
@@ -35,7 +36,7 @@ class Errors:
         >>> import jaxreg
         >>> fit = jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10])
         >>> fit.stderr().round(3), fit.stderr("HC0").round(3)
-        (array([0.766, 0.231]), array([0.515, 0.15 ]))
+        (array([0.766, 0.231]), array([0.459, 0.147]))
         """
         return self._estimates(kind, groups).errors
 
@@ -137,6 +138,20 @@ class Errors:
             estimates = str(error)
         return summarise(self, estimates, self._analysis.penalised, level)
 
+    def influence(self: Any) -> Influence:
+        """Each row's leverage, studentised residual and Cook's distance.
+
+        >>> import jaxreg
+        >>> found = jaxreg.fit([1, 2, 3, 4, 10], [3, 5, 8, 9, 10]).influence()
+        >>> int(found.rows[found.cooks_distance.argmax()])
+        4
+        """
+        if self._analysis.refusal:
+            raise NoErrorsError(f"Influence is measured in standard errors. {self._analysis.refusal}")
+        found = self._analysis.computed("influence", measure_influence)
+        kept = self.data.source and self.data.kept
+        return found if kept is None else found._replace(rows=kept[found.rows])
+
     @property
     def r2(self: Any) -> float:
         """The share of the target's weighted variance that `predict` explains on the fitted rows.
@@ -165,7 +180,7 @@ class Errors:
         >>> import jaxreg
         >>> fit = jaxreg.fit([1, 2, 3, 4], [1, 0, 4, 6], loss=jaxreg.losses.poisson)
         >>> round(fit.deviance, 3), round(fit.pseudo_r2, 3)
-        (3.347, 0.676)
+        (3.246, 0.686)
         """
         return self._analysis.goodness.deviance
 

@@ -1,0 +1,133 @@
+"""The figures of one fit. Names from the user's data are drawn as they are, never as mathematics."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from scipy.special import ndtri
+
+_POINTS, _LINE, _GUIDE = "C0", "C3", "0.45"
+
+
+def curve(
+    points: tuple[np.ndarray, np.ndarray],
+    line: tuple[np.ndarray, np.ndarray],
+    bands: Mapping[str, np.ndarray],
+    labels: tuple[str, str],
+    ax: Any = None,
+    trend: bool = False,
+) -> Any:
+    """Points, the fitted line, and bands along it, the widest first."""
+    ax = _axes(ax, *labels)
+    _scatter(ax, *points)
+    for index, (label, band) in enumerate(bands.items()):
+        alpha = 0.12 if index < len(bands) - 1 or trend else 0.3
+        ax.fill_between(line[0], *band.T, color=_LINE, alpha=alpha, linewidth=0, label=label, zorder=2.1)
+    ax.plot(*line, color=_LINE, label="fit", zorder=2.2)
+    if trend:
+        _trend(ax, *points)
+    _legend(ax)
+    return ax
+
+
+def residuals(fitted: np.ndarray, misses: np.ndarray, label: str, ax: Any = None) -> Any:
+    ax = _axes(ax, "fitted value", label)
+    _scatter(ax, fitted, misses)
+    ax.axhline(0, color=_GUIDE, linewidth=1)
+    if _trend(ax, fitted, misses):
+        _legend(ax)
+    return ax
+
+
+def quantiles(misses: np.ndarray, label: str, ax: Any = None) -> Any:
+    """Against the normal distribution's, with a line through the quartiles."""
+    ax, count = _axes(ax, "normal quantile", label), len(misses)
+    normal = ndtri((np.arange(count) + 0.625) / (count + 0.25))
+    # The middle is a solid line long before every row is drawn; the tails keep all of theirs.
+    shown = np.unique(np.searchsorted(normal, np.linspace(normal[0], normal[-1], 4000)).clip(0, count - 1))
+    ax.plot(normal[shown], np.sort(misses)[shown], "o", color=_POINTS, markersize=3.5, markeredgewidth=0)
+    low, high = np.quantile(misses, [0.25, 0.75])
+    ax.plot(
+        normal[[0, -1]], (low + high) / 2 + normal[[0, -1]] * (high - low) / (2 * ndtri(0.75)), color=_LINE
+    )
+    return ax
+
+
+def influence(
+    rows: np.ndarray, leverage: np.ndarray, studentised: np.ndarray, distance: np.ndarray, ax: Any = None
+) -> Any:
+    """The rows with the largest Cook's distances are ringed, in proportion, and numbered."""
+    ax, alone = _axes(ax, "leverage", "studentised residual"), np.isnan(distance)
+    studentised, distance = np.nan_to_num(studentised), np.nan_to_num(distance)
+    _scatter(ax, leverage, studentised)
+    ax.axhline(0, color=_GUIDE, linewidth=1)
+    top = np.argsort(-distance)[: min(5, max(len(rows) // 5, 1))]
+    if largest := distance.max():
+        areas, label = 40 + 360 * distance[top] / largest, f"largest Cook's distances, up to {largest:.2g}"
+        ax.scatter(leverage[top], studentised[top], areas, "none", edgecolors=_LINE, label=label, zorder=3)
+        _legend(ax, markerscale=0.5)
+    placed: list[np.ndarray] = []
+    for row in [*top, *np.flatnonzero(alone)[:3]]:
+        spot = np.array([leverage[row] / leverage.max(), studentised[row] / (np.ptp(studentised) or 1)])
+        if all(np.any(np.abs(spot - other) > [0.12, 0.045]) for other in placed):
+            placed.append(spot)
+            where = leverage[row], studentised[row]
+            ax.annotate(f"row {rows[row]}", where, (11, 0), textcoords="offset points", va="center", size=8)
+    ax.margins(0.08)
+    ax.set_xlim(-0.02 * leverage.max(), 1.2 * leverage.max())
+    return ax
+
+
+def coefficients(
+    names: Sequence[str], estimates: np.ndarray, intervals: np.ndarray | None, label: str, ax: Any = None
+) -> Any:
+    ax = _axes(ax, label, "", height=min(max(2.2, 0.9 + 0.26 * len(names)), 16))
+    places = np.arange(len(names))
+    ax.axvline(0, color=_GUIDE, linewidth=1)
+    if intervals is not None:
+        ax.hlines(places, *intervals.T, color=_POINTS, linewidth=2)
+    ax.plot(estimates, places, "o", color=_POINTS, markersize=5)
+    step = -(-len(names) // 80) or 1
+    ax.set_yticks(places[::step], names[::step], parse_math=False)
+    ax.set_ylim(len(names) - 0.4, -0.6)
+    return ax
+
+
+def _axes(ax: Any, x_label: str, y_label: str, height: float = 4) -> Any:
+    ax = ax or plt.subplots(figsize=(6.4, height), layout="constrained")[1]
+    ax.set_xlabel(x_label, parse_math=False)
+    ax.set_ylabel(y_label, parse_math=False)
+    ax.grid(alpha=0.3)
+    return ax
+
+
+def _scatter(ax: Any, x: np.ndarray, y: np.ndarray) -> None:
+    """Smaller and fainter as they grow in number, and as an image once a vector file would be heavy."""
+    size, alpha = np.clip(30 / len(x) ** 0.28, 2, 5.5), np.clip(12 / len(x) ** 0.4, 0.2, 0.85)
+    ax.plot(x, y, "o", color=_POINTS, ms=size, alpha=alpha, markeredgewidth=0, rasterized=len(x) > 5000)
+
+
+def _trend(ax: Any, x: np.ndarray, y: np.ndarray) -> bool:
+    """The means of equally many neighbours, where there are enough rows."""
+    count = min(len(x) // 15, int(2 * len(x) ** 0.25))
+    if count < 3:
+        return False
+    bins = np.searchsorted(np.quantile(x, np.linspace(0, 1, count + 1)[1:-1]), x)
+    sizes = np.bincount(bins)
+    means = [np.bincount(bins, values)[sizes > 0] / sizes[sizes > 0] for values in (x, y)]
+    ax.plot(*means, "o-", color="k", linewidth=1.2, markersize=3, label="local mean", zorder=2.3)
+    return True
+
+
+def _legend(ax: Any, **style: Any) -> None:
+    # Above the axes: the search for the best place inside them is slow on many points.
+    ax.legend(
+        loc="lower right",
+        bbox_to_anchor=(1, 1),
+        borderaxespad=0,
+        frameon=False,
+        ncols=3,
+        fontsize="small",
+        **style,
+    )
