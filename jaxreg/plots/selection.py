@@ -1,0 +1,117 @@
+"""The figures of model selection. Each takes a result and an optional `ax`, and returns the axes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+
+_MOST_NAMED = 10  # The colours run out after this many.
+
+
+def path_scores(path: Any, ax: Any = None) -> Any:
+    """The held-out score against the strength, with the two choices marked."""
+    ax, order = _axes(ax), np.argsort(path.strengths)
+    _band(ax, path.strengths[order], path.cv_error[order], path.cv_stderr[order], marker="")
+    _strength_axis(ax, path)
+    ax.set_ylabel(path.metric, parse_math=False)
+    ax.legend()
+    return ax
+
+
+def path_coefs(path: Any, ax: Any = None) -> Any:
+    """Each coefficient against the strength, as a share of its largest size. The longest-lived are named."""
+    ax, order = _axes(ax), np.argsort(path.strengths)
+    sizes = np.abs(path.coefs).max(axis=0)
+    shares = path.coefs[order] / np.where(sizes > 0, sizes, 1)
+    ranked = np.argsort(-np.abs(shares).sum(axis=0))
+    ax.plot(path.strengths[order], shares[:, ranked[_MOST_NAMED:]], color="0.8", linewidth=0.7)
+    lines = ax.plot(path.strengths[order], shares[:, ranked[:_MOST_NAMED]])
+    _strength_axis(ax, path)
+    ax.set_ylabel("coefficient, as a share of its largest size")
+    names = [path.names[j] for j in ranked[:_MOST_NAMED]]
+    for text in ax.legend(
+        lines, names, fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5)
+    ).get_texts():
+        text.set_parse_math(False)
+    return ax
+
+
+def validation_curve(curve: Any, ax: Any = None) -> Any:
+    """The training and held-out scores of each candidate."""
+    ax = _axes(ax)
+    places = _candidate_axis(ax, curve.candidates, curve.labels)
+    _scores(ax, places, curve)
+    ax.axvline(places[curve.best_index], color="0.3", linestyle="--", linewidth=1, label="best")
+    ax.legend()
+    return ax
+
+
+def learning_curve(curve: Any, ax: Any = None) -> Any:
+    """The training and held-out scores against the number of training rows."""
+    ax = _axes(ax)
+    _scores(ax, curve.sizes, curve)
+    ax.set(xscale="log", xlabel="training rows")
+    ax.legend()
+    return ax
+
+
+def bias_variance(parts: Any, ax: Any = None) -> Any:
+    """Bias², variance, noise and their sum, for each candidate."""
+    ax = _axes(ax)
+    places = _candidate_axis(ax, parts.candidates, parts.labels)
+    ax.plot(places, parts.error, "o-", color="0.15", markersize=4, label="error")
+    ax.plot(places, parts.bias_squared, "o-", markersize=4, label="bias²")
+    ax.plot(places, parts.variance, "o-", markersize=4, label="variance")
+    ax.axhline(parts.noise, color="0.5", linestyle=":", label="noise")
+    ax.set_yscale("symlog", linthresh=max(parts.error.min(), 1e-300) / 10, linscale=0.5)
+    ax.set(ylabel="squared error", ylim=(0, None))
+    ax.legend()
+    return ax
+
+
+def _axes(ax: Any) -> Any:
+    ax = ax or plt.subplots(figsize=(6.4, 4), layout="constrained")[1]
+    ax.grid(alpha=0.3)
+    return ax
+
+
+def _band(ax: Any, x: np.ndarray, mean: np.ndarray, stderr: np.ndarray, marker: str = "o") -> None:
+    (line,) = ax.plot(x, mean, marker=marker, markersize=4, label="held out")
+    # One wild fold makes the standard error as large as the mean, which a logarithmic axis cannot show.
+    low = np.where(mean > 0, np.maximum(mean - stderr, mean / 3), mean - stderr)
+    ax.fill_between(x, low, mean + stderr, color=line.get_color(), alpha=0.2, linewidth=0)
+
+
+def _scores(ax: Any, x: np.ndarray, curve: Any) -> None:
+    order, both = np.argsort(x), np.append(curve.validation, curve.training)
+    _band(ax, x[order], curve.validation[order], curve.stderr[order])
+    ax.plot(x[order], curve.training[order], "o-", markersize=4, label="training")
+    ax.set_ylabel(curve.metric, parse_math=False)
+    if both.min() >= 0 and curve.metric != "r2" and curve.validation.max() > 10 * curve.validation.min() > 0:
+        ax.set_yscale("log")
+        ax.set_ylim(bottom=max(both.min(), curve.validation.min() / 100) / 1.5)
+
+
+def _strength_axis(ax: Any, path: Any) -> None:
+    positive = path.strengths[path.strengths > 0]
+    if len(positive) == len(path.strengths):
+        ax.set_xscale("log")
+    else:
+        ax.set_xscale("symlog", linthresh=positive.min(initial=1))
+    ax.axvline(path.best_strength, color="0.3", linestyle="--", linewidth=1, label="best")
+    ax.axvline(
+        path.one_se_strength, color="0.3", linestyle=":", linewidth=1, label="within one standard error"
+    )
+    ax.set_xlabel("strength")
+
+
+def _candidate_axis(ax: Any, candidates: Sequence[dict[str, Any]], labels: Sequence[str]) -> np.ndarray:
+    """Where each candidate stands: at its degree if that is all that varies, and otherwise in a row."""
+    if all(list(each) == ["degree"] and each["degree"] is not None for each in candidates):
+        ax.set_xlabel("degree")
+        ax.xaxis.get_major_locator().set_params(integer=True)
+        return np.array([each["degree"] for each in candidates])
+    step = -(-len(labels) // 20)
+    ax.set_xticks(range(0, len(labels), step), labels[::step], rotation=30, ha="right", parse_math=False)
+    return np.arange(len(labels))

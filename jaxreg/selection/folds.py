@@ -1,0 +1,184 @@
+"""From the `folds` argument to training and held-out rows, cut into parts that folds can share."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from jaxreg.inputs import arrays
+from jaxreg.inputs.data import Data
+from jaxreg.losses import Loss
+from jaxreg.problem import Columns
+from jaxreg.problem.columns import Survey, block_survey
+from jaxreg.rows import Block, Rows, add
+from jaxreg.rows.threads import parallel_map
+from jaxreg.selection.splits import Pair, group_folds, k_fold, time_folds
+
+T = TypeVar("T")
+
+_TRAIN, _TEST = 1, 2
+_MOST_PARTS = 21  # Each keeps a Gram matrix, and each fold merges nearly all of them.
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """What decides the folds. `rows` are the positions that may be used."""
+
+    rows: np.ndarray
+    folds: Any
+    seed: int
+    groups: np.ndarray | None
+    times: np.ndarray | None
+    classes: np.ndarray | None
+
+    @property
+    def leaves_one_out(self) -> bool:
+        return isinstance(self.folds, str) and self.folds == "loo"
+
+    def pairs(self, data: Data) -> list[Pair]:
+        """Each fold's positions in `data`. Leaving out one row at a time is not listed this way."""
+        rows, folds = self.rows, self.folds
+        groups, times, classes = (
+            None if v is None else v[rows] for v in (self.groups, self.times, self.classes)
+        )
+        if hasattr(folds, "get_n_splits"):
+            pairs = folds.split(np.zeros((len(rows), 1)), data.y[rows], groups)
+        elif isinstance(folds, Iterable) and not isinstance(folds, str):
+            return _given(folds, data, rows)
+        elif not isinstance(folds, int | np.integer):
+            raise ValueError(
+                f"folds must be a whole number, a list of (train, held_out) row positions, a scikit-learn "
+                f"splitter, or 'loo' where every row can be left out in turn, not {folds!r}."
+            )
+        elif groups is not None:
+            pairs = group_folds(groups, int(folds), seed=self.seed)
+        elif times is not None:
+            pairs = time_folds(times, int(folds))
+        else:
+            pairs = k_fold(len(rows), int(folds), seed=self.seed, stratify=classes)
+        return list(pairs) if len(rows) == len(data.y) else [(rows[a], rows[b]) for a, b in pairs]
+
+
+def _given(folds: Iterable[Any], data: Data, rows: np.ndarray) -> list[Pair]:
+    """The user's own folds, whose positions count the rows as they were passed."""
+    places = np.full(data.n_given, -1)
+    places[rows if data.kept is None else data.kept[rows]] = rows
+    pairs = []
+    for number, pair in enumerate(folds):
+        sides = [np.asarray(side) for side in pair] if isinstance(pair, tuple | list) else []
+        sides = [np.flatnonzero(s) if s.dtype == bool and s.shape == places.shape else s for s in sides]
+        if len(sides) != 2 or any(s.ndim != 1 or (s.size and s.dtype.kind not in "iu") for s in sides):
+            raise TypeError(f"Fold {number} must be a pair (train, held_out) of row positions.")
+        if any(s.size and not 0 <= s.min() <= s.max() < len(places) for s in sides):
+            raise ValueError(f"Fold {number} has a position outside 0 to {len(places) - 1}.")
+        for row in sides[1][np.isin(sides[1], sides[0])][:1]:
+            raise ValueError(f"Fold {number} both trains on row {row} and holds it out.")
+        train, test = (found[found >= 0] for found in (places[s.astype(int)] for s in sides))
+        if not (len(train) and len(test)):
+            raise ValueError(f"Fold {number} has no usable {'held-out' if len(train) else 'training'} rows.")
+        pairs.append((train, test))
+    if not pairs:
+        raise ValueError("folds is empty.")
+    return pairs
+
+
+class Part:
+    """Rows that every fold uses all or none of, copied together so that passes over them are fast."""
+
+    def __init__(self, data: Data, positions: np.ndarray) -> None:
+        self.data, self.positions = data, positions
+        self.survey: Survey | None = None
+
+    def surveyed(self, loss: Loss) -> Survey:
+        """The sums of one pass, made once."""
+
+        def checked(block: Block) -> Survey:
+            arrays.check_targets(block, loss)
+            return block_survey(block, full=True)
+
+        if self.survey is None:
+            self.survey = self.data.rows.reduce(checked, merge=Survey.merge)
+            if not np.isfinite(self.survey.moments.squares.sum()):
+                self.data.check_finite()
+        return self.survey
+
+
+class Fold(NamedTuple):
+    train: list[Part]
+    test: list[Part]
+    """Empty for the fit to all rows."""
+    source: Data
+    pair: Pair
+
+    def training_data(self) -> Data:
+        """The training rows in one piece."""
+        if len(self.train) == 1:
+            return self.train[0].data
+        positions, source = self.pair[0], self.source
+        return source if len(positions) == len(source.y) else source.take(positions, like=source.encoder)
+
+
+def columns_of(parts: list[Part], loss: Loss) -> Columns:
+    """The columns on the rows of several parts, from their sums alone."""
+    survey = functools.reduce(Survey.merge, [part.surveyed(loss) for part in parts])
+    return Columns(_Chained([part.data.rows for part in parts]), parts[0].data.intercept, survey=survey)
+
+
+def batches(data: Data, pairs: Iterable[Pair], conditioned: bool, share: bool) -> Iterator[list[Fold]]:
+    """The folds in order, in groups that `share` their parts. With `conditioned`, columns may change basis."""
+    share = share and not data.encoder.learns
+    shared = _shared_parts(pairs, len(data.y)) if share and isinstance(pairs, list) else None
+    if shared is None:
+        for train, test in pairs:
+            # Knots, centres and the like are learned from the training rows, and applied to the others.
+            learned = data if np.array_equal(train, np.arange(len(data.y))) else data.take(train)
+            learned = learned.conditioned() if conditioned else learned
+            held = [Part(data.take(test, like=learned.encoder), test)] if len(test) else []
+            yield [Fold([Part(learned, train)], held, learned, (train, test))]
+        return
+
+    def cut(label: int) -> Part:
+        positions = np.flatnonzero(labels == label)
+        return Part(
+            data if len(positions) == len(labels) else data.take(positions, like=data.encoder), positions
+        )
+
+    (labels, roles), data = shared, data.conditioned() if conditioned else data
+    used = roles.any(axis=0)
+    with parallel_map(cut, np.flatnonzero(used).tolist()) as made:
+        parts = np.array(list(made))
+    yield [
+        Fold(list(parts[role == _TRAIN]), list(parts[role == _TEST]), data, pair)
+        for role, pair in zip(roles[:, used], pairs, strict=True)
+    ]
+
+
+def _shared_parts(pairs: list[Pair], n_rows: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """A label per row, equal where every fold treats rows alike, and each fold's role for each label.
+
+    None where there would be many labels, or a fold repeats rows.
+    """
+    labels, roles = np.zeros(n_rows, np.uint8), np.zeros((0, 1), int)
+    for train, test in pairs:
+        role = np.zeros(n_rows, np.uint8)
+        role[train], role[test] = _TRAIN, _TEST
+        if np.count_nonzero(role) < len(train) + len(test):
+            return None
+        refined = 3 * labels + role
+        seen = np.array([code for code in range(3 * roles.shape[1]) if (refined == code).any()])
+        if len(seen) > _MOST_PARTS:
+            return None
+        labels = np.searchsorted(seen, np.arange(256)).astype(np.uint8).take(refined)
+        roles = np.vstack([roles[:, seen // 3], seen % 3])
+    return labels, roles
+
+
+class _Chained(Rows):
+    def __init__(self, pieces: list[Rows]) -> None:
+        self.pieces, self.n_columns = pieces, pieces[0].n_columns
+        self.n_rows = sum(piece.n_rows or 0 for piece in pieces)
+
+    def reduce(self, block_fn: Callable[..., T], *args: Any, merge: Callable[[T, T], T] = add) -> T:
+        return functools.reduce(merge, (piece.reduce(block_fn, *args, merge=merge) for piece in self.pieces))

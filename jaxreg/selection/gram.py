@@ -1,0 +1,119 @@
+"""Squared loss under many penalties, or on many subsets of the columns, without another pass over the rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import scipy.linalg
+
+from jaxreg.linalg.dense import cholesky, cholesky_solve
+from jaxreg.linalg.quadratic import least_subgradient, minimise_quadratic
+from jaxreg.penalties import Terms
+from jaxreg.problem import Columns, Problem
+from jaxreg.rows import Block, HostRows
+from jaxreg.rows.moments import Moments
+
+_EPS = np.finfo(np.float64).eps
+
+
+def least_squares_points(
+    problems: Sequence[Problem], subsets: Sequence[np.ndarray], solve: Callable[[Problem], np.ndarray]
+) -> np.ndarray:
+    """The minimiser of each problem, with the coefficients outside its subset at zero. All share their columns.
+
+    Direct methods go first. Whatever they cannot do, or leave short of optimal, goes to `solve`.
+    """
+    columns, skip = problems[0].columns, int(problems[0].frame.intercept)
+    terms = [problem.penalty.take(slice(skip, None)) for problem in problems]
+    coefs = np.full((len(problems), len(columns.spreads)), np.nan)
+    plain = all(len(among) == coefs.shape[1] for among in subsets) and not any(
+        p.constrained for p in problems
+    )
+    if plain and len(terms) > 2 and (columns.whitener is None or coefs.shape[1] > 200):
+        coefs = _ridge_path(columns, np.array([each.l2 for each in terms]))
+
+    small, previous = None, np.zeros(coefs.shape[1])
+    for problem, each, among, coef in zip(problems, terms, subsets, coefs, strict=True):
+        if not _is_optimal(columns, each, among, coef) and columns.whitener is not None:
+            coef[:] = 0
+            coef[among] = _from_gram(columns, each.take(among), among, previous[among])
+        if not _is_optimal(columns, each, among, coef):
+            small = small or _compressed(columns)
+            coef[:] = 0
+            coef[among] = _in_general(problem, small, among, solve)
+        previous = coef
+    return np.hstack([np.full((len(coefs), skip), columns.response_center), coefs])
+
+
+def mean_squared_errors(moments: Moments, params: np.ndarray) -> np.ndarray | None:
+    """Each row of `[intercept, *coef]` scored on the rows of these moments; None if too many digits cancel."""
+    assert moments.scatter is not None
+    coefs, mean = params[:, 1:], moments.origin + moments.shift
+    spread = np.vecdot(coefs @ moments.scatter - 2 * moments.cross, coefs) + moments.squares[-1]
+    errors = spread / moments.weight + (params[:, 0] + coefs @ mean[:-1] - mean[-1]) ** 2
+    size = (
+        np.abs(coefs) @ np.sqrt(moments.squares[:-1]) + np.sqrt(moments.squares[-1])
+    ) ** 2 / moments.weight
+    return errors if np.all(_EPS * size < 1e-10 * errors) else None
+
+
+def proportions(ridges: np.ndarray) -> np.ndarray | None:
+    """Each row as a positive multiple of the middle one, where it is one."""
+    middle = ridges[np.argsort(ridges.sum(axis=1))[len(ridges) // 2]]
+    factors = ridges.sum(axis=1) / middle.sum()
+    return (
+        factors if np.all(factors > 0) and np.allclose(ridges, factors[:, None] * middle, 1e-13, 0) else None
+    )
+
+
+def _from_gram(columns: Columns, terms: Terms, among: np.ndarray, start: np.ndarray) -> np.ndarray:
+    hessian, cross = columns.gram[among][:, among] + np.diag(terms.l2), columns.cross[among]
+    if not terms.constrained.any():
+        return cholesky_solve(cholesky(hessian), cross)
+    start = terms.clip(start)
+    return minimise_quadratic(hessian, hessian @ start - cross, start, *terms.kinks)
+
+
+def _ridge_path(columns: Columns, ridges: np.ndarray) -> np.ndarray:
+    """Every strength from one singular value decomposition; NaN unless the strengths differ by a factor alone."""
+    factors = proportions(ridges)
+    if factors is None or not ridges.all():
+        return np.full(ridges.shape, np.nan)
+    (root, target, _), lengths = columns.factor, np.sqrt(ridges[0] / factors[0])
+    left, sizes, right = scipy.linalg.svd(root / lengths, full_matrices=False, check_finite=False)
+    sizes[sizes < 64 * _EPS * sizes.max(initial=0)] = 0
+    return (target @ left * sizes / (sizes**2 + factors[:, None])) @ right / lengths
+
+
+def _is_optimal(columns: Columns, terms: Terms, among: np.ndarray, coef: np.ndarray) -> bool:
+    """Whether the least subgradient is down to rounding."""
+    if np.isnan(coef).any():
+        return False
+    pulls = columns.gram @ coef if columns.full else (columns.factor.root @ coef) @ columns.factor.root
+    push = least_subgradient(coef, pulls - columns.cross + terms.l2 * coef, *terms.kinks)[among]
+    return bool(np.abs(push).max(initial=0) <= 1e-12 * (np.abs(coef).sum() + columns.response_spread))
+
+
+def _compressed(columns: Columns) -> Columns:
+    """A few rows with the same objective, less its intercept, in the same units."""
+    if not columns.full or columns.n_rows <= 4 * len(columns.spreads):
+        return columns
+    root, target, rest = columns.factor
+    x, y = np.vstack([root, 0 * root[:1]]) * columns.frame.scale, np.append(target, np.sqrt(rest))
+    small = Columns(HostRows(Block(x * np.sqrt(len(y)), y * np.sqrt(len(y)))), intercept=False)
+    # The new rows are known no better than the ones that they stand for.
+    small.noise = np.maximum(small.noise, columns.noise * columns.frame.scale / small.frame.scale)
+    return small
+
+
+def _in_general(
+    problem: Problem, small: Columns, among: np.ndarray, solve: Callable[[Problem], np.ndarray]
+) -> np.ndarray:
+    skip, scale = int(problem.frame.intercept), problem.frame.scale
+    if not len(among):
+        return np.zeros(0)
+    columns = small if len(among) == len(scale) else small.subset(among)
+    kept = np.append(np.arange(columns.intercept), among + skip)
+    user = problem.penalty.rescaled(np.append(np.ones(skip), 1 / scale)).take(kept)
+    inner = replace(Problem.with_terms(columns, problem.loss, user), constrained=problem.constrained)
+    return solve(inner)[columns.intercept :] * scale[among]

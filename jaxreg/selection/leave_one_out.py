@@ -1,0 +1,89 @@
+"""Each row's prediction by the model that was fitted without it."""
+
+import operator
+from dataclasses import replace
+
+import numpy as np
+
+from jaxreg.fitting.posing import pose
+from jaxreg.problem import Problem
+from jaxreg.problem.whitening import whitening
+from jaxreg.rows import Block
+from jaxreg.selection.gram import proportions
+from jaxreg.selection.scoring import predictions
+from jaxreg.selection.sweep import Sweep
+
+MAX_REFITS = 5000
+"""The most rows for which leave-one-out refits the model, where it has no formula."""
+
+
+def left_out_predictions(sweep: Sweep, rows: np.ndarray) -> np.ndarray:
+    """The linear predictions, by model and row: by formula where there is one, and otherwise by refitting."""
+    if len(rows) < 2:
+        raise ValueError("Leave-one-out needs at least 2 rows.")
+    found = (
+        _by_formula(sweep, rows)
+        if _has_formula(sweep)
+        else np.full((len(sweep.penalties), len(rows)), np.nan)
+    )
+    unknown = np.flatnonzero(np.isnan(found).any(axis=0))
+    if len(unknown) > MAX_REFITS:
+        raise ValueError(
+            f"Leave-one-out would refit {len(unknown):,} times, and the limit is {MAX_REFITS:,}. Use folds=10. "
+            "It needs no refits for squared loss with no penalty or an unstandardised l2 penalty."
+        )
+    pairs = ((np.delete(rows, i), rows[i : i + 1]) for i in unknown)
+    for fitted, i in zip(sweep.run(pairs), unknown, strict=True):
+        found[:, i] = predictions(fitted.fold.test, fitted.params)[:, 0]
+    return found
+
+
+def _has_formula(sweep: Sweep) -> bool:
+    """Whether leaving a row out changes the normal equations by that row alone."""
+    ridge = all(p is None or not (np.any(p.l1) or p.standardize) for p in sweep.penalties)
+    return sweep.is_quadratic and ridge and sweep.bounds is None and not sweep.data.encoder.learns
+
+
+def _by_formula(sweep: Sweep, rows: np.ndarray) -> np.ndarray:
+    data = sweep.data if len(rows) == len(sweep.data.y) else sweep.data.take(rows)
+    data = data.conditioned() if sweep.is_unconstrained else data
+    whole = pose(data, sweep.loss, None, None, data.intercept).columns
+    if sweep.subsets is not None:
+        found = []
+        for among, penalty in zip(sweep.subsets, sweep.penalties, strict=True):
+            found.append(_hat_formula(Problem.of(whole.subset(among), sweep.loss, penalty), np.ones(1)))
+        return np.vstack(found)
+    problems = [Problem.of(whole, sweep.loss, penalty) for penalty in sweep.penalties]
+    factors = proportions(np.array([problem.penalty.l2 for problem in problems]))
+    if factors is None or factors.max() > 1e12 * factors.min():
+        return np.vstack([_hat_formula(problem, np.ones(1)) for problem in problems])
+    middle = np.sqrt(factors.max() * factors.min())
+    penalty = problems[0].penalty._replace(l2=problems[0].penalty.l2 * middle / factors[0])
+    return _hat_formula(replace(problems[0], penalty=penalty), factors / middle)
+
+
+def _hat_formula(problem: Problem, factors: np.ndarray) -> np.ndarray:
+    """`y - residual / (1 - leverage)` for each multiple of the ridge; NaN where the leverage is about 1.
+
+    The objective is a mean, so without a row the penalty weighs `1 - share` as much against the others' sum.
+    A basis in which both the Gram matrix and the penalty are diagonal makes that free, row by row.
+    """
+    columns, skip = problem.columns, int(problem.frame.intercept)
+    (root, target, _), basis, lengths = columns.factor, whitening(problem), np.sqrt(problem.penalty.l2[skip:])
+    if lengths.any() and basis.size:
+        basis = basis @ np.linalg.svd(lengths[:, None] * basis, full_matrices=False)[2].T
+    seen = root @ basis
+    gram, ridge, cross = (seen**2).sum(axis=0), lengths**2 @ basis**2, target @ seen
+
+    def left_out(block: Block) -> list[np.ndarray]:
+        z = problem.frame.standardized(block.x) @ basis
+        share = np.full(1, 1 / problem.weight) if block.weight is None else block.weight / problem.weight
+        squares, found = z**2, np.empty((len(factors), len(z)))
+        for factor, row in zip(factors, found, strict=True):
+            inverse = 1 / (gram + factor * (1 - share)[:, None] * ridge)
+            residuals = block.response - columns.response_center - np.vecdot(z, inverse * cross)
+            slack = 1 - share * (skip + np.vecdot(squares, inverse))
+            row[:] = np.where(slack > 1e-6, block.y - residuals / slack, np.nan)
+        return [found]
+
+    return np.hstack(problem.rows.reduce(left_out, merge=operator.add))

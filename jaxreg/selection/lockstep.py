@@ -1,0 +1,154 @@
+"""Many fits of one smooth loss that share their passes over the rows.
+
+The folds and strengths of a path lie close together. A few anchors along it get exact Hessians; between them,
+interpolation gives every fit a start and a Hessian. Then each round takes all the exact gradients in one
+pass, as two matrix products, and gives each fit a Newton step, until it passes Newton's own optimality test.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxreg.backend import Array
+from jaxreg.losses import Loss
+from jaxreg.penalties import Terms
+from jaxreg.problem import Evaluation, Problem
+from jaxreg.problem.derivatives import exact_terms
+from jaxreg.rows import Block, Rows
+from jaxreg.solvers import Newton
+from jaxreg.solvers.continuation import newton_method
+from jaxreg.solvers.newton import NewtonState
+from jaxreg.solvers.skeleton import CONVERGED, Start
+from jaxreg.tracing import compiled
+
+_SPACING = 0.1  # Between anchors, in the units of Newton's optimality test.
+_TILE = (32, 2048)  # Fits by rows: one compiled shape, small enough to stay in the cache.
+
+
+class _Anchor(NamedTuple):
+    point: np.ndarray
+    at: Evaluation
+    """Of the loss alone, on all rows."""
+    gradients: np.ndarray
+    hessians: np.ndarray
+    """One of each per training set."""
+
+
+def minimise_together(
+    whole: Problem, parts: Sequence[Rows], weights: np.ndarray, terms: list[list[Terms]], tol: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The points, by training set and strength, and which of them passed the optimality test.
+
+    Args:
+        whole: The unpenalised problem on the rows of all the parts. Points and terms are in its coordinates.
+        parts: Rows that do not overlap.
+        weights: For each training set and part, the part's total weight, or zero where it is left out.
+        terms: For each training set, the penalties from strongest to weakest.
+        tol: For each training set.
+    """
+    problems = [[_with(whole, each) for each in row] for row in terms]
+    points, models = np.empty((len(terms), len(terms[0]), whole.size)), {}
+    for j, (guess, before, after) in enumerate(_walk(whole, parts, weights, problems[-1])):
+        for i, at in enumerate(_interpolated(whole, guess, before, after)):
+            points[i, j], models[i, j] = _step(problems[i][j], guess, at, 0).trial, at
+
+    passed, decrements = np.zeros(points.shape[:2], bool), dict.fromkeys(models, np.inf)
+    while decrements:
+        sets, strengths = np.array(list(decrements)).T
+        gradients = np.zeros((len(sets), whole.size))
+        for rows, used in zip(parts, weights[sets].T > 0, strict=True):
+            if used.any():
+                gradients[used] += rows.reduce(_gradient_sums, whole, points[sets[used], strengths[used]])
+        for i, j, gradient in zip(
+            sets, strengths, gradients / weights[sets].sum(axis=1)[:, None], strict=True
+        ):
+            state = _step(problems[i][j], points[i, j], models[i, j]._replace(gradient=gradient), tol[i])
+            passed[i, j], shrinking = state.status == CONVERGED, state.decrement < decrements.pop((i, j)) / 9
+            # These steps are undamped, so a fit that does not close in fast is left to the general solver.
+            if passed[i, j] or shrinking:
+                points[i, j] = state.point if passed[i, j] else state.trial
+            if shrinking and not passed[i, j]:
+                decrements[i, j] = state.decrement
+    return points, passed
+
+
+def _walk(
+    whole: Problem, parts: Sequence[Rows], weights: np.ndarray, problems: list[Problem]
+) -> list[tuple[np.ndarray, _Anchor, _Anchor]]:
+    """For each strength a rough solution, and the anchors on either side of it."""
+    totals, shares = weights.max(axis=0), weights / weights.sum(axis=1)[:, None]
+
+    rough = Newton(tol=_SPACING / 4)
+
+    def anchor(point: np.ndarray) -> _Anchor:
+        each = [
+            replace(whole, rows=rows, weight=w).evaluate(point) for rows, w in zip(parts, totals, strict=True)
+        ]
+        stack = Evaluation(*map(np.array, zip(*each, strict=True)))
+        at = Evaluation(*(np.tensordot(totals / totals.sum(), field, 1) for field in stack))
+        return _Anchor(point, at, shares @ stack.gradient, np.tensordot(shares, stack.hessian, 1))
+
+    last = anchor(rough.run(problems[0], None).point)
+    found, waiting = [(last.point, last, last)], []
+    for problem in problems[1:]:
+        guess, at = _step(problem, last.point, last.at, 0).trial, last.at
+        move = guess - last.point
+        distance = np.sqrt(move @ at.hessian @ move * at.curvature) / at.slope
+        if problem is problems[-1] or not distance <= _SPACING:
+            # An anchor need only be near the path, which the guess is unless the grid is coarse.
+            new = anchor(guess if distance <= 3 * _SPACING else rough.run(problem, Start(last.point)).point)
+            found += [(point, last, new) for point in [*waiting, new.point]]
+            last, waiting = new, []
+        else:
+            waiting.append(guess)
+    return found
+
+
+def _interpolated(whole: Problem, point: np.ndarray, a: _Anchor, b: _Anchor) -> list[Evaluation]:
+    """Each training set's gradient and Hessian near two anchors, by Hermite's cubic along the line between."""
+    line = b.point - a.point
+    pull = whole.columns.metric @ line
+    t = np.clip((point - a.point) @ pull / (line @ pull or 1), 0, 1)
+    bend_a, bend_b, rise = a.hessians @ line, b.hessians @ line, b.gradients - a.gradients
+    along = a.gradients + t * rise + t * (1 - t) * ((1 - t) * (bend_a - rise) - t * (bend_b - rise))
+    hessians = (1 - t) * a.hessians + t * b.hessians
+    gradients = along + hessians @ (point - a.point - t * line)
+    at = (a if t < 0.5 else b).at
+    return [at._replace(gradient=g, hessian=h) for g, h in zip(gradients, hessians, strict=True)]
+
+
+def _with(whole: Problem, terms: Terms) -> Problem:
+    return replace(whole, penalty=terms, constrained=bool(terms.constrained.any()))
+
+
+def _step(problem: Problem, point: np.ndarray, bare: Evaluation, tol: float) -> NewtonState:
+    return newton_method(problem, tol).init(point, problem.penalised(point, bare), np.inf)
+
+
+def _gradient_sums(block: Block, problem: Problem, points: np.ndarray) -> np.ndarray:
+    """The gradient of the block's summed loss, at each point."""
+    (count, size), (height, width) = points.shape, _TILE
+    tiles = np.resize(points, (-(-count // height), height, size))
+    sums, predictions, targets = np.zeros(tiles.shape), np.zeros(_TILE), np.full(width, block.y[0])
+    with jax.enable_x64(True):
+        kernel = compiled(
+            _slopes, problem.loss, predictions, targets, device=jax.local_devices(backend="cpu")[0]
+        )
+        for first in range(0, len(block.y), width):
+            rows = slice(first, first + width)
+            design = problem.frame.design(block.x[rows])
+            weighted = design if block.weight is None else design * block.weight[rows, None]
+            targets[: len(design)], filled = block.y[rows], predictions[:, : len(design)]
+            for tile, total in zip(tiles, sums, strict=True):
+                np.matmul(tile, design.T, out=filled)
+                if block.offset is not None:
+                    filled += block.offset[rows]
+                total += np.asarray(kernel(problem.loss, predictions, targets))[:, : len(design)] @ weighted
+    return sums.reshape(-1, size)[:count]
+
+
+def _slopes(loss: Loss, predictions: Array, targets: Array) -> Array:
+    return exact_terms(loss, predictions, targets[None])[1]

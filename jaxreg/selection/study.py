@@ -1,0 +1,237 @@
+"""What every selection function shares: the data, the folds, the candidates and their scores."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxreg import features, losses
+from jaxreg.fitting.metrics import check_metric, measure, row_errors
+from jaxreg.inputs.data import Data, read
+from jaxreg.losses import Loss, as_loss
+from jaxreg.penalties import Penalty
+from jaxreg.selection.folds import Scheme
+from jaxreg.selection.leave_one_out import left_out_predictions
+from jaxreg.selection.scoring import scores
+from jaxreg.selection.splits import Pair, ranks
+from jaxreg.selection.sweep import Fitted, Sweep
+
+
+@dataclass(frozen=True)
+class Model:
+    """The keywords of `fit` that candidates may differ in."""
+
+    features: Any = None
+    loss: Any = losses.squared
+    penalty: Penalty | None = None
+    bounds: Any = None
+    solver: Any = None
+    degree: int | None = None
+    """Short for `features=features.polynomial(degree)`."""
+
+    def expand(self, data: Data) -> Data:
+        if self.degree is not None and self.features is not None:
+            raise ValueError("degree stands for features=features.polynomial(degree); pass only one of them.")
+        wanted = self.features if self.degree is None else features.polynomial(self.degree)
+        return data if wanted is None else data.with_features(wanted)
+
+
+_CHOICES = [each.name for each in fields(Model)]
+
+
+class Estimate(NamedTuple):
+    """Scores, with the models along the last axis."""
+
+    mean: np.ndarray
+    stderr: np.ndarray
+    folds: np.ndarray
+    training: np.ndarray
+
+
+@dataclass(frozen=True)
+class Study:
+    data: Data
+    """Without features."""
+    base: Model
+    scheme: Scheme
+    metric: Any
+    progress: bool | None
+
+    @classmethod
+    def of(
+        cls,
+        X: Any,
+        y: Any,
+        *,
+        folds: Any = 5,
+        metric: Any = None,
+        groups: Any = None,
+        times: Any = None,
+        seed: int = 0,
+        weights: Any = None,
+        offset: Any = None,
+        intercept: bool = True,
+        missing: str = "raise",
+        device: Any = None,
+        progress: bool | None = None,
+        **model: Any,
+    ) -> "Study":
+        """Read the arguments that all selection functions take."""
+        for name in set(model) - set(_CHOICES):
+            raise TypeError(f"Unexpected keyword argument {name!r}.")
+        if groups is not None and times is not None:
+            raise ValueError("Pass groups or times, not both.")
+        if isinstance(folds, str) and not (groups is None and times is None):
+            raise ValueError(f"With groups or times, folds must be a number, not {folds!r}.")
+        if metric is not None:
+            check_metric(metric)
+        data = read(X, y, weights, offset, intercept=intercept, missing=missing, device=device)
+        if data.weights is not None and not data.weights.all():
+            data = data.take(np.flatnonzero(data.weights))
+        rows = np.arange(len(data.y))
+        groups = None if groups is None else data.groups(groups)
+        times = None if times is None else ranks("times", data.column(times), len(data.y))
+        return cls(data, Model(**model), Scheme(rows, folds, seed, groups, times, None), metric, progress)
+
+    def among(self, candidates: Any) -> tuple["Study", list[dict[str, Any]], list[Model]]:
+        """The study with the metric and folds that suit these candidates, and them as choices and as models."""
+        choices = _choices(candidates)
+        models = [replace(self.base, **choice) for choice in choices]
+        for model in models:
+            if not isinstance(model.penalty, Penalty | None):
+                raise TypeError(f"penalty must be one such as penalties.l2(0.1), not {model.penalty!r}.")
+        distinct = list({id(model.loss): model.loss for model in models}.values())
+        first = distinct[0]
+        same = all(isinstance(loss, Loss) and loss == first for loss in distinct[1:])
+        if self.metric == "loss" and not same:
+            raise ValueError("Different losses are not comparable; pass a metric such as 'mse' or 'mae'.")
+        if not same or first is losses.squared:
+            usual = "mse"
+        else:
+            # An estimated threshold makes the loss itself differ from fit to fit.
+            usual = "mae" if isinstance(first, Loss) and first.needs_scale else "loss"
+        binary = isinstance(first, Loss) and first.family.targets is losses.logistic.family.targets
+        scheme = replace(self.scheme, classes=self.data.y > 0.5 if binary else None)
+        return replace(self, metric=self.metric or usual, scheme=scheme), choices, models
+
+    def sweeps(self, models: Sequence[Model]) -> Iterator[tuple[list[int], Sweep]]:
+        """The models in groups that share work, each with its members' positions."""
+
+        def nests(model: Model) -> bool:
+            quadratic = model.loss is losses.squared and model.solver is None and model.bounds is None
+            sizes = [] if model.penalty is None else [np.ndim(model.penalty.l1), np.ndim(model.penalty.l2)]
+            return quadratic and _degree(model) is not None and not any(sizes)
+
+        def kind(model: Model) -> tuple[Any, ...]:
+            columns = (
+                ("nested", model.penalty is None) if nests(model) else (model.degree, id(model.features))
+            )
+            return (*columns, id(model.loss), id(model.bounds), id(model.solver))
+
+        kinds: dict[Any, list[int]] = {}
+        for position, model in enumerate(models):
+            kinds.setdefault(kind(model), []).append(position)
+        for members in kinds.values():
+            members.sort(key=lambda position: -_strength(models[position].penalty))
+            group = [models[position] for position in members]
+            top = max(group, key=lambda model: _degree(model) or 0)
+            data, subsets = top.expand(self.data), None
+            if nests(top) and any(_degree(model) != _degree(top) for model in group):
+                subsets = [_columns_in(data, model.expand(self.data)) for model in group]
+            penalties = [model.penalty for model in group]
+            yield members, Sweep(data, as_loss(top.loss), penalties, top.bounds, top.solver, subsets)
+
+    def estimate(self, models: Sequence[Model], pairs: list[Pair] | None = None) -> Estimate:
+        """Every model's scores, on these folds or the study's own. Call it inside `working`."""
+        if pairs is None and not self.scheme.leaves_one_out:
+            pairs = self.scheme.pairs(self.data)
+        positions, found = [], []
+        for members, sweep in self.sweeps(models):
+            positions += members
+            if pairs is not None:
+                found.append(self.scored(sweep.run(pairs)))
+            else:
+                (whole,) = sweep.run([(self.scheme.rows, self.scheme.rows[:0])])
+                found.append(self.left_out(sweep, whole))
+        return Estimate(
+            *(np.concatenate(each, axis=-1)[..., np.argsort(positions)] for each in zip(*found, strict=True))
+        )
+
+    def scored(self, fits: Iterable[Fitted], training: bool = True) -> Estimate:
+        """The mean of the folds' scores, with its standard error."""
+        held, own = [], []
+        for fold, params, used in fits:
+            held.append(scores(fold.test, params, used, self.metric))
+            own.append(scores(fold.train, params, used, self.metric) if training else np.nan * held[-1])
+        table = np.array(held)
+        stderr = table.std(axis=0, ddof=1) / np.sqrt(len(table)) if len(table) > 1 else 0 * table[0]
+        return Estimate(table.mean(axis=0), stderr, table, np.mean(own, axis=0))
+
+    def left_out(self, sweep: Sweep, whole: Fitted) -> Estimate:
+        """The score of all the left-out predictions together. `whole` holds the fits to all rows."""
+        rows, metric = self.scheme.rows, self.metric
+        y, weights = self.data.y[rows], None if self.data.weights is None else self.data.weights[rows]
+        runs = list(zip(whole.losses, left_out_predictions(sweep, rows), strict=True))
+        mean = np.array([measure(metric, loss, linear, y, weights) for loss, linear in runs])
+        errors = np.array([row_errors("mse" if callable(metric) else metric, *run, y) for run in runs])
+        level = np.average(errors, axis=1, weights=weights)
+        shares = np.full(len(y), 1 / len(y)) if weights is None else weights / weights.sum()
+        relative = np.sqrt((errors - level[:, None]) ** 2 @ shares**2) / np.where(level > 0, level, 1)
+        # How far the metric moves when the mean of the rows' errors changes by a share of itself.
+        lever = 1 - mean if metric == "r2" else mean / 2 if metric == "rmse" else mean
+        training = scores(whole.fold.train, whole.params, whole.losses, metric)
+        return Estimate(
+            mean, np.abs(lever * relative) * (np.nan if callable(metric) else 1), errors.T, training
+        )
+
+    def errors(self, values: np.ndarray) -> np.ndarray:
+        """Scores turned so that lower is better, with NaN as the worst."""
+        rises = self.metric == "r2"
+        if callable(self.metric):
+            # Nothing says which way a user's metric runs, so see how it rates good and blind predictions.
+            y = self.data.y[self.scheme.rows].astype(np.float64)
+            good, blind = (measure(self.metric, losses.squared, y + t * (y.mean() - y), y) for t in (0.01, 1))
+            rises = good > blind
+        return np.where(np.isnan(values), np.inf, 1 - values if rises else values)
+
+    @property
+    def metric_name(self) -> str:
+        return self.metric if isinstance(self.metric, str) else getattr(self.metric, "__name__", "score")
+
+
+def _choices(candidates: Any) -> list[dict[str, Any]]:
+    """A mapping of lists as all their combinations, or a list of mappings as it is."""
+    if isinstance(candidates, Mapping):
+        for name, values in candidates.items():
+            if isinstance(values, str) or not isinstance(values, Iterable):
+                raise TypeError(f"candidates[{name!r}] must be a list of values to try, not {values!r}.")
+        candidates = [dict(zip(candidates, v, strict=True)) for v in itertools.product(*candidates.values())]
+    if not isinstance(candidates, Sequence) or not all(isinstance(each, Mapping) for each in candidates):
+        raise TypeError('candidates must look like {"degree": [1, 2, 3]} or [{"degree": 1}, {"degree": 2}].')
+    if not candidates:
+        raise ValueError("candidates is empty.")
+    for name in {name for each in candidates for name in each} - set(_CHOICES):
+        raise ValueError(f"Candidates may differ in {', '.join(_CHOICES)}, but not in {name!r}.")
+    return [dict(each) for each in candidates]
+
+
+def _degree(model: Model) -> int | None:
+    """The degree of a model whose features are a plain polynomial."""
+    if model.features is None:
+        return model.degree
+    recipe = model.features
+    plain = isinstance(recipe, features.Features) and recipe.kind == "polynomial" and recipe.columns is None
+    return recipe.arguments[0] if plain and model.degree is None else None
+
+
+def _columns_in(top: Data, lower: Data) -> np.ndarray:
+    places = {name: j for j, name in enumerate(top.encoder.names)}
+    return np.array([places[name] for name in lower.encoder.names], int)
+
+
+def _strength(penalty: Penalty | None) -> float:
+    return (
+        0.0 if penalty is None else sum(np.sum(part) for part in (penalty.l1, penalty.l2) if part is not None)
+    )
