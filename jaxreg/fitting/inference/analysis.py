@@ -25,7 +25,10 @@ NOISE_SCORES = np.linspace(-4, 4, 161)
 
 def default_kind(loss: Loss) -> str:
     """Classical errors need the loss to be the targets' likelihood; the sandwich needs only a minimum."""
-    return "classical" if families.distribution(loss) else "HC1"
+    if families.distribution(loss):
+        return "classical"
+    # A quantile's slopes have a known variance, which needs no allowance for the parameters fitted.
+    return "HC1" if loss.slopes is None else "HC0"
 
 
 class Analysis:
@@ -89,8 +92,8 @@ class Analysis:
         from scipy.special import ndtr
 
         def compute(optimum: Optimum) -> np.ndarray:
-            predictions, y = optimum.sample
-            return np.quantile(y - predictions, ndtr(NOISE_SCORES), method="weibull")
+            sample = optimum.sample()
+            return np.quantile(sample.y - optimum.predictions(sample), ndtr(NOISE_SCORES), method="weibull")
 
         return self._kept("noise", compute)
 

@@ -1,6 +1,5 @@
 """The objective's Hessian at the minimum, from each row's derivatives: the bread of the sandwich."""
 
-import operator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,9 +15,9 @@ from jaxreg.linalg.dense import cholesky, triangular_inverse
 from jaxreg.problem import Problem
 from jaxreg.problem.columns import refuse_if_too_wide
 from jaxreg.problem.derivatives import off_kinks, row_terms
-from jaxreg.rows import Block
+from jaxreg.rows import Block, collect
 
-_SAMPLE_ROWS = 2**18
+_SAMPLE_CELLS = 2**21
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Optimum:
         if self.kinked:
             z = self.whitened.rows(block)
             leverage = np.einsum("ij,ij->i", z, z) * block.weights / self.problem.weight
-            curvatures = self.window.curvatures(predictions, block.y, leverage)
+            curvatures = self.window.curvatures(z, predictions, block.y, leverage)
             return self.window.slopes(predictions, block.y), curvatures
         if loss.is_custom:
             predictions = off_kinks(predictions, self.problem.magnitude(self.point))
@@ -76,25 +75,25 @@ class Optimum:
         refuse_if_too_wide(min(self.problem.size, self.problem.n_rows))
         return Whitened.of(self.problem)
 
-    @cached_property
-    def sample(self) -> tuple[np.ndarray, np.ndarray]:
-        """The predictions and targets of all rows, or of many that are evenly spaced."""
-        stride = -(-self.problem.n_rows // _SAMPLE_ROWS)
-
-        def pick(block: Block) -> list[np.ndarray]:
-            return [np.stack([self.predictions(block), block.y])[:, ::stride].copy()]
-
-        predictions, y = np.hstack(self.rows.reduce(pick, merge=operator.add))
-        return predictions, y
+    def sample(self) -> Block:
+        """All rows, or many that are evenly spaced."""
+        stride = -(
+            -self.problem.n_rows // max(_SAMPLE_CELLS // (self.problem.size + 8), 8 * self.problem.size)
+        )
+        return collect(self.rows, lambda block: block.take(np.arange(0, len(block.y), stride)))
 
     @cached_property
     def window(self) -> Window:
-        (predictions, y), problem = self.sample, self.problem
-        terms = np.abs(problem.frame.center / problem.frame.scale) @ np.abs(
-            self.point[problem.frame.intercept :]
+        problem, frame = self.problem, self.problem.frame
+        sample = self.sample()
+        predictions = self.predictions(sample)
+        terms = problem.magnitude(self.point) + np.abs(frame.center / frame.scale) @ np.abs(
+            self.point[frame.intercept :]
         )
-        rounding = 1e-13 * (problem.magnitude(self.point) + terms) + 1e-7 * np.median(np.abs(y - predictions))
-        window = Window.of(self.loss, predictions, y, problem.n_rows, self.whitened.basis.shape[1], rounding)
+        rounding = 1e-13 * terms + 1e-7 * np.median(np.abs(sample.y - predictions))
+        window = Window.of(
+            self.loss, self.whitened.rows(sample), predictions, sample.y, problem.n_rows, rounding
+        )
         if window is None:
             raise NoErrorsError(
                 "Too many rows lie exactly on the fit, as happens when the target takes few values, so the "
@@ -134,9 +133,9 @@ class Optimum:
             (slopes, curvatures), weights = self.derivatives(block, expected), block.weights
             squares = self.slope_variances(slopes)
             if likelihood:
-                mean = families.mean(self.loss, self.predictions(block))
-                misses = (block.y - mean) ** 2
-                squares = np.where(misses > 0, misses / likelihood.variance(mean, *self.loss.parameters), 0)
+                squares = likelihood.pearson(
+                    self.loss, families.mean(self.loss, self.predictions(block)), block.y
+                )
             products = 0.0 if alike else whitened.products(block, weights * curvatures)
             return np.array([squares, curvatures, curvatures**2]) @ weights, products
 

@@ -23,6 +23,10 @@ class Distribution:
     quantile: Callable[..., np.ndarray] | None = None
     """`quantile(probability, mean, variance)` of a new target."""
 
+    def pearson(self, loss: Loss, mean: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """Each squared residual over its variance. Both round to zero where a prediction is certain."""
+        return np.where(y == mean, 0, (y - mean) ** 2 / self.variance(mean, *loss.parameters))
+
 
 def distribution(loss: Loss) -> Distribution | None:
     """None for a loss that is no known likelihood."""

@@ -6,7 +6,8 @@ import numpy as np
 
 from jaxreg.fitting.inference import families
 from jaxreg.fitting.inference.curvature import Optimum
-from jaxreg.problem import Problem
+from jaxreg.problem import Columns, Problem
+from jaxreg.problem.whitening import whitening
 from jaxreg.rows import Block
 from jaxreg.solvers.choice import default_solver
 
@@ -16,56 +17,67 @@ class Goodness:
     """What has no meaning for a fit is None."""
 
     r2: float
+    constant: bool
+    """Whether the model holds a constant, against which it is then measured."""
+    n_free: int | None
+    """The number of independent parameters, where nothing holds them back."""
     deviance: float | None = None
     pseudo_r2: float | None = None
     log_likelihood: float | None = None
-    n_free: int | None = None
-    """The number of independent parameters, where nothing holds them back."""
 
 
 def goodness(optimum: Optimum, n_free: int | None, weighted: bool) -> Goodness:
     """Unweighted least squares needs no pass over the rows."""
-    problem, likelihood = optimum.problem, optimum.distribution
+    problem, likelihood, columns = optimum.problem, optimum.distribution, optimum.problem.columns
+    constant = columns.intercept or _spans_a_constant(problem)
+    total = columns.survey.moments.squares[-1] if constant else columns.response_spread**2 * columns.weight
     if optimum.loss.is_squared:
         deviance = pearson = 2 * max(optimum.total_loss, 0.0)
-        r2, pseudo_r2 = _explained(deviance, problem.columns.response_spread**2 * problem.weight), None
+        r2 = pseudo_r2 = _explained(deviance, total)
+    elif likelihood is None:
+        squares = optimum.rows.reduce(
+            lambda block: block.weights @ (block.y - optimum.predictions(block)) ** 2
+        )
+        return Goodness(_explained(squares, total), constant, n_free)
     else:
-        squares, total, deviance, pearson = map(float, optimum.rows.reduce(_sums, optimum))
-        r2 = _explained(squares, total)
-        if likelihood is None:
-            return Goodness(r2, n_free=n_free)
-        pseudo_r2 = _explained(deviance, deviance + 2 * (_null_loss(problem) - optimum.total_loss))
+        sums = optimum.rows.reduce(lambda block: _sums(block, optimum, likelihood))
+        squares, total, deviance, pearson = map(float, sums)
+        r2, gain = _explained(squares, total), _null_loss(problem, constant) - optimum.total_loss
+        pseudo_r2 = _explained(deviance, deviance + 2 * gain)
     log_likelihood = None
     if n_free is not None and likelihood is not None and likelihood.constant is not None:
         # Least squares takes the variance that maximises the likelihood, and the others Pearson's.
         dof = problem.n_rows - (0 if optimum.loss.is_squared else n_free)
         dispersion = (pearson / dof if dof else 0.0) if likelihood.dispersed else 1.0
         log_likelihood = _log_likelihood(optimum, likelihood, dispersion, weighted) if dispersion else np.inf
-    return Goodness(r2, deviance, pseudo_r2, log_likelihood, n_free)
+    return Goodness(r2, constant, n_free, deviance, pseudo_r2, log_likelihood)
 
 
-def _sums(block: Block, optimum: Optimum) -> np.ndarray:
+def _spans_a_constant(problem: Problem) -> bool:
+    """Whether the columns explain a column of ones, as all the levels of a category do."""
+    columns, moments = problem.columns, problem.columns.survey.moments
+    if not columns.full:
+        return False
+    means = (moments.origin + moments.shift)[:-1] / columns.frame.scale
+    return bool(np.sum((means @ whitening(Problem.of(columns, problem.loss))) ** 2) > 1 - 1e-10)
+
+
+def _sums(block: Block, optimum: Optimum, likelihood: families.Distribution) -> np.ndarray:
     """The squared residuals, the targets' squared deviations, the deviance and Pearson's statistic."""
     loss, columns, predictions = optimum.loss, optimum.problem.columns, optimum.predictions(block)
-    mean = families.mean(loss, predictions)
-    squares = (block.y - mean) ** 2
-    if optimum.distribution is None:
-        return (
-            np.array([squares, (block.response - columns.response_center) ** 2, 0 * mean, 0 * mean])
-            @ block.weights
-        )
-    center = columns.survey.target_sum / columns.weight
-    pearson = squares / optimum.distribution.variance(mean, *loss.parameters)
-    deviances = families.unit_deviances(loss, predictions, block.y)
-    return np.array([squares, (block.y - center) ** 2, deviances, pearson]) @ block.weights
+    mean, center = families.mean(loss, predictions), columns.survey.target_sum / columns.weight
+    deviances, pearson = (
+        families.unit_deviances(loss, predictions, block.y),
+        likelihood.pearson(loss, mean, block.y),
+    )
+    return np.array([(block.y - mean) ** 2, (block.y - center) ** 2, deviances, pearson]) @ block.weights
 
 
-def _null_loss(problem: Problem) -> float:
-    """The least total loss with no columns: only the intercept and the offset, where the fit has them."""
-    null = Problem.of(problem.columns.subset(np.arange(0)), problem.loss)
-    if null.size:
-        return float(default_solver(null).run(null, None).value * null.weight)
-    return float(null.evaluate(np.zeros(0), hessian=False).value * null.weight)
+def _null_loss(problem: Problem, constant: bool) -> float:
+    """The least total loss with no columns: only a constant and the offset, where the fit has them."""
+    null = Problem.of(Columns(problem.columns.subset(np.arange(0)).rows, constant), problem.loss)
+    found = default_solver(null).run(null, None) if constant else null.evaluate(np.zeros(0), hessian=False)
+    return float(found.value * null.weight)
 
 
 def _log_likelihood(

@@ -26,7 +26,7 @@ class Errors:
 
         Args:
             kind: `"classical"`, `"HC0"` to `"HC3"`, or `"cluster"`. By default, classical for a loss that
-                is a likelihood, such as squared or logistic loss, and the HC1 sandwich for any other.
+                is a likelihood, such as squared or logistic loss, and a sandwich for any other.
             groups: For clustered errors, one label per row, or a column's name.
 
         Raises:
@@ -136,7 +136,7 @@ class Errors:
             estimates = self._estimates(kind, groups, warn=False)
         except NoErrorsError as error:
             estimates = str(error)
-        return summarise(self, estimates, self._analysis.penalised, level)
+        return summarise(self, estimates, self._analysis, level)
 
     def influence(self: Any) -> Influence:
         """Each row's leverage, studentised residual and Cook's distance.
@@ -156,7 +156,7 @@ class Errors:
     def r2(self: Any) -> float:
         """The share of the target's weighted variance that `predict` explains on the fitted rows.
 
-        For a fit with no intercept and no link, it is the share of the target's squares.
+        For a model with no constant and no link, it is the share of the target's squares.
 
         >>> import jaxreg
         >>> fit = jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10])
@@ -168,10 +168,10 @@ class Errors:
     @property
     def adjusted_r2(self: Any) -> float | None:
         """`r2` less what the columns would explain by chance. None but for plain least squares."""
-        n_free = self._analysis.goodness.n_free
+        n_free, constant = self._analysis.goodness.n_free, self._analysis.goodness.constant
         if not self.loss.is_squared or n_free is None or n_free >= self.n_rows:
             return None
-        return 1 - (1 - self.r2) * (self.n_rows - self.has_intercept) / (self.n_rows - n_free)
+        return 1 - (1 - self.r2) * (self.n_rows - constant) / (self.n_rows - n_free)
 
     @property
     def deviance(self: Any) -> float | None:
@@ -187,7 +187,7 @@ class Errors:
     @property
     def pseudo_r2(self: Any) -> float | None:
         """The share of the deviance that the columns explain, which for a binary target is McFadden's."""
-        return self.r2 if self.loss.is_squared else self._analysis.goodness.pseudo_r2
+        return self._analysis.goodness.pseudo_r2
 
     @property
     def log_likelihood(self: Any) -> float | None:

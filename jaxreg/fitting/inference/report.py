@@ -7,16 +7,18 @@ import numpy as np
 
 from jaxreg.errors import listed
 from jaxreg.fitting.inference import families
+from jaxreg.fitting.inference.analysis import Analysis
 from jaxreg.fitting.inference.covariance import Covariance, NoErrorsError
 from jaxreg.fitting.inference.estimates import Estimates
 from jaxreg.fitting.inference.summary import Summary
 
 
-def summarise(fit: Any, estimates: Estimates | str, penalised: bool, level: float) -> Summary:
+def summarise(fit: Any, estimates: Estimates | str, analysis: Analysis, level: float) -> Summary:
     """`estimates` is the reason where there are no valid errors."""
     subject = fit.formula or fit.target
     title = f"{subject}: {fit.loss} loss" if subject else f"{fit.loss} loss"
-    facts = {"Rows": f"{fit.n_rows:,}"} | _measures(fit)
+    penalised, constant = analysis.penalised, analysis.goodness.constant
+    facts = {"Rows": f"{fit.n_rows:,}"} | _measures(fit, constant)
     table = {"name": fit.names, "estimate": fit.params.copy()}
     notes = [str(fit.dropped)] * bool(fit.dropped)
     if not fit.converged:
@@ -32,7 +34,7 @@ def summarise(fit: Any, estimates: Estimates | str, penalised: bool, level: floa
         facts[name] = (
             f"{covariance.dispersion**power:.5g} on {covariance.residual_dof:,.10g} degrees of freedom"
         )
-    if len(fit.coef) and not penalised:
+    if len(fit.coef) and not penalised and constant == fit.has_intercept:
         with suppress(NoErrorsError):
             facts["All slopes zero"] = str(estimates.wald(np.eye(len(fit.params))[fit.has_intercept :], 0))
     facts["Standard errors"] = covariance.label
@@ -45,11 +47,11 @@ def _is_dispersed(fit: Any) -> bool:
     return likelihood is not None and likelihood.dispersed
 
 
-def _measures(fit: Any) -> dict[str, str]:
+def _measures(fit: Any, constant: bool) -> dict[str, str]:
     facts = {}
     if fit.loss.is_squared:
         adjusted = "" if fit.adjusted_r2 is None else f", adjusted {fit.adjusted_r2:.4f}"
-        facts["R squared" if fit.has_intercept else "R squared about 0"] = f"{fit.r2:.4f}{adjusted}"
+        facts["R squared" if constant else "R squared about 0"] = f"{fit.r2:.4f}{adjusted}"
     elif fit.deviance is not None:
         facts["Deviance"] = f"{fit.deviance:,.6g}, pseudo R squared {fit.pseudo_r2:.4f}"
     else:
