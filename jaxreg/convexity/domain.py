@@ -31,7 +31,7 @@ class Box:
         trees = [as_pytree(tree) for tree in (self.low, self.high, *([] if like is None else [like]))]
         for tree in trees:
             flatten(tree)
-        widest = max(reversed(trees), key=lambda tree: jax.tree.structure(tree).num_nodes)
+        widest = max(reversed(trees), key=_depth)
         try:
             full = [jax.tree.leaves(jax.tree.broadcast(tree, widest)) for tree in trees]
             leaves = [np.broadcast_arrays(*map(np.asarray, group)) for group in zip(*full, strict=True)]
@@ -48,6 +48,10 @@ class Box:
                 "The box is empty: each low end must be at most its high end, with a number between."
             )
         return low, high, layout
+
+
+def _depth(tree: Any) -> int:
+    return max(len(path) for path, _ in jax.tree.leaves_with_path(tree))
 
 
 def resolve(box: Box | None, like: Any) -> tuple[np.ndarray, np.ndarray, Layout]:

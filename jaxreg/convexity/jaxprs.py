@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, jaxprs_in_params
 
 # A function with a custom derivative is read through its body, so that only its values count.
 _BODIES = {
@@ -45,7 +45,7 @@ class Program:
             reads = sum(getattr(var.aval, "size", 1) for var in eqn.invars)
             work += 1 + size + (reads // 30 if eqn.primitive.name == "dot_general" else 0)
             largest = max(largest, size)
-            for body in jax.extend.core.jaxprs_in_params(eqn.params):
+            for body in jaxprs_in_params(eqn.params):
                 inner_largest, inner_work = Program.of(body).footprint()
                 largest = max(largest, inner_largest)
                 work += inner_work * eqn.params.get("length", 1)

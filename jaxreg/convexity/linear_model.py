@@ -27,7 +27,8 @@ Uniqueness = tuple[bool | None, str]
 class ModelReport:
     """What is established about a fitted model's objective. Print it for the reasons.
 
-    >>> report = check_linear_model(lambda p, y: (p - y) ** 2, Box(0, 9), np.eye(2), determined=True, ridge=False)
+    >>> squared = lambda p, y: (p - y) ** 2
+    >>> report = check_linear_model(squared, Box(0, 9), np.eye(2), determined=True, ridge=False)
     >>> report.verdict, report.is_global, report.unique, report.condition_number
     ('convex', True, True, 1.0)
     """
@@ -74,8 +75,8 @@ class ModelReport:
             UNKNOWN: "unknown: the minimum is not shown to be global.",
         }[self.verdict]
         spectrum = (
-            f"The Hessian's eigenvalues there run from {self.min_eigenvalue:.3g} to {self.eigenvalues[-1]:.3g}"
-            f" (condition number {self.condition_number:.3g})."
+            f"The Hessian's eigenvalues there run from {self.min_eigenvalue:.3g}"
+            f" to {self.eigenvalues[-1]:.3g} (condition number {self.condition_number:.3g})."
         )
         return paragraphs(head, [*self.steps, self._unique_because[1], spectrum])
 
@@ -101,7 +102,8 @@ def check_linear_model(
       is the minimum. They are used to find a witness when the loss is not proved convex, and to judge
       uniqueness when the loss has straight parts.
 
-    >>> check_linear_model(lambda p, y: abs(p - y), Box(0, 9), np.eye(2), determined=False, ridge=False).unique
+    >>> absolute = lambda p, y: abs(p - y)
+    >>> check_linear_model(absolute, Box(0, 9), np.eye(2), determined=False, ridge=False).unique
     False
     """
     spectrum, hessian = eigenvalues(hessian), np.asarray(hessian, dtype=np.float64)

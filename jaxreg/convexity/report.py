@@ -66,7 +66,7 @@ class Report:
         if self.undefined_at is not None:
             lines.insert(
                 0,
-                f"The function is undefined on part of the box: it is not finite at {show(self.undefined_at)}.",
+                f"It is undefined on part of the box, as at {show(self.undefined_at)}.",
             )
         return paragraphs(head, lines)
 
@@ -116,6 +116,7 @@ def describe_chord(witness: tuple[Any, Any, float], values: tuple[float, float, 
     gap = values[1] - chord
     digits = int(np.clip(3 + np.log10(max(map(abs, values)) / gap), 4, 17))
     return [
-        f"At a = {show(witness[0])} it is {values[0]:.{digits}g}, and at b = {show(witness[1])} it is {values[2]:.{digits}g}.",
+        f"At a = {show(witness[0])} it is {values[0]:.{digits}g},"
+        f" and at b = {show(witness[1])} it is {values[2]:.{digits}g}.",
         f"Half way it is {values[1]:.{digits}g}, which is {gap:.3g} above the chord's {chord:.{digits}g}.",
     ]

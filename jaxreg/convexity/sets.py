@@ -134,7 +134,7 @@ def _to_boundary(
 def _clearest(
     inside: Callable[[np.ndarray], np.ndarray], sampler: Sampler, a: np.ndarray, b: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    """A pair of everyday size whose three answers all survive a small disturbance, and so are not rounding."""
+    """A pair of everyday size whose three answers survive a small disturbance, and so are not rounding."""
     order = np.argsort(np.abs(np.log10(np.abs(a).max(axis=1, initial=0) + np.abs(b).max(axis=1, initial=0))))[
         :64
     ]

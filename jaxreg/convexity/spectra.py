@@ -96,7 +96,7 @@ def equilibrate(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _singular_values(tall: np.ndarray) -> np.ndarray:
-    """Jacobi's method keeps its relative accuracy under any scaling of the rows, at several times the cost."""
+    """Jacobi's method keeps its relative accuracy however the rows are scaled, at several times the cost."""
     values = np.linalg.svd(tall, compute_uv=False)
     if values[-1] > 1e-4 * values[0]:
         return values

@@ -194,7 +194,7 @@ def _factorise(poly: Poly) -> list[tuple[Symbol, Number]]:
 
 def power(poly: Poly, exponent: Number) -> Poly:
     """Unless the exponent is a whole number, zero or more, `poly` must be positive or exactly zero."""
-    if abs(exponent) > (64 if len(poly.terms) == 1 else 16):
+    if abs(Fraction(exponent)) > (64 if len(poly.terms) == 1 else 16):
         raise GiveUp("a power is too high")
     result = Poly.of(1)
     if exponent >= 0 and exponent.denominator == 1:

@@ -134,7 +134,7 @@ def _fold(graph: Graph, op: str, node: Node, rows: np.ndarray) -> Node:
 
 
 def _sums_of_largest(graph: Graph, kind: str, node: Node, rows: np.ndarray, count: int) -> Node:
-    """For each row of lanes, the sums of its 1, 2, ... `count` largest entries, eigenvalues or singular values."""
+    """For each row, the sums of its 1, 2, ... `count` largest entries, eigenvalues or singular values."""
     return graph.node("top", [graph.take([node], rows)], len(rows) * count, (kind, rows.shape[1], count))
 
 

@@ -157,7 +157,7 @@ class Combination:
         return False
 
     def _scalars(self, terms: tuple[Node, ...]) -> Iterator[Node]:
-        lanes = [(term, lane) for term in terms for lane in np.flatnonzero(self.weights[term])]
+        lanes = [(term, lane) for term in terms for lane in np.flatnonzero(self.weights[term]).tolist()]
         for term, lane in lanes[: _MOST_SCALAR_TERMS + 1]:
             yield self.prover.graph.mul(self.weights[term][lane], self._unrolled(term, lane))
 

@@ -6,7 +6,7 @@ change it by simple rules. So one calculus covers norms (a sum of squares is 1/2
 sum of exponentials is 0-convex), quad-over-lin and geometric means.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
@@ -159,7 +159,7 @@ def product_exponents(alphas: np.ndarray, betas: np.ndarray, rows: np.ndarray, s
 
 
 def _holder(alphas: np.ndarray, rows: np.ndarray, size: int) -> np.ndarray:
-    """Hölder's inequality: the degrees `1 / alpha` add, if at most one is positive and it outweighs the rest."""
+    """Hölder's inequality: the degrees `1 / alpha` add, if none is positive or one outweighs the rest."""
     degree = np.bincount(rows, np.where(alphas == 0, -np.inf, 1 / alphas), size)
     rising = np.bincount(rows, alphas > 0, size)
     return np.where(
@@ -270,7 +270,7 @@ def learn(u: Facts, **found: Any) -> Facts:
     return both(u, conclude(u.defined, found.pop("bounds", u.range), **found))
 
 
-RULES = {
+RULES: dict[str, Callable[..., Facts]] = {
     "add": add,
     "mul": mul,
     "pow": power,

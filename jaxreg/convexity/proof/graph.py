@@ -36,7 +36,8 @@ class Node:
     """`op` is one of `ELEMENTWISE`, or:
 
     - "input", the variable; "target", a number that does not vary with it; "const", the array `data`;
-    - "take", the lanes `data` of its arguments laid end to end; "linear", the matrix `data` times its argument;
+    - "take", the lanes `data` of its arguments laid end to end;
+    - "linear", the matrix `data` times its argument;
     - "top", sums of the largest entries, eigenvalues or singular values;
     - "logdets", the logarithms of a matrix's leading minors; "inverse", its inverse;
     - "opaque", a primitive without a rule.

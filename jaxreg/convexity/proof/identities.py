@@ -64,7 +64,7 @@ def _collected(prover: "Prover", node: Node) -> Node:
 
 
 def _without_shift(prover: "Prover", node: Node) -> Node | None:
-    """`log(sum(exp(a)))` is `log(sum(exp(a + s))) - s` for any `s`. Choose one that undoes a stabilising max."""
+    """`log(sum(exp(a)))` is `log(sum(exp(a + s))) - s` for any `s`: choose one that undoes a max."""
     graph, total = prover.graph, prover.expand(node)
     if total.offset.any() or not total.terms or any(term.op != "exp" for term in total.terms):
         return None

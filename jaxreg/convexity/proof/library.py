@@ -28,15 +28,29 @@ def _xlogy(g: Graph, u: Node, v: Node) -> list[Node] | None:
     return None if u.is_const else [g.mul(u, g.apply("log", v))]
 
 
-def log_determinant(g: Graph, matrix: Node) -> Node:
+def _rel_entr(g: Graph, u: Node, v: Node) -> list[Node] | None:
+    if not u.is_const:
+        return [g.mul(u, g.sub(g.apply("log", u), g.apply("log", v)))]
+    if np.any(u.data < 0):
+        return None
+    own = g.const(u.data * np.log(np.where(u.data > 0, u.data, 1.0)))
+    return [g.sub(own, g.mul(u, g.apply("log", v)))]
+
+
+def _kl_div(g: Graph, u: Node, v: Node) -> list[Node] | None:
+    relative = _rel_entr(g, u, v)
+    return [g.add(relative[0], g.sub(v, u))] if relative else None
+
+
+def _log_determinant(g: Graph, matrix: Node) -> Node:
     order = round(matrix.size**0.5)
     return g.take([g.node("logdets", [matrix], order)], [order - 1])
 
 
 def _slogdet(g: Graph, matrix: Node) -> list[Node]:
     # The logarithm counts as defined only for a positive definite matrix, and then the sign is 1.
-    g.assumed_finite.append(log_determinant(g, matrix))
-    return [g.const(1.0), log_determinant(g, matrix)]
+    g.assumed_finite.append(_log_determinant(g, matrix))
+    return [g.const(1.0), _log_determinant(g, matrix)]
 
 
 def _solve(g: Graph, matrix: Node, right: Node) -> list[Node] | None:
@@ -56,19 +70,23 @@ def _special(name: str) -> Callable[..., Any]:
     return function
 
 
-ELEMENTWISE: dict[str, tuple[Callable[..., Any], int, Meaning]] = {
-    "logaddexp": (jnp.logaddexp, 2, _logaddexp),
-    "hypot": (jnp.hypot, 2, _hypot),
-    "xlogy": (_special("xlogy"), 2, _xlogy),
-    "xlog1py": (_special("xlog1py"), 2, lambda g, u, v: _xlogy(g, u, g.add(1, v))),
-    "log_ndtr": (_special("log_ndtr"), 1, lambda g, u: [g.apply("log_ndtr", u)]),
-}
-OF_A_MATRIX: dict[str, tuple[Callable[..., Any], int, Meaning]] = {
-    "slogdet": (lambda m: tuple(jnp.linalg.slogdet(m)), 1, _slogdet),
-    "det": (jnp.linalg.det, 1, lambda g, m: [g.apply("exp", log_determinant(g, m))]),
-    "solve": (jnp.linalg.solve, 2, _solve),
-    "inv": (jnp.linalg.inv, 1, lambda g, m: [g.node("inverse", [m], m.size)]),
-}
+# Each entry is the name of a call, JAX's function, and its meaning.
+ELEMENTWISE: list[tuple[str, Callable[..., Any], Meaning]] = [
+    ("logaddexp", jnp.logaddexp, _logaddexp),
+    ("hypot", jnp.hypot, _hypot),
+    ("xlogy", _special("xlogy"), _xlogy),
+    ("xlog1py", _special("xlog1py"), lambda g, u, v: _xlogy(g, u, g.add(1, v))),
+    ("rel_entr", _special("rel_entr"), _rel_entr),
+    ("rel_entr", _special("kl_div"), _kl_div),
+    ("log_ndtr", _special("log_ndtr"), lambda g, u: [g.apply("log_ndtr", u)]),
+    ("ndtr", _special("ndtr"), lambda g, u: [g.apply("exp", g.apply("log_ndtr", u))]),
+]
+OF_A_MATRIX: list[tuple[str, Callable[..., Any], Meaning]] = [
+    ("slogdet", lambda m: tuple(jnp.linalg.slogdet(m)), _slogdet),
+    ("det", jnp.linalg.det, lambda g, m: [g.apply("exp", _log_determinant(g, m))]),
+    ("solve", jnp.linalg.solve, _solve),
+    ("inv", jnp.linalg.inv, lambda g, m: [g.node("inverse", [m], m.size)]),
+]
 # Calls that are read as written, but that a report is clearer for naming.
 NAMED = ("softplus", "log_sigmoid", "logsumexp_impl", "log_softmax", "norm", "relu", "var", "std")
 

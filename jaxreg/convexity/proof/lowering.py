@@ -1,7 +1,8 @@
 """From a jaxpr to a graph."""
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -27,8 +28,8 @@ _IN_NUMPY = {
 class Lowering(Walker):
     """Evaluates what does not depend on the input, and builds nodes for the rest."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self._count, self._recognising = graph, 0, True
+    def __init__(self, graph: Graph, recognising: bool = True) -> None:
+        self.graph, self._count, self._recognising = graph, 0, recognising
 
     def constant(self, value: Any) -> Any:
         return arrays.plain(value)
@@ -77,7 +78,7 @@ class Lowering(Walker):
                     primitives.elementwise(graph, "ne", operands[0].node, graph.const(np.zeros(aval.size)))
                 ]
             keeps = jnp.issubdtype(aval.dtype, jnp.floating) or np.can_cast(source, aval.dtype)
-            return [operands[0].node] if keeps else None
+            return [operands[0].node] if keeps or (source, aval.dtype) == (np.int64, np.int32) else None
         if name == "integer_pow":
             return (
                 [graph.apply("pow", operands[0].node, eqn.params["y"])]
@@ -96,7 +97,7 @@ class Lowering(Walker):
     def call(self, eqn: Any, body: Program, operands: list[Value]) -> list[Value]:
         name = body.name
         if self._recognising and any(isinstance(u, Tensor) for u in operands):
-            meaning = self._recognise(name, eqn, body, operands)
+            meaning = self._recognise(eqn, body, operands)
             if meaning is not None:
                 return meaning
         results = self.run(body, operands)
@@ -105,43 +106,18 @@ class Lowering(Walker):
             library.named(results[0].node, name.removesuffix("_impl"), varying)
         return results
 
-    def _recognise(self, name: str, eqn: Any, body: Program, operands: list[Value]) -> list[Value] | None:
-        outputs = [var.aval for var in eqn.outvars]
-        if name in library.ELEMENTWISE:
-            reference, arity, meaning = library.ELEMENTWISE[name]
-            shapes = [outputs[0].shape] * len(operands)
-            fits = all(len(u.shape) in (0, len(shapes[0])) for u in operands)
-            fits = fits and all(
-                n in (1, m) for u in operands for n, m in zip(u.shape, shapes[0], strict=False)
-            )
-        elif name in library.OF_A_MATRIX:
-            reference, arity, meaning = library.OF_A_MATRIX[name]
-            shapes = [u.shape for u in operands]
-            fits = isinstance(operands[0], Tensor) and len(shapes[0]) == 2
-            fits = fits and all(len(s) <= 2 and set(s) == {shapes[0][0]} for s in shapes)
-        else:
-            return None
-        if not fits or arity != len(operands):
-            return None
-        # Compare on stand-ins, so that neither reading leaves a trace in the real graph.
-        scratch = Lowering(Graph())
-        scratch._recognising = False
-        stand_ins = [
-            Tensor(scratch.graph.node("input", (), int(np.prod(u.shape)), k), u.shape)
-            for k, u in enumerate(operands)
-        ]
-        readings = [
-            [scratch.graph.spread(node_of(scratch.graph, value)) for value in scratch.run(program, stand_ins)]
-            for program in (body, trace(reference, *(u.shape for u in operands)))
-        ]
-        if readings[0] != readings[1]:
-            return None
-        nodes = [node_of(self.graph, u, shape) for u, shape in zip(operands, shapes, strict=True)]
-        results = meaning(self.graph, *nodes)
-        if results is None:
-            return None
-        library.named(results[-1], name, nodes)
-        return [_value(node, aval) for node, aval in zip(results, outputs, strict=True)]
+    def _recognise(self, eqn: Any, body: Program, operands: list[Value]) -> list[Value] | None:
+        outputs, first = [var.aval for var in eqn.outvars], operands[0]
+        is_square = isinstance(first, Tensor) and len(first.shape) == 2 and len(set(first.shape)) == 1
+        for table in (library.ELEMENTWISE, *([library.OF_A_MATRIX] if is_square else [])):
+            for name, reference, meaning in table:
+                if name == body.name and _reads_alike(body, reference, [u.shape for u in operands]):
+                    shape = outputs[0].shape if table is library.ELEMENTWISE else None
+                    nodes = [node_of(self.graph, u, shape) for u in operands]
+                    if results := meaning(self.graph, *nodes):
+                        library.named(results[-1], name, nodes)
+                        return [_value(node, aval) for node, aval in zip(results, outputs, strict=True)]
+        return None
 
     def cond(self, eqn: Any, index: Value, branches: list[Program], operands: list[Value]) -> list[Value]:
         if not isinstance(index, Tensor):
@@ -174,6 +150,21 @@ class Lowering(Walker):
             parts = [node_of(self.graph, rows[i][k]) for i in range(loop.length)]
             stacked.append(_value(self.graph.take(parts, np.arange(var.aval.size)), var.aval))
         return [*carry, *stacked]
+
+
+def _reads_alike(body: Program, reference: Callable[..., Any], shapes: list[tuple[int, ...]]) -> bool:
+    """Compare on stand-ins, so that neither reading leaves a trace in the real graph."""
+    try:
+        programs = body, trace(reference, *shapes)
+    except (TypeError, ValueError):
+        return False
+    graph = Graph()
+    stand_ins = [
+        Tensor(graph.node("input", (), math.prod(shape), k), shape) for k, shape in enumerate(shapes)
+    ]
+    results = (Lowering(graph, recognising=False).run(program, stand_ins) for program in programs)
+    ours, theirs = ([graph.spread(node_of(graph, value)) for value in values] for values in results)
+    return ours == theirs
 
 
 def _is_real(aval: Any) -> bool:

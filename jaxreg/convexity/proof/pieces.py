@@ -134,7 +134,7 @@ class Pieces:
         return Piece(formula.leaves, bends, keeps, joints)
 
     def _bends(self, function: Piecewise | Smooth, formula: Formula, sign: int) -> bool:
-        """A convex function stays convex if it rises in its convex arguments and falls in its concave ones."""
+        """A convex function stays so if it rises in its convex arguments and falls in its concave ones."""
         for position, known in enumerate(map(self.facts, formula.leaves)):
             if known.affine.all():
                 continue

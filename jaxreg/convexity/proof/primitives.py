@@ -1,6 +1,7 @@
 """JAX's elementwise primitives, in terms of the graph's few operations."""
 
 from collections.abc import Callable
+from functools import reduce
 
 import numpy as np
 
@@ -25,6 +26,14 @@ def _logistic(g: Graph, u: Node) -> Node:
 
 def _asin(g: Graph, u: Node) -> Node:
     return g.apply("atan", g.mul(u, g.apply("pow", g.sub(1, g.mul(u, u)), -0.5)))
+
+
+def _multiply_add(g: Graph, u: Node, v: Node, w: Node) -> Node:
+    return g.add(g.mul(u, v), w)
+
+
+def _horner(g: Graph, u: Node, *ascending: Node) -> Node:
+    return reduce(lambda total, coefficient: _multiply_add(g, total, u, coefficient), reversed(ascending))
 
 
 def _cbrt(g: Graph, u: Node) -> Node:
@@ -91,6 +100,10 @@ _RULES: dict[str, tuple[str, Callable[..., Node]]] = {
     "and": ("{} & {}", Graph.min),
     "or": ("{} | {}", lambda g, u, v: g.apply("max", u, v)),
     "not": ("~{}", lambda g, u: g.sub(1, u)),
+    "fma": ("{} * {} + {}", _multiply_add),
+    "fmuladd": ("{} * {} + {}", _multiply_add),
+    "one_minus_square": ("1 - {}^2", lambda g, u: g.sub(1, g.mul(u, u))),
+    "polynomial": ("polyval({})", _horner),
     "real": ("", lambda _, u: u),
 }
 _SAME = ("abs", "exp", "log", "sin", "cos", "atan", "asinh", "erf", "lgamma")

@@ -103,7 +103,7 @@ class Prover:
         return conclude(True, known.range, known.above, known.below, constant=True)
 
     def _with_sign(self, node: Node) -> Facts:
-        """Intervals lose the sign of a term like `log(cosh(u))`, and it cannot be found once that is summed."""
+        """Intervals lose the sign of a term like `log(cosh(u))`, which a sum cannot recover."""
         known = self.facts(node)
         if self.thorough and known.convex.all() and not known.affine.all() and np.any(known.lo < 0):
             with suppress(GiveUp):

@@ -39,7 +39,7 @@ def methods(node: Node) -> list[Callable[["Prover", Node], Finding | None]]:
 
 def by_identity(prover: "Prover", node: Node) -> Finding | None:
     same = prover.equal(node)
-    return same and Finding(prover.facts(same), "it equals a simpler expression that is", [same])
+    return Finding(prover.facts(same), "it equals a simpler expression that is", [same]) if same else None
 
 
 def by_collecting(prover: "Prover", node: Node) -> Finding | None:
@@ -56,7 +56,7 @@ def by_collecting(prover: "Prover", node: Node) -> Finding | None:
 def by_combining(prover: "Prover", node: Node) -> Finding | None:
     """Each lane of a sum is a problem of its own."""
     known = prover.facts(node)
-    lanes = np.flatnonzero(~(known.convex | known.concave))
+    lanes = np.flatnonzero(~(known.convex | known.concave)).tolist()
     if len(lanes) > _MOST_FORMS or not known.defined.all():
         return None
     total, signs, reason = prover.expand(node), np.zeros(node.size), ""

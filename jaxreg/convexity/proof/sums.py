@@ -108,6 +108,7 @@ def expand(
     terms = {node: _accumulate(parts).copy() for node, parts in reached.items()}
     for matrix in terms.values():
         matrix.eliminate_zeros()
+        matrix.sort_indices()
         if not np.isfinite(matrix.data).all():
             raise GiveUp("a weight overflows")
     return Sum(offset, {node: matrix for node, matrix in terms.items() if matrix.nnz})

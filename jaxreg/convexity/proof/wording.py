@@ -44,10 +44,7 @@ def _write(node: Node, name: str, depth: int) -> tuple[str, int]:
         return text + _subscript(node), binds
     if depth == 0:
         return "...", 4
-    template, operands = node.spelling or (
-        _template(node),
-        node.args[:1] if node.op == "opaque" else node.args,
-    )
+    template, operands = node.spelling or _spelling(node)
     binds = next(
         (rank for symbol, rank in _PRECEDENCE if f" {symbol} " in template), 0 if " {" in template else 3
     )
@@ -59,13 +56,17 @@ def _write(node: Node, name: str, depth: int) -> tuple[str, int]:
             binds == 3 or (position == 1 and (" - " in template or " / " in template)) or " @ " in template
         )
         texts.append(f"({text})" if binds < 4 and inner < binds + strict else text)
-    return template.format(*texts).replace("+ -", "- ").replace("- -", "+ ").replace("-1 * ", "-"), binds
+    return template.format(*texts).replace("+ -", "- ").replace("- -", "+ "), binds
 
 
-def _template(node: Node) -> str:
+def _spelling(node: Node) -> tuple[str, tuple[Node, ...]]:
     if node.op == "linear":
-        return "sum({})" if np.all(node.data.data == 1) else "A @ {}"
-    return node.data[0] + "({})" if node.op == "opaque" else _TEMPLATES[node.op]
+        return "sum({})" if np.all(node.data.data == 1) else "A @ {}", node.args
+    if node.op == "opaque":
+        return node.data[0] + "({})", node.args[:1]
+    if node.op == "mul" and node.is_linear and np.all(node.args[0].data == -1):
+        return "-{}", node.args[1:]
+    return _TEMPLATES[node.op], node.args
 
 
 def _subscript(node: Node) -> str:

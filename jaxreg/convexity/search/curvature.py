@@ -14,7 +14,7 @@ _LANCZOS_STEPS = 40
 
 @dataclass(frozen=True)
 class Curvatures:
-    """For each point, the least eigenvalue, a direction, and a unit-free score that is lowest where it is worst."""
+    """For each point: the least eigenvalue, its direction, and a unit-free score of it."""
 
     points: np.ndarray
     eigenvalues: np.ndarray

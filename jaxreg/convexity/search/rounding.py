@@ -115,7 +115,7 @@ class Disturbed(Walker):
         draws = (
             self._noise[start : start + size]
             if start + size <= len(self._noise)
-            else jnp.resize(self._noise, size)
+            else jnp.resize(self._noise, (size,))
         )
         return draws.reshape(jnp.shape(like)).astype(jnp.result_type(like))
 
@@ -126,7 +126,7 @@ class Disturbed(Walker):
         return value * (1 + _ROUNDINGS * growth * float(jnp.finfo(dtype).eps) * self._draw(value))
 
     def _keep_in_range(self, result: Any, operands: list[Any]) -> Any:
-        """Replace overflow and underflow by numbers near the limits, to see whether the difference matters."""
+        """Replace overflow and underflow by numbers near the limits, to see whether that matters."""
         limits, ordinary = jnp.finfo(result.dtype), True
         for operand in operands:
             ordinary = ordinary & jnp.isfinite(operand) & (operand != 0)

@@ -62,7 +62,7 @@ def _preference(a: np.ndarray, b: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def confirm(probes: Probes, a: np.ndarray, b: np.ndarray, ranked: bool = True) -> list[Violation]:
-    """The chords whose violation at the midpoint survives any rounding, inside the function or of that point."""
+    """The chords whose violation at the midpoint survives rounding, in the function or of that point."""
     if not len(a):
         return []
     points = np.array([a, 0.5 * a + 0.5 * b, b])
