@@ -58,7 +58,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Expansion:
-    """With `nodes`, a variable's power `p` stands for the product of its first `p` factors `(x - node) * scale`."""
+    """With `nodes`, a power `p` stands for the product of the first `p` factors `(x - node) * scale`."""
 
     names: tuple[str, ...]
     terms: tuple[Monomial, ...]

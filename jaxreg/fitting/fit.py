@@ -1,14 +1,17 @@
 """`fit`: a linear model with any loss."""
 
-import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from jaxreg import losses
-from jaxreg.errors import RankWarning, listed
+from jaxreg.errors import RankWarning, listed, warn
 from jaxreg.features.basis import Conversion
+from jaxreg.fitting.classes import fit_vector
 from jaxreg.fitting.history import warn_if_failed
+from jaxreg.fitting.many import asks_for_many, fit_many
 from jaxreg.fitting.posing import pose, starting, working
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import Data, read
@@ -16,6 +19,7 @@ from jaxreg.penalties import Penalty
 from jaxreg.problem import Problem
 from jaxreg.solvers.host.minimum import Minimum, find_minimum
 from jaxreg.solvers.skeleton import Start
+from jaxreg.vector_losses import VectorLoss
 
 
 def fit(
@@ -34,7 +38,7 @@ def fit(
     missing: str = "raise",
     device: Any = None,
     progress: bool | None = None,
-) -> Fit:
+) -> Fit | Any:
     """Minimise the weighted mean of `loss(intercept + X @ coef + offset, y)`, plus `penalty(coef)`.
 
     Args:
@@ -55,16 +59,25 @@ def fit(
         device: The JAX device to compute on.
         progress: Whether to show a progress bar; by default on long work in a terminal or notebook.
 
+    Returns:
+        A `Fit`. A `y` of two or more columns, or a list of losses, gives `Fits`, one for each; a loss of a
+        vector, such as `losses.multinomial`, gives a `VectorFit`.
+
     Raises:
         NoMinimumError: The objective falls for ever, as on separated classes.
 
     >>> fit([[1, 0], [2, 1], [3, 0], [4, 1]], [3, 8, 7, 12]).params
     array([1., 2., 3.])
     """
-    data = read(X, y, weights, offset, intercept=intercept, features=features, missing=missing, device=device)
-    return fit_data(
-        data, loss=loss, penalty=penalty, solver=solver, start=start, bounds=bounds, progress=progress
-    )
+    reading: dict[str, Any] = {"weights": weights, "offset": offset, "intercept": intercept}
+    reading |= {"features": features, "missing": missing, "device": device}
+    solving: dict[str, Any] = {"penalty": penalty, "solver": solver, "start": start, "bounds": bounds}
+    solving["progress"] = progress
+    if isinstance(loss, VectorLoss):
+        return fit_vector(X, y, loss=loss, **solving, **reading)
+    if asks_for_many(X, y, loss):
+        return fit_many(partial(fit_data, **solving), X, y, loss, reading)
+    return fit_data(read(X, y, **reading), loss=loss, **solving)
 
 
 def fit_data(
@@ -76,10 +89,11 @@ def fit_data(
     start: Any = None,
     bounds: tuple[Any, Any] | None = None,
     progress: bool | None = None,
+    pose: Callable[..., Problem] = pose,
 ) -> Fit:
     """`fit`, for rows that have been read."""
     with working(data.rows.n_columns, progress):
-        if data.encoder.expansion is not None and _any_basis_will_do(penalty, bounds, solver):
+        if data.encoder.expansion is not None and any_basis_will_do(penalty, bounds, solver):
             data = data.conditioned()
         problem = pose(data, loss, penalty, bounds, data.intercept)
         first = starting(problem, start)
@@ -95,25 +109,22 @@ def fit_problem(data: Data, problem: Problem, solver: Any, start: Start | None) 
     warn_if_failed(minimum.solution)
     result = Fit.of(minimum, data)
     if result.dependent:
-        warnings.warn(_rank_message(minimum, result), RankWarning, stacklevel=4)
+        warn(_rank_message(minimum, result), RankWarning)
     return result
 
 
-def _any_basis_will_do(penalty: Any, bounds: Any, solver: Any) -> bool:
+def any_basis_will_do(penalty: Any, bounds: Any, solver: Any) -> bool:
     """Whether nothing that the user asked for refers to the coefficients themselves."""
-    free = penalty is None or (
-        isinstance(penalty, Penalty) and not (np.any(penalty.l1) or np.any(penalty.l2))
-    )
-    return free and bounds is None and getattr(solver, "rescales", True)
+    weightless = isinstance(penalty, Penalty) and not (np.any(penalty.l1) or np.any(penalty.l2))
+    return (penalty is None or weightless) and bounds is None and getattr(solver, "rescales", True)
 
 
 def _rank_message(minimum: Minimum, result: Fit) -> str:
     columns, among, names = minimum.problem.columns, minimum.dependent, result.encoder.names
     constant = among[columns.spreads[among] <= columns.noise[among] * np.sqrt(len(names))]
     many = len(result.dependent) > 1
-    message = (
-        f"Column{'s' * many} {listed(result.dependent)} {'are linearly dependent' if many else 'is constant'}"
-    )
+    message = f"Column{'s' * many} {listed(result.dependent)} "
+    message += "are linearly dependent" if many else "is constant"
     if len(names) + columns.intercept > columns.n_rows:
         message += f" (there are only {columns.n_rows} rows)"
     message += ", so many coefficient vectors fit equally well; this is the shortest."

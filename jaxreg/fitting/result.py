@@ -193,7 +193,7 @@ class Fit(Inference):
             if not np.isfinite(linear.sum() + data.y.sum()):
                 data.check_finite()
             if metric == "loss":
-                arrays.check_targets(Block(linear, data.y), self.loss)
+                data.check_targets(Block(linear, data.y), self.loss)
             return metrics.measure(metric, self.loss, linear, data.y, data.weights)
 
     @cached_property

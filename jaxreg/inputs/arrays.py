@@ -90,7 +90,7 @@ def check_weights(weights: np.ndarray, position: Callable[[Any], int] = int) -> 
 def check_finite(
     rows: Rows, names: Sequence[str], position: Callable[[Any], int] = int, target: str = "y"
 ) -> None:
-    """Name the first NaN or infinity. This is a pass, so call it once the sums have shown that there is one."""
+    """Name the first NaN or infinity. This is a pass, so call it once sums have shown one."""
 
     def first(block: Block) -> str:
         for name, values in (("X", block.x), (target, block.y), ("offset", block.offset)):
@@ -98,21 +98,21 @@ def check_finite(
                 row, *column = index = np.argwhere(~np.isfinite(values))[0]
                 kind = "NaN" if np.isnan(values[tuple(index)]) else "infinity"
                 where = "".join(f", column {j} ({names[j]!r})" for j in column)
-                return f"{name} has {kind} in row {position(block.position(row))}{where}. Drop or fill such rows."
+                at = position(block.position(row))
+                return f"{name} has {kind} in row {at}{where}. Drop or fill such rows."
         return ""
 
     if fault := rows.reduce(first, merge=lambda a, b: a or b):
         raise ValueError(fault)
 
 
-def check_targets(block: Block, loss: Loss) -> None:
+def check_targets(block: Block, loss: Loss, position: Callable[[Any], int] = int, target: str = "y") -> None:
     """Name the first finite target outside the loss's range."""
     targets = loss.family.targets
     if targets is not None and not (fine := targets.accepts(block.y) | ~np.isfinite(block.y)).all():
         row = np.argmin(fine)
-        raise ValueError(
-            f"y must be {targets.description} for {loss} loss, but row {block.position(row)} has {block.y[row]:g}."
-        )
+        found = f"row {position(block.position(row))} has {block.y[row]:g}"
+        raise ValueError(f"{target} must be {targets.description} for {loss} loss, but {found}.")
 
 
 def _place(index: Sequence[Any]) -> str:

@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxreg.errors import listed
 
-_NUMBER = re.compile(r"\s*[(<>]?[-+\u2212]?[$€£¥]?\s*[-+]?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s*[%$€£¥)]?\s*")
+_NUMBER = re.compile(r"\s*\(?[-+\u2212]?[$€£¥]?\s*[-+]?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s*[%$€£¥)]?\s*")
+_QUANTITY = re.compile(_NUMBER.pattern + r"([^\W\d]|[/°²³]){0,6}")
 _DATE = re.compile(r"\s*(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3\d{4}|\d\d?/\d\d?/\d\d)([T ].*)?")
 _FEW_LEVELS = 10
 
@@ -94,7 +95,7 @@ def refuse_if_disguised(name: str, column: Categories, position: Any) -> None:
             f"Column {name!r} holds dates or durations, such as {levels[0]!r}. Convert it to numbers in a "
             f"unit of your choice, such as days since a start. {way_out}"
         )
-    if column.kind == "text" and _mostly(_NUMBER, column):
+    if _is_numbers(column):
         raise ValueError(f"{not_numbers(name, column, position)} {way_out}")
     if len(levels) > max(_FEW_LEVELS, len(column) / 2):
         raise ValueError(
@@ -110,11 +111,18 @@ def not_numbers(name: str, column: Categories, position: Any = int) -> str:
     found = f"{column.levels[column.codes[row]]!r} in row {position(row)}"
     if column.kind == "dates":
         return f"Column {name!r} holds dates or durations, such as {found}. Convert it to numbers."
-    if column.kind != "text" or not _mostly(_NUMBER, column):
+    if not _is_numbers(column):
         return f"Column {name!r} must hold numbers, but holds labels, such as {found}."
     return (
         f"Column {name!r} holds numbers as text, such as {found}. Convert it to numbers: tell the file's "
         "reader how it marks missing values, decimals and thousands."
+    )
+
+
+def _is_numbers(column: Categories) -> bool:
+    """A few labels such as "1st" or "36 months" are categories; many such are measurements."""
+    return column.kind == "text" and _mostly(
+        _QUANTITY if len(column.levels) > _FEW_LEVELS else _NUMBER, column
     )
 
 

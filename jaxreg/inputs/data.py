@@ -11,6 +11,7 @@ from jaxreg.inputs import arrays, frames
 from jaxreg.inputs.categories import Categories, categories
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.sources import Source, source_of
+from jaxreg.losses import Loss
 from jaxreg.rows import Block, HostRows, Rows
 
 
@@ -61,7 +62,7 @@ class Data:
 
     @property
     def sole_input(self) -> tuple[str, np.ndarray] | None:
-        """The name and values of the one numeric input, if there is no other. `predict` takes a vector of it."""
+        """The name and values of the only input, if it is numeric. `predict` takes a vector of it."""
         if self.source is None or len(self.encoder.inputs) != 1:
             return None
         (name,), inputs, design = self.encoder.inputs, self.source.inputs, self.encoder.design
@@ -90,7 +91,7 @@ class Data:
         return self._with(replace(self.resident, y=y, target=name or self.resident.target), self.encoder)
 
     def conditioned(self) -> "Data":
-        """With polynomial columns in a well-conditioned basis. Penalties and bounds do not carry over to it."""
+        """With polynomials in a well-conditioned basis, to which penalties and bounds do not carry over."""
         if self.encoder.expansion is None or self.source is None:
             return self
         x = self.encoder.unexpanded(self.source.inputs)
@@ -124,18 +125,16 @@ class Data:
             return arrays.check_finite(self.rows, self.encoder.names)
         if self.encoder.by_name:
             self.source.gaps().refuse()
-        if self.encoder.expansion is not None and self.encoder.design is None:
-            arrays.check_finite(
-                self._rows(self.source, self.source.inputs), self.encoder.inputs, self.source.position
-            )
         arrays.check_finite(self.rows, self.encoder.names, self.source.position, self.source.target)
 
-    def _with(self, source: Source, encoder: Encoder) -> "Data":
-        rows = self._rows(source, encoder.matrix(source.inputs))
-        return replace(self, rows=rows, encoder=encoder, source=source)
+    def check_targets(self, block: Block, loss: Loss) -> None:
+        """Name the first of a block's targets that the loss does not accept."""
+        described = () if self.source is None else (self.source.position, self.source.target)
+        arrays.check_targets(block, loss, *described)
 
-    def _rows(self, source: Source, x: Any) -> Rows:
-        return _rows(source, x, self.device)
+    def _with(self, source: Source, encoder: Encoder) -> "Data":
+        rows = _rows(source, encoder.matrix(source.inputs), self.device)
+        return replace(self, rows=rows, encoder=encoder, source=source)
 
 
 def read(
@@ -174,13 +173,15 @@ def read_like(
 
 
 def _cleaned(source: Source, missing: str, transformed: bool) -> Source:
-    """Plain numbers are not searched for gaps here, since the fit's first pass shows whether there are any."""
+    """Plain numbers are not searched for gaps here, since the fit's first pass shows if there are any."""
     if missing not in ("raise", "drop"):
         raise ValueError(f"missing must be 'raise' or 'drop', not {missing!r}.")
     if missing == "drop":
         source = source.complete()
     elif transformed and source.sheet is not None:
         source.gaps().refuse()
+    elif transformed and source.gaps():
+        arrays.check_finite(_rows(source, source.inputs, None), source.names)
     return (source.weighty() if transformed else source).checked()
 
 

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from jaxreg.inputs.categories import Categories, categories, refuse_if_disguised
 from jaxreg.inputs.frames import Column, Table, numeric
 
 MAX_COLUMNS = 1_000_000
+_DENSE_COLUMNS, _DENSE_RATIO = 64, 6  # Up to this many columns, plus so many per entry, BLAS is faster.
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,28 @@ class Design:
                     block[start:stop].ravel()[places * count + along] = numbers
             return block.T
 
-        return lazy.matrix((table.n_rows, self.edges[-1]), make)
+        shape = table.n_rows, self.edges[-1]
+        # A category has one entry in each row, however many levels it has.
+        entries = sum(math.prod(self.factors[i].width or 1 for i, _ in term) for term in self.terms)
+        mostly_zeros = shape[1] > _DENSE_COLUMNS + _DENSE_RATIO * entries
+        return lazy.matrix(shape, make, partial(self._sparse, values, shape) if mostly_zeros else None)
+
+    def _sparse(self, values: list[np.ndarray], shape: tuple[int, int]) -> Any:
+        from scipy.sparse import csr_array
+
+        pieces = list(self._entries(values))
+        count = sum(len(numbers) for *_, numbers in pieces)
+        index = np.int32 if count * shape[0] < 2**31 else np.int64
+        columns, cells = np.empty((shape[0], count), index), np.empty((shape[0], count))
+        for span in lazy.spans(cells.shape):
+            filled = 0
+            for start, stop, places, numbers in pieces:
+                own = span, slice(filled, filled := filled + len(numbers))
+                columns[own] = np.arange(start, stop) if places is None else start + places[:, span].T
+                cells[own] = numbers[:, span].T
+        return csr_array(
+            (cells.ravel(), columns.ravel(), np.arange(shape[0] + 1, dtype=index) * count), shape
+        )
 
     def _entries(self, values: list[np.ndarray]) -> Iterator[tuple[int, int, np.ndarray | None, np.ndarray]]:
         """For each term its span, then each row's numbers with their places in it; None if they fill it."""

@@ -49,7 +49,8 @@ class Encoder:
     def __call__(self, X: Any) -> Any:
         """New input as the columns that were fitted: an array, or a `Lazy` where that would be large."""
         inputs = self.read(X)
-        if self.design is not None:
+        # A comparison or a category would turn a gap into a number, which nothing later could tell.
+        if self.design is not None or (self.expansion is not None and self.expansion.derived):
             self.refuse_missing(inputs)
         return self.matrix(inputs)
 

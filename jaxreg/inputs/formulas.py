@@ -37,7 +37,7 @@ def parse(text: str, available: Sequence[str]) -> Formula:
         if len(left) != 1 or len(left[0]) != 1:
             walk.refuse("its left side must be one target", "a + b")
         context["__formulaic_variables_used_lhs__"] = left[0][0].inputs
-        right = walk.terms(tree.args[1])
+        right = walk.terms(tree.args[1], outermost=True)
     except (FormulaicError, SyntaxError) as error:
         reason = str(error).splitlines()[0]
         raise ValueError(
@@ -66,8 +66,8 @@ class _Walk:
         self.text, self.context = text, context
         self.nests: list[tuple[Factor, ...]] = []
 
-    def terms(self, node: Any) -> list[tuple[Factor, ...]]:
-        return [_factors(term) for term in self._expanded(node)]
+    def terms(self, node: Any, outermost: bool = False) -> list[tuple[Factor, ...]]:
+        return [_factors(term) for term in self._expanded(node, outermost)]
 
     def refuse(self, reason: str, example: str) -> None:
         raise ValueError(
@@ -75,21 +75,22 @@ class _Walk:
             f"For arithmetic, use I(...), as in I({example})."
         )
 
-    def _expanded(self, node: Any) -> Any:
+    def _expanded(self, node: Any, outermost: bool = False) -> Any:
+        """Only in the `outermost` sum of the right side does a 1 stand for the intercept."""
         # A long sum is a deep tree, so follow its left edge in a loop.
         spine = []
         while len(getattr(node, "args", ())) == 2:
             spine.append(node)
             node = node.args[0]
         if getattr(node, "args", None):
-            terms = self._applied(node, self._expanded(node.args[0]))
+            terms = self._applied(node, outermost, self._expanded(node.args[0]))
         else:
             terms = node.to_terms(context=self.context)
         for parent in reversed(spine):
-            terms = self._applied(parent, terms, self._expanded(parent.args[1]))
+            terms = self._applied(parent, outermost, terms, self._expanded(parent.args[1]))
         return terms
 
-    def _applied(self, node: Any, *sides: Any) -> Any:
+    def _applied(self, node: Any, outermost: bool, *sides: Any) -> Any:
         symbol, left, right = _symbol(node), list(sides[0]) if len(sides) == 2 else [], list(sides[-1])
         numbers = [str(term) for term in left[:1] + right if not _factors(term)]
         if symbol in ("**", "^"):
@@ -98,7 +99,7 @@ class _Walk:
                     f"{symbol!r} crosses terms, and leaves {left[0]} as it is", f"{left[0]}**{right[0]}"
                 )
             count = len(left) ** min(int(numbers[-1]), 64) if numbers and numbers[-1].isdigit() else 0
-        elif set(numbers) - {"1"} or (numbers and symbol not in "+-"):
+        elif set(numbers) - {"1"} or (numbers and not (outermost and symbol in "+-")):
             self.refuse(f"{numbers[-1]} is not a term", f"x {symbol} {numbers[-1]}")
         else:
             count = 0 if symbol in "+-" else len(left) * len(right)

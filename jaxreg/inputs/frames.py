@@ -1,6 +1,8 @@
 """Read pandas, polars and Arrow frames, and dictionaries of columns, into NumPy columns."""
 
 import difflib
+import sys
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -15,6 +17,7 @@ Column: TypeAlias = Any
 """A NumPy vector, with NaN where a value is missing, or `Categories`."""
 
 _SMALL_CELLS = 2**18  # Up to here, copying a frame whole costs less than visiting each column.
+_PLAIN_TYPES = ("Float64", "Float32", "Int64", "Int32")
 
 
 @dataclass(frozen=True)
@@ -46,28 +49,21 @@ class Sheet:
     """A user's frame. Only the columns that are asked for are read, so the others may hold anything."""
 
     def __init__(self, frame: Any) -> None:
-        self.native, self._frame = frame, None
         if isinstance(frame, np.ndarray):
-            frame = self.native = {name: frame[name] for name in frame.dtype.names or ()}
+            frame = {name: frame[name] for name in frame.dtype.names or ()}
+        self.native, self._frame = frame, None
         if isinstance(frame, Mapping):
-            labels, lengths = list(frame), {name: np.size(values) for name, values in frame.items()}
-            self.n_rows = max(lengths.values(), default=0)
-            if short := [
-                name for name, values in frame.items() if np.ndim(values) and len(values) != self.n_rows
-            ]:
-                raise ValueError(
-                    f"Column {short[0]!r} has shape {np.shape(frame[short[0]])}, not ({self.n_rows},)."
-                )
+            labels, self.n_rows = list(frame), _common_length(frame)
+        elif _is_pandas(frame):  # Wrapping it would cost a tenth of a small fit.
+            labels, self.n_rows = frame.columns.tolist(), len(frame)
         else:
-            import narwhals as nw
-
-            frame = nw.from_native(frame)
-            self._frame = frame.collect() if isinstance(frame, nw.LazyFrame) else frame
-            self.native, labels, self.n_rows = self._frame.to_native(), self._frame.columns, len(self._frame)
+            self._frame = _wrapped(frame)
+            labels, self.n_rows = self._frame.columns, len(self._frame)
         self._labels = {str(label): label for label in labels}
         self.names = tuple(self._labels)
         if len(self.names) < len(labels):
-            raise ValueError(f"The frame's column names must differ as text, but are {listed(labels)}.")
+            (name, count), *_ = Counter(map(str, labels)).most_common()
+            raise ValueError(f"The frame has {count} columns named {name!r}; each needs a name of its own.")
 
     def require(self, names: Sequence[str]) -> None:
         if absent := [name for name in names if name not in self._labels]:
@@ -80,7 +76,7 @@ class Sheet:
         if self._frame is not None:
             return _from_series(name, self._frame.get_column(self._labels[name]))
         values = self.native[self._labels[name]]
-        return column(name, values if np.ndim(values) else [values] * self.n_rows)
+        return column(name, values if _length(values) is not None else [values] * self.n_rows)
 
     def table(self, names: Sequence[str]) -> Table:
         self.require(names)
@@ -88,20 +84,22 @@ class Sheet:
 
     def read(self, names: tuple[str, ...]) -> Any:
         """The columns as a matrix where all are numbers, and otherwise as a `Table`. Little is copied."""
-        whole = self._frame is not None and names == self.names and self._frame.implementation.is_pandas()
-        if whole and self.n_rows * len(names) <= _SMALL_CELLS and _all_numpy_numbers(self.native):
-            return self.native.to_numpy()
+        whole = bool(names) and names == self.names and self._holds_plain_numbers()
+        if whole and self.n_rows * len(names) <= _SMALL_CELLS:
+            return (self.native if self._frame is None else self._frame).to_numpy()
         table = self.table(names)
         columns = list(table.columns.values())
         if any(isinstance(part, Categories) or part.dtype == bool for part in columns):
             return table
-        if (
-            whole
-            and columns
-            and all(part.base is not None and part.base is columns[0].base for part in columns)
-        ):
-            return self.native.to_numpy()
-        return stacked(table)
+        # Columns that are views of one array can be had as that array.
+        owner = columns[0].base if whole and self._frame is None else None
+        shared = owner is not None and all(part.base is owner for part in columns)
+        return self.native.to_numpy() if shared else stacked(table)
+
+    def _holds_plain_numbers(self) -> bool:
+        if self._frame is not None:
+            return all(type(dtype).__name__ in _PLAIN_TYPES for dtype in self._frame.schema.values())
+        return _is_pandas(self.native) and all(map(_is_plain, self.native.dtypes.to_numpy()))
 
     def matrix(self, names: tuple[str, ...]) -> Any:
         """Columns that must be numbers."""
@@ -130,6 +128,8 @@ def numeric(name: str, values: Column) -> np.ndarray:
 
 def column(name: str, values: Any) -> Column:
     """One column from a series, an array or a list."""
+    if _is_pandas(values) and values.ndim == 1 and _is_plain(values.dtype):
+        return values.to_numpy()
     if is_series(values):
         import narwhals as nw
 
@@ -170,6 +170,10 @@ def _from_series(name: str, series: Any) -> Column:
                 )
             codes, distinct = native.factorize()
             return coded(codes, distinct.tolist())
+        if series.implementation.is_pyarrow() and dtype != nw.String:
+            whole = native.unify_dictionaries().combine_chunks()
+            codes = whole.indices.cast("int64").fill_null(-1).to_numpy()
+            return coded(codes, whole.dictionary.to_pylist(), declared=True)
         text = series.cast(nw.String)
         levels = list(dtype.categories) if dtype == nw.Enum else text.drop_nulls().unique().sort().to_list()
         codes = text.replace_strict(levels, range(len(levels)), default=-1, return_dtype=nw.Int64)
@@ -181,5 +185,34 @@ def _is_missing(cell: Any) -> bool:
     return cell is None or type(cell).__name__ == "NAType" or bool(cell != cell)
 
 
-def _all_numpy_numbers(frame: Any) -> bool:
-    return all(isinstance(dtype, np.dtype) and dtype.kind in "fiu" for dtype in frame.dtypes.to_numpy())
+def _is_pandas(value: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
+
+
+def _is_plain(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in "fiu"
+
+
+def _wrapped(frame: Any) -> Any:
+    import narwhals as nw
+
+    if type(frame).__name__ == "RecordBatch":  # narwhals takes Arrow's tables, but not their pieces.
+        frame = nw.dependencies.get_pyarrow().table(frame)
+    frame = nw.from_native(frame)
+    return frame.collect() if isinstance(frame, nw.LazyFrame) else frame
+
+
+def _length(values: Any) -> int | None:
+    """None for a single value, which stands for every row."""
+    single = isinstance(values, str) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0
+    return None if single else len(values)
+
+
+def _common_length(columns: Mapping[Any, Any]) -> int:
+    lengths = {name: length for name, values in columns.items() if (length := _length(values)) is not None}
+    most = max(lengths.values(), default=min(len(columns), 1))
+    for name, length in lengths.items():
+        if length != most:
+            raise ValueError(f"Column {name!r} has {length} rows, but others have {most}.")
+    return most

@@ -17,6 +17,8 @@ class Lazy:
 
     shape: tuple[int, int]
     make: Callable[[Any], np.ndarray]
+    sparse: Callable[[], Any] | None = None
+    """For a matrix that is mostly zeros, makes all of it as a SciPy CSR array."""
     ndim = 2
     dtype = np.dtype(np.float64)
 
@@ -30,13 +32,15 @@ class Lazy:
         return np.asarray(self.make(slice(None)), dtype)
 
     def __matmul__(self, right: np.ndarray) -> np.ndarray:
+        if self.sparse is not None:
+            return self.sparse() @ right
         with parallel_map(lambda span: self.make(span) @ right, list(spans(self.shape))) as parts:
             return np.concatenate(list(parts))
 
 
-def matrix(shape: tuple[int, int], make: Callable[[Any], np.ndarray]) -> Any:
+def matrix(shape: tuple[int, int], make: Callable[[Any], np.ndarray], sparse: Any = None) -> Any:
     """An array where that is small, and otherwise a `Lazy`."""
-    return make(slice(None)) if shape[0] * shape[1] <= _KEPT_CELLS else Lazy(shape, make)
+    return make(slice(None)) if shape[0] * shape[1] <= _KEPT_CELLS else Lazy(shape, make, sparse)
 
 
 def spans(shape: tuple[int, ...]) -> Iterator[slice]:

@@ -42,9 +42,8 @@ class Dropped:
     def refuse(self, way_out: str = 'Fill them, or pass missing="drop" to leave those rows out.') -> None:
         """Raise, if there are any."""
         if len(self):
-            raise ValueError(
-                f"Values are missing (NaN or null): {self.tally}; the first is in row {self.rows[0]}. {way_out}"
-            )
+            found = f"{self.tally}; the first is in row {self.rows[0]}"
+            raise ValueError(f"Values are missing (NaN or null): {found}. {way_out}")
 
 
 def find(inputs: Any, names: Sequence[str], others: Mapping[str, Column], among: Any = None) -> Dropped:

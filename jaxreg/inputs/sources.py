@@ -181,8 +181,8 @@ def check_index(sheet: Sheet | None, values: Any, name: str) -> None:
         return
     if first.index.isin(values.index).all():
         raise ValueError(
-            f"{name} has the same pandas index as X, but in another order. Align it with {name}.loc[X.index], "
-            f"or pass {name}.to_numpy() to match the rows by position."
+            f"{name} has the same pandas index as X, but in another order. Align it with "
+            f"{name}.loc[X.index], or pass {name}.to_numpy() to match the rows by position."
         )
 
 
