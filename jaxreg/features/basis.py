@@ -28,7 +28,8 @@ def conditioned(expansion: Expansion, x: Any, intercept: bool) -> Expansion:
     if len(terms) > _MOST_COLUMNS or not 1 < max(map(degree, terms), default=0) <= _MOST_DEGREE:
         return expansion
     present = {*terms, ()} if intercept else set(terms)
-    top, fixed, mixed = defaultdict(int), defaultdict(int), set()
+    top: dict[int, int] = defaultdict(int)
+    fixed, mixed = top.copy(), set()
     for term in terms:
         for variable, power in term:
             top[variable] = max(top[variable], power)
@@ -76,7 +77,7 @@ class Conversion:
         polynomials: dict[Monomial, dict[Monomial, Decimal]] = {(): {(): Decimal(1)}}
         with decimal.localcontext(_DIGITS):
             for term, parent, variable, node, scale in expansion.steps:
-                polynomials[term] = own = defaultdict(Decimal)
+                own = polynomials.setdefault(term, defaultdict(Decimal))
                 for monomial, coefficient in polynomials[parent].items():
                     scaled = coefficient * Decimal(scale)
                     own[product(monomial, ((variable, 1),))] += scaled

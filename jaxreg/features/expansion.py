@@ -6,7 +6,7 @@ The variables are the input columns, then what functions and splines make of ear
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -33,7 +33,7 @@ def degree(monomial: Monomial) -> int:
     return sum(power for _, power in monomial)
 
 
-def value(monomial: Monomial, variables: list[np.ndarray]) -> np.ndarray:
+def value(monomial: Monomial, variables: Any) -> np.ndarray:
     return np.prod([variables[v] ** power for v, power in monomial], axis=0)
 
 
@@ -101,9 +101,9 @@ class Expansion:
     def exactly(self, x: np.ndarray) -> Pair:
         """The columns, one to a row, in extra precision."""
         variables = self.variables(x)
-        columns = {(): Pair(np.ones(len(x)), np.zeros(len(x)))}
+        columns: dict[Monomial, Pair] = {(): Pair(np.ones(len(x)), np.zeros(len(x)))}
         for term, parent, variable, node, scale in self.steps:
-            high, low = two_sum(variables[variable], np.float64(-node))
+            high, low = two_sum(variables[variable], np.array(-node))
             main = columns[parent].times(high * scale)
             columns[term] = Pair(main.high, main.low + columns[parent].high * low * scale)
         return Pair(*map(np.array, zip(*(columns[term] for term in self.terms), strict=True)))

@@ -3,75 +3,19 @@
 import itertools
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from jaxreg.errors import listed
-from jaxreg.features.expansion import Derived, Expansion, Monomial, product, value
+from jaxreg.features.builder import Builder
+from jaxreg.features.expansion import Derived, Expansion, Monomial, product
 from jaxreg.features.functions import Function, Spline, knots
 
 MAX_COLUMNS = 20_000
 """The most columns that features may make."""
-
-
-class Builder:
-    """The variables so far, over the rows that features may learn from."""
-
-    def __init__(self, x: Any, weights: Any, names: Sequence[str], groups: dict[str, range]) -> None:
-        self.x, self.weights, self.names, self.groups = x, weights, list(names), groups
-        self.inputs: list[Monomial] = [((j, 1),) for j in range(len(names))]
-        self.derived: list[Derived] = []
-        self.used: set[Monomial] = set()
-        self.has_constant = True
-        """Whether the columns so far span a constant."""
-
-    def select(self, among: list[Monomial], columns: Any) -> list[Monomial]:
-        """The columns with these names or positions; by default, all but indicators."""
-        if columns is None:
-            indicators = {self.inputs[j] for group in self.groups.values() for j in group}
-            chosen = [term for term in among if term not in indicators or among is not self.inputs]
-            if among and not chosen:
-                raise ValueError("features found no numeric column to expand; name some in columns=.")
-        else:
-            columns = [columns] if np.ndim(columns) == 0 else columns
-            chosen = list(dict.fromkeys(term for column in columns for term in self._find(among, column)))
-        self.used.update(chosen)
-        return chosen
-
-    def name(self, term: Monomial) -> str:
-        return "*".join(self.names[v] + f"^{power}" * (power > 1) for v, power in term)
-
-    @np.errstate(all="ignore")
-    def values(self, term: Monomial, most: int | None = None) -> np.ndarray:
-        """A term's values on all rows, or on `most` of them."""
-        so_far, n_rows = Expansion((), (), tuple(self.derived)), self.x.shape[0]
-        if most is None and len(term) == 1 and term[0][0] < len(self.inputs) and type(self.x) is np.ndarray:
-            return self.x[:, term[0][0]].astype(np.float64) ** term[0][1]
-        spans = [slice(0, None, -(-n_rows // most))] if most else _spans(n_rows)
-        return np.concatenate([value(term, so_far.variables(self.x[span])) for span in spans])
-
-    def derive(self, derived: Derived, labels: list[str]) -> list[Monomial]:
-        """Add variables. Two different ones never share a name."""
-        first, taken = len(self.names), set(self.names)
-        self.derived.append(derived)
-        primes = next(n for n in itertools.count() if not any(label + "'" * n in taken for label in labels))
-        self.names += [label + "'" * primes for label in labels]
-        return [((variable, 1),) for variable in range(first, len(self.names))]
-
-    def _find(self, among: list[Monomial], column: Any) -> list[Monomial]:
-        names = [self.name(term) for term in among]
-        if not isinstance(column, str) and -len(among) <= _whole("A column's position", column, None) < len(
-            among
-        ):
-            return [among[column]]
-        if column in names:
-            return [among[names.index(column)]]
-        if column in self.groups:
-            return [self.inputs[j] for j in self.groups[column]]
-        raise ValueError(f"features ask for column {column!r}, but the columns are {listed(names)}.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,11 +68,11 @@ class Features:
         if self.kind in ("+", "*"):
             parts = [part.terms(builder, among) for part in self.arguments]
             if self.kind == "+":
-                return list(dict.fromkeys(itertools.chain(*parts)))
+                return builder.distinct(itertools.chain(*parts))
             _refuse_if_many(self, math.prod(map(len, parts)))
-            return list(dict.fromkeys(itertools.starmap(product, itertools.product(*parts))))
+            return builder.distinct(itertools.starmap(product, itertools.product(*parts)))
         chosen = builder.select(among, self.columns)
-        return list(dict.fromkeys(_MAKERS[self.kind](self, builder, chosen, *self.arguments)))
+        return builder.distinct(_MAKERS[self.kind](self, builder, chosen, *self.arguments))
 
 
 def polynomial(degree: int, columns: Any = None) -> Features:
@@ -207,8 +151,7 @@ def expand(
     features: Any, x: Any, weights: Any, names: Sequence[str], groups: dict[str, range], intercept: bool
 ) -> Expansion:
     """What `features` make of the named columns `x`. `groups` gives each category's indicator columns."""
-    recipe, builder = as_features(features), Builder(x, weights, names, groups)
-    builder.has_constant = intercept
+    recipe, builder = as_features(features), Builder(x, weights, names, groups, intercept)
     terms = recipe.terms(builder, builder.inputs)
     terms += [term for term in builder.inputs if term not in builder.used]
     _refuse_if_many(recipe, len(terms))
@@ -222,7 +165,9 @@ def _powers(recipe: Features, builder: Builder, chosen: list[Monomial], top: int
     else:
         choose, top = itertools.combinations, min(top, len(chosen))
         _refuse_if_many(recipe, sum(math.comb(len(chosen), size) for size in range(1, top + 1)))
-    return (product(*factors) for size in range(1, top + 1) for factors in choose(chosen, size))
+    for size in range(1, top + 1):
+        for picks in choose(range(len(chosen)), size):
+            yield product(*(tuple((v, p * k) for v, p in chosen[i]) for i, k in Counter(picks).items()))
 
 
 def _applied(_: Features, builder: Builder, chosen: list[Monomial], fn: Any, name: Any) -> Iterable[Monomial]:
@@ -270,13 +215,9 @@ def _refuse_if_many(recipe: Features, count: int) -> None:
         )
 
 
-def _whole(name: str, number: Any, least: int | None = 0) -> int:
+def _whole(name: str, number: Any) -> int:
     if isinstance(number, bool) or not hasattr(number, "__index__"):
         raise TypeError(f"{name} must be a whole number, not {number!r}.")
-    if least is not None and number < least:
-        raise ValueError(f"{name} must be {least} or more, not {number}.")
+    if number < 0:
+        raise ValueError(f"{name} must be 0 or more, not {number}.")
     return operator.index(number)
-
-
-def _spans(n_rows: int) -> list[slice]:
-    return [slice(start, start + 16384) for start in range(0, n_rows, 16384)]

@@ -116,7 +116,8 @@ def fit_problem(data: Data, problem: Problem, solver: Any, start: Start | None) 
 def any_basis_will_do(penalty: Any, bounds: Any, solver: Any) -> bool:
     """Whether nothing that the user asked for refers to the coefficients themselves."""
     weightless = isinstance(penalty, Penalty) and not (np.any(penalty.l1) or np.any(penalty.l2))
-    return (penalty is None or weightless) and bounds is None and getattr(solver, "rescales", True)
+    unbounded = bounds is None or (isinstance(bounds, tuple | list) and all(end is None for end in bounds))
+    return (penalty is None or weightless) and unbounded and getattr(solver, "rescales", True)
 
 
 def _rank_message(minimum: Minimum, result: Fit) -> str:

@@ -68,7 +68,7 @@ def _correction(problem: Problem, data: Data, params: np.ndarray) -> np.ndarray:
         slices = exact.slices(high / units[:, None])
         slices[2] += low / units[:, None]
         y, weights, offset = (
-            np.float64(absent) if part is None else part[span].astype(np.float64)
+            np.array(absent, np.float64) if part is None else part[span].astype(np.float64)
             for part, absent in ((source.y, 0), (source.weights, 1), (source.offset, 0))
         )
         predictions = exact.product(slices.transpose(0, 2, 1), exact.Pair(params * units, 0 * params))

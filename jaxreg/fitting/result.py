@@ -177,7 +177,8 @@ class Fit(Inference):
         if y is None and not frames.is_frame(X):
             raise TypeError("score needs y, unless X is a frame that holds the target.")
         if y is None:
-            X, y = (X, self.target) if self.formula is None else (f"{self.formula.partition('~')[0]}~ 1", X)
+            plain = self.formula is None or self.target in frames.Sheet(X).names
+            X, y = (X, self.target) if plain else (f"{self.target} ~ 1", X)
         return self.score_data(read_like(self.encoder, X, y, weights, offset, missing), metric)
 
     def predict_data(self, data: Data, scale: str = "mean") -> np.ndarray:

@@ -14,6 +14,7 @@ _NUMBER = re.compile(r"\s*\(?[-+\u2212]?[$€£¥]?\s*[-+]?[.,]?\d[\d.,'\s]*([eE
 _QUANTITY = re.compile(_NUMBER.pattern + r"([^\W\d]|[/°²³]){0,6}")
 _DATE = re.compile(r"\s*(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3\d{4}|\d\d?/\d\d?/\d\d)([T ].*)?")
 _FEW_LEVELS = 10
+_TIMES = (datetime.date, datetime.time, datetime.timedelta)
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,9 @@ def coded(codes: np.ndarray, distinct: Sequence[Any], declared: bool = False) ->
     if declared:
         return Categories(codes, tuple(labels), "declared")
     levels, places = np.unique(np.array(labels, object), return_inverse=True)
-    dated = any(isinstance(value, datetime.date | datetime.time | datetime.timedelta) for value in values)
+    dated = not plain and any(
+        isinstance(value, _TIMES) or type(value).__name__ == "Period" for value in values
+    )
     return Categories(np.append(places, -1)[codes], tuple(levels), "dates" if dated else "text")
 
 

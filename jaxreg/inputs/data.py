@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from jaxreg.features import basis
+from jaxreg.features.expansion import Expansion
 from jaxreg.features.recipes import expand
 from jaxreg.inputs import arrays, frames
 from jaxreg.inputs.categories import Categories, categories
+from jaxreg.inputs.design import Design
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.sources import Source, source_of
 from jaxreg.losses import Loss
@@ -156,7 +158,7 @@ def read(
     source = _cleaned(source, missing, labelled or features is not None)
     design = source.design(intercept) if labelled else None
     encoder = Encoder(source.names, source.sheet is not None, design, None, source.formula is None)
-    encoder = encoder if features is None else _expanded(encoder, source, features, intercept)
+    encoder = _expanded(encoder, source, features, intercept) if labelled or features is not None else encoder
     rows = _rows(source, encoder.matrix(source.inputs), device)
     return Data(rows, encoder, offset is not None, intercept, source, features, device)
 
@@ -188,9 +190,17 @@ def _cleaned(source: Source, missing: str, transformed: bool) -> Source:
 def _expanded(encoder: Encoder, source: Source, features: Any, intercept: bool) -> Encoder:
     encoder = replace(encoder, expansion=None)
     if features is None:
-        return encoder
+        return replace(encoder, expansion=encoder.design and _written_polynomial(encoder.design))
     x, groups = encoder.unexpanded(source.inputs), encoder.design.indicators if encoder.design else {}
     return replace(encoder, expansion=expand(features, x, source.weights, encoder.names, groups, intercept))
+
+
+def _written_polynomial(design: Design) -> Expansion | None:
+    """A formula's cubes and higher powers as an expansion, so that they get its basis and accuracy."""
+    powers = design.monomials()
+    if design.is_sparse or len(set(powers)) < len(powers) or all(power < 3 for _, power in powers):
+        return None
+    return Expansion(design.names, tuple((pair,) for pair in powers))
 
 
 def _rows(source: Source, x: Any, device: Any) -> Rows:

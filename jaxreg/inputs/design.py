@@ -115,6 +115,12 @@ class Design:
         labels = ([self.factors[i].labels(full) for i, full in reversed(term)] for term in self.terms)
         return tuple(":".join(reversed(parts)) for term in labels for parts in itertools.product(*term))
 
+    @cached_property
+    def is_sparse(self) -> bool:
+        """A category has one entry in each row, however many levels it has."""
+        entries = sum(math.prod(self.factors[i].width or 1 for i, _ in term) for term in self.terms)
+        return self.edges[-1] > _DENSE_COLUMNS + _DENSE_RATIO * entries
+
     @property
     def indicators(self) -> dict[str, range]:
         """The columns of each term that holds a category or a boolean."""
@@ -123,6 +129,19 @@ class Design:
             for term, span in zip(self.terms, itertools.pairwise(self.edges), strict=True)
             if any(self.factors[i].levels is not None or self.factors[i].is_flag for i, _ in term)
         }
+
+    def monomials(self) -> list[tuple[int, int]]:
+        """Each column as a power of a column: of itself, or for a term such as `I(x**3)`, of `x`."""
+        powers = [(j, 1) for j in range(self.edges[-1])]
+        spans = zip(self.terms, self.edges, strict=False)
+        alone = [(self.factors[term[0].factor], start) for term, start in spans if len(term) == 1]
+        places = {f.name: start for f, start in alone if f.levels is None and not f.is_expression}
+        for factor, start in alone:
+            if factor.name.startswith("poly(") and factor.learned and factor.learned[-1]["kind"] == "powers":
+                powers[start : start + factor.size(True)] = [(start, k + 1) for k in range(factor.size(True))]
+            elif factor.is_expression and (power := expressions.as_power(factor.name)) and power[0] in places:
+                powers[start] = places[power[0]], power[1]
+        return powers
 
     def matrix(self, table: Table) -> Any:
         """The columns for a table's rows."""
@@ -140,10 +159,7 @@ class Design:
             return block.T
 
         shape = table.n_rows, self.edges[-1]
-        # A category has one entry in each row, however many levels it has.
-        entries = sum(math.prod(self.factors[i].width or 1 for i, _ in term) for term in self.terms)
-        mostly_zeros = shape[1] > _DENSE_COLUMNS + _DENSE_RATIO * entries
-        return lazy.matrix(shape, make, partial(self._sparse, values, shape) if mostly_zeros else None)
+        return lazy.matrix(shape, make, partial(self._sparse, values, shape) if self.is_sparse else None)
 
     def _sparse(self, values: list[np.ndarray], shape: tuple[int, int]) -> Any:
         from scipy.sparse import csr_array

@@ -1,5 +1,6 @@
 """How a fit's input becomes columns, so that `predict` can do the same."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -62,17 +63,15 @@ class Encoder:
             raise TypeError(
                 f"This fit has a formula, so pass a frame or a dict with {listed(self.inputs or [''])}."
             )
-        labelled = self.design is not None and not frames.is_frame(X)
-        x = (
-            np.asarray(X, object if isinstance(X, list | tuple) else None)
-            if labelled
-            else arrays.matrix("X", X)
-        )
-        x = x[:, None] if x.ndim == 1 else x
-        if x.shape[1:] != (len(self.inputs),):
-            hint = " For one row, pass [row]." if np.ndim(X) < 2 else ""
-            count = x.shape[1] if x.ndim == 2 else f"shape {x.shape}, not rows of"
-            raise ValueError(f"X has {count} columns, but the fit has {len(self.inputs)}.{hint}")
+        X = [X] if np.isscalar(X) else X
+        if self.design is None or frames.is_frame(X):
+            x = arrays.matrix("X", X)
+        else:
+            x = np.asarray(X, object if isinstance(X, list | tuple) else None)
+            x = x.reshape(len(x), math.prod(x.shape[1:]))
+        if x.shape[1] != len(self.inputs):
+            hint = " For one row, pass [row]." if np.ndim(X) == 1 else ""
+            raise ValueError(f"X has {x.shape[1]} columns, but the fit has {len(self.inputs)}.{hint}")
         if self.design is None:
             return x
         return frames.Sheet(dict(zip(self.inputs, np.asarray(x).T, strict=True))).table(self.inputs)
@@ -94,8 +93,14 @@ class Encoder:
     def _sheet(self, X: Any) -> frames.Sheet | None:
         if frames.is_series(X):
             # A row of a pandas frame is a series indexed by the column names.
-            if hasattr(X, "to_dict") and X.index.dtype.kind == "O" and len(self.inputs) > 1:
+            if (
+                hasattr(X, "iloc")
+                and X.index.dtype.kind == "O"
+                and (len(self.inputs) > 1 or X.index.isin(self.inputs).any())
+            ):
                 return frames.Sheet(X.to_dict())
             name = getattr(X, "name", None)
-            return frames.Sheet({name: X}) if isinstance(name, str) and name and self.ordered else None
+            return (
+                frames.Sheet({name: X}) if isinstance(name, str) and name and len(self.inputs) == 1 else None
+            )
         return frames.Sheet(X) if frames.is_frame(X) else None

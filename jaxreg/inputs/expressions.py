@@ -54,6 +54,8 @@ def inputs(text: str) -> tuple[str, ...]:
         if (name := _column_name(node)) is not None:
             return [name]
         match node:
+            case ast.Call(ast.Name("C"), [_, ast.Name() | ast.Attribute(), *_]):
+                raise ValueError(f"In {text!r}, the only coding is C(column, Treatment('reference')).")
             case ast.Call(func, args, keywords) if _callee(func) in (
                 *_FUNCTIONS,
                 *transforms.LEARN,
@@ -71,6 +73,15 @@ def inputs(text: str) -> tuple[str, ...]:
         return [name for part in parts for name in walk(part)]
 
     return tuple(dict.fromkeys(walk(_parse(text))))
+
+
+def as_power(text: str) -> tuple[str, int] | None:
+    """The column and exponent of `I(x**3)`; None for any other form."""
+    match _parse(text):
+        case ast.Call(ast.Name("I"), [ast.BinOp(base, ast.Pow(), ast.Constant(int(exponent)))], []):
+            name = _column_name(base)
+            return (name, exponent) if name is not None and 0 < exponent <= 100 else None
+    return None
 
 
 class Evaluation:
@@ -126,6 +137,8 @@ class Evaluation:
             return fn(*map(self._number, args))
         if name in transforms.LEARN:
             x = self._number(args[0])
+            if x.ndim != 1:
+                raise ValueError(f"{name} takes one column")
             if self._given is not None:
                 state = self._given[len(self.learned)]
             elif np.isfinite(x).all():

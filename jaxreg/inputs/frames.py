@@ -51,11 +51,13 @@ class Sheet:
     def __init__(self, frame: Any) -> None:
         if isinstance(frame, np.ndarray):
             frame = {name: frame[name] for name in frame.dtype.names or ()}
-        self.native, self._frame = frame, None
+        # Shallow copies: groups may be read long after a fit, when the user has sorted the frame in place.
+        self.native: Any = None
+        self._frame = None
         if isinstance(frame, Mapping):
-            labels, self.n_rows = list(frame), _common_length(frame)
+            self.native, labels, self.n_rows = dict(frame), list(frame), _common_length(frame)
         elif _is_pandas(frame):  # Wrapping it would cost a tenth of a small fit.
-            labels, self.n_rows = frame.columns.tolist(), len(frame)
+            self.native, labels, self.n_rows = frame.copy(deep=False), frame.columns.tolist(), len(frame)
         else:
             self._frame = _wrapped(frame)
             labels, self.n_rows = self._frame.columns, len(self._frame)
@@ -200,7 +202,7 @@ def _wrapped(frame: Any) -> Any:
     if type(frame).__name__ == "RecordBatch":  # narwhals takes Arrow's tables, but not their pieces.
         frame = nw.dependencies.get_pyarrow().table(frame)
     frame = nw.from_native(frame)
-    return frame.collect() if isinstance(frame, nw.LazyFrame) else frame
+    return frame.collect() if isinstance(frame, nw.LazyFrame) else frame.clone()
 
 
 def _length(values: Any) -> int | None:

@@ -69,7 +69,7 @@ def _mask(values: Column) -> np.ndarray | None:
 
 
 def _matrix_masks(x: Any, names: Sequence[str]) -> dict[str, np.ndarray | None]:
-    masks: dict[int, np.ndarray] = {}
+    masks: dict[Any, np.ndarray] = {}
     for span in lazy.spans(x.shape):
         gaps = np.isnan(x[span])
         for j in np.flatnonzero(gaps.any(axis=0)) if gaps.any() else ():

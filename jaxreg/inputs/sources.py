@@ -136,6 +136,8 @@ def source_of(X: Any, y: Any, weights: Any, offset: Any, targets: str, like: Enc
     else:
         check_index(sheet, y, "y")
         target = y if isinstance(y, str) else _series_name(y, "y")
+        if like is None and sheet is not None and target in names and _is_column(y, sheet, target):
+            raise ValueError(f"X holds the target, {target!r}. Drop it from X, or pass y={target!r}.")
         y = named(sheet, y, "y") if isinstance(y, str) else y
     y, classes = _targets(y, target, n_rows, targets)
     if formula is None:
@@ -164,6 +166,8 @@ def named(sheet: Sheet | None, column: str, name: str) -> Column:
         raise TypeError(
             f"{name} is the text {column!r}, which can name a column only where there is a frame."
         )
+    if "~" in column and column not in sheet.names:
+        raise TypeError(f"A formula comes before its frame, as in fit({column!r}, frame).")
     return sheet.column(column)
 
 
@@ -206,6 +210,13 @@ def _targets(y: Any, name: str, n_rows: int, kind: str) -> tuple[Any, tuple[str,
             f"I({name} == {y.present[1]!r})."
         )
     return arrays.vector(name, frames.numeric(name, y), n_rows), None
+
+
+def _is_column(values: Any, sheet: Sheet, name: str) -> bool:
+    if not frames.is_series(values) or len(sheet.names) == 1:
+        return False
+    own, other = frames.column(name, values), sheet.column(name)
+    return isinstance(own, np.ndarray) and isinstance(other, np.ndarray) and np.array_equal(own, other, True)
 
 
 def _others(sheet: Sheet, *arguments: Any) -> tuple[str, ...]:

@@ -178,3 +178,13 @@ def test_the_expansion_is_never_held_whole(rng):
 def test_bad_degrees_are_refused(degree, error):
     with pytest.raises(error, match="degree must be"):
         features.polynomial(degree)
+
+
+@pytest.mark.parametrize(
+    "terms", ["x + " + " + ".join(f"I(x**{k})" for k in range(2, 11)), "poly(x, 10, raw=True)"]
+)
+def test_a_polynomial_in_a_formula_is_as_accurate(reference_data, terms):
+    certified, errors, x, y = nist_linear(reference_data, "Filip")
+    fit = jaxreg.fit(f"y ~ {terms}", {"x": x[:, 0], "y": y})
+    assert digits(fit.params, certified) > 13
+    assert digits(fit.stderr(), errors) > 10

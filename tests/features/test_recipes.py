@@ -99,3 +99,9 @@ def test_a_nan_is_never_hidden_by_a_feature(recipe):
 def test_bad_features_are_refused(recipe, error, words):
     with pytest.raises(error, match=words):
         jaxreg.fit([1, 2, 3, 4], [1, 2, 3, 5], features=recipe)
+
+
+def test_a_category_is_crossed_with_others_but_not_with_itself(rng):
+    frame = {"x": rng.random(30), "g": ["a", "b", "c"] * 10}
+    fit = jaxreg.fit(frame, rng.random(30), features=features.polynomial(2, ["x", "g"]))
+    assert fit.names[1:] == ["x", "g[T.b]", "g[T.c]", "x^2", "x*g[T.b]", "x*g[T.c]"]

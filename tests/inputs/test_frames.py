@@ -65,13 +65,13 @@ def test_predict_matches_columns_by_name(frame_of):
     assert fit.predict(pd.Series({"b": 0, "a": 5})) == pytest.approx(50)
     with pytest.raises(ValueError, match="missing column 'b'"):
         fit.predict(frame_of({"a": [5], "c": [0]}))
-    with pytest.raises(ValueError, match="Column 'b' must hold numbers.*'none' in row 0"):
+    with pytest.raises(ValueError, match=r"Column 'b' must hold numbers.*'none' in row 0"):
         fit.predict(frame_of({"a": [5], "b": ["none"]}))
 
 
 def test_predict_names_unseen_levels_and_missing_values(frame_of, columns):
     fit = jaxreg.fit("y ~ a + g", frame_of(columns))
-    with pytest.raises(ValueError, match="'g' has the unseen level 'top' in row 1.*'high', 'low' and 'mid'"):
+    with pytest.raises(ValueError, match=r"'g' has the unseen level 'top' in row 1.*'high', 'low' and 'mid'"):
         fit.predict(frame_of({"a": [1.0, 2.0], "g": ["low", "top"]}))
     with pytest.raises(ValueError, match="1 in 'a', 1 in 'g'"):
         fit.predict(frame_of({"a": [1.0, None], "g": [None, "low"]}))
@@ -138,7 +138,7 @@ def test_numbers_as_text_name_the_column_and_first_value(columns, spell, first):
 
 def test_identifiers_are_refused_unless_asked_for(frame_of, columns):
     frame = frame_of(columns | {"id": [f"case-{i % 30}" for i in range(40)]})
-    with pytest.raises(ValueError, match="'id' looks like an identifier.*30 different.*'case-0'"):
+    with pytest.raises(ValueError, match=r"'id' looks like an identifier.*30 different.*'case-0'"):
         jaxreg.fit(frame, "y")
     assert len(jaxreg.fit("y ~ C(id)", frame).params) == 30
 
@@ -232,3 +232,22 @@ def test_many_levels_have_the_same_sparse_and_dense_columns(rng):
     frame = {"a": rng.random(4000), "g": rng.integers(0, 300, 4000), "h": rng.integers(0, 3, 4000)}
     x = read("a ~ poly(a, 2)*C(h) + C(g):log(a) + C(g)", frame).encoder(frame)
     assert_array_equal(x.sparse().toarray(), np.asarray(x))
+
+
+def test_changing_the_frame_after_a_fit_leaves_its_groups_as_they_were(columns):
+    frame = pd.DataFrame(columns)
+    fit, wanted = jaxreg.fit("y ~ a", frame), jaxreg.fit("y ~ a", frame).stderr("cluster", "n")
+    frame["n"] = np.sort(frame.n)
+    assert_array_equal(fit.stderr("cluster", "n"), wanted)
+
+
+def test_misplaced_arguments_are_named(columns):
+    frame = pd.DataFrame(columns)
+    with pytest.raises(ValueError, match="X holds the target, 'y'"):
+        jaxreg.fit(frame, frame.y)
+    with pytest.raises(TypeError, match="formula comes before its frame"):
+        jaxreg.fit(frame, "y ~ a")
+    fit = jaxreg.fit("y ~ a", frame)
+    assert fit.predict(frame.iloc[3]) == fit.predict(frame.a[3]) == pytest.approx(fit.predict(frame.a)[3])
+    with pytest.raises(ValueError, match="missing column 'a'"):
+        fit.predict(frame.n)

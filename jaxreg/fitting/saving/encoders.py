@@ -135,7 +135,7 @@ def _expansion(record: dict[str, Any], count: int, functions: Sequence[Callable[
 
 @np.errstate(all="ignore")
 def _own(fields: dict[str, Any], candidates: list[Function]) -> Function:
-    """A function is recognised by its values, so a wrong or edited one cannot change predictions unnoticed."""
+    """A function is recognised by its values, so that a wrong or edited one cannot pass unnoticed."""
     probes, values = numbers(fields["probes"]), numbers(fields["values"])
     for candidate in sorted(candidates, key=lambda function: function.name != fields["own"]):
         if np.allclose(candidate(probes)[0], values, 1e-12, 1e-14 * np.abs(values).max(), equal_nan=True):
