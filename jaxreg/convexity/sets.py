@@ -134,10 +134,8 @@ def _to_boundary(
 def _clearest(
     inside: Callable[[np.ndarray], np.ndarray], sampler: Sampler, a: np.ndarray, b: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    """A pair of everyday size whose three answers survive a small disturbance, and so are not rounding."""
-    order = np.argsort(np.abs(np.log10(np.abs(a).max(axis=1, initial=0) + np.abs(b).max(axis=1, initial=0))))[
-        :64
-    ]
+    """A pair about 1 apart whose three answers survive a small disturbance, and so are not rounding."""
+    order = np.argsort(np.abs(np.log10(np.abs(a - b).max(axis=1, initial=0))))[:64]
     a, b = a[order], b[order]
     sure = np.ones(len(a), dtype=bool)
     for points, member in ((a, True), (b, True), (0.5 * a + 0.5 * b, False)):

@@ -22,6 +22,10 @@ class Undefined(GiveUp):
     """An expression has no finite value somewhere that it needs one."""
 
 
+# Any of these ends one line of argument, and leaves the others to be tried.
+DEAD_ENDS = (GiveUp, RecursionError, OverflowError, ZeroDivisionError)
+
+
 class Symbol(str):
     """A factor, spelled canonically so that equal factors are equal strings.
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from jaxreg.convexity.algebra.intervals import Interval
-from jaxreg.convexity.algebra.polynomials import GiveUp
+from jaxreg.convexity.algebra.polynomials import DEAD_ENDS, GiveUp
 from jaxreg.convexity.algebra.signs import Budget
 from jaxreg.convexity.jaxprs import Program
 from jaxreg.convexity.proof import wording
@@ -75,7 +75,7 @@ def prove(
             return _attempt(graph, given, root, name)
     except GiveUp as reason:
         return Attempt(obstacle=str(reason))
-    except (RecursionError, OverflowError):
+    except DEAD_ENDS:
         return Attempt(obstacle="the expression is too deep, or its numbers too large")
 
 
@@ -95,7 +95,7 @@ def _attempt(graph: Graph, given: dict[Node, Facts], root: Node, name: str) -> A
 def _planes(prover: Prover) -> tuple[tuple[np.ndarray, float], ...]:
     prover.budget.left = _BUDGET_FOR_CONSTANTS
     planes = []
-    with suppress(GiveUp):
+    with suppress(*DEAD_ENDS):
         for node, value in list(dict.fromkeys(reversed(prover.pieces.doubts)))[:24]:
             if (
                 math.isfinite(value)
@@ -128,7 +128,7 @@ def _constants(prover: Prover, root: Node) -> Constants:
             # A quadratic that is singular to within rounding has a flat direction.
             return Constants(False, None, smoothness)
         return Constants(_is_strict(prover, root, combination) or None, None, smoothness)
-    except GiveUp:
+    except DEAD_ENDS:
         return Constants()
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from jaxreg.convexity.algebra.piecewise import Piecewise
-from jaxreg.convexity.algebra.polynomials import GiveUp
+from jaxreg.convexity.algebra.polynomials import DEAD_ENDS, GiveUp
 from jaxreg.convexity.algebra.signs import Budget
 from jaxreg.convexity.algebra.smooth import Smooth
 from jaxreg.convexity.proof.facts import Facts
@@ -54,7 +54,7 @@ class Pieces:
         if root not in self._results:
             self._results[root] = None
             for leaves, degree in self._readings(root):
-                with suppress(GiveUp):
+                with suppress(*DEAD_ENDS):
                     piece = self._results[root] = self._examine(Formula(root, leaves, self.facts, degree))
                     if piece.bends:
                         break
@@ -110,7 +110,7 @@ class Pieces:
             together = self._narrow(first, formula, np.arange(formula.root.size))
             if together.bends or not first.bends or len(kinds) > _MOST_KINDS_OF_LANE:
                 return together
-        except GiveUp:
+        except DEAD_ENDS:
             if len(kinds) > _MOST_KINDS_OF_LANE:
                 raise
         for lanes in kinds[1:]:
@@ -153,5 +153,5 @@ class Pieces:
 def _holds(claim: Callable[..., bool], *arguments: object) -> bool:
     try:
         return claim(*arguments)
-    except GiveUp:
+    except DEAD_ENDS:
         return False

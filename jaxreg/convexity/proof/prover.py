@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 
 from jaxreg.convexity.algebra.piecewise import Piecewise
-from jaxreg.convexity.algebra.polynomials import GiveUp
+from jaxreg.convexity.algebra.polynomials import DEAD_ENDS
 from jaxreg.convexity.algebra.signs import Budget
 from jaxreg.convexity.proof import facts as rules
 from jaxreg.convexity.proof import matrices, refinements, sums
@@ -54,7 +54,7 @@ class Prover:
         if node not in self._refined and node.varies:
             self._refined.add(node)
             for method in refinements.methods(node):
-                with suppress(GiveUp):
+                with suppress(*DEAD_ENDS):
                     if finding := method(self, node):
                         self._record(node, finding)
                 if self._facts[node].settled:
@@ -106,14 +106,14 @@ class Prover:
         """Intervals lose the sign of a term like `log(cosh(u))`, which a sum cannot recover."""
         known = self.facts(node)
         if self.thorough and known.convex.all() and not known.affine.all() and np.any(known.lo < 0):
-            with suppress(GiveUp):
+            with suppress(*DEAD_ENDS):
                 if (scalar := self.pieces.of_one_affine(node)) and scalar[1].keeps(1):
                     return rules.learn(known, bounds=known.range.at_least(0))
         return known
 
     def _is_definite(self, matrix: Node) -> bool:
         known, box = self.best(matrix), self.given[self.input].range
-        with suppress(GiveUp):
+        with suppress(*DEAD_ENDS):
             if known.affine.all() and (coefficients := self.affine_map(matrix)) is not None:
                 return matrices.stays_definite(sums.dense(coefficients), known.range, box)
         return False
@@ -132,7 +132,7 @@ class Prover:
 
     def _scalar_piece(self, node: Node) -> tuple[Any, Piecewise] | None:
         """A node as `g(A x + b)`: the affine map, and `g`."""
-        with suppress(GiveUp):
+        with suppress(*DEAD_ENDS):
             scalar = self.pieces.of_one_affine(node)
             if scalar and (matrix := self.affine_map(scalar[0])) is not None:
                 return matrix, scalar[1]

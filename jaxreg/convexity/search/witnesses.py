@@ -8,7 +8,7 @@ from jaxreg.convexity.search.probes import Probes
 from jaxreg.convexity.search.sampling import Sampler, rounded
 from jaxreg.convexity.spectra import EPS
 
-_RUNS, _PLAIN = 8, 3e-3
+_RUNS = 8
 
 
 @dataclass(frozen=True)
@@ -20,17 +20,19 @@ class Violation:
     values: np.ndarray
 
     @property
-    def strength(self) -> float:
-        return float(_strength(self.values))
+    def merit(self) -> float:
+        return float(_merit(self.a, self.b, self.values))
 
 
 def _gap(values: np.ndarray) -> np.ndarray:
     return values[1] - (0.5 * values[0] + 0.5 * values[2])
 
 
-def _strength(values: np.ndarray) -> np.ndarray:
-    """Large when the violation is plain in relative and in absolute terms."""
-    return _gap(values) / (np.abs(values).sum(axis=0) + 1e-3)
+def _merit(a: np.ndarray, b: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Highest for a violation that is plain, in relative and absolute terms, at points of everyday size."""
+    plainness = np.clip(_gap(values) / (np.abs(values).sum(axis=0) + 1e-3), 1e-300, 0.05)
+    size = np.maximum(np.abs(a), np.abs(b)).max(axis=-1, initial=1e-300)
+    return np.log10(plainness) - 0.2 * np.abs(np.log10(size))
 
 
 def _stands_out(values: np.ndarray) -> np.ndarray:
@@ -47,18 +49,12 @@ def along(
     triples = np.array([[0, 2, 4], [0, 1, 2], [1, 2, 3], [2, 3, 4]]).T
     kinds, chords = np.nonzero(_stands_out(values[triples]))
     starts, stops = points[triples[0, kinds], chords], points[triples[2, kinds], chords]
-    order = _preference(starts, stops, values[triples[:, kinds], chords])
+    order = np.argsort(-_merit(starts, stops, values[triples[:, kinds], chords]))
     # Rounding can fill the top of the list, so the rest is sampled too.
     most = int(np.clip(probes.allowance // 200, 2, 64))
     order = np.concatenate([order[:most], sampler.rng.permutation(order[most:])[: 2 * most]])
     found = confirm(probes, starts[order], stops[order])
     return (found[0] if found else None), points[~np.isfinite(values)]
-
-
-def _preference(a: np.ndarray, b: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Plain violations first, and among those the ones of everyday size."""
-    sizes = np.abs(np.log10(np.maximum(np.abs(a), np.abs(b)).max(axis=1, initial=1e-300)))
-    return np.lexsort((sizes, -np.minimum(_strength(values), _PLAIN)))
 
 
 def confirm(probes: Probes, a: np.ndarray, b: np.ndarray, ranked: bool = True) -> list[Violation]:
@@ -85,7 +81,7 @@ def confirm(probes: Probes, a: np.ndarray, b: np.ndarray, ranked: bool = True) -
         np.where(np.arange(a.shape[1]) % 2, beyond, points[1]),
     ):
         noise = noise + np.abs(probes.values(nudged) - values[1])
-    order = _preference(points[0], points[2], values) if ranked else range(values.shape[1])
+    order = np.argsort(-_merit(points[0], points[2], values)) if ranked else range(values.shape[1])
     return [
         Violation(points[0, i], points[2, i], values[:, i]) for i in order if _gap(values)[i] > 4 * noise[i]
     ]
@@ -102,14 +98,14 @@ def tidy(probes: Probes, sampler: Sampler, found: Violation) -> Violation:
     centres = np.concatenate([np.broadcast_to(centre, (len(factors), len(centre))), shrinks * centre])
     halves = np.concatenate([factors, shrinks]) * half
     other, _ = along(probes, sampler, sampler.clip(centres - halves), sampler.clip(centres + halves))
-    if other and other.strength >= min(found.strength, _PLAIN):
+    if other and other.merit > found.merit:
         found = other
     length = np.abs(found.b - found.a).max()
     a, b = (
         sampler.clip(np.array([rounded(end, digits, length) for digits in (1, 2, 3)]))
         for end in (found.a, found.b)
     )
-    return next((v for v in confirm(probes, a, b, ranked=False) if v.strength > found.strength / 2), found)
+    return next((v for v in confirm(probes, a, b, ranked=False) if v.merit > found.merit - 0.3), found)
 
 
 def undefined_among(probes: Probes, sampler: Sampler, points: np.ndarray) -> np.ndarray | None:
