@@ -2,6 +2,7 @@ import copy
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 import threading
@@ -172,6 +173,7 @@ def test_own_functions_are_passed_again_and_checked(path, monkeypatch):
         (lambda text: "[1, 2]", "not a saved fit"),
         (lambda text: text.replace('"version": 1', '"version": 2'), "version 2.*upgrade"),
         (lambda text: text.replace('"params": [', '"params": [1, ', 1), "shape"),
+        (lambda text: re.sub(r'"params": \[[^,]*', '"params": [NaN', text), "should be finite"),
         (lambda text: text.replace('"encoder"', '"other"'), "lacks 'encoder'"),
         (lambda text: text.replace('"results"', '"other"'), "lacks 'results'"),
         (lambda text: text.replace('"squared"', '"as_loss"'), "not a known loss"),

@@ -47,7 +47,7 @@ def check(condition: Any, fault: str) -> None:
 
 
 def typed(value: Any, kind: Any) -> Any:
-    check(isinstance(value, kind), f"{value!r:.40} is of the wrong type")
+    check(isinstance(value, kind), f"{value!r:.40} is not of type {getattr(kind, '__name__', kind)}")
     return value
 
 
@@ -55,10 +55,11 @@ def texts(values: Any) -> tuple[str, ...]:
     return tuple(typed(value, str) for value in typed(values, list | tuple))
 
 
-def numbers(values: Any, *shape: int) -> np.ndarray:
+def numbers(values: Any, *shape: int, finite: bool = True) -> np.ndarray:
     array = np.array(values)
     check(array.dtype.kind in "fi", f"{values!r:.40} should hold numbers")
     check(not shape or array.shape == shape, f"an array has shape {array.shape}, not {shape}")
+    check(not finite or np.isfinite(array).all(), f"{values!r:.40} should be finite")
     return array.astype(np.float64)
 
 
@@ -78,7 +79,10 @@ def _design(record: dict[str, Any]) -> Design:
     )
     places = range(len(factors))
     plan = Design(
-        factors, tuple(tuple(Part(places[i], typed(full, bool)) for i, full in t) for t in record["terms"])
+        factors,
+        tuple(
+            tuple(Part(places[typed(i, int)], typed(full, bool)) for i, full in t) for t in record["terms"]
+        ),
     )
     check(plan.edges[-1] <= design.MAX_COLUMNS, "it has too many columns")
     return plan
@@ -108,7 +112,7 @@ def _expansion(record: dict[str, Any], count: int, functions: Sequence[Callable[
     """`count` is the number of input columns."""
 
     def monomial(pairs: Any) -> Monomial:
-        term = tuple((range(count)[variable], typed(power, int)) for variable, power in pairs)
+        term = tuple((range(count)[typed(variable, int)], typed(power, int)) for variable, power in pairs)
         check(term and min(p for _, p in term) > 0 and degree(term) <= MAX_COLUMNS, "a power is out of range")
         return term
 
@@ -116,6 +120,7 @@ def _expansion(record: dict[str, Any], count: int, functions: Sequence[Callable[
     for fields in record["derived"]:
         if "spline" in fields:
             knots, order, skip = (fields["spline"][key] for key in ("knots", "degree", "skip"))
+            check(0 <= order <= MAX_COLUMNS and skip in (0, 1), "a spline is out of range")
             transform: Any = Spline(tuple(numbers(knots).tolist()), typed(order, int), typed(skip, int))
         else:
             transform = (
@@ -136,7 +141,7 @@ def _expansion(record: dict[str, Any], count: int, functions: Sequence[Callable[
 @np.errstate(all="ignore")
 def _own(fields: dict[str, Any], candidates: list[Function]) -> Function:
     """A function is recognised by its values, so that a wrong or edited one cannot pass unnoticed."""
-    probes, values = numbers(fields["probes"]), numbers(fields["values"])
+    probes, values = (numbers(fields[key], finite=False) for key in ("probes", "values"))
     for candidate in sorted(candidates, key=lambda function: function.name != fields["own"]):
         if np.allclose(candidate(probes)[0], values, 1e-12, 1e-14 * np.abs(values).max(), equal_nan=True):
             return candidate

@@ -62,7 +62,7 @@ def from_record(
             numbers(record["working_params"], len(names)),
             Conversion(encoder.expansion, intercept).matrix,
         )
-    history = History(**{name: numbers(part) for name, part in record["history"].items()})
+    history = History(**{name: numbers(part, finite=False) for name, part in record["history"].items()})
     counts = {typed(name, str): typed(count, int) for name, count in record["dropped"]["counts"]}
     fit = kind(
         params=params,
@@ -72,7 +72,7 @@ def from_record(
         value=float(typed(record["value"], int | float)),
         gap=typed(record["gap"], int | float | None),
         dependent=texts(record["dependent"]),
-        dropped=Dropped(numbers(record["dropped"]["rows"]).astype(int), counts),
+        dropped=Dropped(numbers(record["dropped"]["rows"]).ravel().astype(int), counts),
         history=replace(history, steps=history.steps.astype(int)),
         encoder=encoder,
         stored=typed(record["inference"], dict),
