@@ -1,9 +1,12 @@
 """Regression and optimisation on JAX: any loss, the true minimum, and a check that it is one."""
 
-from jaxreg import convexity, losses, penalties, solvers
+from jaxreg import convexity, features, losses, penalties, selection, solvers
 from jaxreg.errors import ConvergenceWarning, NoMinimumError, RankWarning
+from jaxreg.fitting.classes import VectorFit
 from jaxreg.fitting.compare import Race, compare
 from jaxreg.fitting.fit import fit
+from jaxreg.fitting.loading import load
+from jaxreg.fitting.many import Fits
 from jaxreg.fitting.minimize import minimize
 from jaxreg.fitting.objective import objective
 from jaxreg.fitting.result import Fit
@@ -12,16 +15,21 @@ from jaxreg.solvers.pure import solve
 __all__ = [
     "ConvergenceWarning",
     "Fit",
+    "Fits",
     "NoMinimumError",
     "Race",
     "RankWarning",
+    "VectorFit",
     "compare",
     "convexity",
+    "features",
     "fit",
+    "load",
     "losses",
     "minimize",
     "objective",
     "penalties",
+    "selection",
     "solve",
     "solvers",
 ]

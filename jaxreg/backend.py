@@ -1,9 +1,11 @@
 """One spelling for code that runs both on NumPy arrays and inside a JAX trace."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
 import jax
+import jax.custom_batching
 import jax.numpy as jnp
 import numpy as np
 
@@ -11,28 +13,50 @@ Array: TypeAlias = Any
 """A NumPy array, a JAX array or a tracer."""
 
 T = TypeVar("T")
+_HOST = (np.ndarray, np.generic)  # Checked first: a check against `jax.Array` is slow for small fits.
 
 
 def namespace(array: Array) -> Any:
     """`jax.numpy` for a JAX array, otherwise `numpy`."""
-    return jnp if isinstance(array, jax.Array) else np
+    return np if isinstance(array, _HOST) or not isinstance(array, jax.Array) else jnp
 
 
 def epsilon(array: Array) -> float:
     """The rounding unit of the array's dtype."""
-    return float(np.finfo(array.dtype).eps)
+    return _epsilon(array.dtype)
+
+
+@cache
+def _epsilon(dtype: Any) -> float:
+    return float(np.finfo(dtype).eps)
 
 
 def cond(test: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
-    """`lax.cond` on a JAX boolean, otherwise a plain `if`."""
-    if isinstance(test, jax.Array):
-        return jax.lax.cond(test, if_true, if_false)
+    """One of two cheap computations. A trace runs both, which is faster than branching."""
+    if namespace(test) is jnp:
+        return select(test, if_true(), if_false())
     return if_true() if test else if_false()
+
+
+@jax.custom_batching.custom_vmap
+def _anywhere(test: Array) -> Array:
+    """The test; under `vmap`, whether it holds for any member."""
+    return test
+
+
+_anywhere.def_vmap(lambda size, batched, tests: (_anywhere(tests.any()), False))
+
+
+def rarely(test: Array, instead: Callable[[], T], usual: T) -> T:
+    """`instead()` if the test holds. Unlike `cond`, under `vmap` it is free unless some member needs it."""
+    if namespace(test) is jnp:
+        return jax.lax.cond(_anywhere(test), lambda: select(test, instead(), usual), lambda: usual)
+    return instead() if test else usual
 
 
 def select(test: Array, if_true: T, if_false: T) -> T:
     """One of two pytrees that are both at hand."""
-    if isinstance(test, jax.Array):
+    if namespace(test) is jnp:
         return jax.tree.map(lambda a, b: jnp.where(test, a, b), if_true, if_false)
     return if_true if test else if_false
 

@@ -1,5 +1,7 @@
 """The exceptions and warnings that jaxreg adds to ValueError and TypeError."""
 
+import inspect
+import warnings
 from collections.abc import Sequence
 
 
@@ -27,6 +29,14 @@ class ConvergenceWarning(UserWarning):
 
 class RankWarning(UserWarning):
     """Columns are linearly dependent, so many coefficient vectors fit equally well."""
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn from the user's own line, however deep in the package the cause was found."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "jaxreg":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 def listed(names: Sequence[str], most: int = 8) -> str:

@@ -19,6 +19,7 @@ import numpy as np
 
 from jaxreg.backend import Array, namespace
 from jaxreg.tracing import Program, trace
+from jaxreg.vector_losses import multinomial, vector
 
 __all__ = [
     "Loss",
@@ -27,6 +28,7 @@ __all__ = [
     "huber",
     "log_cosh",
     "logistic",
+    "multinomial",
     "negative_binomial",
     "poisson",
     "probit",
@@ -34,6 +36,7 @@ __all__ = [
     "squared",
     "tukey",
     "tweedie",
+    "vector",
 ]
 
 
@@ -141,8 +144,17 @@ def _log_cosh(p: Array, y: Array) -> Array:
     return jnp.where(is_near, near, jnp.logaddexp(r, -r) - math.log(2))
 
 
+@jax.custom_jvp
+def _softplus(z: Array) -> Array:
+    return jax.nn.softplus(z)
+
+
+# JAX's own rule goes through the value, whose logarithm costs several times the slope.
+_softplus.defjvps(lambda tangent, _, z: tangent * jax.nn.sigmoid(z))
+
+
 def _logistic(p: Array, y: Array) -> Array:
-    return jax.nn.softplus((1 - 2 * y) * p)
+    return _softplus((1 - 2 * y) * p)
 
 
 def _probit(p: Array, y: Array) -> Array:
@@ -164,7 +176,7 @@ def _tweedie(p: Array, y: Array, power: Array) -> Array:
 
 
 def _negative_binomial(p: Array, y: Array, alpha: Array) -> Array:
-    return y * jax.nn.softplus(-p - jnp.log(alpha)) + jax.nn.softplus(p + jnp.log(alpha)) / alpha
+    return y * _softplus(-p - jnp.log(alpha)) + _softplus(p + jnp.log(alpha)) / alpha
 
 
 def _special(name: str) -> Callable[[Array], Array]:
@@ -207,12 +219,16 @@ gamma = Loss(Family("gamma", _gamma, targets=_POSITIVE, **_LOG_LINK))
 """`y exp(-p) + p`, for positive amounts."""
 
 
-def quantile(level: float) -> Loss:
+def quantile(level: Any) -> Any:
     """`max((1 - level) r, -level r)`, which estimates that quantile of the target (Koenker and Bassett).
+
+    Several levels give a tuple of losses, which `fit` takes in one call.
 
     >>> float(quantile(0.75)(0.0, 4.0))
     3.0
     """
+    if not isinstance(level, jax.core.Tracer) and np.ndim(level) == 1:
+        return tuple(quantile(one) for one in level)
     return Loss(_QUANTILE, (_number("quantile's level", level, below=1),))
 
 
@@ -275,6 +291,7 @@ class _Elementwise:
     """A user's function of one row, applied to many."""
 
     program: Program
+    function: Any = field(compare=False)
 
     def __call__(self, prediction: Array, target: Array, *constants: Array) -> Array:
         def one_row(p: Array, y: Array) -> Array:
@@ -318,4 +335,6 @@ def as_loss(loss: Any, dtype: Any = np.float64) -> Loss:
             "over rows. Leave that to fit, or pass a whole objective to jaxreg.minimize."
         )
     name = getattr(loss, "__name__", "custom")
-    return Loss(Family(name, _Elementwise(program), convex=None, smooth=False, attained=False), constants)
+    return Loss(
+        Family(name, _Elementwise(program, loss), convex=None, smooth=False, attained=False), constants
+    )

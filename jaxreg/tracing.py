@@ -17,6 +17,11 @@ import numpy as np
 from jax.extend import core
 
 _CACHE_SIZE = 128
+# Blocks already run one to a core, so XLA's own threads would only get in their way.
+_BLOCK_OPTIONS: Any = {
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_prefer_vector_width": 512,
+}
 _lock = threading.RLock()
 _compile_seconds = [0.0]
 
@@ -48,7 +53,10 @@ def trace(fn: Callable[..., Any], *args: Any) -> tuple[Program, tuple[Any, ...]]
 
 
 def compiled(fn: Callable[..., Any], *args: Any, device: Any = None) -> Callable[..., Any]:
-    """The executable of a `Program` or a module-level function, for arguments shaped like `args`."""
+    """The executable of a `Program` or a module-level function, for arguments shaped like `args`.
+
+    `device` is the CPU, for a kernel on host blocks; by default it is JAX's own choice.
+    """
     leaves, tree = jax.tree.flatten(args)
     shapes = tuple((np.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves)
     with _lock:
@@ -73,7 +81,7 @@ def _compile(fn: Callable[..., Any], tree: Any, shapes: tuple[Any, ...], device:
     args = tree.unflatten(jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in shapes)
     # JAX's own caches hold a function weakly, so a throwaway wrapper lets eviction free the executable.
     with _counted(), jax.default_device(device or jax.config.jax_default_device):
-        return jax.jit(partial(fn)).lower(*args).compile()
+        return jax.jit(partial(fn)).lower(*args).compile(_BLOCK_OPTIONS if device else None)
 
 
 @contextmanager

@@ -35,7 +35,7 @@ def conic_minimum(row_losses, X, y, weights=None, offset=0, l1=0, l2=0, low=None
     value = row_losses(cp, predictions, y) @ weights / weights.sum()
     value += cp.sum(cp.multiply(l1, cp.abs(coef))) + cp.sum(cp.multiply(l2, cp.square(coef))) / 2
     limits = ([] if low is None else [u >= low * scale]) + ([] if high is None else [u <= high * scale])
-    return cp.Problem(cp.Minimize(value), limits).solve("CLARABEL", tol_gap_abs=1e-9, tol_gap_rel=1e-9)
+    return cp.Problem(cp.Minimize(value), limits).solve("CLARABEL")
 
 
 def nist_linear(folder, name):

@@ -22,6 +22,14 @@ def table(n: int, d: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray, np.ran
     return X, signal, rng
 
 
+def linear(result: Any, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The linear predictions and coefficients of our fit, an estimator, or parameters with the intercept first."""
+    if hasattr(result, "coef_"):
+        result = np.append(result.intercept_, result.coef_)
+    params = np.ravel(getattr(result, "params", result))
+    return params[0] + X @ params[1:], params[1:]
+
+
 def timed(call: Callable[[], Any], budget: float = 1.0) -> tuple[float, Any]:
     """The best warm time within about `budget` seconds, and the result. A call of over 5 s runs once."""
     time.sleep(0.1)  # Let the last contender's BLAS threads stop spinning.
@@ -67,7 +75,7 @@ def contest(
         runs = {name: timed(call) for name, call in {"jaxreg": ours, **peers, **(others or {})}.items()}
     misses = dict.fromkeys(runs, 0.0)
     if objective is not None:
-        scores = {name: objective(result) for name, (_, result) in runs.items() if result is not None}
+        scores = {name: float(objective(result)) for name, (_, result) in runs.items() if result is not None}
         best = min(scores.values())
         misses |= {name: (score - best) / abs(best) for name, score in scores.items()}
         if misses["jaxreg"] > 1e-9:

@@ -112,9 +112,9 @@ def _race_linear(
     progress: bool | None = None,
     **data_keywords: Any,
 ) -> Race:
-    data = read(X, y, **data_keywords)
+    data = read(X, y, intercept=intercept, **data_keywords)
     with working(data.rows.n_columns, progress):
-        problem = pose(data, loss, penalty, bounds, intercept)
+        problem = pose(data, loss, penalty, bounds, data.intercept)
         for solver in solvers.values():
             choose(problem, solver)
         reference, *seconds = _timed(fit_problem, data, problem, None, None)

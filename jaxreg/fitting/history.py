@@ -1,12 +1,11 @@
 """The record of a solver's run."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from jaxreg.errors import ConvergenceWarning
+from jaxreg.errors import ConvergenceWarning, warn
 from jaxreg.solvers.skeleton import Solution
 
 
@@ -37,6 +36,6 @@ class History:
 
 
 def warn_if_failed(solution: Solution) -> None:
-    """Warn, from the user's own line, that a run did not converge."""
+    """Warn that a run did not converge."""
     if solution.failure and not solution.expected:
-        warnings.warn(solution.failure, ConvergenceWarning, stacklevel=4)
+        warn(solution.failure, ConvergenceWarning)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -24,6 +25,8 @@ def objective(
     weights: Any = None,
     offset: Any = None,
     intercept: bool = True,
+    features: Any = None,
+    missing: str = "raise",
 ) -> Callable[[Array], Array]:
     """The function `f(params)` that `fit` minimises, for `jax.grad`, `jax.hessian` and `convexity.check`.
 
@@ -33,14 +36,14 @@ def objective(
     >>> jax.grad(objective([1, 2], [2, 4], intercept=False))(jnp.zeros(1))
     Array([-5.], dtype=float32)
     """
-    data = read(X, y, weights, offset)
+    data = read(X, y, weights, offset, intercept=intercept, features=features, missing=missing)
     with working():
-        return pure_objective(pose(data, loss, penalty, None, intercept), loss)
+        return pure_objective(pose(data, loss, penalty, None, data.intercept), loss)
 
 
 def pure_objective(problem: Problem, loss: Callable[[Array, Array], Array]) -> Callable[[Array], Array]:
     """A problem's objective over the user's parameters, without its bounds."""
-    block, skip = collect(problem.rows), int(problem.frame.intercept)
+    block, skip = jax.tree.map(np.array, collect(problem.rows)), int(problem.frame.intercept)
     l1, l2, _, _ = problem.penalty.rescaled(np.append(np.ones(skip), 1 / problem.frame.scale))
     constants = (block.x, block.y, block.weights / problem.weight, block.y - block.response, l1, l2)
 

@@ -37,7 +37,7 @@ def pose(data: Data, loss: Any, penalty: Penalty | None, bounds: Any, intercept:
         refuse_if_too_wide(int(min(rows.n_columns, rows.n_rows or np.inf)))
     survey = rows.reduce(_checked_survey, loss, full, merge=Survey.merge)
     if not np.isfinite(survey.moments.squares.sum()):
-        arrays.check_finite(rows, names)
+        data.check_finite()
     problem = Problem.of(Columns(rows, bool(intercept), full, survey), loss, penalty, bounds)
     if bounds is not None:
         _, _, low, high = problem.penalty

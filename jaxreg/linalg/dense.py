@@ -9,7 +9,7 @@ from jaxreg.backend import Array, namespace
 
 def cholesky(matrix: Array) -> Array:
     """The upper triangle `R` with `R' R = matrix`."""
-    if isinstance(matrix, jax.Array):
+    if namespace(matrix) is not np:
         return jax.numpy.linalg.cholesky(matrix).T
     if not matrix.size:
         return matrix
@@ -19,7 +19,7 @@ def cholesky(matrix: Array) -> Array:
 
 def cholesky_solve(root: Array, right: Array) -> Array:
     """The `x` of `R' R x = right`."""
-    if isinstance(root, jax.Array):
+    if namespace(root) is not np:
         return jax.scipy.linalg.cho_solve((root, False), right)
     return lapack.dpotrs(root, right)[0] if root.size else right
 

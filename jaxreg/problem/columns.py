@@ -73,7 +73,7 @@ class Columns:
         self._residue = ((moments.origin - center) + moments.shift) / scale
         self._moments, self._scale = moments, scale
 
-        distant = intercept and (xp is not np or bool(np.any(np.abs(center[:-1]) > 1e3 * scale[:-1])))
+        distant = xp is not np or np.ndim(unit) > 0 or bool((np.abs(center) > 1e3 * scale)[:-1].any())
         self.frame = Frame((center * unit)[:-1], (scale * unit)[:-1], intercept, distant)
         self.deviations = (deviation * unit)[:-1]
         self.spreads = (spread / scale)[:-1]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array, epsilon
+from jaxreg.backend import Array, epsilon, namespace
 from jaxreg.losses import Loss
 from jaxreg.rows.host import BLOCK_SIZES
 from jaxreg.tracing import compiled
@@ -20,12 +20,23 @@ def row_terms(
     loss: Loss, predictions: Array, targets: Array, width: Array | None = None
 ) -> tuple[Array, ...]:
     """Values, slopes and curvatures. With a `width` the last two are secants, and `slack` follows them."""
-    if isinstance(predictions, jax.Array):
+    if namespace(predictions) is not np:
         return _terms(guarded(loss) if loss.is_custom else loss, predictions, targets, width)
+    if width is not None and loss.slopes:
+        return _two_lines(*loss.slopes, predictions - targets, width)
     terms = _on_host(_plain, loss, predictions, targets, width)
-    if loss.is_custom and not np.isfinite(sum(part.sum() for part in terms)):
+    if loss.is_custom and not np.isfinite(terms[0] @ terms[1]):
         return _on_host(_guarded, loss, predictions, targets, width)
     return terms
+
+
+def row_slopes(loss: Loss, predictions: Array, targets: Array) -> Array:
+    """The slopes of `row_terms` alone."""
+    if namespace(predictions) is np:
+        slopes = _on_host(_slopes, loss, predictions, targets, None)[0]
+        if not loss.is_custom or np.isfinite(slopes.sum()):
+            return slopes
+    return row_terms(loss, predictions, targets)[1]
 
 
 def exact_terms(loss: RowLoss, predictions: Array, targets: Array) -> tuple[Array, ...]:
@@ -121,8 +132,19 @@ def _terms(loss: RowLoss, predictions: Array, targets: Array, width: Array | Non
     return secant_terms(loss, predictions, targets, width)
 
 
+def _two_lines(left: float, right: float, residuals: np.ndarray, width: float) -> tuple[Array, ...]:
+    """`secant_terms` in closed form for absolute and quantile loss, whose fits then compile nothing."""
+    values, steepness = np.maximum(left * residuals, right * residuals), (right - left) / (2 * width)
+    slopes = np.clip(residuals * steepness + (left + right) / 2, left, right)
+    return values, slopes, (abs(residuals) < width) * steepness, values - slopes * residuals
+
+
 def _plain(loss: Loss, pair: Array, width: Array | None) -> tuple[Array, ...]:
     return _terms(loss, pair[0], pair[1], width)
+
+
+def _slopes(loss: Loss, pair: Array, width: None) -> tuple[Array, ...]:
+    return _with_slope(loss, pair[0], pair[1])[1:]
 
 
 def _guarded(loss: Loss, pair: Array, width: Array | None) -> tuple[Array, ...]:
@@ -143,4 +165,4 @@ def _on_host(
     pair[0, :count], pair[0, count:], pair[1, :count], pair[1, count:] = p, p[0], y, y[0]
     with jax.enable_x64(True):
         terms = compiled(kernel, loss, pair, width, device=_cpu())(loss, pair, width)
-    return tuple(np.asarray(part)[:count] for part in terms)
+    return tuple([np.asarray(part)[:count] for part in terms])

@@ -10,17 +10,21 @@ from jaxreg.rows import Block
 _EPS = np.finfo(np.float64).eps
 
 
+def cheaply(problem: Problem, point: np.ndarray) -> Evaluation:
+    """From the Gram matrix where it is at hand; otherwise from the rows, without a Hessian."""
+    return from_gram(problem, point) if problem.columns.full else from_rows(problem, point, hessian=False)
+
+
 def from_gram(problem: Problem, point: np.ndarray) -> Evaluation:
     """No pass over the rows. The value loses digits where the fit is nearly perfect."""
     columns, skip = problem.columns, int(problem.frame.intercept)
     coef, miss = point[skip:], point[:skip] - columns.response_center
-    if columns.full:
-        pulls, hessian = columns.gram @ coef - columns.cross, columns.metric
-    else:
-        pulls, hessian = (columns.factor.root @ coef) @ columns.factor.root - columns.cross, None
+    pulls = columns.gram @ coef - columns.cross
     squares = max(columns.response_spread**2 + coef @ (pulls - columns.cross), 0.0) + miss @ miss
     size = np.sqrt(coef @ coef + miss @ miss) + columns.response_spread
-    bare = _evaluation(squares, np.append(miss, pulls), hessian, size + abs(columns.response_center))
+    bare = _evaluation(
+        squares, np.concatenate([miss, pulls]), columns.metric, size + abs(columns.response_center)
+    )
     return problem.penalised(point, bare._replace(rounding=4 * _EPS * size**2))
 
 
@@ -51,7 +55,7 @@ def exactly(problem: Problem, params: np.ndarray) -> Evaluation:
         units = power_of_two(np.abs(table).max(axis=1))
         table /= units[:, None]
         slices = exact.slices(table)
-        wanted = exact.two_sum(-block.y, 0.0 if block.offset is None else block.offset)
+        wanted = exact.Pair(-block.y, 0.0) if block.offset is None else exact.two_sum(-block.y, block.offset)
         residuals = exact.product(slices.transpose(0, 2, 1), exact.Pair(params * units, 0.0)).plus(wanted)
         pulls = residuals if block.weight is None else residuals.times(block.weight)
         high, low = exact.product(slices, pulls)

@@ -1,6 +1,7 @@
 """The objective of a linear model, in standard coordinates."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +10,11 @@ from jaxreg.backend import Array, epsilon, namespace
 from jaxreg.losses import Loss
 from jaxreg.penalties import Penalty, Terms, terms
 from jaxreg.problem.columns import Columns
-from jaxreg.problem.derivatives import off_kinks, row_terms
-from jaxreg.rows import Block, Rows
-from jaxreg.rows.products import Frame
+from jaxreg.problem.derivatives import off_kinks, row_slopes, row_terms
+from jaxreg.rows import Block, HostRows, Rows, collect
+from jaxreg.rows.products import Designed, Frame
+
+_CACHED_CELLS = 2**17
 
 
 class Evaluation(NamedTuple):
@@ -87,20 +90,24 @@ class Problem:
 
     def evaluate(self, point: Array, width: Array | None = None, hessian: bool = True) -> Evaluation:
         """One pass over the rows. With a `width`, the derivatives are secants of that half-width."""
-        xp, size = namespace(point), self.magnitude(point)
-        sums, gradient, matrix = self.rows.reduce(
-            _block_sums, self.frame, self.loss, point, size, width, hessian
-        )
-        value, bulk, slope, curvature, slack = sums / self.weight
-        slope = xp.sqrt(slope)
+        (rows, frame), size = self._source, self.magnitude(point)
+        sums, gradient, matrix = rows.reduce(_block_sums, frame, self.loss, point, size, width, hessian)
+        value, bulk, squares, curvature, slack = sums / self.weight
+        slope, matrix = squares**0.5, matrix / self.weight if hessian else None
         rounding = 8 * epsilon(point) * (bulk + slope * size)
-        matrix = matrix / self.weight if hessian else None
-        return self.penalised(
-            point, Evaluation(value, gradient / self.weight, matrix, slope, curvature, size, rounding, slack)
-        )
+        bare = Evaluation(value, gradient / self.weight, matrix, slope, curvature, size, rounding, slack)
+        return self.penalised(point, bare)
+
+    def gradient(self, point: Array) -> Array:
+        """`evaluate(point).gradient` alone, which for most losses is much cheaper."""
+        rows, frame = self._source
+        total = rows.reduce(_block_gradient, frame, self.loss, point, self.magnitude(point))
+        return total / self.weight + self.penalty.l2 * point
 
     def penalised(self, point: Array, bare: Evaluation) -> Evaluation:
         """An evaluation of the loss alone, with the penalty added."""
+        if self._is_unpenalised:
+            return bare
         xp, charge = namespace(point), self.penalty.value(point)
         return bare._replace(
             value=bare.value + charge,
@@ -109,19 +116,39 @@ class Problem:
             rounding=bare.rounding + 8 * epsilon(point) * charge,
         )
 
+    @cached_property
+    def _is_unpenalised(self) -> bool:
+        return namespace(self.penalty.l1) is np and not (self.penalty.l1.any() or self.penalty.l2.any())
+
+    @cached_property
+    def _source(self) -> tuple[Rows, Any]:
+        """The rows and their products. A few rows are standardised once, rather than at every pass."""
+        if not isinstance(self.rows, HostRows) or self.rows.n_rows * self.size > _CACHED_CELLS:
+            return self.rows, self.frame
+        block = collect(self.rows)
+        return HostRows(block._replace(x=np.asfortranarray(self.frame.design(block.x)))), Designed()
+
 
 def _block_sums(
     block: Block, frame: Frame, loss: Loss, point: Array, size: Array, width: Array | None, hessian: bool
 ) -> tuple[Array, Array, Array | None]:
-    xp = namespace(point)
     block, frame = frame.prepared(block)
-    predictions = frame.predict(block, point)
-    if loss.is_custom:
-        predictions = off_kinks(predictions, size)
+    predictions = _predictions(block, frame, loss, point, size)
     values, slopes, curvatures, *slack = row_terms(loss, predictions, block.y, width)
-    weights, pulls = block.weights, slopes
-    if block.weight is not None:
-        pulls, curvatures = slopes * weights, curvatures * weights
-    gap = weights @ slack[0] if slack else 0
-    sums = xp.asarray([weights @ values, weights @ abs(values), pulls @ slopes, abs(curvatures).sum(), gap])
-    return sums, frame.transposed(block.x, pulls), frame.gram(block.x, curvatures) if hessian else None
+    pulls = slopes
+    if (weights := block.weight) is not None:
+        values, pulls, curvatures, *slack = (part * weights for part in (values, slopes, curvatures, *slack))
+    sums = [values.sum(), abs(values).sum(), pulls @ slopes, abs(curvatures).sum(), sum(map(np.sum, slack))]
+    matrix = frame.gram(block.x, curvatures) if hessian else None
+    return namespace(point).asarray(sums), frame.transposed(block.x, pulls), matrix
+
+
+def _block_gradient(block: Block, frame: Frame, loss: Loss, point: Array, size: Array) -> Array:
+    block, frame = frame.prepared(block)
+    slopes = row_slopes(loss, _predictions(block, frame, loss, point, size), block.y)
+    return frame.transposed(block.x, slopes if block.weight is None else slopes * block.weight)
+
+
+def _predictions(block: Block, frame: Frame, loss: Loss, point: Array, size: Array) -> Array:
+    predictions = frame.predict(block, point)
+    return off_kinks(predictions, size) if loss.is_custom else predictions

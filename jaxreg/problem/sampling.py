@@ -23,12 +23,12 @@ def draw(problem: Problem, count: int, whitener: np.ndarray | None = None) -> Bl
     """About `count` rows, reweighted to stand for all: evenly, or with a `whitener` half by leverage."""
 
     def pick(block: Block) -> Block:
-        random, size = np.random.default_rng(block.first), len(block.y)
+        size = len(block.y)
+        random = np.random.default_rng(block.first)
         if whitener is None:
-            chosen = np.sort(
-                random.choice(size, min(-(-size * count // problem.n_rows), size), replace=False)
-            )
-            return block.take(chosen)
+            # One row from each of equal stretches, which also suits sorted data.
+            edges = np.linspace(0, size, min(-(-size * count // problem.n_rows), size) + 1).astype(int)
+            return block.take(edges[:-1] + (random.random(len(edges) - 1) * np.diff(edges)).astype(int))
         shares = block.weights / problem.weight * (1 + leverage(problem, block, whitener)) / 2
         chances = np.minimum(count * shares, 1)
         chosen = np.flatnonzero(random.random(size) < chances)

@@ -6,8 +6,7 @@ from jaxreg.backend import Array, namespace
 from jaxreg.linalg.dense import cholesky, cholesky_solve
 from jaxreg.problem.derivatives import off_kinks, row_terms
 from jaxreg.problem.linear import Evaluation, Problem
-from jaxreg.problem.sampling import draw
-from jaxreg.rows import Block, DeviceRows
+from jaxreg.rows import Block, DeviceRows, collect
 
 _PROBE_ROWS = 120
 
@@ -78,5 +77,5 @@ def _regress(problem: Problem, cross: Array) -> Array:
 def _probe(problem: Problem) -> Block:
     if isinstance(problem.rows, DeviceRows):
         return problem.rows.data
-    block = draw(problem, _PROBE_ROWS)
-    return block.take(np.unique(np.linspace(0, len(block.y) - 1, _PROBE_ROWS).astype(int)))
+    stride = -(-problem.n_rows // _PROBE_ROWS)
+    return collect(problem.rows, lambda block: block.take(np.arange(0, len(block.y), stride)))

@@ -1,5 +1,6 @@
 """Blocks of rows, and the interface that every source of them implements."""
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -45,7 +46,7 @@ class Block(NamedTuple):
 
 def add(a: T, b: T) -> T:
     """The merge that sums two pytrees."""
-    return jax.tree.map(lambda p, q: p + q, a, b)
+    return jax.tree.map(operator.add, a, b)
 
 
 class Rows(ABC):

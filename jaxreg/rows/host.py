@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 BLOCK_SIZES = (1024, 4096, 16384, 65536)
 """The loss is compiled for these numbers of rows, and blocks aim to fill one of them."""
-_BLOCK_CELLS = 2**20
+_BLOCK_CELLS = 1_400_000
 
 
 class HostRows(Rows):
@@ -32,6 +32,8 @@ class HostRows(Rows):
             self._spans = [span for span in self._spans if data.weight[span].any()]
 
     def reduce(self, block_fn: Callable[..., T], *args: Any, merge: Callable[[T, T], T] = add) -> T:
+        if len(self._spans) == 1:
+            return block_fn(self._block(self._spans[0]), *args)
         with parallel_map(lambda span: block_fn(self._block(span), *args), self._spans) as results:
             total = next(results)
             for span, result in zip(self._spans[1:], results, strict=True):
@@ -40,18 +42,19 @@ class HostRows(Rows):
         return total
 
     def _block(self, span: slice) -> Block:
-        x, y, weight, offset = (
+        x, y, weight, offset = [
             None if part is None else part[span].astype(np.float64, copy=False) for part in self.data[:4]
-        )
+        ]
         block = Block(x, y, weight, offset, self.data.first + span.start)
         return block if weight is None or weight.all() else block.take(np.flatnonzero(weight))
 
     def _block_rows(self) -> int:
         fitting = _BLOCK_CELLS // max(self.n_columns, 1)
         if self.n_columns > self.n_rows:
-            return max(fitting // 4, 16)
-        # A block's Gram matrix must cost far more to form than to merge, hence the floor.
-        return max(size for size in BLOCK_SIZES if size <= max(4096, min(fitting, self.n_rows // 12)))
+            return max(fitting // 2, 16)
+        # A block must cost far more to work on than to hand out and merge, yet be a small part of large data.
+        most = max(4096, min(fitting // 4, 16384), min(fitting, self.n_rows // 12))
+        return max(size for size in BLOCK_SIZES if size <= most)
 
 
 def collect(rows: Rows, pick: Callable[..., Block] = lambda block: block, *args: Any) -> Block:
@@ -61,6 +64,8 @@ def collect(rows: Rows, pick: Callable[..., Block] = lambda block: block, *args:
 
 def joined(blocks: list[Block]) -> Block:
     """One block with the rows of all."""
+    if len(blocks) == 1:
+        return Block(*blocks[0][:4])
     parts = zip(*(block[:4] for block in blocks), strict=True)
     x, y, weight, offset = (None if part[0] is None else np.concatenate(part) for part in parts)
     return Block(x, y, weight, offset)

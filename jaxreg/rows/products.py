@@ -18,7 +18,7 @@ class Frame(NamedTuple):
     scale: Array
     intercept: bool
     distant: bool
-    """Whether a column lies so far from zero that its centre must be subtracted cell by cell."""
+    """Whether a column is so far from zero, or so extreme in scale, that it must be standardised cell by cell."""
 
     def standardized(self, x: Array) -> Array:
         """A standardised copy of the columns."""
@@ -35,9 +35,8 @@ class Frame(NamedTuple):
         """The block, and a frame whose centre can safely be folded into the products below."""
         if not self.distant:
             return block, self
-        return block._replace(x=block.x - self.center[None]), self._replace(
-            center=0 * self.center, distant=False
-        )
+        plain = Frame(0 * self.center, 0 * self.scale + 1, self.intercept, False)
+        return block._replace(x=self.standardized(block.x)), plain
 
     def predict(self, block: Block, point: Array) -> Array:
         """The linear predictions, offset included."""
@@ -63,9 +62,11 @@ class Frame(NamedTuple):
             used = np.flatnonzero(weights)
             x, weights = x[used], weights[used]
         # One operand on both sides lets BLAS compute half of the product.
-        root, z = np.sqrt(weights), self.standardized(x)
+        root, late = np.sqrt(weights), 0 * self.scale + 1 if self.distant else self.scale
+        z = self.standardized(x) if self.distant else x - self.center
         z *= root[:, None]
-        return bordered(root @ root, root @ z, z.T @ z) if self.intercept else z.T @ z
+        products = z.T @ z / np.outer(late, late)
+        return bordered(root @ root, root @ z / late, products) if self.intercept else products
 
     def to_user(self, points: Array) -> Array:
         """Points, along the last axis, as the user's intercept and coefficients."""
@@ -98,6 +99,25 @@ class Frame(NamedTuple):
         return xp.concatenate(
             [level, (slopes - level.sum(-1, keepdims=True) * self.center) / self.scale], axis=-1
         )
+
+
+class Designed:
+    """The products of `Frame`, for blocks whose `x` is already the frame's design."""
+
+    def prepared(self, block: Block) -> tuple[Block, "Designed"]:
+        return block, self
+
+    def predict(self, block: Block, point: np.ndarray) -> np.ndarray:
+        return block.x @ point if block.offset is None else block.x @ point + block.offset
+
+    def transposed(self, x: np.ndarray, values: np.ndarray) -> np.ndarray:
+        return values @ x
+
+    def gram(self, x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        if x.shape[1] <= 16 or weights.min() < 0:
+            return (x.T * weights) @ x
+        rooted = x.T * np.sqrt(weights)
+        return rooted @ rooted.T
 
 
 def bordered(corner: Array, edge: Array, matrix: Array) -> Array:

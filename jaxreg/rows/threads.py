@@ -54,9 +54,6 @@ def one_blas_thread() -> Iterator[int]:
 @contextmanager
 def parallel_map(fn: Callable[[Any], T], items: Sequence[Any]) -> Iterator[Iterator[T]]:
     """`map(fn, items)` in order, on as many threads as BLAS may use. Leaving early cancels the rest."""
-    if len(items) == 1:
-        yield map(fn, items)
-        return
     context = copy_context()
     # Each worker holds a block's copy, so a few blocks per worker bound the memory.
     with one_blas_thread() as cores, ThreadPoolExecutor(min(cores, max(2, len(items) // 6))) as pool:

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxreg.linalg.dense import cholesky_solve
 from jaxreg.problem import Evaluation, Problem, least_squares
+from jaxreg.problem.kernel import Kernel, kernel
 from jaxreg.problem.whitening import whitening
 from jaxreg.solvers.skeleton import Solution, Solver, Start, Visit
 
@@ -31,51 +33,60 @@ class ClosedForm(Solver):
         return "an l1 penalty or bounds" if problem.constrained else None
 
     def run(self, problem: Problem, start: Start | None) -> Solution:
-        columns, frame, skip = problem.columns, problem.frame, int(problem.frame.intercept)
-        basis, (root, target, _) = whitening(problem), columns.factor
-        coef = basis @ (target @ (root @ basis) if columns.whitener is None else columns.cross @ basis)
-        point = np.append(columns.response_center, coef) if skip else coef
-
-        def correction(at: Evaluation) -> np.ndarray:
-            return -np.append(at.gradient[:skip], basis @ (at.gradient[skip:] @ basis))
-
-        # Each coefficient's error is about `eps * sensitivity * size`.
-        inflation = np.einsum("ij,ij->i", basis, basis)
-        sensitivity, size = np.sqrt(inflation * inflation.sum()), np.abs(coef).sum() + columns.response_spread
-        params, wanted = frame.to_user(point), np.maximum(np.abs(coef), 1e-4 * size)
-        if skip:
-            lever = frame.center / frame.scale
-            sensitivity = np.append(1 + np.linalg.norm(lever @ basis) * np.sqrt(inflation.sum()), sensitivity)
-            wanted = np.append(max(abs(params[0]), 1e-4 * size), wanted)
-        error = _EPS * sensitivity * size
-
-        if (
-            columns.n_rows * problem.size <= _SMALL
-            or np.any(error > 1e-7 * wanted)
-            or columns.whitener is None
-        ):
-            contraction = min(1.0, 1e3 * _EPS * inflation.sum() * (1 + frame.distant * 1e16))
-            for _ in range(8):
-                at = least_squares.exactly(problem, params)
-                move = correction(at)
-                params = params + frame.to_user(move)
-                length = np.abs(move[skip:]).max(initial=0.0)
-                if np.all(contraction * length * sensitivity <= _EPS * wanted) or length <= _EPS * size / 8:
-                    break
-            point = frame.from_user(params)
-        else:
-            at, move = least_squares.from_gram(problem, point), 0 * point
-            if np.any(error > 1e-10 * wanted) or at.rounding > 1e-10 * at.value:
-                at = least_squares.from_rows(problem, point, hessian=False)
-                move = correction(at)
-            params = frame.to_user(point + move)
-            point = point + move
-
-        value = max(at.value + at.gradient @ move / 2, 0.0)
-        origin = np.zeros(problem.size) if start is None else start.point
-        first = least_squares.from_gram(problem, origin)
-        gradient = least_squares.from_gram(problem, point).gradient
-        trail = Visit(
-            np.array([origin, point]), np.array([first.value, value]), np.array([first.gradient, gradient])
+        wide = kernel(problem, ridged=True)
+        params, value = _by_columns(problem) if wide is None else _by_rows(problem, wide)
+        points = np.array(
+            [np.zeros(problem.size) if start is None else start.point, problem.frame.from_user(params)]
         )
-        return Solution(point, value, trail, params=params)
+        first, last = (least_squares.cheaply(problem, point) for point in points)
+        trail = Visit(points, np.array([first.value, value]), np.array([first.gradient, last.gradient]))
+        return Solution(points[1], value, trail, params=params)
+
+
+def _by_columns(problem: Problem) -> tuple[np.ndarray, float]:
+    """The parameters in the user's units and the value, from a factor of the columns."""
+    columns, frame, skip = problem.columns, problem.frame, int(problem.frame.intercept)
+    basis, trusted = whitening(problem), columns.whitener is not None
+    coef = basis @ (
+        columns.cross @ basis if trusted else columns.factor.target @ (columns.factor.root @ basis)
+    )
+    point = np.concatenate([[columns.response_center] * skip, coef])
+    params = frame.to_user(point)
+
+    def corrected(at: Evaluation) -> tuple[np.ndarray, np.ndarray, float]:
+        move = -np.concatenate([at.gradient[:skip], basis @ (at.gradient[skip:] @ basis)])
+        return move, params + frame.to_user(move), max(at.value + at.gradient @ move / 2, 0.0)
+
+    # Each parameter's error is about `eps * sensitivity * size`, to be compared with the parameter itself.
+    inflation, size = np.einsum("ij,ij->i", basis, basis), np.abs(coef).sum() + columns.response_spread
+    lever = (frame.center / frame.scale) @ basis
+    sensitivity = np.sqrt(np.concatenate([[1 + lever @ lever] * skip, inflation]) * (1 + inflation.sum()))
+    sizes = np.maximum(np.abs(np.concatenate([params[:skip], coef])), 1e-4 * size + 1e-300)
+    growth = _EPS * (sensitivity / sizes).max()
+
+    if trusted and columns.n_rows * problem.size > _SMALL and growth * size < 1e-7:
+        at = least_squares.from_gram(problem, point)
+        if growth * size < 1e-10 and at.rounding < 1e-10 * at.value:
+            return params, at.value
+        return corrected(least_squares.from_rows(problem, point, hessian=False))[1:]
+    for _ in range(8):
+        move, params, value = corrected(least_squares.exactly(problem, params))
+        length = np.abs(move[skip:]).max(initial=0.0)
+        if length <= _EPS * size / 8 or (trusted and not frame.distant and 100 * growth * length < _EPS):
+            break
+    return params, value
+
+
+def _by_rows(problem: Problem, wide: Kernel) -> tuple[np.ndarray, float]:
+    """The same from a factor of the rows, with two rounds of refinement."""
+    columns, weights = problem.columns, wide.block.weights / problem.weight
+    response = wide.block.response - columns.response_center
+    duals, shrunk, misses = np.zeros_like(response), np.zeros_like(wide.lengths), response
+    for _ in range(3):
+        change = cholesky_solve(wide.root, misses - duals / weights)
+        duals, shrunk = duals + change, shrunk + change @ wide.rows
+        misses = response - wide.rows @ shrunk
+        level = columns.intercept * (weights @ misses)
+        misses = misses - level
+    point = np.concatenate([[columns.response_center + level] * columns.intercept, shrunk / wide.lengths])
+    return problem.frame.to_user(point), (weights @ misses**2 + shrunk @ shrunk) / 2

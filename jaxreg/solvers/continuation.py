@@ -9,11 +9,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from jaxreg.backend import Array, cond, epsilon, namespace, select, while_loop
+from jaxreg.backend import Array, epsilon, namespace, rarely, select, while_loop
 from jaxreg.problem import Evaluation, Problem
 from jaxreg.problem.start import reach
 from jaxreg.solvers.drivers import Watch, drive
 from jaxreg.solvers.newton import NewtonMethod, NewtonState
+from jaxreg.solvers.secant import SecantMethod
 from jaxreg.solvers.skeleton import CONVERGED, RUNNING, STALLED
 
 _NARROWING = 5
@@ -63,12 +64,14 @@ def descend(
         # Once the rows on kinks are known, the solution moves linearly with the width.
         guess = point + (point - last.previous) / _NARROWING * ((point != 0) & (last.stages > 1))
         guess = problem.penalty.clip(guess)
-        method = replace(exact, width=width, convex=True)
+        method = SecantMethod(exact.penalty, exact.metric, tol, exact.convex, width=width)
         state = method.init(guess, problem.evaluate(guess, width), 10 * width)._replace(
             count=last.state.count + 1
         )
-        limit = xp.minimum(state.count + 100, max_steps)
-        state = drive(method, lambda trial: problem.evaluate(trial, width), state, limit, watch)
+        limit = xp.minimum(state.count + 200 + 30 * len(start), max_steps)
+        state = drive(method, lambda trial: problem.evaluate(trial, width), state, limit, watch)._replace(
+            search=None
+        )
 
         balanced, finest = state.status == CONVERGED, width < 1000 * epsilon(start) * state.at.size
         small = state.at.slack <= tol / 25 * xp.minimum(abs(state.at.value), state.at.slope * unit)
@@ -82,7 +85,7 @@ def descend(
                 polished.status == CONVERGED, smoothed._replace(state=polished, width=0 * width), spent
             )
 
-        return cond(balanced & (status == RUNNING), finish, lambda: smoothed)
+        return rarely(balanced & (status == RUNNING), finish, smoothed)
 
     def unfinished(last: Descent) -> Array:
         going = (last.state.status == RUNNING) | ((last.stages == 0) & (last.state.status == STALLED))

@@ -26,7 +26,7 @@ class Newton(Solver):
     array([1., 2.])
     """
 
-    max_steps: int = 1000
+    max_steps: int = 10_000
     tol: float | None = None
 
     def __post_init__(self) -> None:

@@ -1,9 +1,11 @@
 """Newton's method, proximal for l1 terms and bounds, and damped in the manner of Levenberg and Marquardt."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from jaxreg.backend import Array, cond, epsilon, namespace, select
+import numpy as np
+
+from jaxreg.backend import Array, cond, epsilon, namespace, rarely, select
 from jaxreg.linalg.dense import cholesky, cholesky_solve
 from jaxreg.linalg.quadratic import is_inside, least_subgradient, minimise_quadratic
 from jaxreg.penalties import Terms
@@ -16,6 +18,8 @@ class NewtonState(NamedTuple):
     at: Evaluation
     trial: Array
     damping: Array
+    push: Array
+    """The size of the least subgradient."""
     decrement: Array
     """Twice the fall that the model expects of the trial."""
     status: Array
@@ -23,6 +27,8 @@ class NewtonState(NamedTuple):
     rejections: Array
     moved: Array
     """Whether the last trial was accepted."""
+    search: Any = None
+    """The state of a line search, in a method that has one."""
 
 
 @dataclass(frozen=True)
@@ -39,80 +45,111 @@ class NewtonMethod:
     tol: Array
     convex: bool = False
     """Whether the Hessian is known to be positive semi-definite."""
-    width: Array | None = None
-    """The half-width of the evaluations' secants. Their values do not match their slopes."""
     patience: Array = 60
     """How many rejections to bear."""
 
     def init(self, point: Array, at: Evaluation, reach: Array) -> NewtonState:
         """The first trial changes the predictions by about `reach` at most."""
         xp = namespace(point)
-        zero, usable = xp.zeros((), int), _is_finite(at)
-        damping = self._push(point, at) / reach
-        state = NewtonState(point, at, point, damping, 0 * damping, zero, zero, zero, xp.asarray(False))
-        return cond(usable, lambda: self._propose(state), lambda: state._replace(status=zero + STALLED))
+        zero, usable, push = xp.zeros((), int)[()], is_finite(at), self._push(point, at)
+        state = NewtonState(
+            point, at, point, push / reach, push, 0 * push, zero + RUNNING, zero, zero, zero > 0
+        )
+        stalled = state._replace(status=zero + STALLED)
+        return select(usable, self.propose(state), stalled) if xp is not np or usable else stalled
 
     def step(self, state: NewtonState, new: Evaluation) -> NewtonState:
-        xp, old, move = namespace(state.point), state.at, state.trial - state.point
-        fall, bend, rise = state.decrement, move @ old.hessian @ move, new.value - old.value
-        turn = (new.gradient - old.gradient) @ move
-        if self.width is None:
-            improved = (rise <= -1e-4 * fall) | ((abs(rise) <= old.rounding) & (turn <= 1.5 * fall))
-        else:
-            improved = (turn <= 1.1 * fall) & (rise <= 2 * self.width * old.slope + old.rounding)
-        # Values can be all rounding, as in log(cosh(tiny)); a model that holds at both ends needs none.
-        holds = (abs(turn - bend) < 0.2 * bend) & (abs(move @ new.hessian @ move - bend) < 0.3 * bend)
-        accepted = _is_finite(new) & (improved | (holds & (rise <= fall * 1e6)))
-
-        eased = state.damping * xp.fmin(self._push(state.trial, new) / self._push(state.point, old), 1) / 4
-        shrink = xp.where(turn > fall, xp.clip(fall / turn, 0.1, 0.7), xp.where(_is_finite(new), 0.3, 0.1))
-        stiffened = state.damping + fall / (move @ self.metric @ move) * (1 / shrink - 1)
-        point, at, damping = select(accepted, (state.trial, new, eased), (state.point, old, stiffened))
-        counts = {"count": state.count + 1, "rejections": state.rejections + ~accepted}
-        return self._propose(state._replace(point=point, at=at, damping=damping, moved=accepted, **counts))
-
-    def _propose(self, state: NewtonState) -> NewtonState:
-        xp, eps, point, at = namespace(state.point), epsilon(state.point), state.point, state.at
-        stiffness = at.curvature + state.damping
-        # The floors keep a singular Hessian, and directions that change no prediction, solvable.
-        damping = xp.where(stiffness > 0, state.damping + 4 * eps * at.curvature, 1)
-        floor = abs(at.hessian.diagonal()) * (8 * eps * len(point) ** 0.5) + damping * eps**0.5
-        added = damping * self.metric + xp.diag(
-            floor + 16 * eps * at.curvature * (at.hessian.diagonal() == 0)
+        old, move = state.at, state.trial - state.point
+        fall, rise, turn = state.decrement, new.value - old.value, (new.gradient - old.gradient) @ move
+        improved, finite = (
+            (rise <= -1e-4 * fall) | ((abs(rise) <= old.rounding) & (turn <= 1.5 * fall)),
+            is_finite(new),
         )
-        matrix, root = at.hessian + added, cholesky(at.hessian + added)
-        definite = xp.isfinite(root.sum())
-        matrix = cond(definite, lambda: matrix, lambda: _flipped(at.hessian) + added)
 
-        if self.penalty is None:
-            trial = point - cholesky_solve(
-                cond(definite, lambda: root, lambda: cholesky(matrix)), at.gradient
+        def model_holds() -> Array:
+            """Values can be all rounding, as in log(cosh(tiny)); a model that holds at both ends needs none."""
+            bend, new_bend = move @ old.hessian @ move, move @ new.hessian @ move
+            return (
+                (abs(turn - bend) < 0.2 * bend) & (abs(new_bend - bend) < 0.3 * bend) & (rise <= 1e6 * fall)
             )
-            decrement = at.gradient @ (point - trial)
+
+        def stiffened() -> NewtonState:
+            xp = namespace(move)
+            shrink = xp.where(turn > fall, xp.clip(fall / turn, 0.1, 0.7), xp.where(finite, 0.3, 0.1))
+            damping = state.damping + fall / (move @ self.metric @ move) * (1 / shrink - 1)
+            return self.rejected(state, state.rejections >= self.patience)._replace(damping=damping)
+
+        accepted = finite & cond(improved, lambda: improved, model_holds)
+        return self.propose(cond(accepted, lambda: self.accepted(state, new, state.damping), stiffened))
+
+    def accepted(self, state: NewtonState, new: Evaluation, damping: Array) -> NewtonState:
+        """The state at the trial. The damping fades with the gradient, which keeps convergence quadratic."""
+        push = self._push(state.trial, new)
+        damping = damping * select(push < state.push, push / state.push, 1.0) / 4
+        moved = state.moved | True
+        return state._replace(
+            point=state.trial, at=new, damping=damping, push=push, count=state.count + 1, moved=moved
+        )
+
+    def rejected(self, state: NewtonState, hopeless: Array) -> NewtonState:
+        """The state after a wasted trial."""
+        counts = {"count": state.count + 1, "rejections": state.rejections + 1}
+        return state._replace(status=state.status + STALLED * hopeless, moved=state.moved & False, **counts)
+
+    def propose(self, state: NewtonState) -> NewtonState:
+        """The state with its next trial, or with the optimality test passed."""
+        xp, eps, point, at = namespace(state.point), epsilon(state.point), state.point, state.at
+        stiffness, diagonal = at.curvature + state.damping, abs(at.hessian.diagonal())
+        # The floors keep a singular Hessian, and directions that change no prediction, solvable.
+        damping = select(stiffness > 0, state.damping + 4 * eps * at.curvature, 1.0)
+        floor = diagonal + at.curvature * (diagonal == 0) * self._units
+        floor = floor * (8 * eps * len(point) ** 0.5) + damping * eps**0.5 * self._units
+        added = damping * self.metric + xp.diag(floor)
+        matrix = at.hessian + added
+
+        def mended() -> tuple[Array, Array]:
+            matrix = _flipped(at.hessian) + added
+            return matrix, cholesky(matrix)
+
+        if self.penalty is None or not self.convex:
+            root = cholesky(matrix)
+            matrix, root = rarely(~xp.isfinite(root[-1, -1]), mended, (matrix, root))
+        if self.penalty is None:
+            trial = point - cholesky_solve(root, at.gradient)
+            decrement = bend = at.gradient @ (point - trial)
         else:
             trial = minimise_quadratic(matrix, at.gradient, point, *self.penalty.kinks)
             decrement = at.gradient @ (point - trial) + self.penalty.l1 @ (abs(point) - abs(trial))
-        move = trial - point
+            bend = (trial - point) @ matrix @ (trial - point)
+            decrement = xp.maximum(decrement, bend)
         allowed = (self.tol * at.slope) ** 2 + (8 * eps * at.size * at.curvature) ** 2
-        level = (move @ matrix @ move) * stiffness <= allowed
-        decrement = xp.maximum(decrement, move @ matrix @ move)
-
+        level, move = bend * stiffness <= allowed, trial - point
+        if self.penalty is not None:
+            # A subproblem that broke down stays where it was, which must not pass for convergence.
+            level &= move.any() | (state.push**2 <= 1e6 * allowed)
         if not self.convex:
             stay = (trial, decrement, level)
-            trial, decrement, level = cond(level, lambda: self._leave_saddle(state, stay), lambda: stay)
-        # The last step is free, unless it is long: then it runs along a flat direction, unchecked.
-        last = level & ((move @ self.metric @ move) * stiffness**2 <= 1e4 * allowed)
-        point, gradient = select(last, (trial, at.gradient + at.hessian @ move), (point, at.gradient))
-        hopeless = (state.rejections > self.patience) | ~xp.isfinite(decrement)
-        status = xp.where(level, CONVERGED, xp.where(hopeless, STALLED, RUNNING)).astype(state.status.dtype)
-        at = at._replace(gradient=gradient)
-        return state._replace(point=point, at=at, trial=trial, decrement=decrement, status=status)
+            trial, decrement, level = rarely(level, lambda: self._leave_saddle(state, stay), stay)
+
+        def finished() -> NewtonState:
+            # The last step is free, unless it is long: then it runs along a flat direction, unchecked.
+            short = (move @ self.metric @ move) * stiffness**2 <= 1e4 * allowed
+            last, gradient = select(short, (trial, at.gradient + at.hessian @ move), (point, at.gradient))
+            return going._replace(
+                point=last, at=at._replace(gradient=gradient), status=0 * state.status + CONVERGED
+            )
+
+        status = select(
+            level | (decrement > 0) & (decrement < np.inf), state.status, 0 * state.status + STALLED
+        )
+        going = state._replace(trial=trial, decrement=decrement, status=status)
+        return cond(level, finished, lambda: going)
 
     def _leave_saddle(self, state: NewtonState, stay: tuple[Array, ...]) -> tuple[Array, ...]:
         """At a stationary point, a trial along the most negative curvature, if there is any."""
         xp, point, at = namespace(state.point), state.point, state.at
         free = xp.ones_like(point) if self.penalty is None else is_inside(point, *self.penalty.kinks)
-        units = free / xp.sqrt(self.metric.diagonal() + epsilon(point))
+        units = free / xp.sqrt(self._units)
         values, vectors = xp.linalg.eigh(at.hessian * units[:, None] * units[None])
         length = at.slope / (at.curvature + state.damping)
         trial = point + length * units * vectors[:, 0]
@@ -121,15 +158,19 @@ class NewtonMethod:
         is_saddle = (values[0] < -(epsilon(point) ** 0.5) * at.curvature) & (fall > at.rounding)
         return select(is_saddle, (trial, fall, ~is_saddle), stay)
 
+    @property
+    def _units(self) -> Array:
+        diagonal = self.metric.diagonal()
+        return diagonal + (diagonal == 0)
+
     def _push(self, point: Array, at: Evaluation) -> Array:
-        """The size of the least subgradient."""
         xp = namespace(point)
         slope = (
             at.gradient
             if self.penalty is None
             else least_subgradient(point, at.gradient, *self.penalty.kinks)
         )
-        return xp.sqrt(slope @ (slope / (self.metric.diagonal() + epsilon(point))))
+        return xp.sqrt(slope @ (slope / self._units))
 
 
 def default_tolerance(point: Array) -> float:
@@ -137,7 +178,8 @@ def default_tolerance(point: Array) -> float:
     return epsilon(point) ** 0.55
 
 
-def _is_finite(at: Evaluation) -> Array:
+def is_finite(at: Evaluation) -> Array:
+    """Whether an evaluation can be stepped from."""
     return namespace(at.gradient).isfinite(at.value + at.slope + at.gradient.sum() + at.hessian.sum())
 
 

@@ -75,6 +75,11 @@ def test_wide_problems_match_a_conic_solver(name, terms):
     check_against_conic(1, name, TERMS[terms], 40, 160)
 
 
+@pytest.mark.parametrize("name", ["logistic", "quantile"])
+def test_large_wide_ridge_problems_match_a_conic_solver(name):
+    check_against_conic(2, name, TERMS["l2"], 60, 600)
+
+
 @pytest.mark.parametrize(
     ("loss", "family"),
     [
@@ -208,7 +213,8 @@ def test_a_loss_with_a_restricted_domain(rng):
 @pytest.mark.parametrize("loss", [losses.squared, losses.logistic, losses.quantile(0.3), CONIC["own abs"][0]])
 def test_l1_gives_exact_zeros(rng, loss):
     X = rng.standard_normal((400, 12))
-    fit = jaxreg.fit(X, targets(rng, loss, 2 * X[:, 0] - 2 * X[:, 5]), loss=loss, penalty=penalties.l1(0.15))
+    y = 2 * X[:, 0] - 2 * X[:, 5] + rng.standard_normal(400)
+    fit = jaxreg.fit(X, y > 0 if loss is losses.logistic else y, loss=loss, penalty=penalties.l1(0.15))
     assert list(np.flatnonzero(fit.coef)) == [0, 5]
 
 

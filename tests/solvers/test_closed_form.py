@@ -100,7 +100,7 @@ def test_a_column_of_ones_suggests_no_intercept(constant):
     assert_allclose(fit.params, [1, 0, 2], atol=1e-14)
 
 
-@pytest.mark.parametrize("shape", [(200, 5), (20, 60), (30, 400)])
+@pytest.mark.parametrize("shape", [(200, 5), (20, 60), (30, 400), (100, 500)])
 def test_ridge_matches_scikit_learn(rng, shape):
     X, y = design(rng, *shape)
     weights = rng.uniform(0.5, 2, len(y))

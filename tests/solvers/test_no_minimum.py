@@ -79,7 +79,7 @@ def test_nearly_separated_data_fits(overlap):
     assert fit.coef[0] == pytest.approx(-2 * np.log(overlap / 2), rel=0.02)
 
 
-@pytest.mark.parametrize("far", [1e4, 1e7, 1e10, 1e14])
+@pytest.mark.parametrize("far", [1e4, 1e7, 1e10, 1e14, 1e30])
 def test_one_distant_row_is_not_separation(rng, far):
     x = rng.standard_normal(200)
     y = targets(rng, losses.logistic, x)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array
+from jaxreg.backend import Array, epsilon, namespace
 from jaxreg.solvers.first_order.method import Reading, Rule
 from jaxreg.solvers.first_order.solver import FirstOrderSolver
 from jaxreg.solvers.first_order.surface import Surface, Walk
@@ -42,15 +42,17 @@ class GradientDescent(FirstOrderSolver):
     def rule(self, walk: Walk, batch_size: int | None) -> Rule:
         if self.step_size is not None:
             return _Descent(np.float64(self.step_size), np.float64(0), backtracks=False)
-        spectrum = np.abs(walk.spectrum())
-        spectrum = spectrum[spectrum > 1e-12 * spectrum.max()] if spectrum.any() else np.ones(1)
-        top, bottom = spectrum.max(), spectrum.min()
+        spectrum = abs(walk.spectrum())
+        xp = namespace(spectrum)
+        top = xp.where(spectrum.any(), spectrum.max(), 1)
+        bottom = xp.where(spectrum > epsilon(spectrum) ** 0.75 * top, spectrum, top).min()
         if batch_size is not None:
             # A batch's curvature exceeds the whole's; a 1/t decay then averages its noise away.
             step = 0.5 / (top + spectrum.sum() / batch_size)
             return _Descent(step, step * bottom / 2, backtracks=False)
         # At exactly 2/L the steepest direction would never settle.
-        return _Descent(2 / (top + max(bottom, top / 1000)), np.float64(0), backtracks=not walk.quadratic)
+        step = 2 / (top + xp.maximum(bottom, top / 1000))
+        return _Descent(step, np.float64(0), backtracks=not walk.quadratic)
 
 
 @jax.tree_util.register_dataclass
@@ -80,7 +82,7 @@ class _Descent(Rule):
         move, rise = new.point - old.point, new.value - old.value
         fall = move @ move / memory[0]
         # Where the values differ by little more than rounding, the slopes at both ends tell the same.
-        unresolved = abs(rise) <= 1e-10 * abs(old.value) + 1e-15
+        unresolved = abs(rise) <= epsilon(rise) ** 0.64 * abs(old.value) + 4 * epsilon(rise)
         enough = jnp.where(
             unresolved, (new.gradient - old.gradient) @ move <= 1.8 * fall, rise <= -0.1 * fall
         )

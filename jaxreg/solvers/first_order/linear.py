@@ -68,9 +68,7 @@ def linear_walk(problem: Problem, start: np.ndarray | None, standardize: bool, b
     squared, null = problem.loss.is_squared, starts(problem, constant=True)[0]
 
     def evaluate(point: np.ndarray, hessian: bool) -> Evaluation:
-        return (
-            least_squares.from_gram(problem, point) if squared else problem.evaluate(point, hessian=hessian)
-        )
+        return least_squares.cheaply(problem, point) if squared else problem.evaluate(point, hessian=hessian)
 
     at = evaluate(null, False)
     length = reach(problem, at)

@@ -90,7 +90,7 @@ class FirstOrderMethod:
         accepted, memory = select(first, (True, state.memory), self.rule.judge(state.memory, state.at, new))
         at, best = select(accepted, new, state.at), state.best
         sane = jnp.isfinite(at.value + at.gradient.sum()) & (
-            first | (at.value < 1e100 * (1 + abs(best.value)))
+            first | (at.value < float(jnp.finfo(at.value.dtype).max) ** (1 / 3) * (1 + abs(best.value)))
         )
         passed = sane & (at.distance <= self.tol) & (self.tol > 0)
         # Near the optimum values differ by rounding alone, and the distance tells points apart.

@@ -14,7 +14,6 @@ from jaxreg.problem.start import least_squares_point
 from jaxreg.rows import Block, collect
 from jaxreg.rows.host import joined
 from jaxreg.solvers.continuation import newton_method
-from jaxreg.solvers.drivers import on_host
 from jaxreg.solvers.interior_point import InteriorState, Vertex, interior_point
 from jaxreg.solvers.skeleton import Solution, Start, Visit, stacked
 
@@ -38,24 +37,21 @@ def minimise_kinked(
         trail = stacked(
             [Visit(point, np.nan, visits[0].gradient if visits else rest.gradient), *visits, rest]
         )
-        residuals = trail.point @ problem.frame.design(block.x).T - block.response
-        values = np.maximum(left * residuals, right * residuals) @ block.weights / problem.weight
-        trail = trail._replace(value=values + problem.penalty.value(trail.point))
+        trail = trail._replace(value=_values(problem, block, trail.point))
         return replace(_solution(vertex, trail), slopes=vertex.slopes)
 
     part = sample(problem, count)
     drawn = collect(part.problem.rows)
     rough = interior_point(part.problem, drawn, point, 1e-2, max_steps).point
-    point, visits, share = _smoothed(problem, rough, _distances(part, drawn, rough), balance)
-    distances, tried = _distances(part, drawn, point), []
-    # The plane is now known to about this share of the rows, and the band is several times as wide.
-    wanted = 6 * np.sqrt(problem.size * share / problem.n_rows)
-    limit = np.quantile(distances, share) * wanted / share
+    point, visits, wanted, limit = _smoothed(problem, part, drawn, rough, balance)
+    distances = _distances(part, drawn, point)
+    tried: list[np.ndarray] = []
     while True:
         band = _band(problem, part, point, limit, tried)
         vertex = interior_point(problem, band, point, tol, max_steps)
-        value, excess, crossed = _verdict(problem, part, point, limit, tried, vertex.point)
+        excess, crossed = _crossings(problem, part, point, limit, tried, vertex.point)
         if not crossed or not np.isfinite(limit):
+            value = _values(problem, band, vertex.point) + excess
             trail = stacked([*visits, Visit(vertex.point, value, 0 * point)])
             return _solution(vertex._replace(gap=vertex.gap + excess), trail)
         if crossed < len(band.y) and len(tried) < 4:
@@ -77,22 +73,23 @@ def _distances(part: Sample, drawn: Block, point: np.ndarray) -> np.ndarray:
 
 
 def _smoothed(
-    problem: Problem, point: np.ndarray, distances: np.ndarray, balance: float
-) -> tuple[np.ndarray, list[Visit], float]:
-    """A few Newton steps on all rows, on secants that cover a small share of them."""
-    share = min(0.5, 2.5 * np.sqrt(balance * problem.size / len(distances)))
-    width = max(np.quantile(distances, share), 1e-9 * problem.magnitude(point), 1e-100)
-    method = replace(newton_method(problem, np.sqrt(problem.size / problem.n_rows)), width=width)
-    at = problem.evaluate(point, width)
-    visits = [Visit(point, at.value, at.gradient)]
-    state = on_host(
-        method,
-        lambda trial: problem.evaluate(trial, width),
-        method.init(point, at, 100 * width),
-        8,
-        lambda state: visits.append(Visit(state.point, state.at.value, state.at.gradient)),
-    )
-    return state.point, visits, share
+    problem: Problem, part: Sample, drawn: Block, point: np.ndarray, balance: float
+) -> tuple[np.ndarray, list[Visit], float, float]:
+    """A few Newton steps on all rows, on narrowing secants; then the band's share of rows, and half-width."""
+    share, visits = min(0.5, 2.5 * np.sqrt(balance * problem.size / len(drawn.y))), []
+    width = max(np.quantile(_distances(part, drawn, point), share), 1e-9 * problem.magnitude(point), 1e-100)
+    for _ in range(6):
+        at = problem.evaluate(point, width)
+        visits.append(Visit(point, at.value, at.gradient))
+        move = newton_method(problem, 0).init(point, at, 10 * width).trial - point
+        point = point + move
+        # Smoothing over this share of rows leaves a random error in the plane, and a bias.
+        wanted, bias = 6 * np.sqrt(problem.size * share / problem.n_rows), 0.1 * share**2 / balance
+        if move @ problem.columns.metric @ move < width**2:
+            if bias < wanted / 8:
+                break
+            share, width = share / 3.5, width / 3.5
+    return point, visits, wanted, width * wanted / share
 
 
 def _residuals(problem: Problem, block: Block, point: np.ndarray) -> np.ndarray:
@@ -132,26 +129,37 @@ def _band(problem: Problem, part: Sample, center: np.ndarray, limit: float, trie
     return joined([*blocks, Block(means[:, :-1], means[:, -1], sums[:, -1])])
 
 
-def _verdict(
+def _crossings(
     problem: Problem,
     part: Sample,
     center: np.ndarray,
     limit: float,
     tried: list[np.ndarray],
     point: np.ndarray,
-) -> tuple[float, float, int]:
-    """The true value at `point`, what lumping hid of it, and how many lumped rows changed sides."""
+) -> tuple[float, int]:
+    """How much of the value at `point` the lumping hid, and how many lumped rows changed sides."""
     left, right = problem.loss.slopes or (0, 0)
     rounding = 1e-14 * problem.magnitude(point)
 
     def sums(block: Block) -> np.ndarray:
-        residuals, weights = _residuals(problem, block, point), block.weights
-        wrong = np.maximum(-_sides(problem, part, block, center, limit, tried) * residuals, 0)
-        value = weights @ np.maximum(left * residuals, right * residuals)
-        return np.array([value, (right - left) * (weights @ wrong), np.count_nonzero(wrong > rounding)])
+        near, frame = problem.frame.prepared(block._replace(offset=None))
+        # Only a row whose prediction moved by the band's half-width can have crossed.
+        block = block.take(np.flatnonzero(np.abs(frame.predict(near, point - center)) > limit))
+        wrong = np.maximum(
+            -_sides(problem, part, block, center, limit, tried) * _residuals(problem, block, point), 0
+        )
+        return np.array([(right - left) * (block.weights @ wrong), np.count_nonzero(wrong > rounding)])
 
-    value, excess, crossed = problem.rows.reduce(sums)
-    return value / problem.weight + problem.penalty.value(point), excess / problem.weight, int(crossed)
+    excess, crossed = problem.rows.reduce(sums)
+    return excess / problem.weight, int(crossed)
+
+
+def _values(problem: Problem, block: Block, points: np.ndarray) -> np.ndarray:
+    """The objective on a block, at each of some points."""
+    left, right = problem.loss.slopes or (0, 0)
+    residuals = points @ problem.frame.design(block.x).T - block.response
+    values = np.maximum(left * residuals, right * residuals) @ block.weights / problem.weight
+    return values + problem.penalty.value(points)
 
 
 def _solution(vertex: Vertex, trail: Visit) -> Solution:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from jaxreg.losses import Loss
 from jaxreg.problem import Columns, Problem
 from jaxreg.problem.derivatives import row_terms
 from jaxreg.rows import Block
@@ -76,7 +77,8 @@ def _confirmed(problem: Problem, point: np.ndarray, step: np.ndarray) -> np.ndar
         """The rows whose loss never rises along any direction tried."""
         here, signs = frame.predict(block, point), np.sign([moves(block, direction) for direction in tried])
         slopes = [
-            row_terms(problem.loss, p, block.y)[1] for p in (here, here + far * signs[0], 0 * here + 1e-3)
+            row_terms(problem.loss, p, block.y)[1]
+            for p in (here, here + (far + 10 * abs(here)) * signs[0], 0 * here + 1e-3)
         ]
         noise = 1e-14 * np.nan_to_num(np.abs(slopes[2]), posinf=0)
         return np.all(signs == signs[0], axis=0) & (np.maximum(*(s * signs[0] for s in slopes[:2])) <= noise)
@@ -87,13 +89,11 @@ def _confirmed(problem: Problem, point: np.ndarray, step: np.ndarray) -> np.ndar
         return block._replace(x=np.where(moving, anchor, block.x), y=0 * block.y, weight=None, offset=None)
 
     def has_witness(block: Block) -> bool:
-        """Whether some moving row's loss goes on falling, rather than reaching a floor as a hinge does."""
-        here, change = frame.predict(block, point), moves(block, step)
-        values, slopes, curvatures = row_terms(problem.loss, here, block.y)
-        onward = here + np.sign(change) * np.fmin(6 * np.abs(slopes / curvatures), far)
-        falls = row_terms(problem.loss, here + np.sign(change) * far, block.y)[0] < values
-        still = row_terms(problem.loss, onward, block.y)[1] * change < 0
-        return bool(np.any(falls & still & (np.abs(change) > 1e-6 * np.sqrt(step @ step))))
+        change = moves(block, step)
+        rows = np.argsort(-np.abs(change))[:64]
+        rows = rows[np.abs(change[rows]) > 1e-6 * np.sqrt(step @ step)]
+        here = frame.predict(block, point)[rows]
+        return len(rows) > 0 and _never_settles(problem.loss, here, block.y[rows], np.sign(change[rows]), far)
 
     freedom = problem.size + 1
     for _ in range(12):
@@ -121,6 +121,22 @@ def _confirmed(problem: Problem, point: np.ndarray, step: np.ndarray) -> np.ndar
     else:
         return None
     return step if problem.rows.reduce(has_witness, merge=max) else None
+
+
+def _never_settles(loss: Loss, here: np.ndarray, y: np.ndarray, signs: np.ndarray, far: float) -> bool:
+    """Whether some row's loss falls for ever in its direction, rather than reaching a floor as a hinge does."""
+    reach, faint = far + 10 * abs(here), 1e-6 * abs(row_terms(loss, 0 * here + 1e-3, y)[1])
+    steep, end = here - reach * signs, here + reach * signs
+    last_values, last_slopes, _ = row_terms(loss, end, y)
+    level = end
+    for _ in range(60):
+        middle = (steep + level) / 2
+        is_level = row_terms(loss, middle, y)[1] * signs > -faint
+        steep, level = np.where(is_level, steep, middle), np.where(is_level, middle, level)
+    # Where the slope has become faint, a floor would be at most a few Newton steps away.
+    values, slopes, curvatures = row_terms(loss, steep, y)
+    onward = row_terms(loss, steep + signs * np.fmin(6 * abs(slopes / curvatures), reach), y)[1]
+    return bool(np.any((last_slopes * signs < -faint) | ((onward * signs < 0) & (last_values < values))))
 
 
 def culprits(problem: Problem, direction: np.ndarray, run: Callable[[Problem], object]) -> np.ndarray:

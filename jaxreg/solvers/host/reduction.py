@@ -2,16 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import solve_triangular
 
 from jaxreg.linalg.quadratic import least_subgradient
 from jaxreg.penalties import Terms
 from jaxreg.problem import Columns, Problem, least_squares
 from jaxreg.problem.columns import refuse_if_too_wide
+from jaxreg.problem.kernel import Kernel, kernel
 from jaxreg.problem.start import starts
 from jaxreg.problem.whitening import whitening
-from jaxreg.rows import Block, HostRows, collect
+from jaxreg.rows import Block, HostRows, Rows, collect
+from jaxreg.rows.threads import one_blas_thread
 from jaxreg.solvers.host.escape import Lookout
 from jaxreg.solvers.skeleton import Solution, Start, Visit, stacked
 
@@ -22,11 +26,13 @@ def reduced(problem: Problem, start: Start | None, engine: Engine) -> Solution:
     """Run the engine on the problem itself, on whitened columns, or on a growing subset of the columns."""
     if problem.constrained:
         run = _pinned if problem.columns.full else _working_set
-        return run(problem, start, engine, Lookout())
+        with one_blas_thread():
+            return run(problem, start, engine, Lookout())
     whitener = problem.columns.whitener
     if whitener is not None and np.sum(whitener**2) < 1e6:
         return engine(problem, start, Lookout())
-    return _whitened(problem, start, engine)
+    wide = kernel(problem, ridged=False)
+    return _in_basis(problem, _whitened(problem) if wide is None else _row_space(wide), start, engine)
 
 
 def _pinned(problem: Problem, start: Start | None, engine: Engine, lookout: Lookout) -> Solution:
@@ -39,39 +45,62 @@ def _pinned(problem: Problem, start: Start | None, engine: Engine, lookout: Look
     return engine(replace(problem, penalty=penalty), start, lookout)
 
 
-def _whitened(problem: Problem, start: Start | None, engine: Engine) -> Solution:
-    """Solve in a basis where the columns are well conditioned and the l2 penalty is still diagonal."""
-    frame, skip, basis = problem.frame, int(problem.frame.intercept), whitening(problem)
-    ridge, strengths = problem.penalty.l2[skip:], np.zeros(basis.shape[1])
+class _Basis(NamedTuple):
+    """Other coordinates for the coefficients, in which the l2 penalty is still diagonal."""
+
+    vectors: np.ndarray
+    duals: np.ndarray
+    """This takes a gradient out of the basis, and its transpose takes a point into it."""
+    strengths: np.ndarray
+    rows: Rows
+
+
+def _whitened(problem: Problem) -> _Basis:
+    """A basis in which the columns are well conditioned."""
+    frame, basis, root = problem.frame, whitening(problem), problem.columns.factor.root
+    ridge, strengths = problem.penalty.l2[frame.intercept :], np.zeros(basis.shape[1])
     if ridge.any() and basis.size:
         penalised = len(problem.columns.dependence(np.flatnonzero(ridge)).kept)
         charged = np.sqrt(ridge)[ridge > 0, None] * basis[ridge > 0]
         _, sizes, turn = np.linalg.svd(np.linalg.qr(charged, mode="r"))
         basis, strengths[:penalised] = basis @ turn.T, sizes[:penalised] ** 2
-
     rows = problem.rows.map(
         lambda block: block._replace(x=frame.standardized(block.x) @ basis), basis.shape[1]
     )
     rows = rows if problem.columns.full else HostRows(collect(rows))
-    zeros = np.zeros(skip + basis.shape[1])
-    terms = Terms(zeros, np.append(zeros[:skip], strengths), zeros - np.inf, zeros + np.inf)
-    inner = Problem.with_terms(Columns(rows, frame.intercept), problem.loss, terms)
+    return _Basis(basis, root.T @ (root @ basis) + ridge[:, None] * basis, strengths, rows)
+
+
+def _row_space(wide: Kernel) -> _Basis:
+    """A basis of the rows' span, in which the kernel's factor is the design."""
+    span, lengths = (
+        solve_triangular(wide.root, wide.rows, trans="T", check_finite=False).T,
+        wide.lengths[:, None],
+    )
+    # The factor includes the kernel's constant column, which shifts every row alike.
+    centred = wide.root.T - (wide.root.T[0] - wide.rows[0] @ span)
+    return _Basis(
+        span / lengths, span * lengths, np.ones(len(wide.root)), HostRows(wide.block._replace(x=centred))
+    )
+
+
+def _in_basis(problem: Problem, basis: _Basis, start: Start | None, engine: Engine) -> Solution:
+    skip = int(problem.frame.intercept)
+    zeros = np.zeros(skip + len(basis.strengths))
+    terms = Terms(zeros, np.append(zeros[:skip], basis.strengths), zeros - np.inf, zeros + np.inf)
+    inner = Problem.with_terms(Columns(basis.rows, problem.frame.intercept), problem.loss, terms)
+
+    def mapped(vectors: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+        return np.concatenate([vectors[..., :skip], vectors[..., skip:] @ matrix], axis=-1)
 
     def lift(points: np.ndarray) -> np.ndarray:
-        points = inner.frame.to_user(points)
-        return np.concatenate([points[..., :skip], points[..., skip:] @ basis.T], axis=-1)
+        return mapped(inner.frame.to_user(points), basis.vectors.T)
 
-    # This matrix takes a gradient out of the basis, and its transpose takes a point into it.
-    root = problem.columns.factor.root
-    dual = root.T @ (root @ basis) + ridge[:, None] * basis
-    if start is not None:
-        start = Start(inner.frame.from_user(np.append(start.point[:skip], start.point[skip:] @ dual)))
+    start = start and Start(inner.frame.from_user(mapped(start.point, basis.duals)))
     found = engine(inner, start, Lookout().through(problem, lift))
-    slopes = inner.frame.gradient_to_user(found.trail.gradient)
-    trail = Visit(
-        lift(found.trail.point), found.trail.value, np.hstack([slopes[:, :skip], slopes[:, skip:] @ dual.T])
-    )
-    return replace(found, point=lift(found.point), trail=trail, gradient=None, hessian=None)
+    slopes = mapped(inner.frame.gradient_to_user(found.trail.gradient), basis.duals.T)
+    trail = Visit(lift(found.trail.point), found.trail.value, slopes)
+    return replace(found, point=lift(found.point), trail=trail, params=None, gradient=None, hessian=None)
 
 
 def _working_set(problem: Problem, start: Start | None, engine: Engine, lookout: Lookout) -> Solution:
@@ -87,7 +116,9 @@ def _working_set(problem: Problem, start: Start | None, engine: Engine, lookout:
         waiting = ~chosen & (np.abs(push) > noise)
         if found is not None and (found.failure or not waiting.any()):
             smooth = None if found.gradient is None else gradient
-            return replace(found, point=point, trail=stacked(visits), gradient=smooth, hessian=None)
+            return replace(
+                found, point=point, trail=stacked(visits), params=None, gradient=smooth, hessian=None
+            )
 
         used = (point != resting) | (~penalty.constrained & (penalty.l2 == 0))
         # Columns are dropped only while the objective falls, which rules out cycling.

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,11 @@ Run = Callable[[Problem, Start | None], Solution]
 
 
 def with_estimated_scale(
-    problem: Problem, start: Start | None, run: Run, pilot: Run
+    problem: Problem,
+    start: Start | None,
+    run: Run,
+    pilot: Run,
+    median: Callable[[Any, np.ndarray], float] | None = None,
 ) -> tuple[Problem, Solution]:
     """Solve `threshold = tuning * median(|r|) / 0.6745`, where `r` are the residuals of that threshold's fit.
 
@@ -24,19 +29,19 @@ def with_estimated_scale(
     back holds the threshold; where the scale is zero it holds the absolute loss.
     """
     family, exact = problem.loss.family, replace(problem, loss=losses.absolute)
-    tuning = (family.tuning or 0) / _NORMAL_MAD
+    tuning, median = (family.tuning or 0) / _NORMAL_MAD, median or median_residual
     found = None if start else pilot(replace(problem, loss=losses.squared) if family.convex else exact, None)
     start = start or Start(found.point if found else np.empty(0))
-    threshold, tried = tuning * median_residual(problem, start.point), []
+    threshold, tried = tuning * median(problem, start.point), []
     for _ in range(200):
         if threshold <= 1e-13 * problem.magnitude(start.point):
             found = pilot(exact, None)
-            start, threshold = Start(found.point), tuning * median_residual(problem, found.point)
+            start, threshold = Start(found.point), tuning * median(problem, found.point)
             if threshold <= 1e-13 * problem.magnitude(found.point):
                 return exact, found
         current = replace(problem, loss=losses.Loss(family, (float(threshold),)))
         found = run(current, start)
-        start, implied = Start(found.point, found.hessian), tuning * median_residual(problem, found.point)
+        start, implied = Start(found.point, found.hessian), tuning * median(problem, found.point)
         if found.failure or abs(implied - threshold) <= 1e-8 * threshold + 1e-14 * problem.magnitude(
             found.point
         ):

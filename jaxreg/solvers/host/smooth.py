@@ -5,10 +5,11 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import scipy.linalg
 
-from jaxreg.linalg.dense import cholesky, cholesky_solve
+from jaxreg.linalg.dense import cholesky
 from jaxreg.linalg.quadratic import least_subgradient
-from jaxreg.problem import Evaluation, Problem, least_squares
+from jaxreg.problem import Columns, Evaluation, Problem, least_squares
 from jaxreg.problem.derivatives import row_terms
 from jaxreg.problem.sampling import sample
 from jaxreg.problem.start import starts
@@ -16,67 +17,99 @@ from jaxreg.rows import Block
 from jaxreg.solvers.continuation import descend, newton_method
 from jaxreg.solvers.drivers import Watch, on_host
 from jaxreg.solvers.host.escape import EscapeError, Lookout
+from jaxreg.solvers.host.quasi_newton import QuasiNewton
 from jaxreg.solvers.newton import NewtonState
 from jaxreg.solvers.skeleton import CONVERGED, RUNNING, Solution, Start, Visit, stacked
 
 
-class QuasiNewton:
-    """Evaluates exact gradients, with a Hessian kept up by BFGS and recomputed when it predicts badly."""
-
-    def __init__(self, problem: Problem, hessian: np.ndarray | None) -> None:
-        self.problem, self.hessian, self.misses = problem, hessian, 0
-        self.last: tuple[np.ndarray, np.ndarray] | None = None
-
-    def __call__(self, point: np.ndarray) -> Evaluation:
-        at, trusted = self.problem.evaluate(point, hessian=self.hessian is None), True
-        if self.hessian is not None:
-            hessian = self.hessian
-            if self.last is not None:
-                hessian, trusted = _bfgs(hessian, point - self.last[0], at.gradient - self.last[1])
-            at = at._replace(hessian=hessian)
-        self.misses += not trusted
-        self.hessian, self.last = at.hessian if trusted and self.misses < 3 else None, (point, at.gradient)
-        return at
-
-
-def _bfgs(hessian: np.ndarray, move: np.ndarray, turn: np.ndarray) -> tuple[np.ndarray, bool]:
-    """The Hessian corrected for a change in gradient, and whether it had foreseen that change well."""
-    expected = hessian @ move
-    if not (0 < move @ turn < np.inf and move @ expected > 0):
-        return hessian, False
-    root, miss = cholesky(hessian + 1e-9 * hessian.max() * np.eye(len(move))), turn - expected
-    update = np.outer(turn, turn / (move @ turn)) - np.outer(expected, expected / (move @ expected))
-    return hessian + update, miss @ cholesky_solve(root, miss) <= 0.1 * (move @ expected)
-
-
 def minimise_smooth(
-    problem: Problem, start: Start | None, tol: float, max_steps: int, lookout: Lookout
+    problem: Problem, start: Start | None, tol: float, max_steps: int, lookout: Lookout, rounds: int = 4
 ) -> Solution:
-    """The engine for every loss but absolute and quantile."""
+    """The engine for every loss but absolute and quantile. It may standardise anew, `rounds` times at most."""
     if problem.loss.is_squared:
         return _on_gram(problem, start, tol, max_steps)
-    count = max(4000, 50 * problem.size, min(problem.n_rows // 32, 16_000))
+    count = max(4000, 50 * problem.size, min(problem.n_rows // 32, 64_000))
     large = problem.n_rows >= 4 * count
     found = _from_sample(problem, count, max_steps, lookout) if large and start is None else None
     if found is None:
-        hint = start.hessian if start else None
-        evaluate: Callable[[np.ndarray], Evaluation] = (
-            QuasiNewton(problem, hint) if large else problem.evaluate
-        )
+        evaluate: Callable[[np.ndarray], Evaluation] = problem.evaluate
+        evaluate = QuasiNewton(problem, start.hessian if start else None) if large else evaluate
         found = (*_first_finite(problem, start, evaluate), evaluate)
     point, at, evaluate = found
 
     visits, watch = _recorder(problem, point, at)
-    end = descend(problem, point, at, tol, max_steps, lookout.watcher(problem, watch), evaluate)
-    if end.state.status != CONVERGED:
-        lookout.check(problem, end.state.point, end.state.trial - end.state.point)
-        lookout.check(problem, point, end.state.point - point)
-    solution = _solution(problem, end.state, visits)
-    if not end.width:
+    limit = min(max_steps, 100) if problem.loss.family.smooth and rounds else max_steps
+    end = descend(problem, point, at, tol, limit, lookout.watcher(problem, watch), evaluate)
+    state, solution = end.state, _solution(problem, end.state, visits)
+    if end.width:
+        solution = replace(
+            solution, gradient=None, hessian=None, gap=float(state.at.slack), width=float(end.width)
+        )
+    flat = _flat_part(problem, state.at.hessian, max(at.curvature, 0 if end.width else state.at.curvature))
+    if flat is None and state.status == CONVERGED:
         return solution
-    return replace(
-        solution, gradient=None, hessian=None, gap=float(end.state.at.slack), width=float(end.width)
+
+    # A long step can land where the slopes have underflowed, without the slow phase that the watcher sees.
+    for suspect in (state.point - point, state.point, state.trial - state.point):
+        lookout.check(problem, state.point, suspect if flat is None else flat @ suspect)
+    narrowed = _without_settled_rows(problem, state.point) if rounds and state.count < max_steps else None
+    if narrowed is None and not (state.status == RUNNING and state.count < max_steps):
+        return solution
+    inner = problem if narrowed is None else replace(narrowed, rows=problem.rows)
+    frame, left = problem.frame, max_steps - int(state.count)
+
+    def lift(points: np.ndarray) -> np.ndarray:
+        return frame.from_user(inner.frame.to_user(points))
+
+    resumed, lookout = inner.frame.from_user(frame.to_user(state.point)), lookout.through(problem, lift)
+    if narrowed is not None:
+        other = minimise_smooth(narrowed, Start(resumed), tol, left, lookout, rounds - 1)
+        other_point = other.point if other.params is None else inner.frame.from_user(other.params)
+        resumed = (
+            other_point if inner.evaluate(other_point, hessian=False).value < state.at.value else resumed
+        )
+    rest = minimise_smooth(inner, Start(resumed), tol, left, lookout, 0)
+    slopes = frame.gradient_from_user(inner.frame.gradient_to_user(rest.trail.gradient))
+    trail = stacked([solution.trail, Visit(lift(rest.trail.point), rest.trail.value, slopes)])
+    params = inner.frame.to_user(rest.point)
+    return replace(rest, point=lift(rest.point), trail=trail, params=params, gradient=None, hessian=None)
+
+
+def _flat_part(problem: Problem, hessian: np.ndarray, curvature: float) -> np.ndarray | None:
+    """The projection on the unpenalised directions whose curvature has all but vanished, if there are any."""
+    l1, l2, low, high = problem.penalty
+    free = np.flatnonzero((l1 + l2 == 0) & (low < high))
+    metric = problem.columns.metric[free][:, free] + 1e-12 * np.eye(len(free))
+    excess = hessian[free][:, free] - 1e-7 * curvature * metric
+    if np.isfinite(cholesky(excess).sum()) or not np.isfinite(excess.sum()):
+        return None
+    values, vectors = scipy.linalg.eigh(excess, metric)
+    projection, flat = np.zeros_like(hessian), vectors[:, values <= 0]
+    projection[np.ix_(free, free)] = flat @ flat.T @ metric
+    return projection
+
+
+def _without_settled_rows(problem: Problem, point: np.ndarray) -> Problem | None:
+    """The problem on the rows that still have a slope or a curvature, if their scale is very different.
+
+    A distant row that the fit has settled would otherwise squeeze all others into a column's last digits.
+    """
+    old, frame, at = problem.columns, problem.frame, problem.evaluate(point, hessian=False)
+
+    def unsettled(block: Block) -> Block:
+        _, slopes, curvatures = row_terms(problem.loss, frame.predict(block, point), block.y)
+        settled = (abs(slopes) < 1e-6 * at.slope) & (abs(curvatures) < 1e-6 * at.curvature)
+        return block._replace(weight=block.weights * np.where(settled, 1e-200, 1))
+
+    rows = problem.rows.map(unsettled, problem.rows.n_columns)
+    columns = Columns(rows, frame.intercept)
+    ratios = np.append(np.ones(int(frame.intercept)), columns.frame.scale / frame.scale)
+    lost = ((columns.spreads <= columns.noise) | (columns.frame.scale < 1e-60 * frame.scale)) & (
+        old.spreads > old.noise
     )
+    if ratios.min() > 1e-3 or lost.any():
+        return None
+    return replace(problem, rows=rows, columns=columns, penalty=problem.penalty.rescaled(ratios))
 
 
 def _on_gram(problem: Problem, start: Start | None, tol: float, max_steps: int) -> Solution:
