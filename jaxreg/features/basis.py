@@ -18,6 +18,9 @@ from jaxreg.features.expansion import Expansion, Monomial, degree, lowered, prod
 from jaxreg.linalg.dense import power_of_two
 
 _MOST_COLUMNS, _MOST_DEGREE = 2500, 100  # The way back is a dense square matrix.
+_FEW_COLUMNS = (
+    300  # With more columns than this and than rows, the shortest answer costs too much to map back.
+)
 _SAMPLE = 2048
 _DIGITS = decimal.Context(prec=60)
 
@@ -25,7 +28,10 @@ _DIGITS = decimal.Context(prec=60)
 def conditioned(expansion: Expansion, x: Any, intercept: bool) -> Expansion:
     """The expansion with nodes from the input `x`, for each variable where they keep the columns' span."""
     terms = expansion.terms
-    if len(terms) > _MOST_COLUMNS or not 1 < max(map(degree, terms), default=0) <= _MOST_DEGREE:
+    if (
+        len(terms) > min(_MOST_COLUMNS, max(x.shape[0], _FEW_COLUMNS))
+        or not 1 < max(map(degree, terms), default=0) <= _MOST_DEGREE
+    ):
         return expansion
     present = {*terms, ()} if intercept else set(terms)
     top: dict[int, int] = defaultdict(int)

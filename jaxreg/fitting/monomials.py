@@ -17,7 +17,6 @@ from jaxreg.problem.whitening import whitening
 from jaxreg.solvers.closed_form import ClosedForm
 from jaxreg.solvers.host.minimum import Minimum
 
-_EPS = np.finfo(np.float64).eps
 _SMALL = 2**16  # Up to this many cells, extra precision costs a few milliseconds.
 
 
@@ -43,14 +42,19 @@ def reported(minimum: Minimum, data: Data) -> Reported:
         raise ValueError(
             "The monomials' coefficients pass the range of float64. Rescale x, or lower the degree."
         )
-    if len(dependent):
-        working, dependent = _shortest(problem, matrix, working)
     # A coefficient that is a small difference of large terms needs more digits than the working ones have.
-    cancels = 100 * _EPS * np.abs(matrix) @ np.abs(working) > 1e-10 * np.abs(matrix @ working)
-    if isinstance(solver, ClosedForm) and (problem.n_rows * problem.size <= _SMALL or cancels.any()):
+    # Among many, a few are small by chance, and their standard errors dwarf that loss.
+    cancels = np.mean(np.abs(matrix) @ np.abs(working) > 1e4 * np.abs(matrix @ working)) > 0.02
+    if isinstance(solver, ClosedForm) and (problem.n_rows * problem.size <= _SMALL or cancels):
         working, low = exact.two_sum(working, _correction(problem, data, working))
     history = History.of(solution, points @ matrix.T, conversion.solve(gradients.T, transposed=True).T)
-    params = conversion.exactly(working, low)
+    move = 0 * working
+    if len(dependent):
+        move, dependent = _shortening(problem, matrix, working)
+    params = conversion.exactly(working, low, move)
+    # The move changes no fitted row's prediction, unless it is so long that its rounding does.
+    sizes = np.append([1] * problem.frame.intercept, abs(problem.frame.center) + problem.columns.deviations)
+    working = working + move if abs(move) @ sizes <= 1e4 * abs(working) @ sizes else working
     if isinstance(solver, ClosedForm):
         history = replace(history, params=np.array([history.params[0], params]))
     return Reported(params, working, matrix, history, dependent)
@@ -79,13 +83,16 @@ def _correction(problem: Problem, data: Data, params: np.ndarray) -> np.ndarray:
     return frame.to_user(-np.append(gradient[:skip], basis @ (gradient[skip:] @ basis)))
 
 
-def _shortest(problem: Problem, matrix: np.ndarray, params: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The equally good parameters whose monomial coefficients are shortest, and the monomials involved."""
+def _shortening(problem: Problem, matrix: np.ndarray, params: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The move to the equally good parameters with the shortest coefficients, and the monomials involved."""
     frame, skip, count = problem.frame, int(problem.frame.intercept), problem.rows.n_columns
     free = problem.columns.dependence(np.arange(count)).rescaled(frame.scale).null_space(count)
     free = np.vstack([-(frame.center @ free)[None][:skip], free])
     moves, sizes = matrix[skip:] @ free, np.abs(matrix[skip:]) @ np.abs(free)
     moves[np.abs(moves) <= 1e-12 * sizes] = 0
     lengths = power_of_two(np.abs(moves).max(axis=0))
-    shares = scipy.linalg.lstsq(moves / lengths, -matrix[skip:] @ params, cond=1e-13)[0] / lengths
-    return params + free @ shares, np.flatnonzero(moves.any(axis=1))
+    shares = (
+        scipy.linalg.lstsq(moves / lengths, -matrix[skip:] @ params, 1e-13, lapack_driver="gelsy")[0]
+        / lengths
+    )
+    return free @ shares, np.flatnonzero(moves.any(axis=1))

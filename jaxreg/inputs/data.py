@@ -180,10 +180,8 @@ def _cleaned(source: Source, missing: str, transformed: bool) -> Source:
         raise ValueError(f"missing must be 'raise' or 'drop', not {missing!r}.")
     if missing == "drop":
         source = source.complete()
-    elif transformed and source.sheet is not None:
+    elif transformed:
         source.gaps().refuse()
-    elif transformed and source.gaps():
-        arrays.check_finite(_rows(source, source.inputs, None), source.names)
     return (source.weighty() if transformed else source).checked()
 
 

@@ -188,3 +188,11 @@ def test_a_polynomial_in_a_formula_is_as_accurate(reference_data, terms):
     fit = jaxreg.fit(f"y ~ {terms}", {"x": x[:, 0], "y": y})
     assert digits(fit.params, certified) > 13
     assert digits(fit.stderr(), errors) > 10
+
+
+def test_a_repeated_column_of_years_does_not_spoil_predictions(rng):
+    years, y, recipe = rng.integers(1980, 2025, 300), rng.random(300), features.polynomial(6)
+    X = np.column_stack([years, 2 * years + 3])
+    with pytest.warns(jaxreg.RankWarning):
+        fit = jaxreg.fit(X, y, features=recipe)
+    assert_allclose(fit.predict(X), jaxreg.fit(years, y, features=recipe).predict(years), rtol=1e-9)

@@ -76,7 +76,7 @@ def test_values_outside_a_domain_name_the_feature_and_the_row():
 @pytest.mark.parametrize("recipe", [features.polynomial(2), features.splines(1), lambda x: x > 2])
 def test_a_nan_is_never_hidden_by_a_feature(recipe):
     x = np.arange(9.0)
-    with pytest.raises(ValueError, match=r"NaN in row 3, column 0 \('x0'\)"):
+    with pytest.raises(ValueError, match="1 in 'x0'; the first is in row 3"):
         jaxreg.fit(np.where(x == 3, np.nan, x), x, features=recipe)
     with pytest.raises(ValueError, match="row 1"):
         jaxreg.fit(x, x, features=recipe).predict([1, np.nan])
