@@ -68,14 +68,15 @@ def influence(
         ax.scatter(leverage[top], studentised[top], areas, "none", edgecolors=_LINE, label=label, zorder=3)
         _legend(ax, markerscale=0.5)
     placed: list[np.ndarray] = []
+    reach = leverage.max() or 1
     for row in [*top, *np.flatnonzero(alone)[:3]]:
-        spot = np.array([leverage[row] / leverage.max(), studentised[row] / (np.ptp(studentised) or 1)])
-        if all(np.any(np.abs(spot - other) > [0.12, 0.045]) for other in placed):
+        spot = np.array([leverage[row] / reach, studentised[row] / (np.ptp(studentised) or 1)])
+        if all(np.any(np.abs(spot - other) > [0.2, 0.06]) for other in placed):
             placed.append(spot)
             where = leverage[row], studentised[row]
             ax.annotate(f"row {rows[row]}", where, (11, 0), textcoords="offset points", va="center", size=8)
     ax.margins(0.08)
-    ax.set_xlim(-0.02 * leverage.max(), 1.2 * leverage.max())
+    ax.set_xlim(-0.02 * reach, 1.2 * reach)
     return ax
 
 

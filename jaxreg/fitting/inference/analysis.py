@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -40,7 +41,7 @@ class Analysis:
         self._optimum, self._results = None, {}
         if fit.problem is None:
             self.refusal, self.penalised = fit.stored["refusal"], fit.stored["penalised"]
-            self._results = _read(fit.stored, fit.has_intercept)
+            self._results = _read(fit.stored, fit.has_intercept, len(fit.params))
             return
         kinked = fit.loss.slopes is not None or (fit.loss.is_custom and fit.gap is not None)
         self._optimum = Optimum(fit.problem, fit.working_params, fit.value, kinked)
@@ -153,13 +154,15 @@ def _written(result: Any) -> Any:
     return result if isinstance(result, str) else result.to_json()
 
 
-def _read(record: dict[str, Any], intercept: bool) -> dict[str, Any]:
+def _read(record: dict[str, Any], intercept: bool, size: int) -> dict[str, Any]:
     readers: dict[str, Callable[[Any], Any]] = {
-        "span": lambda saved: Span.from_json(saved, intercept),
+        "span": lambda saved: Span.from_json(saved, intercept, size - intercept),
         "goodness": lambda saved: Goodness(**saved),
-        "noise": np.array,
+        "noise": lambda saved: np.array(saved, float).reshape(NOISE_SCORES.shape),
     }
     return {
-        name: saved if isinstance(saved, str) else readers.get(name, Covariance.from_json)(saved)
+        name: saved
+        if isinstance(saved, str)
+        else readers.get(name, partial(Covariance.from_json, size=size))(saved)
         for name, saved in record["results"].items()
     }

@@ -91,14 +91,18 @@ class Span:
         return {"center": center, "scale": scale, "null": self.null.tolist(), "tolerance": self.tolerance}
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any], intercept: bool) -> "Span":
-        center, scale, null = (np.array(saved[name], float) for name in ("center", "scale", "null"))
-        return cls(Frame(center, scale, intercept, intercept), as_rows(null), float(saved["tolerance"]))
+    def from_json(cls, saved: dict[str, Any], intercept: bool, size: int) -> "Span":
+        center, scale = (np.array(saved[name], float).reshape(size) for name in ("center", "scale"))
+        return cls(
+            Frame(center, scale, intercept, intercept),
+            as_rows(saved["null"], size),
+            float(saved["tolerance"]),
+        )
 
 
-def as_rows(saved: Any) -> np.ndarray:
-    """A matrix from its list of rows, which may be empty."""
-    return np.array(saved, float) if len(saved) else np.zeros((0, 0))
+def as_rows(saved: Any, count: int) -> np.ndarray:
+    """A matrix from the list of its `count` rows."""
+    return np.array(saved, float).reshape(count, len(saved[0]) if count else 0)
 
 
 def lengths(matrix: np.ndarray) -> np.ndarray:

@@ -11,7 +11,15 @@ KINDS = ("classical", "HC0", "HC1", "HC2", "HC3", "cluster")
 
 
 class NoErrorsError(ValueError):
-    """Standard errors would mislead or do not exist; the message says why."""
+    """Standard errors would mislead or do not exist; the message says why.
+
+    >>> import jaxreg
+    >>> try:
+    ...     jaxreg.fit([1, 2, 3], [3, 5, 8], penalty=jaxreg.penalties.l1(0.1)).stderr()
+    ... except NoErrorsError as error:
+    ...     str(error).partition(":")[0]
+    'An l1 penalty has no valid standard errors'
+    """
 
 
 @dataclass(frozen=True)
@@ -46,8 +54,8 @@ class Covariance:
         return asdict(self) | {"root": self.root.tolist()}
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "Covariance":
-        return cls(**saved | {"root": as_rows(saved["root"])})
+    def from_json(cls, saved: dict[str, Any], size: int) -> "Covariance":
+        return cls(**saved | {"root": as_rows(saved["root"], size)})
 
 
 def checked_kind(kind: Any, groups: Any) -> str | None:

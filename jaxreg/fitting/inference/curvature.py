@@ -6,10 +6,10 @@ from functools import cached_property
 import numpy as np
 import scipy.linalg
 
-from jaxreg.fitting.inference import families
+from jaxreg.fitting.inference import families, kinks
 from jaxreg.fitting.inference.coordinates import Whitened
 from jaxreg.fitting.inference.covariance import NoErrorsError
-from jaxreg.fitting.inference.kinks import Window
+
 from jaxreg.fitting.inference.rereading import reread
 from jaxreg.linalg.dense import cholesky, triangular_inverse
 from jaxreg.problem import Problem
@@ -39,7 +39,7 @@ class Optimum:
 
     def __init__(self, problem: Problem, params: np.ndarray, value: float, kinked: bool) -> None:
         self.problem, self.rows, self.loss = problem, reread(problem).rows, problem.loss
-        self.point, self.kinked = problem.frame.from_user(params), kinked
+        self.point, self._kinked = problem.frame.from_user(params), kinked
         self.total_loss = float((value - problem.penalty.value(self.point)) * problem.weight)
         self.distribution = families.distribution(problem.loss)
 
@@ -52,14 +52,12 @@ class Optimum:
         predictions, loss = self.predictions(block), self.loss
         if loss.is_squared:
             return predictions - block.y, np.ones_like(predictions)
-        if self.kinked:
+        if self.window is not None:
             z = self.whitened.rows(block)
             leverage = np.einsum("ij,ij->i", z, z) * block.weights / self.problem.weight
             curvatures = self.window.curvatures(z, predictions, block.y, leverage)
             return self.window.slopes(predictions, block.y), curvatures
-        if loss.is_custom:
-            predictions = off_kinks(predictions, self.problem.magnitude(self.point))
-        _, slopes, curvatures = row_terms(loss, predictions, block.y)
+        slopes, curvatures = self._exact(predictions, block.y)
         if expected and self.distribution and not families.is_binary(loss):
             # These losses are linear in the target, so the expectation is the value at its mean.
             curvatures = row_terms(loss, predictions, families.mean(loss, predictions))[2]
@@ -83,23 +81,31 @@ class Optimum:
         return collect(self.rows, lambda block: block.take(np.arange(0, len(block.y), stride)))
 
     @cached_property
-    def window(self) -> Window:
-        problem, frame = self.problem, self.problem.frame
-        sample = self.sample()
-        predictions = self.predictions(sample)
-        terms = problem.magnitude(self.point) + np.abs(frame.center / frame.scale) @ np.abs(
-            self.point[frame.intercept :]
-        )
+    def window(self) -> kinks.Window | None:
+        """For a loss that has kinks, or bends too sharply for these rows to tell the difference."""
+        if self.distribution or not (self._kinked or self._bends_sharply()):
+            return None
+        sample, frame = self.sample(), self.problem.frame
+        predictions, levers = self.predictions(sample), np.abs(frame.center / frame.scale)
+        if not (self._kinked or kinks.follows_residual(self.loss, predictions, sample.y)):
+            return None
+        terms = self.problem.magnitude(self.point) + levers @ np.abs(self.point[frame.intercept :])
         rounding = 1e-13 * terms + 1e-7 * np.median(np.abs(sample.y - predictions))
-        window = Window.of(
-            self.loss, self.whitened.rows(sample), predictions, sample.y, problem.n_rows, rounding
-        )
-        if window is None:
-            raise NoErrorsError(
-                "Too many rows lie exactly on the fit, as happens when the target takes few values, so the "
-                f"residuals have no density there, and the errors of {self.loss} loss depend on it."
-            )
-        return window
+        z = self.whitened.rows(sample)
+        return kinks.Window.of(self.loss, z, predictions, sample.y, self.problem.n_rows, rounding)
+
+    def _bends_sharply(self) -> bool:
+        def sums(block: Block) -> np.ndarray:
+            sizes = np.abs(self._exact(self.predictions(block), block.y)[1])
+            return np.array([sizes.sum(), sizes @ sizes])
+
+        total, squares = self.rows.reduce(sums)
+        return kinks.too_few(total**2 / squares if squares else 0, self.problem.n_rows, self.problem.size)
+
+    def _exact(self, predictions: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
+        if self.loss.is_custom:
+            predictions = off_kinks(predictions, self.problem.magnitude(self.point))
+        return row_terms(self.loss, predictions, y)[1:]
 
     @cached_property
     def observed(self) -> Bread:
@@ -126,8 +132,7 @@ class Optimum:
         whitened, likelihood = self.whitened, self.distribution
         # Classical errors of a robust loss take the residuals to be alike in all rows.
         alike = expected and families.is_robust(self.loss)
-        if self.kinked:
-            self.window  # noqa: B018  (It takes a pass, which must not start inside another.)
+        smooth = self.window is None  # Finding out takes passes, which must not start inside this one.
 
         def sums(block: Block) -> tuple[np.ndarray, np.ndarray | float]:
             (slopes, curvatures), weights = self.derivatives(block, expected), block.weights
@@ -141,12 +146,15 @@ class Optimum:
 
         totals, products = self.rows.reduce(sums)
         squares, (curvature, curvature_squares) = totals[0], totals[1:] / self.problem.weight
+        if likelihood and not likelihood.dispersed:
+            # Weights that count identical cases would otherwise pass for excess variance.
+            squares /= max(self.problem.weight / self.problem.n_rows, 1)
         if not alike:
             return self._bread(
                 whitened.finish(products), squares if likelihood else squares / curvature, curvature
             )
         # Huber's (1981) allowance for the chance variation of the curvatures.
-        variation = 0 if self.kinked else curvature_squares / curvature**2 - 1
+        variation = curvature_squares / curvature**2 - 1 if smooth else 0
         allowance = 1 + len(self._gram) / self.problem.n_rows * variation
         return self._bread(curvature * self._gram, allowance**2 * squares / curvature, curvature)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+
 
 import numpy as np
 
@@ -14,8 +14,9 @@ from jaxreg.fitting.inference.hypotheses import WaldTest, wald
 @dataclass(frozen=True)
 class Estimates:
     params: np.ndarray
+    working_params: np.ndarray
     basis: np.ndarray | None
-    """From the parameters of the working columns to `params`, where they differ."""
+    """From `working_params` to `params`, where they differ."""
     span: Span
     covariance: Covariance
 
@@ -44,7 +45,7 @@ class Estimates:
     def intervals(self, level: float) -> np.ndarray:
         return self.params[:, None] + np.outer(self.errors, [-1, 1]) * self.covariance.critical(level)
 
-    def wald(self, matrix: np.ndarray, values: Any) -> WaldTest:
+    def wald(self, matrix: np.ndarray, values: np.ndarray) -> WaldTest:
         """The test that `matrix @ params = values`."""
         contrasts = self._in_frame(matrix)
         if not self.span.determines(contrasts).all():
@@ -52,7 +53,7 @@ class Estimates:
                 "This hypothesis cannot be tested: it involves linearly dependent columns, whose "
                 "coefficients the data does not determine one by one."
             )
-        return wald(matrix @ self.params - values, contrasts @ self.covariance.root, self.covariance)
+        return wald(contrasts, values, self.span.frame.from_user(self.working_params), self.covariance)
 
     def _in_frame(self, contrasts: np.ndarray) -> np.ndarray:
         return self.span.frame.gradient_from_user(contrasts if self.basis is None else contrasts @ self.basis)

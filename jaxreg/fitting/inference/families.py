@@ -22,6 +22,8 @@ class Distribution:
     """Whether the dispersion is estimated; otherwise it is 1."""
     quantile: Callable[..., np.ndarray] | None = None
     """`quantile(probability, mean, variance)` of a new target."""
+    discrete: Callable[..., Any] | None = None
+    """`discrete(mean, *parameters)`: SciPy's distribution, where the targets are whole numbers."""
 
     def pearson(self, loss: Loss, mean: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Each squared residual over its variance. Both round to zero where a prediction is certain."""
@@ -56,6 +58,30 @@ def unit_deviances(loss: Loss, predictions: np.ndarray, y: np.ndarray) -> np.nda
     return 2 * np.maximum(values - least, 0)
 
 
+def normal_residuals(loss: Loss, predictions: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Residuals that are about normal if the loss is the targets' likelihood; for other losses, plain ones."""
+    from scipy.special import ndtri
+
+    likelihood, center = distribution(loss), mean(loss, predictions)
+    if likelihood is None:
+        return y - center
+    if likelihood.discrete is None:
+        return np.sign(y - center) * np.sqrt(weights * unit_deviances(loss, predictions, y))
+    # A whole number stands for a range of probabilities; a random one of them is uniform (Dunn and Smyth, 1996).
+    law, ends = likelihood.discrete(center, *loss.parameters), np.array([np.ceil(y) - 1, y])
+    share = np.random.default_rng(1996).random(len(y))
+    below, above = (
+        np.maximum(tail[0] + share * (tail[1] - tail[0]), 1e-300) for tail in (law.cdf(ends), law.sf(ends))
+    )
+    return np.where(below < above, ndtri(below), -ndtri(above))
+
+
+def _stats() -> Any:
+    import scipy.stats
+
+    return scipy.stats
+
+
 def _log_gamma(values: Any) -> np.ndarray:
     from scipy.special import gammaln
 
@@ -71,11 +97,9 @@ def _negative_binomial_constant(y: np.ndarray, weight: np.ndarray, alpha: float)
 
 
 def _count_quantile(probability: float, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
-    from scipy.stats import nbinom
-
     # Poisson counts are the limit in which the variance is the mean.
     excess = np.maximum(variance / mean - 1, 1e-9)
-    return np.where(mean == 0, 0, nbinom.ppf(probability, mean / excess, 1 / (1 + excess)))
+    return np.where(mean == 0, 0, _stats().nbinom.ppf(probability, mean / excess, 1 / (1 + excess)))
 
 
 def _gamma_quantile(probability: float, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
@@ -84,16 +108,24 @@ def _gamma_quantile(probability: float, mean: np.ndarray, variance: np.ndarray) 
     return gammaincinv(mean**2 / variance, probability) * variance / mean
 
 
-_BERNOULLI = Distribution(lambda mean: mean * (1 - mean), lambda y, weight: 0 * y)
+_BERNOULLI = Distribution(
+    lambda mean: mean * (1 - mean), lambda y, weight: 0 * y, discrete=lambda mean: _stats().bernoulli(mean)
+)
 _DISTRIBUTIONS = {
     "squared": Distribution(np.ones_like, lambda y, precision: np.log(precision / (2 * np.pi)) / 2, True),
     "logistic": _BERNOULLI,
     "probit": _BERNOULLI,
     "poisson": Distribution(
-        lambda mean: mean, lambda y, weight: -weight * _log_gamma(y + 1), quantile=_count_quantile
+        lambda mean: mean,
+        lambda y, weight: -weight * _log_gamma(y + 1),
+        quantile=_count_quantile,
+        discrete=lambda mean: _stats().poisson(mean),
     ),
     "negative_binomial": Distribution(
-        lambda mean, alpha: mean + alpha * mean**2, _negative_binomial_constant, quantile=_count_quantile
+        lambda mean, alpha: mean + alpha * mean**2,
+        _negative_binomial_constant,
+        quantile=_count_quantile,
+        discrete=lambda mean, alpha: _stats().nbinom(1 / alpha, 1 / (1 + alpha * mean)),
     ),
     "gamma": Distribution(np.square, _gamma_constant, True, _gamma_quantile),
     "tweedie": Distribution(np.power, None, True),

@@ -71,10 +71,11 @@ class Figures:
 
         rows = self._analysis.computed("plots", influence.fitted)
         means = families.mean(self.loss, rows.linear)
-        # Deviance residuals of small counts do not average to zero, even where the model is right.
-        residuals = rows.residuals if self.loss.is_squared else rows.y - means
-        label = "weighted residual" if self.loss.is_squared and self.has_weights else "residual"
-        return diagnostics.residuals(means, residuals, label, ax)
+        if self.loss.is_squared and self.has_weights:
+            return diagnostics.residuals(
+                means, (rows.y - means) * np.sqrt(rows.weights), "weighted residual", ax
+            )
+        return diagnostics.residuals(means, rows.y - means, "residual", ax)
 
     def plot_qq(self: Any, ax: Any = None) -> Any:
         """The residuals' quantiles against the normal distribution's. Heavy tails leave the line.
@@ -87,9 +88,13 @@ class Figures:
         from jaxreg.plots import diagnostics
 
         rows = self._analysis.computed("plots", influence.fitted)
-        weighted = self.loss.is_squared and self.has_weights
-        prefix = "deviance " if self.loss.family.mean else "weighted " * weighted
-        return diagnostics.quantiles(rows.residuals, f"{prefix}residual", ax)
+        likelihood, prefix = families.distribution(self.loss), ""
+        if self.loss.is_squared:
+            prefix = "weighted " * self.has_weights
+        elif likelihood is not None:
+            prefix = "randomised quantile " if likelihood.discrete else "deviance "
+        residuals = families.normal_residuals(self.loss, rows.linear, rows.y, rows.weights)
+        return diagnostics.quantiles(residuals, f"{prefix}residual", ax)
 
     def plot_influence(self: Any, ax: Any = None) -> Any:
         """Studentised residuals against leverage, with the most influential rows numbered.

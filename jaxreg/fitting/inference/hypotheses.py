@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import scipy.linalg
 
 from jaxreg.errors import listed
-from jaxreg.fitting.inference.coordinates import lengths
 from jaxreg.fitting.inference.covariance import Covariance, NoErrorsError
 from jaxreg.inputs import arrays
+from jaxreg.linalg.dense import power_of_two
 
 
 @dataclass(frozen=True)
@@ -36,21 +37,22 @@ class WaldTest:
         return f"{name} = {self.statistic:.5g}, p {'< 1e-300' if self.p_value < 1e-300 else f'= {self.p_value:.3g}'}"
 
 
-def wald(misses: np.ndarray, root: np.ndarray, covariance: Covariance) -> WaldTest:
-    """The test that `misses`, whose covariance is `root @ root.T`, are zero."""
+def wald(contrasts: np.ndarray, values: np.ndarray, point: np.ndarray, covariance: Covariance) -> WaldTest:
+    """The test that `contrasts @ point = values`, for independent contrasts in the columns' frame."""
     from scipy.special import chdtrc, fdtrc
 
-    count, sizes = len(misses), lengths(root)
-    independent = count <= root.shape[1] and sizes.all() and count < (covariance.n_groups or np.inf)
-    if independent:
-        axes, spreads, _ = np.linalg.svd(root / sizes[:, None], full_matrices=False)
-        independent = spreads[-1] > 1e-12
-    if not independent:
+    # The same hypothesis in orthonormal form: the coefficients of powers of x are almost collinear.
+    count, used = len(contrasts), contrasts.any(axis=0)
+    axes, triangle = np.linalg.qr(contrasts[:, used].T)
+    misses = point[used] @ axes - scipy.linalg.solve_triangular(triangle, values, trans="T")
+    root = np.linalg.qr(covariance.root[used].T @ axes, mode="r")
+    spreads = np.abs(root.diagonal())
+    if min(len(root), (covariance.n_groups or np.inf) - 1) < count or spreads.min() <= 1e-14 * spreads.max():
         raise NoErrorsError(
-            f"The covariance of these {count} restrictions is singular: one follows from the others, "
-            "the fit is perfect, or there are too few clusters."
+            f"These {count} restrictions cannot be tested together, since their covariance is singular: "
+            "there are too few clusters or rows, or the fit is perfect."
         )
-    squares = float(np.sum(((misses / sizes) @ axes / spreads) ** 2))
+    squares = float(np.sum(scipy.linalg.solve_triangular(root, misses, trans="T") ** 2))
     if covariance.dof == np.inf:
         return WaldTest(squares, float(chdtrc(count, squares)), count, None)
     statistic = squares / count
@@ -59,6 +61,13 @@ def wald(misses: np.ndarray, root: np.ndarray, covariance: Covariance) -> WaldTe
 
 def restrictions(hypothesis: Any, value: Any, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
     """The `R` and `q` of `R @ params = q`."""
+    matrix, values = _written(hypothesis, value, names)
+    if np.linalg.matrix_rank(matrix / power_of_two(np.abs(matrix).max(axis=0))) < len(matrix):
+        raise ValueError("The restrictions must be independent, but one is empty or follows from the others.")
+    return matrix, np.broadcast_to(values, len(matrix))
+
+
+def _written(hypothesis: Any, value: Any, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(hypothesis, str) and "=" in hypothesis and not _term(hypothesis, names):
         matrix, values = _equations(hypothesis, names)
         return matrix, values + _values(value, len(matrix))

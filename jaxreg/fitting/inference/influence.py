@@ -34,30 +34,21 @@ class Fitted(NamedTuple):
     rows: np.ndarray
     linear: np.ndarray
     y: np.ndarray
-    residuals: np.ndarray
-    """Deviance residuals for a likelihood, which are about normal if it is right; otherwise plain ones."""
+    weights: np.ndarray
 
 
 def fitted(optimum: Optimum) -> Fitted:
-    def columns(block: Block) -> list[np.ndarray]:
-        linear, loss = optimum.predictions(block), optimum.loss
-        residuals = block.y - families.mean(loss, linear)
-        if optimum.distribution:
-            deviances = residuals**2 if loss.is_squared else families.unit_deviances(loss, linear, block.y)
-            residuals = np.sign(residuals) * np.sqrt(block.weights * deviances)
-        return [linear, block.y, residuals]
-
-    return Fitted(*_per_row(optimum, columns))
+    return Fitted(*_per_row(optimum, lambda block: [optimum.predictions(block), block.y, block.weights]))
 
 
 def measure_influence(optimum: Optimum) -> Influence:
     """One Newton step stands for the refit, which is exact for least squares (Pregibon, 1981)."""
-    bread, likelihood = optimum.expected, optimum.distribution
+    bread, likelihood, robust = optimum.expected, optimum.distribution, families.is_robust(optimum.loss)
     dispersion = 1.0 if likelihood and not likelihood.dispersed else bread.dispersion
 
     def columns(block: Block) -> list[np.ndarray]:
         slopes, curvatures = optimum.derivatives(block, expected=True)
-        if families.is_robust(optimum.loss):
+        if robust:
             curvatures = np.full_like(slopes, bread.curvature)
         z = bread.whitened.rows(block)
         reach = block.weights * np.einsum("ij,ij->i", z, z)
@@ -65,9 +56,14 @@ def measure_influence(optimum: Optimum) -> Influence:
         rest = np.where(leverage > ALONE, np.nan, 1 - leverage)
         pulls = -slopes * np.sqrt(block.weights / dispersion / rest)
         usual = np.where(curvatures > 0, curvatures, bread.curvature)
-        return [leverage, pulls / np.sqrt(usual), pulls**2 * reach / rest / np.trace(bread.hessian)]
+        # A robust loss caps its slopes, which would hide the very outliers that one is looking for.
+        sizes = (block.y - optimum.predictions(block)) / np.sqrt(rest) if robust else pulls / np.sqrt(usual)
+        return [leverage, sizes, pulls**2 * reach / rest / np.trace(bread.hessian)]
 
-    return Influence(*_per_row(optimum, columns))
+    found = Influence(*_per_row(optimum, columns))
+    if robust and (typical := np.nanmedian(np.abs(found.studentised))):
+        return found._replace(studentised=found.studentised * 0.6745 / typical)
+    return found
 
 
 def _per_row(optimum: Optimum, columns: Callable[[Block], list[np.ndarray]]) -> list[np.ndarray]:

@@ -66,7 +66,8 @@ def target_interval(
         )
     # On a log link the mean's error is relative. The noise keeps its family and takes the total variance.
     mean, doubt = families.mean(loss, linear), np.expm1(errors**2)
-    dispersion = covariance.dispersion if likelihood.dispersed else 1.0
+    # Counts often vary more than their loss assumes, and an interval that ignored it would be far too narrow.
+    dispersion = covariance.dispersion if likelihood.dispersed else np.fmax(covariance.dispersion, 1)
     variance = dispersion / weights * likelihood.variance(mean, *loss.parameters) + doubt * mean**2
     variance *= (critical / ndtri(tails[1])) ** 2
     return np.column_stack([likelihood.quantile(tail, mean, variance) for tail in tails])

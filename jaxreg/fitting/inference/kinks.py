@@ -10,6 +10,7 @@ from statistics import NormalDist
 
 import numpy as np
 
+from jaxreg.fitting.inference.covariance import NoErrorsError
 from jaxreg.losses import Loss
 from jaxreg.problem.derivatives import row_slopes, row_terms
 
@@ -49,41 +50,51 @@ class Window:
     """About which share of the rows lies inside."""
     pooled: float
     """The rows' mean change of slope across their windows."""
-    rounding: float
-    """A residual this small is zero."""
+    nearest: float
+    """A row whose residual is no larger lies on the fit."""
 
     @classmethod
     def of(
         cls, loss: Loss, z: np.ndarray, predictions: np.ndarray, y: np.ndarray, n_rows: int, rounding: float
-    ) -> "Window | None":
-        """From a sample of the rows. None where so many lie on the fit that the residuals have no density."""
-        # The fit passes through one row per parameter by construction; those say nothing of the density.
-        off = np.abs(y - predictions) > rounding
-        z, predictions, y, ties = z[off], predictions[off], y[off], np.mean(~off) - z.shape[1] / n_rows
-        if len(y) < 2:
-            return None
-        below = np.mean(y < predictions) if loss.slopes is None else _level(*loss.slopes)
+    ) -> "Window":
+        """From a sample of the rows. A residual below `rounding` is zero."""
+        sizes, pinned = np.abs(y - predictions), round(z.shape[1] * len(y) / n_rows)
+        below = np.mean(y < predictions) if loss.slopes is None else level(loss)
         share = 2 * _hall_sheather(float(np.clip(below, 0.5 / n_rows, 1 - 0.5 / n_rows)), n_rows)
-        share = min(max(share, 4 / len(y)), 0.9)
-        if ties > share / 2:
-            return None
-        sizes = np.abs(y - predictions)
+        share, ties = min(max(share, 4 / len(y)), 0.9), np.sum(sizes <= rounding)
+        if not (ties or follows_residual(loss, predictions, y)):
+            raise NoErrorsError(
+                f"The errors of {loss} loss depend on how many rows lie near its kinks, and that can be "
+                "estimated only where the loss is a function of the residual. Use a bootstrap."
+            )
+        if ties - pinned > share / 2 * len(y) or max(ties, pinned) > len(y) - 2:
+            raise NoErrorsError(
+                "Too many rows lie exactly on the fit, as happens when the target takes few values, so the "
+                f"residuals have no density there, and the errors of {loss} loss depend on it."
+            )
+        if loss.slopes is not None and n_rows * min(below, 1 - below) < 2:
+            raise NoErrorsError(
+                f"With {n_rows} rows, too few lie beyond this quantile to show how sure it is."
+            )
+        # The fit is drawn through one row per parameter, and those say nothing of the density.
+        nearest = max(rounding, np.sort(sizes)[pinned - 1] * (1 + 1e-9) if pinned else 0)
+        z, predictions, y, sizes = (part[sizes > nearest] for part in (z, predictions, y, sizes))
         spread = Spread.of(z, sizes, n_rows)
         width = np.quantile(sizes / spread(z), share) * (1 + 1e-9)
         return cls(
-            loss, spread, width, share, _turns(loss, predictions, y, width * spread(z)).mean(), rounding
+            loss, spread, width, share, _turns(loss, predictions, y, width * spread(z)).mean(), nearest
         )
 
     def slopes(self, predictions: np.ndarray, y: np.ndarray) -> np.ndarray:
         """A row on a kink gets the mean of the two slopes."""
-        return row_terms(self.loss, predictions, y, np.float64(2 * self.rounding))[1]
+        return row_terms(self.loss, predictions, y, np.float64(2 * self.nearest))[1]
 
     def curvatures(
         self, z: np.ndarray, predictions: np.ndarray, y: np.ndarray, leverage: np.ndarray
     ) -> np.ndarray:
         """Each row's secant, drawn toward the pooled value where few rows are like it, as in a rare level."""
         widths = self.width * self.spread(z)
-        trust = self.share / (self.share + _PRIOR_ROWS * leverage) * (np.abs(y - predictions) > self.rounding)
+        trust = self.share / (self.share + _PRIOR_ROWS * leverage) * (np.abs(y - predictions) > self.nearest)
         turns = self.pooled + trust * (_turns(self.loss, predictions, y, widths) - self.pooled)
         return turns / (2 * widths)
 
@@ -92,7 +103,24 @@ def _turns(loss: Loss, predictions: np.ndarray, y: np.ndarray, widths: np.ndarra
     return row_slopes(loss, predictions + widths, y) - row_slopes(loss, predictions - widths, y)
 
 
-def _level(left: float, right: float) -> float:
+def too_few(carriers: float, n_rows: int, size: int) -> bool:
+    """Whether a curvature that rests on this many rows is in effect a kink, as is a narrow Huber loss's.
+
+    The fit draws rows into so narrow a bend, which overstates the curvature, many times over at worst.
+    """
+    return carriers < min(20 + 10 * size, n_rows * _hall_sheather(0.5, n_rows))
+
+
+def follows_residual(loss: Loss, predictions: np.ndarray, y: np.ndarray) -> bool:
+    """Whether the slopes stay as they are when prediction and target move together."""
+    slopes, moved = row_slopes(loss, predictions, y), row_slopes(loss, predictions - y, 0 * y)
+    return bool(np.mean(np.isclose(slopes, moved, rtol=1e-6, atol=0)) > 0.8)
+
+
+def level(loss: Loss) -> float:
+    """The quantile that a loss of two straight lines estimates."""
+    assert loss.slopes is not None
+    left, right = loss.slopes
     return -left / (right - left)
 
 

@@ -227,4 +227,4 @@ class Errors:
         if warn and not self.converged:
             message = "Standard errors hold at the minimum, and this fit did not converge."
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
-        return Estimates(self.params, self.basis, self._analysis.span, covariance)
+        return Estimates(self.params, self.working_params, self.basis, self._analysis.span, covariance)

@@ -36,7 +36,8 @@ def summarise(fit: Any, estimates: Estimates | str, analysis: Analysis, level: f
         )
     if len(fit.coef) and not penalised and constant == fit.has_intercept:
         with suppress(NoErrorsError):
-            facts["All slopes zero"] = str(estimates.wald(np.eye(len(fit.params))[fit.has_intercept :], 0))
+            slopes = np.eye(len(fit.params))[fit.has_intercept :]
+            facts["All slopes zero"] = str(estimates.wald(slopes, np.zeros(len(slopes))))
     facts["Standard errors"] = covariance.label
     notes += _cautions(fit, covariance, np.isnan(estimates.errors), penalised)
     return Summary(title, facts, table, notes, level, "t" if covariance.dof < np.inf else "z")

@@ -5,6 +5,7 @@ coordinates `H` is the identity, so only `M` is left to find.
 """
 
 import numpy as np
+from scipy.linalg import lapack
 
 from jaxreg.fitting.inference.covariance import Covariance, NoErrorsError
 from jaxreg.fitting.inference.curvature import Bread, Optimum
@@ -23,7 +24,7 @@ def covariance(optimum: Optimum, kind: str, codes: np.ndarray | None) -> Covaria
     known = optimum.distribution is not None and not optimum.distribution.dispersed
     if dof <= 1e-6 and not (known and kind == "classical"):
         raise NoErrorsError(
-            f"The fit passes through all {n_rows} rows, which leaves nothing to estimate the noise from."
+            "The fit passes through every row, which leaves nothing to estimate the noise from."
         )
     label, reference = kind, np.inf if known else dof
     if kind == "classical":
@@ -36,10 +37,18 @@ def covariance(optimum: Optimum, kind: str, codes: np.ndarray | None) -> Covaria
         label, reference = f"clustered in {n_groups:,} groups", n_groups - 1
     if not np.isfinite(meat).all():
         raise NoErrorsError(f"The derivatives of {optimum.loss} loss are not finite at this fit.")
-    variances, axes = np.linalg.eigh(meat)
-    root = bread.whitened.basis @ (axes * np.sqrt(np.maximum(variances, 0)))
-    label += ", kernel density" * optimum.kinked
+    root = bread.whitened.basis @ _square_root(meat)
+    label += ", kernel density" * (optimum.window is not None)
     return Covariance(root, label, float(reference), dof, bread.dispersion, n_groups)
+
+
+def _square_root(matrix: np.ndarray) -> np.ndarray:
+    """`L` with `L L' = matrix`, by Cholesky with pivoting, since few clusters leave it singular."""
+    if not matrix.size:
+        return matrix
+    triangle, order, rank, _ = lapack.dpstrf(matrix, lower=True)
+    # A perfect fit keeps one column of zeros, in which an aliased parameter can be marked.
+    return np.tril(triangle)[np.argsort(order), : max(rank, 1)]
 
 
 def _drift(optimum: Optimum, bread: Bread) -> np.ndarray:

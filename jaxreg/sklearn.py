@@ -1,0 +1,194 @@
+"""`jaxreg.fit` as scikit-learn estimators, for pipelines and grid searches."""
+
+import warnings
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import sklearn.exceptions
+from scipy.special import softmax
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+import jaxreg
+from jaxreg import losses, penalties
+from jaxreg.errors import ConvergenceWarning, NoMinimumError, listed
+from jaxreg.inputs import arrays
+
+__all__ = ["Classifier", "Regressor", "SeparationWarning"]
+
+_OPTIONS = ("loss", "penalty", "features", "solver", "bounds", "intercept")
+RESCUE_STRENGTH = 1e-4
+"""Of the l2 penalty on standardised columns with which separable classes are refitted."""
+
+
+class SeparationWarning(ConvergenceWarning, sklearn.exceptions.ConvergenceWarning):
+    """The classes are separable, so no minimum exists, and `Classifier` added a small penalty."""
+
+
+class _Linear(BaseEstimator):
+    def __init__(
+        self,
+        loss: Any = losses.squared,
+        penalty: penalties.Penalty | None = None,
+        *,
+        features: Any = None,
+        solver: Any = None,
+        bounds: tuple[Any, Any] | None = None,
+        intercept: bool = True,
+    ) -> None:
+        self.loss, self.penalty, self.features = loss, penalty, features
+        self.solver, self.bounds, self.intercept = solver, bounds, intercept
+
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _OPTIONS}
+
+    def _named(self, X: Any) -> Any:
+        """With a frame's column names, so that they reach messages and `fit_.summary()`."""
+        names = getattr(self, "feature_names_in_", None)
+        return X if names is None or not isinstance(X, np.ndarray) else dict(zip(names, X.T, strict=True))
+
+    def _predict(self, X: Any, scale: str) -> np.ndarray:
+        check_is_fitted(self)
+        return self.fit_.predict(validate_data(self, X, reset=False), scale=scale)
+
+
+class Regressor(RegressorMixin, _Linear):
+    """Its parameters are those of `jaxreg.fit`. After `fit`, `fit_` is the `jaxreg.Fit`.
+
+    >>> Regressor(loss=losses.absolute).fit([[1], [2], [3], [4], [5]], [3, 5, 7, 9, 99]).coef_.round(9)
+    array([2.])
+    """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y = validate_data(self, X, y, y_numeric=True)
+        self.fit_ = jaxreg.fit(self._named(X), y, weights=sample_weight, **self._options())
+        self.coef_, self.intercept_ = self.fit_.coef, self.fit_.intercept
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        return self._predict(X, "mean")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = isinstance(self.loss, losses.Loss) and bool(self.loss.family.targets)
+        return tags
+
+
+class Classifier(ClassifierMixin, _Linear):
+    """Logistic regression for any number of classes, or for two, any loss of a target that is 0 or 1.
+
+    There is no penalty unless one is given. Separable classes then have no minimum, so it warns, and refits
+    with `penalties.l2(1e-4, standardize=True)`; `penalty_` is the penalty that was used. `class_weight` is
+    as in scikit-learn, and the other parameters are those of `jaxreg.fit`.
+
+    >>> model = Classifier().fit([[1], [2], [3], [4], [5], [6]], ["no", "no", "yes", "no", "yes", "yes"])
+    >>> model.predict([[0], [9]]).tolist(), model.predict_proba([[3.5]]).round(9)
+    (['no', 'yes'], array([[0.5, 0.5]]))
+    """
+
+    def __init__(
+        self,
+        loss: Any = losses.logistic,
+        penalty: penalties.Penalty | None = None,
+        *,
+        features: Any = None,
+        solver: Any = None,
+        bounds: tuple[Any, Any] | None = None,
+        intercept: bool = True,
+        class_weight: Any = None,
+    ) -> None:
+        super().__init__(loss, penalty, features=features, solver=solver, bounds=bounds, intercept=intercept)
+        self.class_weight = class_weight
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y = validate_data(self, X, y)
+        check_classification_targets(y)
+        weights = self._weights(y, sample_weight)
+        # As with repeated rows, a class whose weights are all zero is absent.
+        self.classes_ = np.unique(y if weights is None or not weights.any() else y[weights != 0])
+        codes = np.searchsorted(self.classes_, y).clip(0, len(self.classes_) - 1)
+        X, options = self._named(X), self._options() | {"loss": self._loss(), "weights": weights}
+        try:
+            self.fit_, self.penalty_ = jaxreg.fit(X, codes, **options), self.penalty
+        except NoMinimumError as error:
+            self.penalty_ = _with_ridge(self.penalty)
+            warnings.warn(
+                f"The classes are separable, by {listed(error.columns)}, so no coefficients minimise the loss. "
+                f"Refitting with an l2 penalty of {RESCUE_STRENGTH:g}"
+                f"{' on standardised columns' * self.penalty_.standardize}; pass a penalty to choose your own.",
+                SeparationWarning,
+                stacklevel=2,
+            )
+            self.fit_ = jaxreg.fit(X, codes, **options | {"penalty": self.penalty_})
+        self.coef_, self.intercept_ = np.atleast_2d(self.fit_.coef), np.atleast_1d(self.fit_.intercept)
+        return self
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """A column of scores for each class; for two classes, one score that is positive for the second."""
+        return self._predict(X, "linear")
+
+    def predict(self, X: Any) -> np.ndarray:
+        scores = self.decision_function(X)
+        if scores.ndim == 2:
+            return self.classes_[scores.argmax(axis=1)]
+        return self.classes_[(scores > 0).astype(int)]
+
+    @available_if(lambda self: _gives_probabilities(self.loss))
+    def predict_proba(self, X: Any) -> np.ndarray:
+        scores = self.decision_function(X)
+        if scores.ndim == 2:
+            return softmax(scores, axis=1)
+        # Both links are symmetric, and `1 - p` would round a small probability to zero.
+        return self.fit_.loss.family.mean(np.column_stack([-scores, scores]))
+
+    @available_if(lambda self: _gives_probabilities(self.loss))
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        with np.errstate(divide="ignore"):
+            return np.log(self.predict_proba(X))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_class = self.loss in (losses.logistic, losses.multinomial)
+        return tags
+
+    def _weights(self, y: np.ndarray, sample_weight: Any) -> np.ndarray | None:
+        weights = None if sample_weight is None else arrays.vector("sample_weight", sample_weight, len(y))
+        if self.class_weight is None:
+            return weights
+        classes, codes = np.unique(y, return_inverse=True)
+        with np.errstate(divide="ignore"):
+            factors = compute_class_weight(self.class_weight, classes=classes, y=y, sample_weight=weights)
+        return factors[codes] if weights is None else np.where(weights == 0, 0, factors[codes]) * weights
+
+    def _loss(self) -> Any:
+        count = len(self.classes_)
+        if count < 2:
+            raise ValueError(
+                f"y must hold at least two classes, but has one class: {self.classes_.tolist()}."
+            )
+        if self.loss in (losses.logistic, losses.multinomial):
+            return losses.logistic if count == 2 else losses.multinomial
+        if isinstance(self.loss, losses.Loss) and not _gives_probabilities(self.loss):
+            raise ValueError(
+                f"{self.loss} loss is for Regressor; use losses.logistic, losses.probit or your own."
+            )
+        if count > 2:
+            raise ValueError(
+                f"Only binary classification is supported with {self.loss} loss, and y has {count} classes."
+            )
+        return self.loss
+
+
+def _gives_probabilities(loss: Any) -> bool:
+    return loss in (losses.logistic, losses.probit, losses.multinomial)
+
+
+def _with_ridge(penalty: penalties.Penalty | None) -> penalties.Penalty:
+    """The user's penalty, which may leave some coefficients free, plus a little on each."""
+    if penalty is None or not (np.any(penalty.l1) or np.any(penalty.l2)):
+        return penalties.l2(RESCUE_STRENGTH, standardize=True)
+    return replace(penalty, l2=RESCUE_STRENGTH + (0 if penalty.l2 is None else penalty.l2))
