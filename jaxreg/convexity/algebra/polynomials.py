@@ -12,6 +12,7 @@ from functools import cached_property
 from jaxreg.convexity.algebra.intervals import ENCLOSURES, Interval
 
 Number = int | Fraction
+_MOST_TERMS = 250
 
 
 class GiveUp(Exception):
@@ -77,6 +78,8 @@ class Poly:
         for monomial, coefficient in terms:
             totals[monomial] = totals.get(monomial, 0) + coefficient
         self.terms = {monomial: total for monomial, total in totals.items() if total}
+        if len(self.terms) > _MOST_TERMS:
+            raise GiveUp("the expression has too many terms")
 
     @classmethod
     def of(cls, value: "Poly | Symbol | Number", exponent: Number = 1) -> "Poly":
@@ -113,8 +116,8 @@ class Poly:
 
     def __mul__(self, other: "Poly | Number") -> "Poly":
         factor = Poly.of(other).terms
-        if len(self.terms) * len(factor) > 2500:
-            raise GiveUp("the expression has too many terms")
+        if len(self.terms) * len(factor) > 5 * _MOST_TERMS:
+            raise GiveUp("a product has too many terms")
         return Poly((_times(m, n), c * d) for m, c in self.terms.items() for n, d in factor.items())
 
     def by_powers(self, symbol: Symbol) -> dict[Number, "Poly"]:
@@ -273,6 +276,30 @@ def apply(name: str, poly: Poly) -> Poly:
         if poly.terms[max(poly.terms)] < 0:
             return apply(name, -poly) * _PARITY[name]
     return Poly.of(Symbol.applied(name, poly))
+
+
+def substitute(poly: Poly, variable: Symbol, value: Poly, is_positive: Callable[[Poly], bool]) -> Poly:
+    """`poly` at `variable = value`. What is under a root or a logarithm must then pass `is_positive`."""
+
+    def factor(symbol: Symbol, exponent: Number) -> Poly:
+        if variable not in symbol.variables:
+            return Poly.of(symbol, exponent)
+        if symbol.is_free:
+            return power(value, exponent)
+        inner = substitute(symbol.arg, variable, value, is_positive)
+        if symbol.kind == "exp":
+            return exp(inner * exponent)
+        if symbol.kind in ("base", *NEEDS_POSITIVE) and inner.terms and not is_positive(inner):
+            raise Undefined("a limit could not be taken")
+        return power(inner if symbol.kind == "base" else apply(symbol.kind, inner), exponent)
+
+    terms = []
+    for monomial, coefficient in poly.terms.items():
+        # As u tends to zero, so does u^a log(u)^k.
+        vanishes = not value.terms and dict(monomial).get(variable, 0) > 0
+        kept = [f for f in monomial if not (vanishes and f[0] == Symbol.applied("log", Poly.of(variable)))]
+        terms.append(math.prod((factor(*f) for f in kept), start=Poly.of(coefficient)))
+    return total(terms)
 
 
 NEEDS_POSITIVE = ("log", "lgamma", "digamma", "trigamma")

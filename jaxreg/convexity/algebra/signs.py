@@ -9,16 +9,7 @@ import numpy as np
 
 from jaxreg.convexity.algebra.bisection import Cover, clusters, cover
 from jaxreg.convexity.algebra.intervals import Interval
-from jaxreg.convexity.algebra.polynomials import (
-    NEEDS_POSITIVE,
-    GiveUp,
-    Poly,
-    Symbol,
-    Undefined,
-    apply,
-    power,
-    total,
-)
+from jaxreg.convexity.algebra.polynomials import GiveUp, Poly, Symbol, log, substitute
 
 End = Fraction | float
 
@@ -92,7 +83,7 @@ class Region:
 
     def nonnegative(self, poly: Poly, strict: bool = False, depth: int = 4) -> bool:
         """Whether `poly >= 0`, or `poly > 0` if `strict`, is proved. False says nothing."""
-        self.budget.spend(len(poly.terms))
+        self.budget.spend(len(poly.terms) + 2 * len(poly.reduced.terms))
         poly = poly.reduced
         if self._termwise(poly, strict):
             return True
@@ -112,29 +103,7 @@ class Region:
     def at(self, poly: Poly, variable: Symbol, value: Fraction) -> Poly:
         """The limit of `poly` as `variable` tends to `value`. Raises `Undefined` if it is not plain."""
         self.budget.spend(len(poly.terms))
-        vanishing = Symbol.applied("log", Poly.of(variable)) if value == 0 else None
-        terms = []
-        for monomial, coefficient in poly.terms.items():
-            term = Poly.of(coefficient)
-            for symbol, exponent in monomial:
-                # u^a log(u)^k tends to zero.
-                if symbol == vanishing and dict(monomial).get(variable, 0) > 0:
-                    continue
-                if variable not in symbol.variables:
-                    term = term * Poly.of(symbol, exponent)
-                elif symbol.is_free:
-                    term = term * power(Poly.of(value), exponent)
-                elif symbol.kind == "exp":
-                    term = term * apply("exp", self.at(symbol.arg, variable, value) * exponent)
-                else:
-                    inner = self.at(symbol.arg, variable, value)
-                    if symbol.kind in ("base", *NEEDS_POSITIVE) and inner.terms and self.sign(inner) != 1:
-                        raise Undefined("a limit could not be taken")
-                    term = term * power(
-                        inner if symbol.kind == "base" else apply(symbol.kind, inner), exponent
-                    )
-            terms.append(term)
-        return total(terms)
+        return substitute(poly, variable, Poly.of(value), lambda inner: self.sign(inner) == 1)
 
     def _termwise(self, poly: Poly, strict: bool) -> bool:
         """No term is negative, and for a strict sign one is positive."""
@@ -209,7 +178,7 @@ class Region:
         if self.narrowed(variable, lo, hi)._by_slope(poly, variable, strict, depth):
             return True
         if not (isinstance(lo, Fraction) and isinstance(hi, Fraction)):
-            return False
+            return self._on_tail(poly, variable, lo, strict, depth)
         # A zero that is only touched is nearly always at a simple number.
         touch = simplest(lo, hi)
         sides = self.narrowed(variable, lo, touch), self.narrowed(variable, touch, hi)
@@ -217,6 +186,21 @@ class Region:
             lo < touch < hi
             and self.nonnegative(self.at(poly, variable, touch), strict, 0)
             and all(side._by_slope(poly, variable, strict, depth) for side in sides)
+        )
+
+    def _on_tail(self, poly: Poly, variable: Symbol, start: End, strict: bool, depth: int) -> bool:
+        """Bring infinity to zero with `s = exp(-u)`, where a limit can be taken."""
+        lo = self.bounds[variable][0]
+        if depth < 2 or not -9 < lo < 500:
+            return False
+        # The two parts overlap, so that rounding `exp` leaves no gap between them.
+        pivot = max(math.floor(lo) + 2, min(math.floor(start) - 1, 8))
+        s = Symbol.free("s", "variable", positive=True)
+        far = Region({s: (Fraction(0), Fraction(math.exp(0.5 - pivot)))}, self.budget)
+        near = self.narrowed(variable, start, Fraction(pivot))
+        in_s = substitute(poly, variable, -log(Poly.of(s)), lambda _: True)
+        return far.nonnegative(in_s, strict, depth) and (
+            pivot <= start or near.nonnegative(poly, strict, depth)
         )
 
     def _by_slope(self, poly: Poly, variable: Symbol, strict: bool, depth: int) -> bool:

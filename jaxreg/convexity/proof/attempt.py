@@ -21,8 +21,8 @@ from jaxreg.convexity.proof.prover import Prover
 from jaxreg.convexity.proof.quadratics import Products
 from jaxreg.convexity.spectra import eigenvalues
 
-# About 30 microseconds each.
-_BUDGET, _BUDGET_FOR_CONSTANTS = 80_000, 15_000
+# Each unit is about one interval operation on a small array.
+_BUDGET, _BUDGET_FOR_CONSTANTS = 60_000, 15_000
 _MOST_VARIABLES_FOR_CONSTANTS = 2000
 
 
@@ -82,7 +82,7 @@ def prove(
 def _attempt(graph: Graph, given: dict[Node, Facts], root: Node, name: str) -> Attempt:
     # The rules alone are quick and give the plainer proof, so they go first.
     for thorough in (False, True):
-        prover = Prover(graph, given, Budget(_BUDGET), thorough)
+        prover = Prover(graph, root, given, Budget(_BUDGET), thorough)
         if prover.best(root).convex.all() and all(
             prover.facts(n).defined.all() for n in graph.assumed_finite
         ):

@@ -23,8 +23,11 @@ from jaxreg.convexity.proof.refinements import Finding
 class Prover:
     """`given` holds the facts of the input, and of any target. Only a `thorough` prover differentiates."""
 
-    def __init__(self, graph: Graph, given: Mapping[Node, Facts], budget: Budget, thorough: bool) -> None:
+    def __init__(
+        self, graph: Graph, goal: Node, given: Mapping[Node, Facts], budget: Budget, thorough: bool
+    ) -> None:
         self.graph, self.given, self.budget, self.thorough = graph, given, budget, thorough
+        self.goal = goal
         self.input = next(node for node in given if node.op == "input")
         self.pieces = Pieces(graph, self.facts, budget)
         # For each node that took more than its own rule to settle, what did.
@@ -37,7 +40,7 @@ class Prover:
 
     def supposing(self, given: Mapping[Node, Facts]) -> "Prover":
         """A fresh prover that takes these facts for granted."""
-        return Prover(self.graph, {**self.given, **given}, self.budget, self.thorough)
+        return Prover(self.graph, self.goal, {**self.given, **given}, self.budget, self.thorough)
 
     def facts(self, node: Node) -> Facts:
         """What is known so far. A sum is refined by whatever uses it, since only then is it complete."""
@@ -53,7 +56,7 @@ class Prover:
         self.facts(node)
         if node not in self._refined and node.varies:
             self._refined.add(node)
-            for method in refinements.methods(node):
+            for method in refinements.methods(node, node is self.goal):
                 with suppress(*DEAD_ENDS):
                     if finding := method(self, node):
                         self._record(node, finding)

@@ -29,12 +29,14 @@ class Finding:
     premises: list[Node]
 
 
-def methods(node: Node) -> list[Callable[["Prover", Node], Finding | None]]:
+def methods(node: Node, is_goal: bool) -> list[Callable[["Prover", Node], Finding | None]]:
     """An identity can add to the facts of a settled node too, so it always comes first."""
     if node.is_linear:
         return [by_identity, by_collecting, by_derivatives, by_combining]
     special = {"mul": [by_combining, by_perspective], "pow": [by_root], "exp": [by_monomial]}
-    return [by_identity, by_collecting, *special.get(node.op, []), by_derivatives]
+    # Combining can unroll the whole function into single variables, which is worth doing only once.
+    last = [by_combining] if is_goal and node.op != "mul" else []
+    return [by_identity, by_collecting, *special.get(node.op, []), by_derivatives, *last]
 
 
 def by_identity(prover: "Prover", node: Node) -> Finding | None:
@@ -63,7 +65,7 @@ def by_combining(prover: "Prover", node: Node) -> Finding | None:
     for lane in lanes:
         prover.budget.spend(20)
         combination = Combination(prover, total, lane)
-        if node in total.terms and not combination.quadratic:
+        if node in total.terms and not (combination.quadratic or node is prover.goal):
             return None
         arguments = ((sign, why) for sign in (1, -1) if (why := combination.argument(sign)))
         signs[lane], reason = next(arguments, (0, ""))
