@@ -56,7 +56,11 @@ def minimise_quadratic(
             xp.where(side > 0, xp.maximum(low, 0), low),
             xp.where(side < 0, xp.minimum(high, 0), high),
         )
-        room = xp.where(direction == 0, xp.inf, (xp.where(direction > 0, ceiling, floor) - point) / direction)
+        room = xp.where(
+            direction == 0,
+            xp.inf,
+            (xp.where(direction > 0, ceiling, floor) - point) / (direction + (direction == 0)),
+        )
         first_stop = xp.min(xp.where(room > 0, room * (1 + 4 * eps), 1), initial=1)
         lengths = xp.concatenate([fractions, first_stop[None]])
         trials = xp.clip(point[None] + lengths[:, None] * direction[None], floor[None], ceiling[None])

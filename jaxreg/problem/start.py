@@ -27,6 +27,9 @@ def starts(problem: Problem, constant: bool = False) -> Array:
     probe = _probe(problem)
     levels = [xp.median(probe.response), mean - offset, 0 * mean]
     if problem.loss.is_custom:
+        # The median is some row's target, where a loss's curvature may be infinite.
+        deviation = xp.median(abs(probe.response - levels[0]))
+        levels[0] += xp.where(deviation > 0, deviation, columns.response_spread / 10) / 73
         levels += [level - offset for level in (xp.log(abs(mean)), 1 / mean, -1 / mean)] + [1 + 0 * mean]
     points = _constants(problem, xp.nan_to_num(xp.stack(levels), posinf=0, neginf=0))
     if not constant and columns.full:

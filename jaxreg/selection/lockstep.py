@@ -7,7 +7,7 @@ pass, as two matrix products, and gives each fit a Newton step, until it passes 
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,12 +20,21 @@ from jaxreg.problem.derivatives import exact_terms
 from jaxreg.rows import Block, Rows
 from jaxreg.solvers import Newton
 from jaxreg.solvers.continuation import newton_method
+from jaxreg.solvers.host.quasi_newton import bfgs
 from jaxreg.solvers.newton import NewtonState
 from jaxreg.solvers.skeleton import CONVERGED, Start
 from jaxreg.tracing import compiled
 
 _SPACING = 0.1  # Between anchors, in the units of Newton's optimality test.
 _TILE = (32, 2048)  # Fits by rows: one compiled shape, small enough to stay in the cache.
+
+
+class _Progress(NamedTuple):
+    at: Evaluation
+    """Of the loss alone, with an approximate Hessian."""
+    point: np.ndarray | None
+    """Where the gradient was taken; None while it is an interpolated one."""
+    decrement: float
 
 
 class _Anchor(NamedTuple):
@@ -38,7 +47,7 @@ class _Anchor(NamedTuple):
 
 
 def minimise_together(
-    whole: Problem, parts: Sequence[Rows], weights: np.ndarray, terms: list[list[Terms]], tol: np.ndarray
+    whole: Problem, parts: Sequence[Rows], weights: np.ndarray, terms: list[list[Terms]], tol: list[float]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The points, by training set and strength, and which of them passed the optimality test.
 
@@ -50,28 +59,26 @@ def minimise_together(
         tol: For each training set.
     """
     problems = [[_with(whole, each) for each in row] for row in terms]
-    points, models = np.empty((len(terms), len(terms[0]), whole.size)), {}
+    points, fits = np.empty((len(terms), len(terms[0]), whole.size)), {}
     for j, (guess, before, after) in enumerate(_walk(whole, parts, weights, problems[-1])):
         for i, at in enumerate(_interpolated(whole, guess, before, after)):
-            points[i, j], models[i, j] = _step(problems[i][j], guess, at, 0).trial, at
+            points[i, j], fits[i, j] = _step(problems[i][j], guess, at, 0).trial, _Progress(at, None, np.inf)
 
-    passed, decrements = np.zeros(points.shape[:2], bool), dict.fromkeys(models, np.inf)
-    while decrements:
-        sets, strengths = np.array(list(decrements)).T
-        gradients = np.zeros((len(sets), whole.size))
-        for rows, used in zip(parts, weights[sets].T > 0, strict=True):
-            if used.any():
-                gradients[used] += rows.reduce(_gradient_sums, whole, points[sets[used], strengths[used]])
-        for i, j, gradient in zip(
-            sets, strengths, gradients / weights[sets].sum(axis=1)[:, None], strict=True
-        ):
-            state = _step(problems[i][j], points[i, j], models[i, j]._replace(gradient=gradient), tol[i])
-            passed[i, j], shrinking = state.status == CONVERGED, state.decrement < decrements.pop((i, j)) / 9
-            # These steps are undamped, so a fit that does not close in fast is left to the general solver.
-            if passed[i, j] or shrinking:
-                points[i, j] = state.point if passed[i, j] else state.trial
-            if shrinking and not passed[i, j]:
-                decrements[i, j] = state.decrement
+    passed = np.zeros(points.shape[:2], bool)
+    while fits:
+        sets, strengths = np.array(list(fits)).T
+        gradients = _gradients(whole, parts, weights[sets], points[sets, strengths])
+        for i, j, gradient in zip(sets, strengths, gradients, strict=True):
+            (at, previous, decrement), point = fits.pop((i, j)), points[i, j].copy()
+            if previous is not None:
+                at = at._replace(hessian=bfgs(at.hessian, point - previous, gradient - at.gradient)[0])
+            at = at._replace(gradient=gradient)
+            state = _step(problems[i][j], point, at, tol[i])
+            # These steps are undamped, so a fit that does not close in is left to the general solver.
+            if state.status == CONVERGED:
+                points[i, j], passed[i, j] = state.point, True
+            elif state.decrement < decrement / 2:
+                points[i, j], fits[i, j] = state.trial, _Progress(at, point, state.decrement)
     return points, passed
 
 
@@ -87,12 +94,13 @@ def _walk(
         each = [
             replace(whole, rows=rows, weight=w).evaluate(point) for rows, w in zip(parts, totals, strict=True)
         ]
-        stack = Evaluation(*map(np.array, zip(*each, strict=True)))
+        stack: Any = Evaluation(*map(np.array, zip(*each, strict=True)))
         at = Evaluation(*(np.tensordot(totals / totals.sum(), field, 1) for field in stack))
         return _Anchor(point, at, shares @ stack.gradient, np.tensordot(shares, stack.hessian, 1))
 
     last = anchor(rough.run(problems[0], None).point)
-    found, waiting = [(last.point, last, last)], []
+    found = [(last.point, last, last)]
+    waiting: list[np.ndarray] = []
     for problem in problems[1:]:
         guess, at = _step(problem, last.point, last.at, 0).trial, last.at
         move = guess - last.point
@@ -108,7 +116,7 @@ def _walk(
 
 
 def _interpolated(whole: Problem, point: np.ndarray, a: _Anchor, b: _Anchor) -> list[Evaluation]:
-    """Each training set's gradient and Hessian near two anchors, by Hermite's cubic along the line between."""
+    """Each training set's gradient and Hessian near two anchors, by Hermite's cubic between them."""
     line = b.point - a.point
     pull = whole.columns.metric @ line
     t = np.clip((point - a.point) @ pull / (line @ pull or 1), 0, 1)
@@ -126,6 +134,15 @@ def _with(whole: Problem, terms: Terms) -> Problem:
 
 def _step(problem: Problem, point: np.ndarray, bare: Evaluation, tol: float) -> NewtonState:
     return newton_method(problem, tol).init(point, problem.penalised(point, bare), np.inf)
+
+
+def _gradients(whole: Problem, parts: Sequence[Rows], weights: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """One pass, which gives each point's gradient on the parts that its row of `weights` includes."""
+    sums = np.zeros(points.shape)
+    for rows, used in zip(parts, weights.T > 0, strict=True):
+        if used.any():
+            sums[used] += rows.reduce(_gradient_sums, whole, points[used])
+    return sums / weights.sum(axis=1)[:, None]
 
 
 def _gradient_sums(block: Block, problem: Problem, points: np.ndarray) -> np.ndarray:

@@ -108,10 +108,11 @@ class InteriorMethod:
     def balanced(self, imbalance: Array) -> Array:
         return abs(imbalance).max(initial=0) <= epsilon(imbalance) ** 0.5
 
-    def gap(self, point: Array, duals: Array) -> Array:
-        """How far the value at `point` lies above the lower bound that balanced duals give."""
-        xp, residuals = namespace(point), self.residuals(point)
-        return xp.maximum(-residuals * duals[0], residuals * duals[1]).sum()
+    def gap(self, point: Array, state: InteriorState) -> Array:
+        """How far the value at `point` lies above the lower bound that the state's balanced duals give."""
+        xp, residuals, moved = namespace(point), self.residuals(point), point - state.trial
+        kinks = xp.maximum(-residuals * state.duals[0], residuals * state.duals[1]).sum()
+        return kinks + abs(moved @ state.imbalance) + self.l2 @ moved**2 / 2
 
     def _imbalance(self, point: Array, duals: Array) -> Array:
         return self.normals @ (self.left + duals[0]) + self.l2 * (self.origin + point)
@@ -155,7 +156,7 @@ def interior_point(
     places = xp.where(held, kinks.places[None], -xp.inf).max(axis=1, initial=-xp.inf)
     snapped = xp.where(held.any(axis=1), places, start + (state.trial - off))
     points = [problem.penalty.clip(point) for point in (snapped, start + state.trial)]
-    gaps = [method.gap(point - start, state.duals) for point in points]
+    gaps = [method.gap(point - start, state) for point in points]
     rounding = 8 * floor * problem.size**0.5
     point, gap = select(gaps[0] <= gaps[1] + method.enough + rounding, *zip(points, gaps, strict=True))
     converged = method.balanced(state.imbalance / 10) & (gap <= 100 * method.enough + rounding)

@@ -122,8 +122,10 @@ class NewtonMethod:
             decrement = at.gradient @ (point - trial) + self.penalty.l1 @ (abs(point) - abs(trial))
             bend = (trial - point) @ matrix @ (trial - point)
             decrement = xp.maximum(decrement, bend)
-        allowed = (self.tol * at.slope) ** 2 + (8 * eps * at.size * at.curvature) ** 2
-        level, move = bend * stiffness <= allowed, trial - point
+        noise = 8 * eps * at.size * at.curvature
+        allowed, move = (self.tol * at.slope) ** 2 + noise**2, trial - point
+        # Where the Hessian is singular, a gradient of pure rounding can still ask for a long step.
+        level = (bend * stiffness <= allowed) | (state.push <= noise * len(point) ** 0.5 / 4)
         if self.penalty is not None:
             # A subproblem that broke down stays where it was, which must not pass for convergence.
             level &= move.any() | (state.push**2 <= 1e6 * allowed)
@@ -133,7 +135,8 @@ class NewtonMethod:
 
         def finished() -> NewtonState:
             # The last step is free, unless it is long: then it runs along a flat direction, unchecked.
-            short = (move @ self.metric @ move) * stiffness**2 <= 1e4 * allowed
+            length = (move @ self.metric @ move) ** 0.5
+            short = ((length * stiffness) ** 2 <= 1e4 * allowed) & (length <= self.longest_unchecked(at))
             last, gradient = select(short, (trial, at.gradient + at.hessian @ move), (point, at.gradient))
             return going._replace(
                 point=last, at=at._replace(gradient=gradient), status=0 * state.status + CONVERGED
@@ -144,6 +147,10 @@ class NewtonMethod:
         )
         going = state._replace(trial=trial, decrement=decrement, status=status)
         return cond(level, finished, lambda: going)
+
+    def longest_unchecked(self, at: Evaluation) -> Array:
+        """How far a last step may change the predictions."""
+        return (at.curvature > 0) * (self.tol + epsilon(at.gradient)) ** 0.5 * at.size
 
     def _leave_saddle(self, state: NewtonState, stay: tuple[Array, ...]) -> tuple[Array, ...]:
         """At a stationary point, a trial along the most negative curvature, if there is any."""

@@ -51,6 +51,9 @@ class SecantMethod(NewtonMethod):
 
         return cond(accepted, advance, cut_back)
 
+    def longest_unchecked(self, at: Evaluation) -> Array:
+        return self.width / 100
+
     def _slope(self, point: Array, at: Evaluation, move: Array, side: int) -> Array:
         """The objective's slope along `move`, just after the point (`side` 1) or just before it (-1)."""
         if self.penalty is None:

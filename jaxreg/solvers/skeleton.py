@@ -84,6 +84,12 @@ def stacked(visits: list[Visit]) -> Visit:
     return Visit(np.vstack(points), np.hstack(values), np.vstack(gradients))
 
 
+def nothing_to_fit(problem: Problem) -> Solution:
+    """The solution of a problem without parameters."""
+    value = problem.evaluate(np.zeros(0), hessian=False).value
+    return Solution(np.zeros(0), value, Visit(np.zeros((1, 0)), np.array([value]), np.zeros((1, 0))))
+
+
 class Solver(ABC):
     """A choice of algorithm with its settings, as users pass it."""
 

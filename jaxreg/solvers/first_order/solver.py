@@ -33,6 +33,7 @@ from jaxreg.solvers.skeleton import (
 from jaxreg.tracing import specialised
 
 _TOLERANCE = 1e-9
+_RESOLUTION = 1e-7  # Values cannot tell closer points apart, so a search on values alone stops near here.
 _HISTORY_CELLS = 2**25
 
 
@@ -150,7 +151,7 @@ class FirstOrderSolver(Solver):
         diverged = state.status == DIVERGED or (
             trail.value[-1] > trail.value[0] + 1e-9 * abs(trail.value[0]) and size is None
         )
-        passed = best.distance <= (self.tol or _TOLERANCE)
+        passed = best.distance <= (_RESOLUTION if self.tol in (0, _TOLERANCE) else self.tol)
         return Solution(
             surface.origin + surface.scale * best.point,
             float(best.value * surface.unit),

@@ -89,13 +89,12 @@ def _confirmed(problem: Problem, point: np.ndarray, step: np.ndarray) -> np.ndar
         return block._replace(x=np.where(moving, anchor, block.x), y=0 * block.y, weight=None, offset=None)
 
     def has_witness(block: Block) -> bool:
-        change = moves(block, step)
+        change = moves(block, step) * may_move(block)
         rows = np.argsort(-np.abs(change))[:64]
         rows = rows[np.abs(change[rows]) > 1e-6 * np.sqrt(step @ step)]
         here = frame.predict(block, point)[rows]
         return len(rows) > 0 and _never_settles(problem.loss, here, block.y[rows], np.sign(change[rows]), far)
 
-    freedom = problem.size + 1
     for _ in range(12):
         free &= ~(((step > 0) & np.isfinite(penalty.high)) | ((step < 0) & np.isfinite(penalty.low)))
         step = np.where(free, step, 0)
@@ -115,9 +114,9 @@ def _confirmed(problem: Problem, point: np.ndarray, step: np.ndarray) -> np.ndar
         exact = np.linalg.lstsq(basis.T, step)[0] @ basis
         if np.linalg.norm(exact) < 0.01 * np.linalg.norm(step):
             return None
-        if len(null) == freedom:
+        if len(tried) > 1 and np.linalg.norm(exact - step) <= 1e-11 * np.linalg.norm(step):
             break
-        step, freedom = exact, len(null)
+        step = exact
     else:
         return None
     return step if problem.rows.reduce(has_witness, merge=max) else None

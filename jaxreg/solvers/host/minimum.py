@@ -12,7 +12,7 @@ from jaxreg.problem import Problem
 from jaxreg.solvers.choice import choose, default_solver
 from jaxreg.solvers.host.escape import EscapeError, culprits
 from jaxreg.solvers.host.scale import with_estimated_scale
-from jaxreg.solvers.skeleton import Solution, Solver, Start, Visit
+from jaxreg.solvers.skeleton import Solution, Solver, Start, nothing_to_fit
 
 
 class Minimum(NamedTuple):
@@ -31,10 +31,7 @@ def find_minimum(problem: Problem, solver: Any, start: Start | None, names: Sequ
     chosen = choose(problem, solver)
     try:
         if not problem.size:
-            value = problem.evaluate(np.zeros(0), hessian=False).value
-            solution = Solution(
-                np.zeros(0), value, Visit(np.zeros((1, 0)), np.array([value]), np.zeros((1, 0)))
-            )
+            solution = nothing_to_fit(problem)
         elif problem.loss.needs_scale:
             problem, solution = with_estimated_scale(problem, start, chosen.run, _by_default)
         else:

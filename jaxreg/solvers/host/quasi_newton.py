@@ -21,7 +21,7 @@ class QuasiNewton:
             at = self.problem.evaluate(point, hessian=False)._replace(hessian=self.hessian)
         else:
             at = self._from(*self.last, point)
-            hessian, trusted = _bfgs(self.hessian, point - self.last[0], at.gradient - self.last[1].gradient)
+            hessian, trusted = bfgs(self.hessian, point - self.last[0], at.gradient - self.last[1].gradient)
             at = at._replace(hessian=hessian)
         self.misses += not trusted
         self.hessian, self.last = at.hessian if trusted and self.misses < 3 else None, (point, at)
@@ -37,7 +37,7 @@ class QuasiNewton:
         return old._replace(value=old.value + rise, gradient=gradient)
 
 
-def _bfgs(hessian: np.ndarray, move: np.ndarray, turn: np.ndarray) -> tuple[np.ndarray, bool]:
+def bfgs(hessian: np.ndarray, move: np.ndarray, turn: np.ndarray) -> tuple[np.ndarray, bool]:
     """The Hessian corrected for a change in gradient, and whether it had foreseen that change well."""
     expected = hessian @ move
     if not (0 < move @ turn < np.inf and move @ expected > 0):

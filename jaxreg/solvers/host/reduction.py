@@ -17,7 +17,7 @@ from jaxreg.problem.whitening import whitening
 from jaxreg.rows import Block, HostRows, Rows, collect
 from jaxreg.rows.threads import one_blas_thread
 from jaxreg.solvers.host.escape import Lookout
-from jaxreg.solvers.skeleton import Solution, Start, Visit, stacked
+from jaxreg.solvers.skeleton import Solution, Start, Visit, nothing_to_fit, stacked
 
 Engine = Callable[[Problem, Start | None, Lookout], Solution]
 
@@ -97,7 +97,7 @@ def _in_basis(problem: Problem, basis: _Basis, start: Start | None, engine: Engi
         return mapped(inner.frame.to_user(points), basis.vectors.T)
 
     start = start and Start(inner.frame.from_user(mapped(start.point, basis.duals)))
-    found = engine(inner, start, Lookout().through(problem, lift))
+    found = engine(inner, start, Lookout().through(problem, lift)) if inner.size else nothing_to_fit(inner)
     slopes = mapped(inner.frame.gradient_to_user(found.trail.gradient), basis.duals.T)
     trail = Visit(lift(found.trail.point), found.trail.value, slopes)
     return replace(found, point=lift(found.point), trail=trail, params=None, gradient=None, hessian=None)

@@ -1,0 +1,45 @@
+"""One descent on a curve, under either driver."""
+
+from dataclasses import replace
+
+from jaxreg import losses
+from jaxreg.backend import Array, namespace
+from jaxreg.problem.curve import CurveProblem
+from jaxreg.solvers.continuation import Descent, descend
+from jaxreg.solvers.drivers import Watch, drive
+from jaxreg.solvers.marquardt import MarquardtMethod, first_metric
+
+
+def descend_curve(
+    problem: CurveProblem,
+    start: Array,
+    tol: float,
+    max_steps: int,
+    watch: Watch | None = None,
+    even: bool = False,
+) -> Descent:
+    """Levenberg-Marquardt; for a loss that may have kinks, Newton's method on ever narrower secants."""
+    xp, at = namespace(start), problem.evaluate(start)
+    if not problem.loss.family.smooth:
+        measured = replace(problem, columns=problem.measured(start))
+        return descend(measured, start, at, tol, max_steps, watch)  # type: ignore[arg-type]
+    # The Gauss-Newton Hessian shows no saddle, so looking for one would be wasted.
+    penalty = problem.penalty if problem.constrained else None
+    convex = bool(problem.loss.family.convex)
+    method = MarquardtMethod(
+        penalty, first_metric(start, at, even), tol, convex, patience=max_steps // 3 + 60
+    )
+    reach = xp.where(at.slope * at.curvature > 0, at.slope / at.curvature, 1) * (1 if even else 10)
+    state = drive(method, problem.evaluate, method.init(start, at, reach), max_steps, watch)
+    return Descent(state, 0 * reach, start, 0 * state.count)
+
+
+def pilot(problem: CurveProblem) -> CurveProblem | None:
+    """A problem whose minimum is a good start for this one, if it needs one."""
+    loss = problem.loss
+    if loss.family.convex is False:
+        return replace(problem, loss=losses.absolute)
+    if loss.family.smooth:
+        return None
+    smooth = replace(loss, family=replace(loss.family, smooth=True))
+    return replace(problem, loss=smooth if loss.is_custom else losses.squared)

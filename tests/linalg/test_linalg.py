@@ -1,0 +1,28 @@
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+from jaxreg.linalg import exact
+from jaxreg.linalg.quadratic import minimise_quadratic
+
+
+def test_products_have_twenty_five_digits(rng):
+    matrix, vector = rng.uniform(-1, 1, (2, 3000)), rng.standard_normal(3000)
+    high, low = exact.product(exact.slices(matrix), exact.Pair(vector, 0 * vector))
+    for row, parts in zip(matrix, zip(high, low, strict=True), strict=True):
+        truth = sum(Fraction(a) * Fraction(b) for a, b in zip(row, vector, strict=True))
+        assert abs(sum(map(Fraction, parts)) - truth) < 1e-25 * np.abs(vector).sum()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_coordinate_can_improve_the_quadratics_minimum(seed):
+    rng = np.random.default_rng(seed)
+    root = rng.standard_normal((rng.integers(20, 120), 60)) + 3 * rng.standard_normal(60)
+    hessian, slope = root.T @ root + 1e-6 * np.eye(60), 3 * rng.standard_normal(len(root)) @ root
+    l1 = rng.choice([0, 1, 10], 60)
+    low, high = rng.choice([-np.inf, -0.1, 0], 60), rng.choice([np.inf, 0.2], 60)
+    x = minimise_quadratic(hessian, slope, np.zeros(60), l1, low, high)
+    free = x - (slope + hessian @ x) / hessian.diagonal()
+    best = np.clip(np.sign(free) * np.maximum(np.abs(free) - l1 / hessian.diagonal(), 0), low, high)
+    assert np.abs(best - x).max() < 1e-9

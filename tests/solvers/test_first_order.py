@@ -1,0 +1,139 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxreg
+from jaxreg import losses, penalties
+from jaxreg.solvers import GradientDescent, Optax
+from tests.support import design, targets
+
+
+@pytest.fixture
+def data(rng):
+    X, signal = design(rng, 300, 4)
+    return X, 1e5 * (3 + targets(rng, losses.squared, signal))
+
+
+@pytest.mark.parametrize(
+    "solver",
+    [
+        GradientDescent(),
+        optax.adam(0.05),
+        optax.lbfgs(),
+        optax.sgd(0.2, momentum=0.8, nesterov=True),
+        optax.adam(optax.cosine_decay_schedule(0.1, 3000)),
+        optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(20, store_grad=True)),
+    ],
+    ids=["gd", "adam", "lbfgs", "nesterov", "schedule", "backtracking"],
+)
+def test_reaches_the_closed_form_in_any_units(data, rng, solver):
+    options = {"weights": rng.random(300), "offset": 1e4 * rng.random(300), "penalty": penalties.l2(0.5)}
+    fit, exact = jaxreg.fit(*data, solver=solver, **options), jaxreg.fit(*data, **options)
+    assert fit.converged
+    assert_allclose(fit.params, exact.params, rtol=1e-6)
+    assert fit.value == pytest.approx(exact.value, rel=1e-12)
+
+
+@pytest.mark.parametrize("loss", [losses.poisson, losses.gamma, losses.huber(), optax.log_cosh], ids=repr)
+def test_gradient_descent_backtracks_to_newtons_answer(rng, loss):
+    X, signal = design(rng, 300, 4)
+    y = targets(rng, loss, 3 * signal)
+    fit = jaxreg.fit(X, y, loss=loss, solver=GradientDescent())
+    assert_allclose(fit.params, jaxreg.fit(X, y, loss=loss).params, rtol=1e-5)
+    assert np.all(np.diff(fit.history.values) <= 1e-10 * abs(fit.value))
+
+
+def test_proximal_gradient_descent(rng):
+    X, y = design(rng, 100, 6)
+    options = {"penalty": penalties.l1(0.2, standardize=True), "bounds": (-0.01, None)}
+    assert_allclose(jaxreg.fit(X, y, solver=GradientDescent(), **options).coef, jaxreg.fit(X, y, **options).coef, rtol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(60, 3), (20, 120)])
+@pytest.mark.parametrize("loss", [losses.squared, optax.log_cosh], ids=["gram", "rows"])
+def test_an_explicit_step_runs_the_textbook_iteration(rng, loss, shape):
+    X, y, w = rng.normal(1, 1, shape), rng.normal(0, 1, shape[0]), rng.normal(0, 1, shape[1] + 1)
+    options = {"loss": loss, "penalty": penalties.l2(0.1)}
+    fit = jaxreg.fit(X, y, solver=GradientDescent(0.005, max_steps=20, tol=0), start=w, **options)
+    with jax.enable_x64(True):
+        f = jax.jit(jax.value_and_grad(jaxreg.objective(X, y, **options)))
+        for step in range(21):
+            value, gradient = map(np.asarray, f(w))
+            assert_allclose(fit.history.params[step], w, atol=1e-12)
+            assert_allclose([fit.history.values[step], fit.history.grad_norms[step]], [value, np.linalg.norm(gradient)])
+            w = w - 0.005 * gradient
+    assert len(fit.history) == 21
+
+
+def test_the_default_step_shrinks_the_error_as_the_condition_number_predicts(data):
+    X, y = data
+    spectrum = np.linalg.eigvalsh(np.corrcoef(X.T))
+    gaps = jaxreg.compare(X, y, solvers={"gd": GradientDescent()}).gaps["gd"]
+    assert (gaps[-1] / gaps[-3]) ** 0.25 == pytest.approx(np.ptp(spectrum) / (spectrum[0] + spectrum[-1]), rel=1e-3)
+
+
+@pytest.mark.parametrize("excess", [1.001, 3, 1e200])
+def test_divergence_reports_the_largest_stable_step(data, excess):
+    X, y = data
+    A = np.column_stack([np.ones(300), X])
+    stable = 2 / np.linalg.eigvalsh(A.T @ A / 300)[-1]
+    with pytest.warns(jaxreg.ConvergenceWarning, match=f"diverged.*{stable:.4g}"):
+        fit = jaxreg.fit(X, y, solver=GradientDescent(excess * stable))
+    assert not fit.converged
+    assert np.isfinite(fit.params).all()
+    assert np.isfinite(fit.history.values).all()
+    assert fit.value == pytest.approx(fit.history.values.min())
+
+
+def test_adam_returns_its_best_point_after_leaving_it(data):
+    fit = jaxreg.fit(*data, solver=Optax(optax.adam(0.05), max_steps=3000, tol=0))
+    assert len(fit.history) == 3001
+    assert fit.history.values[1500:].max() > fit.value * (1 + 1e-8)
+    assert_allclose(fit.params, jaxreg.fit(*data).params, rtol=1e-7)
+
+
+@pytest.mark.parametrize(("loss", "n"), [(losses.squared, 2000), (losses.logistic, 30_000)], ids=repr)
+def test_mini_batches_are_seeded_and_approach_the_optimum(rng, loss, n):
+    X, signal = design(rng, n, 3)
+    y = targets(rng, loss, signal)
+
+    def run(seed):
+        with pytest.warns(jaxreg.ConvergenceWarning, match="Mini-batches"):
+            return jaxreg.fit(X, y, loss=loss, solver=GradientDescent(batch_size=32, max_steps=4000, seed=seed))
+
+    first = run(1)
+    assert np.array_equal(first.history.params, run(1).history.params)
+    assert not np.array_equal(first.params, run(2).params)
+    assert first.history.steps[-1] == 4000
+    assert first.value == pytest.approx(jaxreg.fit(X, y, loss=loss).value, rel=1e-3)
+
+
+def test_new_data_rows_and_strengths_compile_nothing(rng):
+    def fits(n, number):
+        X, signal = design(rng, n, 3)
+        y, penalty = targets(rng, losses.logistic, signal), penalties.l2(number)
+        jaxreg.fit(X, y, penalty=penalty, solver=optax.adam(0.05))
+        jaxreg.fit(X, y, penalty=penalty, solver=GradientDescent(), loss=losses.logistic)
+        jaxreg.fit(X, y, penalty=penalty, loss=losses.huber(number))
+        jaxreg.fit(X, y, penalty=penalty, loss=lambda p, y: jnp.exp(p) - y * p)
+
+    def listen(event, duration, **_):
+        compiles.extend([event] * ("backend_compile" in event))
+
+    compiles = []
+    fits(800, 0.1)
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    fits(900, 0.2)
+    assert compiles == []
+    jaxreg.fit([1, 2], [1, 3], loss=lambda p, y: 1.2345 * (p - y) ** 2)
+    jax.monitoring.unregister_event_duration_listener(listen)
+    assert compiles
+
+
+@pytest.mark.parametrize("settings", [{"step_size": -1}, {"max_steps": 1.5}, {"tol": -1}, {"batch_size": 0}])
+def test_senseless_settings_are_refused(settings):
+    with pytest.raises(ValueError, match=next(iter(settings))):
+        GradientDescent(**settings)
