@@ -30,6 +30,8 @@ class SeparationWarning(ConvergenceWarning, sklearn.exceptions.ConvergenceWarnin
 
 
 class _Linear(BaseEstimator):
+    fit_: Any
+
     def __init__(
         self,
         loss: Any = losses.squared,
@@ -43,8 +45,8 @@ class _Linear(BaseEstimator):
         self.loss, self.penalty, self.features = loss, penalty, features
         self.solver, self.bounds, self.intercept = solver, bounds, intercept
 
-    def _options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _OPTIONS}
+    def _options(self, **others: Any) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _OPTIONS} | others
 
     def _named(self, X: Any) -> Any:
         """With a frame's column names, so that they reach messages and `fit_.summary()`."""
@@ -65,7 +67,7 @@ class Regressor(RegressorMixin, _Linear):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y = validate_data(self, X, y, y_numeric=True)
-        self.fit_ = jaxreg.fit(self._named(X), y, weights=sample_weight, **self._options())
+        self.fit_ = jaxreg.fit(self._named(X), y, **self._options(weights=sample_weight))
         self.coef_, self.intercept_ = self.fit_.coef, self.fit_.intercept
         return self
 
@@ -111,19 +113,20 @@ class Classifier(ClassifierMixin, _Linear):
         # As with repeated rows, a class whose weights are all zero is absent.
         self.classes_ = np.unique(y if weights is None or not weights.any() else y[weights != 0])
         codes = np.searchsorted(self.classes_, y).clip(0, len(self.classes_) - 1)
-        X, options = self._named(X), self._options() | {"loss": self._loss(), "weights": weights}
+        X, options = self._named(X), self._options(loss=self._loss(), weights=weights)
         try:
             self.fit_, self.penalty_ = jaxreg.fit(X, codes, **options), self.penalty
         except NoMinimumError as error:
             self.penalty_ = _with_ridge(self.penalty)
+            units = " on standardised columns" * self.penalty_.standardize
             warnings.warn(
-                f"The classes are separable, by {listed(error.columns)}, so no coefficients minimise the loss. "
-                f"Refitting with an l2 penalty of {RESCUE_STRENGTH:g}"
-                f"{' on standardised columns' * self.penalty_.standardize}; pass a penalty to choose your own.",
+                f"The classes are separable, by {listed(error.columns)}, so the loss has no minimum. "
+                f"Refitting with an l2 penalty of {RESCUE_STRENGTH:g}{units}; pass penalty= to choose.",
                 SeparationWarning,
                 stacklevel=2,
             )
-            self.fit_ = jaxreg.fit(X, codes, **options | {"penalty": self.penalty_})
+            options["penalty"] = self.penalty_
+            self.fit_ = jaxreg.fit(X, codes, **options)
         self.coef_, self.intercept_ = np.atleast_2d(self.fit_.coef), np.atleast_1d(self.fit_.intercept)
         return self
 

@@ -9,7 +9,6 @@ import scipy.linalg
 from jaxreg.fitting.inference import families, kinks
 from jaxreg.fitting.inference.coordinates import Whitened
 from jaxreg.fitting.inference.covariance import NoErrorsError
-
 from jaxreg.fitting.inference.rereading import reread
 from jaxreg.linalg.dense import cholesky, triangular_inverse
 from jaxreg.problem import Problem

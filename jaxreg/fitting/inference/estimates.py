@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-
 import numpy as np
 
 from jaxreg.fitting.inference.coordinates import Span, lengths

@@ -59,7 +59,7 @@ def unit_deviances(loss: Loss, predictions: np.ndarray, y: np.ndarray) -> np.nda
 
 
 def normal_residuals(loss: Loss, predictions: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Residuals that are about normal if the loss is the targets' likelihood; for other losses, plain ones."""
+    """Residuals that are about normal if the loss is the targets' likelihood; else plain ones."""
     from scipy.special import ndtri
 
     likelihood, center = distribution(loss), mean(loss, predictions)
@@ -67,7 +67,7 @@ def normal_residuals(loss: Loss, predictions: np.ndarray, y: np.ndarray, weights
         return y - center
     if likelihood.discrete is None:
         return np.sign(y - center) * np.sqrt(weights * unit_deviances(loss, predictions, y))
-    # A whole number stands for a range of probabilities; a random one of them is uniform (Dunn and Smyth, 1996).
+    # A whole number stands for a range of probabilities; a random one is uniform (Dunn and Smyth, 1996).
     law, ends = likelihood.discrete(center, *loss.parameters), np.array([np.ceil(y) - 1, y])
     share = np.random.default_rng(1996).random(len(y))
     below, above = (

@@ -34,7 +34,8 @@ class WaldTest:
         name = (
             f"chi2({self.dof})" if self.residual_dof is None else f"F({self.dof}, {self.residual_dof:.10g})"
         )
-        return f"{name} = {self.statistic:.5g}, p {'< 1e-300' if self.p_value < 1e-300 else f'= {self.p_value:.3g}'}"
+        chance = "< 1e-300" if self.p_value < 1e-300 else f"= {self.p_value:.3g}"
+        return f"{name} = {self.statistic:.5g}, p {chance}"
 
 
 def wald(contrasts: np.ndarray, values: np.ndarray, point: np.ndarray, covariance: Covariance) -> WaldTest:
