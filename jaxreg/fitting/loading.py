@@ -4,13 +4,15 @@ import os
 from typing import Any
 
 from jaxreg.features.recipes import as_features
+from jaxreg.fitting.classes import VectorFit
+from jaxreg.fitting.many import Fits
 from jaxreg.fitting.result import Fit
 from jaxreg.fitting.saving import files, records
 from jaxreg.fitting.saving.encoders import FunctionNeededError
 
 
-def load(path: str | os.PathLike[str], *, loss: Any = None, features: Any = None) -> Fit:
-    """The fit that `Fit.save` wrote. Nothing in the file is run as code.
+def load(path: str | os.PathLike[str], *, loss: Any = None, features: Any = None) -> Fit | Any:
+    """The `Fit`, `Fits` or `VectorFit` that `save` wrote. Nothing in the file is run as code.
 
     Args:
         loss: Your own loss, if the fit had one. Only `score(metric="loss")` needs it.
@@ -27,11 +29,11 @@ def load(path: str | os.PathLike[str], *, loss: Any = None, features: Any = None
     """
     record, functions = files.read(path), [] if features is None else as_features(features).functions
     try:
-        fit = records.from_record(Fit, record, loss, functions)
-        fit._analysis  # noqa: B018  (a damaged covariance should be refused now, and not at its first use)
+        if record["kind"] == "many":
+            return Fits(tuple(records.from_record(Fit, one, loss, functions) for one in record["fits"]))
+        return records.from_record(VectorFit if record["kind"] == "vector" else Fit, record, loss, functions)
     except FunctionNeededError:
         raise
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         fault = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise ValueError(f"{os.fspath(path)!r} is not a valid saved fit: {fault}.") from error
-    return fit

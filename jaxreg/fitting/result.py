@@ -1,6 +1,5 @@
 """`Fit`: what `jaxreg.fit` returns."""
 
-import os
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,7 +13,7 @@ from jaxreg.fitting.inference import Inference
 from jaxreg.fitting.inference.rereading import reread
 from jaxreg.fitting.monomials import reported
 from jaxreg.fitting.posing import pose, working
-from jaxreg.fitting.saving import files, records
+from jaxreg.fitting.saving import Saving, records
 from jaxreg.inputs import arrays, frames, sources
 from jaxreg.inputs.data import Data, read_like
 from jaxreg.inputs.encoder import Encoder
@@ -26,7 +25,7 @@ from jaxreg.solvers.host.minimum import Minimum
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(Inference):
+class Fit(Inference, Saving):
     """A fitted linear model. Its numbers are NumPy float64.
 
     >>> import jaxreg
@@ -62,6 +61,8 @@ class Fit(Inference):
     target: str = "y"
     formula: str | None = None
     dropped: Dropped = field(default_factory=Dropped)
+    n_passes: int | None = None
+    """How many times the batches were read; None for data in memory."""
     problem: Problem | None = None
     data: Data | None = None
     """Both are None once the fit has been saved or pickled."""
@@ -218,24 +219,6 @@ class Fit(Inference):
                 problem.rows.reduce(lambda block: 0)
                 problem = pose(self.data.plain(), self.loss, None, None, self.has_intercept)
         return convexity_report(problem, self.params, determined=not self.dependent)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fit, without its rows, as a JSON file for `jaxreg.load`."""
-        files.write(path, records.to_record(self))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return records.pickled(self)
-
-    def __copy__(self) -> "Fit":
-        # A copy keeps the rows, which going through `__reduce__` would drop.
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
-
-    def __deepcopy__(self, memo: Any) -> "Fit":
-        twin = self.__copy__()
-        vars(twin).update({k: v.copy() for k, v in vars(self).items() if isinstance(v, np.ndarray)})
-        return twin
 
     def __repr__(self) -> str:
         shown = ", ".join(

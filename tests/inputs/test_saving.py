@@ -82,7 +82,9 @@ def test_a_formula_with_features_comes_back_whole(round_trip):
             needs_rows()
 
 
-@pytest.mark.parametrize("name", [name for name in losses.__all__ if name != "Loss"])
+@pytest.mark.parametrize(
+    "name", [name for name in losses.__all__ if name not in ("Loss", "multinomial", "vector")]
+)
 def test_every_built_in_loss_comes_back(round_trip, rng, name):
     loss = getattr(losses, name)
     loss = loss if isinstance(loss, losses.Loss) else loss(*[0.3] * (name == "quantile"))
@@ -92,6 +94,19 @@ def test_every_built_in_loss_comes_back(round_trip, rng, name):
     back = round_trip(fit)
     assert back.loss == fit.loss
     assert_same(back, fit, X)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [losses.multinomial, losses.vector(lambda p, y: (p - y) @ (p - y), 2), [losses.squared, losses.absolute]],
+    ids=["classes", "own vector", "many"],
+)
+def test_vector_fits_and_many_fits_come_back(round_trip, loss):
+    frame = sample()
+    fit = jaxreg.fit("k ~ x + g", frame, loss=loss, features=features.polynomial(2) + features.sin)
+    back = round_trip(fit)
+    assert (type(back), repr(back)) == (type(fit), repr(fit))
+    assert_array_equal(back.predict(frame), fit.predict(frame))
 
 
 def test_fits_without_errors_or_columns_are_strict_json(round_trip, path):
@@ -173,7 +188,7 @@ def test_own_functions_are_passed_again_and_checked(path, monkeypatch):
         (lambda text: "[1, 2]", "not a saved fit"),
         (lambda text: text.replace('"version": 1', '"version": 2'), "version 2.*upgrade"),
         (lambda text: text.replace('"params": [', '"params": [1, ', 1), "shape"),
-        (lambda text: re.sub(r'"params": \[[^,]*', '"params": [NaN', text), "should be finite"),
+        (lambda text: re.sub(r'"params": \[[^,]*', '"params": [NaN', text, count=1), "should be finite"),
         (lambda text: text.replace('"encoder"', '"other"'), "lacks 'encoder'"),
         (lambda text: text.replace('"results"', '"other"'), "lacks 'results'"),
         (lambda text: text.replace('"squared"', '"as_loss"'), "not a known loss"),

@@ -15,35 +15,43 @@ from jaxreg.fitting.saving import encoders
 from jaxreg.fitting.saving.encoders import check, numbers, texts, typed
 from jaxreg.inputs.missing import Dropped
 from jaxreg.losses import Loss
+from jaxreg.vector_losses import VectorLoss
 
-_PLAIN: dict[str, Any] = {
+_SHARED: dict[str, Any] = {"value": int | float, "converged": bool, "message": str, "n_rows": int}
+_SCALAR: dict[str, Any] = {
     "target": str,
     "formula": str | None,
-    "converged": bool,
-    "message": str,
     "solver": str,
-    "n_rows": int,
+    "n_passes": int | None,
     "has_offset": bool,
     "has_weights": bool,
 }
 
 
 def to_record(fit: Any) -> dict[str, Any]:
-    """Of the history it keeps the first and last rows."""
-    ends = sorted({0, len(fit.history) - 1})
-    return {
+    """A `Fit`, a `VectorFit` or `Fits`. Of the history it keeps the first and last rows."""
+    if isinstance(fit, Sequence):
+        return {"kind": "many", "fits": [to_record(one) for one in fit]}
+    ends, inner = sorted({0, len(fit.history) - 1}), getattr(fit, "working_params", None)
+    record = {
         "names": fit.names,
         "params": fit.params.tolist(),
-        "working_params": None if fit.basis is None else fit.working_params.tolist(),
+        "working_params": inner.tolist() if inner is not None and fit.encoder.is_conditioned else None,
         "loss": _loss_record(fit.loss),
-        "value": fit.value,
-        "gap": None if fit.gap is None else float(fit.gap),
-        "rank": int(fit.rank),
-        **{name: getattr(fit, name) for name in _PLAIN},
-        "dependent": fit.dependent,
-        "dropped": {"rows": fit.dropped.rows.tolist(), "counts": list(fit.dropped.counts.items())},
+        **{name: getattr(fit, name) for name in _SHARED},
         "history": {name: np.asarray(part)[ends].tolist() for name, part in vars(fit.history).items()},
         "encoder": encoders.to_record(fit.encoder),
+    }
+    if isinstance(fit.loss, VectorLoss):
+        return {"kind": "vector", "classes": fit.classes, **record}
+    return {
+        "kind": "scalar",
+        **record,
+        **{name: getattr(fit, name) for name in _SCALAR},
+        "gap": None if fit.gap is None else float(fit.gap),
+        "rank": int(fit.rank),
+        "dependent": fit.dependent,
+        "dropped": {"rows": fit.dropped.rows.tolist(), "counts": list(fit.dropped.counts.items())},
         "inference": fit.inference_record(),
     }
 
@@ -51,34 +59,39 @@ def to_record(fit: Any) -> dict[str, Any]:
 def from_record(
     kind: Any, record: dict[str, Any], loss: Any, functions: Sequence[Callable[[Any], Any]]
 ) -> Any:
-    """A fit of class `kind`, without rows. `loss` and `functions` are the user's own, if it has any."""
+    """One fit of class `kind`, without rows. `loss` and `functions` are the user's own, if it has any."""
     encoder, names = encoders.from_record(record["encoder"], functions), texts(record["names"])
-    intercept = len(names) > len(encoder.names)
+    intercept, vector = len(names) > len(encoder.names), record["kind"] == "vector"
     check(names == ("intercept",) * intercept + encoder.names, "the names do not match the columns")
-    params = inner = numbers(record["params"], len(names))
-    basis = None
-    if encoder.expansion is not None and encoder.is_conditioned:
-        inner, basis = (
-            numbers(record["working_params"], len(names)),
-            Conversion(encoder.expansion, intercept).matrix,
-        )
+    shape = (len(record["classes"]), len(names)) if vector else (len(names),)
     history = History(**{name: numbers(part, finite=False) for name, part in record["history"].items()})
+    fields = {name: typed(record[name], allowed) for name, allowed in _SHARED.items()}
+    fields |= {"params": numbers(record["params"], *shape), "encoder": encoder}
+    fields["history"] = replace(history, steps=history.steps.astype(int))
+    if "working_params" in kind.__dataclass_fields__:
+        fields["working_params"] = numbers(
+            record["working_params" if encoder.is_conditioned else "params"], *shape
+        )
+    if vector:
+        classes = tuple(typed(label, str | int | float) for label in record["classes"])
+        own = record["loss"].get("own")  # Nothing that a vector fit does needs its loss.
+        return kind(
+            classes=classes, loss=losses.multinomial if own is None else VectorLoss(own, _absent), **fields
+        )
+    if encoder.expansion is not None and encoder.is_conditioned:
+        fields["basis"] = Conversion(encoder.expansion, intercept).matrix
     counts = {typed(name, str): typed(count, int) for name, count in record["dropped"]["counts"]}
     fit = kind(
-        params=params,
-        working_params=inner,
-        basis=basis,
         loss=_loss(record["loss"], loss),
-        value=float(typed(record["value"], int | float)),
         gap=typed(record["gap"], int | float | None),
         dependent=texts(record["dependent"]),
         dropped=Dropped(numbers(record["dropped"]["rows"]).ravel().astype(int), counts),
-        history=replace(history, steps=history.steps.astype(int)),
-        encoder=encoder,
         stored=typed(record["inference"], dict),
-        **{name: typed(record[name], allowed) for name, allowed in _PLAIN.items()},
+        **{name: typed(record[name], allowed) for name, allowed in _SCALAR.items()},
+        **fields,
     )
     vars(fit)["rank"] = typed(record["rank"], int)
+    fit._analysis  # noqa: B018  (a damaged covariance should be refused now, and not at its first use)
     return fit
 
 
@@ -110,19 +123,26 @@ def _packed(functions: Any) -> bytes:
 
 
 def _built_in(name: str, parameters: Sequence[float]) -> Loss:
-    check(name in losses.__all__ and name != "Loss", f"{name!r} is not a known loss")
+    check(
+        name in losses.__all__ and name not in ("Loss", "multinomial", "vector"),
+        f"{name!r} is not a known loss",
+    )
     found = getattr(losses, name)
     return found if isinstance(found, Loss) else found(*parameters)
 
 
-def _own_loss(loss: Loss) -> Any:
-    """The user's function or `Loss`; None for a built-in one."""
+def _own_loss(loss: Loss | VectorLoss) -> Any:
+    """The user's function or `Loss`; None where a pickle needs none."""
+    if isinstance(loss, VectorLoss):
+        return None
     if loss.is_custom:
         return loss.family.formula.function  # type: ignore[attr-defined]
     return None if loss.family.formula.__module__ == losses.__name__ else loss
 
 
-def _loss_record(loss: Loss) -> dict[str, Any]:
+def _loss_record(loss: Loss | VectorLoss) -> dict[str, Any]:
+    if isinstance(loss, VectorLoss):
+        return {"name": loss.name} if loss.is_multinomial else {"own": loss.name}
     if _own_loss(loss) is not None:
         return {"own": loss.family.name}
     return {"name": loss.family.name, "parameters": [float(number) for number in loss.parameters]}
