@@ -28,7 +28,7 @@ def path_coefs(path: Any, ax: Any = None) -> Any:
     ax.plot(path.strengths[order], shares[:, ranked[_MOST_NAMED:]], color="0.8", linewidth=0.7)
     lines = ax.plot(path.strengths[order], shares[:, ranked[:_MOST_NAMED]])
     _strength_axis(ax, path)
-    ax.set_ylabel("coefficient, as a share of its largest size")
+    ax.set_ylabel("coefficient / its largest size")
     names = [path.names[j] for j in ranked[:_MOST_NAMED]]
     for text in ax.legend(
         lines, names, fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5)
@@ -52,6 +52,9 @@ def learning_curve(curve: Any, ax: Any = None) -> Any:
     ax = _axes(ax)
     _scores(ax, curve.sizes, curve)
     ax.set(xscale="log", xlabel="training rows")
+    ticks = curve.sizes[:: -(-len(curve.sizes) // 8)]
+    ax.set_xticks(ticks, [f"{size:,}" for size in ticks])
+    ax.set_xticks([], minor=True)
     ax.legend()
     return ax
 

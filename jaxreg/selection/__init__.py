@@ -7,7 +7,8 @@ Every function that takes `(X, y)` also takes `(formula, frame)`, and the keywor
 {'degree': 2}
 """
 
-from jaxreg.selection.diagnosis import BiasVariance, LearningCurve, bias_variance, learning_curve
+from jaxreg.selection.decomposition import BiasVariance, bias_variance
+from jaxreg.selection.learning import LearningCurve, learning_curve
 from jaxreg.selection.paths import GridEdgeWarning, Path, path
 from jaxreg.selection.splits import group_folds, k_fold, split, time_folds
 from jaxreg.selection.validation import (

@@ -50,7 +50,7 @@ class Scheme:
         elif not isinstance(folds, int | np.integer):
             raise ValueError(
                 f"folds must be a whole number, a list of (train, held_out) row positions, a scikit-learn "
-                f"splitter, or 'loo' where every row can be left out in turn, not {folds!r}."
+                f"splitter or, except in a learning curve, 'loo', not {folds!r}."
             )
         elif groups is not None:
             pairs = group_folds(groups, int(folds), seed=self.seed)
@@ -127,7 +127,7 @@ def columns_of(parts: list[Part], loss: Loss) -> Columns:
 
 
 def batches(data: Data, pairs: Iterable[Pair], conditioned: bool, share: bool) -> Iterator[list[Fold]]:
-    """The folds in order, in groups that `share` their parts. With `conditioned`, columns may change basis."""
+    """The folds in order, in groups that `share` parts. With `conditioned`, columns may change basis."""
     share = share and not data.encoder.learns
     shared = _shared_parts(pairs, len(data.y)) if share and isinstance(pairs, list) else None
     if shared is None:

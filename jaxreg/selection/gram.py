@@ -1,4 +1,4 @@
-"""Squared loss under many penalties, or on many subsets of the columns, without another pass over the rows."""
+"""Squared loss under many penalties, or on many subsets of the columns, with no further pass."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -19,7 +19,7 @@ _EPS = np.finfo(np.float64).eps
 def least_squares_points(
     problems: Sequence[Problem], subsets: Sequence[np.ndarray], solve: Callable[[Problem], np.ndarray]
 ) -> np.ndarray:
-    """The minimiser of each problem, with the coefficients outside its subset at zero. All share their columns.
+    """The minimiser of each problem, with the coefficients outside its subset at zero. All share columns.
 
     Direct methods go first. Whatever they cannot do, or leave short of optimal, goes to `solve`.
     """
@@ -34,10 +34,12 @@ def least_squares_points(
 
     small, previous = None, np.zeros(coefs.shape[1])
     for problem, each, among, coef in zip(problems, terms, subsets, coefs, strict=True):
-        if not _is_optimal(columns, each, among, coef) and columns.whitener is not None:
+        done = _is_optimal(columns, each, among, coef)
+        if not done and columns.whitener is not None:
             coef[:] = 0
             coef[among] = _from_gram(columns, each.take(among), among, previous[among])
-        if not _is_optimal(columns, each, among, coef):
+            done = _is_optimal(columns, each, among, coef)
+        if not done:
             small = small or _compressed(columns)
             coef[:] = 0
             coef[among] = _in_general(problem, small, among, solve)
@@ -46,7 +48,7 @@ def least_squares_points(
 
 
 def mean_squared_errors(moments: Moments, params: np.ndarray) -> np.ndarray | None:
-    """Each row of `[intercept, *coef]` scored on the rows of these moments; None if too many digits cancel."""
+    """The error of each `[intercept, *coef]` on the rows of these moments; None if too many digits cancel."""
     assert moments.scatter is not None
     coefs, mean = params[:, 1:], moments.origin + moments.shift
     spread = np.vecdot(coefs @ moments.scatter - 2 * moments.cross, coefs) + moments.squares[-1]
@@ -75,7 +77,7 @@ def _from_gram(columns: Columns, terms: Terms, among: np.ndarray, start: np.ndar
 
 
 def _ridge_path(columns: Columns, ridges: np.ndarray) -> np.ndarray:
-    """Every strength from one singular value decomposition; NaN unless the strengths differ by a factor alone."""
+    """Every ridge from one singular value decomposition; NaN unless they differ by a factor alone."""
     factors = proportions(ridges)
     if factors is None or not ridges.all():
         return np.full(ridges.shape, np.nan)

@@ -37,11 +37,13 @@ def default_strengths(unit: Problem, names: Sequence[str], count: int | None) ->
         share = np.clip(0.03 * noise / signal, 1e-8, share)
     if l1.any():
         top = _emptying_strength(empty, point, np.max(np.abs(slopes[l1 > 0]) / l1[l1 > 0]), names)
-        ends.append((top, share * signal / np.sqrt(l1**2 @ inflation)))
+        ends.append((top, share * signal / l1.max() / np.sqrt((l1 / l1.max()) ** 2 @ inflation)))
     if l2.any():
         curvature = (at.slope or 1) / reach(empty, at)
         top = 1e3 * curvature * np.sum(columns.spreads[l2 > 0] ** 2 / l2[l2 > 0])
-        ends.append((top, share * curvature / (l2 @ inflation)))
+        # With more columns than rows, the columns' variance is shared among only `n_rows` directions.
+        crowding = 1 if columns.n_rows > unit.size else unit.size**2 / columns.n_rows / 10
+        ends.append((top, share * crowding * curvature / (l2 @ inflation)))
     top = ends[0][0] if 0 < ends[0][0] < np.inf else 1.0
     bottom = min([top * 1e-2, *(low for _, low in ends if low > 0)])
     count = count or int(np.clip(_PER_DECADE * np.log10(top / bottom), _FEWEST, _MOST))
@@ -73,7 +75,7 @@ def _empty_model(unit: Problem, names: Sequence[str]) -> tuple[Problem, np.ndarr
 
 
 def _emptying_strength(unit: Problem, point: np.ndarray, estimate: float, names: Sequence[str]) -> float:
-    """The strength at which the l1 term holds every coefficient at zero. On a kink, slopes only estimate it."""
+    """The strength at which l1 holds every coefficient at zero. On a kink, slopes only estimate it."""
     strength, (l1, l2, low, high) = estimate * (1 + 1e-6), unit.penalty
     if unit.loss.family.smooth or not strength > 0:
         return strength

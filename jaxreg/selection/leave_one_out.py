@@ -1,7 +1,6 @@
 """Each row's prediction by the model that was fitted without it."""
 
 import operator
-from dataclasses import replace
 
 import numpy as np
 
@@ -18,7 +17,7 @@ MAX_REFITS = 5000
 
 
 def left_out_predictions(sweep: Sweep, rows: np.ndarray) -> np.ndarray:
-    """The linear predictions, by model and row: by formula where there is one, and otherwise by refitting."""
+    """The linear predictions, by model and row: by formula where there is one, else by refitting."""
     if len(rows) < 2:
         raise ValueError("Leave-one-out needs at least 2 rows.")
     found = (
@@ -29,7 +28,7 @@ def left_out_predictions(sweep: Sweep, rows: np.ndarray) -> np.ndarray:
     unknown = np.flatnonzero(np.isnan(found).any(axis=0))
     if len(unknown) > MAX_REFITS:
         raise ValueError(
-            f"Leave-one-out would refit {len(unknown):,} times, and the limit is {MAX_REFITS:,}. Use folds=10. "
+            f"Leave-one-out would refit {len(unknown):,} times; the limit is {MAX_REFITS:,}. Use folds=10. "
             "It needs no refits for squared loss with no penalty or an unstandardised l2 penalty."
         )
     pairs = ((np.delete(rows, i), rows[i : i + 1]) for i in unknown)
@@ -55,11 +54,15 @@ def _by_formula(sweep: Sweep, rows: np.ndarray) -> np.ndarray:
         return np.vstack(found)
     problems = [Problem.of(whole, sweep.loss, penalty) for penalty in sweep.penalties]
     factors = proportions(np.array([problem.penalty.l2 for problem in problems]))
-    if factors is None or factors.max() > 1e12 * factors.min():
+    if factors is None:
         return np.vstack([_hat_formula(problem, np.ones(1)) for problem in problems])
-    middle = np.sqrt(factors.max() * factors.min())
-    penalty = problems[0].penalty._replace(l2=problems[0].penalty.l2 * middle / factors[0])
-    return _hat_formula(replace(problems[0], penalty=penalty), factors / middle)
+    # One basis stays accurate for strengths within five decades of its own.
+    table, bands = np.empty((len(problems), len(rows))), np.log10(factors / factors.min()) // 10
+    for band in np.unique(bands):
+        among = np.flatnonzero(bands == band)
+        middle = among[np.argmin(np.abs(np.log(factors[among]) - np.log(factors[among]).mean()))]
+        table[among] = _hat_formula(problems[middle], factors[among] / factors[middle])
+    return table
 
 
 def _hat_formula(problem: Problem, factors: np.ndarray) -> np.ndarray:
@@ -78,12 +81,17 @@ def _hat_formula(problem: Problem, factors: np.ndarray) -> np.ndarray:
     def left_out(block: Block) -> list[np.ndarray]:
         z = problem.frame.standardized(block.x) @ basis
         share = np.full(1, 1 / problem.weight) if block.weight is None else block.weight / problem.weight
-        squares, found = z**2, np.empty((len(factors), len(z)))
+        squares, found = z**2 / gram, np.empty((len(factors), len(z)))
+        # Least squares fits some rows exactly. For them these two are zero, and must not be rounding.
+        slack, misses = 1 - share * (skip + squares.sum(axis=1)), block.response - columns.response_center
+        exact = np.abs(slack) < 1e-9
+        slack, misses = np.where(exact, 0, [slack, misses - z @ (cross / gram)])
         for factor, row in zip(factors, found, strict=True):
-            inverse = 1 / (gram + factor * (1 - share)[:, None] * ridge)
-            residuals = block.response - columns.response_center - np.vecdot(z, inverse * cross)
-            slack = 1 - share * (skip + np.vecdot(squares, inverse))
-            row[:] = np.where(slack > 1e-6, block.y - residuals / slack, np.nan)
+            stiffness = factor * (1 - share)[:, None] * ridge
+            shrinkage = stiffness / (gram + stiffness)
+            room = slack + share * np.vecdot(squares, shrinkage)
+            row[:] = block.y - (misses + np.vecdot(z, shrinkage * (cross / gram))) / room
+            row[~(room > np.where(exact, 1e-13, 1e-6))] = np.nan
         return [found]
 
     return np.hstack(problem.rows.reduce(left_out, merge=operator.add))

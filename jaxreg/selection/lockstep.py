@@ -70,7 +70,7 @@ def minimise_together(
         gradients = _gradients(whole, parts, weights[sets], points[sets, strengths])
         for i, j, gradient in zip(sets, strengths, gradients, strict=True):
             (at, previous, decrement), point = fits.pop((i, j)), points[i, j].copy()
-            if previous is not None:
+            if previous is not None and at.hessian is not None:
                 at = at._replace(hessian=bfgs(at.hessian, point - previous, gradient - at.gradient)[0])
             at = at._replace(gradient=gradient)
             state = _step(problems[i][j], point, at, tol[i])

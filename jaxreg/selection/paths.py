@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxreg import penalties
@@ -14,6 +15,7 @@ from jaxreg.fitting.result import Fit
 from jaxreg.inputs import arrays
 from jaxreg.penalties import Penalty
 from jaxreg.problem import Problem
+from jaxreg.selection.estimates import over_folds, over_rows
 from jaxreg.selection.grid import default_strengths
 from jaxreg.selection.study import Study
 from jaxreg.selection.sweep import Fitted, Sweep
@@ -21,12 +23,23 @@ from jaxreg.solvers.skeleton import Start
 
 
 class GridEdgeWarning(UserWarning):
-    """The best strength is the weakest or the strongest that was given, so a better one may lie beyond."""
+    """The best strength is the weakest or the strongest that was given, so a better one may lie beyond.
+
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     _ = path(range(10), range(10), strengths=[1, 2])
+    >>> caught[0].category.__name__
+    'GridEdgeWarning'
+    """
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Path:
-    """The result of `path`. Each array has one entry, or row, per strength."""
+    """The result of `path`. Each array has one entry, or row, per strength.
+
+    >>> path(range(10), range(10), strengths=2).coefs.round(3)
+    array([[0.],
+           [1.]])
+    """
 
     strengths: np.ndarray
     coefs: np.ndarray
@@ -113,10 +126,10 @@ def path(
                     wholes.append(fitted)
 
         if pairs:
-            estimate = study.scored(held_out(), training=False)
+            estimate = over_folds(held_out(), study.metric, training=False)
         else:
             wholes += sweep.run([(scheme.rows, scheme.rows[:0])])
-            estimate = study.left_out(sweep, wholes[0])
+            estimate = over_rows(sweep, wholes[0], study.metric)
         params, errors = wholes[0].params, study.errors(estimate.mean)
         best = int(np.argmin(errors))
         simple = min(best, int(np.argmax(errors <= errors[best] + np.nan_to_num(estimate.stderr[best]))))
@@ -150,10 +163,7 @@ def path(
 
 def _as_function(penalty: Any) -> Callable[[float], Penalty]:
     if isinstance(penalty, Penalty):
-        parts = penalty.l1, penalty.l2
-        return lambda a: Penalty(
-            *(None if p is None else a * p for p in parts), standardize=penalty.standardize
-        )
+        return lambda strength: jax.tree.map(lambda part: strength * part, penalty)
     if not callable(penalty) or not isinstance(penalty(1.0), Penalty):
         raise TypeError(
             f"penalty must be penalties.l1, l2 or elastic_net, or one made by them, not {penalty!r}."

@@ -41,17 +41,23 @@ def predictions(parts: Sequence[Part], params: np.ndarray) -> np.ndarray:
     return found
 
 
+def targets(parts: Sequence[Part]) -> tuple[np.ndarray, np.ndarray | None]:
+    """The targets of these parts, and their weights if they have any."""
+    weights = [part.data.weights for part in parts if part.data.weights is not None]
+    y = np.concatenate([part.data.y for part in parts], dtype=np.float64)
+    return y, np.concatenate(weights, dtype=np.float64) if weights else None
+
+
 def scores(parts: Sequence[Part], params: np.ndarray, losses: Sequence[Loss], metric: Any) -> np.ndarray:
     """Each model's metric on the rows of these parts."""
     if losses[0].is_squared and (known := _from_sums(parts, params, metric)) is not None:
         return known
-    y = np.concatenate([part.data.y for part in parts])
-    weights = None if parts[0].data.weights is None else np.concatenate([part.data.weights for part in parts])
+    y, weights = targets(parts)
     found, step = np.empty(len(params)), max(_CELLS // len(y), 1)
     for first in range(0, len(params), step):
         models = slice(first, first + step)
         runs = list(zip(losses[models], predictions(parts, params[models]), strict=True))
-        with parallel_map(lambda run: measure(metric, *run, y, weights), runs) as results:
+        with parallel_map(lambda run: measure(metric, run[0], run[1], y, weights), runs) as results:
             found[models] = list(results)
     return found
 

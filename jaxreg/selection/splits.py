@@ -159,7 +159,7 @@ def _count(name: str, size: Any, n_rows: int) -> int:
     if not (isinstance(size, float | np.floating) and 0 < size < 1):
         raise ValueError(f"{name} must be a share between 0 and 1, or a whole number of rows, not {size!r}.")
     # Rounding first keeps 7% of 100 rows from becoming 8.
-    return max(math.ceil(round(size * n_rows, 6)), 1)
+    return max(math.ceil(round(float(size) * n_rows, 6)), 1)
 
 
 def ranks(name: str, labels: Any, n_rows: int) -> np.ndarray:

@@ -3,20 +3,19 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jaxreg import features, losses
-from jaxreg.fitting.metrics import check_metric, measure, row_errors
+from jaxreg.fitting.metrics import check_metric, measure
 from jaxreg.inputs.data import Data, read
 from jaxreg.losses import Loss, as_loss
 from jaxreg.penalties import Penalty
+from jaxreg.selection.estimates import Estimate, over_folds, over_rows
 from jaxreg.selection.folds import Scheme
-from jaxreg.selection.leave_one_out import left_out_predictions
-from jaxreg.selection.scoring import scores
 from jaxreg.selection.splits import Pair, ranks
-from jaxreg.selection.sweep import Fitted, Sweep
+from jaxreg.selection.sweep import Sweep
 
 
 @dataclass(frozen=True)
@@ -39,15 +38,6 @@ class Model:
 
 
 _CHOICES = [each.name for each in fields(Model)]
-
-
-class Estimate(NamedTuple):
-    """Scores, with the models along the last axis."""
-
-    mean: np.ndarray
-    stderr: np.ndarray
-    folds: np.ndarray
-    training: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -96,7 +86,7 @@ class Study:
         return cls(data, Model(**model), Scheme(rows, folds, seed, groups, times, None), metric, progress)
 
     def among(self, candidates: Any) -> tuple["Study", list[dict[str, Any]], list[Model]]:
-        """The study with the metric and folds that suit these candidates, and them as choices and as models."""
+        """The study, with a metric and folds that suit the candidates; their choices; and their models."""
         choices = _choices(candidates)
         models = [replace(self.base, **choice) for choice in choices]
         for model in models:
@@ -121,8 +111,9 @@ class Study:
 
         def nests(model: Model) -> bool:
             quadratic = model.loss is losses.squared and model.solver is None and model.bounds is None
-            sizes = [] if model.penalty is None else [np.ndim(model.penalty.l1), np.ndim(model.penalty.l2)]
-            return quadratic and _degree(model) is not None and not any(sizes)
+            parts = () if model.penalty is None else (model.penalty.l1, model.penalty.l2)
+            per_column = any(getattr(part, "ndim", 0) for part in parts)
+            return quadratic and _degree(model) is not None and not per_column
 
         def kind(model: Model) -> tuple[Any, ...]:
             columns = (
@@ -147,47 +138,26 @@ class Study:
         """Every model's scores, on these folds or the study's own. Call it inside `working`."""
         if pairs is None and not self.scheme.leaves_one_out:
             pairs = self.scheme.pairs(self.data)
-        positions, found = [], []
+        positions: list[int] = []
+        found = []
         for members, sweep in self.sweeps(models):
             positions += members
             if pairs is not None:
-                found.append(self.scored(sweep.run(pairs)))
+                found.append(over_folds(sweep.run(pairs), self.metric))
             else:
                 (whole,) = sweep.run([(self.scheme.rows, self.scheme.rows[:0])])
-                found.append(self.left_out(sweep, whole))
+                found.append(over_rows(sweep, whole, self.metric))
         return Estimate(
             *(np.concatenate(each, axis=-1)[..., np.argsort(positions)] for each in zip(*found, strict=True))
         )
 
-    def scored(self, fits: Iterable[Fitted], training: bool = True) -> Estimate:
-        """The mean of the folds' scores, with its standard error."""
-        held, own = [], []
-        for fold, params, used in fits:
-            held.append(scores(fold.test, params, used, self.metric))
-            own.append(scores(fold.train, params, used, self.metric) if training else np.nan * held[-1])
-        table = np.array(held)
-        stderr = table.std(axis=0, ddof=1) / np.sqrt(len(table)) if len(table) > 1 else 0 * table[0]
-        return Estimate(table.mean(axis=0), stderr, table, np.mean(own, axis=0))
-
-    def left_out(self, sweep: Sweep, whole: Fitted) -> Estimate:
-        """The score of all the left-out predictions together. `whole` holds the fits to all rows."""
-        rows, metric = self.scheme.rows, self.metric
-        y, weights = self.data.y[rows], None if self.data.weights is None else self.data.weights[rows]
-        runs = list(zip(whole.losses, left_out_predictions(sweep, rows), strict=True))
-        mean = np.array([measure(metric, loss, linear, y, weights) for loss, linear in runs])
-        errors = np.array([row_errors("mse" if callable(metric) else metric, *run, y) for run in runs])
-        level = np.average(errors, axis=1, weights=weights)
-        shares = np.full(len(y), 1 / len(y)) if weights is None else weights / weights.sum()
-        relative = np.sqrt((errors - level[:, None]) ** 2 @ shares**2) / np.where(level > 0, level, 1)
-        # How far the metric moves when the mean of the rows' errors changes by a share of itself.
-        lever = 1 - mean if metric == "r2" else mean / 2 if metric == "rmse" else mean
-        training = scores(whole.fold.train, whole.params, whole.losses, metric)
-        return Estimate(
-            mean, np.abs(lever * relative) * (np.nan if callable(metric) else 1), errors.T, training
-        )
-
     def errors(self, values: np.ndarray) -> np.ndarray:
         """Scores turned so that lower is better, with NaN as the worst."""
+        if np.isnan(values).all():
+            raise ValueError(
+                f"The metric {self.metric_name} is undefined on these folds, as r2 is where the held-out "
+                "targets are all equal. Use fewer folds, or another metric."
+            )
         rises = self.metric == "r2"
         if callable(self.metric):
             # Nothing says which way a user's metric runs, so see how it rates good and blind predictions.

@@ -24,7 +24,7 @@ from jaxreg.solvers.newton import default_tolerance
 from jaxreg.solvers.skeleton import Start
 
 FOLD_TOLERANCE = 1e-6
-"""The optimality test for a fold's fit in a shared pass. The last step, which is free, adds about two digits."""
+"""The optimality test for a fold's fit in shared passes. The last step, which is free, adds two digits."""
 _RESCUE = 1e-4
 
 
@@ -124,9 +124,10 @@ class Sweep:
         return default and family.smooth and family.convex is True and len(self.penalties) >= 4
 
     def _can_share_passes(self, folds: list[Fold]) -> bool:
-        """Shared passes rely on good guesses, which need many rows per column."""
+        """Shared passes keep a Hessian per fit, and rely on good guesses, which need many rows per column."""
         width, fewest = self.data.rows.n_columns, min(len(fold.pair[0]) for fold in folds)
-        return self._is_smooth_path and 0 < width <= 300 and fewest >= max(2000, 20 * width)
+        cells = len(folds) * len(self.penalties) * width**2
+        return self._is_smooth_path and 0 < cells <= 2**26 and fewest >= max(2000, 20 * width)
 
     def _together(self, folds: list[Fold]) -> list[Any]:
         """For each fold, the parameters that shared passes found, and which of them are final."""
@@ -136,6 +137,8 @@ class Sweep:
         terms = []
         for fold in folds:
             columns = columns_of(fold.train, self.loss)
+            if columns.survey.lowest == columns.survey.highest:
+                return [None] * len(folds)
             units = np.append(np.ones(skip), whole.frame.scale / columns.frame.scale)
             terms.append([problem.penalty.rescaled(units) for problem in self._problems(columns)])
         # Only the general solver can tell that no minimum exists, or choose among many.
@@ -146,7 +149,7 @@ class Sweep:
                 for each in terms[-1]
             ]
         )
-        if len(safe) < 2 or any(np.ptp(np.concatenate([p.data.y for p in f.train])) == 0 for f in folds):
+        if len(safe) < 2:
             return [None] * len(folds)
         weights = [
             [part.surveyed(self.loss).moments.weight * (part in f.train) for part in parts] for f in folds
@@ -197,7 +200,7 @@ class Sweep:
             # Holding out rows can separate a rare level that the whole data does not.
             self.troubles["no minimum"] = (
                 f"In some folds the training rows leave no minimum, because of {listed(error.columns)}. "
-                f"Those fits add penalties.l2({_RESCUE:g}, standardize=True); pass a penalty to choose your own."
+                f"Those fits add penalties.l2({_RESCUE:g}, standardize=True); pass your own to change that."
             )
             extra = Problem.of(problem.columns, self.loss, penalties.l2(_RESCUE, standardize=True)).penalty.l2
             eased = problem.penalty._replace(l2=problem.penalty.l2 + extra)

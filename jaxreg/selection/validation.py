@@ -20,7 +20,11 @@ _REASONS = {
 
 @dataclass(frozen=True, eq=False, repr=False)
 class CrossValidation:
-    """The result of `cross_validate`."""
+    """The result of `cross_validate`.
+
+    >>> cross_validate([0, 1, 2], [0, 1, 4], folds="loo")
+    CrossValidation(3 folds: held-out mse 3 ± 0.82, training 0.222222)
+    """
 
     mean: float
     stderr: float
@@ -37,7 +41,11 @@ class CrossValidation:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ValidationCurve:
-    """The result of `validation_curve`. Each list or array has one entry per candidate."""
+    """The result of `validation_curve`. Each list or array has one entry per candidate.
+
+    >>> validation_curve(range(10), range(10), {"degree": [0, 1]}).labels
+    ['degree 0', 'degree 1']
+    """
 
     candidates: list[dict[str, Any]]
     training: np.ndarray
@@ -72,7 +80,11 @@ class ValidationCurve:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Search:
-    """The result of `search`."""
+    """The result of `search`.
+
+    >>> len(search(range(10), range(10), {"degree": [0, 1]}).test_rows)
+    2
+    """
 
     choice: dict[str, Any]
     """The winning candidate."""
@@ -118,12 +130,12 @@ def cross_validate(X: Any, y: Any, folds: Any = 5, **keywords: Any) -> CrossVali
     """
     study, _, models = Study.of(X, y, folds=folds, **keywords).among([{}])
     with working(study.data.rows.n_columns, study.progress):
-        mean, stderr, scores, training = study.estimate(models)
+        mean, stderr, scores, training, _, _ = study.estimate(models)
     return CrossValidation(mean.item(), stderr.item(), scores[:, 0], training.item(), study.metric_name)
 
 
 def leave_one_out(X: Any, y: Any, **keywords: Any) -> CrossValidation:
-    """`cross_validate` with every row as its own fold: for least squares and ridge, exactly and without refits.
+    """`cross_validate` with every row as its own fold. Least squares and ridge need no refits for it.
 
     >>> leave_one_out([0, 1, 2], [0, 1, 4]).scores.round(9)
     array([4., 1., 4.])
@@ -202,19 +214,17 @@ def _set_aside(study: Study, test: float, validation: float) -> list[np.ndarray]
     together = scheme.times if ordered else scheme.groups
     groups = None if together is None else together[rows]
     classes = scheme.classes[rows] if scheme.classes is not None and groups is None else None
-    sizes = (test, validation) if test else (validation, 0)
-    return [
-        np.sort(rows[each])
-        for each in split_rows(len(rows), *sizes, scheme.seed, not ordered, groups, classes)
-    ]
+    last, middle = (test, validation) if test else (validation, 0)
+    sets = split_rows(len(rows), last, middle, scheme.seed, not ordered, groups, classes)
+    return [np.sort(rows[each]) for each in sets]
 
 
 def _curve(
     study: Study, choices: list[dict[str, Any]], models: list[Model], pairs: list[Pair] | None
 ) -> ValidationCurve:
     with working(study.data.rows.n_columns, study.progress):
-        mean, stderr, _, training = study.estimate(models, pairs)
-    held, own = study.errors(mean), study.errors(training)
+        mean, stderr, _, training, floor, training_floor = study.estimate(models, pairs)
+    held, own = study.errors(mean - floor), study.errors(training - training_floor)
     # Scores that differ by rounding alone are ties, and the earlier candidate takes them.
     rounding = 1e-12 * abs(held.min()) + 1e-13 * abs(own[np.isfinite(own)]).max(initial=0)
     best = int(np.argmax(held <= held.min() + rounding))

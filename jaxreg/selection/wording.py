@@ -14,7 +14,7 @@ def label(choice: Mapping[str, Any]) -> str:
     return ", ".join(_words(name, value) for name, value in choice.items()) or "the model"
 
 
-def table(columns: Mapping[str, Sequence[Any] | np.ndarray]) -> str:
+def table(columns: Mapping[str, Any]) -> str:
     """Aligned text: words to the left, numbers to the right."""
     padded = []
     for name, values in columns.items():

@@ -64,3 +64,16 @@ def test_plots_draw_their_results_on_the_given_axes_and_keep_names_as_text(rng):
     assert {text.get_text() for text in path.plot_coefs(axes[4]).get_legend().get_texts()} == set(path.names)
     figure.canvas.draw()
     plt.close(figure)
+
+
+@pytest.mark.parametrize("folds", [5, "loo"])
+def test_a_term_in_the_targets_alone_changes_no_standard_error_or_verdict(rng, folds):
+    x = np.linspace(-1, 1, 60)
+    y = rng.gamma(20, np.exp(x**2) / 20)
+    small, large = (
+        selection.validation_curve(x, unit * y, {"degree": [1, 2]}, folds, loss=losses.gamma)
+        for unit in (1, 1e9)
+    )
+    assert large.validation == pytest.approx(small.validation + np.log(1e9))
+    assert large.stderr == pytest.approx(small.stderr) and small.stderr[1] < 0.01
+    assert large.verdicts == small.verdicts == ["underfits", "good"]

@@ -63,7 +63,10 @@ def test_squared_paths_on_duplicated_and_wide_columns_equal_separate_fits(rng, p
 )
 def test_fits_that_share_passes_equal_separate_fits(rng, monkeypatch, loss, penalty, extra):
     X, signal = design(rng, 6000, 6)
-    y, pairs = targets(rng, loss, 2 * signal), selection.k_fold(6000, 3)
+    y, pairs = (
+        targets(rng, loss, 2 * signal).astype(bool if loss is losses.logistic else int),
+        selection.k_fold(6000, 3),
+    )
     extra = {"weights": 0.5 + rng.random(6000), "offset": rng.random(6000), "loss": loss, **extra}
     with monkeypatch.context() as patch:
         patch.delattr(sweep, "find_minimum")  # No fit may be left to the general solver.

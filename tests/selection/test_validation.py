@@ -70,6 +70,7 @@ def test_folds_are_fitted_as_fit_would_from_their_training_rows_alone(rng, keywo
         ((25, 3), {"penalty": penalties.l2(0.5, standardize=True)}),
         ((25, 1), {"features": features.polynomial(4)}),
         ((12, 30), {"penalty": penalties.l2(0.5)}),
+        ((12, 30), {"penalty": penalties.l2(1e-6)}),
     ],
 )
 def test_leave_one_out_equals_refitting_without_each_row(rng, shape, keywords):

@@ -1,0 +1,148 @@
+"""A model's squared error, split into bias, variance and noise."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxreg.fitting.metrics import mean_of
+from jaxreg.fitting.posing import working
+from jaxreg.inputs import arrays
+from jaxreg.selection import wording
+from jaxreg.selection.neighbours import neighbours
+from jaxreg.selection.scoring import predictions
+from jaxreg.selection.study import Model, Study
+
+_REASONS = {"underfits": "the extra error is mostly bias", "overfits": "the extra error is mostly variance"}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BiasVariance:
+    """The result of `bias_variance`. Each list or array has one entry per candidate.
+
+    >>> bias_variance(range(20), range(20), degree=0).statement
+    'The model underfits: the extra error is mostly bias.'
+    """
+
+    candidates: list[dict[str, Any]]
+    bias_squared: np.ndarray
+    variance: np.ndarray
+    noise: float
+    best_index: int
+    verdicts: list[str]
+    """Each is "underfits", "overfits" or "good"."""
+
+    @property
+    def error(self) -> np.ndarray:
+        """The expected squared error on a new row: the sum of the three parts."""
+        return self.bias_squared + self.variance + self.noise
+
+    @property
+    def labels(self) -> list[str]:
+        return [wording.label(candidate) for candidate in self.candidates]
+
+    @property
+    def statement(self) -> str:
+        """The verdicts in plain words."""
+        if len(self.verdicts) > 1:
+            return wording.statement(self.labels, self.verdicts, self.best_index, _REASONS)
+        verdict = self.verdicts[0]
+        return (
+            f"The model {verdict}: {_REASONS[verdict]}."
+            if verdict in _REASONS
+            else "The error is mostly noise."
+        )
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the three parts and their sum by candidate, and return the axes. Needs matplotlib."""
+        from jaxreg.plots.selection import bias_variance
+
+        return bias_variance(self, ax)
+
+    def __repr__(self) -> str:
+        columns = {"candidate": self.labels, "bias²": self.bias_squared, "variance": self.variance}
+        columns |= {"noise": [self.noise] * len(self.labels), "error": self.error, "verdict": self.verdicts}
+        return f"{wording.table(columns)}\n{self.statement}"
+
+
+def bias_variance(
+    X: Any, y: Any, candidates: Any = None, *, truth: Any = None, repeats: int = 100, **keywords: Any
+) -> BiasVariance:
+    """Split the squared error into bias², variance and noise, by refitting to bootstrap resamples.
+
+    Each row is judged only by the fits that did not draw it.
+
+    Args:
+        X: As in `fit`.
+        y: The targets.
+        candidates: As in `search`; left out, the one model that the keywords describe.
+        truth: The targets without their noise, in a simulation. Left out, the noise is estimated from how
+            the residuals of neighbouring rows differ, which counts any finer pattern as noise.
+        repeats: How many resamples. With `groups`, whole groups are drawn.
+
+    >>> x = np.linspace(-1, 1, 40)
+    >>> y = x**2 + 0.05 * np.random.default_rng(0).standard_normal(40)
+    >>> bias_variance(x, y, {"degree": [1, 2, 10]}, truth=x**2).verdicts
+    ['underfits', 'good', 'overfits']
+    """
+    for name in {"folds", "metric", "times"} & set(keywords):
+        raise TypeError(f"bias_variance resamples rows and splits the squared error, so it takes no {name}.")
+    if not isinstance(repeats, int | np.integer) or repeats < 10:
+        raise ValueError(f"repeats must be a whole number, at least 10, not {repeats!r}.")
+    study, choices, models = Study.of(X, y, **keywords).among([{}] if candidates is None else candidates)
+    data = study.data
+    with working(data.rows.n_columns, study.progress):
+        rows, mean, variance, count = _out_of_bag(study, models, repeats)
+    weights, y = None if data.weights is None else data.weights[rows], data.y[rows]
+
+    def average(values: np.ndarray) -> np.ndarray:
+        return np.average(values, axis=-1, weights=weights)
+
+    if truth is None:
+        chosen, nearest = neighbours(study, rows)
+        residuals = y - mean
+        apart = (residuals[:, chosen] - residuals[:, nearest]) ** 2 / 2
+        noise = min(
+            np.average(apart, 1, None if weights is None else weights[chosen]).min(),
+            average(residuals**2).min(),
+        )
+        bias = average(residuals**2) - noise
+    else:
+        truth = arrays.vector("truth", data.column(truth), len(data.y))[rows]
+        noise, bias = average((y - truth) ** 2), average((mean - truth) ** 2)
+    # The resamples' mean carries this one sample's variance, and a little of its own. Neither is bias.
+    bias, variance = np.maximum(bias - average(variance * (1 + 1 / count)), 0), average(variance)
+    best, rounding = int(np.argmin(bias + variance)), 1e-20 * average(y**2)
+    if len(models) > 1:
+        fine = bias + variance <= 1.1 * (bias + variance)[best] + 0.1 * noise + rounding
+        biased = bias - bias[best] > variance - variance[best]
+    else:
+        fine, biased = bias + variance <= 0.25 * noise + rounding, bias > variance
+    verdicts = np.where(fine, "good", np.where(biased, "underfits", "overfits")).tolist()
+    return BiasVariance(choices, bias, variance, float(noise), best, verdicts)
+
+
+def _out_of_bag(study: Study, models: list[Model], repeats: int) -> tuple[np.ndarray, ...]:
+    """The rows left out twice or more, and by model their predictions' mean, variance and count."""
+    rows, y = study.scheme.rows, study.data.y
+    units = np.arange(len(rows)) if study.scheme.groups is None else study.scheme.groups[rows]
+
+    def resamples() -> Any:
+        rng, size = np.random.default_rng(study.scheme.seed), units.max() + 1
+        for _ in range(repeats):
+            draws = np.bincount(rng.integers(size, size=size), minlength=size)[units]
+            if draws.any() and not draws.all():
+                yield np.repeat(rows, draws), rows[draws == 0]
+
+    sums = np.zeros((3, len(models), len(y)))
+    for members, sweep in study.sweeps(models):
+        for fold, params, _ in sweep.run(resamples()):
+            held = fold.test[0].positions
+            # Sums of residuals, unlike sums of predictions, keep their digits when y is far from zero.
+            misses = mean_of(sweep.loss, predictions(fold.test, params)) - y[held]
+            sums[:, np.array(members)[:, None], held] += [misses**0, misses, misses**2]
+    rows = np.flatnonzero(sums[0, 0] > 1)
+    if len(rows) < 2:
+        raise ValueError("bias_variance needs at least 2 rows, or with groups at least 2 groups.")
+    count, total, squares = sums[:, :, rows]
+    return rows, y[rows] + total / count, np.maximum(squares - total**2 / count, 0) / (count - 1), count
