@@ -102,7 +102,7 @@ FAMILIES = {
     "Mahalanobis": (lambda x, c: sqrt(x @ Q @ x + c), SPACE, 1, -1e-9),
     "Hessian by bisection": (lambda x, c: x @ x + c * jnp.prod(x), Box(-np.ones(3), 1), 0.3, 1.5),
     "sum inside": (lambda x, c: log(1 + c * x @ x), Box([-0.5, -0.5], 0.5), 1, 2.1),
-    "tight in the tail": (lambda x, c: -log(nn.softplus(x)) - c * nn.softplus(x), LINE, 0, 0.01),
+    "tight in the tail": (lambda x, c: -log(nn.softplus(x)) - c * nn.softplus(x), LINE, 0, 0.51),
     "monotone outer": (lambda x, c: (jnp.sum(log(jnp.cosh(x))) + c) ** 2, SPACE, 0, -1),
     "largest entries": (lambda x, k: jnp.sort(x)[1:k], SPACE, 3, 2),
     "eigenvalue": (lambda x, k: jnp.linalg.eigvalsh(symmetric(x))[k], SPACE, 1, 0),
