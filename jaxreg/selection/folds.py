@@ -13,6 +13,7 @@ from jaxreg.losses import Loss
 from jaxreg.problem import Columns
 from jaxreg.problem.columns import Survey, block_survey
 from jaxreg.rows import Block, Rows, add
+from jaxreg.rows.base import View, thrifty
 from jaxreg.rows.threads import parallel_map
 from jaxreg.selection.splits import Pair, group_folds, k_fold, time_folds
 
@@ -94,6 +95,7 @@ class Part:
     def surveyed(self, loss: Loss) -> Survey:
         """The sums of one pass, made once."""
 
+        @thrifty
         def checked(block: Block) -> Survey:
             arrays.check_targets(block, loss)
             return block_survey(block, full=True)
@@ -175,9 +177,10 @@ def _shared_parts(pairs: list[Pair], n_rows: int) -> tuple[np.ndarray, np.ndarra
     return labels, roles
 
 
-class _Chained(Rows):
+class _Chained(View):
     def __init__(self, pieces: list[Rows]) -> None:
-        self.pieces, self.n_columns = pieces, pieces[0].n_columns
+        super().__init__(pieces[0])
+        self.pieces = pieces
         self.n_rows = sum(piece.n_rows or 0 for piece in pieces)
 
     def reduce(self, block_fn: Callable[..., T], *args: Any, merge: Callable[[T, T], T] = add) -> T:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxreg.fitting.metrics import measure
 from jaxreg.losses import Loss
 from jaxreg.rows import Block
+from jaxreg.rows.base import thrifty
 from jaxreg.rows.moments import Moments
 from jaxreg.rows.threads import parallel_map
 from jaxreg.selection.folds import Part
@@ -27,8 +28,9 @@ _FROM_MSE = {
 def predictions(parts: Sequence[Part], params: np.ndarray) -> np.ndarray:
     """The linear predictions, by model and row, of `[intercept, *coef]` on these parts."""
 
+    @thrifty
     def linear(block: Block) -> list[np.ndarray]:
-        found = params[:, 1:] @ block.x.T
+        found = np.ascontiguousarray((block.x @ params[:, 1:].T).T)
         found += params[:, :1] if block.offset is None else params[:, :1] + block.offset
         return [found]
 

@@ -69,7 +69,7 @@ def test_folds_hold_every_row_out_once_and_keep_their_promises(rng):
         assert all(sorted([*train, *test]) == list(range(100)) for train, test in pairs)
     assert not any(set(groups[train]) & set(groups[test]) for train, test in grouped)
     assert [rare[test].sum() for _, test in stratified] == [1] * 5
-    days = np.datetime64("2024-01-01") + rng.integers(9, size=100)
+    days = rng.integers(9, size=100).astype("datetime64[D]")
     assert all(days[train].max() < days[test].min() for train, test in selection.time_folds(days, 8))
 
 
