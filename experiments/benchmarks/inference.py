@@ -51,7 +51,10 @@ def hc3_pyfixest() -> None:
     import pyfixest
 
     def peer() -> float:
-        return pyfixest.feols(FORMULA, data, vcov="HC3").tidy()["Std. Error"]["x0"]
+        # By default it would multiply HC3 by HC1's correction as well.
+        return pyfixest.feols(FORMULA, data, vcov="HC3", ssc=pyfixest.ssc(k_adj=False)).tidy()["Std. Error"][
+            "x0"
+        ]
 
     data = frame()
     peers = {"pyfixest": _agreeing(peer, _ours(data, kind="HC3"))}
