@@ -68,6 +68,12 @@ class Family:
     tuning: float | None = None
     """The usual threshold, in units of the residuals' scale."""
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # A built-in family is recognised by identity, so a copy or a pickle must give the same object.
+        return (
+            (_built_in, (self.name,)) if _FAMILIES.get(self.name) is self else super().__reduce_ex__(protocol)
+        )
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False)
@@ -217,6 +223,19 @@ poisson = Loss(Family("poisson", _poisson, targets=_COUNTS, attained=False, **_L
 """`exp(p) - y p`, for counts and rates."""
 gamma = Loss(Family("gamma", _gamma, targets=_POSITIVE, **_LOG_LINK))
 """`y exp(-p) + p`, for positive amounts."""
+
+
+_FAMILIES = {
+    family.name: family
+    for family in (
+        *(loss.family for loss in (squared, absolute, log_cosh, logistic, probit, poisson, gamma)),
+        *(_QUANTILE, _HUBER, _TUKEY, _TWEEDIE, _NEGATIVE_BINOMIAL),
+    )
+}
+
+
+def _built_in(name: str) -> Family:
+    return _FAMILIES[name]
 
 
 def quantile(level: Any) -> Any:

@@ -16,7 +16,9 @@ from jaxreg import losses, penalties
 
 def label(work: str, X: np.ndarray, ours: Any) -> str:
     n, d = X.shape
-    return f"{work}, {n:,} x {d:,}" + (f" (memory {peak_bytes(ours) / X.nbytes:.2f} X)" if X.size > 1e6 else "")
+    return f"{work}, {n:,} x {d:,}" + (
+        f" (memory {peak_bytes(ours) / X.nbytes:.2f} X)" if X.size > 1e6 else ""
+    )
 
 
 def glm(kind: str, n: int, d: int) -> None:
@@ -83,7 +85,10 @@ def huber(n: int, d: int) -> None:
         sizes = np.abs(linear(fit, X)[0] - y)
         return np.mean(np.where(sizes <= delta, sizes**2 / 2, delta * (sizes - delta / 2)))
 
-    peers = {"scikit-learn": lambda: sk.HuberRegressor(alpha=0).fit(X, y), "RLM": lambda: sm.RLM(y, A).fit().params}
+    peers = {
+        "scikit-learn": lambda: sk.HuberRegressor(alpha=0).fit(X, y),
+        "RLM": lambda: sm.RLM(y, A).fit().params,
+    }
     contest(label("Huber", X, ours), ours, peers, objective)
 
 
@@ -109,20 +114,31 @@ def lasso(kind: str, n: int, d: int) -> None:
             "skglm": lambda: skglm.Lasso(strength).fit(X, y),
             "scikit-learn": lambda: sk.Lasso(strength, precompute=n > d).fit(X, y),
         }
-    peers["glum"] = lambda: Glum(family="binomial" if logistic else "normal", alpha=strength, l1_ratio=1).fit(X, y)
+    peers["glum"] = lambda: Glum(family="binomial" if logistic else "normal", alpha=strength, l1_ratio=1).fit(
+        X, y
+    )
 
     def objective(fit: Any) -> float:
         p, coef = linear(fit, X)
-        return np.mean(np.logaddexp(0, p) - y * p if logistic else (p - y) ** 2 / 2) + strength * np.abs(coef).sum()
+        return (
+            np.mean(np.logaddexp(0, p) - y * p if logistic else (p - y) ** 2 / 2)
+            + strength * np.abs(coef).sum()
+        )
 
-    ours = partial(jaxreg.fit, X, y, loss=losses.logistic if logistic else losses.squared, penalty=penalties.l1(strength))
+    ours = partial(
+        jaxreg.fit, X, y, loss=losses.logistic if logistic else losses.squared, penalty=penalties.l1(strength)
+    )
     contest(label(kind, X, ours), ours, peers, objective)
 
 
 SHAPES = {"500kx50": (500_000, 50), "2Mx10": (2_000_000, 10), "100kx300": (100_000, 300), "small": (1000, 10)}
 KINDS = {"logistic": "logistic", "poisson": "Poisson", "own": "user-written logistic"}
 CASES = {
-    **{f"{key}_{name}": partial(glm, kind, *shape) for key, kind in KINDS.items() for name, shape in SHAPES.items()},
+    **{
+        f"{key}_{name}": partial(glm, kind, *shape)
+        for key, kind in KINDS.items()
+        for name, shape in SHAPES.items()
+    },
     "first_call": first_call,
     **{
         f"quantile{round(100 * level)}_{name}": partial(quantile, level, *shape)

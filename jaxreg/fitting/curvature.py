@@ -38,4 +38,6 @@ def convexity_report(problem: Problem, params: np.ndarray, determined: bool) -> 
         ridge=bool(len(ridge) and ridge.all()),
         objective=lambda: pure_objective(problem, problem.loss),
         params=params,
+        constrained=problem.constrained,
+        intercept=problem.frame.intercept,
     )

@@ -20,6 +20,10 @@ class Dependence(NamedTuple):
         """The columns that take part in some dependence."""
         return np.sort(np.concatenate([self.kept[self.relation.any(axis=1)], self.dropped]))
 
+    def shift(self, change: np.ndarray) -> np.ndarray:
+        """The change in the kept coefficients alone that moves the predictions as `change` does."""
+        return change[self.kept] + self.relation @ change[self.dropped]
+
     def rescaled(self, scale: np.ndarray) -> "Dependence":
         """The same dependence among the columns multiplied by `scale`."""
         return self._replace(relation=self.relation * scale[self.dropped] / scale[self.kept, None])
@@ -56,8 +60,7 @@ class Dependence(NamedTuple):
         if np.any(best < low) or np.any(best > high):
             best += _least_move(np.linalg.qr(self.null_space(size))[0], low - best, high - best)
         # Recover the kept entries from the dropped ones, so that rounding cannot reach the predictions.
-        change = self.relation @ (coef - best)[self.dropped]
-        best[self.kept] = coef[self.kept] + change
+        best[self.kept] -= self.shift(best - coef)
         return np.clip(best, low, high)
 
 

@@ -27,6 +27,8 @@ class Descent(NamedTuple):
     previous: Array
     """The solution of the stage before."""
     stages: Array
+    close: Array
+    """Whether its duality gap would do, should rounding defeat the next stage."""
 
 
 def newton_method(problem: Problem, tol: Array) -> NewtonMethod:
@@ -49,7 +51,11 @@ def descend(
     evaluate, zero = evaluate or problem.evaluate, xp.zeros((), int)
     if problem.loss.family.smooth:
         return Descent(
-            drive(exact, evaluate, exact.init(start, at, 100 * unit), max_steps, watch), 0 * unit, start, zero
+            drive(exact, evaluate, exact.init(start, at, 100 * unit), max_steps, watch),
+            0 * unit,
+            start,
+            zero,
+            zero > 0,
         )
 
     def attempt(point: Array, at: Evaluation, count: Array, patience: int, steps: int) -> NewtonState:
@@ -74,9 +80,13 @@ def descend(
         )
 
         balanced, finest = state.status == CONVERGED, width < 1000 * epsilon(start) * state.at.size
-        small = state.at.slack <= tol / 25 * xp.minimum(abs(state.at.value), state.at.slope * unit)
+        enough = tol * xp.minimum(abs(state.at.value), state.at.slope * unit)
+        small, close = state.at.slack <= enough / 25, balanced & (state.at.slack <= 200 * enough)
         status = xp.where(balanced & (small | finest), CONVERGED, xp.where(finest, STALLED, RUNNING))
-        smoothed = Descent(state._replace(status=status.astype(zero.dtype)), width, point, last.stages + 1)
+        smoothed = Descent(
+            state._replace(status=status.astype(zero.dtype)), width, point, last.stages + 1, close
+        )
+        settled = last._replace(state=last.state._replace(status=zero + CONVERGED))
 
         def finish() -> Descent:
             polished = attempt(state.point, evaluate(state.point), state.count, patience=0, steps=6)
@@ -85,7 +95,9 @@ def descend(
                 polished.status == CONVERGED, smoothed._replace(state=polished, width=0 * width), spent
             )
 
-        return rarely(balanced & (status == RUNNING), finish, smoothed)
+        return select(
+            last.close & ~balanced, settled, rarely(balanced & (status == RUNNING), finish, smoothed)
+        )
 
     def unfinished(last: Descent) -> Array:
         going = (last.state.status == RUNNING) | ((last.stages == 0) & (last.state.status == STALLED))
@@ -93,4 +105,4 @@ def descend(
 
     state = attempt(start, at, zero, patience=5, steps=40)
     width = xp.where(state.status == CONVERGED, 0, _NARROWING * unit)
-    return while_loop(unfinished, stage, Descent(state, width, state.point, zero))
+    return while_loop(unfinished, stage, Descent(state, width, state.point, zero, zero > 0))

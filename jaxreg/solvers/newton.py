@@ -92,9 +92,11 @@ class NewtonMethod:
         )
 
     def rejected(self, state: NewtonState, hopeless: Array) -> NewtonState:
-        """The state after a wasted trial."""
+        """The state after a wasted trial. Rounding can defeat every step from a point that is level."""
+        level = state.push <= self.tol * state.at.slope
+        status = state.status + hopeless * select(level, CONVERGED, STALLED)
         counts = {"count": state.count + 1, "rejections": state.rejections + 1}
-        return state._replace(status=state.status + STALLED * hopeless, moved=state.moved & False, **counts)
+        return state._replace(status=status, moved=state.moved & False, **counts)
 
     def propose(self, state: NewtonState) -> NewtonState:
         """The state with its next trial, or with the optimality test passed."""
@@ -116,16 +118,15 @@ class NewtonMethod:
             matrix, root = rarely(~xp.isfinite(root[-1, -1]), mended, (matrix, root))
         if self.penalty is None:
             trial = point - cholesky_solve(root, at.gradient)
-            decrement = bend = at.gradient @ (point - trial)
+            decrement = at.gradient @ (point - trial)
         else:
             trial = minimise_quadratic(matrix, at.gradient, point, *self.penalty.kinks)
             decrement = at.gradient @ (point - trial) + self.penalty.l1 @ (abs(point) - abs(trial))
-            bend = (trial - point) @ matrix @ (trial - point)
-            decrement = xp.maximum(decrement, bend)
+            decrement = xp.maximum(decrement, (trial - point) @ matrix @ (trial - point))
         noise = 8 * eps * at.size * at.curvature
         allowed, move = (self.tol * at.slope) ** 2 + noise**2, trial - point
         # Where the Hessian is singular, a gradient of pure rounding can still ask for a long step.
-        level = (bend * stiffness <= allowed) | (state.push <= noise * len(point) ** 0.5 / 4)
+        level = (decrement * stiffness <= allowed) | (state.push <= noise * len(point) ** 0.5 / 4)
         if self.penalty is not None:
             # A subproblem that broke down stays where it was, which must not pass for convergence.
             level &= move.any() | (state.push**2 <= 1e6 * allowed)

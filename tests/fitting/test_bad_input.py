@@ -61,7 +61,13 @@ def test_a_bad_cell_is_found_among_many_rows(rng):
 
 @pytest.mark.parametrize(
     ("make", "number"),
-    [(losses.quantile, 1), (losses.huber, 0), (losses.tweedie, 3), (penalties.l1, -1), (penalties.l2, np.nan)],
+    [
+        (losses.quantile, 1),
+        (losses.huber, 0),
+        (losses.tweedie, 3),
+        (penalties.l1, -1),
+        (penalties.l2, np.nan),
+    ],
 )
 def test_numbers_out_of_range(make, number):
     with pytest.raises(ValueError, match=str(number)):

@@ -20,7 +20,9 @@ def mse(params, X, y):
 @pytest.mark.parametrize(("loss", "reference"), [(losses.squared, "ClosedForm"), (losses.logistic, "Newton")])
 def test_a_race_measures_each_step_against_the_optimum(rng, loss, reference):
     X, signal = design(rng, 200, 3)
-    race = jaxreg.compare(X, targets(rng, loss, signal), solvers=CONTENDERS, loss=loss, penalty=penalties.l2(0.01))
+    race = jaxreg.compare(
+        X, targets(rng, loss, signal), solvers=CONTENDERS, loss=loss, penalty=penalties.l2(0.01)
+    )
     assert race.reference.solver == reference
     for name, fit in race.fits.items():
         assert_allclose(race.gaps[name], fit.history.values - race.reference.value, atol=1e-13)

@@ -14,7 +14,14 @@ from jaxreg import losses, penalties
 from tests.support import design, targets
 
 LOSSES = [
-    *(losses.squared, losses.quantile(0.37), losses.huber(), losses.huber(0.7), losses.log_cosh, losses.logistic),
+    *(
+        losses.squared,
+        losses.quantile(0.37),
+        losses.huber(),
+        losses.huber(0.7),
+        losses.log_cosh,
+        losses.logistic,
+    ),
     *(losses.probit, losses.poisson, losses.gamma, losses.tweedie(1.5), losses.negative_binomial(2)),
 ]
 every_loss = pytest.mark.parametrize("loss", LOSSES, ids=repr)
@@ -33,7 +40,7 @@ def problem(seed, loss):
 @given(seeds, st.floats(-12, 12), st.floats(0, 6))
 def test_rescaling_and_shifting_a_column(loss, seed, scale, shift):
     _, X, y = problem(seed, loss)
-    moved = (X + [X[:, 0].std() * 10**shift, 0, 0]) * [10**scale, -1, 1]
+    moved = (X + np.eye(3)[0] * X[:, 0].std() * 10**shift) * [10**scale, -1, 1]
     expected = jaxreg.fit(X, y, loss=loss).predict(X, scale="linear")
     assert_allclose(jaxreg.fit(moved, y, loss=loss).predict(moved, scale="linear"), expected, atol=1e-7)
 
@@ -56,7 +63,9 @@ def test_integer_weights_equal_repeated_rows_in_any_order(loss, seed, penalty):
 @pytest.mark.parametrize("unit", [1e-30, 1e30])
 def test_the_targets_units(loss, unit):
     _, X, y = problem(0, loss)
-    assert_allclose(jaxreg.fit(X, y * unit, loss=loss).params / unit, jaxreg.fit(X, y, loss=loss).params, rtol=1e-7)
+    assert_allclose(
+        jaxreg.fit(X, y * unit, loss=loss).params / unit, jaxreg.fit(X, y, loss=loss).params, rtol=1e-7
+    )
 
 
 @pytest.mark.parametrize("loss", [losses.squared, losses.absolute, losses.poisson], ids=repr)
@@ -68,7 +77,9 @@ def test_the_form_of_the_arrays(rng, loss, n):
     frozen.flags.writeable = False
     forms = [X.astype(np.uint8), X.astype(np.float32), np.asfortranarray(frozen), frozen, X.tolist()]
     for form in [*forms, np.repeat(frozen, 2, axis=1)[:, ::2], jnp.asarray(X), np.ma.array(X)]:
-        assert jaxreg.fit(form, y[:, None].astype(np.uint8), loss=loss).value == pytest.approx(expected, rel=1e-12)
+        assert jaxreg.fit(form, y[:, None].astype(np.uint8), loss=loss).value == pytest.approx(
+            expected, rel=1e-12
+        )
 
 
 def test_fits_in_several_threads(rng):

@@ -49,7 +49,11 @@ def test_gradient_descent_backtracks_to_newtons_answer(rng, loss):
 def test_proximal_gradient_descent(rng):
     X, y = design(rng, 100, 6)
     options = {"penalty": penalties.l1(0.2, standardize=True), "bounds": (-0.01, None)}
-    assert_allclose(jaxreg.fit(X, y, solver=GradientDescent(), **options).coef, jaxreg.fit(X, y, **options).coef, rtol=1e-6)
+    assert_allclose(
+        jaxreg.fit(X, y, solver=GradientDescent(), **options).coef,
+        jaxreg.fit(X, y, **options).coef,
+        rtol=1e-6,
+    )
 
 
 @pytest.mark.parametrize("shape", [(60, 3), (20, 120)])
@@ -63,7 +67,9 @@ def test_an_explicit_step_runs_the_textbook_iteration(rng, loss, shape):
         for step in range(21):
             value, gradient = map(np.asarray, f(w))
             assert_allclose(fit.history.params[step], w, atol=1e-12)
-            assert_allclose([fit.history.values[step], fit.history.grad_norms[step]], [value, np.linalg.norm(gradient)])
+            assert_allclose(
+                [fit.history.values[step], fit.history.grad_norms[step]], [value, np.linalg.norm(gradient)]
+            )
             w = w - 0.005 * gradient
     assert len(fit.history) == 21
 
@@ -72,7 +78,9 @@ def test_the_default_step_shrinks_the_error_as_the_condition_number_predicts(dat
     X, y = data
     spectrum = np.linalg.eigvalsh(np.corrcoef(X.T))
     gaps = jaxreg.compare(X, y, solvers={"gd": GradientDescent()}).gaps["gd"]
-    assert (gaps[-1] / gaps[-3]) ** 0.25 == pytest.approx(np.ptp(spectrum) / (spectrum[0] + spectrum[-1]), rel=1e-3)
+    assert (gaps[-1] / gaps[-3]) ** 0.25 == pytest.approx(
+        np.ptp(spectrum) / (spectrum[0] + spectrum[-1]), rel=1e-3
+    )
 
 
 @pytest.mark.parametrize("excess", [1.001, 3, 1e200])
@@ -102,7 +110,9 @@ def test_mini_batches_are_seeded_and_approach_the_optimum(rng, loss, n):
 
     def run(seed):
         with pytest.warns(jaxreg.ConvergenceWarning, match="Mini-batches"):
-            return jaxreg.fit(X, y, loss=loss, solver=GradientDescent(batch_size=32, max_steps=4000, seed=seed))
+            return jaxreg.fit(
+                X, y, loss=loss, solver=GradientDescent(batch_size=32, max_steps=4000, seed=seed)
+            )
 
     first = run(1)
     assert np.array_equal(first.history.params, run(1).history.params)

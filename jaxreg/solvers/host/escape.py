@@ -66,7 +66,7 @@ class Lookout:
 def _confirmed(problem: Problem, point: np.ndarray, step: np.ndarray) -> np.ndarray | None:
     frame, penalty, skip = problem.frame, problem.penalty, int(problem.frame.intercept)
     free = (penalty.l1 == 0) & (penalty.l2 == 0)
-    far = 1e4 * np.sqrt(step @ step) + 10 * problem.magnitude(point)
+    far = 1e4 * (1 + np.sqrt(step @ step)) + 10 * problem.magnitude(point)
     tried: list[np.ndarray] = []
 
     def moves(block: Block, direction: np.ndarray) -> np.ndarray:

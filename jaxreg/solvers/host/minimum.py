@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxreg import losses
 from jaxreg.errors import NoMinimumError, listed
+from jaxreg.linalg.quadratic import is_inside
 from jaxreg.problem import Problem
 from jaxreg.solvers.choice import choose, default_solver
 from jaxreg.solvers.host.escape import EscapeError, culprits
@@ -59,16 +60,19 @@ def _shortest(problem: Problem, solution: Solution, params: np.ndarray) -> tuple
     movable = (l2 == 0) & (l1 == 0)
     if solution.gradient is not None:
         # Under l1, weight can shift among the columns that pull equally hard, each keeping its sign.
-        slope = solution.gradient[skip:]
-        movable = (l2 == 0) & ((coef != 0) | (l1 == 0) | (np.abs(np.abs(slope) - l1) <= 1e-8 * l1))
-        side = np.where(l1 > 0, np.where(coef != 0, coef, -slope), 0)
-        pressed = np.abs(np.abs(slope) - l1) > 1e-6 * (l1 + np.abs(solution.trail.gradient[0]).max())
-        movable &= ~(pressed & ((solution.point[skip:] <= low) | (solution.point[skip:] >= high)))
+        slope, point = solution.gradient[skip:], solution.point[skip:]
+        side = np.where(l1 > 0, np.sign(np.where(coef != 0, coef, -slope)), 0)
+        allowed = 1e-7 * np.where(l1 > 0, l1, np.abs(solution.trail.gradient[0]).max())
+        movable = (l2 == 0) & (is_inside(point, l1, low, high) | (np.abs(slope + l1 * side) <= allowed))
         low, high = np.where(side > 0, np.maximum(low, 0), low), np.where(side < 0, np.minimum(high, 0), high)
     dependence = problem.columns.dependence(np.flatnonzero(movable & (low < high)))
     if not len(dependence.dropped):
         return params, dependence.dropped
     best = dependence.rescaled(frame.scale).shortest(coef, low / frame.scale, high / frame.scale)
+    # Near-ties and extreme units can defeat the projection; the answer in hand is a minimiser too.
+    drift = np.abs(dependence.shift((best - coef) * frame.scale)).max(initial=0)
+    dearer = l1 @ (np.abs(best * frame.scale) - np.abs(coef * frame.scale)) > 1e-9 * abs(solution.value)
+    best = best if drift <= 1e-9 * np.abs(coef * frame.scale).max() and not dearer else coef
     return np.append(params[:skip] + frame.center @ (coef - best), best), dependence.involved
 
 
