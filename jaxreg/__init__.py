@@ -5,6 +5,7 @@ from types import ModuleType
 
 from jaxreg import convexity, features, losses, penalties, selection, solvers
 from jaxreg.errors import ConvergenceWarning, NoMinimumError, RankWarning
+from jaxreg.fitting.batches import fit_batches
 from jaxreg.fitting.classes import VectorFit
 from jaxreg.fitting.compare import Race, compare
 from jaxreg.fitting.fit import fit
@@ -29,6 +30,7 @@ __all__ = [
     "convexity",
     "features",
     "fit",
+    "fit_batches",
     "load",
     "losses",
     "minimize",

@@ -7,7 +7,7 @@ reads a changed global goes stale. Here a function is traced anew on each use, a
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -58,7 +58,7 @@ def compiled(fn: Callable[..., Any], *args: Any, device: Any = None) -> Callable
     `device` is the CPU, for a kernel on host blocks; by default it is JAX's own choice.
     """
     leaves, tree = jax.tree.flatten(args)
-    shapes = tuple((np.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves)
+    shapes: Any = tuple((np.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves)
     with _lock:
         return _compile(fn, tree, shapes, device)
 
@@ -80,7 +80,7 @@ def compile_seconds() -> float:
 def _compile(fn: Callable[..., Any], tree: Any, shapes: tuple[Any, ...], device: Any) -> Callable[..., Any]:
     args = tree.unflatten(jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in shapes)
     # JAX's own caches hold a function weakly, so a throwaway wrapper lets eviction free the executable.
-    with _counted(), jax.default_device(device or jax.config.jax_default_device):
+    with _counted(), jax.default_device(device) if device else nullcontext():
         return jax.jit(partial(fn)).lower(*args).compile(_BLOCK_OPTIONS if device else None)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxreg.backend import Array
 from jaxreg.linalg.dense import power_of_two
 
 _BITS = 18  # Two slices' product has 36 bits, which leaves room to add 2**16 of them exactly.
@@ -15,7 +16,7 @@ _BITS = 18  # Two slices' product has 36 bits, which leaves room to add 2**16 of
 
 class Pair(NamedTuple):
     high: np.ndarray
-    low: np.ndarray
+    low: Array
 
     def plus(self, other: "Pair") -> "Pair":
         total = two_sum(self.high, other.high)

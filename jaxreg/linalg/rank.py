@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 
+from jaxreg.backend import Array
 from jaxreg.linalg.dense import triangular_inverse
 
 
@@ -49,7 +50,7 @@ class Dependence(NamedTuple):
         basis[self.kept] = -self.relation
         return basis
 
-    def shortest(self, coef: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    def shortest(self, coef: np.ndarray, low: Array, high: Array) -> np.ndarray:
         """The shortest vector within the limits that predicts as `coef` does."""
         among, size = self.involved, len(coef)
         own = np.zeros(size)

@@ -27,7 +27,7 @@ class Descent(NamedTuple):
     previous: Array
     """The solution of the stage before."""
     stages: Array
-    close: Array
+    close: Array = False
     """Whether its duality gap would do, should rounding defeat the next stage."""
 
 
