@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.sparse import csr_array
 from sklearn.linear_model import ElasticNetCV
 
 import jaxreg
@@ -141,3 +142,12 @@ def test_a_constant_target_has_an_empty_path(rng):
         found = selection.path(rng.random((20, 2)), np.full(20, 4.0), penalty)
         assert not found.coefs.any()
         assert found.best.intercept == 4
+
+
+@pytest.mark.parametrize("loss", [losses.squared, losses.logistic])
+def test_sparse_columns_give_the_dense_path(rng, loss):
+    X = rng.standard_normal((3000, 8)) * (rng.random((3000, 8)) < 0.1)
+    y = targets(rng, loss, X.sum(axis=1))
+    dense, sparse = (selection.path(x, y, strengths=6, loss=loss) for x in (X, csr_array(X)))
+    assert sparse.cv_error == pytest.approx(dense.cv_error)
+    assert sparse.coefs == pytest.approx(dense.coefs)
