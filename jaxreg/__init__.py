@@ -2,12 +2,16 @@
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
 
-from jaxreg import convexity, features, losses, penalties, selection, solvers
+from jaxreg import features, losses, penalties, solvers
 from jaxreg.errors import ConvergenceWarning, NoMinimumError, RankWarning
 from jaxreg.fitting.batches import fit_batches
+from jaxreg.fitting.bootstrap import Bootstrap, bootstrap
 from jaxreg.fitting.classes import VectorFit
 from jaxreg.fitting.compare import Race, compare
+from jaxreg.fitting.curve_results import CurveFit
+from jaxreg.fitting.curves import fit_curve
 from jaxreg.fitting.fit import fit
 from jaxreg.fitting.inference import NoErrorsError
 from jaxreg.fitting.loading import load
@@ -17,8 +21,13 @@ from jaxreg.fitting.objective import objective
 from jaxreg.fitting.result import Fit
 from jaxreg.solvers.pure import solve
 
+if TYPE_CHECKING:
+    from jaxreg import convexity, selection
+
 __all__ = [
+    "Bootstrap",
     "ConvergenceWarning",
+    "CurveFit",
     "Fit",
     "Fits",
     "NoErrorsError",
@@ -26,11 +35,13 @@ __all__ = [
     "Race",
     "RankWarning",
     "VectorFit",
+    "bootstrap",
     "compare",
     "convexity",
     "features",
     "fit",
     "fit_batches",
+    "fit_curve",
     "load",
     "losses",
     "minimize",
@@ -43,7 +54,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # scikit-learn is optional and slow to import, so `jaxreg.sklearn` loads on first use.
-    if name == "sklearn":
-        return importlib.import_module("jaxreg.sklearn")
+    # A plain fit needs none of these, so they load on first use; scikit-learn is also optional.
+    if name in ("convexity", "selection", "sklearn"):
+        return importlib.import_module(f"jaxreg.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

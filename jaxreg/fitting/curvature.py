@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg import convexity
 from jaxreg.fitting.objective import pure_objective
 from jaxreg.fitting.posing import working
 from jaxreg.problem import Problem
@@ -23,6 +22,8 @@ def hessian(problem: Problem, params: np.ndarray) -> np.ndarray:
 
 def convexity_report(problem: Problem, params: np.ndarray, determined: bool) -> Any:
     """Prove the loss convex over the range of the targets, and with it the objective."""
+    from jaxreg import convexity
+
     survey, ridge = problem.columns.survey, problem.penalty.l2[problem.frame.intercept :]
     ends = np.unique([survey.lowest, survey.highest])
     binary = problem.loss.family.targets is not None and not problem.loss.family.targets.accepts(

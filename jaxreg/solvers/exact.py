@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxreg.problem import Evaluation, Problem
-from jaxreg.problem.function import MAX_DENSE, Derivatives, Function
-from jaxreg.solvers.drivers import on_host
+from jaxreg.problem import Problem
+from jaxreg.problem.function import Function
 from jaxreg.solvers.host.band import minimise_kinked
 from jaxreg.solvers.host.escape import Lookout
+from jaxreg.solvers.host.general import minimise_function
 from jaxreg.solvers.host.reduction import reduced
-from jaxreg.solvers.host.smooth import failure, minimise_smooth
-from jaxreg.solvers.newton import NewtonMethod, NewtonState, default_tolerance
-from jaxreg.solvers.skeleton import Solution, Solver, Start, Visit, check_settings, stacked
+from jaxreg.solvers.host.smooth import minimise_smooth
+from jaxreg.solvers.newton import default_tolerance
+from jaxreg.solvers.skeleton import Solution, Solver, Start, check_settings
 
 
 @dataclass(frozen=True)
@@ -45,39 +45,7 @@ class Newton(Solver):
         return reduced(problem, start, engine)
 
     def run_function(self, function: Function, start: np.ndarray) -> Solution:
-        if len(start) > MAX_DENSE:
-            raise ValueError(f"Newton takes up to {MAX_DENSE} parameters; pass solver=optax.lbfgs().")
-        derivatives, eps = Derivatives(function, start), np.finfo(float).eps
-        diagonal = np.abs(derivatives.hessian(start).diagonal())
-        diagonal = np.where((diagonal > 0) & np.isfinite(diagonal), diagonal, 1)
-
-        def evaluate(point: np.ndarray) -> Evaluation:
-            (value, gradient), hessian = derivatives.value_and_gradient(point), derivatives.hessian(point)
-            own, extent = np.abs(hessian.diagonal()), np.hypot(point, 1e-3 * start)
-            curvature, energy = np.mean(own / diagonal), own @ extent**2 + 1e-6 * abs(value)
-            rounding = 8 * eps * (abs(value) + np.abs(gradient) @ extent)
-            size = np.sqrt(diagonal @ extent**2)
-            return Evaluation(
-                value, gradient, hessian, np.sqrt(curvature * energy), curvature, size, rounding, 0
-            )
-
-        def watch(state: NewtonState) -> None:
-            if state.moved:
-                visits.append(Visit(state.point, state.at.value, state.at.gradient))
-
-        at, method = (
-            evaluate(start),
-            NewtonMethod(None, np.diag(diagonal), self.tolerance(start), patience=500),
-        )
-        visits = [Visit(start, at.value, at.gradient)]
-        state = on_host(
-            method,
-            evaluate,
-            method.init(start, at, 100 * (at.size + np.sqrt(abs(at.value)) or 1)),
-            self.max_steps,
-            watch,
-        )
-        return Solution(state.point, state.at.value, stacked(visits), failure(state))
+        return minimise_function(function, start, self.tolerance(start), self.max_steps)
 
 
 @dataclass(frozen=True)

@@ -32,9 +32,11 @@ class _General(Surface):
 
 def function_walk(function: Function, start: np.ndarray, standardize: bool) -> Walk:
     """The walk for any objective. It is rescaled where its Hessian at the start describes it well."""
-    derivatives, dense = Derivatives(function, start), len(start) <= MAX_DENSE
+    derivatives, fits = Derivatives(function, start), len(start) <= MAX_DENSE
+    # The Hessian costs a gradient per parameter; unless it sets the scales, it can wait for a rough pass.
+    dense = fits and (standardize or len(start) <= 50)
 
-    def measured(point: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.float64]:
+    def measured(point: np.ndarray, dense: bool) -> tuple[np.ndarray, np.ndarray, np.float64]:
         """The Hessian, and the measure that compares Newton's step with the size of the parameters."""
         extent, value = np.hypot(point, 1e-3 * start), derivatives.value_and_gradient(point)[0]
         hessian = derivatives.hessian(point) if dense else np.array([[derivatives.top_curvature(point)]])
@@ -44,9 +46,9 @@ def function_walk(function: Function, start: np.ndarray, standardize: bool) -> W
         values, vectors = np.linalg.eigh(hessian / np.outer(widths, widths))
         whitener = vectors / widths[:, None] / np.sqrt(np.maximum(np.abs(values), 1e-12))
         size = np.sqrt(np.sum(diagonal * extent**2) + 1e-6 * abs(value)) + 1e-150
-        return hessian, whitener if dense else whitener[0, 0], size
+        return hessian, whitener if dense else whitener[0, 0] * (np.eye(len(start)) if fits else 1), size
 
-    hessian, whitener, size = measured(start)
+    hessian, whitener, size = measured(start, dense)
     origin, scale, unit = np.zeros_like(start), np.ones_like(start), np.float64(1)
     if standardize and dense and np.all(hessian.diagonal() > 0):
         value, gradient = derivatives.value_and_gradient(start)
@@ -57,7 +59,14 @@ def function_walk(function: Function, start: np.ndarray, standardize: bool) -> W
     surface = _General(origin, scale, unit, None, function, whitener, size)
 
     def recheck(u: np.ndarray) -> Surface:
-        _, whitener, size = measured(origin + scale * u)
+        point = origin + scale * u
+        _, whitener, size = measured(point, dense)
+        if (
+            fits
+            and not dense
+            and np.linalg.norm(derivatives.value_and_gradient(point)[1] @ whitener) <= 1e-2 * size
+        ):
+            _, whitener, size = measured(point, True)
         return replace(surface, whitener=whitener, size=size)
 
     def spectrum() -> np.ndarray:

@@ -61,7 +61,7 @@ def _shortest(problem: Problem, solution: Solution, params: np.ndarray) -> tuple
     if solution.gradient is not None:
         # Under l1, weight can shift among the columns that pull equally hard, each keeping its sign.
         slope, point = solution.gradient[skip:], solution.point[skip:]
-        side = np.where(l1 > 0, np.sign(np.where(coef != 0, coef, -slope)), 0)
+        side = np.where(l1 > 0, np.copysign(1, np.where(coef != 0, coef, -slope)), 0)
         allowed = 1e-7 * np.where(l1 > 0, l1, np.abs(solution.trail.gradient[0]).max())
         movable = (l2 == 0) & (is_inside(point, l1, low, high) | (np.abs(slope + l1 * side) <= allowed))
         low, high = np.where(side > 0, np.maximum(low, 0), low), np.where(side < 0, np.minimum(high, 0), high)

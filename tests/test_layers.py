@@ -1,0 +1,48 @@
+"""The package's structure, as docs/architecture.md states it."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+PACKAGE = Path(__file__).parents[1] / "jaxreg"
+LAYERS = [
+    "backend errors progress",
+    "tracing linalg",
+    "rows penalties vector_losses",
+    "losses",
+    "problem",
+    "solvers convexity features",
+    "inputs",
+    "fitting",
+    "selection",
+    "sklearn plots",
+    "__init__",
+]
+LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
+
+
+def imported_parts(path):
+    """The parts of the package that a module imports as it loads."""
+    for node in ast.parse(path.read_text(encoding="utf-8")).body:
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import | ast.ImportFrom) else []
+        names = [f"{node.module}.{name}" for name in names] if isinstance(node, ast.ImportFrom) else names
+        yield from (name.split(".")[1] for name in names if name.startswith("jaxreg."))
+
+
+def test_imports_point_down_the_layers():
+    upward = [
+        f"{path.relative_to(PACKAGE)} imports {part}"
+        for path in PACKAGE.rglob("*.py")
+        for own in [path.relative_to(PACKAGE).parts[0].removesuffix(".py")]
+        for part in imported_parts(path)
+        if part != own and LEVELS[part] >= LEVELS[own]
+    ]
+    assert upward == []
+
+
+def test_a_plain_fit_loads_no_slow_library():
+    slow = {"formulaic", "matplotlib", "narwhals", "optax", "pandas", "scipy.stats", "sklearn", "tqdm"}
+    code = "import sys, jaxreg; jaxreg.fit([1, 2, 3], [2, 4, 7]); print(*sys.modules)"
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True, cwd=PACKAGE.parent)
+    assert slow & set(run.stdout.split()) == set()
