@@ -1,29 +1,41 @@
 """`minimize`: any objective written over the parameters."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxreg.fitting.history import History, warn_if_failed
+from jaxreg.fitting.parameters import Layout, as_arrays, is_numbers
 from jaxreg.fitting.posing import working
 from jaxreg.inputs import arrays
 from jaxreg.problem.function import Derivatives, Function
 from jaxreg.solvers import Newton
 from jaxreg.solvers.choice import as_solver
+from jaxreg.solvers.host.stationary import SADDLE, Stationary, examine
+from jaxreg.solvers.skeleton import Solution
 
 
 @dataclass(frozen=True, eq=False)
 class Minimized:
-    """What `minimize` returns. `params` has the start's structure; in `history.params` each leaf gains a first axis."""
+    """What `minimize` returns.
+
+    >>> minimize(lambda p: (p[0] + p[1] - 1) ** 2, [0, 0]).kind
+    'flat'
+    """
 
     params: Any
+    """In the structure of the start; in `history.params` each leaf gains a first axis."""
     value: float
     converged: bool
+    kind: str
+    """A local "minimum"; "flat", if other points nearby are as low; a "saddle"; or "unknown"."""
     message: str
-    history: History
+    history: History = field(repr=False)
+    runs: tuple["Minimized", ...] = field(default=(), repr=False)
+    """With `starts`, the result from each, best first."""
 
 
 def minimize(
@@ -32,19 +44,34 @@ def minimize(
     args: tuple[Any, ...] = (),
     solver: Any = None,
     *,
+    starts: Any = None,
+    spread: Any = None,
+    seed: int = 0,
     progress: bool | None = None,
 ) -> Minimized:
-    """Minimise `fn(params, *args)` from `start`, any pytree of numbers, in float64.
+    """Find a local minimum of the smooth function `fn(params, *args)`, in float64.
 
-    Mini-batches slice the first axis of the arrays in `args`.
+    Args:
+        fn: A JAX function that returns one number.
+        start: Any pytree of numbers.
+        args: Further arguments of `fn`. Mini-batches slice the first axis of their arrays.
+        solver: From `jaxreg.solvers`, or an optax optimiser. By default a damped Newton method, which leaves
+            saddle points, and beyond 100 parameters forms no matrix.
+        starts: A list of further starts, or how many to make in all. The lowest minimum is returned.
+        spread: How far from `start` those may lie: a number, or a pytree like it. By default, twice each
+            parameter's size, and at least 2.
+        seed: For drawing them.
+        progress: Whether to show a progress bar; by default on long work in a terminal or notebook.
 
-    >>> import optax
-    >>> found = minimize(lambda p: (p["a"] - 3) ** 2, {"a": 0.0}, solver=optax.adam(0.1))
-    >>> round(float(found.params["a"]), 6), found.converged
-    (3.0, True)
+    >>> found = minimize(lambda p: (p["a"] ** 2 - 9) ** 2 + (p["a"] + 3) ** 2, {"a": 2.0}, starts=5)
+    >>> round(float(found.params["a"]), 9), found.kind
+    (-3.0, 'minimum')
     """
     with working(show=progress):
-        return minimize_function(*posed_function(fn, start, args), solver)
+        function, point = posed_function(fn, start, args)
+        if starts is None:
+            return minimize_function(function, point, solver)
+        return _best_of(function, _starts(_layout(function, point), point, starts, spread, seed), solver)
 
 
 def posed_function(fn: Callable[..., Any], start: Any, args: Any) -> tuple[Function, np.ndarray]:
@@ -53,11 +80,12 @@ def posed_function(fn: Callable[..., Any], start: Any, args: Any) -> tuple[Funct
         raise TypeError(f"fn must be a function fn(params, *args), not {type(fn).__name__}.")
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, as in args=(X, y), not {type(args).__name__}.")
-    start = jax.tree.map(lambda leaf: arrays.numbers("start", leaf), start, is_leaf=_is_numbers)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((start, args))):
+        raise TypeError("minimize cannot run under jit, vmap or grad; solve and fit_curve can.")
     args = jax.tree.map(
-        lambda leaf: arrays.numbers("args", leaf) if np.ndim(leaf) else leaf, tuple(args), is_leaf=_is_numbers
+        lambda leaf: arrays.numbers("args", leaf) if np.ndim(leaf) else leaf, tuple(args), is_leaf=is_numbers
     )
-    function, point = Function.of(fn, start, args)
+    function, point = Function.of(fn, as_arrays("start", start), args)
     if not point.size or not np.isfinite(point).all():
         raise ValueError("start must hold at least one number, and only finite ones.")
     value, gradient = Derivatives(function, point).value_and_gradient(point)
@@ -69,27 +97,54 @@ def posed_function(fn: Callable[..., Any], start: Any, args: Any) -> tuple[Funct
 
 def minimize_function(function: Function, start: np.ndarray, solver: Any) -> Minimized:
     """Run a solver on a checked function. Call it inside `working`."""
-    solution = (Newton() if solver is None else as_solver(solver)).run_function(function, start)
+    result, solution = _run(function, start, solver)
     warn_if_failed(solution)
-    leaves, tree = jax.tree.flatten(jax.eval_shape(function.unravel, start))
-
-    def structured(points: np.ndarray) -> Any:
-        parts = np.split(points, np.cumsum([leaf.size for leaf in leaves])[:-1], axis=-1)
-        return tree.unflatten(
-            part.reshape(points.shape[:-1] + leaf.shape) for part, leaf in zip(parts, leaves, strict=True)
-        )
-
-    history = History.of(solution, structured(solution.trail.point), solution.trail.gradient)
-    message = solution.failure or "Converged."
-    return Minimized(
-        structured(solution.point), float(solution.value), solution.failure is None, message, history
-    )
+    return result
 
 
-def _is_numbers(node: Any) -> bool:
-    """Whether this is a list that stands for an array."""
-    return (
-        isinstance(node, list)
-        and bool(node)
-        and all(isinstance(item, int | float) or _is_numbers(item) for item in node)
-    )
+def _best_of(function: Function, points: list[np.ndarray], solver: Any) -> Minimized:
+    """The lowest minimum from the starts at which the function is finite."""
+    derivatives = Derivatives(function, points[0])
+    usable = [p for p in points if np.isfinite(sum(map(np.sum, derivatives.value_and_gradient(p))))]
+    runs = [_run(function, p, solver) for p in usable]
+    runs.sort(key=lambda run: (not run[0].converged, run[0].value))
+    (best, solution), results = runs[0], tuple(result for result, _ in runs)
+    lowest = min(results, key=lambda result: result.value)
+    if lowest.value < best.value - 1e-6 * (abs(best.value) + abs(best.history.values[0] - best.value)):
+        note = f" A run that did not converge went lower, to {lowest.value:.6g}; see runs."
+        best = replace(best, message=best.message + note)
+    warn_if_failed(solution)
+    return replace(best, runs=results)
+
+
+def _run(function: Function, start: np.ndarray, solver: Any) -> tuple[Minimized, Solution]:
+    solution = (Newton() if solver is None else as_solver(solver)).run_function(function, start)
+    found = Stationary("saddle" if solution.failure == SADDLE else "unknown", solution.failure)
+    if solution.failure is None:
+        found = examine(Derivatives(function, start), solution.point, start)
+        solution = replace(solution, failure=found.failure)
+    layout = _layout(function, start)
+    history = History.of(solution, layout.structured(solution.trail.point), solution.trail.gradient)
+    flat = ", but a flat one: points nearby are as low" * (found.kind == "flat")
+    message = found.failure or f"Converged to a local minimum{flat}."
+    params = layout.structured(solution.point)
+    return Minimized(params, float(solution.value), not found.failure, found.kind, message, history), solution
+
+
+def _layout(function: Function, point: np.ndarray) -> Layout:
+    return Layout.of(jax.eval_shape(function.unravel, point))
+
+
+def _starts(layout: Layout, point: np.ndarray, starts: Any, spread: Any, seed: int) -> list[np.ndarray]:
+    """The start, then the given ones or a Latin hypercube around it."""
+    if not isinstance(starts, int | np.integer):
+        given = [as_arrays("starts", one) for one in starts]
+        if any(Layout.of(one).names != layout.names for one in given):
+            raise ValueError("Each of starts must have the structure and shapes of start.")
+        return [point, *(layout.flat(one).astype(np.float64) for one in given)]
+    if starts < 1:
+        raise ValueError(f"starts must be 1 or more, not {starts}.")
+    widths, rng = layout.spread("spread", spread, np.nan), np.random.default_rng(seed)
+    widths = np.where(np.isnan(widths), 2 * np.maximum(abs(point), 1), widths)
+    cells = rng.permuted(np.tile(np.arange(starts - 1.0)[:, None], len(point)), axis=0)
+    return [point, *(point + widths * (2 * (cells + rng.random(cells.shape)) / max(starts - 1, 1) - 1))]

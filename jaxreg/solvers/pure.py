@@ -1,11 +1,11 @@
 """`solve`: a fit as a pure, differentiable function."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.lax import stop_gradient
 
 from jaxreg import losses
@@ -15,11 +15,15 @@ from jaxreg.penalties import Penalty, Terms
 from jaxreg.problem.resident import Table
 from jaxreg.rows import Block, DeviceRows
 from jaxreg.solvers.choice import as_solver, choose
+from jaxreg.solvers.exact import Newton
 from jaxreg.solvers.first_order.solver import FirstOrderSolver
 from jaxreg.solvers.skeleton import Solver
 from jaxreg.solvers.traced import engines
+from jaxreg.solvers.traced.batching import in_groups
 from jaxreg.solvers.traced.implicit import Contacts, attached, row_balance
-from jaxreg.solvers.traced.posing import Coordinates, column_units, posed, stretched, user_terms
+from jaxreg.solvers.traced.posing import Coordinates, column_units, is_valid, posed, stretched, user_terms
+from jaxreg.solvers.traced.vector import solve_vector
+from jaxreg.vector_losses import VectorLoss
 
 
 class Solved(NamedTuple):
@@ -48,8 +52,8 @@ def solve(
     It runs under `jit`, `vmap` and `scan`. Derivatives in the data, weights, offset, strengths, bounds and
     the loss's own numbers come from the optimality conditions. A wrong shape raises. A wrong value cannot:
     data that is not finite, a target outside the loss's range or a negative weight gives NaN and
-    `converged=False`. Separated classes give `converged=False`. A `y` with several columns gives a row of
-    `coef` for each.
+    `converged=False`. Separated classes give `converged=False`. Several columns in `y`, a list of losses
+    or a vector loss give `coef` a first axis, as in `fit`.
 
     >>> x = jnp.arange(4.0)
     >>> solve(x, 1 + 2 * x).coef.round(4)
@@ -57,33 +61,68 @@ def solve(
     >>> jax.grad(lambda y: solve(x, y).coef[0])(x).tolist()  # doctest: +NUMBER
     [-0.3, -0.1, 0.1, 0.3]
     """
-    block, dtype = _block(X, y, weights, offset)
-    working = block.x.dtype
-    loss = losses.as_loss(loss, working)
-    if loss.needs_scale:
-        raise ValueError(f"solve needs the threshold of {loss}, as in losses.{loss.family.name}(1.5).")
-    loss = replace(loss, parameters=jax.tree.map(partial(cast, dtype=working), loss.parameters))
-    # The rows of weight zero are replaced here, so that no NaN in them reaches a derivative.
-    unit = column_units(stop_gradient(DeviceRows(block._replace(y=block.x[:, :0].sum(axis=1))).data.x))
-    solver = None if solver is None else as_solver(solver)
+    labels, (block, dtype) = y, _block(X, y, weights, offset)
+    y, skip, working = block.y, bool(intercept), block.x.dtype
+    if not skip + block.x.shape[1]:
+        raise ValueError("X has no columns and there is no intercept, which leaves nothing to fit.")
+    # Rows of weight zero become copies of another here, so that no NaN in them reaches a derivative.
+    block = DeviceRows(block._replace(y=jnp.arange(len(y)))).data
+    y, block = y if weights is None else y[block.y], block._replace(y=jnp.zeros(len(y), working))
+    unit, solver = column_units(stop_gradient(block.x)), None if solver is None else as_solver(solver)
     constrained = bounds is not None or getattr(penalty, "l1", None) is not None
 
-    def one(y: Array) -> Solved:
-        rows = DeviceRows(block._replace(y=y)).data
-        user = user_terms(rows, unit, penalty, bounds, bool(intercept))
+    def one(loss: Any, y: Array) -> tuple[Array, Array]:
+        loss = losses.as_loss(loss, working)
+        if loss.needs_scale:
+            raise ValueError(f"solve needs the threshold of {loss}, as in losses.{loss.family.name}(1.5).")
         # An optax optimiser may close over tracers, so it cannot be a static argument.
         run = _solve if isinstance(solver, FirstOrderSolver) else _compiled_solve
-        params, converged = run(rows[:4], unit, loss, user, solver, bool(intercept), constrained)
-        params = params.astype(dtype)
-        return Solved(params[bool(intercept) :], params[0] if intercept else jnp.zeros((), dtype), converged)
+        return run(block._replace(y=y)[:4], unit, cast(loss, working), user, solver, skip, constrained)
 
     with jax.default_matmul_precision("highest"):
-        return one(block.y) if block.y.ndim == 1 else jax.vmap(one, 1)(block.y)
+        user = user_terms(block, unit, penalty, bounds, skip)
+        if isinstance(loss, VectorLoss):
+            if offset is not None or not isinstance(solver, Newton | None):
+                raise ValueError(f"With {loss} loss, solve takes no offset, and no solver but Newton.")
+            loss, y = _settled(loss, y, labels)
+            found = solve_vector(
+                block[:4], y, unit, cast(loss, working), user, solver or Newton(), skip, constrained
+            )
+        elif isinstance(loss, list | tuple):
+            if not loss or y.shape[1:] not in ((), (len(loss),)):
+                raise ValueError(f"loss must be one loss, or one for each column of y, not {len(loss)}.")
+            each = [one(part, y if y.ndim == 1 else y[:, j]) for j, part in enumerate(loss)]
+            found = jax.tree.map(lambda *parts: jnp.stack(parts), *each)
+        else:
+            found = one(loss, y) if y.ndim == 1 else jax.vmap(partial(one, loss), 1)(y)
+    params = found[0].astype(dtype)
+    return Solved(params[..., skip:], params[..., :skip].sum(axis=-1), found[1])
 
 
-def cast(value: Any, dtype: Any) -> Array:
-    """A real number or array in this dtype; integers and booleans as they are."""
-    return jnp.asarray(value, dtype) if jnp.issubdtype(jnp.result_type(value), jnp.floating) else value
+def cast(tree: Any, dtype: Any) -> Any:
+    """The pytree with its real numbers in this dtype, and its integers and booleans as they are."""
+    return jax.tree.map(
+        lambda leaf: (
+            jnp.asarray(leaf, dtype) if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) else leaf
+        ),
+        tree,
+    )
+
+
+def _settled(loss: VectorLoss, y: Array, given: Any) -> tuple[VectorLoss, Array]:
+    """The loss with its size, and the targets as it takes them. `given` is the caller's own `y`."""
+    known = not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given))
+    if loss.size is None and y.ndim == 1 and not known:
+        raise ValueError(
+            f"A traced y cannot tell how many classes there are. Pass losses.vector({loss}, size=...), "
+            "or a y with a column for each class."
+        )
+    size = y.shape[1] if y.ndim == 2 and loss.is_multinomial else loss.size
+    size = size or (y.shape[1] if y.ndim == 2 else int(np.nanmax(given)) + 1)
+    labelled = y.ndim == 1 and not loss.is_multinomial
+    labelled &= loss.size is None or jnp.issubdtype(jnp.asarray(given).dtype, jnp.integer)
+    targets = y.astype(int) if labelled else y
+    return loss.settled(size, targets, y.dtype), targets
 
 
 def _block(X: Any, y: Any, weights: Any, offset: Any) -> tuple[Block, Any]:
@@ -93,20 +132,26 @@ def _block(X: Any, y: Any, weights: Any, offset: Any) -> tuple[Block, Any]:
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"X and y must be real, not {dtype}.")
     if x.ndim not in (1, 2) or not len(x):
-        raise ValueError(f"X must have shape (rows, columns) with some rows, not {x.shape}; for many, use vmap.")
+        raise ValueError(
+            f"X must have shape (rows, columns) with some rows, not {x.shape}; for many, use vmap."
+        )
     count, working = len(x), jnp.promote_types(dtype, jnp.float32)
 
     def per_row(name: str, values: Any, most: int = 1) -> Array:
         values = jnp.asarray(values, working)
         values = values[:, 0] if values.shape[1:] == (1,) else values
         if not 1 <= values.ndim <= most or len(values) != count:
-            raise ValueError(f"{name} must have one value per row of X, {count}, but has shape {values.shape}.")
+            raise ValueError(
+                f"{name} must have one value per row of X, {count}, but has shape {values.shape}."
+            )
         return values
 
     if offset is not None:
         offset = per_row("offset", offset if jnp.ndim(jnp.asarray(offset)) else jnp.full(count, offset))
     weights = None if weights is None else per_row("weights", weights)
-    return Block((x[:, None] if x.ndim == 1 else x).astype(working), per_row("y", y, 2), weights, offset), dtype
+    return Block(
+        (x[:, None] if x.ndim == 1 else x).astype(working), per_row("y", y, 2), weights, offset
+    ), dtype
 
 
 class _Inputs(NamedTuple):
@@ -128,36 +173,40 @@ def _solve(
     intercept: bool,
     constrained: bool,
 ) -> tuple[Array, Array]:
-    if not len(user.l1):
-        raise ValueError("X has no columns and there is no intercept, which leaves nothing to fit.")
-    fixed_rows, fixed_loss, fixed_terms = stop_gradient((rows, loss, user))
-    block, whiten = Block(*fixed_rows), not (constrained or isinstance(solver, FirstOrderSolver))
-    problem, coordinates = posed(block, unit, fixed_loss, fixed_terms, intercept, constrained, whiten)
-    point, converged, contacts = engines.run(problem, choose(problem, solver), coordinates)
+    search = partial(_search, solver, intercept, constrained)
+    search = search if isinstance(solver, FirstOrderSolver) else in_groups(jax.jit(search))
+    (point, converged, contacts), coordinates, valid = search(*stop_gradient((rows, unit, loss, user)))
 
     inputs = _Inputs(rows, loss, user.l2, coordinates, contacts)
-    kinks = stretched(user if constrained else fixed_terms, unit * problem.frame.scale).kinks
+    kinks = stretched(user if constrained else stop_gradient(user), unit * coordinates.inner[1]).kinks
     point = attached(partial(_gradient, intercept), partial(_hessian, intercept), point, inputs, kinks)
-    valid = _is_valid(block, loss, fixed_terms) & jnp.isfinite(problem.columns.spreads.sum())
     return coordinates.to_user(point, intercept) * jnp.where(valid, 1, jnp.nan), converged & valid
+
+
+def _search(
+    solver: Solver | None,
+    intercept: bool,
+    constrained: bool,
+    rows: tuple[Array, ...],
+    unit: Array,
+    loss: Loss,
+    user: Terms,
+) -> tuple[engines.Ending, Coordinates, Array]:
+    """The solver's run, which is never differentiated, and whether the input was valid."""
+    block, whiten = Block(*rows), not (constrained or isinstance(solver, FirstOrderSolver))
+    problem, coordinates = posed(block, unit, loss, user, intercept, constrained, whiten)
+    valid = is_valid(problem, block, user)
+    return engines.run(problem, choose(problem, solver), coordinates), coordinates, valid
 
 
 _compiled_solve = jax.jit(_solve, static_argnums=(4, 5, 6))
 
 
-def _is_valid(block: Block, loss: Loss, terms: Terms) -> Array:
-    targets, weights = loss.family.targets, block.weights
-    rows = jnp.isfinite(block.response) & (weights >= 0) & (targets is None or targets.accepts(block.y))
-    return rows.all() & jnp.all((terms.l1 >= 0) & (terms.l2 >= 0) & (terms.low <= terms.high))
-
-
 def _linearisation(intercept: bool, point: Array, inputs: _Inputs) -> tuple[Table, Array, Array, Array]:
     """The table, the rows' slopes and curvatures, and the Hessian of the l2 term."""
     table = inputs.coordinates.table(Block(*inputs.rows), intercept)
-    eye = jnp.eye(len(point), dtype=point.dtype)
-    moves = jax.vmap(lambda move: inputs.coordinates.to_user(move, intercept))(eye)
     balance = row_balance(inputs.loss, table.predict(point), table.y, inputs.contacts)
-    return table, *balance, (moves * inputs.l2[None]) @ moves.T
+    return table, *balance, inputs.coordinates.ridge(inputs.l2, intercept)
 
 
 def _gradient(intercept: bool, point: Array, inputs: _Inputs) -> Array:

@@ -164,6 +164,23 @@ def test_columns_of_y_are_separate_targets():
     x = np.arange(4)
     assert_allclose(params(jaxreg.solve(x, np.stack([1 + x, 3 - 2 * x], 1))), [[1, 1], [3, -2]], atol=1e-5)
     assert jax.eval_shape(jaxreg.solve, x, x[:, None]).coef.shape == (1,)
+    assert jax.eval_shape(lambda: jaxreg.solve(x, x, loss=[losses.squared] * 3)).coef.shape == (3, 1)
+
+
+def test_classes_match_fit_with_their_gradient(rng, x64):
+    X, y = design(rng, 60, 2)[0], rng.integers(0, 3, 60)
+
+    def coef(strength):
+        solved = jaxreg.solve(X, y, loss=losses.multinomial, penalty=penalties.l2(strength))
+        return params(solved), solved.converged
+
+    found, slope, converged = jax.jit(lambda a: jax.jvp(coef, (a,), (1.0,), has_aux=True))(0.1)
+    low, high = (
+        jaxreg.fit(X, y, loss=losses.multinomial, penalty=penalties.l2(0.1 + h)) for h in (-1e-6, 1e-6)
+    )
+    assert converged
+    assert_allclose(found, (low.params + high.params) / 2, rtol=1e-7)
+    assert_allclose(slope, (high.params - low.params) / 2e-6, rtol=1e-4)
 
 
 def test_every_product_is_at_full_precision():

@@ -1,6 +1,7 @@
 """Each solver's steps on a resident problem, under the traced driver."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ from jaxreg.solvers.first_order.solver import FirstOrderSolver
 from jaxreg.solvers.interior_point import interior_point
 from jaxreg.solvers.skeleton import CONVERGED, Solver
 from jaxreg.solvers.traced.first_order import walk
-from jaxreg.solvers.traced.implicit import Contacts
+from jaxreg.solvers.traced.implicit import Contacts, secant_contacts
 from jaxreg.solvers.traced.posing import Coordinates
 
 
@@ -76,12 +77,8 @@ def _newton(problem: ResidentProblem, solver: Newton, start: Array) -> Ending:
         converged &= ~escapes(problem, point, end.state.at.hessian, first, tol, converged & (end.width == 0))
     if family.smooth:
         return Ending(point, converged)
-    width = jnp.where(end.width > 0, end.width, 1)
-    (_, slopes, secants, _), exact = problem.terms(point, width), problem.terms(point)[2]
-    jumps = (abs(secants) - 100 * abs(exact)) * width
-    widths = jnp.where(jumps > epsilon(point) ** 0.5 * first.slope, end.width, 0)
-    give = jnp.maximum(2 * end.width, epsilon(point) ** 0.5 * reach(problem, first))
-    return Ending(point, converged, Contacts(widths, slopes, give))
+    contacts = secant_contacts(partial(problem.terms, point), end.width, first.slope, reach(problem, first))
+    return Ending(point, converged, contacts)
 
 
 def escapes(
@@ -100,7 +97,9 @@ def escapes(
 
     def confirmed() -> Array:
         at, (_, slopes, before) = problem.evaluate(point), problem.terms(point)
-        step = cholesky_solve(root(at.hessian + 4 * eps * jnp.diag(at.hessian.diagonal())), at.gradient * free)
+        step = cholesky_solve(
+            root(at.hessian + 4 * eps * jnp.diag(at.hessian.diagonal())), at.gradient * free
+        )
         after, moved = problem.terms(point - step)[2], abs(step @ table.design) > 10 * eps**0.5 * at.size
         fading = jnp.any(moved & (after > 0) & (after < 0.7 * before))
         spent = table.gram((abs(slopes) < 0.01 * first.slope) & ((before > 0) | (not problem.loss.is_custom)))

@@ -103,6 +103,8 @@ def walk(
         moves = scale[:, None] * stretch
         return jnp.linalg.eigvalsh(moves @ problem.evaluate(first @ stretch).hessian @ moves.T / unit)
 
-    route = Walk(surface, (first - origin) / scale, spectrum, problem.loss.is_squared, lambda: len(problem.table.y))
+    route = Walk(
+        surface, (first - origin) / scale, spectrum, problem.loss.is_squared, lambda: len(problem.table.y)
+    )
     params, passed = walked(solver, route)
     return problem.penalty.clip(params @ stretch), passed

@@ -26,6 +26,17 @@ class Contacts(NamedTuple):
     """The springs' softness: the distance over which one spans its kink's change of slope."""
 
 
+def secant_contacts(terms: Callable[[Array], Any], width: Array, slope: Array, unit: Array) -> Contacts:
+    """The contacts where a run ended on secants of this half-width; none if that is zero.
+
+    `terms(width)` gives the `row_terms` there. `slope` and `unit` are a typical slope and residual.
+    """
+    (_, slopes, secants, _), exact = terms(jnp.where(width > 0, width, 1)), terms(None)[2]
+    jumps, small = (abs(secants) - 100 * abs(exact)) * width, epsilon(width) ** 0.5
+    give = jnp.maximum(2 * width, small * unit) + jnp.finfo(width.dtype).tiny ** 0.25
+    return Contacts(jnp.where(jumps > small * slope, width, 0), slopes, give)
+
+
 def row_balance(loss: Loss, predictions: Array, y: Array, contacts: Contacts | None) -> tuple[Array, Array]:
     """The rows' slopes and curvatures, in a form whose derivatives describe the minimum."""
     function = guarded(loss) if loss.is_custom else loss

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from jaxreg.backend import Array, epsilon, rarely
@@ -23,13 +24,27 @@ class Coordinates(NamedTuple):
 
     def table(self, block: Block, intercept: bool) -> Table:
         z = Frame(*self.outer, intercept, False).standardized(block.x)
-        return _table(block, z if self.basis is None else z @ self.basis, Frame(*self.inner, intercept, False))
+        return _table(
+            block, z if self.basis is None else z @ self.basis, Frame(*self.inner, intercept, False)
+        )
 
     def to_user(self, point: Array, intercept: bool) -> Array:
         point = Frame(*self.inner, intercept, False).to_user(point)
         if self.basis is not None:
             point = point.at[intercept:].set(self.basis @ point[intercept:])
         return Frame(*self.outer, intercept, False).to_user(point)
+
+    def ridge(self, l2: Array, intercept: bool) -> Array:
+        """The Hessian of an l2 term on the user's parameters."""
+        moves = jax.vmap(lambda move: self.to_user(move, intercept))(jnp.eye(len(l2), dtype=l2.dtype))
+        return (moves * l2[None]) @ moves.T
+
+
+def is_valid(problem: Problem, block: Block, user: Terms) -> Array:
+    """Whether the data is finite and within range, and the penalty and bounds make sense."""
+    targets, columns = problem.loss.family.targets, jnp.isfinite(problem.columns.spreads.sum())
+    rows = jnp.isfinite(block.response) & (block.weights >= 0) & (targets is None or targets.accepts(block.y))
+    return columns & rows.all() & jnp.all((user.l1 >= 0) & (user.l2 >= 0) & (user.low <= user.high))
 
 
 def column_units(x: Array) -> Array:
@@ -75,7 +90,9 @@ def posed(
         margin = epsilon(unit) ** 0.5 + len(unit) * columns.noise**2
         doubtful = ~jnp.isfinite(cholesky(columns.gram + jnp.diag(ridge - margin)).sum())
         usual = (block.x, columns.survey, user.l2[intercept:], jnp.eye(len(unit), dtype=unit.dtype), outer)
-        x, survey, strengths, basis, outer = rarely(doubtful & jnp.isfinite(columns.gram.sum()), whitened, usual)
+        x, survey, strengths, basis, outer = rarely(
+            doubtful & jnp.isfinite(columns.gram.sum()), whitened, usual
+        )
         block, user = block._replace(x=x), user._replace(l2=user.l2.at[intercept:].set(strengths))
         columns = Columns(DeviceRows(block), intercept, survey=survey)
     problem = Problem.with_terms(columns, loss, user, constrained)

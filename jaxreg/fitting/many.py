@@ -1,0 +1,176 @@
+"""Many fits on the same columns: several targets, or several losses."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from jaxreg.fitting.classes import has_columns
+from jaxreg.fitting.posing import pose, working
+from jaxreg.fitting.result import Fit
+from jaxreg.fitting.saving import Saving
+from jaxreg.inputs.data import Data, read
+from jaxreg.losses import as_loss
+from jaxreg.problem import Columns, Problem
+from jaxreg.problem.columns import Survey
+from jaxreg.rows import Block, HostRows
+from jaxreg.rows.moments import _near_mean as near_mean
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fits(Saving, Sequence[Fit]):
+    """One `Fit` for each target or loss, in order. Its own arrays have a first axis that runs over them.
+
+    >>> import jaxreg
+    >>> fits = jaxreg.fit([1, 2, 3], [[3, 0], [5, -1], [7, -2]])
+    >>> fits.coef.ravel(), fits.predict([10]), fits[0].intercept
+    (array([ 2., -1.]), array([[21., -9.]]), 1.0)
+    """
+
+    fits: tuple[Fit, ...]
+
+    def __len__(self) -> int:
+        return len(self.fits)
+
+    def __getitem__(self, index: Any) -> Any:
+        return Fits(self.fits[index]) if isinstance(index, slice) else self.fits[index]
+
+    @property
+    def params(self) -> np.ndarray:
+        return np.array([fit.params for fit in self.fits])
+
+    @property
+    def coef(self) -> np.ndarray:
+        return np.array([fit.coef for fit in self.fits])
+
+    @property
+    def intercept(self) -> np.ndarray:
+        return np.array([fit.intercept for fit in self.fits])
+
+    @property
+    def value(self) -> np.ndarray:
+        return np.array([fit.value for fit in self.fits])
+
+    @property
+    def converged(self) -> bool:
+        """Whether all did."""
+        return all(fit.converged for fit in self.fits)
+
+    @property
+    def names(self) -> list[str]:
+        """One per column of `params`."""
+        return self.fits[0].names
+
+    @property
+    def residuals(self) -> np.ndarray:
+        """A column for each fit."""
+        return np.column_stack([fit.residuals for fit in self.fits])
+
+    def predict(self, X: Any, offset: Any = None, scale: str = "mean") -> np.ndarray:
+        """A column for each fit."""
+        return np.column_stack([fit.predict(X, offset, scale) for fit in self.fits])
+
+    def stderr(self, kind: str | None = None, groups: Any = None) -> np.ndarray:
+        """A row for each fit."""
+        return np.array([fit.stderr(kind, groups) for fit in self.fits])
+
+    def __repr__(self) -> str:
+        shown = [f"  {fit.target}: {fit!r}" for fit in self.fits[:8]] + ["  ..."] * (len(self) > 8)
+        return "\n".join([f"{len(self)} fits:", *shown])
+
+
+def asks_for_many(X: Any, y: Any, loss: Any) -> bool:
+    """Whether these arguments of `fit` hold several targets or several losses."""
+    return isinstance(loss, list | tuple) or has_columns(X, y)
+
+
+def fit_many(fit_data: Callable[..., Fit], X: Any, y: Any, loss: Any, reading: dict[str, Any]) -> Fits:
+    """A fit for each column of `y`, or each loss, or each pair of the two. `reading` are `read`'s keywords."""
+    columns, chosen = has_columns(X, y), loss if isinstance(loss, list | tuple) else [loss]
+    data = read(X, y, **reading, targets="many" if columns else "one")
+    count = data.y.shape[1] if columns else len(chosen)
+    if not chosen or len(chosen) not in (1, count):
+        raise ValueError(
+            f"loss must be one loss, or one for each of {count or 'the'} fits, not {len(chosen)}."
+        )
+    posing, fits = _SharedPosing(data.y.reshape(len(data.y), -1)), []
+    with working(data.rows.n_columns):
+        for j in range(count):
+            own = data.with_target(data.y[:, j], (data.classes or ())[j]) if columns else data
+            try:
+                fits.append(fit_data(own, loss=chosen[j % len(chosen)], pose=partial(posing, j * columns)))
+            except ValueError as error:
+                error.add_note(
+                    f"This is fit {j}, of {own.resident.target!r} with {chosen[j % len(chosen)]} loss."
+                )
+                raise
+    return Fits(tuple(fits))
+
+
+class _SharedPosing:
+    """`pose` for each target in turn. After the first, one pass serves them all, and one factorisation."""
+
+    def __init__(self, targets: np.ndarray) -> None:
+        self.targets = targets
+        self.first: Problem | None = None
+        self.surveys: list[Survey] = []
+
+    def __call__(
+        self, index: int, data: Data, loss: Any, penalty: Any, bounds: Any, intercept: bool
+    ) -> Problem:
+        first, loss = self.first, as_loss(loss)
+        allowed = loss.family.targets is None or loss.family.targets.accepts(data.y).all()
+        if first is None or not allowed or not isinstance(first.rows, HostRows) or not first.columns.full:
+            self.first = pose(data, loss, penalty, bounds, intercept)
+            return self.first
+        if not index:
+            return replace(first, loss=loss)
+        self.surveys = self.surveys or _surveys(first.columns, self.targets, data)
+        if not np.isfinite(self.surveys[index].moments.squares.sum()):
+            return pose(data, loss, penalty, bounds, intercept)
+        columns = Columns(data.rows, intercept, True, self.surveys[index])
+        of_x = ("gram", "metric", "whitener", "_cholesky", "_dependence")
+        vars(columns).update({name: part for name, part in vars(first.columns).items() if name in of_x})
+        return replace(first, rows=data.rows, columns=columns, loss=loss)
+
+
+def _surveys(columns: Columns, targets: np.ndarray, data: Data) -> list[Survey]:
+    """Every target's survey, from the first one's and one product of the columns with all targets."""
+    first, moments = columns.survey, columns.survey.moments
+    kept = slice(None) if data.weights is None else data.weights > 0
+    lowest, highest = targets[kept].min(axis=0).astype(float), targets[kept].max(axis=0).astype(float)
+
+    def responses(block: Block) -> np.ndarray:
+        span = slice(block.first, block.first + len(block.y))
+        y = np.asarray(targets[span if block.kept is None else block.position(slice(None))], float)
+        return y if block.offset is None else y - block.offset[:, None]
+
+    # A later pass tells changed data by its origins, so these are the ones that a survey would take.
+    origins = columns.rows.reduce(
+        lambda block: near_mean(responses(block), block.weight), merge=lambda a, _: a
+    )
+
+    def sums(block: Block) -> tuple[np.ndarray, ...]:
+        apart = responses(block) - origins
+        pulls = apart if block.weight is None else apart * block.weight[:, None]
+        products = pulls.T @ (block.x - moments.origin[:-1])
+        return block.weights @ apart, np.einsum("ij,ij->j", pulls, apart), products
+
+    shifts, squares, products = columns.rows.reduce(sums)
+    squares, crosses = squares - shifts**2 / moments.weight, products - np.outer(shifts, moments.shift[:-1])
+    return [
+        first._replace(
+            moments=moments._replace(
+                origin=np.append(moments.origin[:-1], origins[j]),
+                shift=np.append(moments.shift[:-1], shifts[j] / moments.weight),
+                squares=np.append(moments.squares[:-1], squares[j]),
+                cross=crosses[j],
+            ),
+            target_sum=first.target_sum + (origins[j] - origins[0]) * moments.weight + shifts[j] - shifts[0],
+            lowest=lowest[j],
+            highest=highest[j],
+        )
+        for j in range(targets.shape[1])
+    ]

@@ -1,0 +1,182 @@
+"""Named parameters: any pytree of numbers, as one vector and back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.backend import Array, namespace
+from jaxreg.errors import listed
+from jaxreg.inputs import arrays
+
+
+def as_arrays(name: str, tree: Any) -> Any:
+    """The pytree with an array for each leaf and each list of numbers. Tracers stay as they are."""
+    return jax.tree.map(
+        lambda leaf: leaf if isinstance(leaf, jax.core.Tracer) else arrays.numbers(name, leaf),
+        tree,
+        is_leaf=is_numbers,
+    )
+
+
+def is_numbers(node: Any) -> bool:
+    """Whether this is a list that stands for an array."""
+    return (
+        isinstance(node, list)
+        and bool(node)
+        and all(isinstance(item, int | float | np.number) or is_numbers(item) for item in node)
+    )
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The structure of the parameters."""
+
+    tree: Any
+    shapes: tuple[tuple[int, ...], ...]
+    paths: tuple[str, ...]
+
+    @classmethod
+    def of(cls, params: Any) -> "Layout":
+        pairs, tree = jax.tree.flatten_with_path(params)
+        paths = (jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in pairs)
+        return cls(tree, tuple(leaf.shape for _, leaf in pairs), tuple(paths))
+
+    @property
+    def names(self) -> list[str]:
+        """One per number, such as `rate`, `peak.width` or `heights[2]`."""
+        return [
+            (path or "params") + (str(list(index)) if index else "")
+            for path, shape in zip(self.paths, self.shapes, strict=True)
+            for index in np.ndindex(shape)
+        ]
+
+    def flat(self, params: Any) -> Array:
+        leaves = jax.tree.leaves(params)
+        xp = jnp if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) else np
+        return xp.concatenate([xp.ravel(leaf) for leaf in leaves] or [np.zeros(0)])
+
+    def structured(self, points: Array) -> Any:
+        """Vectors along the last axis, as pytrees whose leaves have the other axes first."""
+        ends = np.cumsum([int(np.prod(shape)) for shape in self.shapes])
+        parts = namespace(points).split(points, ends[:-1], axis=-1)
+        return self.tree.unflatten(
+            part.reshape(points.shape[:-1] + shape)[()]
+            for part, shape in zip(parts, self.shapes, strict=True)
+        )
+
+    def spread(self, argument: str, given: Any, absent: float) -> Array:
+        """A value for each number, from one for all, a pytree like the parameters, or a dict of some names."""
+        pairs = jax.tree.flatten_with_path(given, is_leaf=lambda node: node is None)[0]
+        values: Array = np.full(len(self.names), absent, float)
+        for path, value in pairs:
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            places = self.places(argument, name)
+            value = absent if value is None else value
+            value = (
+                value.ravel()
+                if isinstance(value, jax.core.Tracer)
+                else arrays.numbers(argument, value).ravel()
+            )
+            if len(value) not in (1, len(places)):
+                raise ValueError(
+                    f"{argument} has {len(value)} numbers for the {len(places)} of {name or 'start'}."
+                )
+            if namespace(value) is np and namespace(values) is np:
+                values[places] = value
+            else:
+                values = jnp.asarray(values).at[places].set(value)
+        if isinstance(given, list | tuple) and len(self.places(argument, "")) != sum(
+            len(self.places(argument, jax.tree_util.keystr(path, simple=True, separator=".")))
+            for path, _ in pairs
+        ):
+            raise ValueError(
+                f"{argument} must have an entry for each of {listed(self.names)}; None leaves one open."
+            )
+        return values
+
+    def places(self, argument: str, name: str) -> np.ndarray:
+        """The positions of the numbers that a name covers. `heights.2` is `heights[2]`."""
+
+        def dotted(text: str) -> str:
+            text = text.replace(", ", ".").replace("[", ".").replace("]", "") + "."
+            return text.removeprefix("params.") if self.paths == ("",) else text
+
+        found = [i for i, own in enumerate(self.names) if not name or dotted(own).startswith(dotted(name))]
+        if not found:
+            raise ValueError(f"{argument} names {name!r}, but the parameters are {listed(self.names)}.")
+        return np.array(found)
+
+    def bounds(self, bounds: Any) -> tuple[Array, Array]:
+        """From a pair `(low, high)`, or a dict with such a pair for some names."""
+        pairs = bounds.values() if isinstance(bounds, Mapping) else [bounds]
+        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+            raise TypeError(
+                'bounds must be a pair (low, high), or a dict of pairs such as {"rate": (0, None)}.'
+            )
+        if isinstance(bounds, Mapping):
+            bounds = [{name: pair[side] for name, pair in bounds.items()} for side in (0, 1)]
+        return self.spread("bounds", bounds[0], -np.inf), self.spread("bounds", bounds[1], np.inf)
+
+    def chosen(self, argument: str, given: Any) -> np.ndarray:
+        """Which numbers are meant by a name or position, a list of them, or a pytree of booleans."""
+        leaves = list(given) if isinstance(given, set | frozenset) else jax.tree.leaves(given)
+        if all(np.asarray(leaf).dtype == bool for leaf in leaves) and leaves:
+            return self.spread(argument, given, 0) > 0
+        if isinstance(given, Mapping) or not all(isinstance(leaf, str | int | np.integer) for leaf in leaves):
+            raise TypeError(f'{argument} must list names, as in ["rate"]; the values come from start.')
+        mask = np.zeros(len(self.names), bool)
+        for name in leaves:
+            mask[self.places(argument, str(name))] = True
+        return mask
+
+
+@dataclass(frozen=True)
+class Unknowns:
+    """Which parameters are fitted, from where and within what bounds."""
+
+    layout: Layout
+    start: Array
+    """All parameters, flat."""
+    free: np.ndarray
+    """The positions of those that are fitted; `low` and `high` are theirs."""
+    low: Array
+    high: Array
+    bounded: bool
+
+    @classmethod
+    def of(cls, layout: Layout, start: Any, fixed: Any, bounds: Any) -> "Unknowns":
+        start, (low, high) = layout.flat(start), layout.bounds((None, None) if bounds is None else bounds)
+        held = np.zeros(len(start), bool) if fixed is None else layout.chosen("fixed", fixed)
+        if held.all():
+            raise ValueError("start must hold at least one number that is not fixed.")
+        if namespace(start) is np:
+            start = start.astype(np.float64)
+            for j in np.flatnonzero(~np.isfinite(start))[:1]:
+                raise ValueError(f"start must be finite, but {layout.names[j]!r} is {start[j]}.")
+        if namespace(low) is np and namespace(high) is np:
+            for j in np.flatnonzero(~(low <= high) | (low == np.inf) | (high == -np.inf))[:1]:
+                raise ValueError(f"bounds leave no value for {layout.names[j]!r}; low must not exceed high.")
+        free = np.flatnonzero(~held)
+        return cls(layout, start, free, low[free], high[free], bounds is not None)
+
+    @property
+    def names(self) -> list[str]:
+        """Of the free parameters."""
+        names = self.layout.names
+        return [names[j] for j in self.free]
+
+    def params(self, points: Array, rest: Array | None = None) -> Any:
+        """Free values, along the last axis, in the user's structure. The fixed ones take `rest`, or the start."""
+        xp, size = namespace(points), len(self.start)
+        if len(self.free) < size:
+            rest = xp.asarray(self.start if rest is None else rest, points.dtype)
+            order = np.arange(size)
+            order[self.free] = size + np.arange(len(self.free))
+            points = xp.concatenate([xp.broadcast_to(rest, (*points.shape[:-1], size)), points], -1)[
+                ..., order
+            ]
+        return self.layout.structured(points)

@@ -1,0 +1,165 @@
+"""Newton's method for any smooth objective: with the whole Hessian, or with its products alone."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from jaxreg import progress
+from jaxreg.problem import Evaluation
+from jaxreg.problem.function import Derivatives, Function
+from jaxreg.solvers.drivers import on_host
+from jaxreg.solvers.host.smooth import failure
+from jaxreg.solvers.host.stationary import DENSE, FADING, conjugate_gradients, equilibrated, examine, fades
+from jaxreg.solvers.marquardt import MarquardtMethod
+from jaxreg.solvers.newton import NewtonMethod, NewtonState
+from jaxreg.solvers.skeleton import CONVERGED, RUNNING, STALLED, Solution, Visit, stacked
+
+_EPS = np.finfo(np.float64).eps
+_ABYSS = 1e100
+_HISTORY_CELLS = 2**24
+_UNBOUNDED = "The objective falls without bound, so it has no minimum. Check its sign, or add a penalty."
+
+
+def minimise_function(function: Function, start: np.ndarray, tol: float, max_steps: int) -> Solution:
+    """Descend to a stationary point, and on from there for as long as it proves to be a saddle."""
+    run, point = _Run(Derivatives(function, start), start, tol), start
+    while True:
+        state = (run.dense if len(start) <= DENSE else run.matrix_free)(point, max_steps)
+        found = examine(run.derivatives, state.point, start) if state.status == CONVERGED else None
+        if found is None or found.lower is None or run.count >= max_steps:
+            break
+        point, run.count = found.lower, run.count + 1
+        run.record(point, *run.derivatives.value_and_gradient(point))
+    value = run.derivatives.value_and_gradient(state.point)[0]
+    trouble = failure(state._replace(count=run.count)) if found is None else found.failure
+    steps, visits = zip(*run.visits, strict=True)
+    return Solution(state.point, value, stacked(list(visits)), run.escape or trouble, steps=np.array(steps))
+
+
+class _Run:
+    """One descent, and its history."""
+
+    def __init__(self, derivatives: Derivatives, start: np.ndarray, tol: float) -> None:
+        self.derivatives, self.start, self.tol = derivatives, start, tol
+        self.first, gradient = derivatives.value_and_gradient(start)
+        self.visits, self.count, self.moves, self.stride = [(0, Visit(start, self.first, gradient))], 0, 0, 1
+        self.looked, self.escape = (0, start), ""
+
+    def record(self, point: np.ndarray, value: float, gradient: np.ndarray) -> None:
+        """Keep the last point, and of the others every second one each time that they fill the memory."""
+        if self.moves % self.stride:
+            self.visits.pop()
+        self.moves += 1
+        self.visits.append((self.moves, Visit(point, value, gradient)))
+        if len(self.visits) * len(point) > _HISTORY_CELLS and len(self.visits) % 2 and len(self.visits) > 4:
+            self.visits, self.stride = self.visits[::2], 2 * self.stride
+
+    def going(self, state: NewtonState, max_steps: int) -> bool:
+        """Whether to take another step. Now and then, it looks far ahead for a sign that there is no minimum."""
+        point, value = state.point, state.at.value
+        if value < -_ABYSS * (1 + abs(self.first)):
+            self.escape = _UNBOUNDED
+        elif self.count >= self.looked[0] + 50 or state.status == STALLED:
+            move, self.looked = point - self.looked[1], (self.count, point)
+            falls = [value - self.derivatives.value_and_gradient(point + t * move)[0] for t in (1, 1e6, 1e30)]
+            if falls[0] > 0 and falls[1] > 1e5 * falls[0] and falls[2] > 1e29 * falls[0]:
+                self.escape = _UNBOUNDED
+            elif fades(self.derivatives, point, 0.3 * move, value, far=1e6):
+                self.escape = FADING
+        return bool(state.status == RUNNING and self.count < max_steps and not self.escape)
+
+    def evaluation(self, point: np.ndarray, diagonal: np.ndarray) -> Evaluation:
+        """The value and gradient, with the sizes that a linear model would take from its rows.
+
+        The optimality test then asks that Newton's step be tiny beside both the parameters and the values.
+        """
+        value, gradient = self.derivatives.value_and_gradient(point)
+        extent = np.hypot(point, 1e-3 * self.start)
+        squares = abs(diagonal) @ extent**2
+        energy = min(squares, 1e6 * (abs(value) + abs(self.first - value))) + 1e-6 * abs(value)
+        rounding = 8 * _EPS * (abs(value) + abs(gradient) @ extent)
+        size = np.sqrt(abs(diagonal) @ point**2)
+        return Evaluation(value, gradient, None, np.sqrt(energy), np.float64(1), size, rounding, 0)
+
+    def dense(self, point: np.ndarray, max_steps: int) -> NewtonState:
+        def evaluate(point: np.ndarray) -> Evaluation:
+            hessian = self.derivatives.hessian(point)
+            return self.evaluation(point, hessian.diagonal())._replace(hessian=hessian)
+
+        def watch(state: NewtonState) -> None:
+            if state.moved:
+                self.record(state.point, state.at.value, state.at.gradient)
+
+        at = evaluate(point)
+        # A parameter with no curvature moves by some times its own size at first.
+        scales = np.maximum(abs(np.diag(at.hessian)), abs(at.gradient) / np.maximum(abs(point), 1) / 1e3)
+        scales = np.where(scales > 0, scales, 1)
+        method = MarquardtMethod(None, np.diag(scales), self.tol, patience=max_steps // 2 + 60, memory=0.3)
+        state = method.init(point, at, 30 * np.sqrt(at.gradient**2 @ (1 / scales)) or 1)._replace(
+            count=self.count
+        )
+        while self.going(state, max_steps):
+            state = on_host(method, evaluate, state, state.count + 1, watch)
+            self.count += 1
+        return state
+
+    def matrix_free(self, point: np.ndarray, max_steps: int) -> NewtonState:
+        """Each step is Newton's within a few directions, one of which conjugate gradients make nearly exact."""
+        rng, last, damping = np.random.default_rng(0), np.zeros_like(point), 1 / 30
+        roots, steepest = np.ones_like(point), 0.0
+        for turn in itertools.count():
+            times = partial(self.derivatives.hessian_times, point)
+            roots = roots if turn % 10 else equilibrated(times, roots, rng)
+            at = self.evaluation(point, roots**2)
+            slope = at.gradient / roots
+            steepest = max(steepest, np.linalg.norm(slope), 1e-300)
+
+            def scaled(vector: np.ndarray, times: Callable = times, roots: np.ndarray = roots) -> np.ndarray:
+                return times(vector / roots) / roots
+
+            accuracy = np.clip(np.sqrt(np.linalg.norm(slope) / steepest), 1e-4, 0.1)
+            directions = [*conjugate_gradients(scaled, -slope, damping, accuracy), slope, last * roots]
+            basis = np.linalg.qr(
+                np.transpose([d for d in directions if d is not None and d.any()] or [roots])
+            )[0]
+            hessian = basis.T @ np.transpose([scaled(column) for column in basis.T])
+            state = self._within(
+                point, basis / roots[:, None], at, (hessian + hessian.T) / 2, roots, damping, max_steps
+            )
+            last, damping = basis @ state.point / roots, state.damping
+            point, state = point + last, state._replace(point=point + last)
+            if state.moved:
+                self.record(point, state.at.value, state.search)
+            progress.report("solving", self.count)
+            if not self.going(state, max_steps):
+                break
+        return state
+
+    def _within(
+        self,
+        point: np.ndarray,
+        basis: np.ndarray,
+        at: Evaluation,
+        hessian: np.ndarray,
+        roots: np.ndarray,
+        damping: float,
+        max_steps: int,
+    ) -> NewtonState:
+        """One accepted step from `point` along the basis. `search` holds the whole gradient after it."""
+        origin = np.zeros(len(hessian))
+        method = NewtonMethod(None, np.eye(len(origin)), self.tol, patience=200)
+        at = at._replace(gradient=at.gradient @ basis, hessian=hessian)
+        state = method.init(origin, at, np.linalg.norm(at.gradient) / max(damping, 1e-300) or 1)
+        while state.status == RUNNING and not state.moved and self.count < max_steps:
+            new = self.evaluation(point + basis @ state.trial, roots**2)
+            # The Hessian is the old one, so it must not vouch for a step that went uphill.
+            stale = hessian * (new.value <= at.value + 1e3 * at.rounding)
+            stepped = method.step(state, new._replace(gradient=new.gradient @ basis, hessian=stale))
+            self.count += 1
+            if stepped.moved:
+                # The test is valid only on fresh directions, so it waits for those.
+                return stepped._replace(point=state.trial, status=state.status, search=new.gradient)
+            state = stepped
+        return state

@@ -1,0 +1,81 @@
+"""A loss on a vector of predictions, inside a trace."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+
+from jaxreg import losses
+from jaxreg.backend import Array, epsilon
+from jaxreg.linalg.dense import cholesky
+from jaxreg.penalties import Terms
+from jaxreg.problem.vector import VectorProblem
+from jaxreg.rows import Block
+from jaxreg.solvers.exact import Newton
+from jaxreg.solvers.skeleton import CONVERGED
+from jaxreg.solvers.traced.batching import in_groups
+from jaxreg.solvers.traced.implicit import attached
+from jaxreg.solvers.traced.posing import Coordinates, is_valid, posed, stretched
+from jaxreg.solvers.vector import minimise_vector, unchecked
+from jaxreg.vector_losses import VectorLoss
+
+
+class _Inputs(NamedTuple):
+    rows: tuple[Array, ...]
+    y: Array
+    loss: VectorLoss
+    user: Terms
+    unit: Array
+
+
+@partial(jax.jit, static_argnums=(5, 6, 7))
+def solve_vector(
+    rows: tuple[Array, ...],
+    y: Array,
+    unit: Array,
+    loss: VectorLoss,
+    user: Terms,
+    solver: Newton,
+    intercept: bool,
+    constrained: bool,
+) -> tuple[Array, Array]:
+    """A row of the user's parameters for each prediction, and whether they converged."""
+    inputs, search = _Inputs(rows, y, loss, user, unit), partial(_search, solver, intercept, constrained)
+    point, converged, valid, coordinates, gauge = in_groups(jax.jit(search))(stop_gradient(inputs))
+    kinks = stretched(user if constrained else stop_gradient(user), unit * coordinates.inner[1]).kinks
+    point = attached(
+        lambda point, parts: _problem(intercept, *parts).evaluate(point, hessian=False).gradient,
+        lambda point, parts: _problem(intercept, *parts).evaluate(point).hessian,
+        point,
+        (inputs, coordinates, gauge),
+        jax.tree.map(lambda part: jnp.tile(part, loss.size or 0), kinks),
+    )
+    params = jax.vmap(partial(coordinates.to_user, intercept=intercept))(point.reshape(loss.size, -1))
+    params = params.at[:, :intercept].add(-gauge[0] * params[:, :intercept].mean(axis=0, keepdims=True))
+    return params * jnp.where(valid, 1, jnp.nan), converged & valid
+
+
+def _problem(intercept: bool, inputs: _Inputs, coordinates: Coordinates, gauge: Array) -> VectorProblem:
+    table = coordinates.table(Block(*inputs.rows), intercept)._replace(y=inputs.y)
+    return VectorProblem(table, inputs.loss, coordinates.ridge(inputs.user.l2, intercept), inputs.user, gauge)
+
+
+def _search(solver: Newton, intercept: bool, constrained: bool, inputs: _Inputs) -> tuple[Array, ...]:
+    block, (_, y, loss, user, unit) = Block(*inputs.rows), inputs
+    linear, coordinates = posed(block, unit, losses.squared, user, intercept, constrained, not constrained)
+    problem = VectorProblem.of(linear.table._replace(y=y), loss, jnp.diag(linear.penalty.l2), linear.penalty)
+    start, metric = problem.penalty.clip(0 * problem.penalty.l1), linear.columns.metric
+    first = problem.evaluate(start)
+    state = minimise_vector(problem, metric, solver, start, first, problem.evaluate, constrained)
+
+    # On separated classes the run ends where some direction has next to no curvature left.
+    free = unchecked(problem, state.point) & (problem.spread(metric).diagonal() > 0)
+    margin = state.at.hessian - epsilon(start) ** 0.6 * first.curvature * problem.spread(metric)
+    curved = cholesky(jnp.where(free[:, None] & free[None], margin, jnp.eye(len(free), dtype=start.dtype)))
+    converged = (state.status == CONVERGED) & jnp.isfinite(curved.sum())
+    valid = is_valid(linear, block, user) & jnp.isfinite(first.value)
+    if loss.is_multinomial:
+        valid &= jnp.all(y >= 0) & (y.ndim == 2 or jnp.all((y < problem.count) & (y % 1 == 0)))
+    return state.point, converged, valid, coordinates, problem.gauge

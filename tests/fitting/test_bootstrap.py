@@ -1,0 +1,50 @@
+"""`bootstrap` against one fit for each draw, and against sandwich errors."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxreg
+from jaxreg import losses, penalties
+from jaxreg.fitting.bootstrap import counts
+from tests.support import design, targets
+
+
+@pytest.mark.parametrize(
+    ("loss", "penalty"),
+    [
+        (losses.squared, None),
+        (losses.logistic, penalties.l2(0.01)),
+        (losses.poisson, None),
+        (losses.quantile(0.3), penalties.l1(0.01)),
+        (losses.huber(), None),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_each_draw_is_the_fit_on_its_rows(rng, loss, penalty):
+    X, signal = design(rng, 200, 3)
+    y, weights, offset = targets(rng, loss, signal), rng.uniform(1, 2, 200), rng.normal(0, 0.1, 200)
+    keywords = {"loss": loss, "penalty": penalty, "offset": offset}
+    found = jaxreg.bootstrap(X, y, draws=4, seed=7, weights=weights, **keywords)
+    expected = [
+        jaxreg.fit(X, y, weights=weights * counts(7, draw, 200), **keywords).params for draw in range(4)
+    ]
+    assert_allclose(found.params, expected, rtol=1e-6)
+
+
+def test_errors_approach_the_sandwich(rng):
+    groups = np.arange(2000) // 10
+    x = rng.standard_normal(200)[groups]
+    y = x + rng.standard_normal(200)[groups] + x * rng.standard_normal(2000)
+    rows, clusters = jaxreg.bootstrap(x, y), jaxreg.bootstrap(x, y, groups=groups)
+    assert_allclose(rows.stderr(), rows.fit.stderr("HC0"), rtol=0.08)
+    assert_allclose(clusters.stderr(), rows.fit.stderr("cluster", groups), rtol=0.08)
+    assert_allclose(rows.conf_int(), rows.fit.conf_int("HC0"), atol=0.015)
+
+
+def test_draws_without_a_minimum_are_counted_out():
+    x, y = np.arange(40) < 3, np.arange(40) % 2
+    with pytest.warns(jaxreg.ConvergenceWarning, match="of 30 draws"):
+        found = jaxreg.bootstrap(x, y, loss=losses.logistic, draws=30)
+    both = [bool(c[1] and c[0] + c[2]) for c in (counts(0, draw, 40) for draw in range(30))]
+    assert found.converged.tolist() == both and np.isfinite(found.stderr()).all()

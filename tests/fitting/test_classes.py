@@ -1,0 +1,99 @@
+"""Multi-class fits, and other losses on a vector of predictions."""
+
+import pickle
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose
+from sklearn.linear_model import LogisticRegression
+
+import jaxreg
+from jaxreg import losses, penalties
+from tests.support import design
+
+
+@pytest.fixture
+def sample(rng):
+    X, _ = design(rng, 300, 4)
+    scores = (X - X.mean(axis=0)) / X.std(axis=0) @ rng.standard_normal((4, 3))
+    return X, np.argmax(scores + rng.gumbel(size=scores.shape), axis=1)
+
+
+def fit(X, y, **keywords):
+    return jaxreg.fit(X, y, loss=losses.multinomial, **keywords)
+
+
+@pytest.mark.parametrize("strength", [0, 0.05])
+def test_weighted_ridge_matches_scikit_learn(rng, sample, strength):
+    (X, codes), weights = sample, rng.integers(0, 4, 300)
+    y = np.array(["elm", "oak", "ash"])[codes]
+    ours = fit(X, y, weights=weights, penalty=penalties.l2(strength))
+    C = 1 / (strength * weights.sum()) if strength else np.inf
+    peer = LogisticRegression(C=C, solver="newton-cholesky", tol=1e-12).fit(X, y, weights)
+    assert ours.converged and ours.classes == ("ash", "elm", "oak")
+    assert_allclose(ours.coef, peer.coef_, rtol=1e-6)
+    assert_allclose(ours.intercept, peer.intercept_, rtol=1e-6)
+    assert_allclose(pickle.loads(pickle.dumps(ours)).predict(X), peer.predict_proba(X), atol=1e-8)
+    assert ours.classify(X).tolist() == peer.predict(X).tolist()
+
+
+def test_lasso_meets_its_optimality_conditions(sample):
+    X, y = sample
+    found = fit(X, y, penalty=penalties.l1(0.03))
+    slopes = (found.predict(X) - np.eye(3)[y]).T @ X / len(X)
+    assert (found.coef == 0).any() and np.all(abs(slopes) <= 0.03 + 1e-9)
+    assert_allclose(slopes[found.coef != 0], -0.03 * np.sign(found.coef[found.coef != 0]), atol=1e-9)
+
+
+def test_other_spellings_give_the_same_fit(sample):
+    X, y = sample
+    expected = fit(X, y)
+    own = jaxreg.fit(X, y, loss=losses.vector(optax.softmax_cross_entropy_with_integer_labels))
+    for other in (
+        own,
+        fit(X, np.eye(3)[y]),
+        fit(X, y, start=expected.params + 1),
+        fit(X, y, solver=optax.lbfgs()),
+    ):
+        assert_allclose(other.params, expected.params, rtol=1e-6)
+    assert_allclose(fit(X + 1e6, y).coef, expected.coef, rtol=1e-6)
+
+
+def test_a_repeated_column_shares_its_coefficient(sample):
+    X, y = sample
+    with pytest.warns(jaxreg.RankWarning, match="'x0' and 'x4'"):
+        twice = fit(np.column_stack([X, X[:, 0]]), y)
+    assert_allclose(twice.coef[:, [0, 4]].T, [fit(X, y).coef[:, 0] / 2] * 2, rtol=1e-7)
+
+
+def test_separated_classes_have_no_minimum(sample):
+    X, y = sample
+    rare = (y == 2) & (np.arange(300) < 20)
+    with pytest.raises(jaxreg.NoMinimumError) as error:
+        fit(np.column_stack([X, rare]), y)
+    assert error.value.columns == ("x4",)
+    with pytest.raises(jaxreg.NoMinimumError, match="separates"):
+        fit(np.arange(9), np.arange(9) // 3)
+    with pytest.raises(jaxreg.NoMinimumError, match="no rows of positive weight"):
+        fit(X, y, weights=y > 0, penalty=penalties.l2(1.0))
+    assert fit(np.arange(9), np.arange(9) // 3, penalty=penalties.l2(1e-8)).converged
+
+
+def test_a_loss_for_the_mean_and_the_spread(rng):
+    group = np.arange(200) % 2
+    y = 3 * group + rng.standard_normal(200) * (1 + 4 * group)
+    normal = losses.vector(lambda p, y: ((y - p[0]) * jnp.exp(-p[1])) ** 2 / 2 + p[1], size=2)
+    expected = [[y[group == g].mean(), np.log(y[group == g].std())] for g in (0, 1)]
+    assert_allclose(jaxreg.fit(group, y, loss=normal).predict([0, 1]), expected, rtol=1e-8)
+
+
+def test_bad_input_is_named(sample):
+    X, y = sample
+    with pytest.raises(ValueError, match="at least two classes"):
+        fit(X, 0 * y)
+    with pytest.raises(ValueError, match="row 0 has"):
+        fit(X, -np.eye(3)[y])
+    with pytest.raises(ValueError, match="one real number"):
+        jaxreg.fit(X, y, loss=losses.vector(lambda p, y: p**2))
