@@ -17,6 +17,7 @@ from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import Data, read
 from jaxreg.penalties import Penalty
 from jaxreg.problem import Problem
+from jaxreg.rows.processes import is_distributed
 from jaxreg.solvers.host.minimum import Minimum, find_minimum
 from jaxreg.solvers.skeleton import Start
 from jaxreg.vector_losses import VectorLoss
@@ -37,12 +38,13 @@ def fit(
     intercept: bool = True,
     missing: str = "raise",
     device: Any = None,
+    distributed: bool = True,
     progress: bool | None = None,
 ) -> Fit | Any:
     """Minimise the weighted mean of `loss(intercept + X @ coef + offset, y)`, plus `penalty(coef)`.
 
     Args:
-        X: An array or a frame with one row per case; a vector is one column. It is never changed, and
+        X: An array, a sparse matrix or a frame with one row per case; a vector is one column. It is never changed, and
             seldom copied. Or a formula, such as `"y ~ a + log(b)"`.
         y: One target per row, or after a formula the frame. With a frame, `y`, `weights` and `offset` may
             each be the name of a column.
@@ -56,7 +58,10 @@ def fit(
         bounds: `(low, high)` for the coefficients; each is None, a number, or one per coefficient.
         intercept: Whether to fit a constant term. A formula's `- 1` also removes it.
         missing: "raise", or "drop" to leave out rows with a missing value and list them in `fit.dropped`.
-        device: The JAX device to compute on.
+        device: "cpu", "gpu", a JAX device, or a list of them to share the rows. By default a `jax.Array` is
+            fitted where it lies, and large host data goes to a GPU if there is one.
+        distributed: Under `jax.distributed`, whether to fit the rows of all processes, which must then all
+            make this call. With False, only this one's.
         progress: Whether to show a progress bar; by default on long work in a terminal or notebook.
 
     Returns:
@@ -73,6 +78,10 @@ def fit(
     reading |= {"features": features, "missing": missing, "device": device}
     solving: dict[str, Any] = {"penalty": penalty, "solver": solver, "start": start, "bounds": bounds}
     solving["progress"] = progress
+    if distributed and is_distributed():
+        from jaxreg.fitting.batches import fit_across_processes  # It stands on this module.
+
+        return fit_across_processes(X, y, reading, loss=loss, **solving)
     if isinstance(loss, VectorLoss):
         return fit_vector(X, y, loss=loss, **solving, **reading)
     if asks_for_many(X, y, loss):

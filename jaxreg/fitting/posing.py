@@ -1,5 +1,6 @@
 """From checked rows and the user's keywords to a problem."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -8,13 +9,15 @@ import jax
 import numpy as np
 
 from jaxreg import progress
+from jaxreg.backend import namespace, select
 from jaxreg.inputs import arrays
 from jaxreg.inputs.data import Data
 from jaxreg.losses import Loss, as_loss
 from jaxreg.penalties import Penalty
 from jaxreg.problem import Columns, Problem
 from jaxreg.problem.columns import Survey, block_survey, refuse_if_too_wide
-from jaxreg.rows import Block
+from jaxreg.problem.rereading import checked
+from jaxreg.rows import Block, Rows, placed, portable, thrifty
 from jaxreg.rows.threads import one_blas_thread
 from jaxreg.solvers.skeleton import Start
 
@@ -30,14 +33,11 @@ def working(n_columns: int = 0, show: bool | None = None) -> Iterator[None]:
 
 def pose(data: Data, loss: Any, penalty: Penalty | None, bounds: Any, intercept: bool) -> Problem:
     """Read the rows once, check them, and state the objective."""
-    loss, rows, names = as_loss(loss), data.rows, data.encoder.names
-    sparse = isinstance(penalty, Penalty) and penalty.l1 is not None and bool(np.any(penalty.l1))
-    full = rows.n_columns <= (500 if sparse else np.inf) and rows.n_columns <= max(rows.n_rows or np.inf, 100)
-    if not sparse and bounds is None:
-        refuse_if_too_wide(int(min(rows.n_columns, rows.n_rows or np.inf)))
-    survey = rows.reduce(_checked_survey, loss, full, merge=Survey.merge)
-    if not np.isfinite(survey.moments.squares.sum()):
-        data.check_finite()
+    loss, names = as_loss(loss), data.encoder.names
+    rows = placed(data.rows, data.device, loss.is_squared)
+    full = _wants_gram(rows, loss, penalty, bounds)
+    survey = _checked_survey(rows, data, loss, full)
+    rows = checked(rows, survey) if rows.streamed else rows
     problem = Problem.of(Columns(rows, bool(intercept), full, survey), loss, penalty, bounds)
     if bounds is not None:
         _, _, low, high = problem.penalty
@@ -57,6 +57,52 @@ def starting(problem: Problem, start: Any) -> Start | None:
     return Start(problem.penalty.clip(problem.frame.from_user(params)))
 
 
-def _checked_survey(block: Block, loss: Loss, full: bool) -> Survey:
-    arrays.check_targets(block, loss)
-    return block_survey(block, full)
+def _wants_gram(rows: Rows, loss: Loss, penalty: Any, bounds: Any) -> bool:
+    """Whether to form the Gram matrix in the first pass. A fit that must form too large a matrix is refused."""
+    l1, l2 = (penalty.l1, penalty.l2) if isinstance(penalty, Penalty) else (None, None)
+    width, length = rows.n_columns, rows.n_rows or np.inf
+    if l1 is not None and np.any(l1):
+        # A working set takes many passes, and copies its columns where they are plain.
+        return width <= min(500 if rows.plain or rows.sparse else 3000, max(length, 100))
+    is_ridge = l2 is not None and np.all(l2) and bounds is None and not loss.slopes
+    if rows.sparse and is_ridge and width > min(3000, max(length, 500)):
+        return False
+    if bounds is None or width <= length:
+        refuse_if_too_wide(int(min(width, length)))
+    return width <= max(length, 100)
+
+
+def _checked_survey(rows: Rows, data: Data, loss: Loss, full: bool) -> Survey:
+    """The first pass. Its sums show whether a value is bad, and only then is the value sought."""
+
+    @thrifty
+    def at_once(block: Block) -> Survey:
+        survey = _survey(block, loss, full)
+        if not _is_sound(survey):
+            data.check_targets(block, loss)
+            data.check_block(block)
+        return survey
+
+    if rows.streamed:
+        return rows.reduce(at_once, merge=Survey.merge)
+    survey = rows.reduce(_survey, loss, full, merge=Survey.merge)
+    if not _is_sound(survey):
+        rows.reduce(thrifty(lambda block: data.check_targets(block, loss)))
+        data.check_finite()
+    return survey
+
+
+@portable
+def _survey(block: Block, loss: Loss, full: bool) -> Survey:
+    """With NaN as the sum of targets if the loss does not accept one."""
+    survey, xp, targets = block_survey(block, full), namespace(block.y), loss.family.targets
+    if xp is not np and block.weight is not None:
+        # On a device, rows of weight zero are still there.
+        survey = survey._replace(moments=survey.moments._replace(count=xp.count_nonzero(block.weight)))
+    if targets is None:
+        return survey
+    return survey._replace(target_sum=select(targets.accepts(block.y).all(), survey.target_sum, np.nan))
+
+
+def _is_sound(survey: Survey) -> bool:
+    return math.isfinite(survey.moments.squares.sum() + survey.target_sum)

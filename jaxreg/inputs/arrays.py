@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxreg.inputs import frames
 from jaxreg.losses import Loss
-from jaxreg.rows import Block, Rows
+from jaxreg.rows import Block, Rows, held, thrifty
+from jaxreg.rows.matrix import Matrix
 
 
 def numbers(name: str, values: Any) -> np.ndarray:
@@ -44,8 +45,10 @@ def numbers(name: str, values: Any) -> np.ndarray:
     return array.astype(np.float64)
 
 
-def matrix(name: str, values: Any) -> np.ndarray:
-    """A table of numbers; a vector is one column."""
+def matrix(name: str, values: Any) -> Any:
+    """A table of numbers; a vector is one column. Sparse ones stay sparse, and those on a device stay there."""
+    if type(values) is not np.ndarray and (kept := held(name, values)) is not None:
+        return kept
     array = numbers(name, values)
     if array.ndim not in (1, 2):
         raise ValueError(
@@ -92,8 +95,15 @@ def check_finite(
 ) -> None:
     """Name the first NaN or infinity. This is a pass, so call it once sums have shown one."""
 
+    @thrifty
     def first(block: Block) -> str:
-        for name, values in (("X", block.x), (target, block.y), ("offset", block.offset)):
+        x = block.x
+        if isinstance(x, Matrix):
+            # Only a row that holds such a value has a product with zeros that is not zero.
+            bad = np.flatnonzero(x @ np.zeros(x.shape[1]) != 0)[:1]
+            block = block.take(bad) if len(bad) else block
+            x = np.asarray(block.x) if len(bad) else None
+        for name, values in (("X", x), (target, block.y), ("offset", block.offset)):
             if values is not None and not np.isfinite(values).all():
                 row, *column = index = np.argwhere(~np.isfinite(values))[0]
                 kind = "NaN" if np.isnan(values[tuple(index)]) else "infinity"

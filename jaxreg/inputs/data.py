@@ -12,9 +12,10 @@ from jaxreg.inputs import arrays, frames
 from jaxreg.inputs.categories import Categories, categories
 from jaxreg.inputs.design import Design
 from jaxreg.inputs.encoder import Encoder
+from jaxreg.inputs.missing import unmasked
 from jaxreg.inputs.sources import Source, source_of
 from jaxreg.losses import Loss
-from jaxreg.rows import Block, HostRows, Rows
+from jaxreg.rows import Block, Rows, rows_of
 
 
 @dataclass(frozen=True)
@@ -123,19 +124,25 @@ class Data:
 
     def check_finite(self) -> None:
         """Name what is missing or infinite. This is a pass, so call it once the sums have shown a fault."""
-        if self.source is None:
-            return arrays.check_finite(self.rows, self.encoder.names)
         if self.encoder.by_name:
-            self.source.gaps().refuse()
-        arrays.check_finite(self.rows, self.encoder.names, self.source.position, self.source.target)
+            self.resident.gaps().refuse()
+        arrays.check_finite(self.rows, self.encoder.names, *self._described)
+
+    def check_block(self, block: Block) -> None:
+        """`check_finite` for one block, which takes no pass."""
+        arrays.check_finite(rows_of(block), self.encoder.names, *self._described)
 
     def check_targets(self, block: Block, loss: Loss) -> None:
         """Name the first of a block's targets that the loss does not accept."""
-        described = () if self.source is None else (self.source.position, self.source.target)
-        arrays.check_targets(block, loss, *described)
+        arrays.check_targets(block, loss, *self._described)
+
+    @property
+    def _described(self) -> tuple[Any, str]:
+        """How a message names a row and the target."""
+        return self.resident.position, self.resident.target
 
     def _with(self, source: Source, encoder: Encoder) -> "Data":
-        rows = _rows(source, encoder.matrix(source.inputs), self.device)
+        rows = _rows(source, encoder.matrix(source.inputs))
         return replace(self, rows=rows, encoder=encoder, source=source)
 
 
@@ -152,15 +159,23 @@ def read(
     targets: str = "one",
 ) -> Data:
     """The rows of a fit, from `(X, y)` or `(formula, frame)`. `targets` may also be "many" or "labels"."""
-    source = source_of(X, y, weights, offset, targets)
+    if missing == "drop":
+        X, y, weights, offset = map(unmasked, (X, y, weights, offset))
+    return encoded(source_of(X, y, weights, offset, targets), intercept, features, missing, device)
+
+
+def encoded(
+    source: Source, intercept: bool, features: Any, missing: str = "raise", device: Any = None
+) -> Data:
+    """A source's rows, with the encoder that they teach."""
     intercept = bool(intercept) and (source.formula is None or source.formula.intercept)
     labelled = isinstance(source.inputs, frames.Table)
     source = _cleaned(source, missing, labelled or features is not None)
     design = source.design(intercept) if labelled else None
     encoder = Encoder(source.names, source.sheet is not None, design, None, source.formula is None)
     encoder = _expanded(encoder, source, features, intercept) if labelled or features is not None else encoder
-    rows = _rows(source, encoder.matrix(source.inputs), device)
-    return Data(rows, encoder, offset is not None, intercept, source, features, device)
+    rows = _rows(source, encoder.matrix(source.inputs))
+    return Data(rows, encoder, source.offset is not None, intercept, source, features, device)
 
 
 def read_like(
@@ -169,9 +184,7 @@ def read_like(
     """New rows, encoded as an earlier fit's were. Of a formula, only the target is used."""
     source = source_of(X, y, weights, offset, "one", encoder)
     source = _cleaned(source, missing, encoder.design is not None)
-    return Data(
-        _rows(source, encoder.matrix(source.inputs), None), encoder, offset is not None, source=source
-    )
+    return Data(_rows(source, encoder.matrix(source.inputs)), encoder, offset is not None, source=source)
 
 
 def _cleaned(source: Source, missing: str, transformed: bool) -> Source:
@@ -201,7 +214,5 @@ def _written_polynomial(design: Design) -> Expansion | None:
     return Expansion(design.names, tuple((pair,) for pair in powers))
 
 
-def _rows(source: Source, x: Any, device: Any) -> Rows:
-    if device is not None:
-        raise ValueError("device must be None.")
-    return HostRows(Block(x, source.y, source.weights, source.offset))
+def _rows(source: Source, x: Any) -> Rows:
+    return rows_of(Block(x, source.y, source.weights, source.offset))

@@ -9,12 +9,15 @@ import scipy.linalg
 from jaxreg.backend import Array, epsilon, namespace
 from jaxreg.linalg.dense import cholesky, power_of_two, triangular_inverse
 from jaxreg.linalg.rank import Dependence, dependence
-from jaxreg.rows import Block, Rows, collect
+from jaxreg.problem.remainders import sparse_factor
+from jaxreg.rows import Block, Rows, collect, thrifty
+from jaxreg.rows.matrix import Matrix
 from jaxreg.rows.moments import Moments, block_moments
 from jaxreg.rows.products import Frame, bordered
 
 MAX_COLUMNS = 20_000
 """The widest square matrix that a solver may form: 3.2 GB."""
+_DENSE_CELLS = 2**22
 _CONDITION_LIMIT = 1e10  # Beyond it, the Gram matrix has too few digits left to rely on.
 
 
@@ -37,6 +40,7 @@ class Survey(NamedTuple):
         )
 
 
+@thrifty
 def block_survey(block: Block, full: bool) -> Survey:
     weights = block.weights
     offsets = 0.0 if block.offset is None else weights @ block.offset**2
@@ -84,6 +88,11 @@ class Columns:
         self.noise = 2 * eps * xp.abs(center / scale)[:-1] * (self.spreads > 0) + 64 * eps
         """How well each standardised column is known, given the rounding of the data and of our sums."""
 
+    @property
+    def stays_sparse(self) -> bool:
+        """Whether the rows are sparse, and too many to treat as dense even in one pass."""
+        return self.rows.sparse and self.n_rows * self.rows.n_columns > _DENSE_CELLS
+
     @cached_property
     def gram(self) -> Array:
         """The standardised columns' weighted mean products."""
@@ -123,7 +132,9 @@ class Columns:
             target = self.cross @ self.whitener
             return Factor(self._cholesky, target, max(self.response_spread**2 - target @ target, 0.0))
         refuse_if_too_wide(min(self.n_rows, self.rows.n_columns))
-        if self.n_rows <= self.rows.n_columns:
+        if self.stays_sparse and self.n_rows > self.rows.n_columns:
+            stacked = sparse_factor(self.rows, self.frame, self.metric, self.response_center, self.weight)
+        elif self.n_rows <= self.rows.n_columns:
             stacked = self._weighted(collect(self.rows))
         else:
             stacked = self.rows.reduce(
@@ -149,9 +160,8 @@ class Columns:
 
     def subset(self, among: np.ndarray) -> "Columns":
         """The columns with these indices alone."""
-        return Columns(
-            self.rows.map(lambda block: block._replace(x=block.x[:, among]), len(among)), self.intercept
-        )
+        pick = thrifty(lambda block: block._replace(x=block.x[:, among]))
+        return Columns(self.rows.map(pick, len(among)), self.intercept)
 
     @property
     def rank(self) -> int:
@@ -191,11 +201,15 @@ def _out_of_range(moments: Moments) -> bool:
     return not (size.min() > 1e-250 and size.max() < 1e250)
 
 
+@thrifty
+def _largest(block: Block) -> np.ndarray:
+    sizes = block.x.largest() if isinstance(block.x, Matrix) else np.abs(block.x).max(axis=0)
+    return np.append(sizes, np.abs(block.response).max())
+
+
 def _rescaled_moments(rows: Rows, moments: Moments, full: bool) -> tuple[Moments, Array]:
     """The moments of columns brought near 1 by powers of two, and those powers."""
-    largest = rows.reduce(
-        lambda block: np.append(np.abs(block.x).max(axis=0), np.abs(block.response).max()), merge=np.maximum
-    )
+    largest = rows.reduce(_largest, merge=np.maximum)
     unit = power_of_two(largest)
     if not np.all(np.isfinite(largest)) or np.all((unit > 1e-100) & (unit < 1e100)):
         return moments, 1.0

@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from jaxreg.backend import Array
 from jaxreg.linalg import exact
 from jaxreg.linalg.dense import power_of_two
 from jaxreg.problem.linear import Evaluation, Problem
-from jaxreg.rows import Block
+from jaxreg.rows import Block, portable
+from jaxreg.rows.products import Frame
 
 _EPS = np.finfo(np.float64).eps
 
@@ -30,19 +32,20 @@ def from_gram(problem: Problem, point: np.ndarray) -> Evaluation:
 
 def from_rows(problem: Problem, point: np.ndarray, hessian: bool = True) -> Evaluation:
     """One pass in working precision."""
-
-    def sums(block: Block) -> tuple[float, np.ndarray]:
-        block, frame = problem.frame.prepared(block)
-        residuals = frame.predict(block._replace(offset=None), shifted) - (block.response - center)
-        pulls = residuals if block.weight is None else residuals * block.weight
-        return pulls @ residuals, frame.transposed(block.x, pulls)
-
     shifted, center = point.copy(), problem.columns.response_center
     shifted[: problem.frame.intercept] -= center
-    squares, gradient = problem.rows.reduce(sums)
+    squares, gradient = problem.rows.reduce(_residual_sums, problem.frame, shifted, center)
     metric = problem.columns.metric if hessian else None
     bare = _evaluation(squares / problem.weight, gradient / problem.weight, metric, problem.magnitude(point))
     return problem.penalised(point, bare)
+
+
+@portable
+def _residual_sums(block: Block, frame: Frame, point: Array, center: Array) -> tuple[Array, Array]:
+    block, frame = frame.prepared(block)
+    residuals = frame.predict(block._replace(offset=None), point) - (block.response - center)
+    pulls = residuals if block.weight is None else residuals * block.weight
+    return pulls @ residuals, frame.transposed(block.x, pulls)
 
 
 def exactly(problem: Problem, params: np.ndarray) -> Evaluation:

@@ -11,7 +11,7 @@ from jaxreg.losses import Loss
 from jaxreg.penalties import Penalty, Terms, terms
 from jaxreg.problem.columns import Columns
 from jaxreg.problem.derivatives import off_kinks, row_slopes, row_terms
-from jaxreg.rows import Block, HostRows, Rows, collect
+from jaxreg.rows import Block, HostRows, Rows, collect, portable
 from jaxreg.rows.products import Designed, Frame
 
 _CACHED_CELLS = 2**17
@@ -24,7 +24,8 @@ class Evaluation(NamedTuple):
     """The whole objective."""
     gradient: Array
     """Of all but the l1 term; likewise the Hessian."""
-    hessian: Array | None
+    hessian: Array
+    """None where it was not asked for."""
     slope: Array
     """The root mean square of the rows' slopes."""
     curvature: Array
@@ -129,6 +130,7 @@ class Problem:
         return HostRows(block._replace(x=np.asfortranarray(self.frame.design(block.x)))), Designed()
 
 
+@portable
 def _block_sums(
     block: Block, frame: Frame, loss: Loss, point: Array, size: Array, width: Array | None, hessian: bool
 ) -> tuple[Array, Array, Array | None]:
@@ -143,6 +145,7 @@ def _block_sums(
     return namespace(point).asarray(sums), frame.transposed(block.x, pulls), matrix
 
 
+@portable
 def _block_gradient(block: Block, frame: Frame, loss: Loss, point: Array, size: Array) -> Array:
     block, frame = frame.prepared(block)
     slopes = row_slopes(loss, _predictions(block, frame, loss, point, size), block.y)

@@ -21,20 +21,23 @@ class Sample(NamedTuple):
 
 def draw(problem: Problem, count: int, whitener: np.ndarray | None = None) -> Block:
     """About `count` rows, reweighted to stand for all: evenly, or with a `whitener` half by leverage."""
+    rows, n_rows, ready = problem.rows, problem.n_rows, problem.rows.sample
+    if whitener is None and ready is not None and len(ready.y) >= 0.8 * min(count, n_rows):
+        rows, n_rows = HostRows(ready), len(ready.y)
 
     def pick(block: Block) -> Block:
         size = len(block.y)
         random = np.random.default_rng(block.first)
         if whitener is None:
             # One row from each of equal stretches, which also suits sorted data.
-            edges = np.linspace(0, size, min(-(-size * count // problem.n_rows), size) + 1).astype(int)
+            edges = np.linspace(0, size, min(-(-size * count // n_rows), size) + 1).astype(int)
             return block.take(edges[:-1] + (random.random(len(edges) - 1) * np.diff(edges)).astype(int))
         shares = block.weights / problem.weight * (1 + leverage(problem, block, whitener)) / 2
         chances = np.minimum(count * shares, 1)
         chosen = np.flatnonzero(random.random(size) < chances)
         return block._replace(weight=block.weights / chances).take(chosen)
 
-    return collect(problem.rows, pick)
+    return collect(rows, pick)
 
 
 def leverage(problem: Problem, block: Block, whitener: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from jaxreg.backend import Array, namespace
 from jaxreg.linalg.dense import cholesky, cholesky_solve
 from jaxreg.problem.derivatives import off_kinks, row_terms
 from jaxreg.problem.linear import Evaluation, Problem
-from jaxreg.rows import Block, DeviceRows, collect
+from jaxreg.rows import Block, DeviceRows, HostRows, collect, thrifty
 
 _PROBE_ROWS = 120
 
@@ -52,9 +52,11 @@ def least_squares_point(problem: Problem) -> Array:
 def reach(problem: Problem, at: Evaluation) -> Array:
     """A typical distance from a row's prediction to its best one, in the prediction's units."""
     xp, spread = namespace(at.gradient), problem.columns.response_spread
-    spread = xp.where(spread > 0, spread, xp.where(at.size > 0, at.size, 1))
+    spread = xp.where(spread > 0, spread, xp.where(at.size > 1e-30, at.size, 1))
     newton = at.slope / at.curvature
-    return xp.where((newton > 0) & (newton < 100 * xp.maximum(spread, 1)), newton, spread)
+    # A row on a point of infinite curvature makes Newton's length meaningless.
+    usable = (newton > 1e-6 * xp.minimum(spread, 1)) & (newton < 100 * xp.maximum(spread, 1))
+    return xp.where(usable, newton, spread)
 
 
 def _constants(problem: Problem, levels: Array) -> Array:
@@ -80,5 +82,6 @@ def _regress(problem: Problem, cross: Array) -> Array:
 def _probe(problem: Problem) -> Block:
     if isinstance(problem.rows, DeviceRows):
         return problem.rows.data
-    stride = -(-problem.n_rows // _PROBE_ROWS)
-    return collect(problem.rows, lambda block: block.take(np.arange(0, len(block.y), stride)))
+    rows = problem.rows if problem.rows.sample is None else HostRows(problem.rows.sample)
+    stride = -(-(rows.n_rows or problem.n_rows) // _PROBE_ROWS)
+    return collect(rows, thrifty(lambda block: block.take(np.arange(0, len(block.y), stride))))

@@ -1,8 +1,21 @@
 """The one way to the data: `rows.reduce(block_fn, *args, merge=...)`."""
 
-from jaxreg.rows.base import Block, Rows, add
+from jaxreg.rows.base import Block, Rows, View, add, portable, thrifty
 from jaxreg.rows.device import DeviceRows
 from jaxreg.rows.host import HostRows, collect
-from jaxreg.rows.stream import StreamRows
+from jaxreg.rows.placement import held, placed, rows_of
 
-__all__ = ["Block", "DeviceRows", "HostRows", "Rows", "StreamRows", "add", "collect"]
+__all__ = [
+    "Block",
+    "DeviceRows",
+    "HostRows",
+    "Rows",
+    "View",
+    "add",
+    "collect",
+    "held",
+    "placed",
+    "portable",
+    "rows_of",
+    "thrifty",
+]

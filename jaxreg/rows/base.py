@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 
 from jaxreg.backend import Array, namespace
 
@@ -43,32 +44,90 @@ class Block(NamedTuple):
         weight, offset = (None if part is None else part[rows] for part in (self.weight, self.offset))
         return Block(self.x[rows], self.y[rows], weight, offset, self.first, self.position(rows) - self.first)
 
+    def run(self, span: slice, convert: Callable[[Array], Array]) -> "Block":
+        """The rows of positive weight in a span, with each array passed through `convert`."""
+        x, y, weight, offset = [None if part is None else convert(part[span]) for part in self[:4]]
+        place = (self.first + span.start, None) if self.kept is None else (self.first, self.kept[span])
+        block = Block(x, y, weight, offset, *place)
+        return block if weight is None or weight.all() else block.take(np.flatnonzero(weight))
+
 
 def add(a: T, b: T) -> T:
     """The merge that sums two pytrees."""
     return jax.tree.map(operator.add, a, b)
 
 
+def thrifty(fn: T) -> T:
+    """Mark a function of a block that never makes its columns dense, so sparse rows may hand it large blocks."""
+    vars(fn)["thrifty"] = True
+    return fn
+
+
+def portable(fn: T) -> T:
+    """Mark a thrifty, module-level block function that can also be traced, and so run whole on a device."""
+    vars(fn)["portable"] = True
+    return thrifty(fn)
+
+
+def is_thrifty(fn: Any) -> bool:
+    return hasattr(fn, "thrifty")
+
+
+def is_portable(fn: Any) -> bool:
+    return hasattr(fn, "portable")
+
+
 class Rows(ABC):
-    """A data set that can be read any number of times, block by block."""
+    """A data set that can be read any number of times, block by block.
+
+    Any function of NumPy blocks works on all rows: where they are sparse or on a device, `x` is a `Matrix`.
+    The attributes below only tell a solver what is cheap.
+    """
 
     n_columns: int
     n_rows: int | None
     """None for a stream, whose length is known only after a pass."""
+    plain = True
+    """Whether they are dense and in this host's memory, so that a copy of all is affordable."""
+    sparse = False
+    streamed = False
+    """Whether a pass reads them anew, so that passes count for more than arithmetic."""
+    frozen = False
+    """Whether a pass is sure to see the rows that the first one saw, or to raise."""
+    sample: Block | None = None
+    """Rows drawn evenly at random during the first pass, if any were."""
 
     @abstractmethod
     def reduce(self, block_fn: Callable[..., T], *args: Any, merge: Callable[[T, T], T] = add) -> T:
         """One pass: `block_fn(block, *args)` for every block, combined in row order by `merge`."""
+
+    @property
+    def own(self) -> "Rows":
+        """Those that this process holds."""
+        return self
 
     def map(self, transform: Callable[[Block], Block], n_columns: int) -> "Rows":
         """These rows, with each block transformed as it is read."""
         return _Mapped(self, transform, n_columns)
 
 
-class _Mapped(Rows):
+class View(Rows):
+    """Rows that are read through other rows, at the same costs."""
+
+    def __init__(self, source: Rows) -> None:
+        self.source, self.n_rows, self.n_columns = source, source.n_rows, source.n_columns
+        self.plain, self.sparse, self.streamed = source.plain, source.sparse, source.streamed
+
+
+class _Mapped(View):
     def __init__(self, source: Rows, transform: Callable[[Block], Block], n_columns: int) -> None:
-        self.source, self.transform = source, transform
-        self.n_rows, self.n_columns = source.n_rows, n_columns
+        super().__init__(source)
+        self.transform, self.n_columns = transform, n_columns
+        self.sample = None if source.sample is None else transform(source.sample)
 
     def reduce(self, block_fn: Callable[..., T], *args: Any, merge: Callable[[T, T], T] = add) -> T:
-        return self.source.reduce(lambda block, *a: block_fn(self.transform(block), *a), *args, merge=merge)
+        def both(block: Block, *args: Any) -> T:
+            return block_fn(self.transform(block), *args)
+
+        light = is_thrifty(self.transform) and is_thrifty(block_fn)
+        return self.source.reduce(thrifty(both) if light else both, *args, merge=merge)

@@ -1,13 +1,14 @@
 """Rows held in NumPy arrays, of any real dtype and memory order."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 from jaxreg import progress
-from jaxreg.rows.base import Block, Rows, add
+from jaxreg.rows.base import Block, Rows, add, is_thrifty, thrifty
 from jaxreg.rows.threads import parallel_map
 
 T = TypeVar("T")
@@ -15,6 +16,7 @@ T = TypeVar("T")
 BLOCK_SIZES = (1024, 4096, 16384, 65536)
 """The loss is compiled for these numbers of rows, and blocks aim to fill one of them."""
 _BLOCK_CELLS = 1_400_000
+MAX_GATHERED = 2**28
 
 
 class HostRows(Rows):
@@ -25,47 +27,79 @@ class HostRows(Rows):
     def __init__(self, data: Block) -> None:
         self.data = data
         self.n_rows, self.n_columns = data.x.shape
-        count = -(-self.n_rows // self._block_rows())
-        edges = [self.n_rows * i // count for i in range(count + 1)]
-        self._spans = [slice(*edges[i : i + 2]) for i in range(count)]
+        self.spans = even_spans(self.n_rows, self._block_rows())
         if data.weight is not None:
-            self._spans = [span for span in self._spans if data.weight[span].any()]
+            self.spans = [span for span in self.spans if data.weight[span].any()]
 
     def reduce(self, block_fn: Callable[..., T], *args: Any, merge: Callable[[T, T], T] = add) -> T:
-        if len(self._spans) == 1:
-            return block_fn(self._block(self._spans[0]), *args)
-        with parallel_map(lambda span: block_fn(self._block(span), *args), self._spans) as results:
-            total = next(results)
-            for span, result in zip(self._spans[1:], results, strict=True):
-                total = merge(total, result)
-                progress.report("reading rows", span.stop, self.n_rows)
-        return total
+        return merged(lambda span: block_fn(self.block(span), *args), self.spans, merge)
 
-    def _block(self, span: slice) -> Block:
-        x, y, weight, offset = [
-            None if part is None else part[span].astype(np.float64, copy=False) for part in self.data[:4]
-        ]
-        block = Block(x, y, weight, offset, self.data.first + span.start)
-        return block if weight is None or weight.all() else block.take(np.flatnonzero(weight))
+    def block(self, span: slice) -> Block:
+        """The rows of positive weight in one of `spans`."""
+        return self.data.run(span, lambda part: part.astype(np.float64, copy=False))
 
     def _block_rows(self) -> int:
-        fitting = _BLOCK_CELLS // max(self.n_columns, 1)
+        # Blocks that are made on demand are copies, which must share the cache with their products.
+        fitting = _BLOCK_CELLS // max(self.n_columns, 1) // (1 if isinstance(self.data.x, np.ndarray) else 3)
         if self.n_columns > self.n_rows:
             return max(fitting // 2, 16)
         # A block must cost far more to work on than to hand out and merge, yet be a small part of large data.
-        most = max(4096, min(fitting // 4, 16384), min(fitting, self.n_rows // 12))
+        most = max(
+            4096, min(_BLOCK_CELLS // 4 // max(self.n_columns, 1), 16384), min(fitting, self.n_rows // 12)
+        )
         return max(size for size in BLOCK_SIZES if size <= most)
 
 
+def even_spans(count: int, most: int) -> list[slice]:
+    """The fewest runs of at most this many rows, as equal as they can be."""
+    parts = -(-count // max(most, 1))
+    return [slice(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
+
+
+def merged(fn: Callable[[Any], T], parts: Sequence[Any], merge: Callable[[T, T], T]) -> T:
+    """`fn` of each part, computed on all cores and merged in order."""
+    if len(parts) == 1:
+        return fn(parts[0])
+    with parallel_map(fn, parts) as results:
+        total = next(results)
+        for done, result in enumerate(results, 2):
+            total = merge(total, result)
+            progress.report("reading rows", done, len(parts))
+    return total
+
+
 def collect(rows: Rows, pick: Callable[..., Block] = lambda block: block, *args: Any) -> Block:
-    """What `pick(block, *args)` keeps of each block, joined in memory."""
-    return joined(rows.reduce(lambda block, *a: [pick(block, *a)], *args, merge=operator.add))
+    """What `pick(block, *args)` keeps of each block, joined in memory as NumPy arrays."""
+    if rows.plain:
+        return joined(rows.reduce(lambda block, *a: [pick(block, *a)], *args, merge=operator.add))
+
+    def copied(block: Block, *args: Any) -> list[Block]:
+        # A stream may reuse its buffers. Columns that are held otherwise stay so until all are known to fit.
+        kept = pick(block, *args)
+        return [jax.tree.map(lambda part: part.copy() if isinstance(part, np.ndarray) else part, kept)]
+
+    def dense(block: Block, *args: Any) -> list[Block]:
+        return [kept._replace(x=np.asarray(kept.x)) for kept in copied(block, *args)]
+
+    light = thrifty(copied) if is_thrifty(pick) else copied
+    return joined(rows.reduce(light if rows.sparse else dense, *args, merge=gathered))
+
+
+def gathered(first: list[Block], second: list[Block]) -> list[Block]:
+    """The merge that lists blocks, up to what is safe to hold of rows that were not dense in memory."""
+    blocks = first + second
+    if sum(len(block.y) for block in blocks) * (blocks[0].x.shape[1] + 2) > MAX_GATHERED:
+        raise ValueError(
+            f"This would gather over {MAX_GATHERED:,} cells of streamed, sparse or sharded rows into one dense "
+            "array. Leave solver out, use a smooth loss such as losses.huber(delta), or pass a NumPy array."
+        )
+    return blocks
 
 
 def joined(blocks: list[Block]) -> Block:
     """One block with the rows of all."""
     if len(blocks) == 1:
-        return Block(*blocks[0][:4])
+        return Block(np.asarray(blocks[0].x), *blocks[0][1:4])
     parts = zip(*(block[:4] for block in blocks), strict=True)
     x, y, weight, offset = (None if part[0] is None else np.concatenate(part) for part in parts)
     return Block(x, y, weight, offset)

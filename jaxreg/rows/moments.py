@@ -2,8 +2,11 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxreg.backend import Array, namespace
 from jaxreg.rows.base import Block
+from jaxreg.rows.matrix import Matrix
 
 
 class Moments(NamedTuple):
@@ -43,6 +46,8 @@ class Moments(NamedTuple):
 
 def block_moments(block: Block, full: bool = True) -> Moments:
     """One block's moments; with `full`, the whole scatter matrix."""
+    if isinstance(block.x, Matrix):
+        return _from_products(block, full)
     xp, weights, response = namespace(block.y), block.weights, block.response
     # Centre first: a timestamp column would otherwise cancel to noise.
     origin_x, origin_y = _near_mean(block.x, block.weight), _near_mean(response[:, None], block.weight)
@@ -58,6 +63,22 @@ def block_moments(block: Block, full: bool = True) -> Moments:
     squares = xp.concatenate([diagonal, (r @ r - sums[-1] * shift[-1])[None]])
     origin = xp.concatenate([origin_x, origin_y])
     return Moments(len(r), weight, origin, shift, squares, r @ z - sums[:-1] * shift[-1], scatter)
+
+
+def _from_products(block: Block, full: bool) -> Moments:
+    """The same, for columns that are best reached through their products."""
+    weights, count = block.weights, len(block.y)
+    few = np.append(np.arange(0, count, -(-count // 15)), weights.argmax())
+    origin = _near_mean(np.column_stack([block.x[few], block.response[few]]), weights[few])
+    z, r = block.x.standardized(origin[:-1], np.ones(len(origin) - 1)), block.response - origin[-1]
+    weight, sums = weights.sum(), np.append(weights @ z, weights @ r)
+    shift, scatter = sums / weight, None
+    if full:
+        scatter = z.gram(weights)
+        scatter -= sums[:-1, None] * shift[None, :-1]
+    diagonal = z.squares(weights) - sums[:-1] * shift[:-1] if scatter is None else scatter.diagonal()
+    squares = np.append(diagonal, weights @ r**2 - sums[-1] * shift[-1])
+    return Moments(count, weight, origin, shift, squares, (weights * r) @ z - sums[:-1] * shift[-1], scatter)
 
 
 def _near_mean(values: Array, weight: Array | None) -> Array:

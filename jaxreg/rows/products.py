@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxreg.backend import Array, namespace
 from jaxreg.rows.base import Block
+from jaxreg.rows.matrix import Matrix
 
 
 class Frame(NamedTuple):
@@ -36,7 +37,11 @@ class Frame(NamedTuple):
         if not self.distant:
             return block, self
         plain = Frame(0 * self.center, 0 * self.scale + 1, self.intercept, False)
-        return block._replace(x=self.standardized(block.x)), plain
+        return block._replace(x=self.lightly(block.x)), plain
+
+    def lightly(self, x: Array) -> Array:
+        """`standardized`, but sparse columns stay sparse, and those on a device stay there."""
+        return x.standardized(self.center, self.scale) if isinstance(x, Matrix) else self.standardized(x)
 
     def predict(self, block: Block, point: Array) -> Array:
         """The linear predictions, offset included."""
@@ -55,6 +60,11 @@ class Frame(NamedTuple):
     def gram(self, x: Array, weights: Array) -> Array:
         """`design(x).T @ diag(weights) @ design(x)`."""
         xp = namespace(x)
+        if isinstance(x, Matrix):
+            z = self.lightly(x)
+            return (
+                bordered(weights.sum(), weights @ z, z.gram(weights)) if self.intercept else z.gram(weights)
+            )
         if xp is not np or weights.min() < 0:
             design = self.design(x)
             return design.T @ (design * weights[:, None])
@@ -123,5 +133,9 @@ class Designed:
 def bordered(corner: Array, edge: Array, matrix: Array) -> Array:
     """The symmetric matrix `[[corner, edge], [edge, matrix]]`."""
     xp = namespace(matrix)
+    if xp is np:
+        whole = np.empty((len(edge) + 1,) * 2, matrix.dtype)
+        whole[0, 0], whole[0, 1:], whole[1:, 0], whole[1:, 1:] = corner, edge, edge, matrix
+        return whole
     top = xp.concatenate([xp.asarray(corner, matrix.dtype)[None], edge])
     return xp.concatenate([top[None], xp.concatenate([edge[:, None], matrix], axis=1)])

@@ -6,9 +6,10 @@ BLAS thread each; that also spreads the elementwise work, which NumPy does on on
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import copy_context
 from functools import cache
 from typing import Any, TypeVar
@@ -52,11 +53,31 @@ def one_blas_thread() -> Iterator[int]:
 
 
 @contextmanager
-def parallel_map(fn: Callable[[Any], T], items: Sequence[Any]) -> Iterator[Iterator[T]]:
-    """`map(fn, items)` in order, on as many threads as BLAS may use. Leaving early cancels the rest."""
+def workers(most: int) -> Iterator[tuple[Callable[..., Future[Any]], int]]:
+    """A way to submit work to as many threads as BLAS may use, and their number. Leaving cancels the rest."""
     context = copy_context()
+    with one_blas_thread() as cores:
+        pool = ThreadPoolExecutor(min(cores, most))
+        try:
+            yield lambda fn, *args: pool.submit(context.copy().run, fn, *args), min(cores, most)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def parallel_map(fn: Callable[[Any], T], items: Sequence[Any]) -> Iterator[Iterator[T]]:
+    """`map(fn, items)` in order, on the `workers`."""
+
+    def results() -> Iterator[T]:
+        # Results that wait to be merged may be large, so the workers run only so far ahead.
+        waiting: deque[Future[T]] = deque()
+        for item in items:
+            waiting.append(submit(fn, item))
+            if len(waiting) > 8 * count:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+
     # Each worker holds a block's copy, so a few blocks per worker bound the memory.
-    with one_blas_thread() as cores, ThreadPoolExecutor(min(cores, max(2, len(items) // 6))) as pool:
-        results: Any = pool.map(lambda item: context.copy().run(fn, item), items)
-        with closing(results):
-            yield results
+    with workers(max(2, len(items) // 6)) as (submit, count):
+        yield results()

@@ -6,6 +6,7 @@ from jaxreg.problem import Problem
 from jaxreg.solvers.closed_form import ClosedForm
 from jaxreg.solvers.exact import InteriorPoint, Newton
 from jaxreg.solvers.first_order.optax_solver import Optax
+from jaxreg.solvers.host import conjugate
 from jaxreg.solvers.skeleton import Solver
 
 
@@ -17,7 +18,11 @@ def default_solver(problem: Problem) -> Solver:
     | squared              | none, or l2        | ClosedForm    |
     | absolute, quantile   | any                | InteriorPoint |
     | any other            | any                | Newton        |
+
+    Sparse columns that are too many to factorise go to Newton, under squared loss too.
     """
+    if conjugate.suits(problem):
+        return _DEFAULTS[-1]
     return next(solver for solver in _DEFAULTS if solver.objection(problem) is None)
 
 

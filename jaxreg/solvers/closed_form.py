@@ -64,13 +64,21 @@ def _by_columns(problem: Problem) -> tuple[np.ndarray, float]:
     sizes = np.maximum(np.abs(np.concatenate([params[:skip], coef])), 1e-4 * size + 1e-300)
     growth = _EPS * (sensitivity / sizes).max()
 
-    if trusted and columns.n_rows * problem.size > _SMALL and growth * size < 1e-7:
+    costly = columns.n_rows * problem.size > _SMALL or problem.rows.streamed
+    if trusted and costly and growth * size < 1e-7:
         at = least_squares.from_gram(problem, point)
-        if growth * size < 1e-10 and at.rounding < 1e-10 * at.value:
+        # Both bounds are generous, and a stream's second pass would double its time.
+        allowed = 3e-9 if problem.rows.streamed else 1e-10
+        if growth * size < allowed and at.rounding < allowed * at.value:
             return params, at.value
         return corrected(least_squares.from_rows(problem, point, hessian=False))[1:]
     for _ in range(8):
-        move, params, value = corrected(least_squares.exactly(problem, params))
+        if columns.stays_sparse:
+            # Extra precision would work through every zero.
+            at = least_squares.from_rows(problem, frame.from_user(params), hessian=False)
+        else:
+            at = least_squares.exactly(problem, params)
+        move, params, value = corrected(at)
         length = np.abs(move[skip:]).max(initial=0.0)
         if length <= _EPS * size / 8 or (trusted and not frame.distant and 100 * growth * length < _EPS):
             break

@@ -14,9 +14,9 @@ from jaxreg.fitting.inference.coordinates import Span
 from jaxreg.fitting.inference.covariance import Covariance, NoErrorsError, checked_kind
 from jaxreg.fitting.inference.curvature import Optimum
 from jaxreg.fitting.inference.goodness import Goodness, goodness
-from jaxreg.fitting.inference.rereading import ChangedRowsError
 from jaxreg.fitting.posing import working
 from jaxreg.losses import Loss
+from jaxreg.problem.rereading import ChangedRowsError
 
 T = TypeVar("T")
 

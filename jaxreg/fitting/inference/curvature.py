@@ -9,12 +9,12 @@ import scipy.linalg
 from jaxreg.fitting.inference import families, kinks
 from jaxreg.fitting.inference.coordinates import Whitened
 from jaxreg.fitting.inference.covariance import NoErrorsError
-from jaxreg.fitting.inference.rereading import reread
 from jaxreg.linalg.dense import cholesky, triangular_inverse
 from jaxreg.problem import Problem
 from jaxreg.problem.columns import refuse_if_too_wide
 from jaxreg.problem.derivatives import off_kinks, row_terms
-from jaxreg.rows import Block, collect
+from jaxreg.problem.rereading import reread
+from jaxreg.rows import Block, collect, thrifty
 
 _SAMPLE_CELLS = 2**21
 
@@ -93,6 +93,11 @@ class Optimum:
         z = self.whitened.rows(sample)
         return kinks.Window.of(self.loss, z, predictions, sample.y, self.problem.n_rows, rounding)
 
+    @property
+    def is_thrifty(self) -> bool:
+        """Whether a pass leaves sparse columns sparse. Ask before it starts: finding out takes passes."""
+        return self.window is None and not self.whitened.delicate
+
     def _bends_sharply(self) -> bool:
         def sums(block: Block) -> np.ndarray:
             sizes = np.abs(self._exact(self.predictions(block), block.y)[1])
@@ -131,7 +136,6 @@ class Optimum:
         whitened, likelihood = self.whitened, self.distribution
         # Classical errors of a robust loss take the residuals to be alike in all rows.
         alike = expected and families.is_robust(self.loss)
-        smooth = self.window is None  # Finding out takes passes, which must not start inside this one.
 
         def sums(block: Block) -> tuple[np.ndarray, np.ndarray | float]:
             (slopes, curvatures), weights = self.derivatives(block, expected), block.weights
@@ -143,7 +147,7 @@ class Optimum:
             products = 0.0 if alike else whitened.products(block, weights * curvatures)
             return np.array([squares, curvatures, curvatures**2]) @ weights, products
 
-        totals, products = self.rows.reduce(sums)
+        totals, products = self.rows.reduce(thrifty(sums) if self.is_thrifty else sums)
         squares, (curvature, curvature_squares) = totals[0], totals[1:] / self.problem.weight
         if likelihood and not likelihood.dispersed:
             # Weights that count identical cases would otherwise pass for excess variance.
@@ -153,7 +157,7 @@ class Optimum:
                 whitened.finish(products), squares if likelihood else squares / curvature, curvature
             )
         # Huber's (1981) allowance for the chance variation of the curvatures.
-        variation = curvature_squares / curvature**2 - 1 if smooth else 0
+        variation = curvature_squares / curvature**2 - 1 if self.window is None else 0
         allowance = 1 + len(self._gram) / self.problem.n_rows * variation
         return self._bread(curvature * self._gram, allowance**2 * squares / curvature, curvature)
 

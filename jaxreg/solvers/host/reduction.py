@@ -14,8 +14,9 @@ from jaxreg.problem.columns import refuse_if_too_wide
 from jaxreg.problem.kernel import Kernel, kernel
 from jaxreg.problem.start import starts
 from jaxreg.problem.whitening import whitening
-from jaxreg.rows import Block, HostRows, Rows, collect
+from jaxreg.rows import Block, HostRows, Rows, collect, thrifty
 from jaxreg.rows.threads import one_blas_thread
+from jaxreg.solvers.host import conjugate
 from jaxreg.solvers.host.escape import Lookout
 from jaxreg.solvers.skeleton import Solution, Start, Visit, nothing_to_fit, stacked
 
@@ -28,6 +29,10 @@ def reduced(problem: Problem, start: Start | None, engine: Engine) -> Solution:
         run = _pinned if problem.columns.full else _working_set
         with one_blas_thread():
             return run(problem, start, engine, Lookout())
+    if conjugate.suits(problem):
+        return engine(problem, start, Lookout())
+    if problem.columns.stays_sparse and problem.columns.full:
+        return _pinned(problem, start, engine, Lookout())  # Whitened columns would be dense.
     whitener = problem.columns.whitener
     if whitener is not None and np.sum(whitener**2) < 1e6:
         return engine(problem, start, Lookout())
@@ -42,7 +47,11 @@ def _pinned(problem: Problem, start: Start | None, engine: Engine, lookout: Look
     spare = np.isin(np.arange(problem.size), problem.columns.dependence(free).dropped + skip)
     penalty = penalty._replace(low=np.where(spare, 0, penalty.low), high=np.where(spare, 0, penalty.high))
     start = start and start._replace(point=penalty.clip(start.point))
-    return engine(replace(problem, penalty=penalty), start, lookout)
+    return engine(
+        replace(problem, penalty=penalty, constrained=problem.constrained or bool(spare.any())),
+        start,
+        lookout,
+    )
 
 
 class _Basis(NamedTuple):
@@ -143,11 +152,13 @@ def _on_subset(
         frame._replace(center=frame.center[among], scale=frame.scale[among]),
     )
 
+    @thrifty
     def pick(block: Block) -> Block:
         offset = frame.predict(block, held) if held.any() else block.offset
-        return block._replace(x=narrow.standardized(block.x.take(among, axis=1)), offset=offset)
+        return block._replace(x=narrow.lightly(block.x.take(among, axis=1)), offset=offset)
 
-    columns = Columns(HostRows(collect(problem.rows, pick)), frame.intercept)
+    rows = HostRows(collect(problem.rows, pick)) if problem.rows.plain else problem.rows.map(pick, len(among))
+    columns = Columns(rows, frame.intercept)
     inner = replace(Problem.with_terms(columns, problem.loss, problem.penalty.take(chosen)), constrained=True)
 
     def lift(inner_point: np.ndarray) -> np.ndarray:
@@ -170,4 +181,6 @@ def _gradient(problem: Problem, point: np.ndarray, found: Solution | None) -> tu
         at = least_squares.from_rows(problem, point, hessian=False)
     else:
         at = problem.evaluate(point, found.width if found else None, hessian=False)
-    return at.value, at.gradient, 1e-10 * at.slope + 1e-15 * at.size * at.curvature
+    # A kinked loss's secant curvature is so large that this allowance would hide real violators.
+    rounding = 1e-15 * at.size * at.curvature if problem.loss.family.smooth else 0
+    return at.value, at.gradient, 1e-10 * at.slope + rounding

@@ -10,6 +10,7 @@ import numpy as np
 from jaxreg import losses
 from jaxreg.problem import Problem
 from jaxreg.rows import Block
+from jaxreg.rows.median import bounded_median
 from jaxreg.solvers.skeleton import Solution, Start
 
 _NORMAL_MAD = 0.6744897501960817
@@ -71,11 +72,14 @@ def _next_threshold(tried: list[tuple[float, float]], implied: float) -> float:
 def median_residual(problem: Problem, point: np.ndarray) -> float:
     """The weighted median of `|r|`. Integer weights give the median of repeated rows."""
 
-    def sizes(block: Block) -> list[tuple[np.ndarray, np.ndarray | None]]:
+    def sizes(block: Block) -> np.ndarray:
         block, frame = problem.frame.prepared(block)
-        return [(np.abs(frame.predict(block, point) - block.y), block.weight)]
+        return np.abs(frame.predict(block, point) - block.y)
 
-    parts, weights = zip(*problem.rows.reduce(sizes, merge=operator.add), strict=True)
+    if not problem.rows.plain:
+        return bounded_median(problem.rows, sizes, problem.weight, problem.n_rows)
+    found = problem.rows.reduce(lambda block: [(sizes(block), block.weight)], merge=operator.add)
+    parts, weights = zip(*found, strict=True)
     values = np.concatenate(parts)
     if weights[0] is None:
         return float(np.median(values, overwrite_input=True))

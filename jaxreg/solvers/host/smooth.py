@@ -16,6 +16,7 @@ from jaxreg.problem.start import starts
 from jaxreg.rows import Block
 from jaxreg.solvers.continuation import descend, newton_method
 from jaxreg.solvers.drivers import Watch, on_host
+from jaxreg.solvers.host import conjugate
 from jaxreg.solvers.host.escape import EscapeError, Lookout
 from jaxreg.solvers.host.quasi_newton import QuasiNewton
 from jaxreg.solvers.newton import NewtonState
@@ -26,14 +27,18 @@ def minimise_smooth(
     problem: Problem, start: Start | None, tol: float, max_steps: int, lookout: Lookout, rounds: int = 4
 ) -> Solution:
     """The engine for every loss but absolute and quantile. It may standardise anew, `rounds` times at most."""
+    if conjugate.suits(problem):
+        point, at = _first_finite(problem, start, partial(problem.evaluate, hessian=False))
+        return conjugate.minimise_wide(problem, point, at, tol, max_steps, lookout)
     if problem.loss.is_squared:
         return _on_gram(problem, start, tol, max_steps)
-    count = max(4000, 50 * problem.size, min(problem.n_rows // 32, 64_000))
-    large = problem.n_rows >= 4 * count
+    rows, count = problem.rows, max(4000, 50 * problem.size, min(problem.n_rows // 32, 64_000))
+    # A sample of sparse rows would be dense, and their Hessian costs little more than their gradient.
+    large = (problem.n_rows >= 4 * count or rows.sample is not None) and not rows.sparse
+    count = count if rows.sample is None else max(count, len(rows.sample.y))
     found = _from_sample(problem, count, max_steps, lookout) if large and start is None else None
     if found is None:
-        evaluate: Callable[[np.ndarray], Evaluation] = problem.evaluate
-        evaluate = QuasiNewton(problem, start.hessian if start else None) if large else evaluate
+        evaluate = _evaluator(problem, start.hessian if start else None) if large else problem.evaluate
         found = (*_first_finite(problem, start, evaluate), evaluate)
     point, at, evaluate = found
 
@@ -73,6 +78,11 @@ def minimise_smooth(
     trail = stacked([solution.trail, Visit(lift(rest.trail.point), rest.trail.value, slopes)])
     params = inner.frame.to_user(rest.point)
     return replace(rest, point=lift(rest.point), trail=trail, params=params, gradient=None, hessian=None)
+
+
+def _evaluator(problem: Problem, hessian: np.ndarray | None) -> Callable[[np.ndarray], Evaluation]:
+    """Gradients alone save arithmetic, and exact Hessians save passes."""
+    return problem.evaluate if problem.rows.streamed else QuasiNewton(problem, hessian)
 
 
 def _flat_part(problem: Problem, hessian: np.ndarray, curvature: float) -> np.ndarray | None:
@@ -127,7 +137,7 @@ def _on_gram(problem: Problem, start: Start | None, tol: float, max_steps: int) 
 
 def _from_sample(
     problem: Problem, count: int, max_steps: int, lookout: Lookout
-) -> tuple[np.ndarray, Evaluation, QuasiNewton] | None:
+) -> tuple[np.ndarray, Evaluation, Callable[[np.ndarray], Evaluation]] | None:
     """A start near the optimum with its evaluation, or None where a sample misleads."""
     part, ridge = sample(problem, count), np.diag(problem.penalty.l2)
     try:
@@ -136,7 +146,7 @@ def _from_sample(
     except (EscapeError, ValueError):
         return None
     rough = end.state
-    evaluate = QuasiNewton(problem, part.correction.T @ (rough.at.hessian - ridge) @ part.correction + ridge)
+    evaluate = _evaluator(problem, part.correction.T @ (rough.at.hessian - ridge) @ part.correction + ridge)
     at = evaluate(rough.point)
     sound = rough.status == CONVERGED and at.slope <= 3 * rough.at.slope
     return (rough.point, at, evaluate) if sound and np.isfinite(at.value) else None

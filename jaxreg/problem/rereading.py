@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxreg.backend import epsilon
-from jaxreg.problem import Problem
 from jaxreg.problem.columns import Survey, block_survey
-from jaxreg.rows import Block, Rows, add
+from jaxreg.problem.linear import Problem
+from jaxreg.rows import Block, Rows, View, add, thrifty
+from jaxreg.rows.base import is_thrifty
 
 T = TypeVar("T")
 
@@ -20,32 +21,48 @@ class ChangedRowsError(ValueError):
 
 def reread(problem: Problem) -> Problem:
     """The same problem, on rows whose every pass is checked against the sums of the fit's first pass."""
-    return replace(problem, rows=_CheckedRows(problem.rows, problem.columns.survey))
+    return replace(problem, rows=checked(problem.rows, problem.columns.survey))
 
 
-class _CheckedRows(Rows):
+def checked(rows: Rows, survey: Survey) -> Rows:
+    """Rows that raise at the end of any pass that disagrees with the survey."""
+    return rows if rows.frozen else _CheckedRows(rows, survey)
+
+
+class _CheckedRows(View):
+    frozen = True
+
     def __init__(self, source: Rows, survey: Survey) -> None:
-        self.source, self.survey = source, survey
-        self.n_rows, self.n_columns = source.n_rows, source.n_columns
+        super().__init__(source)
+        self.survey, self.sample = survey, source.sample
+
+    @property
+    def own(self) -> Rows:
+        # One process's rows cannot be checked against the sums of all.
+        return self if self.source.own is self.source else self.source.own
 
     def reduce(self, block_fn: Callable[..., T], *args: Any, merge: Callable[[T, T], T] = add) -> T:
+        def surveyed(block: Block, *args: Any) -> tuple[Survey, T]:
+            return block_survey(block, full=False), block_fn(block, *args)
+
         with np.errstate(all="ignore"):
             survey, result = self.source.reduce(
-                lambda block, *rest: _surveyed(block, block_fn, *rest),
+                thrifty(surveyed) if is_thrifty(block_fn) else surveyed,
                 *args,
                 merge=lambda a, b: (a[0].merge(b[0]), merge(a[1], b[1])),
             )
-            same = _agree(self.survey, survey, ordered=self.n_rows is not None)
+            same = _agree(self.survey, survey, ordered=self.plain)
+        if not same and self.streamed:
+            raise ChangedRowsError(
+                "The data has changed: the batches gave different rows than on the first pass. open_batches "
+                "must return the same rows at every call; if it draws random numbers, seed them inside it."
+            )
         if not same:
             raise ChangedRowsError(
                 "The data has changed since the fit, which keeps a reference to it and no copy. "
                 "Fit again, or fit a copy of the arrays that you mean to change."
             )
         return result
-
-
-def _surveyed(block: Block, block_fn: Callable[..., T], *args: Any) -> tuple[Survey, T]:
-    return block_survey(block, full=False), block_fn(block, *args)
 
 
 def _agree(then: Survey, now: Survey, ordered: bool) -> bool:

@@ -1,0 +1,186 @@
+"""`fit_batches`: the same fit, on rows that do not fit in memory or are spread over processes."""
+
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreg import losses
+from jaxreg.fitting.fit import any_basis_will_do, fit_data
+from jaxreg.fitting.result import Fit
+from jaxreg.inputs.batches import BatchData, Batches
+from jaxreg.inputs.data import Data, encoded
+from jaxreg.inputs.encoder import Encoder
+from jaxreg.inputs.scouting import needs_scouting, scout, together
+from jaxreg.penalties import Penalty
+from jaxreg.rows import Rows, placed, rows_of
+from jaxreg.rows.processes import ProcessRows, exchange, is_distributed, shared_faults
+from jaxreg.rows.shards import Shards
+from jaxreg.rows.stream import StreamRows
+from jaxreg.vector_losses import VectorLoss
+
+
+def fit_batches(
+    open_batches: Callable[[], Iterable[Any]] | str,
+    open_frames: Callable[[], Iterable[Any]] | None = None,
+    *,
+    loss: Any = losses.squared,
+    penalty: Penalty | None = None,
+    features: Any = None,
+    solver: Any = None,
+    start: Any = None,
+    weights: Any = None,
+    offset: Any = None,
+    bounds: tuple[Any, Any] | None = None,
+    intercept: bool = True,
+    missing: str = "raise",
+    device: Any = None,
+    distributed: bool = True,
+    progress: bool | None = None,
+) -> Fit:
+    """`fit`, in memory that does not grow with the number of rows. `fit.n_passes` says how often they were read.
+
+    Args:
+        open_batches: A function that returns a fresh iterable of batches, of any sizes. A batch is `(X, y)` as
+            `fit` takes them, or `(X, y, weights)`, or `(X, y, weights, offset)`. Or a formula.
+        open_frames: After a formula, a function that returns a fresh iterable of frames.
+        weights: A column's name, or one number for each row of all batches; likewise `offset`.
+
+    The other keywords are those of `fit`.
+
+    Raises:
+        ValueError: A batch is bad, and is named by its number from 0; or a later pass gave other rows.
+
+    >>> fit = fit_batches(lambda: [([1, 2], [3, 5]), ([3], [7])])
+    >>> fit.params, fit.n_rows, fit.n_passes
+    (array([1., 2.]), 3, 2)
+    """
+    solving = {"loss": loss, "penalty": penalty, "solver": solver, "start": start, "bounds": bounds}
+    shared = distributed and is_distributed()
+    with shared_faults() if shared else nullcontext():
+        formula, opener = (
+            (open_batches, open_frames) if isinstance(open_batches, str) else (None, open_batches)
+        )
+        if not callable(opener) or (formula is None and open_frames is not None):
+            raise TypeError(
+                "fit_batches takes a function that returns a fresh iterable of batches, such as "
+                f"lambda: zip(Xs, ys), since it may read them more than once; not {type(opener).__name__}."
+            )
+        batches = Batches(opener, formula, weights, offset, missing)
+        return _fit(batches, shared, solving, intercept, features, device, progress)
+
+
+def fit_across_processes(X: Any, y: Any, reading: dict[str, Any], progress: Any, **solving: Any) -> Fit:
+    """`fit` on the rows of all processes, of which these are this one's."""
+    with shared_faults():
+        batch = [X, *map(_own, (y, reading["weights"], reading["offset"]))]
+        batches = Batches(lambda: [batch], None, None, None, reading["missing"], numbered=False)
+        return _fit(
+            batches, True, solving, reading["intercept"], reading["features"], reading["device"], progress
+        )
+
+
+def _own(values: Any) -> Any:
+    """This process's part of an array that spans several."""
+    if isinstance(values, jax.Array) and not values.is_fully_addressable:
+        return np.asarray(Shards.of(values))
+    return values
+
+
+def _fit(
+    batches: Batches, shared: bool, solving: Any, intercept: bool, features: Any, device: Any, progress: Any
+) -> Fit:
+    if isinstance(solving["loss"], VectorLoss | tuple | list):
+        raise ValueError("Batches and many processes take one target and one loss of a single prediction.")
+    everyone: Any = exchange if shared else lambda value, _: [value]
+    model, described = _model(batches, everyone, intercept, features)
+    if model.encoder.expansion and any_basis_will_do(
+        solving["penalty"], solving["bounds"], solving["solver"]
+    ):
+        model = model.conditioned()
+    encoder = model.encoder
+    rows = _own_rows(batches, encoder, described, solving["loss"], device)
+    if shared:
+        _require_alike(exchange(_settings(encoder, model.intercept, described, solving), "the settings"))
+        rows = ProcessRows(rows, len(encoder.names))
+    assert rows is not None
+    own = {"batches": batches, "target": described["target"], "shared": shared}
+    data = BatchData(rows, encoder, described["has_offset"], model.intercept, None, features, **own)
+    fit = fit_data(data, **solving, progress=progress)
+    fit = replace(
+        fit,
+        message=fit.message + f" {batches.dropped}" * bool(batches.dropped),
+        dropped=batches.dropped,
+        n_passes=batches.passes if batches.numbered else None,
+        **{name: described[name] for name in ("has_weights", "target", "formula")},
+    )
+    if shared:
+        # Printing a summary or saving is often left to one process, which could not then read the others' rows.
+        fit._analysis.record()
+        exchange(None, "the end of the fit")
+    return fit
+
+
+def _model(batches: Batches, everyone: Any, intercept: bool, features: Any) -> tuple[Data, dict[str, Any]]:
+    """A few rows with the encoder for all, and what the first batch shows of the stream."""
+    first = batches.first()
+    unknown = first is not None and (features is not None or needs_scouting(first))
+    wanted = everyone(None if first is None else unknown, "reading the first batch")
+    if all(answer is None for answer in wanted):
+        raise ValueError(
+            "There are no rows to fit. If the batches come from an iterator, it may be exhausted already: "
+            "open_batches must return a fresh one at every call."
+        )
+    found, described = None, None
+    if first is not None:
+        described = {"has_weights": first.weights is not None, "has_offset": first.offset is not None}
+        described |= {"target": first.target, "formula": first.formula and first.formula.text}
+        described |= {"by_name": first.sheet is not None, "sparse": hasattr(first.inputs, "cells")}
+        one = first.take(np.array([0 if first.weights is None else first.weights.argmax()]))
+        found = scout((source for _, source in batches.sources(None, True)) if any(wanted) else [one])
+    parts = [part for part in everyone((found, described), "learning the columns") if part[0] is not None]
+    model = encoded(together([part[0] for part in parts]).source, intercept, features)
+    described = (described or parts[0][1]) | {"is_empty": first is None}
+    return replace(model, encoder=replace(model.encoder, by_name=described["by_name"])), described
+
+
+def _own_rows(batches: Batches, encoder: Encoder, described: Any, loss: Any, device: Any) -> Rows | None:
+    if described["is_empty"]:
+        return None
+    one_pass = loss is losses.squared
+    if not batches.numbered:
+        (block,) = batches.blocks(encoder)
+        return placed(rows_of(block), device, one_pass)
+    sparse = encoder.expansion is None and (
+        encoder.design.is_sparse if encoder.design else described["sparse"]
+    )
+    return StreamRows(partial(batches.blocks, encoder), len(encoder.names), sparse, not one_pass, device)
+
+
+def _settings(encoder: Encoder, intercept: bool, described: Any, solving: Any) -> dict[str, Any]:
+    """What must be the same on every process, in a form that can be sent and compared."""
+    loss, penalty = losses.as_loss(solving["loss"]), solving["penalty"]
+    numbers = {
+        "loss": loss.parameters,
+        "penalty": vars(penalty) if isinstance(penalty, Penalty) else None,
+        "start": solving["start"],
+        "bounds": solving["bounds"],
+    }
+    settings = {name: [np.ravel(leaf).tolist() for leaf in jax.tree.leaves(v)] for name, v in numbers.items()}
+    return settings | {
+        "loss": [loss.family.name, settings["loss"]],
+        "columns": [encoder.names, intercept],
+        "solver": [type(solving["solver"]).__name__],
+        "use of weights and offset": [described["has_weights"], described["has_offset"]],
+    }
+
+
+def _require_alike(settings: list[dict[str, Any]]) -> None:
+    for process, own in enumerate(settings):
+        for name in own:
+            if repr(own[name]) != repr(settings[0][name]):
+                raise ValueError(f"Processes 0 and {process} differ in their {name}; all must fit one model.")

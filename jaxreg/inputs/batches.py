@@ -1,0 +1,238 @@
+"""A user's batches, read into rows whose faults are named by batch."""
+
+import bisect
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from jaxreg.errors import listed
+from jaxreg.inputs import arrays, frames
+from jaxreg.inputs.categories import Categories, categories
+from jaxreg.inputs.data import Data
+from jaxreg.inputs.encoder import Encoder
+from jaxreg.inputs.missing import Dropped
+from jaxreg.inputs.scouting import united
+from jaxreg.inputs.sources import Source, named, source_of
+from jaxreg.rows import Block, held, thrifty
+from jaxreg.rows.processes import exchange, shared_faults
+
+_REOPEN = "open_batches must return a fresh iterable with the same rows at every call"
+
+
+class Batches:
+    """Reads `open_batches()` once per pass. A row's position counts all rows that the batches hold."""
+
+    def __init__(
+        self,
+        open_batches: Callable[[], Iterable[Any]],
+        formula: str | None,
+        weights: Any,
+        offset: Any,
+        missing: str,
+        numbered: bool = True,
+    ) -> None:
+        if missing not in ("raise", "drop"):
+            raise ValueError(f"missing must be 'raise' or 'drop', not {missing!r}.")
+        self.open_batches, self.formula, self.missing, self.numbered = (
+            open_batches,
+            formula,
+            missing,
+            numbered,
+        )
+        self.extras = {"weights": weights, "offset": offset}
+        self.passes, self.starts, self.dropped = 0, [0], Dropped()
+        self.n_given: int | None = None
+        self.in_order = False
+        """Whether a pass must keep the first one's order, because values were matched to rows by position."""
+        self._order, self._first, self._begun = 0, None, None
+
+    def first(self) -> Source | None:
+        """The first batch that has rows. The pass that this begins is taken up by the next `sources`."""
+        rest, seen = self._open(), []
+        source = next(self._read(_remembered(rest, seen), None, False), (0, None))[1]
+        self._begun = None if source is None else _resumed(seen, rest)
+        return source
+
+    def sources(self, encoder: Encoder | None, transformed: bool) -> Iterator[tuple[int, Source]]:
+        """One pass: each batch's first position and its rows. With `transformed`, gaps are sought at once."""
+        batches, self._begun = self._begun or self._open(), None
+        return self._read(batches, encoder, transformed)
+
+    def blocks(self, encoder: Encoder) -> Iterator[Block]:
+        """One pass, as the encoder's columns."""
+        for first, source in self.sources(encoder, (encoder.design or encoder.expansion) is not None):
+            with self._naming(len(self.starts) - 2):
+                x = encoder.matrix(source.inputs)
+            yield Block(x, source.y, source.weights, source.offset, first, source.kept)
+            del x, source
+
+    def place(self, position: int) -> str:
+        """A row, for a message that goes on from "row"."""
+        number = bisect.bisect_right(self.starts, position) - 1
+        return f"{position - self.starts[number]}" + f" of batch {number}" * self.numbered
+
+    def _open(self) -> Iterator[Any]:
+        self.passes += 1
+        batches = self.open_batches()
+        if not isinstance(batches, Iterable) or isinstance(batches, Mapping):
+            raise TypeError(f"open_batches must return an iterable of batches, not {type(batches).__name__}.")
+        return iter(batches)
+
+    def _read(self, batches: Any, encoder: Encoder | None, transformed: bool) -> Iterator[tuple[int, Source]]:
+        self.starts, order, gaps, counts = [0], 0, [np.zeros(0, int)], Counter[str]()
+        for batch in batches:
+            first = self.starts[-1]
+            with self._naming(len(self.starts) - 1):
+                source = self._source(batch, first, encoder)
+                self.starts.append(first + (source.n_given if source else 0))
+                if source is not None:
+                    order = hash((order, source.y[:: 1 + source.n_given // 64].tobytes()))
+                    source, dropped = self._cleaned(source, transformed)
+                    gaps += [first + dropped.rows] * bool(dropped)
+                    counts.update(dropped.counts)
+            if source is not None:
+                yield first, source
+            del batch, source  # Otherwise two batches would be in memory while the next is made.
+        if self.n_given is None:
+            self.n_given, self._order = self.starts[-1], order
+            self.dropped = Dropped(np.concatenate(gaps), dict(counts))
+        self._check_pass(self.starts[-1], order)
+
+    def _check_pass(self, count: int, order: int) -> None:
+        if count != self.n_given:
+            found = f"{count:,} rows" if count else "nothing, as if exhausted"
+            raise ValueError(
+                f"The data has changed: {self.n_given:,} rows came first, then {found}; {_REOPEN}."
+            )
+        if self.in_order and order != self._order:
+            raise ValueError(
+                "groups are matched to rows by position, so every pass must give the same batches."
+            )
+        for name, values in self.extras.items():
+            if _is_vector(values) and len(values) != count:
+                raise ValueError(f"{name} has {len(values)} rows, but the batches have {count}.")
+
+    def _source(self, batch: Any, first: int, encoder: Encoder | None) -> Source | None:
+        if self.formula is not None:
+            batch = (self.formula, batch)
+        if not isinstance(batch, tuple | list) or not 2 <= len(batch) <= 4:
+            raise TypeError(
+                f"A batch must be (X, y), (X, y, weights) or (X, y, weights, offset), not {type(batch).__name__}"
+                + (f" of length {len(batch)}." if isinstance(batch, tuple | list) else ".")
+            )
+        X, y, *own = batch
+        count = _length(y if isinstance(X, str) else X)
+        if count == 0 and (isinstance(X, str) or isinstance(y, str) or not len(y)):
+            return None
+        extras = []
+        for (name, shared), given in itertools.zip_longest(self.extras.items(), own):
+            if shared is not None and given is not None:
+                raise ValueError(f"{name} comes both in the batch and as a keyword.")
+            if _is_vector(shared):
+                given = arrays.numbers(name, shared)[first : first + (count or 0)]
+            extras.append(shared if given is None else given)
+        source = source_of(X, y, extras[0], extras[1], "one", encoder)
+        self._check_alike(source)
+        return source
+
+    def _check_alike(self, source: Source) -> None:
+        layout = (source.weights is None, source.offset is None, source.formula and source.formula.text)
+        wanted, names = self._first = self._first or (layout, source.names)
+        if layout != wanted:
+            raise ValueError("Every batch must have the same formula, and weights or an offset if any has.")
+        if source.names != names and set(source.names) != set(names):
+            raise ValueError(f"X has the columns {listed(source.names)}, but began with {listed(names)}.")
+
+    def _cleaned(self, source: Source, transformed: bool) -> tuple[Source | None, Dropped]:
+        """None for a batch with nothing to fit, which is no fault of the stream."""
+        dropped = source.gaps() if self.missing == "drop" or transformed else source.dropped
+        if self.missing == "raise":
+            dropped.refuse()
+        if len(dropped) == source.n_given:
+            return None, dropped
+        source = source.complete() if dropped else source
+        if source.weights is not None and not source.weights.any():
+            return None, dropped
+        return (source.weighty() if transformed else source).checked(), dropped
+
+    @contextmanager
+    def _naming(self, number: int) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError) as error:
+            if not self.numbered:
+                raise
+            kind = ValueError if isinstance(error, ValueError) else TypeError
+            raise kind(f"In batch {number}: {error}") from error
+
+
+@dataclass(frozen=True)
+class BatchData(Data):
+    """Rows that came in batches, or of which other processes hold some."""
+
+    batches: Batches = field(kw_only=True)
+    target: str = field(kw_only=True)
+    shared: bool = field(kw_only=True)
+
+    @property
+    def _described(self) -> tuple[Any, str]:
+        return self.batches.place, self.target
+
+    def check_finite(self) -> None:
+        self.rows.reduce(thrifty(lambda block: self.check_block(block)))
+
+    def groups(self, values: Any, name: str = "groups") -> np.ndarray:
+        """An integer for each position, from a column's name or a label for each row of all batches."""
+        if not self.shared:
+            return self._labels(values, name).codes
+        with shared_faults():
+            labels = self._labels(values, name)
+        return labels.recoded(united(exchange(labels.levels, name)), name)
+
+    def _labels(self, values: Any, name: str) -> Categories:
+        batches = self.batches
+        batches.in_order = True
+        if isinstance(values, str):
+            places: dict[Any, int] = {}
+            codes = np.zeros(batches.n_given or 0, np.intp)
+            for first, source in batches.sources(self.encoder, False):
+                own = categories(named(source.sheet, values, name))
+                known = [places.setdefault(level, len(places)) for level in own.levels]
+                codes[first : first + len(own)] = np.array([*known, -1])[own.codes]
+            labels = Categories(codes, tuple(places))
+        else:
+            labels = categories(frames.column(name, values))
+        if len(labels) != batches.n_given:
+            raise ValueError(f"{name} has {len(labels)} rows, but the batches have {batches.n_given}.")
+        if len(gaps := np.setdiff1d(np.flatnonzero(labels.codes < 0), batches.dropped.rows)):
+            raise ValueError(f"{name} is missing in row {batches.place(gaps[0])}.")
+        return replace(labels, codes=np.maximum(labels.codes, 0))
+
+
+def _is_vector(values: Any) -> bool:
+    return values is not None and not isinstance(values, str) and np.ndim(values) > 0
+
+
+def _length(X: Any) -> int | None:
+    if frames.is_frame(X):
+        return frames.Sheet(X).n_rows
+    kept = X if type(X) is np.ndarray else held("X", X)
+    shape = getattr(X if kept is None else kept, "shape", None)
+    return shape[0] if shape else len(X) if isinstance(X, list | tuple) else None
+
+
+def _remembered(batches: Iterator[Any], seen: list[Any]) -> Iterator[Any]:
+    for batch in batches:
+        seen.append(batch)
+        yield batch
+
+
+def _resumed(seen: list[Any], rest: Iterator[Any]) -> Iterator[Any]:
+    while seen:
+        yield seen.pop(0)
+    yield from rest

@@ -1,0 +1,122 @@
+"""A few rows that show what a whole stream would teach an encoder: every level, the ranges, and a sample."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxreg.inputs.categories import Categories, categories
+from jaxreg.inputs.design import Factor
+from jaxreg.inputs.frames import Column, Table
+from jaxreg.inputs.sources import Source
+from jaxreg.rows.stream import Lottery
+
+_ROWS, _CELLS = 2**16, 2**22
+
+
+class Findings(NamedTuple):
+    source: Source
+    keys: np.ndarray
+    """Each row's key in the `Lottery`; 1 for a row that is kept for what it holds."""
+    seen: int
+
+
+def needs_scouting(source: Source) -> bool:
+    """Whether the columns depend on the rows: through levels, learned transforms, or a polynomial's basis."""
+    if not isinstance(source.inputs, Table):
+        return False
+    found = list(_learned(source))
+    if len(found) < len(_factors(source)) or any(f.learned or isinstance(v, Categories) for f, v in found):
+        return True
+    return any(power > 2 for _, power in source.design(True).monomials())
+
+
+def scout(sources: Iterable[Source]) -> Findings | None:
+    """One pass. None if there are no rows."""
+    parts: list[Findings] = []
+    lottery, count, limit = None, 0, 0
+    for source in sources:
+        lottery = lottery or Lottery(_size(source))
+        rows, drawn = lottery.draw(len(source.y))
+        keys = np.ones(len(source.y))
+        keys[rows] = drawn
+        parts.append(_thinned(Findings(source, keys, len(keys)), lottery.rate))
+        count += len(parts[-1].keys)
+        if count > limit or len(parts) > 1000:
+            parts = [together(parts)]
+            count = len(parts[0].keys)
+            limit = 2 * max(count, lottery.size)
+    return together(parts) if parts else None
+
+
+def together(parts: list[Findings]) -> Findings:
+    """What was found in several runs of rows, as if they had been one."""
+    sources, seen = [part.source for part in parts], sum(part.seen for part in parts)
+    first, count = sources[0], sum(len(part.keys) for part in parts)
+    if any(set(source.names) != set(first.names) for source in sources):
+        raise ValueError("X must have the same columns on every process.")
+    if isinstance(first.inputs, Table):
+        columns = {name: _joined(name, [s.inputs.columns[name] for s in sources]) for name in first.names}
+        inputs: Any = Table(columns, count)
+    else:
+        inputs = np.concatenate([source.inputs for source in sources])
+    weights = None if first.weights is None else np.concatenate([source.weights for source in sources])
+    source = replace(first, inputs=inputs, y=np.zeros(count), weights=weights)
+    keys = np.concatenate([part.keys for part in parts])
+    return _thinned(Findings(source, keys, seen), min(_size(first) / seen, 1))
+
+
+def _size(source: Source) -> int:
+    return min(_ROWS, _CELLS // (len(source.names) + 1))
+
+
+def _thinned(found: Findings, rate: float) -> Findings:
+    """A copy of the rows whose keys are below the rate, and of those that show a level or an extreme."""
+    source = found.source
+    if isinstance(source.inputs, Table):
+        values = [*source.inputs.columns.values(), *(v for f, v in _learned(source) if f.is_expression)]
+    else:
+        values = [np.asarray(source.inputs).T]
+    chosen = found.keys < rate
+    for value in values:
+        if isinstance(value, Categories):
+            witnesses = np.full(len(value.levels) + 1, -1)
+            witnesses[value.codes] = np.arange(len(value))
+            chosen[witnesses[witnesses >= 0]] = True
+        else:
+            chosen[value.argmin(axis=-1)] = chosen[value.argmax(axis=-1)] = True
+    few = source.take(np.flatnonzero(chosen))
+    inputs = few.inputs if isinstance(few.inputs, Table) else np.asarray(few.inputs)
+    bare = replace(few, inputs=inputs, offset=None, sheet=None, kept=None, companions={})
+    return Findings(bare, found.keys[chosen], found.seen)
+
+
+def _factors(source: Source) -> list[Factor]:
+    terms = [[Factor(name)] for name in source.names] if source.formula is None else source.formula.terms
+    return list(dict.fromkeys(factor for term in terms for factor in term))
+
+
+def _learned(source: Source) -> Iterator[tuple[Factor, Column]]:
+    for factor in _factors(source):
+        # One batch may have too few values for a transform. A real fault shows when all rows are learned from.
+        with suppress(ValueError):
+            yield factor.learn(source.inputs)
+
+
+def _joined(name: str, parts: list[Column]) -> Column:
+    if not any(isinstance(part, Categories) for part in parts):
+        return np.concatenate(parts)
+    if not all(isinstance(part, Categories) for part in parts):
+        raise ValueError(f"Column {name!r} holds numbers in some batches and labels in others.")
+    levels = united([part.levels for part in parts])
+    codes = np.concatenate([categories(part).recoded(levels, name) for part in parts])
+    return replace(parts[0], codes=codes, levels=levels)
+
+
+def united(lists: list[tuple[Any, ...]]) -> tuple[Any, ...]:
+    """Levels in the order that all lists share, or else sorted."""
+    if all(levels == lists[0] for levels in lists):
+        return lists[0]
+    return tuple(sorted(set().union(*lists), key=lambda level: (isinstance(level, str), level)))

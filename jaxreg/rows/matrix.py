@@ -1,0 +1,89 @@
+"""Columns that are not a NumPy array, but multiply like one."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+
+class Matrix(ABC, NDArrayOperatorsMixin):
+    """A block's columns, held sparse or on a device.
+
+    Products are taken where the cells lie, and give NumPy arrays. Any other use makes a dense copy on the
+    host, so code written for arrays is right as it stands; `Rows` keeps its blocks small enough for that.
+    """
+
+    shape: tuple[int, int]
+    ndim = 2
+    dtype = np.dtype(np.float64)
+
+    @abstractmethod
+    def dense(self) -> np.ndarray:
+        """A fresh copy of all cells."""
+
+    @abstractmethod
+    def rows(self, chosen: Any) -> Any:
+        """The rows of a slice or an index array."""
+
+    @abstractmethod
+    def times(self, right: np.ndarray) -> np.ndarray:
+        """`x @ right`."""
+
+    @abstractmethod
+    def weighed(self, left: np.ndarray) -> np.ndarray:
+        """`left @ x`."""
+
+    @abstractmethod
+    def gram(self, weights: np.ndarray) -> np.ndarray:
+        """`x.T @ diag(weights) @ x`."""
+
+    @abstractmethod
+    def standardized(self, center: np.ndarray, scale: np.ndarray) -> "Matrix":
+        """`(x - center) / scale`, held in the same way."""
+
+    def squares(self, weights: np.ndarray) -> np.ndarray:
+        """The diagonal of `gram`."""
+        return weights @ self.dense() ** 2
+
+    def largest(self) -> np.ndarray:
+        """Each column's largest size, or a little more."""
+        return np.abs(self.dense()).max(axis=0)
+
+    def subset(self, chosen: np.ndarray) -> Any:
+        """The columns with these indices."""
+        return self.dense()[:, chosen]
+
+    def take(self, indices: np.ndarray, axis: int) -> Any:
+        return self.subset(indices) if axis else self.rows(indices)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, key: Any) -> Any:
+        rows, columns = key if isinstance(key, tuple) else (key, slice(None))
+        if not isinstance(rows, slice):
+            if np.ndim(rows) == 0:
+                return np.asarray(self.rows(np.array([rows])))[0, columns]
+            rows = np.flatnonzero(rows) if np.asarray(rows).dtype == bool else np.asarray(rows)
+        part = self if isinstance(rows, slice) and rows == slice(None) else self.rows(rows)
+        if isinstance(columns, slice) and columns == slice(None):
+            return part
+        if not isinstance(part, Matrix):
+            return part[:, columns]
+        among = np.arange(self.shape[1])[columns]
+        return part.subset(among) if among.ndim else np.asarray(part.subset(among[None]))[:, 0]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self.dense(), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if ufunc is np.matmul and not options:
+            left, right = inputs
+            return self.times(np.asarray(right)) if left is self else self.weighed(np.asarray(left))
+        return getattr(ufunc, method)(*(x.dense() if isinstance(x, Matrix) else x for x in inputs), **options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "shape" or not hasattr(np.ndarray, name):
+            raise AttributeError(name)
+        return getattr(self.dense(), name)

@@ -1,0 +1,78 @@
+"""The exact weighted median of a value per row, in memory that does not grow with the rows."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxreg.rows.base import Block, Rows, thrifty
+
+_KEPT, _BINS = 2**21, 2**14
+_TOP = int(np.float64(np.inf).view(np.int64))
+
+
+class _Tally(NamedTuple):
+    """The values in a range. They are counted as integers: a positive float's bits keep its order."""
+
+    below: float
+    bins: np.ndarray
+    count: int
+    inside: list[np.ndarray]
+    """The values over their weights, unless they are too many."""
+
+    def merge(self, other: "_Tally") -> "_Tally":
+        count = self.count + other.count
+        inside = self.inside + other.inside if count <= _KEPT else []
+        return _Tally(self.below + other.below, self.bins + other.bins, count, inside)
+
+
+def bounded_median(rows: Rows, sizes: Callable[[Block], np.ndarray], weight: float, n_rows: int) -> float:
+    """Of `sizes(block)`, which are zero or more. Each pass narrows a range, until its values can be kept."""
+
+    @cache
+    def tally(low: int, high: int) -> _Tally:
+        @thrifty
+        def count(block: Block) -> _Tally:
+            values, weights = np.fmin(sizes(block), np.inf), block.weights
+            bits = values.view(np.int64)
+            inside = np.flatnonzero((bits >= low) & (bits <= high))
+            bins = np.bincount((bits[inside] - low) // _step(low, high), weights[inside], _BINS)
+            return _Tally(
+                weights @ (bits < low), bins, len(inside), [np.array([values[inside], weights[inside]])]
+            )
+
+        return rows.reduce(count, merge=_Tally.merge)
+
+    def reaching(wanted: float, low: int, high: int) -> float:
+        found, step = tally(low, high), _step(low, high)
+        if found.inside:
+            values, weights = np.hstack(found.inside)
+            order = np.argsort(values)
+            return values[order[_first(found.below + np.cumsum(weights[order]), wanted)]]
+        low += step * _first(found.below + np.cumsum(found.bins), wanted)
+        return (
+            np.int64(low).view(np.float64) if step == 1 else reaching(wanted, low, min(low + step - 1, high))
+        )
+
+    halves, first = weight / 2 * (1 + np.array([-1e-12, 1e-12])), (0, _TOP)
+    if rows.sample is not None and n_rows > _KEPT:
+        guess = tally(*(likely := _likely_range(rows.sample, sizes)))
+        first = likely if guess.below < halves[0] and halves[1] < guess.below + guess.bins.sum() else first
+    return float(np.mean([reaching(half, *first) for half in halves]))
+
+
+def _step(low: int, high: int) -> int:
+    return (high - low) // _BINS + 1
+
+
+def _first(running: np.ndarray, wanted: float) -> int:
+    return int(np.searchsorted(running, min(wanted, running[-1])))
+
+
+def _likely_range(sample: Block, sizes: Callable[[Block], np.ndarray]) -> tuple[int, int]:
+    """Four standard errors either side of the sample's median."""
+    values, shares = np.fmin(sizes(sample), np.inf), sample.weights / sample.weights.sum()
+    levels = np.clip(0.5 + 2 * np.sqrt(shares @ shares) * np.array([-1, 1]), 0, 1)
+    low, high = np.quantile(values, levels, weights=shares, method="inverted_cdf").view(np.int64)
+    return int(low), int(high)

@@ -1,0 +1,94 @@
+"""Which kind of rows an input becomes, and on which devices."""
+
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreg.rows.base import Block, Rows
+from jaxreg.rows.host import HostRows, even_spans
+from jaxreg.rows.shards import ShardedRows, Shards
+from jaxreg.rows.sparse import SparseMatrix, SparseRows
+
+_WORTH_MOVING = 2**25  # With fewer cells, the host is done before a GPU has compiled.
+_WIDE = 500  # From about here, one Gram matrix on the host takes longer than sending the rows away.
+
+
+def held(name: str, values: Any) -> Any:
+    """A sparse matrix, or an array on devices, in a form that leaves it so. None for anything else."""
+    if isinstance(values, SparseMatrix | Shards):
+        return values
+    # Whoever has a sparse matrix has imported SciPy's module, which is slow to load.
+    is_sparse = "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(values)
+    if not is_sparse and not (isinstance(values, jax.Array) and not _is_host(list(values.devices()))):
+        return None
+    if values.dtype.kind == "c":
+        raise TypeError(f"{name} holds complex numbers; it must be real.")
+    if values.ndim not in (1, 2):
+        raise ValueError(f"{name} must have one or two dimensions (rows, columns), not shape {values.shape}.")
+    return SparseMatrix.of(values) if is_sparse else Shards.of(values)
+
+
+def rows_of(data: Block) -> Rows:
+    """The rows that suit `data.x`. A matrix made on demand may offer all its cells as `x.sparse()`."""
+    if isinstance(data.x, np.ndarray):
+        return HostRows(data)
+    if isinstance(data.x, Shards):
+        return ShardedRows(data)
+    if getattr(data.x, "sparse", None) is not None:
+        return SparseRows(data._replace(x=SparseMatrix(data.x.sparse())))
+    return SparseRows(data) if isinstance(data.x, SparseMatrix) else HostRows(data)
+
+
+def devices_of(device: Any) -> list[Any]:
+    """The devices that a `device=` names: a platform's first, one device, or a list of them."""
+    if isinstance(device, str):
+        try:
+            return jax.local_devices(backend=device)[:1]
+        except RuntimeError as error:
+            raise ValueError(f"device is {device!r}, but JAX has only {jax.local_devices()}.") from error
+    devices = list(device) if isinstance(device, list | tuple) else [device]
+    if not devices or not all(isinstance(one, jax.Device) for one in devices):
+        raise TypeError(f"device must be 'cpu', 'gpu', a JAX device or a list of them, not {device!r}.")
+    if any(one.process_index != jax.process_index() for one in devices):
+        raise ValueError("device must be among this process's own, jax.local_devices().")
+    return devices
+
+
+def placed(rows: Rows, device: Any, one_pass: bool = False) -> Rows:
+    """Resident rows, moved once to `device`. With None they stay, unless a GPU is likely to repay the move."""
+    devices = _worthwhile(rows, one_pass) if device is None else devices_of(device)
+    if not devices or (_is_host(devices) and not isinstance(rows, ShardedRows)):
+        return rows
+    if not isinstance(rows, HostRows | ShardedRows):
+        if rows.sparse:
+            raise ValueError(f"Sparse columns are fitted on the host, so device cannot be {device!r}.")
+        return rows
+    x = rows.data.x
+    if isinstance(x, Shards) and {one for piece in x.pieces for one in piece.devices()} == set(devices):
+        return rows
+    if _is_host(devices):
+        return HostRows(rows.data._replace(x=np.asarray(x)))
+    spans = even_spans(rows.n_rows, -(-rows.n_rows // len(devices)))
+    with jax.enable_x64(True):
+        pieces = [jax.device_put(np.asarray(x[span]), one) for span, one in zip(spans, devices, strict=False)]
+    return ShardedRows(rows.data._replace(x=Shards(pieces, rows.n_columns)))
+
+
+def _is_host(devices: list[Any]) -> bool:
+    """One CPU device shares the host's memory, where BLAS is faster than XLA."""
+    return len(devices) == 1 and devices[0].platform == "cpu"
+
+
+def _worthwhile(rows: Rows, one_pass: bool) -> list[Any]:
+    """The default device, if it is an accelerator with room, and there is enough arithmetic per byte sent."""
+    if not isinstance(rows, HostRows) or rows.n_rows * rows.n_columns < _WORTH_MOVING:
+        return []
+    chosen = jax.config.jax_default_device
+    device = jax.local_devices()[0] if chosen is None else devices_of(chosen)[0]
+    if device.platform != "gpu" or (one_pass and rows.n_columns < _WIDE):
+        return []
+    memory = device.memory_stats() or {}
+    room = memory.get("bytes_limit", 0) - memory.get("bytes_in_use", 0)
+    return [device] if 8 * rows.n_rows * (rows.n_columns + 3) + 2**31 < room else []

@@ -1,0 +1,231 @@
+"""A stream gives the fit of its rows in memory, in few passes and bounded memory, or names its fault."""
+
+import itertools
+import tracemalloc
+
+import numpy as np
+import optax
+import pandas as pd
+import pyarrow as pa
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxreg
+from jaxreg import features, fit_batches, losses, penalties, solvers
+from jaxreg.rows import Block, HostRows, host, median
+from tests.support import design, targets
+
+
+def batches_of(*arrays, sizes=(1, 0, 700, 5000, 13)):
+    def open_batches():
+        start = 0
+        for size in itertools.cycle(sizes):
+            if start >= len(arrays[0]):
+                return
+            yield tuple(array[start : start + size] for array in arrays)
+            start += size
+
+    return open_batches
+
+
+def assert_same(found, wanted, tol=1e-9):
+    assert found.converged and found.n_rows == wanted.n_rows and found.names == wanted.names
+    assert_allclose(found.value, wanted.value, rtol=tol)
+    assert_allclose(found.params, wanted.params, rtol=100 * tol, atol=tol)
+
+
+@pytest.mark.parametrize(
+    ("loss", "most"),
+    [
+        (losses.squared, 1),
+        (losses.logistic, 5),
+        (losses.poisson, 5),
+        (losses.gamma, 5),
+        (losses.huber(1.0), 5),
+        (optax.log_cosh, 5),
+        (losses.quantile(0.8), 8),
+        (losses.huber(), 20),
+    ],
+    ids=str,
+)
+def test_sorted_streams_reach_the_optimum_in_few_passes(rng, loss, most):
+    X, signal = design(rng, 90_000, 4)
+    y = targets(rng, loss, signal)
+    order = np.lexsort((X[:, 0], y))
+    opened, source = [], batches_of(X[order], y[order])
+    fit = fit_batches(lambda: opened.append(1) or source(), loss=loss)
+    assert fit.n_passes == len(opened) <= most
+    assert_same(fit, jaxreg.fit(X, y, loss=loss), 1e-8 if loss == losses.huber() else 1e-9)
+
+
+@pytest.mark.parametrize("loss", [losses.squared, losses.logistic, losses.absolute], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"penalty": penalties.elastic_net(0.02)}, {"bounds": (0, None), "intercept": False}],
+    ids=["net", "bounds"],
+)
+def test_penalties_weights_and_offsets(rng, loss, options):
+    X, signal = design(rng, 3000, 5)
+    y, weights, offset = targets(rng, loss, signal), rng.integers(0, 3, 3000), rng.normal(size=3000)
+    weights[:701], X[weights == 0] = 0, np.nan
+    wanted = jaxreg.fit(X, y, loss=loss, weights=weights, offset=offset, **options)
+    assert_same(fit_batches(batches_of(X, y, weights, offset), loss=loss, **options), wanted)
+    assert_same(fit_batches(batches_of(X, y), loss=loss, weights=weights, offset=offset, **options), wanted)
+
+
+@pytest.mark.parametrize("loss", [losses.squared, losses.logistic, losses.quantile(0.3)], ids=str)
+def test_every_standard_error(rng, loss):
+    X, signal = design(rng, 3000, 3)
+    y, groups = targets(rng, loss, signal), rng.integers(0, 40, 3000)
+    fit, wanted = fit_batches(batches_of(X, y), loss=loss), jaxreg.fit(X, y, loss=loss)
+    for kind in ("classical", "HC0", "HC1", "HC3"):
+        assert_allclose(fit.stderr(kind), wanted.stderr(kind), rtol=1e-6)
+    assert_allclose(fit.stderr(groups=groups), wanted.stderr(groups=groups), rtol=1e-6)
+    assert_allclose(fit.residuals, wanted.residuals, atol=1e-7)
+    assert str(fit.summary()) == str(wanted.summary())
+
+
+def test_drifting_timestamps_stay_accurate():
+    i = np.arange(200_000)
+    fit = fit_batches(batches_of(np.c_[1.8e9 + 60 * i, i % 7], 7 + i / 2 + 3 * (i % 7)))
+    assert_allclose(fit.params, [-14999993, 1 / 120, 3], rtol=1e-9)
+
+
+def test_first_order_solver_dependent_columns_and_separation(rng):
+    X, signal = design(rng, 2000, 3)
+    y = targets(rng, losses.logistic, signal)
+    fit = fit_batches(batches_of(X, y), loss=losses.logistic, solver=solvers.GradientDescent())
+    assert_same(fit, jaxreg.fit(X, y, loss=losses.logistic), 1e-7)
+    with pytest.warns(jaxreg.RankWarning):
+        twice = fit_batches(batches_of(X[:, [0, 0]], 2 * X[:, 0] + 1))
+    assert_allclose(twice.params, 1)
+    with pytest.raises(jaxreg.NoMinimumError, match="'x1'"):
+        fit_batches(batches_of(X, X[:, 1] > X[:, 1].mean()), loss=losses.logistic)
+
+
+@pytest.fixture
+def frame(rng):
+    frame = pd.DataFrame({"a": np.sort(rng.uniform(1, 9, 900)), "g": np.repeat(["w", "c", "k"], 300)})
+    frame["k"], frame["w"] = np.arange(900) // 40, rng.uniform(0.5, 2, 900)
+    return frame.assign(y=np.sin(frame.a) + (frame.g == "k") + rng.normal(size=900))
+
+
+@pytest.mark.parametrize("formula", ["y ~ a + g", "y ~ C(k) + log(a)", "y ~ bs(a, df=5)", "y ~ a + I(a**3)"])
+def test_levels_and_transforms_are_learned_from_the_whole_stream(frame, formula):
+    def frames():
+        return pa.Table.from_pandas(frame).to_batches(70)
+
+    fit, wanted = fit_batches(formula, frames, weights="w"), jaxreg.fit(formula, frame, weights="w")
+    assert_same(fit, wanted)
+    assert_allclose(fit.predict(frame), wanted.predict(frame), atol=1e-9)
+    assert_allclose(fit.stderr(groups="k"), wanted.stderr(groups="k"), rtol=1e-6)
+
+
+def test_frames_match_by_name_and_drop_gaps(frame):
+    frame.loc[[0, 5, 400], "a"] = np.nan
+    X, y = frame[["a", "w"]], frame.y
+    parts = [(X[:1], y[:1]), (X[1:300], y[1:300]), (X[300:][["w", "a"]], y[300:])]
+    fit = fit_batches(lambda: parts, missing="drop", features=features.polynomial(3))
+    assert_same(fit, jaxreg.fit(X, y, missing="drop", features=features.polynomial(3)), 1e-8)
+    assert fit.dropped.rows.tolist() == [0, 5, 400]
+
+
+@pytest.mark.parametrize("size", [100, 5000, 300_000])
+def test_a_source_may_reuse_its_buffers(rng, size):
+    X, signal = design(rng, 3 * size, 4)
+    y, buffers = targets(rng, losses.logistic, signal), (np.empty((size, 4)), np.empty(size))
+
+    def reusing():
+        for buffers[0][:], buffers[1][:] in batches_of(X, y, sizes=[size])():
+            yield buffers
+
+    assert_same(fit_batches(reusing, loss=losses.logistic), jaxreg.fit(X, y, loss=losses.logistic))
+
+
+def test_memory_does_not_follow_the_rows(rng):
+    X, signal = design(rng, 20_000, 20)
+    y = targets(rng, losses.logistic, signal)
+    tracemalloc.start()
+    fit = fit_batches(lambda: itertools.repeat((X, y), 100), loss=losses.logistic)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert fit.n_rows == 2_000_000 and peak < 100 * X.nbytes / 3
+
+
+def test_memory_mapped_arrays_are_not_loaded(rng, tmp_path):
+    X, y = design(rng, 400_000, 20)
+    np.save(tmp_path / "X.npy", X.astype(np.float32))
+    tracemalloc.start()
+    fit = jaxreg.fit(np.load(tmp_path / "X.npy", mmap_mode="r"), y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < X.nbytes / 2
+    assert_same(fit, jaxreg.fit(X.astype(np.float32), y))
+
+
+GOOD = (np.arange(8.0).reshape(4, 2) ** 2, np.array([0, 1, 1, 0]))
+
+
+@pytest.mark.parametrize(
+    ("bad", "kind", "message"),
+    [
+        ((np.ones((4, 3)), GOOD[1]), ValueError, "batch 2: X has 3 columns"),
+        ((GOOD[0], [0, 1]), ValueError, "batch 2: y has 2 rows"),
+        ((GOOD[0], [0, 1, 2, 0]), ValueError, "row 2 of batch 2 has 2"),
+        ((GOOD[0] + [[0], [np.nan], [0], [0]], GOOD[1]), ValueError, "NaN in row 1 of batch 2, column 0"),
+        ((*GOOD, np.ones(4)), ValueError, "batch 2: Every batch"),
+        (GOOD[0], TypeError, r"batch 2: A batch must be \(X, y\)"),
+    ],
+)
+def test_a_bad_batch_is_named(bad, kind, message):
+    with pytest.raises(kind, match=message):
+        fit_batches(lambda: [GOOD, GOOD, bad, GOOD], loss=losses.logistic)
+
+
+def test_a_source_that_changes_or_runs_dry_is_an_error(rng):
+    X, signal = design(rng, 500, 2)
+    y, once = targets(rng, losses.logistic, signal), iter([GOOD, GOOD])
+    with pytest.raises(ValueError, match="exhausted"):
+        fit_batches(lambda: once, loss=losses.logistic)
+    with pytest.raises(ValueError, match="exhausted"):
+        fit_batches(lambda: once)
+    with pytest.raises(TypeError, match="function that returns a fresh iterable"):
+        fit_batches(once)
+    for source in (lambda: [(X + 1e-6 * rng.random(), y)], lambda: [(X, rng.permutation(y))]):
+        with pytest.raises(ValueError, match="has changed"):
+            fit_batches(source, loss=losses.logistic)
+
+
+def test_rows_may_come_in_a_new_order_unless_groups_rely_on_it(rng):
+    X, signal = design(rng, 500, 2)
+    y = targets(rng, losses.logistic, signal)
+
+    def shuffled():
+        order = rng.permutation(500)
+        return batches_of(X[order], y[order], sizes=[99])()
+
+    fit = fit_batches(shuffled, loss=losses.logistic)
+    assert_same(fit, jaxreg.fit(X, y, loss=losses.logistic))
+    with pytest.raises(ValueError, match="by position"):
+        fit.stderr(groups=np.arange(500) % 9)
+
+
+def test_a_solver_that_would_hold_a_large_stream_refuses(rng, monkeypatch):
+    monkeypatch.setattr(host, "MAX_GATHERED", 1000)
+    X, y = design(rng, 9000, 2)
+    with pytest.raises(ValueError, match="would gather"):
+        fit_batches(batches_of(X, y), loss=losses.log_cosh, solver=solvers.GradientDescent())
+
+
+@pytest.mark.parametrize("kind", ["smooth", "ties", "two values"])
+@pytest.mark.parametrize("sampled", [False, True])
+def test_the_bounded_median_is_exact(rng, monkeypatch, kind, sampled):
+    monkeypatch.setattr(median, "_KEPT", 50)
+    values = {"smooth": rng.random(9000), "ties": rng.poisson(2, 9000), "two values": np.arange(9000) % 2}[
+        kind
+    ]
+    weights = np.repeat(rng.integers(1, 4, 4500), 2)
+    rows = HostRows(Block(np.zeros((9000, 1)), values, weights))
+    rows.sample = Block(np.zeros((900, 1)), values[:900] * 1.0) if sampled else None
+    found = median.bounded_median(rows, lambda block: block.y, weights.sum(), 9000)
+    assert found == np.median(np.repeat(values, weights))
