@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from jaxreg.features.expansion import Expansion, Monomial, degree, lowered, product
+from jaxreg.features.expansion import Expansion, Monomial, Variables, degree, lowered, product
 from jaxreg.linalg.dense import power_of_two
 
 _MOST_COLUMNS, _MOST_DEGREE = 2500, 100  # The way back is a dense square matrix.
@@ -53,7 +53,7 @@ def _candidates(expansion: Expansion, x: Any, among: list[int]) -> dict[int, np.
     found: dict[int, list[np.ndarray]] = {variable: [] for variable in among}
     n_rows, step = x.shape[0], max(2**19 // max(x.shape[1], 1), 4096)
     for start in range(0, n_rows if among else 0, step):
-        variables = expansion.variables(x[start : start + step])
+        variables = Variables(x[start : start + step], expansion.derived)
         for variable in among:
             values = np.sort(variables[variable])
             found[variable] += [values[:32], values[:: 1 + n_rows // _SAMPLE], values[-32:]]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxreg.errors import listed
-from jaxreg.features.expansion import Derived, Expansion, Monomial, value
+from jaxreg.features.expansion import Derived, Monomial, Variables, value
 
 _STEP = 16384
 
@@ -59,18 +59,11 @@ class Builder:
     @np.errstate(all="ignore")
     def values(self, term: Monomial, most: int | None = None) -> np.ndarray:
         """A term's values on all rows, or on about `most` of them."""
-        n_rows, is_input = self.x.shape[0], term[-1][0] < len(self.inputs)
+        n_rows = self.x.shape[0]
         starts = range(0, n_rows, _STEP)
         spans = [slice(0, None, -(-n_rows // most))] if most else [slice(i, i + _STEP) for i in starts]
-        so_far = Expansion((), (), tuple(self.derived) if not is_input else ())
-
-        def of(x: np.ndarray) -> np.ndarray:
-            return value(
-                term,
-                {v: np.asarray(x[:, v], np.float64) for v, _ in term} if is_input else so_far.variables(x),
-            )
-
-        return np.concatenate([of(self.x[span]) for span in spans])
+        derived = self.derived if term[-1][0] >= len(self.inputs) else []
+        return np.concatenate([value(term, Variables(self.x[span], derived)) for span in spans])
 
     def derive(self, derived: Derived, labels: list[str]) -> list[Monomial]:
         """Add variables. Two different ones never share a name."""

@@ -3,9 +3,12 @@
 The variables are the input columns, then what functions and splines make of earlier products.
 """
 
+from bisect import bisect
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -33,7 +36,7 @@ def degree(monomial: Monomial) -> int:
     return sum(power for _, power in monomial)
 
 
-def value(monomial: Monomial, variables: Any) -> np.ndarray:
+def value(monomial: Monomial, variables: "Variables") -> np.ndarray:
     return np.prod([variables[v] ** power for v, power in monomial], axis=0)
 
 
@@ -44,6 +47,24 @@ class Derived(NamedTuple):
     argument: Monomial
     probes: tuple[float, ...] = ()
     """Some values of the argument, at which a function that is passed to `load` can be recognised."""
+
+
+class Variables(dict[int, np.ndarray]):
+    """Each variable's values on some rows of the input, dense or SciPy sparse, computed when first needed."""
+
+    def __init__(self, x: Any, derived: Sequence[Derived]) -> None:
+        self.is_sparse, self.derived = hasattr(x, "tocsc"), derived
+        self.x = x.tocsc() if self.is_sparse else np.asarray(x)
+        self.starts = list(accumulate((one.transform.width for one in derived), initial=x.shape[1]))
+
+    def __missing__(self, variable: int) -> np.ndarray:
+        if (which := bisect(self.starts, variable) - 1) >= 0:
+            transform, argument, _ = self.derived[which]
+            self.update(enumerate(transform(value(argument, self)), self.starts[which]))
+        else:
+            column = self.x[:, [variable]].toarray()[:, 0] if self.is_sparse else self.x[:, variable]
+            self[variable] = np.ascontiguousarray(column, np.float64)
+        return self[variable]
 
 
 class Step(NamedTuple):
@@ -77,17 +98,10 @@ class Expansion:
                 term = steps[term].parent
         return sorted(steps.values(), key=lambda step: degree(step.term))
 
-    def variables(self, x: np.ndarray) -> list[np.ndarray]:
-        """Each variable's values, for these rows of the input."""
-        variables = list(np.ascontiguousarray(x.T, np.float64))
-        for transform, argument, _ in self.derived:
-            variables.extend(transform(value(argument, variables)))
-        return variables
-
     @np.errstate(all="ignore")
-    def __call__(self, x: np.ndarray) -> np.ndarray:
+    def __call__(self, x: Any) -> np.ndarray:
         """The columns for these rows of the input."""
-        variables, table = self.variables(x), np.empty((len(self.terms), len(x)))
+        variables, table = Variables(x, self.derived), np.empty((len(self.terms), x.shape[0]))
         columns: dict[Monomial, np.ndarray | float] = {(): 1.0}
         factors: dict[tuple[int, int], np.ndarray] = {}
         places = dict(zip(self.terms, table, strict=True))
@@ -98,9 +112,20 @@ class Expansion:
             columns[term] = np.multiply(columns[parent], factors[term[-1]], out=places.get(term))
         return table.T
 
+    def sparse(self, x: Any, spans: Iterable[slice]) -> Any:
+        """The columns as CSR, from CSR input. Those that pass through, as indicators do, are never dense."""
+        from scipy.sparse import csr_array, hstack, vstack
+
+        inputs: dict[Monomial, int] = {((j, 1),): j for j in range(x.shape[1]) if j not in self.nodes}
+        passes = np.array([term in inputs for term in self.terms])
+        others = replace(self, terms=tuple(term for term in self.terms if term not in inputs))
+        made = vstack([csr_array(others(x[span])) for span in spans])
+        both = hstack([made, x[:, [inputs[term] for term in self.terms if term in inputs]]], "csr")
+        return both[:, np.argsort(np.argsort(passes, kind="stable"))]
+
     def exactly(self, x: np.ndarray) -> Pair:
         """The columns, one to a row, in extra precision."""
-        variables = self.variables(x)
+        variables = Variables(x, self.derived)
         columns: dict[Monomial, Pair] = {(): Pair(np.ones(len(x)), np.zeros(len(x)))}
         for term, parent, variable, node, scale in self.steps:
             high, low = two_sum(variables[variable], np.array(-node))

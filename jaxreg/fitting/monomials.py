@@ -45,7 +45,8 @@ def reported(minimum: Minimum, data: Data) -> Reported:
     # A coefficient that is a small difference of large terms needs more digits than the working ones have.
     # Among many, a few are small by chance, and their standard errors dwarf that loss.
     cancels = np.mean(np.abs(matrix) @ np.abs(working) > 1e4 * np.abs(matrix @ working)) > 0.02
-    if isinstance(solver, ClosedForm) and (problem.n_rows * problem.size <= _SMALL or cancels):
+    at_hand = data.source is not None and problem.rows.own is problem.rows
+    if isinstance(solver, ClosedForm) and at_hand and (problem.n_rows * problem.size <= _SMALL or cancels):
         working, low = exact.two_sum(working, _correction(problem, data, working))
     history = History.of(solution, points @ matrix.T, conversion.solve(gradients.T, transposed=True).T)
     move = 0 * working

@@ -10,7 +10,6 @@ from jaxreg.fitting import metrics
 from jaxreg.fitting.curvature import convexity_report
 from jaxreg.fitting.history import History
 from jaxreg.fitting.inference import Inference
-from jaxreg.fitting.inference.rereading import reread
 from jaxreg.fitting.monomials import reported
 from jaxreg.fitting.posing import pose, working
 from jaxreg.fitting.saving import Saving, records
@@ -20,6 +19,7 @@ from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.missing import Dropped
 from jaxreg.losses import Loss
 from jaxreg.problem import Problem
+from jaxreg.problem.rereading import reread
 from jaxreg.rows import Block, HostRows
 from jaxreg.solvers.host.minimum import Minimum
 
@@ -209,7 +209,7 @@ class Fit(Inference, Saving):
         problem = reread(self._live("residuals"))
         point = problem.frame.from_user(self.working_params)
         with working():
-            return np.concatenate(problem.rows.reduce(misses, merge=list.__add__))
+            return np.concatenate(problem.rows.own.reduce(misses, merge=list.__add__))
 
     def convexity(self) -> Any:
         """Whether the objective is convex and its minimum unique, with the Hessian's spectrum there."""

@@ -97,7 +97,7 @@ class Data:
         """With polynomials in a well-conditioned basis, to which penalties and bounds do not carry over."""
         if self.encoder.expansion is None or self.source is None:
             return self
-        x = self.encoder.unexpanded(self.source.inputs)
+        x = self.encoder.learnable(self.source.inputs)
         expansion = basis.conditioned(self.encoder.expansion, x, self.intercept)
         return (
             self._with(self.source, replace(self.encoder, expansion=expansion)) if expansion.nodes else self
@@ -202,14 +202,14 @@ def _expanded(encoder: Encoder, source: Source, features: Any, intercept: bool) 
     encoder = replace(encoder, expansion=None)
     if features is None:
         return replace(encoder, expansion=encoder.design and _written_polynomial(encoder.design))
-    x, groups = encoder.unexpanded(source.inputs), encoder.design.indicators if encoder.design else {}
+    x, groups = encoder.learnable(source.inputs), encoder.design.indicators if encoder.design else {}
     return replace(encoder, expansion=expand(features, x, source.weights, encoder.names, groups, intercept))
 
 
 def _written_polynomial(design: Design) -> Expansion | None:
     """A formula's cubes and higher powers as an expansion, so that they get its basis and accuracy."""
     powers = design.monomials()
-    if design.is_sparse or len(set(powers)) < len(powers) or all(power < 3 for _, power in powers):
+    if len(set(powers)) < len(powers) or all(power < 3 for _, power in powers):
         return None
     return Expansion(design.names, tuple((pair,) for pair in powers))
 

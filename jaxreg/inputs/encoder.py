@@ -80,12 +80,23 @@ class Encoder:
         """The columns that features start from."""
         return inputs if self.design is None else self.design.matrix(inputs)
 
+    def learnable(self, inputs: Any) -> Any:
+        """The same, in the form from which single columns are quickest to read."""
+        x = self.unexpanded(inputs)
+        return x.sparse() if isinstance(x, lazy.Lazy) and x.sparse is not None else x
+
     def matrix(self, inputs: Any) -> Any:
         """The columns for input that has been read."""
         x, expansion = self.unexpanded(inputs), self.expansion
         if expansion is None:
             return x
-        return lazy.matrix((x.shape[0], len(self.names)), lambda rows: expansion(x[rows]))
+        shape = x.shape[0], len(self.names)
+
+        def sparse() -> Any:
+            return expansion.sparse(x.sparse(), lazy.spans((shape[0], 64)))
+
+        mostly_zeros = isinstance(x, lazy.Lazy) and x.sparse is not None
+        return lazy.matrix(shape, lambda rows: expansion(x[rows]), sparse if mostly_zeros else None)
 
     def refuse_missing(self, inputs: Any) -> None:
         missing.find(inputs, self.inputs, {}).refuse("Fill or drop those rows.")

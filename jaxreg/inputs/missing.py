@@ -60,6 +60,11 @@ def find(inputs: Any, names: Sequence[str], others: Mapping[str, Column], among:
     return Dropped(np.flatnonzero(np.any(list(found.values()), axis=0)), counts) if counts else Dropped()
 
 
+def unmasked(values: Any) -> Any:
+    """A masked array with NaN in its gaps; anything else as it is."""
+    return np.where(values.mask, np.nan, values) if isinstance(values, np.ma.MaskedArray) else values
+
+
 def _mask(values: Column) -> np.ndarray | None:
     if isinstance(values, Categories):
         return values.codes < 0 if values.codes.min(initial=0) < 0 else None
@@ -68,10 +73,17 @@ def _mask(values: Column) -> np.ndarray | None:
     return np.isnan(values).reshape(len(values), -1).any(axis=1)
 
 
+@np.errstate(all="ignore")
 def _matrix_masks(x: Any, names: Sequence[str]) -> dict[str, np.ndarray | None]:
     masks: dict[Any, np.ndarray] = {}
-    for span in lazy.spans(x.shape):
-        gaps = np.isnan(x[span])
-        for j in np.flatnonzero(gaps.any(axis=0)) if gaps.any() else ():
-            masks.setdefault(j, np.zeros(x.shape[0], bool))[span] = gaps[:, j]
+    if x.dtype.kind in "iub":
+        return {}
+    # Only a row whose sum is NaN can hold one, and a sum is quick however the matrix is held.
+    suspects = np.flatnonzero(np.isnan(x @ np.ones(x.shape[1], x.dtype)))
+    for span in lazy.spans((len(suspects), x.shape[1])) if len(suspects) else ():
+        gaps = np.isnan(x[suspects[span]])
+        for j in np.flatnonzero(gaps.any(axis=0)):
+            if j not in masks:
+                masks[j] = np.zeros(x.shape[0], bool)
+            masks[j][suspects[span]] = gaps[:, j]
     return {names[j]: masks[j] for j in sorted(masks)}

@@ -105,3 +105,21 @@ def test_a_category_is_crossed_with_others_but_not_with_itself(rng):
     frame = {"x": rng.random(30), "g": ["a", "b", "c"] * 10}
     fit = jaxreg.fit(frame, rng.random(30), features=features.polynomial(2, ["x", "g"]))
     assert fit.names[1:] == ["x", "g[T.b]", "g[T.c]", "x^2", "x*g[T.b]", "x*g[T.c]"]
+
+
+def test_features_beside_many_levels_stay_sparse(rng):
+    frame = {
+        "g": rng.integers(0, 300, 4000),
+        "a": rng.random(4000),
+        "b": rng.random(4000),
+        "y": rng.random(4000),
+    }
+    fit = jaxreg.fit(
+        "y ~ C(g) + a + b", frame, features=[features.polynomial(3, "a"), features.splines(2, 2, "b")]
+    )
+    x = fit.encoder(frame)
+    assert x.sparse().nnz <= 8 * 4000
+    assert_allclose(x.sparse().toarray(), np.asarray(x))
+    assert_allclose(
+        fit.params, jaxreg.fit(np.asarray(fit.encoder.plain()(frame)), frame["y"]).params, atol=1e-9
+    )
