@@ -45,6 +45,11 @@ class _Linear(BaseEstimator):
         self.loss, self.penalty, self.features = loss, penalty, features
         self.solver, self.bounds, self.intercept = solver, bounds, intercept
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
     def _options(self, **others: Any) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _OPTIONS} | others
 
@@ -55,7 +60,7 @@ class _Linear(BaseEstimator):
 
     def _predict(self, X: Any, scale: str) -> np.ndarray:
         check_is_fitted(self)
-        return self.fit_.predict(validate_data(self, X, reset=False), scale=scale)
+        return self.fit_.predict(validate_data(self, X, reset=False, accept_sparse="csr"), scale=scale)
 
 
 class Regressor(RegressorMixin, _Linear):
@@ -66,16 +71,20 @@ class Regressor(RegressorMixin, _Linear):
     """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        X, y = validate_data(self, X, y, y_numeric=True)
+        X, y = validate_data(self, X, y, y_numeric=True, multi_output=True, accept_sparse="csr")
         self.fit_ = jaxreg.fit(self._named(X), y, **self._options(weights=sample_weight))
         self.coef_, self.intercept_ = self.fit_.coef, self.fit_.intercept
+        if y.ndim == 2:
+            self.coef_, self.intercept_ = np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        return self._predict(X, "mean")
+        predictions = self._predict(X, "mean")
+        return predictions.reshape(len(predictions), *self.coef_.shape[:-1])
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
         tags.target_tags.positive_only = isinstance(self.loss, losses.Loss) and bool(self.loss.family.targets)
         return tags
 
@@ -107,7 +116,7 @@ class Classifier(ClassifierMixin, _Linear):
         self.class_weight = class_weight
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        X, y = validate_data(self, X, y)
+        X, y = validate_data(self, X, y, accept_sparse="csr")
         check_classification_targets(y)
         weights = self._weights(y, sample_weight)
         # As with repeated rows, a class whose weights are all zero is absent.

@@ -15,7 +15,9 @@ from jaxreg.problem.whitening import whitening
 from jaxreg.rows import Block
 from jaxreg.rows.products import Frame
 
-_INFLATION_LIMIT = 1e4  # Beyond it, products of the plain columns keep fewer than 12 digits.
+# Products of the plain columns lose about the digits of their inflation. Whitening the rows first loses
+# half as many, but is dense work, so small problems keep 12 digits, and large ones 8.
+_SMALL_WORK, _INFLATION_LIMITS = 1e9, (1e4, 1e8)
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,8 @@ class Whitened:
     def of(cls, problem: Problem) -> "Whitened":
         """Independent directions of about unit size, which leave out those that the data cannot determine."""
         basis, frame = whitening(problem), problem.frame
-        delicate = bool(np.einsum("ij,ij->", basis, basis) > _INFLATION_LIMIT + 8 * len(basis))
+        limit = _INFLATION_LIMITS[int(problem.n_rows * problem.size**2 > _SMALL_WORK)]
+        delicate = bool(np.einsum("ij,ij->", basis, basis) > limit + 8 * len(basis))
         return cls(frame, scipy.linalg.block_diag(np.eye(int(frame.intercept)), basis), delicate)
 
     def then(self, change: np.ndarray) -> "Whitened":

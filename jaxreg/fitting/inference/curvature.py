@@ -74,9 +74,8 @@ class Optimum:
 
     def sample(self) -> Block:
         """All rows, or many that are evenly spaced."""
-        stride = -(
-            -self.problem.n_rows // max(_SAMPLE_CELLS // (self.problem.size + 8), 8 * self.problem.size)
-        )
+        count = max(_SAMPLE_CELLS // (self.problem.size + 8), 8 * self.problem.size)
+        stride = -(-self.problem.n_rows // count)
         return collect(self.rows, lambda block: block.take(np.arange(0, len(block.y), stride)))
 
     @cached_property
@@ -141,9 +140,8 @@ class Optimum:
             (slopes, curvatures), weights = self.derivatives(block, expected), block.weights
             squares = self.slope_variances(slopes)
             if likelihood:
-                squares = likelihood.pearson(
-                    self.loss, families.mean(self.loss, self.predictions(block)), block.y
-                )
+                mean = families.mean(self.loss, self.predictions(block))
+                squares = likelihood.pearson(self.loss, mean, block.y)
             products = 0.0 if alike else whitened.products(block, weights * curvatures)
             return np.array([squares, curvatures, curvatures**2]) @ weights, products
 
@@ -162,16 +160,16 @@ class Optimum:
         return self._bread(curvature * self._gram, allowance**2 * squares / curvature, curvature)
 
     def _bread(self, hessian: np.ndarray, squares: float, curvature: float) -> Bread:
-        problem, basis = self.problem, self.whitened.basis
-        ridge = basis.T * (problem.weight * problem.penalty.l2) @ basis
+        problem, shrunk = self.problem, np.flatnonzero(self.problem.penalty.l2)
+        basis = self.whitened.basis[shrunk]
+        ridge = basis.T * (problem.weight * problem.penalty.l2[shrunk]) @ basis
         inverse = triangular_inverse(cholesky(hessian + ridge))
         if not np.einsum("ij,ij->", inverse, inverse) * np.trace(hessian + ridge) < 1e14 * len(inverse) + 1:
             raise NoErrorsError(
-                f"The objective does not curve upward in every direction at this fit: too few rows lie where "
+                "The objective does not curve upward in every direction at this fit: too few rows lie where "
                 f"{self.loss} loss has curvature."
             )
-        share = inverse.T @ hessian @ inverse
-        used = 2 * np.trace(share) - np.sum(share**2) if ridge.any() else len(share)
-        dof = float(problem.n_rows - used)
+        share = inverse.T @ hessian @ inverse if len(shrunk) else np.eye(len(inverse))
+        dof = float(problem.n_rows - 2 * np.trace(share) + np.sum(share**2))
         dispersion = float(squares / dof) if dof > 0 else np.nan
         return Bread(self.whitened.then(inverse), share, dof, dispersion, curvature)

@@ -17,8 +17,7 @@ def prediction_errors(x: Any, span: Span, covariance: Covariance) -> np.ndarray:
     """Each row's standard error on the linear scale; NaN where aliased columns leave it undetermined."""
     errors, step = np.empty(x.shape[0]), max(_BLOCK_CELLS // max(x.shape[1], 1), 64)
     for first in range(0, len(errors), step):
-        part = x[first : first + step]
-        design = span.frame.design(np.asarray(part.toarray() if hasattr(part, "toarray") else part, float))
+        design = span.frame.design(np.asarray(x[first : first + step], float))
         errors[first : first + step] = np.where(
             span.determines(design), lengths(design @ covariance.root), np.nan
         )

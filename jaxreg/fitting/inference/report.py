@@ -12,6 +12,8 @@ from jaxreg.fitting.inference.covariance import Covariance, NoErrorsError
 from jaxreg.fitting.inference.estimates import Estimates
 from jaxreg.fitting.inference.summary import Summary
 
+_MOST_TESTED = 500  # Beyond it, a test of all slopes would take longer than the rest of the summary.
+
 
 def summarise(fit: Any, estimates: Estimates | str, analysis: Analysis, level: float) -> Summary:
     """`estimates` is the reason where there are no valid errors."""
@@ -34,7 +36,7 @@ def summarise(fit: Any, estimates: Estimates | str, analysis: Analysis, level: f
         facts[name] = (
             f"{covariance.dispersion**power:.5g} on {covariance.residual_dof:,.10g} degrees of freedom"
         )
-    if len(fit.coef) and not penalised and constant == fit.has_intercept:
+    if 0 < len(fit.coef) <= _MOST_TESTED and not penalised and constant == fit.has_intercept:
         with suppress(NoErrorsError):
             slopes = np.eye(len(fit.params))[fit.has_intercept :]
             facts["All slopes zero"] = str(estimates.wald(slopes, np.zeros(len(slopes))))

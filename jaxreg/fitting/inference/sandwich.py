@@ -9,7 +9,7 @@ from scipy.linalg import lapack
 
 from jaxreg.fitting.inference.covariance import Covariance, NoErrorsError
 from jaxreg.fitting.inference.curvature import Bread, Optimum
-from jaxreg.rows import Block
+from jaxreg.rows import Block, thrifty
 
 ALONE = 1 - 1e-9
 """A row of this leverage has a parameter to itself, and no residual."""
@@ -61,22 +61,21 @@ def _by_row(optimum: Optimum, bread: Bread, power: int) -> np.ndarray:
 
     def sums(block: Block) -> tuple[np.ndarray, np.ndarray, float]:
         (slopes, curvatures), weights = optimum.derivatives(block), block.weights
-        factors, squares = weights**2, optimum.slope_variances(slopes)
+        factors, alone = weights**2, np.zeros(len(weights), bool)
         if power:
             z = whitened.rows(block)
             leverage = weights * curvatures * np.einsum("ij,ij->i", z, z)
             alone = leverage > ALONE
             factors /= np.where(alone, 1, 1 - leverage) ** power
-            # Such a row's own estimate would be 0 / 0, so it gets the variance of the others.
-            z *= np.sqrt(np.where(alone, bread.dispersion * weights * curvatures, factors * squares))[:, None]
-            products = z.T @ z
-        else:
-            products = whitened.products(block, factors * squares)
+        squares = factors * optimum.slope_variances(slopes)
+        # Such a row's own estimate would be 0 / 0, so it gets the variance of the others.
+        squares[alone] = bread.dispersion * weights[alone] * curvatures[alone]
+        products = whitened.products(block, squares)
         return products, whitened.sums(block, factors * slopes) if drift.any() else drift, factors.sum()
 
-    products, pulls, total = optimum.rows.reduce(sums)
+    products, pulls, total = optimum.rows.reduce(thrifty(sums) if optimum.is_thrifty and not power else sums)
     mixed = np.outer(pulls + total * drift / 2, drift)
-    return (products if power else whitened.finish(products)) + mixed + mixed.T
+    return whitened.finish(products) + mixed + mixed.T
 
 
 def _by_cluster(optimum: Optimum, bread: Bread, codes: np.ndarray) -> tuple[np.ndarray, int]:

@@ -8,7 +8,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
+from scipy import sparse
 
 import jaxreg
 from jaxreg import features, losses, penalties, solvers
@@ -224,3 +226,21 @@ def test_a_saved_fit_keeps_its_errors_and_says_what_it_lacks(rng, loss, tmp_path
 def test_bad_arguments_are_named(rng, call, message):
     with pytest.raises(ValueError, match=message):
         call(jaxreg.fit(*example(rng)))
+
+
+@pytest.mark.parametrize("loss", LOSSES, ids=str)
+def test_sparse_columns_and_streams_give_the_errors_of_arrays(rng, loss):
+    X, y = example(rng, loss, n=600)
+    X[rng.random(X.shape) < [0.1, 0.8, 0.9]] = 0
+    plain, groups = jaxreg.fit(X, y, loss=loss), rng.integers(50, size=600)
+    batches = [(X[part], y[part]) for part in np.split(np.arange(600), [7, 250])]
+    for fit in (
+        jaxreg.fit(sparse.csr_array(X), y, loss=loss),
+        jaxreg.fit_batches(lambda: batches, loss=loss),
+    ):
+        for options in ({}, {"kind": "HC1"}, {"kind": "HC3"}, {"groups": groups}):
+            assert_allclose(fit.stderr(**options), plain.stderr(**options), rtol=1e-5)
+        assert fit.summary().facts == plain.summary().facts
+        assert_allclose(fit.influence().cooks_distance, plain.influence().cooks_distance, atol=1e-6)
+        assert_allclose(fit.predict_interval(sparse.csr_array(X)), plain.predict_interval(X), atol=1e-5)
+        assert fit.plot(Figure().subplots()).has_data()
