@@ -10,7 +10,7 @@ from jaxreg.backend import Array, namespace
 def cholesky(matrix: Array) -> Array:
     """The upper triangle `R` with `R' R = matrix`."""
     if namespace(matrix) is not np:
-        return jax.numpy.linalg.cholesky(matrix).T
+        return _small_cholesky(matrix) if 0 < len(matrix) <= 4 else jax.numpy.linalg.cholesky(matrix).T
     if not matrix.size:
         return matrix
     root, failed = lapack.dpotrf(matrix.T)
@@ -20,7 +20,11 @@ def cholesky(matrix: Array) -> Array:
 def cholesky_solve(root: Array, right: Array) -> Array:
     """The `x` of `R' R x = right`."""
     if namespace(root) is not np:
-        return jax.scipy.linalg.cho_solve((root, False), right)
+        return (
+            _small_solve(root, right)
+            if 0 < len(root) <= 4
+            else jax.scipy.linalg.cho_solve((root, False), right)
+        )
     return lapack.dpotrs(root, right)[0] if root.size else right
 
 
@@ -55,3 +59,22 @@ def power_of_two(sizes: Array) -> Array:
     """The power of two just above each size, and 1 for zero: a scale that divides without rounding."""
     xp = namespace(sizes)
     return xp.ldexp(xp.ones_like(sizes), xp.minimum(xp.frexp(sizes)[1], xp.finfo(sizes.dtype).maxexp - 1))
+
+
+def _small_cholesky(matrix: Array) -> Array:
+    """Written out, since LAPACK's cost per call dwarfs the arithmetic of a tiny matrix under `vmap`."""
+    size, root = len(matrix), {}
+    for i in range(size):
+        rest = [matrix[i, j] - sum(root[k, i] * root[k, j] for k in range(i)) for j in range(i, size)]
+        inverse = jax.lax.rsqrt(rest[0])
+        root.update({(i, j): entry * inverse for j, entry in enumerate(rest, i)})
+    return jax.numpy.array([[root.get((i, j), 0) for j in range(size)] for i in range(size)], matrix.dtype)
+
+
+def _small_solve(root: Array, right: Array) -> Array:
+    size, x = len(root), list(right)
+    for i in range(size):
+        x[i] = (x[i] - sum(root[k, i] * x[k] for k in range(i))) / root[i, i]
+    for i in reversed(range(size)):
+        x[i] = (x[i] - sum(root[i, k] * x[k] for k in range(i + 1, size))) / root[i, i]
+    return jax.numpy.stack(x)
