@@ -54,7 +54,7 @@ class Variables(dict[int, np.ndarray]):
 
     def __init__(self, x: Any, derived: Sequence[Derived]) -> None:
         self.is_sparse, self.derived = hasattr(x, "tocsc"), derived
-        self.x = x.tocsc() if self.is_sparse else np.asarray(x)
+        self.x: Any = x.tocsc() if self.is_sparse else np.asarray(x)
         self.starts = list(accumulate((one.transform.width for one in derived), initial=x.shape[1]))
 
     def __missing__(self, variable: int) -> np.ndarray:

@@ -201,7 +201,7 @@ def _cleaned(source: Source, missing: str, transformed: bool) -> Source:
 def _expanded(encoder: Encoder, source: Source, features: Any, intercept: bool) -> Encoder:
     encoder = replace(encoder, expansion=None)
     if features is None:
-        return replace(encoder, expansion=encoder.design and _written_polynomial(encoder.design))
+        return replace(encoder, expansion=_written_polynomial(encoder.design) if encoder.design else None)
     x, groups = encoder.learnable(source.inputs), encoder.design.indicators if encoder.design else {}
     return replace(encoder, expansion=expand(features, x, source.weights, encoder.names, groups, intercept))
 
