@@ -22,6 +22,7 @@ def test_no_row_is_left_out():
     assert len(PAIRS) == len(re.findall(r"\| `(?:fit\(|ours\.)", PAGE)) > 40
 
 
+@pytest.mark.filterwarnings("ignore:'C' was deprecated:FutureWarning")
 @pytest.mark.parametrize(("theirs", "ours"), PAIRS, ids=[theirs for theirs, _ in PAIRS])
 def test_both_sides_agree(scope, theirs, ours):
     # The peers' iterative solvers stop at about four digits by default.
