@@ -30,7 +30,7 @@ def as_solver(solver: Any) -> Solver:
     """A solver as it is, or a bare optax optimiser wrapped in `Optax`."""
     if isinstance(solver, Solver):
         return solver
-    if isinstance(solver, tuple) and hasattr(solver, "update"):
+    if hasattr(solver, "init") and hasattr(solver, "update"):
         return Optax(solver)
     raise TypeError(
         f"solver must be an instance from jaxreg.solvers, such as solvers.Newton(), or an optax optimiser, "

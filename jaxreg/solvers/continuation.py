@@ -80,7 +80,9 @@ def descend(
         )
 
         balanced, finest = state.status == CONVERGED, width < 1000 * epsilon(start) * state.at.size
-        enough = tol * xp.minimum(abs(state.at.value), state.at.slope * unit)
+        # Wild targets inflate the value and the first width, but not the point.
+        extent = xp.clip(state.at.size, epsilon(start) ** 3 * unit, unit)
+        enough = tol * xp.minimum(abs(state.at.value), state.at.slope * extent)
         small, close = state.at.slack <= enough / 25, balanced & (state.at.slack <= 200 * enough)
         status = xp.where(balanced & (small | finest), CONVERGED, xp.where(finest, STALLED, RUNNING))
         smoothed = Descent(

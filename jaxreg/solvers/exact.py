@@ -61,7 +61,7 @@ class InteriorPoint(Solver):
     (array([1., 2.]), True)
     """
 
-    max_steps: int = 200
+    max_steps: int = 500
     tol: float | None = None
 
     def __post_init__(self) -> None:

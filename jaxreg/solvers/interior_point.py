@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.backend import Array, epsilon, namespace, select
+from jaxreg.backend import Array, epsilon, namespace, select, while_loop
 from jaxreg.linalg.dense import cholesky, cholesky_solve, least_norm_where
 from jaxreg.problem import Problem
 from jaxreg.rows import Block
@@ -18,7 +18,9 @@ from jaxreg.solvers.skeleton import CONVERGED, RUNNING, STALLED
 
 
 class InteriorState(NamedTuple):
+    origin: Array
     trial: Array
+    """The change from the origin."""
     duals: Array
     """Two rows that add up to one: each kink's slope, as its distance from the left and the right slope."""
     slacks: Array
@@ -63,10 +65,10 @@ class InteriorMethod:
         smaller = barrier + barrier**2 / (xp.hypot(barrier, half) + abs(half))
         slacks = smaller[None] + 2 * xp.maximum(xp.stack([-half, half]), 0)
         duals, zero = barrier / slacks, xp.zeros((), int)
-        return InteriorState(point, duals, slacks, self._imbalance(point, duals), zero, zero)
+        return InteriorState(self.origin, point, duals, slacks, self._imbalance(point, duals), zero, zero)
 
     def step(self, state: InteriorState, residuals: Array) -> InteriorState:
-        xp, eps, (point, duals, slacks, imbalance, *_) = namespace(residuals), epsilon(residuals), state
+        xp, eps, (_, point, duals, slacks, imbalance, *_) = namespace(residuals), epsilon(residuals), state
         signs, ratios = xp.asarray([[1], [-1]], residuals.dtype), slacks / duals
         weights = 1 / (ratios[0] + ratios[1])
         scaled = self.normals * xp.sqrt(weights)[None]
@@ -90,9 +92,7 @@ class InteriorMethod:
         _, d_duals, d_slacks, dual_room, room = direction(xp.zeros((2, 1), residuals.dtype))
         shrinkage = xp.vdot(duals + dual_room * d_duals, slacks + room * d_slacks) / gap
         barrier = xp.clip(shrinkage, 0.01, 1) ** 3 * gap / duals.size
-        move, d_duals, d_slacks, dual_room, room = direction(
-            (barrier - dual_room * room * d_duals * d_slacks) / duals
-        )
+        move, d_duals, d_slacks, dual_room, room = direction((barrier - d_duals * d_slacks) / duals)
 
         safety = 1 - max(5e-4, eps**0.25)
         point, slacks = point + safety * room * move, slacks + safety * room * d_slacks
@@ -100,7 +100,7 @@ class InteriorMethod:
         imbalance, gap = self._imbalance(point, duals), xp.vdot(duals, slacks)
         status = xp.where((gap <= self.enough) & self.balanced(imbalance), CONVERGED, RUNNING)
         new = InteriorState(
-            point, duals, slacks, imbalance, status.astype(state.status.dtype), state.count + 1
+            self.origin, point, duals, slacks, imbalance, status.astype(state.status.dtype), state.count + 1
         )
         sound = xp.isfinite(gap + imbalance.sum()) & (gap > 1e-6 * self.enough) | (status == CONVERGED)
         return select(sound, new, state._replace(status=state.status + STALLED))
@@ -131,20 +131,71 @@ class _Kinks(NamedTuple):
 def interior_point(
     problem: Problem, block: Block, start: Array, tol: Array, max_steps: int, watch: Watch | None = None
 ) -> Vertex:
-    """Minimise the problem's objective on the block, whose weights count as parts of the problem's."""
-    xp, count, (left, right) = namespace(start), len(block.y), problem.loss.slopes or (0, 0)
-    design, kinks = problem.frame.design(block.x), _kinks(problem, right - left)
-    misses, spans = block.response - design @ start, block.weights / problem.weight * (right - left)
-    floor = epsilon(start) * problem.magnitude(start) + xp.finfo(start.dtype).tiny ** 0.25
-    typical = xp.mean(xp.sqrt(abs(misses))) ** 2 + floor
-    unit = xp.clip(xp.median(abs(misses)), 1e-3 * typical, typical)
+    """Minimise the problem's objective on the block, whose weights count as parts of the problem's.
 
+    Precision is relative to the residuals at the start. Where wild targets made those far larger than the
+    residuals at the end, the method runs again from there.
+    """
+    xp, design = namespace(start), problem.frame.design(block.x)
+
+    def solve(last: tuple[Vertex, Array, Array]) -> tuple[Vertex, Array, Array]:
+        point = _levelled(problem, block, design, last[0].point)
+        typical, unit = _typical_miss(problem, block.response - design @ point, point)
+        vertex = _solve(problem, block, design, point, (typical, unit), tol, max_steps, watch)
+        finer = _typical_miss(problem, block.response - design @ vertex.point, vertex.point)[1]
+        finer = xp.maximum(finer, 1e-4 * problem.magnitude(vertex.point))
+        coarse = (vertex.converged | (last[2] == 0)) & (tol * unit > xp.maximum(10 * tol, 1e-9) * finer)
+        return select(vertex.converged | (last[2] == 0), vertex, last[0]), coarse, last[2] + 1
+
+    nothing = Vertex(start, 0 * start.sum(), xp.asarray(False), 0 * block.y)
+    return while_loop(
+        lambda last: last[1] & (last[2] < 25), solve, (nothing, xp.asarray(True), xp.asarray(0))
+    )[0]
+
+
+def _levelled(problem: Problem, block: Block, design: Array, point: Array) -> Array:
+    """The point with the best intercept for its coefficients: a weighted quantile of the residuals."""
+    if not problem.frame.intercept:
+        return point
+    xp, (left, right) = namespace(point), problem.loss.slopes or (0, 0)
+    misses = block.response - design[:, 1:] @ point[1:]
+    order = xp.argsort(misses)
+    running = xp.cumsum(block.weights[order])
+    level = misses[order[xp.argmax(running >= running[-1] * left / (left - right))]]
+    return xp.concatenate([level[None], point[1:]])
+
+
+def _typical_miss(problem: Problem, misses: Array, point: Array) -> tuple[Array, Array]:
+    """The median size of the residuals that are more than rounding, and the size that precision is relative to."""
+    xp, sizes, size = namespace(point), namespace(point).sort(abs(misses)), problem.magnitude(point)
+    floor = epsilon(point) * size + xp.finfo(point.dtype).tiny ** 0.25
+    ties = xp.sum(sizes <= 100 * floor)
+    typical = sizes[xp.minimum((ties + len(sizes)) // 2, len(sizes) - 1)]
+    # Where most rows tie, the others may all be wild.
+    unit = xp.where((2 * ties > len(sizes)) & (size > 0), xp.minimum(typical, size), typical)
+    return typical + floor, unit + floor
+
+
+def _solve(
+    problem: Problem,
+    block: Block,
+    design: Array,
+    start: Array,
+    sizes: tuple[Array, Array],
+    tol: Array,
+    max_steps: int,
+    watch: Watch | None,
+) -> Vertex:
+    xp, count, (left, right) = namespace(start), len(block.y), problem.loss.slopes or (0, 0)
+    misses, spans = block.response - design @ start, block.weights / problem.weight * (right - left)
+    kinks, (typical, unit) = _kinks(problem, right - left), sizes
     normals = xp.concatenate([design.T * spans[None], kinks.owned * kinks.steepness[None]], axis=1)
     normals = np.ascontiguousarray(normals) if xp is np else normals
     targets = xp.concatenate([misses * spans, (kinks.places - start @ kinks.owned) * kinks.steepness])
     lefts = xp.concatenate([xp.full(count, left / (right - left), start.dtype), kinks.left])
     method = InteriorMethod(normals, targets, lefts, problem.penalty.l2, start, tol * unit * (right - left))
-    barrier = unit * xp.where(xp.median(spans) > 0, xp.median(spans), spans.mean())
+    # Too small a barrier jams the method, while too large a one costs only a step or two.
+    barrier = xp.mean(spans * xp.minimum(abs(misses) + typical, 1e3 * typical))
     state = drive(method, method.residuals, method.init(barrier), max_steps, watch)
 
     # The optimum lies exactly on the kinks whose duals stayed inside their intervals.
@@ -157,7 +208,11 @@ def interior_point(
     snapped = xp.where(held.any(axis=1), places, start + (state.trial - off))
     points = [problem.penalty.clip(point) for point in (snapped, start + state.trial)]
     gaps = [method.gap(point - start, state) for point in points]
-    rounding = 8 * floor * problem.size**0.5
+    rounding = (
+        8
+        * (epsilon(start) * problem.magnitude(start) + xp.finfo(start.dtype).tiny ** 0.25)
+        * problem.size**0.5
+    )
     point, gap = select(gaps[0] <= gaps[1] + method.enough + rounding, *zip(points, gaps, strict=True))
     converged = method.balanced(state.imbalance / 10) & (gap <= 100 * method.enough + rounding)
     return Vertex(point, gap, converged, (lefts + state.duals[0])[:count] * spans)

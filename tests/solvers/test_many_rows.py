@@ -72,3 +72,28 @@ def test_a_weighted_penalised_fit_equals_that_of_its_distinct_rows(rng, loss):
     few = jaxreg.fit(X, y, weights=np.bincount(order, weights), **options)
     assert many.value == pytest.approx(few.value, rel=1e-11)
     assert np.array_equal(many.coef == 0, few.coef == 0)
+
+
+@pytest.mark.parametrize("loss", [losses.absolute, lambda p, y: abs(p - y)], ids=["built in", "own"])
+@pytest.mark.parametrize("n", [500, 20_000])
+@pytest.mark.parametrize("wild", [1e9, 1e36])
+def test_wild_targets_move_a_median_fit_no_more_than_large_ones(rng, loss, n, wild):
+    X, signal = design(rng, n, 3)
+    y = targets(rng, losses.absolute, signal)
+    tame = np.append([1e3] * 3, y[3:])
+    found = jaxreg.fit(X, np.append([wild] * 3, y[3:]), loss=loss).predict(X)
+    assert np.abs(found - tame).mean() == pytest.approx(
+        jaxreg.fit(X, tame, loss=losses.absolute).value, rel=1e-9
+    )
+
+
+@pytest.mark.parametrize(
+    ("level", "spread", "shift"), [(0.9999, 0, 0), (1e-5, 0, 0), (0.5, 5, 0), (0.7, 0, 1e6)]
+)
+def test_extreme_levels_weights_and_centres(rng, level, spread, shift):
+    X, weights = rng.standard_normal((20_000, 3)), np.exp(spread * rng.standard_normal(20_000))
+    y = X.sum(axis=1) + rng.standard_cauchy(20_000)
+    fit = jaxreg.fit(X + shift, y, loss=losses.quantile(level), weights=weights)
+    A, shares = np.column_stack([np.ones(len(y)), X]), weights / weights.mean()
+    dual = linprog(y, A_eq=A.T, b_eq=np.zeros(4), bounds=np.outer(shares, [-level, 1 - level]))
+    assert fit.value == pytest.approx(-dual.fun / len(y), rel=1e-8)

@@ -14,8 +14,15 @@ from jaxreg.problem.start import least_squares_point
 from jaxreg.rows import Block, collect
 from jaxreg.rows.host import joined
 from jaxreg.solvers.continuation import newton_method
+from jaxreg.solvers.host.escape import Lookout
+from jaxreg.solvers.host.smooth import minimise_smooth
+from jaxreg.solvers.host.vertex import snapped
 from jaxreg.solvers.interior_point import InteriorState, Vertex, interior_point
+from jaxreg.solvers.newton import default_tolerance
 from jaxreg.solvers.skeleton import Solution, Start, Visit, stacked
+
+_BAND_CELLS = 2**23
+_Split = tuple[list[Block], np.ndarray, int]
 
 
 def minimise_kinked(
@@ -26,11 +33,13 @@ def minimise_kinked(
     balance = -4 * left * right / (right - left) ** 2
     count = int(max(1000, 60 * problem.size, np.sqrt(problem.n_rows * problem.size) / 2) / balance**0.5)
     point = start.point if start else _first_guess(problem)
+    if problem.columns.stays_sparse:
+        return _by_secants(problem, start, max_steps)
     if whole or problem.n_rows < 5 * count:
         block, visits = collect(problem.rows), []
 
         def watch(state: InteriorState) -> None:
-            visits.append(Visit(point + state.trial, np.nan, state.imbalance))
+            visits.append(Visit(state.origin + state.trial, np.nan, state.imbalance))
 
         vertex = interior_point(problem, block, point, tol, max_steps, watch)
         rest = Visit(vertex.point, np.nan, visits[-1].gradient if visits else np.nan * point)
@@ -46,8 +55,13 @@ def minimise_kinked(
     point, visits, wanted, limit = _smoothed(problem, part, drawn, rough, balance)
     distances = _distances(part, drawn, point)
     tried: list[np.ndarray] = []
+    expected = wanted * problem.n_rows
     while True:
-        band = _band(problem, part, point, limit, tried)
+        # Rows that tie on the plane all fall in the band, and rows that are not in memory may be too many.
+        room = max(_BAND_CELLS / (problem.size + 2), 4 * expected) if not problem.rows.plain else np.inf
+        band = _band(problem, part, point, limit, tried, room)
+        if band is None:
+            return _by_secants(problem, Start(point), max_steps)
         vertex = interior_point(problem, band, point, tol, max_steps)
         excess, crossed = _crossings(problem, part, point, limit, tried, vertex.point)
         if not crossed or not np.isfinite(limit):
@@ -59,6 +73,12 @@ def minimise_kinked(
         else:
             wanted, tried = 4 * wanted, []
             limit = max(2 * limit, np.quantile(distances, wanted)) if wanted < 0.9 else np.inf
+
+
+def _by_secants(problem: Problem, start: Start | None, max_steps: int) -> Solution:
+    """The engine for any loss, which holds no rows. It takes many more steps, each of them a pass."""
+    tol = default_tolerance(problem.penalty.l1)
+    return snapped(problem, minimise_smooth(problem, start, tol, 20 * max_steps, Lookout()))
 
 
 def _first_guess(problem: Problem) -> np.ndarray:
@@ -110,22 +130,32 @@ def _sides(
     return sides
 
 
-def _band(problem: Problem, part: Sample, center: np.ndarray, limit: float, tried: list[np.ndarray]) -> Block:
-    """The rows near the plane, and one mean row for either side. Its objective is nowhere above the true one."""
+def _band(
+    problem: Problem, part: Sample, center: np.ndarray, limit: float, tried: list[np.ndarray], room: float
+) -> Block | None:
+    """The rows near the plane, unless they exceed `room`, and one mean row for either side.
 
-    def split(block: Block) -> tuple[list[Block], np.ndarray]:
+    Their objective is nowhere above the true one.
+    """
+
+    def merge(a: _Split, b: _Split) -> _Split:
+        return a[0] + b[0] if a[2] + b[2] <= room else [], a[1] + b[1], a[2] + b[2]
+
+    def split(block: Block) -> _Split:
         sides = _sides(problem, part, block, center, limit, tried)
         shares = np.array([sides > 0, sides < 0]) * block.weights
         near, frame = problem.frame.prepared(block)
         totals = shares.sum(axis=1)
-        sums = shares @ near.x - np.outer(totals, frame.center)
+        sums = (shares @ near.x - np.outer(totals, frame.center)) * (problem.frame.scale / frame.scale)
         kept = block.take(np.flatnonzero(sides == 0))
-        response = shares @ (block.response - problem.columns.response_center)
-        return [Block(kept.x, kept.response, kept.weights)], np.column_stack([sums, response, totals])
+        lumps = np.column_stack([sums, shares @ block.response, totals])
+        return [Block(kept.x, kept.response, kept.weights)], lumps, len(kept.y)
 
-    blocks, sums = problem.rows.reduce(split, merge=lambda a, b: (a[0] + b[0], a[1] + b[1]))
+    blocks, sums, count = problem.rows.reduce(split, merge=merge)
+    if count > room:
+        return None
     sums = sums[sums[:, -1] > 0]
-    means = sums[:, :-1] / sums[:, -1:] + np.append(problem.frame.center, problem.columns.response_center)
+    means = sums[:, :-1] / sums[:, -1:] + np.append(problem.frame.center, 0)
     return joined([*blocks, Block(means[:, :-1], means[:, -1], sums[:, -1])])
 
 
