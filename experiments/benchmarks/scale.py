@@ -1,11 +1,13 @@
-"""Streams, sparse columns and devices. `python -m experiments.benchmarks.scale --help` lists two long runs."""
+"""Streams, sparse columns and devices. Run this module with `--help` for its two long runs."""
 
 import argparse
+import itertools
 import resource
 import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -35,10 +37,10 @@ def streams() -> None:
     for n, d in ((2_000_000, 10), (1_000_000, 50)):
         X, signal, rng = table(n, d)
         y = signal + rng.standard_normal(n)
-        for size in (10_000, 100_000):
+        for size, kind in itertools.product((10_000, 100_000), (list, iter)):
             contest(
-                f"squared, {n:,} x {d} in batches of {size:,}",
-                partial(jaxreg.fit_batches, partial(_slices, X, y, size)),
+                f"squared, {n:,} x {d}, a {'list' if kind is list else 'generator'} of batches of {size:,}",
+                partial(jaxreg.fit_batches, lambda args=(X, y, size), kind=kind: kind(_slices(*args))),
                 {"fit": partial(jaxreg.fit, X, y)},
                 lambda fit: fit.value,
             )
@@ -127,36 +129,20 @@ def long_stream(gigabytes: float, d: int = 50, size: int = 50_000) -> None:
 
 
 def on_device(platform: str, n: int, d: int = 100) -> None:
-    """Rows that lie on the device already. PyTorch, and on a GPU CuPy, must be installed."""
-    import sklearn
-    import torch
-    from sklearn.linear_model import LogisticRegression
-
+    """Rows that lie on the device already, beside the peers that are installed."""
     X, signal, rng = table(n, d)
     y, labels, device = signal + rng.standard_t(4, n), _labels(signal, rng), jax.devices(platform)[0]
     with jax.enable_x64(True):
         resident = jax.device_put(X, device)
-    place = "cpu" if platform == "cpu" else "cuda"
-    design = torch.from_numpy(np.column_stack([np.ones(n), X])).to(place)
-    y_there, labels_there = (torch.from_numpy(part).to(place) for part in (y, labels))
 
     def bare() -> None:
         with jax.enable_x64(True):
             _gram(resident).block_until_ready()
 
-    def array_api() -> np.ndarray:
-        with sklearn.config_context(array_api_dispatch=True):
-            model = LogisticRegression(C=np.inf, tol=1e-8, max_iter=1000).fit(design[:, 1:], labels_there)
-        return np.append(model.intercept_.cpu(), model.coef_.cpu())
-
-    squared = {"torch": lambda: torch.linalg.lstsq(design, y_there[:, None]).solution.cpu().numpy()}
-    if platform != "cpu":
-        import cupy
-
-        squared["CuPy"] = lambda: cupy.linalg.lstsq(cupy.asarray(design), cupy.asarray(y_there))[0].get()
+    squared, logistic = _device_peers(np.column_stack([np.ones(n), X]), y, labels, platform)
     for loss, target, peers in (
         (losses.squared, y, squared),
-        (losses.logistic, labels, {"scikit-learn": array_api}),
+        (losses.logistic, labels, logistic),
         (losses.quantile(0.9), y, {}),
     ):
         host = {"jaxreg on the CPU": partial(jaxreg.fit, X, target, loss=loss, device="cpu")}
@@ -167,6 +153,35 @@ def on_device(platform: str, n: int, d: int = 100) -> None:
             partial(_value, loss, X, target),
             (host if peers else {}) | ({"X.T @ X": bare} if loss.is_squared else {}),
         )
+
+
+def _device_peers(design: np.ndarray, y: np.ndarray, labels: np.ndarray, platform: str) -> tuple[dict, dict]:
+    """For squared and for logistic loss. Each has its data on the device before it is timed."""
+    squared, logistic = {}, {}
+    if find_spec("cupy") and platform == "gpu":
+        import cupy
+
+        arrays = cupy.asarray(design), cupy.asarray(y)
+        squared["CuPy"] = lambda: cupy.linalg.lstsq(*arrays)[0].get()
+    if find_spec("torch"):
+        import sklearn
+        import torch
+        from sklearn.linear_model import LogisticRegression
+
+        place = "cpu" if platform == "cpu" else "cuda"
+        whole, x, targets, classes = (
+            torch.from_numpy(np.ascontiguousarray(part)).to(place)
+            for part in (design, design[:, 1:], y, labels)
+        )
+
+        def array_api() -> np.ndarray:
+            with sklearn.config_context(array_api_dispatch=True):
+                model = LogisticRegression(C=np.inf, tol=1e-8, max_iter=1000).fit(x, classes)
+            return np.append(model.intercept_.cpu().numpy(), model.coef_.cpu().numpy())
+
+        squared["torch"] = lambda: torch.linalg.lstsq(whole, targets[:, None]).solution.cpu().numpy()
+        logistic["scikit-learn"] = array_api
+    return squared, logistic
 
 
 _gram = jax.jit(lambda x: x.T @ x)

@@ -42,11 +42,11 @@ def fit_batches(
     distributed: bool = True,
     progress: bool | None = None,
 ) -> Fit:
-    """`fit`, in memory that does not grow with the number of rows. `fit.n_passes` says how often they were read.
+    """`fit`, in memory that does not grow with the rows. `fit.n_passes` says how often they were read.
 
     Args:
-        open_batches: A function that returns a fresh iterable of batches, of any sizes. A batch is `(X, y)` as
-            `fit` takes them, or `(X, y, weights)`, or `(X, y, weights, offset)`. Or a formula.
+        open_batches: A function that returns a fresh iterable of batches, of any sizes. A batch is
+            `(X, y)` as `fit` takes them, `(X, y, weights)` or `(X, y, weights, offset)`. Or a formula.
         open_frames: After a formula, a function that returns a fresh iterable of frames.
         weights: A column's name, or one number for each row of all batches; likewise `offset`.
 
@@ -119,7 +119,7 @@ def _fit(
         **{name: described[name] for name in ("has_weights", "target", "formula")},
     )
     if shared:
-        # Printing a summary or saving is often left to one process, which could not then read the others' rows.
+        # Printing or saving is often left to one process, which could not then read the others' rows.
         fit._analysis.record()
         exchange(None, "the end of the fit")
     return fit
@@ -135,7 +135,7 @@ def _model(batches: Batches, everyone: Any, intercept: bool, features: Any) -> t
             "There are no rows to fit. If the batches come from an iterator, it may be exhausted already: "
             "open_batches must return a fresh one at every call."
         )
-    found, described = None, None
+    found, described = None, dict[str, Any]()
     if first is not None:
         described = {"has_weights": first.weights is not None, "has_offset": first.offset is not None}
         described |= {"target": first.target, "formula": first.formula and first.formula.text}
@@ -158,7 +158,8 @@ def _own_rows(batches: Batches, encoder: Encoder, described: Any, loss: Any, dev
     sparse = encoder.expansion is None and (
         encoder.design.is_sparse if encoder.design else described["sparse"]
     )
-    return StreamRows(partial(batches.blocks, encoder), len(encoder.names), sparse, not one_pass, device)
+    blocks = partial(batches.blocks, encoder)
+    return StreamRows(blocks, len(encoder.names), sparse, not one_pass, device, lambda: batches.lasting)
 
 
 def _settings(encoder: Encoder, intercept: bool, described: Any, solving: Any) -> dict[str, Any]:

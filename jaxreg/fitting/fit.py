@@ -44,8 +44,8 @@ def fit(
     """Minimise the weighted mean of `loss(intercept + X @ coef + offset, y)`, plus `penalty(coef)`.
 
     Args:
-        X: An array, a sparse matrix or a frame with one row per case; a vector is one column. It is never changed, and
-            seldom copied. Or a formula, such as `"y ~ a + log(b)"`.
+        X: An array, a sparse matrix or a frame with one row per case; a vector is one column. It is never
+            changed, and seldom copied. Or a formula, such as `"y ~ a + log(b)"`.
         y: One target per row, or after a formula the frame. With a frame, `y`, `weights` and `offset` may
             each be the name of a column.
         loss: From `jaxreg.losses`, or any JAX function `loss(prediction, target)` of one row.

@@ -58,7 +58,7 @@ def starting(problem: Problem, start: Any) -> Start | None:
 
 
 def _wants_gram(rows: Rows, loss: Loss, penalty: Any, bounds: Any) -> bool:
-    """Whether to form the Gram matrix in the first pass. A fit that must form too large a matrix is refused."""
+    """Whether the first pass forms the Gram matrix. A fit that needs too large a matrix is refused."""
     l1, l2 = (penalty.l1, penalty.l2) if isinstance(penalty, Penalty) else (None, None)
     width, length = rows.n_columns, rows.n_rows or np.inf
     if l1 is not None and np.any(l1):

@@ -46,7 +46,7 @@ def numbers(name: str, values: Any) -> np.ndarray:
 
 
 def matrix(name: str, values: Any) -> Any:
-    """A table of numbers; a vector is one column. Sparse ones stay sparse, and those on a device stay there."""
+    """A table of numbers; a vector is one column. It stays sparse, or on its devices."""
     if type(values) is not np.ndarray and (kept := held(name, values)) is not None:
         return kept
     array = numbers(name, values)

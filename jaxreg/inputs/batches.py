@@ -47,13 +47,17 @@ class Batches:
         self.extras = {"weights": weights, "offset": offset}
         self.passes, self.starts, self.dropped = 0, [0], Dropped()
         self.n_given: int | None = None
+        self.lasting = False
+        """Whether this pass's batches all exist at once, so that none can share another's buffer."""
         self.in_order = False
         """Whether a pass must keep the first one's order, because values were matched to rows by position."""
-        self._order, self._first, self._begun = 0, None, None
+        self._order = 0
+        self._first: Any = None
+        self._begun: Iterator[Any] | None = None
 
     def first(self) -> Source | None:
         """The first batch that has rows. The pass that this begins is taken up by the next `sources`."""
-        rest, seen = self._open(), []
+        rest, seen = self._open(), list[Any]()
         source = next(self._read(_remembered(rest, seen), None, False), (0, None))[1]
         self._begun = None if source is None else _resumed(seen, rest)
         return source
@@ -81,6 +85,7 @@ class Batches:
         batches = self.open_batches()
         if not isinstance(batches, Iterable) or isinstance(batches, Mapping):
             raise TypeError(f"open_batches must return an iterable of batches, not {type(batches).__name__}.")
+        self.lasting = isinstance(batches, list | tuple | type(iter([])))
         return iter(batches)
 
     def _read(self, batches: Any, encoder: Encoder | None, transformed: bool) -> Iterator[tuple[int, Source]]:
@@ -122,7 +127,8 @@ class Batches:
             batch = (self.formula, batch)
         if not isinstance(batch, tuple | list) or not 2 <= len(batch) <= 4:
             raise TypeError(
-                f"A batch must be (X, y), (X, y, weights) or (X, y, weights, offset), not {type(batch).__name__}"
+                "A batch must be (X, y), (X, y, weights) or (X, y, weights, offset), "
+                f"not {type(batch).__name__}"
                 + (f" of length {len(batch)}." if isinstance(batch, tuple | list) else ".")
             )
         X, y, *own = batch
@@ -142,11 +148,12 @@ class Batches:
 
     def _check_alike(self, source: Source) -> None:
         layout = (source.weights is None, source.offset is None, source.formula and source.formula.text)
-        wanted, names = self._first = self._first or (layout, source.names)
+        names = source.names if source.sheet is None or source.formula else source.sheet.names
+        wanted, first = self._first = self._first or (layout, names)
         if layout != wanted:
             raise ValueError("Every batch must have the same formula, and weights or an offset if any has.")
-        if source.names != names and set(source.names) != set(names):
-            raise ValueError(f"X has the columns {listed(source.names)}, but began with {listed(names)}.")
+        if names != first and set(names) != set(first):
+            raise ValueError(f"X has the columns {listed(names)}, but began with {listed(first)}.")
 
     def _cleaned(self, source: Source, transformed: bool) -> tuple[Source | None, Dropped]:
         """None for a batch with nothing to fit, which is no fault of the stream."""

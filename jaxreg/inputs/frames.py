@@ -38,7 +38,9 @@ def is_frame(value: Any) -> bool:
     """Whether it has named columns. This imports nothing."""
     if type(value) is np.ndarray:
         return value.dtype.names is not None
-    return isinstance(value, Mapping | np.recarray) or hasattr(type(value), "columns")
+    if isinstance(value, Mapping):
+        return not hasattr(value, "tocsr")  # SciPy's DOK matrices are dictionaries.
+    return isinstance(value, np.recarray) or hasattr(type(value), "columns")
 
 
 def is_series(value: Any) -> bool:

@@ -11,7 +11,7 @@ from jaxreg.inputs.categories import Categories, categories
 from jaxreg.inputs.design import Factor
 from jaxreg.inputs.frames import Column, Table
 from jaxreg.inputs.sources import Source
-from jaxreg.rows.stream import Lottery
+from jaxreg.rows.reservoir import Lottery
 
 _ROWS, _CELLS = 2**16, 2**22
 
@@ -100,7 +100,7 @@ def _factors(source: Source) -> list[Factor]:
 
 def _learned(source: Source) -> Iterator[tuple[Factor, Column]]:
     for factor in _factors(source):
-        # One batch may have too few values for a transform. A real fault shows when all rows are learned from.
+        # One batch may have too few values for a transform. A real fault shows later, on all rows.
         with suppress(ValueError):
             yield factor.learn(source.inputs)
 

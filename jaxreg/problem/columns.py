@@ -56,7 +56,7 @@ class Factor(NamedTuple):
 
 
 class Columns:
-    """The columns in standard coordinates. With `full=False`, their Gram matrix is left until it is needed."""
+    """The columns in standard coordinates. With `full=False`, their Gram matrix waits until it is needed."""
 
     def __init__(self, rows: Rows, intercept: bool, full: bool = True, survey: Survey | None = None) -> None:
         self.rows, self.intercept, self.full = rows, intercept, full
@@ -112,7 +112,7 @@ class Columns:
 
     @cached_property
     def metric(self) -> Array:
-        """The Gram matrix with the intercept: `step' metric step` is the mean squared change in prediction."""
+        """`gram` with the intercept: `step' metric step` is the mean squared change in prediction."""
         return bordered(1, self._residue[:-1], self.gram) if self.intercept else self.gram
 
     @cached_property
@@ -209,7 +209,7 @@ def _largest(block: Block) -> np.ndarray:
 
 def _rescaled_moments(rows: Rows, moments: Moments, full: bool) -> tuple[Moments, Array]:
     """The moments of columns brought near 1 by powers of two, and those powers."""
-    largest = rows.reduce(_largest, merge=np.maximum)
+    largest = rows.reduce(_largest, merge=lambda a, b: np.maximum(a, b))
     unit = power_of_two(largest)
     if not np.all(np.isfinite(largest)) or np.all((unit > 1e-100) & (unit < 1e100)):
         return moments, 1.0

@@ -4,6 +4,8 @@ The Gram matrix is accurate among the columns that are clearly independent. What
 after regression on those is computed row by row, where nothing is squared before it cancels.
 """
 
+from typing import Any
+
 import numpy as np
 import scipy.linalg
 from scipy.linalg import lapack
@@ -13,6 +15,7 @@ from jaxreg.rows.products import Frame
 
 _CLEAR = 1e-6  # The least share of a column's squared length that the earlier ones must leave.
 _CELLS = 2**22
+_Sums = tuple[np.ndarray, Any]
 
 
 def sparse_factor(rows: Rows, frame: Frame, metric: np.ndarray, center: float, weight: float) -> np.ndarray:
@@ -36,9 +39,7 @@ def sparse_factor(rows: Rows, frame: Frame, metric: np.ndarray, center: float, w
 
 
 @thrifty
-def _remainders(
-    block: Block, frame: Frame, mixes: np.ndarray, center: float, weight: float
-) -> tuple[np.ndarray, np.ndarray]:
+def _remainders(block: Block, frame: Frame, mixes: np.ndarray, center: float, weight: float) -> _Sums:
     """The design's products with `design @ mixes`, whose last column gains the response, and its triangle."""
     skip, step, total = int(frame.intercept), max(_CELLS // mixes.shape[1], 256), None
     for start in range(0, len(block.y), step):
@@ -48,13 +49,11 @@ def _remainders(
         left[:, -1] += part.response - center
         pulls = (left * shares).T
         cross = np.vstack([pulls.sum(axis=1)[None][:skip], (pulls @ z).T])
-        own = cross, np.linalg.qr(left * np.sqrt(shares), mode="r")
+        own: _Sums = cross, np.linalg.qr(left * np.sqrt(shares), mode="r")
         total = own if total is None else _merged(total, own)
     assert total is not None
     return total
 
 
-def _merged(
-    a: tuple[np.ndarray, np.ndarray], b: tuple[np.ndarray, np.ndarray]
-) -> tuple[np.ndarray, np.ndarray]:
+def _merged(a: _Sums, b: _Sums) -> _Sums:
     return a[0] + b[0], np.linalg.qr(np.vstack([a[1], b[1]]), mode="r")

@@ -58,7 +58,7 @@ def add(a: T, b: T) -> T:
 
 
 def thrifty(fn: T) -> T:
-    """Mark a function of a block that never makes its columns dense, so sparse rows may hand it large blocks."""
+    """Mark a block function that never makes the columns dense, so sparse rows may hand it large blocks."""
     vars(fn)["thrifty"] = True
     return fn
 

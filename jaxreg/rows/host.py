@@ -24,10 +24,11 @@ class HostRows(Rows):
 
     n_rows: int
 
-    def __init__(self, data: Block) -> None:
+    def __init__(self, data: Block, most: int | None = None) -> None:
         self.data = data
         self.n_rows, self.n_columns = data.x.shape
-        self.spans = even_spans(self.n_rows, self._block_rows())
+        most = most or rows_per_block(self.n_columns, self.n_rows, not isinstance(data.x, np.ndarray))
+        self.spans = even_spans(self.n_rows, most)
         if data.weight is not None:
             self.spans = [span for span in self.spans if data.weight[span].any()]
 
@@ -38,16 +39,15 @@ class HostRows(Rows):
         """The rows of positive weight in one of `spans`."""
         return self.data.run(span, lambda part: part.astype(np.float64, copy=False))
 
-    def _block_rows(self) -> int:
-        # Blocks that are made on demand are copies, which must share the cache with their products.
-        fitting = _BLOCK_CELLS // max(self.n_columns, 1) // (1 if isinstance(self.data.x, np.ndarray) else 3)
-        if self.n_columns > self.n_rows:
-            return max(fitting // 2, 16)
-        # A block must cost far more to work on than to hand out and merge, yet be a small part of large data.
-        most = max(
-            4096, min(_BLOCK_CELLS // 4 // max(self.n_columns, 1), 16384), min(fitting, self.n_rows // 12)
-        )
-        return max(size for size in BLOCK_SIZES if size <= most)
+
+def rows_per_block(n_columns: int, n_rows: float = np.inf, copied: bool = False) -> int:
+    """Blocks that are `copied`, or made on demand, must share the cache with their products."""
+    fitting = _BLOCK_CELLS // max(n_columns, 1)
+    if n_columns > n_rows:
+        return max(fitting // 2, 16)
+    # A block must cost far more to work on than to hand out and merge, yet be a small part of large data.
+    most = max(4096, min(fitting // 4, 16384), min(fitting // (3 if copied else 1), n_rows / 12))
+    return max(size for size in BLOCK_SIZES if size <= most)
 
 
 def even_spans(count: int, most: int) -> list[slice]:
@@ -82,16 +82,16 @@ def collect(rows: Rows, pick: Callable[..., Block] = lambda block: block, *args:
         return [kept._replace(x=np.asarray(kept.x)) for kept in copied(block, *args)]
 
     light = thrifty(copied) if is_thrifty(pick) else copied
-    return joined(rows.reduce(light if rows.sparse else dense, *args, merge=gathered))
+    return joined(_gathered(rows.reduce(light if rows.sparse else dense, *args, merge=_gathered), []))
 
 
-def gathered(first: list[Block], second: list[Block]) -> list[Block]:
+def _gathered(first: list[Block], second: list[Block]) -> list[Block]:
     """The merge that lists blocks, up to what is safe to hold of rows that were not dense in memory."""
     blocks = first + second
     if sum(len(block.y) for block in blocks) * (blocks[0].x.shape[1] + 2) > MAX_GATHERED:
         raise ValueError(
-            f"This would gather over {MAX_GATHERED:,} cells of streamed, sparse or sharded rows into one dense "
-            "array. Leave solver out, use a smooth loss such as losses.huber(delta), or pass a NumPy array."
+            f"This would gather over {MAX_GATHERED:,} cells of streamed, sparse or sharded rows into one "
+            "dense array. Leave solver out, add a penalty if columns outnumber rows, or pass a NumPy array."
         )
     return blocks
 

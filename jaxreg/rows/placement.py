@@ -37,7 +37,7 @@ def rows_of(data: Block) -> Rows:
     if isinstance(data.x, Shards):
         return ShardedRows(data)
     if getattr(data.x, "sparse", None) is not None:
-        return SparseRows(data._replace(x=SparseMatrix(data.x.sparse())))
+        return SparseRows(data._replace(x=SparseMatrix.plain(data.x.sparse())))
     return SparseRows(data) if isinstance(data.x, SparseMatrix) else HostRows(data)
 
 
@@ -57,7 +57,7 @@ def devices_of(device: Any) -> list[Any]:
 
 
 def placed(rows: Rows, device: Any, one_pass: bool = False) -> Rows:
-    """Resident rows, moved once to `device`. With None they stay, unless a GPU is likely to repay the move."""
+    """Resident rows, moved once to `device`. With None they stay, unless a GPU should repay the move."""
     devices = _worthwhile(rows, one_pass) if device is None else devices_of(device)
     if not devices or (_is_host(devices) and not isinstance(rows, ShardedRows)):
         return rows
@@ -85,7 +85,7 @@ def _worthwhile(rows: Rows, one_pass: bool) -> list[Any]:
     """The default device, if it is an accelerator with room, and there is enough arithmetic per byte sent."""
     if not isinstance(rows, HostRows) or rows.n_rows * rows.n_columns < _WORTH_MOVING:
         return []
-    chosen = jax.config.jax_default_device
+    chosen = jax.config.values["jax_default_device"]
     device = jax.local_devices()[0] if chosen is None else devices_of(chosen)[0]
     if device.platform != "gpu" or (one_pass and rows.n_columns < _WIDE):
         return []

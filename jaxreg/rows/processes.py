@@ -53,7 +53,7 @@ def shared_faults() -> Iterator[None]:
 
 
 class ProcessRows(Rows):
-    """This process's rows, or None if it has none, with those of all others. Positions count a process's own."""
+    """This process's rows, if it has any, with those of all others. Each process numbers its own from 0."""
 
     plain = False
 

@@ -19,7 +19,7 @@ class Frame(NamedTuple):
     scale: Array
     intercept: bool
     distant: bool
-    """Whether a column is so far from zero, or so extreme in scale, that it must be standardised cell by cell."""
+    """Whether a column is so far from zero, or so extreme, that it must be standardised cell by cell."""
 
     def standardized(self, x: Array) -> Array:
         """A standardised copy of the columns."""

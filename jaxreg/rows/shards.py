@@ -138,8 +138,8 @@ class ShardedRows(Rows):
     plain = False
 
     def __init__(self, data: Block) -> None:
-        vectors = (None if part is None else np.array(part, np.float64) for part in data[1:4])
-        self.data = Block(data.x, *vectors, *data[4:])
+        y, weight, offset = (None if part is None else np.array(part, np.float64) for part in data[1:4])
+        self.data = data._replace(y=y, weight=weight, offset=offset)
         self.n_rows, self.n_columns = data.x.shape
 
     def reduce(self, block_fn: Callable[..., T], *args: Any, merge: Callable[[T, T], T] = add) -> T:

@@ -1,6 +1,7 @@
 """Rows that are mostly zeros, in time and memory that follow the others."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -15,21 +16,35 @@ from jaxreg.rows.threads import parallel_map
 T = TypeVar("T")
 
 _DENSE_CELLS = 2**23  # Of a block for code that may make it dense.
+_SHORT = 6  # Up to so many non-zeros in a row, their products in pairs are worth keeping.
 _FILLED = 0.4  # A column with a larger share of non-zeros is faster, and no larger, held dense.
 
 
+@dataclass(frozen=True, eq=False)
 class SparseMatrix(Matrix):
-    """`cells - level`, with the well-filled columns, whose indices are `filled`, kept apart in `panel`.
+    """`(cells - level) / scale`, with the well-filled columns, at `filled`, kept apart in `panel`.
 
-    Only a well-filled column can lie far from zero for its spread, as a timestamp does. Those are centred cell
-    by cell. The others are centred after each product, which cancels no digits and keeps their zeros.
+    Level and scale are applied after each product, which keeps the zeros. That cancels digits only in a
+    column far from zero for its spread, such as a timestamp. That is well filled, and `split` shifts it.
     """
 
-    def __init__(self, cells: Any, level: Any = None, filled: Any = None, panel: Any = None) -> None:
-        self.cells, self.shape = cells, cells.shape
-        self.level = np.zeros(self.shape[1]) if level is None else level
-        self.filled = np.zeros(0, int) if filled is None else filled
-        self.panel = np.zeros((self.shape[0], 0)) if panel is None else panel
+    cells: Any
+    level: np.ndarray
+    scale: np.ndarray
+    filled: np.ndarray
+    panel: np.ndarray
+    cache: dict[str, Any] = field(default_factory=dict)
+    """Shared by all that differ only in level and scale."""
+
+    @property
+    def shape(self) -> tuple[int, int]:  # type: ignore[override]
+        return self.cells.shape
+
+    @classmethod
+    def plain(cls, cells: Any) -> "SparseMatrix":
+        """From a CSR array of float64."""
+        n_rows, n_columns = cells.shape
+        return cls(cells, np.zeros(n_columns), np.ones(n_columns), np.zeros(0, int), np.zeros((n_rows, 0)))
 
     @classmethod
     def of(cls, x: Any) -> "SparseMatrix":
@@ -40,85 +55,124 @@ class SparseMatrix(Matrix):
         if not cells.has_canonical_format:
             cells = cells.copy()
             cells.sum_duplicates()
-        return cls(cells)
+        return cls.plain(cells)
 
     @classmethod
     def copied(cls, x: Any) -> "SparseMatrix":
         """A copy of plain cells, of a matrix made on demand, or of an array."""
         if isinstance(x, SparseMatrix):
-            return cls(x.cells.copy())
-        return cls(x.sparse()) if getattr(x, "sparse", None) else cls.of(np.asarray(x))
+            return cls.plain(x.cells.copy())
+        return cls.plain(x.sparse()) if getattr(x, "sparse", None) else cls.of(np.asarray(x))
 
     def split(self) -> "SparseMatrix":
-        """Plain cells, with their well-filled columns moved to the panel."""
-        cells = self.cells
-        if len(self.filled):
-            return self
-        is_filled = np.bincount(cells.indices, minlength=self.shape[1]) > _FILLED * len(self)
-        filled, rest = np.flatnonzero(is_filled), cells[:, np.flatnonzero(~is_filled)]
-        places = np.flatnonzero(~is_filled).astype(rest.indices.dtype)[rest.indices]
-        rest = type(cells)((rest.data, places, rest.indptr), self.shape)
-        return SparseMatrix(rest, None, filled, cells[:, filled].toarray())
+        """A copy of plain cells, with their well-filled columns moved to the panel."""
+        cells, level = self.cells, np.zeros(self.shape[1])
+        is_filled = np.ones(len(self)) @ self._with(cells.data != 0) > _FILLED * len(self)
+        filled, others = np.flatnonzero(is_filled), np.flatnonzero(~is_filled)
+        rest, panel = cells[:, others], cells[:, filled].toarray()
+        rest = type(cells)(
+            (rest.data, others.astype(rest.indices.dtype)[rest.indices], rest.indptr), self.shape
+        )
+        if len(panel):
+            # Subtracting a nearby number is exact, so the cells can be had back as they were.
+            low, middle, high = np.quantile(
+                panel[:: 1 + len(panel) // 64], [0.02, 0.5, 0.98], 0, method="lower"
+            )
+            level[filled] = np.where(high - low < np.abs(middle) / 2, -middle, 0)
+        if level.any():
+            panel += level[filled]
+        return SparseMatrix(rest, level, self.scale, filled, panel)
 
     def dense(self) -> np.ndarray:
         x = self.cells.toarray()
-        if self.level.any():
-            x -= self.level
         x[:, self.filled] = self.panel
+        if self.level.any() or np.any(self.scale != 1):
+            x -= self.level
+            x /= self.scale
         return x
 
     def rows(self, chosen: Any) -> "SparseMatrix":
-        return SparseMatrix(self.cells[chosen], self.level, self.filled, self.panel[chosen])
+        return replace(self, cells=self.cells[chosen], panel=self.panel[chosen], cache={})
 
     def subset(self, chosen: np.ndarray) -> "SparseMatrix":
-        filled = np.flatnonzero(np.isin(chosen, self.filled))
-        order = np.argsort(self.filled)
+        filled, order = np.flatnonzero(np.isin(chosen, self.filled)), np.argsort(self.filled)
         panel = self.panel[:, order[np.searchsorted(self.filled, chosen[filled], sorter=order)]]
-        return SparseMatrix(self.cells[:, chosen], self.level[chosen], filled, panel)
+        return SparseMatrix(self.cells[:, chosen], self.level[chosen], self.scale[chosen], filled, panel)
+
+    def standardized(self, center: np.ndarray, scale: np.ndarray) -> "SparseMatrix":
+        level, scale = self.level + center * self.scale, self.scale * scale
+        if np.all((scale > 1e-100) & (scale < 1e100)):
+            return replace(self, level=level, scale=scale)
+        # The squares of such cells would leave the range of float64.
+        cells, panel = (
+            self._with(self.cells.data / scale[self.cells.indices]),
+            self.panel / scale[self.filled],
+        )
+        return SparseMatrix(cells, level / scale, np.ones(len(scale)), self.filled, panel)
 
     def times(self, right: np.ndarray) -> np.ndarray:
+        right = np.ascontiguousarray((right.T / self.scale).T)
         products = self.cells @ right
         if len(self.filled):
             products += self.panel @ right[self.filled]
-        return products - self.level @ right if self.level.any() else products
+        products -= self.level @ right
+        return products
 
     def weighed(self, left: np.ndarray) -> np.ndarray:
-        products = (self.cells.T @ left.T).T - np.multiply.outer(left.sum(axis=-1), self.level)
-        products[..., self.filled] = left @ self.panel
-        return products
+        return (self._sums(left) - np.multiply.outer(left.sum(axis=-1), self.level)) / self.scale
 
     def gram(self, weights: np.ndarray) -> np.ndarray:
         weighted = self._with(self.cells.data * np.repeat(weights, np.diff(self.cells.indptr))).T
-        products = (weighted.tocsr() @ self.cells).toarray()
-        if self.level.any():
-            half = self.cells.T @ weights - weights.sum() / 2 * self.level
-            pair = np.array([self.level, half])
+        if (pairs := self._pairs()) is None:
+            products = (weighted.tocsr() @ self.cells).toarray()
+        else:
+            products = (pairs @ weights).reshape(self.shape[1], self.shape[1])
+        strip = weighted @ self.panel
+        for span in even_spans(len(self), 4096) if len(self.filled) else ():
+            strip[self.filled] += (self.panel[span].T * weights[span]) @ self.panel[span]
+        products[self.filled], products[:, self.filled] = strip.T, strip
+        pair = np.array([self.level, self._sums(weights) - weights.sum() / 2 * self.level])
+        if pair[0].any():
             products = blas.dgemm(-1, pair.T, pair[::-1], 1, products.T, overwrite_c=True).T
-        strip = self.weighed((self.panel * weights[:, None]).T)
-        products[self.filled], products[:, self.filled] = strip, strip.T
+        products /= self.scale
+        products /= self.scale[:, None]
         return products
 
     def squares(self, weights: np.ndarray) -> np.ndarray:
-        squares = self._with(self.cells.data**2).T @ weights
-        squares += self.level * (weights.sum() * self.level - 2 * (self.cells.T @ weights))
-        squares[self.filled] = weights @ self.panel**2
-        return squares
+        squares = weights @ self._with(self.cells.data**2)
+        squares[self.filled] = np.einsum("i,ij,ij->j", weights, self.panel, self.panel)
+        return (squares + self.level * (weights.sum() * self.level - 2 * self._sums(weights))) / self.scale**2
 
     def largest(self) -> np.ndarray:
         sizes = np.zeros(self.shape[1])
         np.maximum.at(sizes, self.cells.indices, np.abs(self.cells.data))
         sizes[self.filled] = np.abs(self.panel).max(axis=0)
-        return sizes + np.abs(self.level)
+        return (sizes + np.abs(self.level)) / self.scale
 
-    def standardized(self, center: np.ndarray, scale: np.ndarray) -> "SparseMatrix":
-        level, panel = (self.level + center) / scale, self.panel - center[self.filled]
-        level[self.filled] = 0
-        panel *= 1 / scale[self.filled]
-        cells = self._with(self.cells.data * (1 / scale)[self.cells.indices])
-        return SparseMatrix(cells, level, self.filled, panel)
+    def _sums(self, left: np.ndarray) -> np.ndarray:
+        sums = (self.cells.T @ left.T).T
+        sums[..., self.filled] = left @ self.panel
+        return sums
 
     def _with(self, values: np.ndarray) -> Any:
         return type(self.cells)((values, self.cells.indices, self.cells.indptr), self.shape)
+
+    def _pairs(self) -> Any:
+        """For short rows, the matrix that takes their weights to the flattened Gram matrix of `cells`."""
+        if "pairs" not in self.cache:
+            cells, width, counts = self.cells, self.shape[1], np.diff(self.cells.indptr)
+            most, self.cache["pairs"] = counts.max(initial=0), None
+            if 0 < most <= _SHORT and most * len(self) <= 2 * cells.nnz and width**2 < 2**31:
+                used = np.arange(most) < counts[:, None]
+                values, columns = np.zeros(used.shape), np.zeros(used.shape, np.int32)
+                values[used], columns[used] = cells.data, cells.indices
+                first, second = np.divmod(np.arange(most**2), most)
+                products = values.take(first, 1) * values.take(second, 1)
+                places = (columns * width).take(first, 1) + columns.take(second, 1)
+                edges = np.arange(0, products.size + 1, most**2, dtype=np.int32)
+                parts = products.ravel(), places.ravel(), edges
+                self.cache["pairs"] = type(cells)(parts, (len(self), width**2)).T
+        return self.cache["pairs"]
 
 
 class SparseRows(Rows):
@@ -164,4 +218,4 @@ def stacked(matrices: list[SparseMatrix]) -> SparseMatrix:
     """Plain cells, one below the other."""
     from scipy.sparse import vstack
 
-    return SparseMatrix(vstack([matrix.cells for matrix in matrices], format="csr"))
+    return SparseMatrix.plain(vstack([matrix.cells for matrix in matrices], format="csr"))

@@ -53,7 +53,7 @@ def one_blas_thread() -> Iterator[int]:
 
 
 @contextmanager
-def workers(most: int) -> Iterator[tuple[Callable[..., Future[Any]], int]]:
+def workers(most: int = 64) -> Iterator[tuple[Callable[..., Future[Any]], int]]:
     """A way to submit work to as many threads as BLAS may use, and their number. Leaving cancels the rest."""
     context = copy_context()
     with one_blas_thread() as cores:

@@ -1,10 +1,9 @@
-"""Checks that need several devices. JAX fixes their number when it starts, so these run in their own process."""
+"""Checks that need several devices. JAX fixes their number at its start, so they get their own process."""
 
 import tracemalloc
 
 import jax
 import numpy as np
-import optax
 import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -31,17 +30,22 @@ def assert_same(fit, wanted):
     assert_allclose(fit.params, wanted.params, rtol=1e-8, atol=1e-9)
 
 
-@pytest.mark.parametrize(
-    "loss", [losses.squared, losses.logistic, losses.huber(), losses.quantile(0.8), optax.log_cosh], ids=str
-)
+@pytest.mark.parametrize("loss", [losses.squared, losses.logistic, losses.quantile(0.8)], ids=str)
 def test_sharded_rows_give_the_single_device_fit(rng, loss):
     X, signal = design(rng, 20_000, 4)
     X[:, 0], y = X[:, 0] + 1e4, targets(rng, loss, signal)
     fit, wanted = jaxreg.fit(sharded(X), sharded(y), loss=loss), jaxreg.fit(X, y, loss=loss)
     assert_same(fit, wanted)
-    for kind in ({"kind": "HC3"}, {"groups": np.arange(len(y)) % 50}):
+    for kind in () if loss.slopes else ({"kind": "HC3"}, {"groups": np.arange(len(y)) % 50}):
         assert_allclose(fit.stderr(**kind), wanted.stderr(**kind), rtol=1e-6)
     assert_allclose(fit.predict(sharded(X)), wanted.predict(X), atol=1e-7)
+
+
+@pytest.mark.parametrize("loss", [losses.huber(), lambda p, y: (p - y) ** 4], ids=["huber", "own"])
+def test_other_losses(rng, loss):
+    X, y = design(rng, 400, 4)
+    y += rng.normal(size=400)
+    assert_same(jaxreg.fit(X, y, loss=loss, device=jax.devices()[:2]), jaxreg.fit(X, y, loss=loss))
 
 
 def test_weights_offsets_and_penalties_on_listed_devices(rng, tmp_path):

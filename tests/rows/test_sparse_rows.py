@@ -66,7 +66,7 @@ def test_any_format_and_dtype_and_the_input_is_unchanged(rng):
     cells = (rng.integers(1, 5, 300), (rng.integers(0, 60, 300), rng.integers(0, 5, 300)))
     coo, y = sp.coo_array(cells), rng.normal(size=60)
     repeats = sp.csr_array((cells[0] * 1.0, cells[1][1], np.arange(0, 301, 5)))
-    for X in (coo, sp.csc_matrix(coo), coo.tolil(), coo.astype(np.float32), coo > 3, repeats):
+    for X in (coo, sp.csc_matrix(coo), coo.tolil(), coo.todok(), coo.astype(np.float32), coo > 3, repeats):
         assert_allclose(jaxreg.fit(X, y).params, jaxreg.fit(X.toarray(), y).params, rtol=1e-10)
     assert np.array_equal(repeats.indices, cells[1][1]) and np.array_equal(repeats.data, cells[0])
 

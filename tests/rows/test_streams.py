@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 import jaxreg
 from jaxreg import features, fit_batches, losses, penalties, solvers
 from jaxreg.rows import Block, HostRows, host, median
+from jaxreg.solvers.host import band
 from tests.support import design, targets
 
 
@@ -91,6 +92,18 @@ def test_drifting_timestamps_stay_accurate():
     assert_allclose(fit.params, [-14999993, 1 / 120, 3], rtol=1e-9)
 
 
+def test_quantiles_of_distant_columns_and_of_tied_targets(rng, monkeypatch):
+    X = rng.normal(size=(30_000, 2))
+    y = X[:, 0] + rng.standard_t(3, 30_000)
+    far = fit_batches(batches_of(50 * X + 1e7, y), loss=losses.absolute)
+    assert_allclose(far.value, jaxreg.fit(X, y, loss=losses.absolute).value, rtol=1e-9)
+    monkeypatch.setattr(band, "_BAND_CELLS", 0)
+    y[rng.random(30_000) < 0.8] = 0
+    tied = fit_batches(batches_of(X, y), loss=losses.absolute)
+    assert tied.converged and tied.n_passes > 12
+    assert_allclose(tied.params, 0, atol=1e-12)
+
+
 def test_first_order_solver_dependent_columns_and_separation(rng):
     X, signal = design(rng, 2000, 3)
     y = targets(rng, losses.logistic, signal)
@@ -128,6 +141,8 @@ def test_frames_match_by_name_and_drop_gaps(frame):
     fit = fit_batches(lambda: parts, missing="drop", features=features.polynomial(3))
     assert_same(fit, jaxreg.fit(X, y, missing="drop", features=features.polynomial(3)), 1e-8)
     assert fit.dropped.rows.tolist() == [0, 5, 400]
+    with pytest.raises(ValueError, match="batch 1: X has the columns 'a', 'w' and 'k'"):
+        fit_batches(lambda: [parts[1], (frame[["a", "w", "k"]], y)], missing="drop")
 
 
 @pytest.mark.parametrize("size", [100, 5000, 300_000])

@@ -173,7 +173,7 @@ def _on_subset(
 
 
 def _gradient(problem: Problem, point: np.ndarray, found: Solution | None) -> tuple[float, np.ndarray, float]:
-    """The value, the gradient on all columns under the slopes that `found` balanced, and what counts as zero."""
+    """The value, all columns' gradient under the slopes that `found` balanced, and what counts as zero."""
     if found is not None and found.slopes is not None:
         block, frame = problem.frame.prepared(collect(problem.rows))
         return found.value, frame.transposed(block.x, found.slopes) + problem.penalty.l2 * point, 1e-10

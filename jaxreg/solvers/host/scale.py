@@ -1,4 +1,4 @@
-"""Robust losses whose threshold follows the residuals' scale: an outer loop around the fixed-threshold fit."""
+"""Robust losses whose threshold follows the residuals' scale: a loop around the fixed-threshold fit."""
 
 import operator
 from collections.abc import Callable

@@ -26,7 +26,7 @@ from jaxreg.solvers.skeleton import CONVERGED, RUNNING, Solution, Start, Visit, 
 def minimise_smooth(
     problem: Problem, start: Start | None, tol: float, max_steps: int, lookout: Lookout, rounds: int = 4
 ) -> Solution:
-    """The engine for every loss but absolute and quantile. It may standardise anew, `rounds` times at most."""
+    """The engine for every loss but absolute and quantile. It may standardise anew up to `rounds` times."""
     if conjugate.suits(problem):
         point, at = _first_finite(problem, start, partial(problem.evaluate, hessian=False))
         return conjugate.minimise_wide(problem, point, at, tol, max_steps, lookout)
