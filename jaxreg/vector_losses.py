@@ -69,7 +69,7 @@ def _multinomial(p: Array, y: Array) -> Array:
     if jnp.ndim(y) == jnp.ndim(p):
         return -jnp.sum(y * jax.nn.log_softmax(p), axis=-1)
     # Margins over the true class keep the digits of a slope near zero, which `softmax - 1` would lose.
-    true = jax.nn.one_hot(y, p.shape[-1], dtype=bool)
+    true = jnp.expand_dims(y, -1) == jnp.arange(p.shape[-1]).reshape((1,) * jnp.ndim(y) + (-1,))
     return jax.nn.logsumexp(jnp.where(true, 0, p - jnp.sum(true * p, axis=-1, keepdims=True)), axis=-1)
 
 

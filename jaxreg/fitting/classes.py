@@ -253,8 +253,8 @@ def _shortest(linear: Problem, params: np.ndarray, names: tuple[str, ...]) -> np
     if not len(dependence.dropped):
         return params
     warnings.warn(
-        f"The columns {listed([names[j] for j in dependence.involved])} are constant or linearly dependent, so "
-        "many coefficients fit equally well; these are the shortest. Drop a column, or add a penalty.",
+        f"The columns {listed([names[j] for j in dependence.involved])} are constant or linearly dependent, "
+        "so many coefficients fit equally well; these are the shortest. Drop a column, or add a penalty.",
         RankWarning,
         stacklevel=4,
     )

@@ -75,7 +75,7 @@ class CurveFit:
 
     @property
     def names(self) -> list[str]:
-        """The fitted parameters that are not on a bound: the rows of `covariance`, `conf_int` and `summary`."""
+        """The free parameters not on a bound: the rows of `covariance`, `conf_int` and `summary`."""
         return [name for name, inside in zip(self.unknowns.names, self._inside, strict=True) if inside]
 
     @property

@@ -1,7 +1,9 @@
 """`fit_curve`: a nonlinear model with any loss."""
 
+import re
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -22,6 +24,7 @@ from jaxreg.problem.derivatives import row_terms
 from jaxreg.solvers import Newton
 from jaxreg.solvers.choice import as_solver
 from jaxreg.solvers.host.curve import find_curve_minimum
+from jaxreg.solvers.newton import is_finite
 from jaxreg.solvers.pure import cast
 from jaxreg.solvers.traced.curve import solve_curve
 from jaxreg.tracing import trace
@@ -83,7 +86,13 @@ def fit_curve(
         raise ValueError(
             "Under jit, vmap or grad, fit_curve needs solvers.Newton and a loss's own threshold."
         )
-    inputs = problem.curve, problem.loss, (unknowns.start[unknowns.free], problem.penalty)
+    # No value can be looked at here, so the model's operations tell whether it may have an infinite slope.
+    singular = bool(re.search(r"= (pow|r?sqrt|cbrt|log)\b", str(problem.curve.model.jaxpr)))
+    inputs = (
+        replace(problem.curve, singular=singular),
+        problem.loss,
+        (unknowns.start[unknowns.free], problem.penalty),
+    )
     with jax.default_matmul_precision("highest"):
         point, value, converged, errors = solve_curve(*cast(inputs, dtype), solver, problem.constrained)
     errors = unknowns.params(errors, 0) if problem.loss.is_squared else None
@@ -145,7 +154,11 @@ def _on_host(
     shape: tuple[int, ...],
 ) -> CurveFit:
     start, names = problem.penalty.clip(unknowns.start[unknowns.free]), unknowns.names
-    _check(problem, start, names)
+    plain = replace(problem, loss=losses.absolute) if problem.loss.needs_scale else problem
+    _check_targets(plain)
+    if not is_finite(plain.evaluate(start)):
+        problem = replace(problem, curve=replace(problem.curve, singular=True))
+        _check_start(replace(plain, curve=problem.curve), start, names)
     problem, solution, dependent = find_curve_minimum(problem, solver, start, names)
     warn_if_failed(solution)
     if len(dependent) and not solution.failure:
@@ -168,9 +181,8 @@ def _on_host(
     )
 
 
-def _check(problem: CurveProblem, start: np.ndarray, names: list[str]) -> None:
-    """Name the first fault in the data, or in the model at the start."""
-    curve, loss = problem.curve, losses.absolute if problem.loss.needs_scale else problem.loss
+def _check_targets(problem: CurveProblem) -> None:
+    curve, loss = problem.curve, problem.loss
     y = np.asarray(curve.y)
     block = arrays.block(y, y, curve.weights)
     used = np.ones(len(y), bool) if block.weight is None else block.weight > 0
@@ -179,17 +191,20 @@ def _check(problem: CurveProblem, start: np.ndarray, names: list[str]) -> None:
     for row in np.flatnonzero(used & ~np.isfinite(y))[:1]:
         raise ValueError(f"y has {'NaN' if np.isnan(y[row]) else 'infinity'} in row {row}. Drop or fill it.")
     arrays.check_targets(block if used.all() else block.take(np.flatnonzero(used)), loss)
-    at = CurveProblem(curve, loss, problem.penalty, problem.constrained).evaluate(start)
-    if np.isfinite(at.value + at.gradient.sum() + at.hessian.sum()):
+
+
+def _check_start(problem: CurveProblem, start: np.ndarray, names: list[str]) -> None:
+    """Name the first row in which the model, the loss or a derivative is not finite."""
+    if is_finite(problem.evaluate(start)):
         return
-    design, y, _, predictions = problem.table(start)
-    values = row_terms(loss, predictions, y)[0]
+    design, y, shares, predictions = problem.table(start)
+    values = row_terms(problem.loss, predictions, y)[0]
     candidates = [("model returns", predictions), ("loss is", values)]
     candidates += [
         (f"model's derivative in {name!r} is", row) for name, row in zip(names, design, strict=True)
     ]
     for subject, numbers in candidates:
-        for row in np.flatnonzero(used & ~np.isfinite(numbers))[:1]:
+        for row in np.flatnonzero((shares > 0) & ~np.isfinite(numbers))[:1]:
             kind = "NaN" if np.isnan(numbers[row]) else "infinity"
             raise ValueError(
                 f"{subject} {kind} at the start, in row {row}. Check x there, or start elsewhere."

@@ -87,7 +87,7 @@ def asks_for_many(X: Any, y: Any, loss: Any) -> bool:
 
 
 def fit_many(fit_data: Callable[..., Fit], X: Any, y: Any, loss: Any, reading: dict[str, Any]) -> Fits:
-    """A fit for each column of `y`, or each loss, or each pair of the two. `reading` are `read`'s keywords."""
+    """A fit for each column of `y`, each loss, or each pair of the two. `reading` goes to `read`."""
     columns, chosen = has_columns(X, y), loss if isinstance(loss, list | tuple) else [loss]
     data = read(X, y, **reading, targets="many" if columns else "one")
     count = data.y.shape[1] if columns else len(chosen)

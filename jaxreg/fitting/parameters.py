@@ -1,5 +1,6 @@
 """Named parameters: any pytree of numbers, as one vector and back."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -49,7 +50,7 @@ class Layout:
     def names(self) -> list[str]:
         """One per number, such as `rate`, `peak.width` or `heights[2]`."""
         return [
-            (path or "params") + (str(list(index)) if index else "")
+            re.sub(r"^(\d+)", r"params[\1]", path or "params") + (str(list(index)) if index else "")
             for path, shape in zip(self.paths, self.shapes, strict=True)
             for index in np.ndindex(shape)
         ]
@@ -69,7 +70,7 @@ class Layout:
         )
 
     def spread(self, argument: str, given: Any, absent: float) -> Array:
-        """A value for each number, from one for all, a pytree like the parameters, or a dict of some names."""
+        """A value for each number, from one for all, a pytree like the parameters, or a dict of some."""
         pairs = jax.tree.flatten_with_path(given, is_leaf=lambda node: node is None)[0]
         values: Array = np.full(len(self.names), absent, float)
         for path, value in pairs:
@@ -100,12 +101,13 @@ class Layout:
 
     def places(self, argument: str, name: str) -> np.ndarray:
         """The positions of the numbers that a name covers. `heights.2` is `heights[2]`."""
+        names, numbered = self.names, not self.paths or not self.paths[0][:1].strip("0123456789")
 
         def dotted(text: str) -> str:
             text = text.replace(", ", ".").replace("[", ".").replace("]", "") + "."
-            return text.removeprefix("params.") if self.paths == ("",) else text
+            return text.removeprefix("params.") if numbered else text
 
-        found = [i for i, own in enumerate(self.names) if not name or dotted(own).startswith(dotted(name))]
+        found = [i for i, own in enumerate(names) if not name or dotted(own).startswith(dotted(name))]
         if not found:
             raise ValueError(f"{argument} names {name!r}, but the parameters are {listed(self.names)}.")
         return np.array(found)
@@ -170,7 +172,7 @@ class Unknowns:
         return [names[j] for j in self.free]
 
     def params(self, points: Array, rest: Array | None = None) -> Any:
-        """Free values, along the last axis, in the user's structure. The fixed ones take `rest`, or the start."""
+        """Free values, along the last axis, in the user's structure. Fixed ones take `rest`, or the start."""
         xp, size = namespace(points), len(self.start)
         if len(self.free) < size:
             rest = xp.asarray(self.start if rest is None else rest, points.dtype)

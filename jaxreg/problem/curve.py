@@ -1,18 +1,22 @@
 """The objective of a nonlinear model: at each point, that of a linear model whose design is the Jacobian."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array, namespace
+from jaxreg.backend import Array, epsilon, namespace, rarely
 from jaxreg.losses import Loss, squared
 from jaxreg.penalties import Terms
 from jaxreg.problem.linear import Evaluation
 from jaxreg.problem.resident import Table, evaluation, terms_at
 from jaxreg.tracing import Program, compiled
+
+_FEW = 6
 
 
 @jax.tree_util.register_dataclass
@@ -26,12 +30,14 @@ class Curve:
     y: Array
     weights: Array | None
     stand_in: Array | None
-    """A row of positive weight. Rows of weight zero take its target and prediction, since theirs may be NaN."""
+    """A row whose target and prediction replace those of rows of weight zero, which may be NaN."""
     basis: Array | None = None
     origin: Array | None = None
     """With these, a point stands for the parameters `origin + basis @ point`."""
     bulk: Array = 0.0
     """How large the numbers are that add up to a prediction at the origin."""
+    singular: bool = field(default=False, metadata={"static": True})
+    """Whether to take differences where autodiff gives no number, as for `sqrt(a * x)` at `x = 0`."""
 
     @property
     def shares(self) -> Array:
@@ -51,13 +57,29 @@ class Curve:
     def predict(self, point: Array) -> Array:
         return self._filled(self.model(self.constants, self.params(point)))
 
+    def columns(self, point: Array) -> tuple[Array, Any]:
+        """The predictions, and their derivative in each parameter: a list if there are few, else an array."""
+        units = np.eye(len(point), dtype=point.dtype)
+        if self.model.reverse_only:
+            predictions, columns = self.predict(point), jax.jacrev(self.predict)(point).T
+        else:
+            predictions, along = jax.linearize(self.predict, point)
+            columns = list(map(along, units)) if len(point) <= _FEW else jax.vmap(along)(units)
+        if not self.singular:
+            return predictions, columns
+        exact = jnp.asarray(columns)
+
+        def mended() -> Array:
+            steps = epsilon(point) ** (1 / 3) * jnp.where(point == 0, 1, abs(point))[:, None]
+            ahead, behind = (jax.vmap(self.predict)(point[None] + side * steps * units) for side in (1, -1))
+            return jnp.where(jnp.isfinite(exact), exact, (ahead - behind) / (2 * steps))
+
+        return predictions, rarely(~jnp.isfinite(exact.sum()), mended, exact)
+
     def linearised(self, point: Array) -> Table:
         """The Jacobian as a design, and the predictions as its offset."""
-        if self.model.reverse_only:
-            return Table(jax.jacrev(self.predict)(point).T, self.targets, self.shares, self.predict(point))
-        predictions, slope_along = jax.linearize(self.predict, point)
-        units = np.eye(len(point), dtype=point.dtype)
-        return Table(jax.vmap(slope_along)(units), self.targets, self.shares, predictions)
+        predictions, columns = self.columns(point)
+        return Table(jnp.asarray(columns), self.targets, self.shares, predictions)
 
     def _filled(self, values: Array) -> Array:
         return values if self.weights is None else jnp.where(self.weights > 0, values, values[self.stand_in])
@@ -83,7 +105,17 @@ class CurveProblem:
     """As measured at some point, by `measured`."""
 
     def evaluate(self, point: Array, width: Array | None = None) -> Evaluation:
-        return Evaluation(*_run(_evaluate, point, self.curve, self.loss, width))
+        if namespace(point) is jnp or width is not None:
+            return Evaluation(*_run(_evaluate, point, self.curve, self.loss, width))
+        # The checks before and after a descent ask about the same points as it does.
+        if self._last.get("point") != point.tobytes():
+            at = Evaluation(*_run(_evaluate, point, self.curve, self.loss, None))
+            self._last.update(point=point.tobytes(), at=at)
+        return self._last["at"]
+
+    @cached_property
+    def _last(self) -> dict[str, Any]:
+        return {}
 
     def table(self, point: Array) -> Table:
         return Table(*_run(_table, point, self.curve))
@@ -101,14 +133,14 @@ class CurveProblem:
 
 
 def _evaluate(point: Array, curve: Curve, loss: Loss, width: Array | None) -> tuple[Array, ...]:
-    table = curve.linearised(point)
+    predictions, columns = curve.columns(point)
+    terms = terms_at(loss, predictions, curve.targets, abs(predictions) + abs(curve.targets), width)
+    shares = 1 / len(curve.y) if curve.weights is None else curve.shares
+    at = evaluation(Table(columns, curve.targets, shares, predictions), terms, None)
     # A parameter's own rounding moves the predictions too.
-    levers = abs(point)
-    size = jnp.sqrt(
-        (table.shares * (abs(table.offset) + (levers[:, None] * abs(table.design)).sum(0)) ** 2).sum()
-    )
-    size += curve.bulk
-    return evaluation(table, terms_at(loss, table.offset, table.y, size, width), size)
+    levers = jnp.where(at.curvature > 0, (abs(at.hessian.diagonal()) * point**2).sum() / at.curvature, 0)
+    size = jnp.sqrt(at.size**2 + levers) + curve.bulk
+    return at._replace(size=size, rounding=at.rounding + 8 * epsilon(point) * at.slope * (size - at.size))
 
 
 def _table(point: Array, curve: Curve) -> tuple[Array, ...]:
@@ -119,9 +151,8 @@ def _predict(point: Array, curve: Curve) -> tuple[Array, ...]:
     return (curve.predict(point),)
 
 
-def _run(kernel: object, point: Array, *args: object) -> tuple[Array, ...]:
+def _run(kernel: Callable[..., Any], point: Array, *args: Any) -> tuple[Array, ...]:
     """A kernel as it is in a trace; compiled, and giving NumPy, at a NumPy point."""
-    assert callable(kernel)
     if namespace(point) is jnp:
         return kernel(point, *args)
     return tuple(np.asarray(part)[()] for part in compiled(kernel, point, *args)(point, *args))

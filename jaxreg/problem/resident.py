@@ -1,12 +1,20 @@
 """Objectives whose rows are all at hand, with the predictions' Jacobian as one array."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxreg.backend import Array, epsilon, namespace
-from jaxreg.losses import Loss
-from jaxreg.problem.derivatives import off_kinks, row_terms
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.backend import Array, epsilon
+from jaxreg.losses import Loss, logistic
+from jaxreg.problem.derivatives import exact_terms, off_kinks, row_terms
 from jaxreg.problem.linear import Evaluation, Problem
+
+_STAGE = 1024
 
 
 class Table(NamedTuple):
@@ -29,20 +37,67 @@ class Table(NamedTuple):
 
 def terms_at(loss: Loss, predictions: Array, y: Array, size: Array, width: Array | None) -> tuple[Array, ...]:
     """`row_terms`, a rounding error away from any kink that a user's loss may have."""
+    if loss.family is logistic.family and width is None:
+        return exact_terms(lambda p, y: _softplus((1 - 2 * y) * p), predictions, y)
     return row_terms(loss, off_kinks(predictions, size) if loss.is_custom else predictions, y, width)
 
 
-def evaluation(table: Table, terms: tuple[Array, ...], size: Array) -> Evaluation:
-    """The sums over rows with these `row_terms`. If the design is a Jacobian, the Hessian is Gauss-Newton's."""
-    xp, shares, (values, slopes, curvatures, *slack) = namespace(table.y), table.shares, terms
-    value, bulk, slope, curvature = (
-        (shares * part).sum() for part in (values, abs(values), slopes**2, abs(curvatures))
-    )
-    slope = xp.sqrt(slope)
-    rounding = 8 * epsilon(value) * (bulk + slope * size)
-    gap = (shares * slack[0]).sum() if slack else xp.zeros_like(value)
-    gradient = table.design @ (shares * slopes)
-    return Evaluation(value, gradient, table.gram(curvatures), slope, curvature, size, rounding, gap)
+@jax.custom_jvp
+def _softplus(x: Array) -> Array:
+    """`log(1 + exp(x))` by the series of `atanh`: XLA's CPU logarithm takes one number at a time."""
+    small = jnp.exp(jnp.where(x > 0, -x, x))
+    ratio, series = small / (2 + small), 0
+    for k in reversed(range(math.ceil(-math.log(epsilon(x), 9)))):
+        series = series * ratio**2 + 2 / (2 * k + 1)
+    return jnp.maximum(x, 0) + ratio * series
+
+
+@_softplus.defjvp
+def _softplus_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    x, positive = primals[0], primals[0] > 0
+    small = jnp.exp(jnp.where(positive, -x, x))
+    return _softplus(x), jnp.where(positive, 1, small) / (1 + small) * tangents[0]
+
+
+def evaluation(table: Table, terms: tuple[Array, ...], size: Array | None) -> Evaluation:
+    """The sums over rows with these `row_terms`. With a Jacobian as design, the Hessian is Gauss-Newton's.
+
+    Without a `size`, it is that of the offset. The design may be a short list of columns: all sums then take
+    one loop over the rows, and no matrix is stored.
+    """
+    design, shares, (values, slopes, curvatures, *slack) = table.design, table.shares, terms
+    parts = [values, abs(values), slopes**2, abs(curvatures), *slack, *([table.offset**2] * (size is None))]
+    if isinstance(design, list):
+        upper = np.triu_indices(len(design))
+        products = [curvatures * design[j] * design[k] for j, k in zip(*upper, strict=True)]
+        sums = _means([*parts, *(slopes * column for column in design), *products], shares)
+        places = np.zeros((len(design),) * 2, int)
+        places[upper] = places.T[upper] = len(parts) + len(design) + np.arange(len(products))
+        gradient, hessian = sums[len(parts) : -len(products)], sums[places]
+    else:
+        sums, gradient, hessian = _means(parts, shares), design @ (shares * slopes), table.gram(curvatures)
+    slope, size = jnp.sqrt(sums[2]), jnp.sqrt(sums[len(parts) - 1]) if size is None else size
+    rounding, gap = 8 * epsilon(sums) * (sums[1] + slope * size), sums[4] if slack else jnp.zeros_like(slope)
+    return Evaluation(sums[0], gradient, hessian, slope, sums[3], size, rounding, gap)
+
+
+def _means(parts: list[Array], shares: Array) -> Array:
+    """Weighted means, in one pass. `shares` is one number where the weights are equal."""
+    return _sums([shares * part for part in parts]) if jnp.ndim(shares) else shares * _sums(parts)
+
+
+def _sums(parts: list[Array]) -> Array:
+    """Long sums add up in two stages, which spreads them over the cores and keeps rounding errors small."""
+
+    def along(parts: Iterable[Array], axis: int) -> Array:
+        totals = jax.lax.reduce(tuple(parts), zeros, lambda a, b: tuple(map(jnp.add, a, b)), (axis,))
+        return jnp.stack(totals)
+
+    zeros, whole = (np.zeros((), parts[0].dtype),) * len(parts), len(parts[0]) // _STAGE * _STAGE
+    if whole <= _STAGE:
+        return along(parts, 0)
+    blocks = along((part[:whole].reshape(-1, _STAGE) for part in parts), 1)
+    return blocks.sum(axis=1) + along((part[whole:] for part in parts), 0)
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ class VectorProblem:
     kinks: Terms
     """The l1 terms and bounds on one row."""
     gauge: Array
-    """1 for each parameter that may change by the same amount in all rows at no cost. Its sum is held at 0."""
+    """1 for each parameter that may change alike in all rows at no cost. Its sum is held at 0."""
 
     @classmethod
     def of(cls, table: Table, loss: VectorLoss, ridge: Array, kinks: Terms) -> "VectorProblem":

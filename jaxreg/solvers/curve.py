@@ -29,7 +29,7 @@ def descend_curve(
     method = MarquardtMethod(
         penalty, first_metric(start, at, even), tol, convex, patience=max_steps // 3 + 60
     )
-    reach = xp.where(at.slope * at.curvature > 0, at.slope / at.curvature, 1) * (1 if even else 10)
+    reach = xp.where(at.slope * at.curvature > 0, at.slope / at.curvature, 1) * (1 if even else 30)
     state = drive(method, problem.evaluate, method.init(start, at, reach), max_steps, watch)
     return Descent(state, 0 * reach, start, 0 * state.count)
 

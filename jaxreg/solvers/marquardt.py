@@ -37,7 +37,7 @@ class MarquardtMethod(NewtonMethod):
         return eased._replace(damping=xp.where(abs(gain - 1) < 0.1, eased.damping, cautious))
 
     def propose(self, state: NewtonState) -> NewtonState:
-        """A test that passed only because the metric holds a parameter still is taken again, in a fresh one."""
+        """A test that passed only because the metric held a parameter still is taken again in a fresh one."""
         scales, at = self.metric.diagonal(), state.at
         proposed, own = super().propose(state), _own(at, scales)
         stiff = (state.damping + epsilon(own) ** 0.5 * at.curvature) * scales > 4 * at.curvature * own

@@ -66,8 +66,8 @@ def solve(
     if not skip + block.x.shape[1]:
         raise ValueError("X has no columns and there is no intercept, which leaves nothing to fit.")
     # Rows of weight zero become copies of another here, so that no NaN in them reaches a derivative.
-    block = DeviceRows(block._replace(y=jnp.arange(len(y)))).data
-    y, block = y if weights is None else y[block.y], block._replace(y=jnp.zeros(len(y), working))
+    given, block = block, DeviceRows(block._replace(y=jnp.arange(len(y)))).data
+    sources, block = block.y, block._replace(y=jnp.zeros(len(y), working))
     unit, solver = column_units(stop_gradient(block.x)), None if solver is None else as_solver(solver)
     constrained = bounds is not None or getattr(penalty, "l1", None) is not None
 
@@ -77,14 +77,16 @@ def solve(
             raise ValueError(f"solve needs the threshold of {loss}, as in losses.{loss.family.name}(1.5).")
         # An optax optimiser may close over tracers, so it cannot be a static argument.
         run = _solve if isinstance(solver, FirstOrderSolver) else _compiled_solve
-        return run(block._replace(y=y)[:4], unit, cast(loss, working), user, solver, skip, constrained)
+        return run(given._replace(y=y)[:4], unit, cast(loss, working), user, solver, skip, constrained)
 
     with jax.default_matmul_precision("highest"):
         user = user_terms(block, unit, penalty, bounds, skip)
         if isinstance(loss, VectorLoss):
             if offset is not None or not isinstance(solver, Newton | None):
                 raise ValueError(f"With {loss} loss, solve takes no offset, and no solver but Newton.")
-            loss, y = _settled(loss, y, labels)
+            loss, y = _settled(loss, y[sources], labels)
+            if weights is not None:
+                block = block._replace(weight=jnp.where(block.weights == 0, 0, block.weights))
             found = solve_vector(
                 block[:4], y, unit, cast(loss, working), user, solver or Newton(), skip, constrained
             )
@@ -177,6 +179,9 @@ def _solve(
     search = search if isinstance(solver, FirstOrderSolver) else in_groups(jax.jit(search))
     (point, converged, contacts), coordinates, valid = search(*stop_gradient((rows, unit, loss, user)))
 
+    if rows[2] is not None:
+        rows = _readable(Block(*rows), stop_gradient(loss), coordinates, point, intercept)
+        contacts = contacts and contacts._replace(widths=jnp.where(rows[2] == 0, 0, contacts.widths))
     inputs = _Inputs(rows, loss, user.l2, coordinates, contacts)
     kinks = stretched(user if constrained else stop_gradient(user), unit * coordinates.inner[1]).kinks
     point = attached(partial(_gradient, intercept), partial(_hessian, intercept), point, inputs, kinks)
@@ -193,13 +198,26 @@ def _search(
     user: Terms,
 ) -> tuple[engines.Ending, Coordinates, Array]:
     """The solver's run, which is never differentiated, and whether the input was valid."""
-    block, whiten = Block(*rows), not (constrained or isinstance(solver, FirstOrderSolver))
+    block, whiten = DeviceRows(Block(*rows)).data, not (constrained or isinstance(solver, FirstOrderSolver))
     problem, coordinates = posed(block, unit, loss, user, intercept, constrained, whiten)
     valid = is_valid(problem, block, user)
     return engines.run(problem, choose(problem, solver), coordinates), coordinates, valid
 
 
 _compiled_solve = jax.jit(_solve, static_argnums=(4, 5, 6))
+
+
+def _readable(
+    block: Block, loss: Loss, coordinates: Coordinates, point: Array, intercept: bool
+) -> tuple[Array, ...]:
+    """The rows for the derivatives. One of weight zero counts there, unless it is not finite or overflows."""
+    table = coordinates.table(Block(*stop_gradient(block[:4])), intercept)
+    slopes, curvatures = row_balance(loss, table.predict(point), table.y, None)
+    unusable = (block.weights == 0) & ~jnp.isfinite(
+        (slopes + curvatures) ** 2 * (table.design**2).sum(axis=0)
+    )
+    x, y, _, offset = DeviceRows(block._replace(weight=~unusable)).data[:4]
+    return x, y, jnp.where(unusable, 0, block.weights), offset
 
 
 def _linearisation(intercept: bool, point: Array, inputs: _Inputs) -> tuple[Table, Array, Array, Array]:

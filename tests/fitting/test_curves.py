@@ -62,6 +62,15 @@ def test_timestamps_cost_no_digits():
     assert_allclose(found.params, (1 / 120, -14999993), rtol=1e-8)
 
 
+def test_a_dose_of_zero_has_a_finite_slope():
+    def hill(p, x):
+        return p[0] / (1 + (x / p[1]) ** p[2])
+
+    assert_allclose(fit_curve(hill, X, 2 / (1 + (X / 1.5) ** 0.8), [1, 1, 0.5]).params, [2, 1.5, 0.8])
+    root = jax.jit(lambda y: fit_curve(lambda a, x: jnp.sqrt(a * x), X, y, 1.0).params)
+    assert_allclose(root(np.sqrt(3 * X)), 3, rtol=1e-5)
+
+
 def test_weights_and_errors_match_scipy(rng, y):
     sigma = rng.uniform(0.5, 2, len(X))
     expected, covariance = curve_fit(plain, X, y, [1, 0, 1], sigma, xtol=1e-14, ftol=1e-14)
@@ -109,6 +118,8 @@ def test_a_plateau_or_a_ridge_is_not_taken_for_a_minimum(y):
 
     with pytest.warns(jaxreg.ConvergenceWarning, match="does not respond"):
         assert not fit_curve(peak, X, y, [1, 1000]).converged
+    with pytest.warns(jaxreg.ConvergenceWarning, match="grow without bound"):
+        fit_curve(lambda p, x: p[0] * x / (p[1] + x), X, X**2, [1, 1])
     with pytest.warns(jaxreg.ConvergenceWarning, match="after 1 steps"):
         fit_curve(decay, X, y, START, solver=solvers.Newton(max_steps=1))
     with pytest.warns(jaxreg.RankWarning, match="does not determine"):

@@ -55,12 +55,33 @@ def test_newton_leaves_a_saddle_where_gradient_descent_reports_it(size):
     assert (stuck.converged, stuck.kind) == (False, "saddle")
 
 
+def test_a_singular_minimum_is_no_saddle():
+    def powell(p):
+        return (
+            (p[0] + 10 * p[1]) ** 2
+            + 5 * (p[2] - p[3]) ** 2
+            + (p[1] - 2 * p[2]) ** 4
+            + 10 * (p[0] - p[3]) ** 4
+        )
+
+    found = minimize(powell, [3, -1, 0, 1])
+    assert found.kind == "minimum" and found.value < 1e-20
+
+
 def test_an_inflection_is_no_minimum():
     assert_allclose(minimize(lambda p: p**3 + p**4, 1.0).params, -0.75)
 
 
 @pytest.mark.parametrize(
-    "fn", [lambda p: -(p**2), lambda p: p, lambda p: 1 + jnp.exp(-p), lambda p: jnp.logaddexp(0, -p)]
+    "fn",
+    [
+        lambda p: -(p**2),
+        lambda p: p,
+        jnp.log,
+        lambda p: 1 / p,
+        lambda p: 1 + jnp.exp(-p),
+        lambda p: jnp.logaddexp(0, -p),
+    ],
 )
 def test_an_objective_without_a_minimum_is_reported(fn):
     with pytest.warns(ConvergenceWarning, match="no minimum"):

@@ -17,6 +17,15 @@ def hinge(p, y):
     return jnp.maximum(0, jnp.abs(p - y) - 0.3)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def quick_compiles():
+    """These problems are tiny, and optimising their code would take most of the time."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):
@@ -99,6 +108,12 @@ def test_gradients_match_finite_differences(rng, x64, make, setting):
         move = move if np.ndim(move) else 1e-4
         ends = [both(*inputs[:i], inputs[i] + side * move, *inputs[i + 1 :])[0] for side in (1, -1)]
         assert_allclose(np.sum(gradient * move), (ends[0] - ends[1]) / 2, rtol=1e-3, atol=2e-9)
+
+
+def test_a_weight_of_zero_has_the_derivative_of_adding_its_row():
+    y, weights = jnp.array([1.0, 3.0, 8.0, jnp.nan]), jnp.array([1.0, 1.0, 0.0, 0.0])
+    mean = jax.jit(jax.grad(lambda w: jaxreg.solve(jnp.ones((4, 0)), y, weights=w).intercept))
+    assert_allclose(mean(weights), [-0.5, 0.5, 3, 0], rtol=1e-5)
 
 
 def test_second_derivatives_and_a_moving_bound(x64):

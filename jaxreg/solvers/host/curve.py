@@ -63,7 +63,14 @@ def find_curve_minimum(
     if not _is_doubtful(solution.hessian):
         return CurveMinimum(problem, solution, ())
     free = np.flatnonzero(_inside(problem, solution.point))
-    return CurveMinimum(problem, solution, _linear(problem, solution.point).columns.dependence(free).involved)
+    dependent = _linear(problem, solution.point).columns.dependence(free).involved
+    gone = [j for j in dependent if abs(solution.point[j]) > 1e5 * (abs(start[j]) or 1)]
+    if gone and len(_linear(problem, start).columns.dependence(free).involved) < len(dependent):
+        cause = f"The fit keeps improving as {listed([names[j] for j in gone])} grow without bound."
+        solution = replace(
+            solution, failure=f"{cause} Start nearer the data, set bounds, or simplify the model."
+        )
+    return CurveMinimum(problem, solution, dependent)
 
 
 def _best_descent(
@@ -144,7 +151,10 @@ def _judged(problem: CurveProblem, found: Solution, start: np.ndarray, names: Se
     gram = at.hessian / at.curvature if smooth else problem.table(found.point).gram(1)
     found, effects = replace(found, hessian=gram), np.sqrt(gram.diagonal())
     faint = effects * np.maximum(abs(found.point), abs(start)) <= 1e-9 * at.size
-    if not faint.any() or not _inside(problem, found.point).all():
+    # A factor that a bound holds at zero leaves others idle, and rightly so.
+    inside = _inside(problem, found.point)
+    faint &= inside & np.all(inside | (found.point != 0))
+    if not faint.any():
         return found
     # A parameter near zero looks faint too, but a step of a Jacobian's length then does what it foretells.
     design, y, shares, predictions = problem.table(found.point)

@@ -11,7 +11,15 @@ from jaxreg.problem import Evaluation
 from jaxreg.problem.function import Derivatives, Function
 from jaxreg.solvers.drivers import on_host
 from jaxreg.solvers.host.smooth import failure
-from jaxreg.solvers.host.stationary import DENSE, FADING, conjugate_gradients, equilibrated, examine, fades
+from jaxreg.solvers.host.stationary import (
+    DENSE,
+    FADING,
+    UNBOUNDED,
+    conjugate_gradients,
+    equilibrated,
+    examine,
+    fades,
+)
 from jaxreg.solvers.marquardt import MarquardtMethod
 from jaxreg.solvers.newton import NewtonMethod, NewtonState
 from jaxreg.solvers.skeleton import CONVERGED, RUNNING, STALLED, Solution, Visit, stacked
@@ -19,7 +27,6 @@ from jaxreg.solvers.skeleton import CONVERGED, RUNNING, STALLED, Solution, Visit
 _EPS = np.finfo(np.float64).eps
 _ABYSS = 1e100
 _HISTORY_CELLS = 2**24
-_UNBOUNDED = "The objective falls without bound, so it has no minimum. Check its sign, or add a penalty."
 
 
 def minimise_function(function: Function, start: np.ndarray, tol: float, max_steps: int) -> Solution:
@@ -57,15 +64,17 @@ class _Run:
             self.visits, self.stride = self.visits[::2], 2 * self.stride
 
     def going(self, state: NewtonState, max_steps: int) -> bool:
-        """Whether to take another step. Now and then, it looks far ahead for a sign that there is no minimum."""
+        """Whether to take another step. Now and then it looks far ahead, in case there is no minimum."""
         point, value = state.point, state.at.value
         if value < -_ABYSS * (1 + abs(self.first)):
-            self.escape = _UNBOUNDED
+            self.escape = UNBOUNDED
+        elif abs(point).max() > _ABYSS**0.5 * (1 + abs(self.start).max()) and self.count > 150:
+            self.escape = FADING
         elif self.count >= self.looked[0] + 50 or state.status == STALLED:
             move, self.looked = point - self.looked[1], (self.count, point)
             falls = [value - self.derivatives.value_and_gradient(point + t * move)[0] for t in (1, 1e6, 1e30)]
             if falls[0] > 0 and falls[1] > 1e5 * falls[0] and falls[2] > 1e29 * falls[0]:
-                self.escape = _UNBOUNDED
+                self.escape = UNBOUNDED
             elif fades(self.derivatives, point, 0.3 * move, value, far=1e6):
                 self.escape = FADING
         return bool(state.status == RUNNING and self.count < max_steps and not self.escape)
@@ -106,7 +115,7 @@ class _Run:
         return state
 
     def matrix_free(self, point: np.ndarray, max_steps: int) -> NewtonState:
-        """Each step is Newton's within a few directions, one of which conjugate gradients make nearly exact."""
+        """Each step is Newton's within a few directions, the chief of them from conjugate gradients."""
         rng, last, damping = np.random.default_rng(0), np.zeros_like(point), 1 / 30
         roots, steepest = np.ones_like(point), 0.0
         for turn in itertools.count():

@@ -12,9 +12,8 @@ DENSE = 100
 """The most parameters for which Newton's method forms the Hessian, at one product for each."""
 Product = Callable[[np.ndarray], np.ndarray]
 
-SADDLE = (
-    "The gradient is zero, but this is a saddle point, not a minimum. Start elsewhere, or leave solver out."
-)
+SADDLE = "The gradient is zero, but at a saddle point, not a minimum. Leave solver out, or start again."
+UNBOUNDED = "The objective falls without bound, so it has no minimum. Check its sign, or add a penalty."
 FADING = (
     "The objective keeps falling, ever more slowly, so it has no minimum along this path (as when classes are "
     "separated). Add a penalty, or start elsewhere."
@@ -32,27 +31,32 @@ class Stationary(NamedTuple):
 def examine(derivatives: Derivatives, point: np.ndarray, start: np.ndarray) -> Stationary:
     """Judge by the Hessian, and by values nearby along the directions where it has no clear curvature."""
     value, gradient = derivatives.value_and_gradient(point)
-    extent = np.maximum(abs(point), abs(start))
-    extent = np.where(extent > 0, extent, 1)
+    if not np.isfinite(1e10 * (gradient @ gradient)):
+        return Stationary("unknown", UNBOUNDED)
     weak, roots = _weak_directions(derivatives, point, start)
     if not weak.size:
         return Stationary("minimum")
+    # A parameter that starts at zero has no size of its own, so it takes one from the others.
+    borrowed = np.minimum((roots * abs(start)).max() / roots, 1) if start.any() else 1
+    extent = np.maximum(abs(point), np.where(start == 0, borrowed, abs(start)))
     travel = weak @ (((point - start) * roots) @ weak)
     mixed = weak @ np.random.default_rng(0).standard_normal((weak.shape[1], 4 * (weak.shape[1] > 1)))
     rounding = 1e-14 * (abs(value) + abs(gradient) @ extent)
-    flat = False
+    flat, signs = False, np.random.default_rng(0).standard_normal(len(point))
     for direction in [travel, *weak.T[:6], *mixed.T][not travel.any() :]:
         move = direction / roots / abs(direction / roots / extent).max()
         if fades(derivatives, point, 0.3 * move, value + rounding):
             return Stationary("unknown", FADING)
+        size = abs(point) + abs(move)
+        noise = 1e-24 * abs(derivatives.hessian_times(point, size * signs)) @ size
         for side in (move, -move):
             for length in (1e-6, 1e-4, 1e-2, 1e-1):
                 trial = point + length * side
-                there, slope = derivatives.value_and_gradient(trial)
-                # A true fall shows in the slope as well; one by rounding does not.
-                if there < value - rounding and slope @ side * length < (there - value) / 2:
+                there = derivatives.value_and_gradient(trial)[0]
+                # A convex function stays above its tangent, however much of a slope is left.
+                if there < value + 2 * min(gradient @ side * length, 0) - rounding - noise:
                     return Stationary("saddle", SADDLE, trial)
-                if not there <= value + rounding + 1e-20 * (roots**2 @ (length * side) ** 2):
+                if not there <= value + rounding + noise:
                     break
             else:
                 flat = True
@@ -62,7 +66,7 @@ def examine(derivatives: Derivatives, point: np.ndarray, start: np.ndarray) -> S
 def _weak_directions(
     derivatives: Derivatives, point: np.ndarray, start: np.ndarray
 ) -> tuple[np.ndarray, ...]:
-    """Orthonormal directions of negative or faint curvature, in units of the curvature here or at the start."""
+    """Orthonormal directions of negative or faint curvature, in units of that here or at the start."""
     if len(point) <= DENSE:
         hessian, before = (
             np.nan_to_num(derivatives.hessian(at), posinf=0, neginf=0) for at in (point, start)
@@ -80,8 +84,8 @@ def _weak_directions(
     def scaled(vector: np.ndarray) -> np.ndarray:
         return here(vector / roots) / roots
 
-    # From a random right side, conjugate gradients meet any negative curvature (Royer, O'Neill and Wright, 2020).
-    # If there is none, their solution leans towards the faintest.
+    # From a random right side, conjugate gradients meet any negative curvature (Royer, O'Neill and Wright,
+    # 2020). If there is none, their solution leans towards the faintest.
     solution, downward = conjugate_gradients(
         scaled, rng.standard_normal(len(point)), 1e-12, 1e-3 / len(point)
     )
@@ -104,7 +108,7 @@ def fades(
 def conjugate_gradients(
     times: Product, right: np.ndarray, shift: float, accuracy: float
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """An approximate `x` with `(H + shift) x = right`, and a direction of negative curvature if one stopped it."""
+    """An approximate `x` with `(H + shift) x = right`, and any direction of negative curvature met."""
     solution, residual, direction = np.zeros_like(right), right, right
     squares = first = right @ right
     for _ in range(min(5 * len(right), 2000)):

@@ -58,9 +58,10 @@ def _search(
     # On a plateau the gradient is zero too. A parameter near zero is faint without being idle.
     reach = jnp.maximum(jnp.maximum(abs(point), abs(start)), jnp.where(start == 0, jnp.inf, 0))
     idle = ~(jnp.sqrt(effects) * jnp.maximum(reach, eps**0.5) > eps * at.size) & (at.slope > 0)
+    inside = is_inside(point, *bounds.kinks)
     valid = jnp.all(curve.shares >= 0) & jnp.all(bounds.low <= bounds.high)
     converged = (
-        (end.state.status == CONVERGED) & valid & ~(idle.any() & is_inside(point, *bounds.kinks).all())
+        (end.state.status == CONVERGED) & valid & ~((idle & inside).any() & (inside | (point != 0)).all())
     )
     if table is None or loss.family.smooth:
         return point, converged, None
