@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
@@ -18,6 +19,8 @@ _BODIES = {
     "custom_vjp_call": "call_jaxpr",
 }
 _IDENTITIES = {"stop_gradient", "copy", "optimization_barrier", "name", "device_put", "sharding_constraint"}
+# A search visits points that nobody meant a `while_loop` to see, and where it may never stop.
+_MOST_TURNS = 1000
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,12 @@ class Program:
         """The name of the Python function that was traced."""
         return str(getattr(self.jaxpr.debug_info, "func_name", "")).lstrip("_")
 
+    @property
+    def length(self) -> int:
+        """How many equations a compiler has to read."""
+        bodies = (body for eqn in self.jaxpr.eqns for body in jaxprs_in_params(eqn.params))
+        return len(self.jaxpr.eqns) + sum(Program.of(body).length for body in bodies)
+
     def footprint(self) -> tuple[int, int]:
         """The size of the largest intermediate array, and a rough count of operations, for one call."""
         largest, work = 1, 0
@@ -48,7 +57,9 @@ class Program:
             for body in jaxprs_in_params(eqn.params):
                 inner_largest, inner_work = Program.of(body).footprint()
                 largest = max(largest, inner_largest)
-                work += inner_work * eqn.params.get("length", 1)
+                work += inner_work * eqn.params.get(
+                    "length", _MOST_TURNS if eqn.primitive.name == "while" else 1
+                )
         return largest, work
 
 
@@ -107,6 +118,8 @@ class Walker:
             return self.cond(eqn, operands[0], [Program.of(b) for b in eqn.params["branches"]], operands[1:])
         if name == "scan" and (loop := _split_scan(eqn, operands)):
             return self.scan(eqn, loop)
+        if name == "while":
+            return self.loop(eqn, operands)
         if name == "custom_linear_solve":
             lengths = eqn.params["const_lengths"]
             start = lengths.matvec + lengths.vecmat
@@ -135,6 +148,31 @@ class Walker:
 
         carry, stacked = jax.lax.scan(step, loop.carry, loop.sliced, loop.length, loop.reverse)
         return [*carry, *stacked]
+
+    def loop(self, eqn: Any, operands: list[Any]) -> list[Any]:
+        """A `while_loop`, stopped after a fixed number of turns."""
+        test, body = (Program.of(eqn.params[key]) for key in ("cond_jaxpr", "body_jaxpr"))
+        first = eqn.params["cond_nconsts"]
+        second = first + eqn.params["body_nconsts"]
+
+        def goes_on(carry: list[Any]) -> Any:
+            return self.nested().run(test, [*operands[:first], *carry])[0]
+
+        def step(state: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
+            # Under the user's own vmap there is a test for each lane, and finished lanes stand still.
+            turns, carry = state
+            live, results = goes_on(carry), self.nested().run(body, [*operands[first:second], *carry])
+            if np.ndim(live):
+                results = [jnp.where(live.T, new.T, old.T).T for new, old in zip(results, carry, strict=True)]
+            return turns + 1, results
+
+        _, carry = jax.lax.while_loop(
+            lambda state: (state[0] < _MOST_TURNS) & jnp.any(goes_on(state[1])), step, (0, operands[second:])
+        )
+        return self.stopped(carry, jnp.any(goes_on(carry)))
+
+    def stopped(self, carry: list[Any], early: Any) -> list[Any]:
+        return carry
 
     def nested(self) -> "Walker":
         """The walker for the body of a branch or a loop, from which no traced value may escape."""

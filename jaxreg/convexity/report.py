@@ -28,7 +28,7 @@ class Report:
     witness_values: tuple[float, float, float] | None = None
     """The function at `a`, at the point between, and at `b`."""
     min_eigenvalue: float = np.nan
-    """The least eigenvalue of the Hessian that was seen; NaN if JAX could not differentiate the function."""
+    """The least eigenvalue of the Hessian that was seen; NaN if `hessians` is zero."""
     steps: tuple[str, ...] = ()
     """The proof, from the inside out."""
     strict: bool | None = None
@@ -64,10 +64,7 @@ class Report:
                     f"The least Hessian eigenvalue at {self.hessians:,} points was {self.min_eigenvalue:.3g}."
                 )
         if self.undefined_at is not None:
-            lines.insert(
-                0,
-                f"It is undefined on part of the box, as at {show(self.undefined_at)}.",
-            )
+            lines.insert(0, f"It is undefined on part of the box, as at {show(self.undefined_at)}.")
         return paragraphs(head, lines)
 
     def plot(self, ax: Any = None) -> Any:
@@ -96,27 +93,31 @@ def paragraphs(head: str, lines: Iterable[str]) -> str:
     return "\n".join([head, *wrapped])
 
 
-def show(point: Any) -> str:
-    """A point in the shape that the user gave, briefly."""
+def show(point: Any, other: Any = None) -> str:
+    """A point in the shape that the user gave, briefly. A long array shows where it differs from `other`."""
 
     class Text(str):
         __repr__ = str.__str__
 
-    def leaf(array: Any) -> Text:
+    def leaf(array: Any, rival: Any) -> Text:
+        if np.size(array) > 8 and 0 < len(places := np.argwhere(array != rival)) <= 4:
+            entries = (f"{array[tuple(place)]:.12g} at {place.tolist()}" for place in places)
+            return Text(f"[..., {', '.join(entries)}, ...]")
         text = np.array2string(
             np.asarray(array), threshold=8, separator=", ", formatter={"float_kind": "{:.12g}".format}
         )
         return Text(" ".join(text.split()))
 
-    return repr(jax.tree.map(leaf, point))
+    return repr(jax.tree.map(leaf, point, point if other is None else other))
 
 
 def describe_chord(witness: tuple[Any, Any, float], values: tuple[float, float, float]) -> list[str]:
+    a, b, _ = witness
     chord = 0.5 * values[0] + 0.5 * values[2]
     gap = values[1] - chord
     digits = int(np.clip(3 + np.log10(max(map(abs, values)) / gap), 4, 17))
     return [
-        f"At a = {show(witness[0])} it is {values[0]:.{digits}g},"
-        f" and at b = {show(witness[1])} it is {values[2]:.{digits}g}.",
+        f"At a = {show(a, b)} it is {values[0]:.{digits}g},"
+        f" and at b = {show(b, a)} it is {values[2]:.{digits}g}.",
         f"Half way it is {values[1]:.{digits}g}, which is {gap:.3g} above the chord's {chord:.{digits}g}.",
     ]

@@ -188,3 +188,25 @@ def test_importing_loads_nothing_slow():
     slow = "{'matplotlib', 'scipy.stats', 'scipy.sparse.linalg', 'jaxreg.convexity.proof'}"
     code = f"import sys, jaxreg.convexity; print({slow} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_a_long_witness_shows_the_entry_that_moves():
+    assert "at [37]" in str(check(lambda x: x @ x - 1.001 * x[37] ** 2, like=np.zeros(60)))
+
+
+def test_a_python_loop_is_proved_without_compiling_its_hessian():
+    report = check(lambda x: sum(abs(x - k) for k in range(150)), like=0.0)
+    assert (report.verdict, report.hessians) == ("convex", 0)
+    assert check(lambda x: sum(abs(x - k) for k in range(150)) - 2 * abs(x - 7), like=0.0).witness
+
+
+def test_a_loop_that_need_not_stop_neither_hangs_nor_misleads():
+    def halves(x):
+        # Twice the ceiling of x / 2, less the part that overshoots: x itself, found slowly.
+        top = jax.lax.while_loop(lambda z: z < x, lambda z: z + 2, 0.0)
+        return jnp.minimum(top, x)
+
+    report = check(halves, Box(0, inf))
+    assert (report.verdict, report.undefined_at) == ("unknown", None)
+    a, b, _ = check(lambda x: jnp.sqrt(jax.vmap(halves)(x)).sum(), Box([0, 0], inf)).witness
+    assert np.sqrt((a + b) / 2).sum() > (np.sqrt(a) + np.sqrt(b)).sum() / 2

@@ -100,3 +100,17 @@ def test_small_eigenvalues_of_a_badly_scaled_hessian():
     # With scales this far apart, the eigenvalues are the pivots taken from the largest down.
     np.testing.assert_allclose(report.eigenvalues, [4 / 3, 1.5e20, 2e40], rtol=1e-12)
     assert report.condition_number == pytest.approx(1.5e40)
+
+
+@pytest.mark.parametrize(
+    "ripple",
+    [
+        lambda y: jax.lax.rem(y, 3.0) - jax.lax.rem(3.0, y),
+        lambda y: jnp.where(jnp.isnan(jnp.sqrt(y - 2)), 5.0, 0.0),
+    ],
+)
+def test_what_is_not_known_of_the_targets_is_not_assumed(ripple):
+    def loss(p, y):
+        return (p - y) ** 2 + ripple(y) * jnp.cos(3 * p)
+
+    assert check_linear_model(loss, Box(1, 5), np.eye(2), determined=True, ridge=False).verdict == "unknown"

@@ -19,6 +19,7 @@ A, b = np.random.default_rng(0).normal(size=(12, 3)), np.linspace(-1, 2, 12)
 Q, SINGULAR, labels = A.T @ A, A[:2].T @ A[:2], np.arange(12) % 2
 LINE, HALF, SPACE, ORTHANT = Box(), Box(0, inf), Box(np.full(3, -inf), inf), Box(np.zeros(3), inf)
 LAST_POSITIVE, MATRICES = Box([-inf, -inf, 0], inf), Box(np.full((3, 2), -inf), inf)
+TWELVE = Box(np.full(12, -inf), inf)
 
 
 def attempt(fn, box):
@@ -29,6 +30,10 @@ def attempt(fn, box):
 
 def huber(r, delta=1.345):
     return where(abs(r) <= delta, 0.5 * r**2, delta * abs(r) - 0.5 * delta**2)
+
+
+def nuclear(x, shape):
+    return jnp.linalg.norm(x.reshape(shape), "nuc")
 
 
 def symmetric(x):
@@ -113,6 +118,26 @@ FAMILIES = {
     "scan": (lambda x, c: c * control_cost(x), SPACE, 1, -1),
     "moves": (lambda x, c: c * jnp.cumsum(jnp.pad(x, 1).at[0].add(x[2]))[::-1] ** 2, SPACE, 1, -1),
     "stop_gradient": (lambda x, c: x**2 - c * lax.stop_gradient(x**2), LINE, 0.5, 2),
+    "normal tail": (lambda x, c: -log(c - special.ndtr(A @ x - b)), SPACE, 1, 1.001),
+    "erfc": (lambda x, c: -log(where(x > 0, special.erfc(x), special.erfc(c * x))), LINE, 1, 2),
+    "distance to a box": (lambda x, c: jnp.linalg.norm(x - c * jnp.clip(x, -1, 1)), SPACE, 1, -1),
+    "shapes of a matrix": (lambda x, shape: nuclear(x, (2, 6)) - nuclear(x, shape), TWELVE, (2, 6), (6, 2)),
+    "Boolean product": (
+        lambda x, kind: (x > 0) @ jnp.ones(3, kind) - jnp.sum(1.0 * (x > 0)),
+        SPACE,
+        int,
+        bool,
+    ),
+    "wrapping": (lambda x, k: ((x > 0) * k).astype("int32") - float(k) * (x > 0), LINE, 2**20, 2**32),
+    "coarse floats": (lambda x, kind: x.astype(kind).astype(float), LINE, jnp.float32, jnp.float8_e4m3fn),
+    "lost cross term": (
+        lambda x, c: (
+            x @ x + 1e20**c * (x[0] + 1) * x[1] + (1 + 2 * c) * x[0] * x[1] - 1e20**c * x[0] * (x[1] + 1)
+        ),
+        SPACE,
+        0,
+        1,
+    ),
     "hidden NaN": (lambda x, c: where(jnp.isnan(log(c + x)), -(x**2), x**2), Box(-1, 1), 2, 0),
 }
 
@@ -150,6 +175,9 @@ def test_constants_are_those_of_the_hessian():
         (huber, LINE, None),
         (lambda x: exp(x[0] + x[1]), SPACE, None),
         (lambda x: x @ SINGULAR @ x, SPACE, False),
+        (lambda x: (A[:, [0, 1, 0]] @ x) ** 2, SPACE, False),
+        (lambda x: (np.vander(np.linspace(1, 2, 50), 12) @ x) ** 2, TWELVE, True),
+        (lambda x: jnp.sum((A[:2] @ x) ** 2) + 1e-20 * x[0] ** 2, SPACE, True),
     ],
 )
 def test_strictness_is_claimed_only_without_straight_parts(fn, box, strict):

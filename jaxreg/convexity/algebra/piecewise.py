@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from jaxreg.convexity.algebra.intervals import Interval
-from jaxreg.convexity.algebra.polynomials import GiveUp, Poly, Symbol, Undefined, exact
+from jaxreg.convexity.algebra.polynomials import GiveUp, Poly, Symbol, Undefined, apply, exact
 from jaxreg.convexity.algebra.roots import find_root, grid, linear_root
 from jaxreg.convexity.algebra.signs import Budget, End, Region
 from jaxreg.convexity.spectra import EPS
@@ -122,6 +122,22 @@ class Piecewise:
             if self._always(lambda s, bound=bound: s.curvature * sign - exact(bound)):  # type: ignore[misc]
                 return bound
         return -math.inf
+
+    def is_normal_tail(self) -> bool:
+        """Whether it is `c (1 + erf(k t))` throughout, for one `k` and one positive `c`."""
+        first = self.stretches[0]
+        symbols, c = first.value.symbols, first.value.terms.get((), 0)
+        if c <= 0 or [symbol.kind for symbol in symbols] != ["erf"]:
+            return False
+        if (k := symbols[0].arg.derivative(U).number) is None:
+            return False
+        return any(
+            all(
+                not (s.value - (apply("erf", Poly.of(U) * (slope * s.side)) + 1) * c).terms
+                for s in self.stretches
+            )
+            for slope in (k, -k)
+        )
 
     def doubts(self) -> list[float]:
         """Values of the variable at which a proof failed, and the branch points."""

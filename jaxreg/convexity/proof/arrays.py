@@ -220,10 +220,10 @@ def _spectrum(graph: Graph, eqn: Any, operand: Tensor) -> list[Node | None] | No
         return None
     count = min(operand.shape)
     if eqn.primitive.name == "svd":
+        # With the short side first, the count of values fixes the shape, which the node does not hold.
+        wide = operand.lanes if operand.shape[0] == count else operand.lanes.T
         return [
-            _descending(
-                graph, _sums_of_largest(graph, "svdvals", operand.node, operand.lanes.reshape(1, -1), count)
-            )
+            _descending(graph, _sums_of_largest(graph, "svdvals", operand.node, wide.reshape(1, -1), count))
         ]
     rows = _mirrored(operand.lanes, eqn.params["lower"]).reshape(1, -1)
     values = _descending(graph, _sums_of_largest(graph, "eigvalsh", operand.node, rows, count))

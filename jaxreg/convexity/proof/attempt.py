@@ -83,9 +83,7 @@ def _attempt(graph: Graph, given: dict[Node, Facts], root: Node, name: str) -> A
     # The rules alone are quick and give the plainer proof, so they go first.
     for thorough in (False, True):
         prover = Prover(graph, root, given, Budget(_BUDGET), thorough)
-        if prover.best(root).convex.all() and all(
-            prover.facts(n).defined.all() for n in graph.assumed_finite
-        ):
+        if prover.best(root).convex.all() and all(map(prover.is_finite, graph.assumed_finite)):
             return Attempt(tuple(wording.steps(prover, root, name)), constants=_constants(prover, root))
     return Attempt(
         obstacle=wording.obstacle(prover, [root, *graph.assumed_finite], name), doubts=_planes(prover)
@@ -125,8 +123,9 @@ def _constants(prover: Prover, root: Node) -> Constants:
         if strong:
             return Constants(True, strong, smoothness)
         if len(combination.curved) == len(combination.quadratic):
-            # A quadratic that is singular to within rounding has a flat direction.
-            return Constants(False, None, smoothness)
+            return Constants(
+                combination.form(combination.quadratic.values()).is_strict(size), None, smoothness
+            )
         return Constants(_is_strict(prover, root, combination) or None, None, smoothness)
     except DEAD_ENDS:
         return Constants()

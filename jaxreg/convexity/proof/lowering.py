@@ -12,9 +12,13 @@ from jaxreg.convexity.algebra.polynomials import GiveUp
 from jaxreg.convexity.jaxprs import Program, Scan, Walker, trace
 from jaxreg.convexity.proof import arrays, library, primitives
 from jaxreg.convexity.proof.arrays import Tensor, Value, node_of
-from jaxreg.convexity.proof.graph import Graph, Node
+from jaxreg.convexity.proof.graph import Graph, Node, spell
 
 _MOST_EQUATIONS = 20_000
+_MAY_WRAP = {
+    *("add", "sub", "mul", "neg", "abs", "convert_element_type"),
+    *("reduce_sum", "reduce_prod", "cumsum", "dot_general"),
+}
 _IN_NUMPY = {
     "add": np.add,
     "sub": np.subtract,
@@ -49,13 +53,19 @@ class Lowering(Walker):
         results = []
         for position, (aval, node) in enumerate(itertools.zip_longest(outputs, known or ())):
             if node is None:
-                args = [node_of(self.graph, u) for u in operands if isinstance(u, Tensor)]
-                fixed = [
-                    node_of(self.graph, u) for u in operands if isinstance(u, np.ndarray) and _is_real(u)
-                ]
-                node = self.graph.node("opaque", args + fixed, aval.size, (name, str(eqn.params), position))
+                node = self._opaque(eqn, operands, position)
+            elif name in _MAY_WRAP and aval.dtype.kind in "iub":
+                _assume_fits(self.graph, node, aval.dtype)
             results.append(_value(node, aval))
         return results
+
+    def _opaque(self, eqn: Any, operands: list[Value], position: int) -> Node:
+        """Two results are the same node only if the same things went into them, in the same order."""
+        readable = [isinstance(u, Tensor) or (isinstance(u, np.ndarray) and _is_real(u)) for u in operands]
+        args = [node_of(self.graph, u) for u in itertools.compress(operands, readable)]
+        details = str((eqn.params, [v.aval.shape for v in eqn.invars])) if all(readable) else object()
+        size = eqn.outvars[position].aval.size
+        return self.graph.node("opaque", args, size, (eqn.primitive.name, details, position))
 
     def _evaluate(self, eqn: Any, operands: list[Any]) -> list[Any]:
         name, aval = eqn.primitive.name, eqn.outvars[0].aval
@@ -77,8 +87,9 @@ class Lowering(Walker):
                 return [
                     primitives.elementwise(graph, "ne", operands[0].node, graph.const(np.zeros(aval.size)))
                 ]
-            keeps = jnp.issubdtype(aval.dtype, jnp.floating) or np.can_cast(source, aval.dtype)
-            return [operands[0].node] if keeps or (source, aval.dtype) == (np.int64, np.int32) else None
+            # A cast to an integer, or to a float of a few bits, is a staircase and no mere rounding.
+            is_fine = jnp.issubdtype(aval.dtype, jnp.floating) and aval.dtype.itemsize > 1
+            return [operands[0].node] if is_fine or {source.kind, aval.dtype.kind} <= set("iub") else None
         if name == "integer_pow":
             return (
                 [graph.apply("pow", operands[0].node, eqn.params["y"])]
@@ -86,10 +97,8 @@ class Lowering(Walker):
                 else None
             )
         if name in arrays.RULES:
-            # Sums of narrow integers wrap, and `reduce_or` of integers works on their bits.
-            allowed = (np.bool_,) if name in ("reduce_or", "reduce_and") else (np.bool_, np.int32, np.int64)
-            if source in allowed or jnp.issubdtype(source, jnp.floating):
-                return arrays.RULES[name](graph, eqn, *operands)
+            works_on_bits = name in ("reduce_or", "reduce_and") and source != np.bool_
+            return None if works_on_bits else arrays.RULES[name](graph, eqn, *operands)
         if primitives.has_rule(name, aval.dtype):
             return [primitives.elementwise(graph, name, *(node_of(graph, u, aval.shape) for u in operands))]
         return None
@@ -130,6 +139,9 @@ class Lowering(Walker):
             results.append(_value(primitives.elementwise(self.graph, "select_n", *nodes), var.aval))
         return results
 
+    def loop(self, eqn: Any, operands: list[Value]) -> list[Value]:
+        return self.primitive(eqn, operands)
+
     def scan(self, eqn: Any, loop: Scan) -> list[Value]:
         if not loop.length or not any(
             isinstance(u, Tensor) for u in (*loop.fixed, *loop.carry, *loop.sliced)
@@ -165,6 +177,13 @@ def _reads_alike(body: Program, reference: Callable[..., Any], shapes: list[tupl
     results = (Lowering(graph, recognising=False).run(program, stand_ins) for program in programs)
     ours, theirs = ([graph.spread(node_of(graph, value)) for value in values] for values in results)
     return ours == theirs
+
+
+def _assume_fits(graph: Graph, node: Node, dtype: np.dtype) -> None:
+    """Integer arithmetic is real arithmetic only within its type's range, where these roots are defined."""
+    least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    for room in (graph.sub(float(most), node), graph.add(node, -float(least))):
+        graph.assumed_finite.append(spell(graph.apply("pow", room, 0.5), f"{dtype}({{}})", node))
 
 
 def _is_real(aval: Any) -> bool:

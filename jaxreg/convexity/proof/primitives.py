@@ -108,8 +108,8 @@ _RULES: dict[str, tuple[str, Callable[..., Node]]] = {
 }
 _SAME = ("abs", "exp", "log", "sin", "cos", "atan", "asinh", "erf", "lgamma")
 _LOGICAL = ("and", "or", "not")
-# On integers the others round or wrap, which real arithmetic does not describe.
-_EXACT_ON_INTEGERS = ("add", "sub", "mul", "neg", "abs", "min", "max")
+# On integers the others round, which real arithmetic does not describe.
+_EXACT_ON_INTEGERS = ("add", "sub", "mul", "neg", "abs", "min", "max", "select_n", "clamp")
 
 
 def has_rule(name: str, dtype: np.dtype) -> bool:
@@ -117,7 +117,7 @@ def has_rule(name: str, dtype: np.dtype) -> bool:
     if name in _LOGICAL:
         return dtype.kind == "b"
     if dtype.kind in "iu":
-        return name in ("select_n", "clamp") or (name in _EXACT_ON_INTEGERS and dtype in (np.int32, np.int64))
+        return name in _EXACT_ON_INTEGERS
     return name in _RULES or name in _SAME
 
 

@@ -34,6 +34,7 @@ class Prover:
         self.findings: dict[Node, Finding] = {}
         self._facts = dict(given)
         self._refined = set(given)
+        self._trusted: set[Node] = set()
         self.equal: Callable[[Node], Node | None] = cache(self._equal)
         self.affine_map: Callable[[Node], Any] = cache(self._affine_map)
         self.scalar_piece: Callable[[Node], tuple[Any, Piecewise] | None] = cache(self._scalar_piece)
@@ -63,6 +64,12 @@ class Prover:
                 if self._facts[node].settled:
                     break
         return self._facts[node]
+
+    def is_finite(self, node: Node) -> bool:
+        """Whether that is shown without trusting the targets: a loss that tests for NaN may expect some."""
+        return bool(self.facts(node).defined.all()) and not (
+            self._trusted and self._trusted & {*below([node])}
+        )
 
     def expand(self, node: Node) -> sums.Sum:
         """A node as a weighted sum of nonlinear ones. One that was proved as a whole stays whole."""
@@ -103,6 +110,8 @@ class Prover:
         if node.varies or not any(part.op == "target" for part in below([node])):
             return known
         # What depends on the target alone is some number, finite for the targets that the data hold.
+        if not known.defined.all():
+            self._trusted.add(node)
         return conclude(True, known.range, known.above, known.below, constant=True)
 
     def _with_sign(self, node: Node) -> Facts:

@@ -31,6 +31,14 @@ def factors(node: Node) -> tuple[Node, Node] | None:
     return (node.args[0], node.args[0]) if node.op == "pow" and np.all(node.args[1].data == 2) else None
 
 
+def _row_peaks(matrix: Any, scale: np.ndarray) -> np.ndarray:
+    """The largest entry of each row, in size, once the columns are divided by `scale`."""
+    peaks = np.zeros(matrix.shape[0])
+    entries = matrix.tocoo()
+    np.maximum.at(peaks, entries.row, np.abs(entries.data) / scale[entries.col])
+    return peaks
+
+
 class Form:
     """The symmetric matrix of some `Products`, on the variables that they use."""
 
@@ -56,9 +64,12 @@ class Form:
         self.matrix = matrix / 2 + matrix.T / 2
         # Rounding is relative to the terms that were added, not to what is left of them.
         gross = np.abs(weights) @ abs(left.multiply(right))
-        self._hollow = bool(self.matrix[gross == 0].any())
         self._scale = np.sqrt(np.where(gross > 0, gross, 1.0))
         sizes = np.abs(weights) * (abs(left) @ (1 / self._scale)) * (abs(right) @ (1 / self._scale))
+        # A product far above the diagonal makes the form indefinite, or cancels and takes others with it.
+        peaks = np.abs(weights) * _row_peaks(left, self._scale) * _row_peaks(right, self._scale)
+        self._unsure = bool(self.matrix[gross == 0].any() or np.any(peaks > 1 / NEGLIGIBLE))
+        self._left = left
         present = (np.diff(left.indptr) > 0) & (np.diff(right.indptr) > 0)
         self._faint = present & (sizes < NEGLIGIBLE)
         self._signs = np.where(is_square[live], np.sign(weights), 0)
@@ -67,10 +78,24 @@ class Form:
 
     def is_definite(self, size: int) -> bool:
         """Whether it is positive definite in all `size` variables."""
-        return len(self.used) == size and not self._hollow and bool(self._values[0] > self._rounding)
+        return len(self.used) == size and not self._unsure and bool(self._values[0] > self._rounding)
+
+    def is_strict(self, size: int) -> bool | None:
+        """Whether a semi-definite form curves in every direction; None if rounding hides the answer."""
+        if self.is_definite(size):
+            return True
+        if min(len(self.used), 2 * len(self._signs)) < size:
+            return False
+        if np.all(self._signs > 0):
+            # The squared functions show their rank far more sharply than the form does, whatever the weights.
+            rows = dense(self._left) / self._scale
+            rows /= np.maximum(np.abs(rows).max(axis=1, keepdims=True), 1e-300)
+            values = np.linalg.svd(rows, compute_uv=False)
+            return bool(np.sum(values > 8 * EPS * np.sqrt(size) * values[0]) == size)
+        return None if self._unsure or self._faint.any() else False
 
     def is_semidefinite(self, sign: int = 1) -> bool:
         """Singular to within rounding is enough, unless a term of the wrong sign could hide in that."""
         least = (sign * self._values).min(initial=np.inf)
         hidden = np.any(self._faint & (self._signs != sign))
-        return not self._hollow and bool(least > self._rounding or (least >= -self._rounding and not hidden))
+        return not self._unsure and bool(least > self._rounding or (least >= -self._rounding and not hidden))

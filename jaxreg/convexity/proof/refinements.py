@@ -33,7 +33,12 @@ def methods(node: Node, is_goal: bool) -> list[Callable[["Prover", Node], Findin
     """An identity can add to the facts of a settled node too, so it always comes first."""
     if node.is_linear:
         return [by_identity, by_collecting, by_derivatives, by_combining]
-    special = {"mul": [by_combining, by_perspective], "pow": [by_root], "exp": [by_monomial]}
+    special = {
+        "mul": [by_combining, by_perspective],
+        "pow": [by_root, by_magnitude],
+        "exp": [by_monomial],
+        "log": [by_normal_tail],
+    }
     # Combining can unroll the whole function into single variables, which is worth doing only once.
     last = [by_combining] if is_goal and node.op != "mul" else []
     return [by_identity, by_collecting, *special.get(node.op, []), by_derivatives, *last]
@@ -86,6 +91,29 @@ def by_root(prover: "Prover", node: Node) -> Finding | None:
     square = learn(prover.facts(base), bounds=whole_line(base.size).at_least(0), alpha=0.5)
     reason = "a positive semi-definite quadratic is the square of a norm"
     return Finding(rules.power(square, prover.facts(exponent)), reason, [])
+
+
+def by_magnitude(prover: "Prover", node: Node) -> Finding | None:
+    """An even power sees only its base's size, which may be convex when the base is not: `x - clip(x)`."""
+    base, exponent = node.args
+    if not prover.thorough or prover.facts(base).settled or np.any(exponent.data % 2 != 0):
+        return None
+    if not any(part.op in ("abs", "max", "step") for part in below([base])):
+        return None
+    size = prover.graph.apply("abs", base)
+    known = rules.power(prover.best(size), prover.facts(exponent))
+    return Finding(known, "it is a power of a convex function that is never negative", [size])
+
+
+def by_normal_tail(prover: "Prover", node: Node) -> Finding | None:
+    """However `c (1 + erf(k t))` is spelled, its logarithm is concave, as intervals cannot show far out."""
+    (inner,) = node.args
+    if not prover.thorough or not any(part.op == "erf" for part in below([inner])):
+        return None
+    if (scalar := prover.pieces.of_one_affine(inner)) is None or not scalar[1].is_normal_tail():
+        return None
+    known = conclude(True, whole_line(node.size), concave=True)
+    return Finding(known, "it is the logarithm of a normal tail probability", [])
 
 
 def by_monomial(prover: "Prover", node: Node) -> Finding | None:

@@ -63,7 +63,7 @@ def _spelling(node: Node) -> tuple[str, tuple[Node, ...]]:
     if node.op == "linear":
         return "sum({})" if np.all(node.data.data == 1) else "A @ {}", node.args
     if node.op == "opaque":
-        return node.data[0] + "({})", node.args[:1]
+        return f"{node.data[0]}({', '.join('{}' for _ in node.args)})", node.args
     if node.op == "mul" and node.is_linear and np.all(node.args[0].data == -1):
         return "-{}", node.args[1:]
     return _TEMPLATES[node.op], node.args
@@ -101,16 +101,19 @@ def _by_rule(prover: Prover, node: Node, shape: str) -> str:
     inner = "an affine function" if args[0].affine.all() else f"a {_shape(args[0])} function"
     if node.is_linear:
         if node.op == "mul":
-            return f"a multiple of {_shape(args[1])} function".replace("of c", "of a c")
+            sign = "negative " if args[0].negative.all() else "positive " if args[0].positive.all() else ""
+            return f"a {sign}multiple of a {_shape(args[1])} function"
         return f"a sum of {shape} terms"
     match node.op:
         case "pow" if shape == "convex" and 0 < node.args[1].data.min() < 1:
             return "a norm of convex functions"
+        case "pow" if not args[0].settled:
+            return "a product of powers, like x^2 / y or sqrt(x y)"
         case "pow":
-            return f"a {shape} power of {inner}, on its range"
+            return f"a power of {inner}, and that power is {shape} on its range"
         case "log" if shape == "convex":
-            return "the logarithm of a sum of exponentials, or the like"
-        case "log":
+            return "the logarithm of a log-convex function, such as a sum of exponentials"
+        case "log" if not args[0].concave.all():
             return "the logarithm of a log-concave function"
         case "mul" if not any(arg.constant.all() for arg in args):
             return "a product of powers, like x^2 / y or sqrt(x y)"
@@ -164,6 +167,8 @@ def obstacle(prover: Prover, roots: list[Node], name: str) -> str:
         if first.op in ("logdets", "inverse"):
             return f"the matrix in {formula(first, name)} was not shown to be symmetric and positive definite"
         return f"{formula(first, name)} was not shown to be defined on the whole box"
+    if doubtful := [root for root in roots[1:] if not prover.is_finite(root)]:
+        return f"{formula(doubtful[0], name)} was not shown to be finite for every target"
     if prover.facts(roots[0]).concave.all():
         return f"{formula(roots[0], name)} is concave"
     nodes = below(roots[:1], lambda node: not prover.facts(node).settled)

@@ -1,6 +1,7 @@
 """A traced function, compiled to be asked about many points at once. Use it with 64-bit mode on."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,20 +11,10 @@ import numpy as np
 from jaxreg.convexity.jaxprs import Program, Walker, bind
 from jaxreg.convexity.search.rounding import OFFSETS, Disturbed
 
-_WORK, _MEMORY = 3e8, 2e6
+_WORK, _MEMORY, _LONG = 3e8, 2e6, 400
 _OF_OPERAND = {
-    "abs",
-    "sign",
-    "exp",
-    "log",
-    "sqrt",
-    "rsqrt",
-    "pow",
-    "integer_pow",
-    "square",
-    "tanh",
-    "logistic",
-    "erf",
+    *("abs", "sign", "exp", "log", "tanh", "logistic", "erf"),
+    *("sqrt", "rsqrt", "pow", "integer_pow", "square"),
 }
 _OF_DIFFERENCE = {"max", "min", "gt", "ge", "lt", "le", "eq", "ne"}
 _MOST_SWITCHES = 60
@@ -51,7 +42,10 @@ class _Switches(Walker):
 
 
 class Probes:
-    """`allowance` is how many evaluations one stage of the search may spend; `evaluations` counts them."""
+    """`allowance` is how many evaluations one stage of the search may spend.
+
+    A program that `is_long`, as a Python loop makes it, takes far longer to compile than to run.
+    """
 
     def __init__(self, program: Program, size: int) -> None:
         largest, work = program.footprint()
@@ -59,7 +53,7 @@ class Probes:
         self._batch = int(np.clip(min(_MEMORY / self._largest, _WORK / 20 / (work + size)), 2, 1024))
         self._consts = tuple(map(jnp.asarray, program.consts))
         self.allowance = int(np.clip(_WORK / (work + 10 * size), 60, 100_000))
-        self.evaluations = 0
+        self.is_long = program.length > _LONG
 
         def value(consts: tuple[Any, ...], x: Any, walker: Walker | None = None) -> Any:
             return (walker or Walker()).run(Program(program.jaxpr, consts), [x])[0]
@@ -99,7 +93,7 @@ class Probes:
     def _batched(self, fn: Callable[..., Any], batch: int) -> Callable[..., np.ndarray]:
         """Every call has the same shape, so each probe compiles once."""
 
-        @jax.jit
+        @partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0} if self.is_long else None)
         def compiled(consts: tuple[Any, ...], *arrays: Any) -> Any:
             try:
                 return jax.vmap(lambda *rows: fn(consts, *rows))(*arrays)
@@ -108,7 +102,6 @@ class Probes:
 
         def call(*arrays: np.ndarray) -> np.ndarray:
             count = len(arrays[0])
-            self.evaluations += count
             rows = (
                 np.minimum(np.arange(start, start + batch), count - 1) for start in range(0, count, batch)
             )

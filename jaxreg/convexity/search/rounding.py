@@ -6,6 +6,7 @@ A bound in terms of the final value would not do, since `(x + 1e8)^2 - 1e16` is 
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jaxreg.convexity.jaxprs import Program, Walker, bind
@@ -13,62 +14,36 @@ from jaxreg.convexity.jaxprs import Program, Walker, bind
 OFFSETS = 509
 _ROUNDINGS = 32
 _EXACT = {
-    *(
-        "abs",
-        "neg",
-        "max",
-        "min",
-        "clamp",
-        "sign",
-        "floor",
-        "ceil",
-        "round",
-        "select_n",
-        "iota",
-        "sort",
-        "top_k",
-    ),
-    *(
-        "reduce_max",
-        "reduce_min",
-        "broadcast_in_dim",
-        "reshape",
-        "squeeze",
-        "transpose",
-        "slice",
-        "rev",
-        "pad",
-    ),
-    *(
-        "concatenate",
-        "stack",
-        "unstack",
-        "split",
-        "tile",
-        "gather",
-        "scatter",
-        "dynamic_slice",
-        "dynamic_update_slice",
-    ),
+    *("abs", "neg", "max", "min", "clamp", "sign", "floor", "ceil", "round", "select_n", "iota", "sort"),
+    *("top_k", "reduce_max", "reduce_min", "broadcast_in_dim", "reshape", "squeeze", "transpose", "slice"),
+    *("rev", "pad", "concatenate", "stack", "unstack", "split", "tile", "gather", "scatter"),
+    *("dynamic_slice", "dynamic_update_slice"),
 }
 # These are right to a rounding or so. Any other primitive is trusted only to be right for nearby operands.
 _BASIC = {"add", "sub", "mul", "div", "sqrt", "square", "pow", "integer_pow", "convert_element_type", "rem"}
 _LEAVE_RANGE = {
-    "mul",
-    "div",
-    "pow",
-    "integer_pow",
-    "square",
-    "exp",
-    "exp2",
-    "expm1",
-    "sinh",
-    "cosh",
-    "logistic",
-    "erfc",
+    *("mul", "div", "pow", "integer_pow", "square"),
+    *("exp", "exp2", "expm1", "sinh", "cosh", "logistic", "erfc"),
 }
 # Library functions that are approximations, with their relative error.
 _APPROXIMATE = {"log_ndtr": 1e-7}
+
+
+class _Spoiling(Walker):
+    """A loop that was stopped early gave a wrong value. A different one here counts all of it as noise."""
+
+    def stopped(self, carry: list[Any], early: Any) -> list[Any]:
+        def spoiled(value: Any) -> Any:
+            if jnp.issubdtype(value.dtype, jnp.inexact):
+                return jnp.where(early, jnp.nan, value)
+            is_key = jnp.issubdtype(value.dtype, jax.dtypes.extended)
+            return value if is_key else jnp.where(early, ~value, value)
+
+        return [spoiled(value) for value in carry]
+
+
+def _apply(eqn: Any, operands: list[Any]) -> list[Any]:
+    return _Spoiling().loop(eqn, operands) if eqn.primitive.name == "while" else bind(eqn, operands)
 
 
 class Disturbed(Walker):
@@ -84,17 +59,17 @@ class Disturbed(Walker):
 
     def primitive(self, eqn: Any, operands: list[Any]) -> list[Any]:
         if all(id(operand) in self._fixed for operand in operands):
-            return [self.constant(result) for result in bind(eqn, operands)]
+            return [self.constant(result) for result in _apply(eqn, operands)]
         name, dtypes = eqn.primitive.name, [var.aval.dtype for var in eqn.outvars]
         widens = name == "convert_element_type" and dtypes[0] == jnp.float64
         if name in _EXACT or widens or not any(jnp.issubdtype(dtype, jnp.inexact) for dtype in dtypes):
-            return bind(eqn, operands)
+            return _apply(eqn, operands)
         if name not in _BASIC:
             operands = [
                 self._disturb(operand, var.aval.dtype)
                 for operand, var in zip(operands, eqn.invars, strict=True)
             ]
-        results = bind(eqn, operands)
+        results = _apply(eqn, operands)
         if name in _LEAVE_RANGE and jnp.issubdtype(dtypes[0], jnp.floating):
             results = [self._keep_in_range(results[0], operands)]
         terms = max((getattr(var.aval, "size", 1) for var in eqn.invars), default=1) / max(
@@ -102,6 +77,10 @@ class Disturbed(Walker):
         )
         growth = max(1.0, math.sqrt(terms) / 16)
         return [self._disturb(result, dtype, growth) for result, dtype in zip(results, dtypes, strict=True)]
+
+    def loop(self, eqn: Any, operands: list[Any]) -> list[Any]:
+        # Noise inside the loop would keep a test for convergence from ever passing.
+        return self.primitive(eqn, operands)
 
     def call(self, eqn: Any, body: Program, operands: list[Any]) -> list[Any]:
         results = self.run(body, operands)

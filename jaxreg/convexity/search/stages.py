@@ -25,9 +25,10 @@ class Search:
         self._rungs = int(np.clip(self.probes.allowance // 100, 6, 28))
 
     def glance(self) -> Violation | None:
-        """Enough to refute most functions that are not convex."""
+        """Enough to refute most functions that are not convex. A long program's Hessian can wait."""
         share = self.probes.allowance // 10
-        bends = self._measure(self.sampler.points(self._affordable(share, 64), faces=False))
+        points = self.sampler.points(self._affordable(share, 64), faces=False)
+        bends = None if self.probes.is_long else self._measure(points)
         return self._first_violation(
             iter([self._across(bends, 4), self.sampler.chords(min(share // 5, 800) + 2)])
         )
