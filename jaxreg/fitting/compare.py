@@ -77,13 +77,13 @@ class KnownOptimum:
     value: float
 
 
-def compare(X: Any, y: Any, *, solvers: Mapping[str, Any] | None = None, **keywords: Any) -> Race:
+def compare(X: Any, y: Any = None, *, solvers: Mapping[str, Any] | None = None, **keywords: Any) -> Race:
     """Run several solvers on one objective, and measure each against its exact optimum.
 
     `compare(X, y, solvers=...)` takes `fit`'s keywords. Its reference is the closed form where there is one,
     and otherwise the default solver. `compare(fn, start, args=(), solvers=..., reference=None)` takes any
     objective, as `minimize` does; `reference` is a result, or the optimal parameters, where they are known.
-    The default solvers are gradient descent, Adam and L-BFGS.
+    The default solvers are gradient descent and, without l1 terms or bounds, Adam and L-BFGS.
 
     >>> race = compare([1, 2, 3, 4], [2, 4, 5, 8], solvers={"gd": GradientDescent()})
     >>> race.fits["gd"].converged, race.errors["gd"] < 1e-8
@@ -92,9 +92,15 @@ def compare(X: Any, y: Any, *, solvers: Mapping[str, Any] | None = None, **keywo
     if solvers is None:
         import optax
 
-        solvers = {"gradient descent": GradientDescent(), "adam": optax.adam(0.05), "l-bfgs": optax.lbfgs()}
+        solvers = {"gradient descent": GradientDescent()}
+        if getattr(keywords.get("penalty"), "l1", None) is None and keywords.get("bounds") is None:
+            solvers |= {"adam": optax.adam(0.05), "l-bfgs": optax.lbfgs()}
     if not isinstance(solvers, Mapping) or not solvers:
         raise TypeError('solvers must map names to solvers, as in {"adam": optax.adam(0.05)}.')
+    if y is None:
+        if not (callable(X) and "start" in keywords):
+            raise TypeError("compare takes (X, y), (formula, frame) or (fn, start).")
+        y = keywords.pop("start")
     race = _race_function if callable(X) else _race_linear
     return race(X, y, {name: as_solver(solver) for name, solver in solvers.items()}, **keywords)
 
@@ -110,9 +116,13 @@ def _race_linear(
     bounds: Any = None,
     intercept: bool = True,
     progress: bool | None = None,
-    **data_keywords: Any,
+    weights: Any = None,
+    offset: Any = None,
+    features: Any = None,
+    missing: str = "raise",
+    device: Any = None,
 ) -> Race:
-    data = read(X, y, intercept=intercept, **data_keywords)
+    data = read(X, y, weights, offset, intercept=intercept, features=features, missing=missing, device=device)
     with working(data.rows.n_columns, progress):
         problem = pose(data, loss, penalty, bounds, data.intercept)
         for solver in solvers.values():
@@ -139,6 +149,10 @@ def _race_function(
         seconds = [0.0, 0.0]
         if reference is None:
             reference, *seconds = _timed(minimize_function, function, point, None)
+            if not reference.converged:
+                reference, *seconds = min(
+                    [(reference, *seconds), *runs.values()], key=lambda run: run[0].value
+                )
         else:
             known = getattr(reference, "params", reference)
             if _flat(known).shape != point.shape:

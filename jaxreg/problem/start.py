@@ -8,7 +8,7 @@ from jaxreg.problem.derivatives import off_kinks, row_terms
 from jaxreg.problem.linear import Evaluation, Problem
 from jaxreg.rows import Block, DeviceRows, HostRows, collect, thrifty
 
-_PROBE_ROWS = 120
+_PROBE_ROWS = 100
 
 
 def starts(problem: Problem, constant: bool = False) -> Array:
@@ -17,6 +17,7 @@ def starts(problem: Problem, constant: bool = False) -> Array:
     xp, mean = namespace(columns.spreads), columns.survey.target_sum / columns.weight
     moments = columns.survey.moments
     offset = mean - (moments.origin + moments.shift)[-1] if problem.frame.intercept else 0
+    offset = xp.where(columns.survey.offset_squares > 0, offset, 0)
     if problem.loss.is_squared:
         return _constants(problem, columns.response_center[None])
     if family.link is not None:
@@ -30,7 +31,8 @@ def starts(problem: Problem, constant: bool = False) -> Array:
         # The median is some row's target, where a loss's curvature may be infinite.
         deviation = xp.median(abs(probe.response - levels[0]))
         levels[0] += xp.where(deviation > 0, deviation, columns.response_spread / 10) / 73
-        levels += [level - offset for level in (xp.log(abs(mean)), 1 / mean, -1 / mean)] + [1 + 0 * mean]
+        links = (xp.log(abs(mean)), xp.log(abs(mean / (1 - mean))), 1 / mean)
+        levels += [level - offset for level in links] + [0 * mean + 1, 0 * mean - 1]
     points = _constants(problem, xp.nan_to_num(xp.stack(levels), posinf=0, neginf=0))
     if not constant and columns.full:
         points = xp.concatenate([points, problem.penalty.clip(least_squares_point(problem))[None]])
@@ -84,4 +86,12 @@ def _probe(problem: Problem) -> Block:
         return problem.rows.data
     rows = problem.rows if problem.rows.sample is None else HostRows(problem.rows.sample)
     stride = -(-(rows.n_rows or problem.n_rows) // _PROBE_ROWS)
-    return collect(rows, thrifty(lambda block: block.take(np.arange(0, len(block.y), stride))))
+
+    @thrifty
+    def pick(block: Block) -> Block:
+        # Evenly spaced rows, and the extreme targets, without which a rare event would go unseen.
+        spaced = np.arange(0, len(block.y), stride)
+        few = block.take(np.append(spaced, [block.y.argmin(), block.y.argmax()]))
+        return few._replace(weight=few.weights * np.append(np.full(len(spaced), stride), [1, 1]))
+
+    return collect(rows, pick)

@@ -61,16 +61,20 @@ def _by_columns(problem: Problem) -> tuple[np.ndarray, float]:
     inflation, size = np.einsum("ij,ij->i", basis, basis), np.abs(coef).sum() + columns.response_spread
     lever = (frame.center / frame.scale) @ basis
     sensitivity = np.sqrt(np.concatenate([[1 + lever @ lever] * skip, inflation]) * (1 + inflation.sum()))
-    sizes = np.maximum(np.abs(np.concatenate([params[:skip], coef])), 1e-4 * size + 1e-300)
+    costly = columns.n_rows * problem.size > _SMALL or problem.rows.streamed
+    sizes = np.maximum(np.abs(np.concatenate([params[:skip], coef])), 1e-4 * size * costly + 1e-300)
     growth = _EPS * (sensitivity / sizes).max()
 
-    costly = columns.n_rows * problem.size > _SMALL or problem.rows.streamed
-    if trusted and costly and growth * size < 1e-7:
+    if trusted and costly:
         at = least_squares.from_gram(problem, point)
         # Both bounds are generous, and a stream's second pass would double its time.
         allowed = 3e-9 if problem.rows.streamed else 1e-10
         if growth * size < allowed and at.rounding < allowed * at.value:
             return params, at.value
+    # Over hundreds of rows rounding averages out, so working precision leaves 13 digits, unless the intercept
+    # is a small difference of large terms.
+    cancels = skip and np.abs(frame.center) @ np.abs(params[1:]) > 100 * abs(params[0])
+    if trusted and growth * size < (1e-7 if costly else 1e-11 * (columns.n_rows >= 400 and not cancels)):
         return corrected(least_squares.from_rows(problem, point, hessian=False))[1:]
     for _ in range(8):
         if columns.stays_sparse:

@@ -145,6 +145,8 @@ def interior_point(
         finer = _typical_miss(problem, block.response - design @ vertex.point, vertex.point)[1]
         finer = xp.maximum(finer, 1e-4 * problem.magnitude(vertex.point))
         coarse = (vertex.converged | (last[2] == 0)) & (tol * unit > xp.maximum(10 * tol, 1e-9) * finer)
+        # A point that is exactly zero would otherwise be chased to ever smaller sizes.
+        coarse &= (typical <= unit) | (last[2] < 2)
         return select(vertex.converged | (last[2] == 0), vertex, last[0]), coarse, last[2] + 1
 
     nothing = Vertex(start, 0 * start.sum(), xp.asarray(False), 0 * block.y)

@@ -49,6 +49,8 @@ class Start(NamedTuple):
 
     point: np.ndarray
     hessian: np.ndarray | None = None
+    rough: bool = False
+    """Whether a few digits will do, because the run is itself only a start."""
 
 
 @dataclass(frozen=True)

@@ -260,3 +260,34 @@ def test_running_out_of_steps_is_not_convergence(rng, loss, solver):
     X, signal = design(rng, 100, 3)
     with pytest.warns(jaxreg.ConvergenceWarning, match="max_steps"):
         assert not jaxreg.fit(X, targets(rng, loss, signal), loss=loss, solver=solver).converged
+
+
+@pytest.mark.parametrize("loss", [losses.huber(), losses.tukey()], ids=repr)
+def test_a_scale_of_zero_gives_the_absolute_fit(rng, loss):
+    X = rng.standard_normal((2000, 3))
+    y = np.maximum(X.sum(axis=1) + rng.standard_normal(2000) - 3, 0)
+    fit = jaxreg.fit(X, y, loss=loss)
+    assert fit.loss == losses.absolute
+    assert fit.value == pytest.approx(y.mean())
+
+
+@pytest.mark.parametrize(
+    ("loss", "level"), [(losses.probit, 1e12), (losses.poisson, 400), (losses.absolute, -1e9)], ids=repr
+)
+def test_a_wild_start_changes_nothing(rng, loss, level):
+    X, signal = design(rng, 200, 2)
+    y = targets(rng, loss, signal)
+    fit = jaxreg.fit(X, y, loss=loss, start=[level, 0, 0])
+    assert_allclose(fit.params, jaxreg.fit(X, y, loss=loss).params, rtol=1e-8)
+    assert fit.history.params[0, 0] == level
+
+
+@pytest.mark.parametrize("solver", [None, optax.lbfgs()], ids=["default", "lbfgs"])
+def test_rare_events_under_a_loss_that_saturates(rng, solver):
+    def clipped(p, y):
+        return -y * jnp.log(jax.nn.sigmoid(p) + 1e-12) - (1 - y) * jnp.log(jax.nn.sigmoid(-p) + 1e-12)
+
+    X = rng.standard_normal((20_000, 2))
+    y = targets(rng, losses.logistic, X[:, 0] - 7)
+    expected = jaxreg.fit(X, y, loss=losses.logistic).params
+    assert_allclose(jaxreg.fit(X, y, loss=clipped, solver=solver).params, expected, rtol=1e-5)

@@ -120,3 +120,11 @@ def test_value_of_a_nearly_perfect_large_fit(rng):
     fit = jaxreg.fit(X, y + 1e-7 * rng.standard_normal(len(y)))
     assert fit.value == pytest.approx(np.mean(fit.residuals**2) / 2, rel=1e-6)
     assert fit.value == pytest.approx(0.5e-14, rel=0.05)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_hundreds_of_ordinary_rows_keep_thirteen_digits(seed):
+    rng = np.random.default_rng(seed)
+    X, y = design(rng, 400, 3)
+    y += 10 ** rng.uniform(-3, 1) * rng.standard_normal(400)
+    assert digits(jaxreg.fit(X, y).params, rational_solution(X, y, np.ones(400))) >= 13

@@ -60,6 +60,8 @@ def test_wide_and_duplicated_columns_separate(rng):
 
 
 def test_a_loss_without_a_lower_bound(rng):
+    X = rng.standard_normal((200, 3))
+    assert culprits(X, X[:, 0] + rng.standard_normal(200) + 0.3, loss=lambda p, y: jnp.exp(p) - y * p)
     assert culprits(rng.random((20, 1)), rng.random(20), loss=lambda p, y: -y * p)
 
 
@@ -93,3 +95,12 @@ def test_hinges_reach_their_floor_on_separated_data(rng, power):
     fit = jaxreg.fit(X, np.sign(X[:, 0]), loss=lambda p, y: jnp.maximum(0, 1 - y * p) ** power)
     assert fit.converged
     assert fit.value < 1e-12
+
+
+@pytest.mark.parametrize("loss", BINARY[2:4])
+@pytest.mark.parametrize("labels", [(1, 2), (-1, 1)])
+def test_a_log_loss_on_other_labels_has_no_lower_bound(rng, loss, labels):
+    X = rng.standard_normal((200, 2))
+    y = np.where(X[:, 0] + rng.standard_normal(200) > 0, labels[1], labels[0])
+    with pytest.raises(jaxreg.NoMinimumError, match="no lower bound"):
+        jaxreg.fit(X, y, loss=loss)

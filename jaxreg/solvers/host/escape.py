@@ -13,7 +13,8 @@ import numpy as np
 from jaxreg.losses import Loss
 from jaxreg.problem import Columns, Problem
 from jaxreg.problem.derivatives import row_terms
-from jaxreg.rows import Block
+from jaxreg.problem.start import starts
+from jaxreg.rows import Block, thrifty
 from jaxreg.solvers.drivers import Watch
 from jaxreg.solvers.newton import NewtonState
 
@@ -21,8 +22,8 @@ from jaxreg.solvers.newton import NewtonState
 class EscapeError(Exception):
     """Carries a confirmed direction, in the coordinates of the problem that the user posed."""
 
-    def __init__(self, direction: np.ndarray) -> None:
-        self.direction = direction
+    def __init__(self, direction: np.ndarray, unbounded: bool = False) -> None:
+        self.direction, self.unbounded = direction, unbounded
 
 
 @dataclass(frozen=True)
@@ -41,18 +42,30 @@ class Lookout:
         if problem.loss.family.attained or not np.all(np.isfinite(step)):
             return
         here = self.lift(point)
-        direction = _confirmed(self.original or problem, here, self.lift(point + step) - here)
-        if direction is not None:
+        original, step = self.original or problem, self.lift(point + step) - here
+        if (direction := _unbounded(original, step)) is not None:
+            raise EscapeError(direction, unbounded=True)
+        if (direction := _confirmed(original, here, step)) is not None:
             raise EscapeError(direction)
 
     def watcher(self, problem: Problem, also: Watch | None = None) -> Watch:
-        """A watch that checks the steps of a run that has come far but converges slowly."""
-        previous, due = np.inf, None
+        """A watch that checks the steps of a run that converges slowly, or that is leaving the data behind."""
+        previous, due, distant = np.inf, None, 1e4 * extent(problem)
+
+        def usual() -> float:
+            at = problem.evaluate(starts(problem)[0], hessian=False)
+            return abs(at.value) + at.slope * extent(problem)
 
         def watch(state: NewtonState) -> None:
-            nonlocal previous, due
+            nonlocal previous, due, distant
             if also is not None:
                 also(state)
+            if state.moved and state.at.size > distant:
+                distant = 1e3 * state.at.size
+                self.check(problem, state.point, state.point)
+                # Along the edge of the cone of such rays none can be confirmed, but the value gives it away.
+                if state.at.value < 0 and not problem.penalty.l2.any() and state.at.value < -1e8 * usual():
+                    raise EscapeError(self.lift(state.point), unbounded=True)
             if state.moved:
                 due = 1e-2 * state.decrement if due is None else due
                 if 0.1 * previous < state.decrement < due:
@@ -61,6 +74,30 @@ class Lookout:
                 previous = state.decrement
 
         return watch
+
+
+def extent(problem: Problem) -> float:
+    """A size that no ordinary prediction far exceeds."""
+    survey = problem.columns.survey
+    return 1 + max(-survey.lowest, survey.highest) + problem.magnitude(np.zeros(0))
+
+
+def _unbounded(problem: Problem, step: np.ndarray) -> np.ndarray | None:
+    """The direction, if the objective still falls at a steady rate far beyond every target."""
+    l1, l2, low, high = problem.penalty
+    step = np.where((l2 > 0) | np.isfinite(np.where(step > 0, high, low)), 0, step)
+    if not step.any():
+        return None
+    step = step / np.linalg.norm(step)
+
+    def rates(block: Block) -> np.ndarray:
+        change = problem.frame.predict(block._replace(offset=None), step)
+        ends = [np.sign(change) * far * extent(problem) for far in (1e9, 1e12)]
+        return np.array([block.weights @ (row_terms(problem.loss, end, block.y)[1] * change) for end in ends])
+
+    nearer, farther = problem.rows.reduce(rates) / problem.weight + l1 @ abs(step)
+    steepness = problem.evaluate(0 * step, hessian=False).slope
+    return step if farther <= nearer / 2 < -1e-6 * steepness else None
 
 
 def _confirmed(problem: Problem, point: np.ndarray, step: np.ndarray) -> np.ndarray | None:
@@ -83,10 +120,12 @@ def _confirmed(problem: Problem, point: np.ndarray, step: np.ndarray) -> np.ndar
         noise = 1e-14 * np.nan_to_num(np.abs(slopes[2]), posinf=0)
         return np.all(signs == signs[0], axis=0) & (np.maximum(*(s * signs[0] for s in slopes[:2])) <= noise)
 
+    @thrifty
     def held(block: Block) -> Block:
-        # Merges cannot take empty blocks, so the moving rows become copies of a held one.
-        moving = may_move(block)[:, None]
-        return block._replace(x=np.where(moving, anchor, block.x), y=0 * block.y, weight=None, offset=None)
+        rows = np.flatnonzero(~may_move(block))
+        # Merges cannot take empty blocks, so one without a held row becomes a copy of one.
+        x = block.x[rows] if len(rows) else anchor[None]
+        return Block(x, np.zeros(len(x)))
 
     def has_witness(block: Block) -> bool:
         change = moves(block, step) * may_move(block)

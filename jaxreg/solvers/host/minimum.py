@@ -11,6 +11,7 @@ from jaxreg.errors import NoMinimumError, listed
 from jaxreg.linalg.quadratic import is_inside
 from jaxreg.problem import Problem
 from jaxreg.solvers.choice import choose, default_solver
+from jaxreg.solvers.closed_form import ClosedForm
 from jaxreg.solvers.host.escape import EscapeError, culprits
 from jaxreg.solvers.host.scale import with_estimated_scale
 from jaxreg.solvers.skeleton import Solution, Solver, Start, nothing_to_fit
@@ -30,6 +31,9 @@ class Minimum(NamedTuple):
 def find_minimum(problem: Problem, solver: Any, start: Start | None, names: Sequence[str]) -> Minimum:
     """Solve, and of equally good answers take the shortest. `names` are the columns', for messages."""
     chosen = choose(problem, solver)
+    largest = max(-problem.columns.survey.lowest, problem.columns.survey.highest)
+    if largest and not isinstance(chosen, ClosedForm) and not 1e-60 < largest < 1e100:
+        raise ValueError(f"The largest target is {largest:.1e}, outside 1e-60 to 1e100. Rescale y.")
     try:
         if not problem.size:
             solution = nothing_to_fit(problem)
@@ -40,6 +44,12 @@ def find_minimum(problem: Problem, solver: Any, start: Start | None, names: Sequ
                 start = Start(_by_default(replace(problem, loss=losses.absolute), None).point)
             solution = chosen.run(problem, start)
     except EscapeError as escape:
+        if escape.unbounded:
+            raise NoMinimumError(
+                "No minimum exists: on these targets the loss has no lower bound. Check that y is in the range "
+                "that the loss expects; a log-loss needs 0 and 1.",
+                ["intercept"] * problem.frame.intercept + list(names),
+            ) from None
         among = culprits(problem, escape.direction, lambda part: _by_default(part, None))
         raise _no_minimum(problem, [names[column] for column in among]) from None
     params = problem.frame.to_user(solution.point) if solution.params is None else solution.params

@@ -41,11 +41,15 @@ def reduced(problem: Problem, start: Start | None, engine: Engine) -> Solution:
 
 
 def _pinned(problem: Problem, start: Start | None, engine: Engine, lookout: Lookout) -> Solution:
-    """Hold at zero the unpenalised columns that others already span."""
+    """Hold at rest the constant columns, and the unpenalised ones that others already span."""
     penalty, skip = problem.penalty, int(problem.frame.intercept)
     free = np.flatnonzero((~penalty.constrained & (penalty.l2 == 0))[skip:])
     spare = np.isin(np.arange(problem.size), problem.columns.dependence(free).dropped + skip)
-    penalty = penalty._replace(low=np.where(spare, 0, penalty.low), high=np.where(spare, 0, penalty.high))
+    spare[skip:] |= problem.columns.spreads <= problem.columns.noise
+    rest = penalty.clip(np.zeros(problem.size))
+    penalty = penalty._replace(
+        low=np.where(spare, rest, penalty.low), high=np.where(spare, rest, penalty.high)
+    )
     start = start and start._replace(point=penalty.clip(start.point))
     return engine(
         replace(problem, penalty=penalty, constrained=problem.constrained or bool(spare.any())),
@@ -118,12 +122,13 @@ def _working_set(problem: Problem, start: Start | None, engine: Engine, lookout:
     point = start.point if start else starts(problem, constant=True)[0]
     resting, spreads = penalty.clip(np.zeros(problem.size)), np.append(np.ones(skip), problem.columns.spreads)
     chosen, found, visits = np.zeros(problem.size, bool), None, []
+    rough = problem.loss.family.smooth and not problem.loss.is_squared
     while True:
         value, gradient, noise = _gradient(problem, point, found)
         push = least_subgradient(point, gradient, *penalty.kinks)
         visits.append(Visit(point, value if found is None else found.value, push))
         waiting = ~chosen & (np.abs(push) > noise)
-        if found is not None and (found.failure or not waiting.any()):
+        if found is not None and (found.failure or not (rough or waiting.any())):
             smooth = None if found.gradient is None else gradient
             return replace(
                 found, point=point, trail=stacked(visits), params=None, gradient=smooth, hessian=None
@@ -138,17 +143,19 @@ def _working_set(problem: Problem, start: Start | None, engine: Engine, lookout:
         order = np.argsort(np.where(used, np.inf, -eager / np.maximum(spreads, 0.5)))
         chosen = used.copy()
         chosen[order[: max(100, min(int(used.sum()), 2 * int(waiting.sum())))]] = True
-        found, point = _on_subset(problem, chosen, point, engine, lookout)
+        # While the set is still growing, precision on it would be wasted.
+        rough = rough and 20 * waiting.sum() > used.sum() and len(visits) < 8
+        found, point = _on_subset(problem, chosen, Start(point, rough=rough), engine, lookout)
 
 
 def _on_subset(
-    problem: Problem, chosen: np.ndarray, point: np.ndarray, engine: Engine, lookout: Lookout
+    problem: Problem, chosen: np.ndarray, start: Start, engine: Engine, lookout: Lookout
 ) -> tuple[Solution, np.ndarray]:
     """The solution with the other coefficients held as they are, and its point among all coefficients."""
     frame, among = problem.frame, np.flatnonzero(chosen[problem.frame.intercept :])
     refuse_if_too_wide(len(among))
     held, narrow = (
-        np.where(chosen, 0, point),
+        np.where(chosen, 0, start.point),
         frame._replace(center=frame.center[among], scale=frame.scale[among]),
     )
 
@@ -167,7 +174,10 @@ def _on_subset(
         return whole
 
     found = _pinned(
-        inner, Start(inner.frame.from_user(point[chosen])), engine, lookout.through(problem, lift)
+        inner,
+        start._replace(point=inner.frame.from_user(start.point[chosen])),
+        engine,
+        lookout.through(problem, lift),
     )
     return replace(found, value=found.value + problem.penalty.value(held)), lift(found.point)
 

@@ -34,12 +34,17 @@ def with_estimated_scale(
     found = None if start else pilot(replace(problem, loss=losses.squared) if family.convex else exact, None)
     start = start or Start(found.point if found else np.empty(0))
     threshold, tried = tuning * median(problem, start.point), []
+    # A scale on its way to zero may take the point with it, so a collapse is also judged by where it began.
+    collapsed, fallback = 1e-4 * threshold, None
     for _ in range(200):
-        if threshold <= 1e-13 * problem.magnitude(start.point):
-            found = pilot(exact, None)
-            start, threshold = Start(found.point), tuning * median(problem, found.point)
-            if threshold <= 1e-13 * problem.magnitude(found.point):
-                return exact, found
+        if threshold <= max(collapsed, 1e-13 * problem.magnitude(start.point)):
+            if fallback is not None:
+                return exact, fallback
+            fallback = pilot(exact, None)
+            start, threshold = Start(fallback.point), tuning * median(problem, fallback.point)
+            if threshold <= 1e-13 * problem.magnitude(start.point):
+                return exact, fallback
+            collapsed, tried = 1e-4 * threshold, []
         current = replace(problem, loss=losses.Loss(family, (float(threshold),)))
         found = run(current, start)
         start, implied = Start(found.point, found.hessian), tuning * median(problem, found.point)

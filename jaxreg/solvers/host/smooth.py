@@ -17,7 +17,7 @@ from jaxreg.rows import Block
 from jaxreg.solvers.continuation import descend, newton_method
 from jaxreg.solvers.drivers import Watch, on_host
 from jaxreg.solvers.host import conjugate
-from jaxreg.solvers.host.escape import EscapeError, Lookout
+from jaxreg.solvers.host.escape import EscapeError, Lookout, extent
 from jaxreg.solvers.host.quasi_newton import QuasiNewton
 from jaxreg.solvers.newton import NewtonState
 from jaxreg.solvers.skeleton import CONVERGED, RUNNING, Solution, Start, Visit, stacked
@@ -43,6 +43,9 @@ def minimise_smooth(
     point, at, evaluate = found
 
     visits, watch = _recorder(problem, point, at)
+    if start is not None:
+        point, at = _sensible(problem, point, at, evaluate)
+        tol = max(tol, 0.03 * start.rough)
     limit = min(max_steps, 100) if problem.loss.family.smooth and rounds else max_steps
     end = descend(problem, point, at, tol, limit, lookout.watcher(problem, watch), evaluate)
     state, solution = end.state, _solution(problem, end.state, visits)
@@ -78,6 +81,19 @@ def minimise_smooth(
     trail = stacked([solution.trail, Visit(lift(rest.trail.point), rest.trail.value, slopes)])
     params = inner.frame.to_user(rest.point)
     return replace(rest, point=lift(rest.point), trail=trail, params=params, gradient=None, hessian=None)
+
+
+def _sensible(
+    problem: Problem, point: np.ndarray, at: Evaluation, evaluate: Callable[[np.ndarray], Evaluation]
+) -> tuple[np.ndarray, Evaluation]:
+    """The default start instead of a wild one, from which Newton's method gains only a factor of e a step."""
+    ordinary = 1e4 * extent(problem)
+    if problem.loss.family.convex is False or (at.slope <= ordinary and at.value <= ordinary**2):
+        return point, at
+    usual = starts(problem)[0]
+    return (
+        (usual, evaluate(usual)) if problem.evaluate(usual, hessian=False).value < at.value else (point, at)
+    )
 
 
 def _evaluator(problem: Problem, hessian: np.ndarray | None) -> Callable[[np.ndarray], Evaluation]:
