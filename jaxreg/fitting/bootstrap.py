@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -115,16 +116,16 @@ def _resampled(
     def weights(draw: int) -> np.ndarray:
         return counts(seed, draw, size)[slice(None) if labels is None else labels] * block.weights
 
-    def some(first: int) -> np.ndarray:
+    def some(together: Reweighted, first: int) -> np.ndarray:
         return together.minima(np.array([weights(draw) for draw in range(first, min(first + length, draws))]))
 
     found = np.full((draws, problem.size), np.nan)
     if together is not None:
-        with parallel_map(some, range(0, draws, length)) as results:
+        with parallel_map(partial(some, together), range(0, draws, length)) as results:
             for first, points in zip(range(0, draws, length), results, strict=True):
                 found[first : first + length] = problem.frame.to_user(points)
                 progress.report("resampling", first, draws)
-    for draw in np.flatnonzero(np.isnan(found).any(axis=1)):
+    for draw in np.flatnonzero(np.isnan(found).any(axis=1)).tolist():
         with progress.showing(False):
             found[draw] = _alone(problem, block._replace(weight=weights(draw)), params)
         progress.report("resampling", draw, draws)

@@ -105,7 +105,7 @@ def minimize_function(function: Function, start: np.ndarray, solver: Any) -> Min
 def _best_of(function: Function, points: list[np.ndarray], solver: Any) -> Minimized:
     """The lowest minimum from the starts at which the function is finite."""
     derivatives = Derivatives(function, points[0])
-    usable = [p for p in points if np.isfinite(sum(map(np.sum, derivatives.value_and_gradient(p))))]
+    usable = [p for p in points if np.isfinite(np.append(*derivatives.value_and_gradient(p))).all()]
     runs = [_run(function, p, solver) for p in usable]
     runs.sort(key=lambda run: (not run[0].converged, run[0].value))
     (best, solution), results = runs[0], tuple(result for result, _ in runs)

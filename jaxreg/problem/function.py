@@ -32,6 +32,7 @@ class Function:
         point, unravel = ravel_pytree(
             jax.tree.map(lambda leaf: jnp.asarray(np.array(leaf, np.float64)), start)
         )
+        tree: Any
         leaves, tree = jax.tree.flatten(args)
         places = [i for i, leaf in enumerate(leaves) if np.ndim(leaf)]
 
@@ -44,7 +45,7 @@ class Function:
                 raise ValueError(f"fn must return one real number, not {value.dtype} of shape {value.shape}.")
             return value.astype(point.dtype)
 
-        arrays = [np.asarray(leaves[i]) for i in places]
+        arrays: list[Array] = [np.asarray(leaves[i]) for i in places]
         arrays = [jnp.asarray(a.astype(np.float64) if a.dtype.kind == "f" else a) for a in arrays]
         return cls(arrays, flat, unravel), np.asarray(point)
 

@@ -46,7 +46,7 @@ def terms_at(loss: Loss, predictions: Array, y: Array, size: Array, width: Array
 def _softplus(x: Array) -> Array:
     """`log(1 + exp(x))` by the series of `atanh`: XLA's CPU logarithm takes one number at a time."""
     small = jnp.exp(jnp.where(x > 0, -x, x))
-    ratio, series = small / (2 + small), 0
+    ratio, series = small / (2 + small), jnp.zeros_like(small)
     for k in reversed(range(math.ceil(-math.log(epsilon(x), 9)))):
         series = series * ratio**2 + 2 / (2 * k + 1)
     return jnp.maximum(x, 0) + ratio * series

@@ -175,8 +175,8 @@ def _solve(
     intercept: bool,
     constrained: bool,
 ) -> tuple[Array, Array]:
-    search = partial(_search, solver, intercept, constrained)
-    search = search if isinstance(solver, FirstOrderSolver) else in_groups(jax.jit(search))
+    search: Any = partial(_search, solver, intercept, constrained)
+    search = jax.jit(search) if isinstance(solver, FirstOrderSolver) else in_groups(jax.jit(search))
     (point, converged, contacts), coordinates, valid = search(*stop_gradient((rows, unit, loss, user)))
 
     if rows[2] is not None:

@@ -29,9 +29,19 @@ def wells(p):
         (lambda p: jnp.sqrt(1 + (p - 3) ** 2), 1e4, 3),
         (lambda p: p - jnp.log(p), 50, 1),
         (lambda p: 1e10 + jnp.cosh(p - 1), 0, 1),
+        (lambda p: jnp.cosh(p - 1), 60, 1),
         (lambda p: (p - 2) ** 4, 0, 2),
     ],
-    ids=["Rosenbrock", "in odd units", "Brown", "nearly linear", "with a barrier", "large value", "quartic"],
+    ids=[
+        "Rosenbrock",
+        "in odd units",
+        "Brown",
+        "nearly linear",
+        "with a barrier",
+        "large value",
+        "steep start",
+        "quartic",
+    ],
 )
 def test_known_minima(fn, start, expected):
     found = minimize(fn, start)
@@ -86,6 +96,18 @@ def test_an_inflection_is_no_minimum():
 def test_an_objective_without_a_minimum_is_reported(fn):
     with pytest.warns(ConvergenceWarning, match="no minimum"):
         assert not minimize(fn, 1.0).converged
+
+
+def test_an_underflow_is_no_minimum():
+    with pytest.warns(ConvergenceWarning, match="no minimum"):
+        minimize(jnp.exp, 0.0, solver=solvers.GradientDescent())
+
+
+def test_a_kink_ends_the_run_early(rng):
+    X, signal = design(rng, 500, 6)
+    with pytest.warns(ConvergenceWarning, match="kink"):
+        found = minimize(lambda p: abs(X @ p - signal - np.sin(np.arange(500))).mean(), np.zeros(6))
+    assert len(found.history) < 2000
 
 
 def test_many_parameters_need_no_matrix(rng):

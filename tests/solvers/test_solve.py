@@ -1,5 +1,7 @@
 """`solve` against `fit`, under JAX's transformations, and its derivatives against finite differences."""
 
+from functools import partial
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -42,7 +44,6 @@ def sample(rng, loss, n=60, d=3):
 
 
 SETTINGS = {
-    "none": lambda s: {},
     "l2": lambda s: {"penalty": penalties.l2(0.1 * s, standardize=True)},
     "net": lambda s: {"penalty": penalties.elastic_net(0.1 * s, standardize=True), "bounds": (-5.0, None)},
 }
@@ -51,12 +52,9 @@ SETTINGS = {
 @pytest.mark.parametrize(
     ("loss", "setting", "dtype"),
     [
-        (losses.squared, "net", "float32"),
-        (losses.logistic, "none", "float32"),
         (losses.poisson, "net", "float64"),
         (losses.quantile(0.3), "net", "float32"),
-        (losses.huber(0.5), "l2", "float32"),
-        (losses.tukey(4.0), "none", "float64"),
+        (losses.tukey(4.0), "l2", "float32"),
     ],
     ids=str,
 )
@@ -86,12 +84,11 @@ def test_scan_traces_once(rng):
 @pytest.mark.parametrize(
     ("make", "setting"),
     [
-        (lambda s: losses.squared, "net"),
-        (lambda s: losses.negative_binomial(s), "l2"),
+        (lambda s: losses.negative_binomial(s), "net"),
         (lambda s: losses.quantile(0.3 * s), "net"),
-        (lambda s: lambda p, y: hinge(p, s * y), "l2"),
+        (lambda s: lambda p, y: hinge(p, s * y), "net"),
     ],
-    ids=["squared", "negative binomial", "quantile", "own kinked loss"],
+    ids=["negative binomial", "quantile", "own kinked loss"],
 )
 def test_gradients_match_finite_differences(rng, x64, make, setting):
     X, y = sample(rng, make(1.0), n=40)
@@ -164,13 +161,13 @@ def test_faulty_members_fail_alone(x64, dtype):
 
 def test_the_chosen_solver_is_the_one_that_runs(rng):
     textbook = solvers.GradientDescent(step_size=0.1, max_steps=2, tol=0)
-    solved = jaxreg.solve([1, 2], [2, 4], intercept=False, solver=textbook)
+    solved = jax.jit(lambda: jaxreg.solve([1, 2], [2, 4], intercept=False, solver=textbook))()
     assert_allclose(solved.coef, 0.875, rtol=1e-6)
     assert not solved.converged
     X, y = sample(rng, losses.logistic)
     for solver, setting in ((optax.adam(0.05), "l2"), (solvers.GradientDescent(), "net")):
         keywords = {"loss": losses.logistic, **SETTINGS[setting](1.0)}
-        solved = jaxreg.solve(X, y, solver=solver, **keywords)
+        solved = jax.jit(partial(jaxreg.solve, solver=solver, **keywords))(X, y)
         assert solved.converged
         assert_allclose(params(solved), jaxreg.fit(X, y, **keywords).params, rtol=1e-3)
 

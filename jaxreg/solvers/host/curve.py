@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -50,20 +50,15 @@ def find_curve_minimum(
     if problem.loss.needs_scale:
         # A curve can bend towards an outlier, so the first scale comes from the absolute loss.
         first = runner(Newton())(replace(problem, loss=losses.absolute), None)
-        problem, solution = with_estimated_scale(  # type: ignore[assignment]
-            problem,
-            Start(first.point),
-            runner(solver),
-            lambda *_: first,
-            _median,  # type: ignore[arg-type]
-        )
+        settle: Any = with_estimated_scale
+        problem, solution = settle(problem, Start(first.point), runner(solver), lambda *_: first, _median)
         solution = replace(solution, trail=stacked([first.trail, solution.trail]), steps=None)
     else:
         solution = runner(solver)(problem, None)
     if not _is_doubtful(solution.hessian):
         return CurveMinimum(problem, solution, ())
     free = np.flatnonzero(_inside(problem, solution.point))
-    dependent = _linear(problem, solution.point).columns.dependence(free).involved
+    dependent = _linear(problem, solution.point).columns.dependence(free).involved.tolist()
     gone = [j for j in dependent if abs(solution.point[j]) > 1e5 * (abs(start[j]) or 1)]
     if gone and len(_linear(problem, start).columns.dependence(free).involved) < len(dependent):
         cause = f"The fit keeps improving as {listed([names[j] for j in gone])} grow without bound."
@@ -159,7 +154,7 @@ def _judged(problem: CurveProblem, found: Solution, start: np.ndarray, names: Se
     # A parameter near zero looks faint too, but a step of a Jacobian's length then does what it foretells.
     design, y, shares, predictions = problem.table(found.point)
     miss, idle = np.sqrt(shares @ (predictions - y) ** 2), []
-    for j in np.flatnonzero(faint & (miss > 1e-12 * at.size)):
+    for j in np.flatnonzero(faint & (miss > 1e-12 * at.size)).tolist():
         move = 1e-6 * max(miss, 1e-3 * at.size) / effects[j]
         change = problem.predict(found.point + np.where(np.arange(len(start)) == j, move, 0)) - predictions
         if not shares @ (change / move - design[j]) ** 2 < (effects[j] / 2) ** 2:

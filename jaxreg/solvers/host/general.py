@@ -27,6 +27,10 @@ from jaxreg.solvers.skeleton import CONVERGED, RUNNING, STALLED, Solution, Visit
 _EPS = np.finfo(np.float64).eps
 _ABYSS = 1e100
 _HISTORY_CELLS = 2**24
+_KINKED = (
+    "The objective has a kink near the result, as abs and maximum do, and Newton's method makes no headway "
+    "there. Smooth it, or use fit or fit_curve, which handle kinked losses exactly."
+)
 
 
 def minimise_function(function: Function, start: np.ndarray, tol: float, max_steps: int) -> Solution:
@@ -42,7 +46,9 @@ def minimise_function(function: Function, start: np.ndarray, tol: float, max_ste
     value = run.derivatives.value_and_gradient(state.point)[0]
     trouble = failure(state._replace(count=run.count)) if found is None else found.failure
     steps, visits = zip(*run.visits, strict=True)
-    return Solution(state.point, value, stacked(list(visits)), run.escape or trouble, steps=np.array(steps))
+    return Solution(
+        state.point, value, stacked(list(visits)), trouble and (run.escape or trouble), steps=np.array(steps)
+    )
 
 
 class _Run:
@@ -52,7 +58,7 @@ class _Run:
         self.derivatives, self.start, self.tol = derivatives, start, tol
         self.first, gradient = derivatives.value_and_gradient(start)
         self.visits, self.count, self.moves, self.stride = [(0, Visit(start, self.first, gradient))], 0, 0, 1
-        self.looked, self.escape = (0, start), ""
+        self.looked, self.escape = (0, start, self.first), ""
 
     def record(self, point: np.ndarray, value: float, gradient: np.ndarray) -> None:
         """Keep the last point, and of the others every second one each time that they fill the memory."""
@@ -71,13 +77,23 @@ class _Run:
         elif abs(point).max() > _ABYSS**0.5 * (1 + abs(self.start).max()) and self.count > 150:
             self.escape = FADING
         elif self.count >= self.looked[0] + 50 or state.status == STALLED:
-            move, self.looked = point - self.looked[1], (self.count, point)
+            move, gain = point - self.looked[1], self.looked[2] - value
+            self.looked = (self.count, point, value)
             falls = [value - self.derivatives.value_and_gradient(point + t * move)[0] for t in (1, 1e6, 1e30)]
             if falls[0] > 0 and falls[1] > 1e5 * falls[0] and falls[2] > 1e29 * falls[0]:
                 self.escape = UNBOUNDED
             elif fades(self.derivatives, point, 0.3 * move, value, far=1e6):
                 self.escape = FADING
+            elif gain <= 1e-4 * min(abs(value), self.first - value) and self._straddles_kink():
+                self.escape = _KINKED
         return bool(state.status == RUNNING and self.count < max_steps and not self.escape)
+
+    def _straddles_kink(self) -> bool:
+        """Whether the slope turns, within a few of the last steps, far more than the Hessian foretells."""
+        points = [visit.point for _, visit in self.visits[-2:]]
+        point, move = points[-1], 8 * (points[-1] - points[0])
+        ahead, behind = (self.derivatives.value_and_gradient(point + side * move)[1] for side in (1, -1))
+        return bool((ahead - behind) @ move > 1e3 * abs(move @ self.derivatives.hessian_times(point, move)))
 
     def evaluation(self, point: np.ndarray, diagonal: np.ndarray) -> Evaluation:
         """The value and gradient, with the sizes that a linear model would take from its rows.
@@ -123,7 +139,7 @@ class _Run:
             roots = roots if turn % 10 else equilibrated(times, roots, rng)
             at = self.evaluation(point, roots**2)
             slope = at.gradient / roots
-            steepest = max(steepest, np.linalg.norm(slope), 1e-300)
+            steepest = max(steepest, float(np.linalg.norm(slope)), 1e-300)
 
             def scaled(vector: np.ndarray, times: Callable = times, roots: np.ndarray = roots) -> np.ndarray:
                 return times(vector / roots) / roots

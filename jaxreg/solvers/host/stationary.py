@@ -12,8 +12,8 @@ DENSE = 100
 """The most parameters for which Newton's method forms the Hessian, at one product for each."""
 Product = Callable[[np.ndarray], np.ndarray]
 
-SADDLE = "The gradient is zero, but at a saddle point, not a minimum. Leave solver out, or start again."
-UNBOUNDED = "The objective falls without bound, so it has no minimum. Check its sign, or add a penalty."
+SADDLE = "The gradient is zero, but at a saddle point, not a minimum. Leave solver out."
+UNBOUNDED = "The objective falls without bound, so it has no minimum. Check its sign."
 FADING = (
     "The objective keeps falling, ever more slowly, so it has no minimum along this path (as when classes are "
     "separated). Add a penalty, or start elsewhere."
@@ -102,7 +102,9 @@ def fades(
         *(derivatives.value_and_gradient(point + t * move) for t in (-1, 0, 1, far)), strict=True
     )
     behind, here, ahead, _ = np.array(gradients) @ move
-    return bool(behind < 1e3 * min(here, -abs(ahead)) and here < 0 and np.max(values[2:]) <= ceiling)
+    # A slope of exactly zero has underflowed if the one behind is minute; otherwise it is a true floor.
+    sloping = here < 0 or (here == 0 and behind > -1e-50)
+    return bool(behind < 1e3 * min(here, -abs(ahead)) and sloping and np.max(values[2:]) <= ceiling)
 
 
 def conjugate_gradients(

@@ -20,9 +20,9 @@ def in_groups(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     @wrapped.def_vmap
     def _(count: int, batched: Any, *args: Any) -> tuple[Any, Any]:
-        (leaves, tree), flags = jax.tree.flatten(args), jax.tree.leaves(batched)
+        leaves, tree, flags = jax.tree.leaves(args), jax.tree.structure(args), jax.tree.leaves(batched)
         own = {i: leaf for i, leaf in enumerate(leaves) if flags[i]}
-        group = jax.vmap(lambda own: fn(*tree.unflatten(own.get(*pair) for pair in enumerate(leaves))))
+        group = jax.vmap(lambda own: fn(*jax.tree.unflatten(tree, (dict(enumerate(leaves)) | own).values())))
         cells = sum(leaf.size for leaf in own.values())
         groups = -(-count // int(np.clip(_CELLS * count // max(cells, 1), 8, 256)))
         if groups <= 1 or jax.default_backend() != "cpu":
