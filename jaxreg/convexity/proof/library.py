@@ -79,6 +79,7 @@ ELEMENTWISE: list[tuple[str, Callable[..., Any], Meaning]] = [
     ("rel_entr", _special("rel_entr"), _rel_entr),
     ("rel_entr", _special("kl_div"), _kl_div),
     ("log_ndtr", _special("log_ndtr"), lambda g, u: [g.apply("log_ndtr", u)]),
+    ("ndtr", _special("ndtr"), lambda g, u: [g.mul(0.5, g.add(1, g.apply("erf", g.mul(0.5**0.5, u))))]),
 ]
 OF_A_MATRIX: list[tuple[str, Callable[..., Any], Meaning]] = [
     ("slogdet", lambda m: tuple(jnp.linalg.slogdet(m)), _slogdet),
@@ -87,7 +88,7 @@ OF_A_MATRIX: list[tuple[str, Callable[..., Any], Meaning]] = [
     ("inv", jnp.linalg.inv, lambda g, m: [g.node("inverse", [m], m.size)]),
 ]
 # Calls that are read as written, but that a report is clearer for naming.
-NAMED = ("softplus", "log_sigmoid", "logsumexp_impl", "log_softmax", "norm", "relu", "ndtr", "var", "std")
+NAMED = ("softplus", "log_sigmoid", "logsumexp_impl", "log_softmax", "norm", "relu", "var", "std")
 
 
 def named(node: Node, name: str, operands: Sequence[Node]) -> Node:
