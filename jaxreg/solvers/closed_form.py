@@ -71,10 +71,10 @@ def _by_columns(problem: Problem) -> tuple[np.ndarray, float]:
         allowed = 3e-9 if problem.rows.streamed else 1e-10
         if growth * size < allowed and at.rounding < allowed * at.value:
             return params, at.value
-    # Over hundreds of rows rounding averages out, so working precision leaves 13 digits, unless the intercept
-    # is a small difference of large terms.
-    cancels = skip and np.abs(frame.center) @ np.abs(params[1:]) > 100 * abs(params[0])
-    if trusted and growth * size < (1e-7 if costly else 1e-11 * (columns.n_rows >= 400 and not cancels)):
+    # Over hundreds of rows rounding averages out, so working precision leaves about 13 digits, unless far
+    # centres make the predictions, or the intercept, small differences of large terms.
+    cancels = skip and np.abs(frame.center) @ np.abs(params[1:]) > min(4 * size, 100 * abs(params[0]))
+    if trusted and growth * size < (1e-7 if costly else 3e-12 * (columns.n_rows >= 400 and not cancels)):
         return corrected(least_squares.from_rows(problem, point, hessian=False))[1:]
     for _ in range(8):
         if columns.stays_sparse:
