@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,15 @@ from jaxreg.rows import Block, held, thrifty
 from jaxreg.rows.processes import exchange, shared_faults
 
 _REOPEN = "open_batches must return a fresh iterable with the same rows at every call"
+
+
+class _Reading(NamedTuple):
+    n_given: int
+    mark: bytes
+    """A few targets, by which another order of the rows shows."""
+    dropped: Dropped
+    source: Source | None = None
+    """None for a batch with nothing to fit, which is no fault of the stream."""
 
 
 class Batches:
@@ -57,10 +66,16 @@ class Batches:
 
     def first(self) -> Source | None:
         """The first batch that has rows. The pass that this begins is taken up by the next `sources`."""
-        rest, seen = self._open(), list[Any]()
-        source = next(self._read(_remembered(rest, seen), None, False), (0, None))[1]
-        self._begun = None if source is None else _resumed(seen, rest)
-        return source
+        rest, skipped, position = self._open(), [], 0
+        for number, batch in enumerate(rest):
+            with self._naming(number):
+                reading = self._reading(batch, position, None, False)
+            if reading.source is not None:
+                self._begun = _resumed([*skipped, batch], rest)
+                return reading.source
+            skipped.append(reading)  # Not the batch itself, whose buffer may be used again.
+            position += reading.n_given
+        return None
 
     def sources(self, encoder: Encoder | None, transformed: bool) -> Iterator[tuple[int, Source]]:
         """One pass: each batch's first position and its rows. With `transformed`, gaps are sought at once."""
@@ -93,16 +108,19 @@ class Batches:
         for batch in batches:
             first = self.starts[-1]
             with self._naming(len(self.starts) - 1):
-                source = self._source(batch, first, encoder)
-                self.starts.append(first + (source.n_given if source else 0))
-                if source is not None:
-                    order = hash((order, source.y[:: 1 + source.n_given // 64].tobytes()))
-                    source, dropped = self._cleaned(source, transformed)
-                    gaps += [first + dropped.rows] * bool(dropped)
-                    counts.update(dropped.counts)
-            if source is not None:
-                yield first, source
-            del batch, source  # Otherwise two batches would be in memory while the next is made.
+                own = (
+                    batch
+                    if isinstance(batch, _Reading)
+                    else self._reading(batch, first, encoder, transformed)
+                )
+            self.starts.append(first + own.n_given)
+            order = hash((order, own.mark))
+            if own.dropped:
+                gaps.append(first + own.dropped.rows)
+                counts.update(own.dropped.counts)
+            if own.source is not None:
+                yield first, own.source
+            del batch, own  # Otherwise two batches would be in memory while the next is made.
         if self.n_given is None:
             self.n_given, self._order = self.starts[-1], order
             self.dropped = Dropped(np.concatenate(gaps), dict(counts))
@@ -155,17 +173,20 @@ class Batches:
         if names != first and set(names) != set(first):
             raise ValueError(f"X has the columns {listed(names)}, but began with {listed(first)}.")
 
-    def _cleaned(self, source: Source, transformed: bool) -> tuple[Source | None, Dropped]:
-        """None for a batch with nothing to fit, which is no fault of the stream."""
+    def _reading(self, batch: Any, first: int, encoder: Encoder | None, transformed: bool) -> _Reading:
+        source = self._source(batch, first, encoder)
+        if source is None:
+            return _Reading(0, b"", Dropped())
         dropped = source.gaps() if self.missing == "drop" or transformed else source.dropped
         if self.missing == "raise":
             dropped.refuse()
+        reading = _Reading(source.n_given, source.y[:: 1 + source.n_given // 64].tobytes(), dropped)
         if len(dropped) == source.n_given:
-            return None, dropped
+            return reading
         source = source.complete() if dropped else source
         if source.weights is not None and not source.weights.any():
-            return None, dropped
-        return (source.weighty() if transformed else source).checked(), dropped
+            return reading
+        return reading._replace(source=(source.weighty() if transformed else source).checked())
 
     @contextmanager
     def _naming(self, number: int) -> Iterator[None]:
@@ -231,12 +252,6 @@ def _length(X: Any) -> int | None:
     kept = X if type(X) is np.ndarray else held("X", X)
     shape = getattr(X if kept is None else kept, "shape", None)
     return shape[0] if shape else len(X) if isinstance(X, list | tuple) else None
-
-
-def _remembered(batches: Iterator[Any], seen: list[Any]) -> Iterator[Any]:
-    for batch in batches:
-        seen.append(batch)
-        yield batch
 
 
 def _resumed(seen: list[Any], rest: Iterator[Any]) -> Iterator[Any]:

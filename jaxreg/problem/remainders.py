@@ -34,7 +34,7 @@ def sparse_factor(rows: Rows, frame: Frame, metric: np.ndarray, center: float, w
         explained = explained + missed
     table = np.zeros((rank + len(triangle), size + 1))
     table[:rank, clear] = root
-    table[:, np.append(others, size)] = np.vstack([explained, triangle])
+    table[:, [*others, size]] = np.vstack([explained, triangle])
     return table
 
 

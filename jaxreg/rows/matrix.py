@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 
-class Matrix(ABC, NDArrayOperatorsMixin):
+class Matrix(NDArrayOperatorsMixin, ABC):
     """A block's columns, held sparse or on a device.
 
     Products are taken where the cells lie, and give NumPy arrays. Any other use makes a dense copy on the

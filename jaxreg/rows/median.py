@@ -17,14 +17,14 @@ class _Tally(NamedTuple):
 
     below: float
     bins: np.ndarray
-    count: int
+    size: int
     inside: list[np.ndarray]
     """The values over their weights, unless they are too many."""
 
     def merge(self, other: "_Tally") -> "_Tally":
-        count = self.count + other.count
-        inside = self.inside + other.inside if count <= _KEPT else []
-        return _Tally(self.below + other.below, self.bins + other.bins, count, inside)
+        size = self.size + other.size
+        inside = self.inside + other.inside if size <= _KEPT else []
+        return _Tally(self.below + other.below, self.bins + other.bins, size, inside)
 
 
 def bounded_median(rows: Rows, sizes: Callable[[Block], np.ndarray], weight: float, n_rows: int) -> float:

@@ -16,6 +16,7 @@ from jaxreg.rows.threads import parallel_map
 T = TypeVar("T")
 
 _DENSE_CELLS = 2**23  # Of a block for code that may make it dense.
+_SQUARE = 20_000  # No square matrix is formed over more columns.
 _SHORT = 6  # Up to so many non-zeros in a row, their products in pairs are worth keeping.
 _FILLED = 0.4  # A column with a larger share of non-zeros is faster, and no larger, held dense.
 
@@ -211,7 +212,7 @@ class SparseRows(Rows):
 
 def block_rows(n_columns: int) -> int:
     """A block may yield a square matrix over the columns, which must cost less than its rows do."""
-    return max(65536, min(n_columns**2 // 7, 2**20))
+    return 65536 if n_columns > _SQUARE else max(65536, min(n_columns**2 // 7, 2**20))
 
 
 def stacked(matrices: list[SparseMatrix]) -> SparseMatrix:

@@ -157,6 +157,17 @@ def test_a_source_may_reuse_its_buffers(rng, size):
     assert_same(fit_batches(reusing, loss=losses.logistic), jaxreg.fit(X, y, loss=losses.logistic))
 
 
+def test_leading_batches_with_nothing_to_fit_are_skipped_in_a_single_pass(rng):
+    X, y, weights = rng.normal(size=(30, 2)), rng.normal(size=30), np.repeat([0, 1, 2], 10)
+
+    def reusing(buffer):
+        for buffer[:] in np.split(np.c_[X, y, weights], 3):
+            yield buffer[:, :2], buffer[:, 2], buffer[:, 3]
+
+    once = reusing(np.empty((10, 4)))
+    assert_same(fit_batches(lambda: once), jaxreg.fit(X, y, weights=weights))
+
+
 def test_memory_does_not_follow_the_rows(rng):
     X, signal = design(rng, 20_000, 20)
     y = targets(rng, losses.logistic, signal)

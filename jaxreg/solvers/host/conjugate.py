@@ -5,7 +5,6 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxreg import progress
-from jaxreg.losses import Loss
 from jaxreg.problem import Evaluation, Problem
 from jaxreg.problem.derivatives import off_kinks, row_terms
 from jaxreg.problem.start import reach
@@ -64,22 +63,25 @@ def minimise_wide(
 
 def _hessian(problem: Problem, point: np.ndarray, damping: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """The Hessian's product with a vector, which is one pass."""
-    fixed = (problem.frame, problem.loss, point, problem.magnitude(point))
-    added = problem.penalty.l2 + damping
-    return lambda vector: (
-        problem.rows.reduce(_block_product, *fixed, vector) / problem.weight + added * vector
-    )
+    size, added = problem.magnitude(point), problem.penalty.l2 + damping
+    known: dict[int, np.ndarray] = {}
 
+    def curvatures(block: Block, frame: Frame) -> np.ndarray:
+        if problem.loss.is_squared:
+            return block.weights
+        predictions = off_kinks(frame.predict(block, point), size)
+        return np.abs(row_terms(problem.loss, predictions, block.y)[2]) * block.weights
 
-@thrifty
-def _block_product(
-    block: Block, frame: Frame, loss: Loss, point: np.ndarray, size: float, vector: np.ndarray
-) -> np.ndarray:
-    block, frame = frame.prepared(block)
-    changes = frame.predict(block._replace(offset=None), vector) * block.weights
-    if not loss.is_squared:
-        changes *= np.abs(row_terms(loss, off_kinks(frame.predict(block, point), size), block.y)[2])
-    return frame.transposed(block.x, changes)
+    @thrifty
+    def product(block: Block, vector: np.ndarray) -> np.ndarray:
+        block, frame = problem.frame.prepared(block)
+        place = int(block.position(0))
+        factors = known[place] if place in known else curvatures(block, frame)
+        if not problem.rows.streamed:
+            known[place] = factors
+        return frame.transposed(block.x, factors * frame.predict(block._replace(offset=None), vector))
+
+    return lambda vector: problem.rows.reduce(product, vector) / problem.weight + added * vector
 
 
 def _solve(
