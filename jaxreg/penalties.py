@@ -15,6 +15,10 @@ from jaxreg.backend import Array, namespace
 __all__ = ["Penalty", "elastic_net", "l1", "l2"]
 
 
+RESCUE_STRENGTH = 1e-4
+"""The standardised l2 strength with which a caller that must have a prediction refits separated data."""
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Penalty:

@@ -17,12 +17,11 @@ import jaxreg
 from jaxreg import losses, penalties
 from jaxreg.errors import ConvergenceWarning, NoMinimumError, listed
 from jaxreg.inputs import arrays
+from jaxreg.penalties import RESCUE_STRENGTH
 
 __all__ = ["Classifier", "Regressor", "SeparationWarning"]
 
 _OPTIONS = ("loss", "penalty", "features", "solver", "bounds", "intercept")
-RESCUE_STRENGTH = 1e-4
-"""Of the l2 penalty on standardised columns with which separable classes are refitted."""
 
 
 class SeparationWarning(ConvergenceWarning, sklearn.exceptions.ConvergenceWarning):
@@ -51,7 +50,7 @@ class _Linear(BaseEstimator):
         return tags
 
     def _options(self, **others: Any) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _OPTIONS} | others
+        return {name: getattr(self, name) for name in _OPTIONS} | {"distributed": False} | others
 
     def _named(self, X: Any) -> Any:
         """With a frame's column names, so that they reach messages and `fit_.summary()`."""

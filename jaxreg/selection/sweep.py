@@ -13,7 +13,7 @@ from jaxreg.fitting.fit import any_basis_will_do
 from jaxreg.fitting.posing import pose
 from jaxreg.inputs.data import Data
 from jaxreg.losses import Loss
-from jaxreg.penalties import Penalty
+from jaxreg.penalties import RESCUE_STRENGTH, Penalty
 from jaxreg.problem import Columns, Problem
 from jaxreg.selection.folds import Fold, batches, columns_of
 from jaxreg.selection.gram import least_squares_points
@@ -25,7 +25,6 @@ from jaxreg.solvers.skeleton import Start
 
 FOLD_TOLERANCE = 1e-6
 """The optimality test for a fold's fit in shared passes. The last step, which is free, adds two digits."""
-_RESCUE = 1e-4
 
 
 class Fitted(NamedTuple):
@@ -200,9 +199,11 @@ class Sweep:
             # Holding out rows can separate a rare level that the whole data does not.
             self.troubles["no minimum"] = (
                 f"In some folds the training rows leave no minimum, because of {listed(error.columns)}. "
-                f"Those fits add penalties.l2({_RESCUE:g}, standardize=True); pass your own to change that."
+                f"Those fits add penalties.l2({RESCUE_STRENGTH:g}, standardize=True); pass your own to change that."
             )
-            extra = Problem.of(problem.columns, self.loss, penalties.l2(_RESCUE, standardize=True)).penalty.l2
+            extra = Problem.of(
+                problem.columns, self.loss, penalties.l2(RESCUE_STRENGTH, standardize=True)
+            ).penalty.l2
             eased = problem.penalty._replace(l2=problem.penalty.l2 + extra)
             return self._minimum(replace(problem, penalty=eased), None)
         if minimum.solution.failure and not minimum.solution.expected:
