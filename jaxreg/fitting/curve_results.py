@@ -144,5 +144,10 @@ class CurveFit:
             )
             keywords = {"loss": self.loss, "weights": weights, "offset": predictions - point @ design}
             return fit(
-                dict(zip(self.names, design, strict=True)), y, start=point, intercept=False, **keywords
+                dict(zip(self.names, design, strict=True)),
+                y,
+                start=point,
+                intercept=False,
+                distributed=False,
+                **keywords,
             )

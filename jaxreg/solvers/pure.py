@@ -129,6 +129,8 @@ def _settled(loss: VectorLoss, y: Array, given: Any) -> tuple[VectorLoss, Array]
 
 def _block(X: Any, y: Any, weights: Any, offset: Any) -> tuple[Block, Any]:
     """The arrays with their shapes checked, in float32 at least, and the dtype of the result."""
+    if isinstance(X, str) or hasattr(X, "todense"):
+        raise TypeError("solve takes dense arrays; for a sparse matrix or a formula, use jaxreg.fit.")
     x, y = jnp.asarray(X), jnp.asarray(y)
     dtype = jnp.result_type(x, y, float)
     if not jnp.issubdtype(dtype, jnp.floating):

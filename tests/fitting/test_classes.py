@@ -25,6 +25,7 @@ def fit(X, y, **keywords):
     return jaxreg.fit(X, y, loss=losses.multinomial, **keywords)
 
 
+@pytest.mark.filterwarnings("ignore:'C' was deprecated:FutureWarning")
 @pytest.mark.parametrize("strength", [0, 0.05])
 def test_weighted_ridge_matches_scikit_learn(rng, sample, strength):
     (X, codes), weights = sample, rng.integers(0, 4, 300)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose
 
 import jaxreg
@@ -201,6 +202,11 @@ def test_every_product_is_at_full_precision():
 
     lines = jax.jit(jax.grad(slope)).lower(jnp.ones(5)).as_text().splitlines()
     assert {"HIGHEST" in line for line in lines if "dot_general" in line} == {True}
+
+
+def test_sparse_input_is_sent_to_fit():
+    with pytest.raises(TypeError, match=r"use jaxreg\.fit"):
+        jaxreg.solve(scipy.sparse.eye_array(3), np.ones(3))
 
 
 @pytest.mark.parametrize(

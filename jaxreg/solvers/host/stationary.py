@@ -15,8 +15,8 @@ Product = Callable[[np.ndarray], np.ndarray]
 SADDLE = "The gradient is zero, but at a saddle point, not a minimum. Leave solver out."
 UNBOUNDED = "The objective falls without bound, so it has no minimum. Check its sign."
 FADING = (
-    "The objective keeps falling, ever more slowly, so it has no minimum along this path (as when classes are "
-    "separated). Add a penalty, or start elsewhere."
+    "The objective keeps falling, ever more slowly, so it has no minimum along this path (as when classes "
+    "are separated). Add a penalty, or start elsewhere."
 )
 
 

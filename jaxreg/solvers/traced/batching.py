@@ -24,7 +24,7 @@ def in_groups(fn: Callable[..., Any]) -> Callable[..., Any]:
         own = {i: leaf for i, leaf in enumerate(leaves) if flags[i]}
         group = jax.vmap(lambda own: fn(*jax.tree.unflatten(tree, (dict(enumerate(leaves)) | own).values())))
         cells = sum(leaf.size for leaf in own.values())
-        groups = -(-count // int(np.clip(_CELLS * count // max(cells, 1), 8, 256)))
+        groups = -(-count // int(np.clip(_CELLS * count // max(cells, 1), 8, 64)))
         if groups <= 1 or jax.default_backend() != "cpu":
             results = group(own)
         else:

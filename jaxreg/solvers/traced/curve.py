@@ -40,8 +40,8 @@ def solve_curve(
 def _search(
     solver: Newton, constrained: bool, curve: Curve, loss: Loss, start: Array, bounds: Terms
 ) -> tuple[Array, Array, Contacts | None]:
-    # No caller of a traced fit can use the last digits, and Gauss-Newton steps gain them slowly.
-    tol = solver.tol if solver.tol is not None else max(solver.tolerance(start), 1e-6 * loss.family.smooth)
+    # Gauss-Newton steps gain the last digits slowly. This leaves an error far below a standard error.
+    tol = solver.tol if solver.tol is not None else max(solver.tolerance(start), 1e-5 * loss.family.smooth)
 
     def started(problem: CurveProblem) -> Array:
         rough = pilot(problem)
