@@ -199,7 +199,8 @@ class Sweep:
             # Holding out rows can separate a rare level that the whole data does not.
             self.troubles["no minimum"] = (
                 f"In some folds the training rows leave no minimum, because of {listed(error.columns)}. "
-                f"Those fits add penalties.l2({RESCUE_STRENGTH:g}, standardize=True); pass your own to change that."
+                f"Those fits add penalties.l2({RESCUE_STRENGTH:g}, standardize=True); "
+                "pass your own to change that."
             )
             extra = Problem.of(
                 problem.columns, self.loss, penalties.l2(RESCUE_STRENGTH, standardize=True)
