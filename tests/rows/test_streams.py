@@ -47,7 +47,6 @@ def assert_same(found, wanted, tol=1e-9):
         (losses.quantile(0.8), 8),
         (losses.huber(), 20),
     ],
-    ids=str,
 )
 def test_sorted_streams_reach_the_optimum_in_few_passes(rng, loss, most):
     X, signal = design(rng, 90_000, 4)

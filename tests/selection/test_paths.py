@@ -83,9 +83,7 @@ def test_fits_whose_shared_guesses_fail_go_to_the_general_solver(rng):
 
 
 @pytest.mark.parametrize(
-    "loss",
-    [losses.squared, losses.logistic, losses.quantile(0.3), losses.huber(), lambda p, y: (p - y) ** 4],
-    ids=str,
+    "loss", [losses.squared, losses.logistic, losses.quantile(0.3), losses.huber(), lambda p, y: (p - y) ** 4]
 )
 @pytest.mark.parametrize("penalty", [penalties.l1, penalties.l2, penalties.elastic_net])
 def test_the_default_grid_runs_from_the_empty_to_the_unpenalised_model(rng, loss, penalty):

@@ -52,7 +52,6 @@ def test_scores_are_scikit_learns(rng, folds):
         {"loss": losses.poisson, "penalty": penalties.l2(0.1)},
         {"loss": lambda p, y: (p - y) ** 4},
     ],
-    ids=str,
 )
 def test_folds_are_fitted_as_fit_would_from_their_training_rows_alone(rng, keywords):
     X, signal = design(rng, 150, 3)

@@ -37,7 +37,7 @@ def test_reaches_the_closed_form_in_any_units(data, rng, solver):
     assert fit.value == pytest.approx(exact.value, rel=1e-12)
 
 
-@pytest.mark.parametrize("loss", [losses.poisson, losses.gamma, losses.huber(), optax.log_cosh], ids=repr)
+@pytest.mark.parametrize("loss", [losses.poisson, losses.gamma, losses.huber(), optax.log_cosh])
 def test_gradient_descent_backtracks_to_newtons_answer(rng, loss):
     X, signal = design(rng, 300, 4)
     y = targets(rng, loss, 3 * signal)

@@ -187,7 +187,7 @@ def test_a_summary_of_least_squares_reads_no_rows(rng, monkeypatch):
     assert "_analysis" not in vars(fit) and np.isfinite(fit.summary().table["stderr"]).all()
 
 
-@pytest.mark.parametrize("loss", [*LOSSES, lambda p, y: jnp.log(jnp.cosh(p - y))], ids=str)
+@pytest.mark.parametrize("loss", [*LOSSES, lambda p, y: jnp.log(jnp.cosh(p - y))])
 def test_a_saved_fit_keeps_its_errors_and_says_what_it_lacks(rng, loss, tmp_path):
     X, y = example(rng, loss)
     fit = jaxreg.fit(X, y, loss=loss)
