@@ -42,11 +42,13 @@ class ModelReport:
     _uniqueness: Callable[[], Uniqueness]
     witness: tuple[np.ndarray, np.ndarray, float] | None = None
     """`(a, b, t)`: parameters with `f(t*a + (1-t)*b) > t*f(a) + (1-t)*f(b)` for the objective `f`."""
+    converged: bool = True
+    """Whether the fit reached a minimum at all."""
 
     @property
     def is_global(self) -> bool | None:
-        """True if every local minimum is global; None if that is not established."""
-        return True if self.verdict == CONVEX else None
+        """True if the point found is a global minimum; None if that is not established."""
+        return True if self.verdict == CONVEX and self.converged else None
 
     @property
     def unique(self) -> bool | None:
@@ -74,6 +76,8 @@ class ModelReport:
             NOT_CONVEX: "not convex: the minimum may be only local.",
             UNKNOWN: "unknown: the minimum is not shown to be global.",
         }[self.verdict]
+        if not self.converged:
+            head = f"{self.verdict}: but the fit did not converge, so it is not at the minimum."
         spectrum = (
             f"The Hessian's eigenvalues there run from {self.min_eigenvalue:.3g}"
             f" to {self.eigenvalues[-1]:.3g} (condition number {self.condition_number:.3g})."

@@ -1,5 +1,6 @@
 """What a fit's objective looks like around its minimum."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ def hessian(problem: Problem, params: np.ndarray) -> np.ndarray:
     return problem.frame.gradient_to_user(problem.frame.gradient_to_user(standard).T)
 
 
-def convexity_report(problem: Problem, params: np.ndarray, determined: bool) -> Any:
+def convexity_report(problem: Problem, params: np.ndarray, determined: bool, converged: bool) -> Any:
     """Prove the loss convex over the range of the targets, and with it the objective."""
     from jaxreg import convexity
 
@@ -31,7 +32,7 @@ def convexity_report(problem: Problem, params: np.ndarray, determined: bool) -> 
     )
     with working(problem.size):
         matrix = hessian(problem, params)
-    return convexity.check_linear_model(
+    report = convexity.check_linear_model(
         problem.loss,
         ends if binary or len(ends) == 1 else convexity.Box(*ends),
         matrix,
@@ -42,3 +43,4 @@ def convexity_report(problem: Problem, params: np.ndarray, determined: bool) -> 
         constrained=problem.constrained,
         intercept=problem.frame.intercept,
     )
+    return replace(report, converged=converged)

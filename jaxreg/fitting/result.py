@@ -218,7 +218,7 @@ class Fit(Inference, Saving):
             with working():
                 problem.rows.reduce(lambda block: 0)
                 problem = pose(self.data.plain(), self.loss, None, None, self.has_intercept)
-        return convexity_report(problem, self.params, determined=not self.dependent)
+        return convexity_report(problem, self.params, not self.dependent, self.converged)
 
     def __repr__(self) -> str:
         shown = ", ".join(

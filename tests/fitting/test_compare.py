@@ -81,3 +81,9 @@ def test_compile_time_is_kept_apart(rng):
     assert race.compile_seconds["new"] > 0
     assert race.run_seconds["new"] > 0
     assert race.reference_seconds[0] == 0
+
+
+def test_an_unfinished_run_is_not_called_the_global_minimum(rng):
+    report = jaxreg.fit(*design(rng, 50, 3), solver=solvers.GradientDescent(max_steps=1, tol=0)).convexity()
+    assert (report.verdict, report.is_global) == ("convex", None)
+    assert "did not converge" in str(report)
