@@ -93,7 +93,11 @@ class Source:
             check_index(self.sheet, values, name)
             return found if self.kept is None else found[self.kept]
         if len(found) != len(self.y):
-            raise ValueError(f"{name} has {len(found)} rows, but X has {self.n_given}.")
+            raise ValueError(
+                f"{name} has {len(found)} rows, but X has {self.n_given}. "
+                "Pass one label for each row, or the name of one column."
+            )
+        check_index(self.sheet, values, name, self.kept)
         return found
 
 
@@ -171,19 +175,15 @@ def named(sheet: Sheet | None, column: str, name: str) -> Column:
     return sheet.column(column)
 
 
-def check_index(sheet: Sheet | None, values: Any, name: str) -> None:
+def check_index(sheet: Sheet | None, values: Any, name: str, kept: np.ndarray | None = None) -> None:
     """Rows are matched by position, which is wrong if pandas holds the same rows in two orders."""
     if sheet is None or not hasattr(values, "iloc"):
         return
     first = next(iter(sheet.native.values()), None) if isinstance(sheet.native, dict) else sheet.native
-    if (
-        first is None
-        or not hasattr(first, "iloc")
-        or len(first) != len(values)
-        or first.index.equals(values.index)
-    ):
+    if first is None or not hasattr(first, "iloc"):
         return
-    if first.index.isin(values.index).all():
+    index = first.index if kept is None else first.index[kept]
+    if len(index) == len(values) and not index.equals(values.index) and index.isin(values.index).all():
         raise ValueError(
             f"{name} has the same pandas index as X, but in another order. Align it with "
             f"{name}.loc[X.index], or pass {name}.to_numpy() to match the rows by position."

@@ -1,9 +1,13 @@
 """Seeded ways to divide rows: into training and test sets, or into folds."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+
+from jaxreg.inputs import frames, sources
+from jaxreg.inputs.categories import categories
 
 Pair = tuple[np.ndarray, np.ndarray]
 """The positions of a fold's training rows, and of its held-out rows."""
@@ -26,8 +30,9 @@ def split(
         validation: Likewise.
         seed: Decides the shuffle.
         shuffle: With False, the last rows are the test set, as a time series needs.
-        groups: A label per row. Rows with one label stay together, so sizes are approximate.
-        stratify: A label per row. Every set gets about the same mix of labels.
+        groups: A label per row, or a column of the first frame by name. Rows with one label stay together,
+            so sizes are approximate.
+        stratify: Labels, given likewise. Every set gets about the same mix of labels.
 
     >>> X_train, X_test, y_train, y_test = split(np.eye(10), np.arange(10))
     >>> X_train.shape, y_test.shape
@@ -38,6 +43,8 @@ def split(
     lengths = [_length(table) for table in tables]
     if len(set(lengths)) > 1:
         raise ValueError(f"Everything to split must have equally many rows, not {lengths}.")
+    frame = next(filter(frames.is_frame, tables), None)
+    groups, stratify = _labels(frame, groups, "groups"), _labels(frame, stratify, "stratify")
     sets = split_rows(lengths[0], test, validation, seed, shuffle, groups, stratify)
     return [_take(table, rows) for table in tables for rows in sets]
 
@@ -177,10 +184,24 @@ def ranks(name: str, labels: Any, n_rows: int) -> np.ndarray:
         raise TypeError(f"{name} must hold values of one kind, with none missing.") from error
 
 
+def _labels(frame: Any, labels: Any, name: str) -> Any:
+    """Labels as they were given, or those of the column that they name."""
+    if not (isinstance(labels, str) or frames.is_series(labels)):
+        return labels
+    sheet = None if frame is None else frames.Sheet(frame)
+    if not isinstance(labels, str):
+        sources.check_index(sheet, labels, name)
+        return labels
+    codes = categories(sources.named(sheet, labels, name)).codes
+    return np.where(codes < 0, np.nan, codes)
+
+
 def _length(table: Any) -> int:
     if shape := getattr(table, "shape", None):
         return shape[0]
-    if isinstance(table, str | dict) or not hasattr(table, "__len__") or shape == ():
+    if frames.is_frame(table):
+        return frames.Sheet(table).n_rows
+    if isinstance(table, str) or not hasattr(table, "__len__") or shape == ():
         raise TypeError(f"Expected an array, a list or a frame, not {type(table).__name__}.")
     return len(table)
 
@@ -190,5 +211,9 @@ def _take(table: Any, rows: np.ndarray) -> Any:
 
     if isinstance(table, list | tuple | range):
         return [table[row] for row in rows]
+    if hasattr(table, "tocsr"):  # Of SciPy's sparse formats, only some can be indexed.
+        return table.tocsr()[rows].asformat(table.format)
+    if isinstance(table, Mapping):
+        return {name: _take(part, rows) if np.ndim(part) else part for name, part in table.items()}
     wrapped = narwhals.from_native(table, allow_series=True, pass_through=True)
     return narwhals.to_native(wrapped[rows], pass_through=True)

@@ -16,6 +16,7 @@ from jaxreg.selection.estimates import Estimate, over_folds, over_rows
 from jaxreg.selection.folds import Scheme
 from jaxreg.selection.splits import Pair, ranks
 from jaxreg.selection.sweep import Sweep
+from jaxreg.vector_losses import VectorLoss
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,11 @@ class Study:
         """Read the arguments that all selection functions take."""
         for name in set(model) - set(_CHOICES):
             raise TypeError(f"Unexpected keyword argument {name!r}.")
+        if isinstance(model.get("loss"), VectorLoss | list | tuple):
+            raise TypeError(
+                "Selection takes a loss of one prediction per row. For several classes or losses at once, "
+                "loop over selection.k_fold, or use jaxreg.sklearn.Classifier with scikit-learn's searches."
+            )
         if groups is not None and times is not None:
             raise ValueError("Pass groups or times, not both.")
         if isinstance(folds, str) and not (groups is None and times is None):

@@ -88,3 +88,17 @@ def test_folds_hold_every_row_out_once_and_keep_their_promises(rng):
 def test_impossible_splits_are_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_split_takes_column_names_dicts_and_any_sparse_format():
+    from scipy.sparse import coo_array
+
+    frame = {"row": np.arange(20), "site": list("abcde") * 4, "rare": np.arange(20) < 4}
+    train, test, _, held = selection.split(frame, coo_array(np.eye(20)), groups="site")
+    assert len(set(test["site"])) == 1
+    assert not set(train["site"]) & set(test["site"])
+    assert held.format == "coo"
+    assert held.toarray().argmax(axis=1).tolist() == test["row"].tolist()
+    assert selection.split(frame, test=0.25, stratify="rare")[1]["rare"].sum() == 1
+    with pytest.raises(ValueError, match="groups is missing in row 1"):
+        selection.split({"site": ["a", None, "b"]}, groups="site")

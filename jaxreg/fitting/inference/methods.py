@@ -15,7 +15,7 @@ from jaxreg.fitting.inference.hypotheses import WaldTest, restrictions
 from jaxreg.fitting.inference.influence import Influence, measure_influence
 from jaxreg.fitting.inference.report import summarise
 from jaxreg.fitting.inference.summary import Summary
-from jaxreg.inputs import arrays
+from jaxreg.inputs import frames, sources
 
 
 class Errors:
@@ -105,7 +105,7 @@ class Errors:
             mean: Give the confidence interval of `predict(X)` instead. That is what a binary target
                 always gets.
             offset: As in `predict`.
-            weights: The new rows' precisions, on the scale of the fit's weights.
+            weights: The new rows' precisions, on the scale of the fit's weights, or a column's name.
 
         >>> import jaxreg
         >>> fit = jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10])
@@ -114,9 +114,11 @@ class Errors:
         """
         estimates, (x, linear) = self._estimates(kind, groups), self.linear(X, offset)
         covariance, count = estimates.covariance, len(linear)
-        weights = arrays.vector(
-            "weights", np.full(count, weights) if np.ndim(weights) == 0 else weights, count
-        )
+        if np.ndim(weights) == 0 and not isinstance(weights, str):
+            weights = sources.per_row(None, np.full(count, weights), "weights", count)
+        else:
+            sheet = frames.Sheet(X) if frames.is_frame(X) else None
+            weights = sources.per_row(sheet, weights, "weights", count)
         for row in np.flatnonzero(~(weights > 0))[:1]:
             raise ValueError(f"weights must be above zero, but row {row} has {weights[row]}.")
         with np.errstate(all="ignore"):

@@ -1,0 +1,26 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxreg
+
+
+@pytest.fixture
+def frame(rng):
+    columns = {"x": rng.normal(size=40), "y": rng.normal(size=40), "w": rng.uniform(1, 3, 40)}
+    return pd.DataFrame(columns | {"site": np.arange(40) % 8}, index=rng.permutation(40))
+
+
+def test_the_weights_of_new_rows_may_be_named(frame):
+    fit = jaxreg.fit("y ~ x", frame, weights="w")
+    named = fit.predict_interval(frame, weights="w")
+    np.testing.assert_array_equal(named, fit.predict_interval(frame, weights=frame["w"].to_numpy()))
+    assert np.all(np.diff(named) < np.diff(fit.predict_interval(frame)))
+
+
+def test_groups_for_the_kept_rows_must_be_in_their_order(frame):
+    frame.iloc[3, 0] = np.nan
+    fit, sites = jaxreg.fit("y ~ x", frame, missing="drop"), frame.dropna()["site"]
+    np.testing.assert_array_equal(fit.stderr(groups=sites), fit.stderr(groups="site"))
+    with pytest.raises(ValueError, match="in another order"):
+        fit.stderr(groups=sites.sort_index())
