@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from jaxreg.features.expansion import Expansion, Monomial, Variables, degree, lowered, product
+from jaxreg.features.expansion import Expansion, Mixing, Monomial, Variables, degree, lowered, product
 from jaxreg.linalg.dense import power_of_two
 
 _MOST_COLUMNS, _MOST_DEGREE = 2500, 100  # The way back is a dense square matrix.
 _FEW_COLUMNS = (
     300  # With more columns than this and than rows, the shortest answer costs too much to map back.
 )
+MOST_MIXED = 100  # Mixing takes the cube of this many decimal operations.
 _SAMPLE = 2048
 _DIGITS = decimal.Context(prec=60)
 
@@ -75,27 +76,72 @@ def _leja(values: np.ndarray, count: int, zeros: int) -> list[tuple[float, float
     return nodes
 
 
+def mixed(expansion: Expansion, ridge: np.ndarray) -> Expansion:
+    """An expansion with nodes, recombined so that a ridge penalty on its monomials stays diagonal.
+
+    The penalty is a quadratic form in the working coefficients. Eliminating its largest diagonal entry first
+    keeps every multiplier within 1, so that the combinations are about as well conditioned as the columns.
+    """
+    size, entries = len(ridge), _entries(expansion, list(expansion.terms))
+    exponents = [coefficient.adjusted() for _, _, coefficient in entries if coefficient]
+    spread = max(exponents) - min(exponents) + int(np.ptp(np.log10(ridge[ridge > 0])))
+    with decimal.localcontext(decimal.Context(prec=_DIGITS.prec + 2 * spread)):
+        monomials, matrix = np.full((size, size), Decimal(0)), np.diag([Decimal(1)] * size)
+        for row, column, coefficient in entries:
+            monomials[row, column] = coefficient
+        form = monomials.T * np.array([*map(Decimal, ridge.tolist())]) @ monomials
+        strengths, rest = np.zeros(size), list(range(size))
+        for _ in range(np.count_nonzero(ridge)):
+            rest.remove(pivot := max(rest, key=form.diagonal().__getitem__))
+            strengths[pivot], shares = form[pivot, pivot], form[pivot, rest] / form[pivot, pivot]
+            matrix[:, rest] -= np.outer(matrix[:, pivot], shares)
+            form[np.ix_(rest, rest)] -= np.outer(form[rest, pivot], shares)
+    return replace(expansion, mixing=Mixing(tuple(ridge.tolist()), matrix.astype(float), strengths, matrix))
+
+
+def _entries(expansion: Expansion, terms: list[Monomial]) -> list[tuple[int, int, Decimal]]:
+    """`(monomial, term, coefficient)`, by position in `terms`, with the nodes multiplied out."""
+    polynomials: dict[Monomial, dict[Monomial, Decimal]] = {(): {(): Decimal(1)}}
+    with decimal.localcontext(_DIGITS):
+        for term, parent, variable, node, scale in expansion.steps:
+            own = polynomials.setdefault(term, defaultdict(Decimal))
+            for monomial, coefficient in polynomials[parent].items():
+                scaled = coefficient * Decimal(scale)
+                own[product(monomial, ((variable, 1),))] += scaled
+                if node:
+                    own[monomial] -= scaled * Decimal(node)
+    place = {term: i for i, term in enumerate(terms)}
+    return [(place[m], place[term], c) for term in terms for m, c in polynomials[term].items() if m in place]
+
+
 class Conversion:
     """Between the parameters of an expansion with nodes and those of its monomials."""
 
     def __init__(self, expansion: Expansion, intercept: bool) -> None:
         terms: list[Monomial] = [()] * intercept + list(expansion.terms)
-        polynomials: dict[Monomial, dict[Monomial, Decimal]] = {(): {(): Decimal(1)}}
-        with decimal.localcontext(_DIGITS):
-            for term, parent, variable, node, scale in expansion.steps:
-                own = polynomials.setdefault(term, defaultdict(Decimal))
-                for monomial, coefficient in polynomials[parent].items():
-                    scaled = coefficient * Decimal(scale)
-                    own[product(monomial, ((variable, 1),))] += scaled
-                    if node:
-                        own[monomial] -= scaled * Decimal(node)
-        place = {term: i for i, term in enumerate(terms)}
-        self._entries = [(place[m], place[term], c) for term in terms for m, c in polynomials[term].items()]
+        self._entries = _entries(expansion, terms)
         self._order = np.argsort([degree(term) for term in terms], kind="stable")
         self.matrix = np.zeros((len(terms), len(terms)))
         """`monomial parameters = matrix @ working parameters`."""
         for row, column, coefficient in self._entries:
             self.matrix[row, column] = coefficient
+        self._triangle = self.matrix[np.ix_(self._order, self._order)]
+        self._mixing = None
+        if expansion.mixing is not None:
+            self._mixing = scipy.linalg.block_diag(np.eye(int(intercept)), expansion.mixing.matrix)
+            self._mix(expansion.mixing.exact, int(intercept))
+
+    def _mix(self, exact: np.ndarray, skip: int) -> None:
+        """Multiply the entries by the mixing. They cancel, so nothing is rounded until the end."""
+        totals = np.full(self.matrix.shape, Decimal(0))
+        with decimal.localcontext(decimal.Context(prec=decimal.MAX_PREC)):
+            for row, column, coefficient in self._entries:
+                if column < skip:
+                    totals[row, column] = coefficient
+                else:
+                    totals[row, skip:] += coefficient * exact[column - skip]
+        self._entries = [(row, column, total) for (row, column), total in np.ndenumerate(totals)]
+        self.matrix = totals.astype(float)
 
     def exactly(self, *parts: np.ndarray) -> np.ndarray:
         """`matrix @ sum(parts)`, rounded only at the end."""
@@ -107,10 +153,11 @@ class Conversion:
         return np.array(totals, np.float64)
 
     def solve(self, right: np.ndarray, transposed: bool = False) -> np.ndarray:
-        """`inverse(matrix) @ right`. In order of degree, the matrix is a triangle."""
-        order, solution = self._order, np.empty_like(right)
-        triangle = self.matrix[np.ix_(order, order)]
-        solution[order] = scipy.linalg.solve_triangular(
-            triangle, right[order], transposed, check_finite=False
+        """`inverse(matrix) @ right`. Before any mixing, and in order of degree, the matrix is a triangle."""
+        if self._mixing is not None and transposed:
+            right = np.linalg.solve(self._mixing.T, right)
+        solution = np.empty_like(right)
+        solution[self._order] = scipy.linalg.solve_triangular(
+            self._triangle, right[self._order], transposed, check_finite=False
         )
-        return solution
+        return solution if self._mixing is None or transposed else np.linalg.solve(self._mixing, solution)

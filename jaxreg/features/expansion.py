@@ -77,6 +77,18 @@ class Step(NamedTuple):
     scale: float
 
 
+class Mixing(NamedTuple):
+    """Combinations of the columns, `columns @ matrix`, on which a ridge penalty is still diagonal."""
+
+    ridge: tuple[float, ...]
+    """The strengths on the monomials' coefficients."""
+    matrix: np.ndarray
+    strengths: np.ndarray
+    """The same penalty, on the combinations' coefficients."""
+    exact: np.ndarray
+    """`matrix` before rounding, as decimals."""
+
+
 @dataclass(frozen=True)
 class Expansion:
     """With `nodes`, a power `p` stands for the product of the first `p` factors `(x - node) * scale`."""
@@ -85,6 +97,11 @@ class Expansion:
     terms: tuple[Monomial, ...]
     derived: tuple[Derived, ...] = ()
     nodes: dict[int, list[tuple[float, float]]] = field(default_factory=dict)
+    mixing: Mixing | None = None
+
+    def plain(self) -> "Expansion":
+        """With the columns that `names` shows."""
+        return replace(self, nodes={}, mixing=None)
 
     @cached_property
     def steps(self) -> list[Step]:
@@ -110,12 +127,14 @@ class Expansion:
                 plain = variable not in self.nodes
                 factors[term[-1]] = variables[variable] if plain else (variables[variable] - node) * scale
             columns[term] = np.multiply(columns[parent], factors[term[-1]], out=places.get(term))
-        return table.T
+        return table.T if self.mixing is None else table.T @ self.mixing.matrix
 
     def sparse(self, x: Any, spans: Iterable[slice]) -> Any:
         """The columns as CSR, from CSR input. Those that pass through, as indicators do, are never dense."""
         from scipy.sparse import csr_array, hstack, vstack
 
+        if self.mixing is not None:
+            return vstack([csr_array(self(x[span])) for span in spans], "csr")
         inputs: dict[Monomial, int] = {((j, 1),): j for j in range(x.shape[1]) if j not in self.nodes}
         passes = np.array([term in inputs for term in self.terms])
         others = replace(self, terms=tuple(term for term in self.terms if term not in inputs))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.features import MAX_COLUMNS
+from jaxreg.features import MAX_COLUMNS, basis
 from jaxreg.features.expansion import Derived, Expansion, Monomial, degree
 from jaxreg.features.functions import KNOWN, Function, Spline
 from jaxreg.inputs import design
@@ -105,7 +105,7 @@ def _expansion_record(expansion: Expansion) -> dict[str, Any]:
         "terms": expansion.terms,
         "derived": [described(*derived) for derived in expansion.derived],
         "nodes": list(expansion.nodes.items()),
-    }
+    } | ({} if expansion.mixing is None else {"ridge": expansion.mixing.ridge})
 
 
 def _expansion(record: dict[str, Any], count: int, functions: Sequence[Callable[[Any], Any]]) -> Expansion:
@@ -135,7 +135,11 @@ def _expansion(record: dict[str, Any], count: int, functions: Sequence[Callable[
     check(
         len(expansion.steps) >= len(expansion.terms) == len(expansion.names), "terms and names do not match"
     )
-    return expansion
+    if "ridge" not in record:
+        return expansion
+    ridge = numbers(record["ridge"], len(expansion.terms))
+    check(len(ridge) <= basis.MOST_MIXED and ridge.min() >= 0 < ridge.max(), "a ridge is out of range")
+    return basis.mixed(expansion, ridge)
 
 
 @np.errstate(all="ignore")
