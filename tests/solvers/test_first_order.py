@@ -75,11 +75,11 @@ def test_an_explicit_step_runs_the_textbook_iteration(rng, loss, shape):
 
 
 def test_the_default_step_shrinks_the_error_as_the_condition_number_predicts(data):
-    X, y = data
+    X, y = data[0][:, :2], data[1]
     spectrum = np.linalg.eigvalsh(np.corrcoef(X.T))
     gaps = jaxreg.compare(X, y, solvers={"gd": GradientDescent()}).gaps["gd"]
-    assert (gaps[-1] / gaps[-3]) ** 0.25 == pytest.approx(
-        np.ptp(spectrum) / (spectrum[0] + spectrum[-1]), rel=1e-3
+    assert (gaps[5] / gaps[4]) ** 0.5 == pytest.approx(
+        np.ptp(spectrum) / (spectrum[0] + spectrum[-1]), rel=1e-9
     )
 
 
