@@ -12,6 +12,7 @@ from jaxreg.features.basis import Conversion
 from jaxreg.fitting.classes import fit_vector
 from jaxreg.fitting.history import warn_if_failed
 from jaxreg.fitting.many import asks_for_many, fit_many
+from jaxreg.fitting.monomials import steadied
 from jaxreg.fitting.posing import pose, starting, working
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import Data, read
@@ -105,6 +106,8 @@ def fit_data(
         if data.encoder.expansion is not None and any_basis_will_do(penalty, bounds, solver):
             data = data.conditioned()
         problem = pose(data, loss, penalty, bounds, data.intercept)
+        if any_basis_will_do(None, bounds, solver):
+            data, problem = steadied(data, problem)
         first = starting(problem, start)
         if first is not None and data.encoder.expansion is not None and data.encoder.is_conditioned:
             params = np.ravel(start).astype(np.float64)

@@ -6,12 +6,14 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 
-from jaxreg.features.basis import Conversion
+from jaxreg.features.basis import MOST_MIXED, Conversion
 from jaxreg.fitting.history import History
+from jaxreg.fitting.posing import pose
 from jaxreg.inputs import lazy
 from jaxreg.inputs.data import Data
 from jaxreg.linalg import exact
 from jaxreg.linalg.dense import power_of_two
+from jaxreg.penalties import Penalty
 from jaxreg.problem import Problem
 from jaxreg.problem.whitening import whitening
 from jaxreg.solvers.closed_form import ClosedForm
@@ -26,6 +28,21 @@ class Reported(NamedTuple):
     basis: np.ndarray | None
     history: History
     dependent: np.ndarray
+
+
+def steadied(data: Data, problem: Problem) -> tuple[Data, Problem]:
+    """A ridge problem in a working basis, where it is too weak to make up for the monomials' rounding."""
+    skip, ridge = int(problem.frame.intercept), problem.penalty.l2[problem.frame.intercept :]
+    if data.encoder.expansion is None or problem.constrained or len(ridge) > MOST_MIXED or not ridge.any():
+        return data, problem
+    if ridge.min() > 1e-10 or problem.columns.whitener is not None or problem.rows.own is not problem.rows:
+        return data, problem
+    units = np.append(np.ones(skip), 1 / problem.frame.scale)
+    steady = data.conditioned(problem.penalty.rescaled(units).l2[skip:])
+    mixing = steady.encoder.expansion and steady.encoder.expansion.mixing
+    if not mixing or not np.isfinite(mixing.strengths).all():
+        return data, problem
+    return steady, pose(steady, problem.loss, Penalty(None, mixing.strengths), None, data.intercept)
 
 
 def reported(minimum: Minimum, data: Data) -> Reported:
@@ -46,6 +63,7 @@ def reported(minimum: Minimum, data: Data) -> Reported:
     # Among many, a few are small by chance, and their standard errors dwarf that loss.
     cancels = np.mean(np.abs(matrix) @ np.abs(working) > 1e4 * np.abs(matrix @ working)) > 0.02
     at_hand = data.source is not None and problem.rows.own is problem.rows
+    at_hand = at_hand and data.encoder.expansion.mixing is None
     if isinstance(solver, ClosedForm) and at_hand and (problem.n_rows * problem.size <= _SMALL or cancels):
         working, low = exact.two_sum(working, _correction(problem, data, working))
     history = History.of(solution, points @ matrix.T, conversion.solve(gradients.T, transposed=True).T)

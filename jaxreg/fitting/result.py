@@ -18,6 +18,7 @@ from jaxreg.inputs.data import Data, read_like
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.missing import Dropped
 from jaxreg.losses import Loss
+from jaxreg.penalties import l2
 from jaxreg.problem import Problem
 from jaxreg.problem.rereading import reread
 from jaxreg.rows import Block, HostRows
@@ -217,7 +218,9 @@ class Fit(Inference, Saving):
         if self.basis is not None and self.data is not None:
             with working():
                 problem.rows.reduce(lambda block: 0)
-                problem = pose(self.data.plain(), self.loss, None, None, self.has_intercept)
+                mixing = self.encoder.expansion and self.encoder.expansion.mixing
+                ridge = l2(mixing.ridge) if mixing else None
+                problem = pose(self.data.plain(), self.loss, ridge, None, self.has_intercept)
         return convexity_report(problem, self.params, not self.dependent, self.converged)
 
     def __repr__(self) -> str:

@@ -93,15 +93,16 @@ class Data:
         """The same rows with another target."""
         return self._with(replace(self.resident, y=y, target=name or self.resident.target), self.encoder)
 
-    def conditioned(self) -> "Data":
-        """With polynomials in a well-conditioned basis, to which penalties and bounds do not carry over."""
+    def conditioned(self, ridge: np.ndarray | None = None) -> "Data":
+        """With polynomials in a well-conditioned basis, to which no penalty but `ridge` carries over."""
         if self.encoder.expansion is None or self.source is None:
             return self
         x = self.encoder.learnable(self.source.inputs)
         expansion = basis.conditioned(self.encoder.expansion, x, self.intercept)
-        return (
-            self._with(self.source, replace(self.encoder, expansion=expansion)) if expansion.nodes else self
-        )
+        if not expansion.nodes:
+            return self
+        expansion = expansion if ridge is None else basis.mixed(expansion, ridge)
+        return self._with(self.source, replace(self.encoder, expansion=expansion))
 
     def plain(self) -> "Data":
         """The inverse of `conditioned`."""
@@ -157,11 +158,14 @@ def read(
     missing: str = "raise",
     device: Any = None,
     targets: str = "one",
+    aside: Any = None,
 ) -> Data:
     """The rows of a fit, from `(X, y)` or `(formula, frame)`. `targets` may also be "many" or "labels"."""
     if missing == "drop":
         X, y, weights, offset = map(unmasked, (X, y, weights, offset))
-    return encoded(source_of(X, y, weights, offset, targets), intercept, features, missing, device)
+    return encoded(
+        source_of(X, y, weights, offset, targets, aside=aside), intercept, features, missing, device
+    )
 
 
 def encoded(

@@ -45,7 +45,7 @@ class Encoder:
 
     def plain(self) -> "Encoder":
         """With the columns that `names` shows."""
-        return replace(self, expansion=self.expansion and replace(self.expansion, nodes={}))
+        return replace(self, expansion=self.expansion and self.expansion.plain())
 
     def __call__(self, X: Any) -> Any:
         """New input as the columns that were fitted: an array, or a `Lazy` where that would be large."""

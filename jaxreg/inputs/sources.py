@@ -101,8 +101,13 @@ class Source:
         return found
 
 
-def source_of(X: Any, y: Any, weights: Any, offset: Any, targets: str, like: Encoder | None = None) -> Source:
-    """Read `(X, y)` or `(formula, frame)`. With a frame, the other arguments may name its columns."""
+def source_of(
+    X: Any, y: Any, weights: Any, offset: Any, targets: str, like: Encoder | None = None, aside: Any = None
+) -> Source:
+    """Read `(X, y)` or `(formula, frame)`. With a frame, the other arguments may name its columns.
+
+    A column so named, `aside` included, is an input only where a formula spells it out.
+    """
     formula, sheet = None, None
     if isinstance(X, str):
         if not frames.is_frame(y):
@@ -110,7 +115,7 @@ def source_of(X: Any, y: Any, weights: Any, offset: Any, targets: str, like: Enc
                 f"A formula needs a frame, or a dict of columns, after it, not {type(y).__name__}."
             )
         sheet = Sheet(y)
-        formula = formulas.parse(X, _others(sheet, weights, offset))
+        formula = formulas.parse(X, _others(sheet, weights, offset, aside))
     if like is not None:
         sheet = sheet or (Sheet(X) if frames.is_frame(X) else None)
         names, inputs = like.inputs, like.read(X if formula is None else y)
@@ -120,7 +125,7 @@ def source_of(X: Any, y: Any, weights: Any, offset: Any, targets: str, like: Enc
         inputs = sheet.table(names)
     elif frames.is_frame(X) or frames.is_series(X):
         sheet = Sheet(X if frames.is_frame(X) else {_series_name(X, "x0"): X})
-        names = _others(sheet, y, weights, offset)
+        names = _others(sheet, y, weights, offset, aside)
         inputs = sheet.read(names)
     else:
         inputs = arrays.matrix("X", X)

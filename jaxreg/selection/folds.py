@@ -128,6 +128,12 @@ def columns_of(parts: list[Part], loss: Loss) -> Columns:
     return Columns(_Chained([part.data.rows for part in parts]), parts[0].data.intercept, survey=survey)
 
 
+def relearned(data: Data, rows: np.ndarray) -> Data:
+    """Some rows, with their own knots and centres. A ridge's basis stays, since the penalties refer to it."""
+    expansion = data.encoder.expansion
+    return data.take(rows, like=data.encoder if expansion and expansion.mixing else None)
+
+
 def batches(data: Data, pairs: Iterable[Pair], conditioned: bool, share: bool) -> Iterator[list[Fold]]:
     """The folds in order, in groups that `share` parts. With `conditioned`, columns may change basis."""
     share = share and not data.encoder.learns
@@ -135,7 +141,7 @@ def batches(data: Data, pairs: Iterable[Pair], conditioned: bool, share: bool) -
     if shared is None:
         for train, test in pairs:
             # Knots, centres and the like are learned from the training rows, and applied to the others.
-            learned = data if np.array_equal(train, np.arange(len(data.y))) else data.take(train)
+            learned = data if np.array_equal(train, np.arange(len(data.y))) else relearned(data, train)
             learned = learned.conditioned() if conditioned else learned
             held = [Part(data.take(test, like=learned.encoder), test)] if len(test) else []
             yield [Fold([Part(learned, train)], held, learned, (train, test))]

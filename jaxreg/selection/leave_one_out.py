@@ -8,6 +8,7 @@ from jaxreg.fitting.posing import pose
 from jaxreg.problem import Problem
 from jaxreg.problem.whitening import whitening
 from jaxreg.rows import Block
+from jaxreg.selection.folds import relearned
 from jaxreg.selection.gram import proportions
 from jaxreg.selection.scoring import predictions
 from jaxreg.selection.sweep import Sweep
@@ -44,7 +45,7 @@ def _has_formula(sweep: Sweep) -> bool:
 
 
 def _by_formula(sweep: Sweep, rows: np.ndarray) -> np.ndarray:
-    data = sweep.data if len(rows) == len(sweep.data.y) else sweep.data.take(rows)
+    data = sweep.data if len(rows) == len(sweep.data.y) else relearned(sweep.data, rows)
     data = data.conditioned() if sweep.is_unconstrained else data
     whole = pose(data, sweep.loss, None, None, data.intercept).columns
     if sweep.subsets is not None:

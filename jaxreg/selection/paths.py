@@ -116,6 +116,8 @@ def path(
         grid = default_strengths(unit, data.encoder.names, count) if grid is None else grid
         order = np.argsort(-grid, kind="stable")
         sweep = Sweep(data, unit.loss, [at(strength) for strength in grid[order]], model.bounds, model.solver)
+        if (sweep := sweep.steadied()).data is not data:
+            data, unit = sweep.data, pose(sweep.data, unit.loss, sweep.penalties[0], None, data.intercept)
         wholes: list[Fitted] = []
 
         def held_out() -> Iterator[Fitted]:
@@ -141,6 +143,8 @@ def path(
             start = None if unit.loss.family.convex is False else Start(point)
             fits[j] = fit_problem(data, problem, model.solver, start)
 
+    if (basis := fits[best].basis) is not None:
+        params[:, -len(basis) :] = params[:, -len(basis) :] @ basis.T
     ranked, back = grid[order], np.argsort(order)
     if given and ranked[0] > ranked[-1] and ranked[best] in (ranked[0], ranked[-1]) and ranked[best] > 0:
         side = "strongest" if best == 0 else "weakest"

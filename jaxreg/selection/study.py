@@ -83,7 +83,8 @@ class Study:
             raise ValueError(f"With groups or times, folds must be a number, not {folds!r}.")
         if metric is not None:
             check_metric(metric)
-        data = read(X, y, weights, offset, intercept=intercept, missing=missing, device=device)
+        aside = times if groups is None else groups
+        data = read(X, y, weights, offset, intercept=intercept, missing=missing, device=device, aside=aside)
         if data.weights is not None and not data.weights.all():
             data = data.take(np.flatnonzero(data.weights))
         rows = np.arange(len(data.y))
@@ -132,13 +133,23 @@ class Study:
             kinds.setdefault(kind(model), []).append(position)
         for members in kinds.values():
             members.sort(key=lambda position: -_strength(models[position].penalty))
-            group = [models[position] for position in members]
-            top = max(group, key=lambda model: _degree(model) or 0)
-            data, subsets = top.expand(self.data), None
-            if nests(top) and any(_degree(model) != _degree(top) for model in group):
-                subsets = [_columns_in(data, model.expand(self.data)) for model in group]
-            penalties = [model.penalty for model in group]
-            yield members, Sweep(data, as_loss(top.loss), penalties, top.bounds, top.solver, subsets)
+            yield from self._swept(members, models)
+
+    def _swept(self, members: list[int], models: Sequence[Model]) -> Iterator[tuple[list[int], Sweep]]:
+        """Models whose columns are the same, or else are the lower degrees of one polynomial."""
+        group = [models[position] for position in members]
+        top = max(group, key=lambda model: _degree(model) or 0)
+        data, penalties = top.expand(self.data), [model.penalty for model in group]
+        sweep = Sweep(data, as_loss(top.loss), penalties, top.bounds, top.solver)
+        steady, highest = sweep.steadied(), [m for m in members if _degree(models[m]) == _degree(top)]
+        if highest == members:
+            yield members, steady
+        elif steady is sweep:
+            yield members, replace(sweep, subsets=[_columns_in(data, m.expand(self.data)) for m in group])
+        else:
+            # A ridge's basis mixes the degrees, so the lower ones are no subsets of it.
+            yield from self._swept(highest, models)
+            yield from self._swept([m for m in members if m not in highest], models)
 
     def estimate(self, models: Sequence[Model], pairs: list[Pair] | None = None) -> Estimate:
         """Every model's scores, on these folds or the study's own. Call it inside `working`."""

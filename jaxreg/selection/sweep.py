@@ -10,6 +10,7 @@ import numpy as np
 from jaxreg import penalties, progress
 from jaxreg.errors import ConvergenceWarning, NoMinimumError, listed
 from jaxreg.fitting.fit import any_basis_will_do
+from jaxreg.fitting.monomials import steadied
 from jaxreg.fitting.posing import pose
 from jaxreg.inputs.data import Data
 from jaxreg.losses import Loss
@@ -25,6 +26,7 @@ from jaxreg.solvers.skeleton import Start
 
 FOLD_TOLERANCE = 1e-6
 """The optimality test for a fold's fit in shared passes. The last step, which is free, adds two digits."""
+_SAMPLE = 2048
 
 
 class Fitted(NamedTuple):
@@ -59,6 +61,30 @@ class Sweep:
     def is_unconstrained(self) -> bool:
         """Whether nothing refers to the coefficients themselves, so that the columns may change basis."""
         return all(p is None and any_basis_will_do(p, self.bounds, self.solver) for p in self.penalties)
+
+    def steadied(self) -> "Sweep":
+        """Ridges on polynomials in the basis that `fit` would take for the weakest; otherwise unchanged."""
+        data, count = self.data, len(self.data.y)
+        if data.encoder.expansion is None or data.encoder.learns:
+            return self
+        ridges = [p.l2 for p in self.penalties if p is not None and not (np.any(p.l1) or p.standardize)]
+        if len(ridges) < len(self.penalties) or not any_basis_will_do(None, self.bounds, self.solver):
+            return self
+        if any(ridge is None or np.ndim(ridge) for ridge in ridges) or not (weakest := min(ridges)) > 0:
+            return self
+        sample = data.take(np.arange(0, count, 1 + count // _SAMPLE), like=data.encoder)
+        try:
+            trial = pose(sample, self.loss, penalties.l2(weakest), None, data.intercept)
+        except ValueError:
+            self.check_rows()
+            raise
+        if steadied(sample, trial)[0] is sample:
+            return self
+        data = data.conditioned(np.ones(data.rows.n_columns))
+        mixing = data.encoder.expansion and data.encoder.expansion.mixing
+        if not mixing or not np.isfinite(max(ridges) * mixing.strengths).all():
+            return self
+        return replace(self, data=data, penalties=[penalties.l2(a * mixing.strengths) for a in ridges])
 
     def run(self, pairs: Iterable[Pair]) -> Iterator[Fitted]:
         """Fit the training rows of each pair. Call it inside `working`."""
@@ -99,7 +125,8 @@ class Sweep:
         narrow = width <= min(1000, max(len(fold.pair[0]), 100))
         columns = columns_of(fold.train, self.loss) if narrow else self._posed(fold.training_data())
         if (
-            fold.source.encoder.is_conditioned
+            self.is_unconstrained
+            and fold.source.encoder.is_conditioned
             and columns.whitener is None
             and len(fold.source.y) > columns.n_rows
         ):

@@ -209,3 +209,11 @@ def test_a_bad_row_is_named_by_the_users_numbering(rng, function):
 def test_bad_arguments_are_refused(keywords, message):
     with pytest.raises((ValueError, TypeError), match=message):
         selection.validation_curve(range(10), range(10), **{"candidates": {"degree": [1]}, **keywords})
+
+
+def test_a_column_that_decides_the_folds_is_no_input_unless_a_formula_names_it(rng):
+    frame = {"x": rng.normal(size=60), "y": rng.normal(size=60), "site": np.arange(60) // 5}
+    assert selection.path(frame, "y", groups="site").names == ("x",)
+    assert selection.path("y ~ x + site", frame, times="site").names == ("x", "site")
+    frame["site"] = frame["site"].astype("datetime64[D]")
+    assert selection.path("y ~ .", frame, times="site").names == ("x",)
