@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxreg.errors import listed
 from jaxreg.features.expansion import Derived, Monomial, Variables, value
+from jaxreg.features.functions import Function
 
 _STEP = 16384
 
@@ -25,6 +26,7 @@ class Builder:
         self.has_constant = intercept
         """Whether the columns so far span a constant."""
         self._taken = set(names)
+        self._made: dict[Any, list[Monomial]] = {}
         self._category = {j: name for name, group in groups.items() if ":" not in name for j in group}
 
     def select(self, among: list[Monomial], columns: Any) -> list[Monomial]:
@@ -66,13 +68,22 @@ class Builder:
         return np.concatenate([value(term, Variables(self.x[span], derived)) for span in spans])
 
     def derive(self, derived: Derived, labels: list[str]) -> list[Monomial]:
-        """Add variables. Two different ones never share a name."""
+        """Add variables, unless they are there already. Two different ones never share a name."""
+        transform = derived.transform
+        key = (
+            id(transform.source) if isinstance(transform, Function) else transform,
+            derived.argument,
+            *labels,
+        )
+        if key in self._made:
+            return self._made[key]
         primed = ([label + "'" * count for label in labels] for count in itertools.count())
         first, names = len(self.names), next(filter(self._taken.isdisjoint, primed))
         self.derived.append(derived)
         self.names += names
         self._taken.update(names)
-        return [((variable, 1),) for variable in range(first, len(self.names))]
+        self._made[key] = [((variable, 1),) for variable in range(first, len(self.names))]
+        return self._made[key]
 
     def _find(self, among: list[Monomial], named: dict[str, Monomial], column: Any) -> list[Monomial]:
         if isinstance(column, bool | np.bool_):

@@ -123,3 +123,12 @@ def test_features_beside_many_levels_stay_sparse(rng):
     assert_allclose(
         fit.params, jaxreg.fit(np.asarray(fit.encoder.plain()(frame)), frame["y"]).params, atol=1e-9
     )
+
+
+@pytest.mark.parametrize("curve", [features.splines(2, columns="x"), features.apply(np.log, "x")])
+def test_a_feature_that_is_used_twice_is_made_once(curve, rng):
+    frame = {"x": rng.uniform(1, 9, 80), "y": rng.normal(size=80), "arm": rng.choice(["a", "b"], 80)}
+    alone, arm = jaxreg.fit("y ~ x", frame, features=curve + curve), features.identity("arm")
+    assert alone.names == jaxreg.fit("y ~ x", frame, features=curve).names
+    crossed = jaxreg.fit("y ~ x + arm", frame, features=[curve, arm, curve * arm])
+    assert crossed.names == [*alone.names, "arm[T.b]", *(f"arm[T.b]*{name}" for name in alone.names[1:])]

@@ -53,10 +53,10 @@ def _is_dispersed(fit: Any) -> bool:
 def _measures(fit: Any, constant: bool) -> dict[str, str]:
     facts = {}
     if fit.loss.is_squared:
-        adjusted = "" if fit.adjusted_r2 is None else f", adjusted {fit.adjusted_r2:.4f}"
-        facts["R squared" if constant else "R squared about 0"] = f"{fit.r2:.4f}{adjusted}"
+        adjusted = "" if fit.adjusted_r2 is None else f", adjusted {fit.adjusted_r2:z.4f}"
+        facts["R squared" if constant else "R squared about 0"] = f"{fit.r2:z.4f}{adjusted}"
     elif fit.deviance is not None:
-        facts["Deviance"] = f"{fit.deviance:,.6g}, pseudo R squared {fit.pseudo_r2:.4f}"
+        facts["Deviance"] = f"{fit.deviance:,.6g}, pseudo R squared {fit.pseudo_r2:z.4f}"
     else:
         facts["Objective"] = f"{fit.value:.6g}"
     if fit.log_likelihood is not None:
