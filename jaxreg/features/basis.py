@@ -15,6 +15,7 @@ import numpy as np
 import scipy.linalg
 
 from jaxreg.features.expansion import Expansion, Mixing, Monomial, Variables, degree, lowered, product
+from jaxreg.features.functions import Spline
 from jaxreg.linalg.dense import power_of_two
 
 _MOST_COLUMNS, _MOST_DEGREE = 2500, 100  # The way back is a dense square matrix.
@@ -44,7 +45,11 @@ def conditioned(expansion: Expansion, x: Any, intercept: bool) -> Expansion:
             # A node brings in the next lower power, so where that is absent the node must be zero.
             if lowered(term, variable) not in present:
                 fixed[variable] = max(fixed[variable], power)
-    free = sorted(variable for variable in mixed if top[variable] > fixed[variable])
+    # B-splines are well conditioned as they are, and a node would tie together columns that share no rows.
+    local = [False] * x.shape[1]
+    for transform, _, _ in expansion.derived:
+        local += [isinstance(transform, Spline)] * transform.width
+    free = sorted(variable for variable in mixed if top[variable] > fixed[variable] and not local[variable])
     samples = _candidates(expansion, x, free)
     return replace(expansion, nodes={v: _leja(samples[v], top[v], fixed[v]) for v in free})
 

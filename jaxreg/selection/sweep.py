@@ -67,7 +67,7 @@ class Sweep:
         data, count = self.data, len(self.data.y)
         if data.encoder.expansion is None or data.encoder.learns:
             return self
-        ridges = [p.l2 for p in self.penalties if p is not None and not (np.any(p.l1) or p.standardize)]
+        ridges: list[Any] = [p.l2 for p in self.penalties if p and not (np.any(p.l1) or p.standardize)]
         if len(ridges) < len(self.penalties) or not any_basis_will_do(None, self.bounds, self.solver):
             return self
         if any(ridge is None or np.ndim(ridge) for ridge in ridges) or not (weakest := min(ridges)) > 0:

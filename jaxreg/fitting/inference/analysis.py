@@ -138,7 +138,7 @@ def _refusal(optimum: Optimum, names: Sequence[str]) -> str | None:
             "shrank the rest. Refit the chosen columns without it, on other rows."
         )
     margin = 1e-9 * np.abs(point) + 1e-12 * np.abs(point[problem.frame.intercept :]).max(initial=0.0)
-    if held := [names[j] for j in np.flatnonzero((point - low <= margin) | (high - point <= margin))]:
+    if held := [names[int(j)] for j in np.flatnonzero((point - low <= margin) | (high - point <= margin))]:
         return (
             f"A bound holds {listed(held)}, so no standard errors are valid: an estimate on a bound is not "
             "normally distributed, and it moves the others. Relax the bound, or move the term into offset."

@@ -55,7 +55,8 @@ class Covariance:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any], size: int) -> "Covariance":
-        return cls(**saved | {"root": as_rows(saved["root"], size)})
+        fields: dict[str, Any] = saved | {"root": as_rows(saved["root"], size)}
+        return cls(**fields)
 
 
 def checked_kind(kind: Any, groups: Any) -> str | None:

@@ -152,7 +152,9 @@ class Optimum:
             squares /= max(self.problem.weight / self.problem.n_rows, 1)
         if not alike:
             return self._bread(
-                whitened.finish(products), squares if likelihood else squares / curvature, curvature
+                whitened.finish(np.asarray(products)),
+                squares if likelihood else squares / curvature,
+                curvature,
             )
         # Huber's (1981) allowance for the chance variation of the curvatures.
         variation = curvature_squares / curvature**2 - 1 if self.window is None else 0

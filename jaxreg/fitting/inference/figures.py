@@ -106,7 +106,8 @@ class Figures:
         """
         from jaxreg.plots import diagnostics
 
-        return diagnostics.influence(*self.influence(), ax)
+        rows, leverage, studentised, distance = self.influence()
+        return diagnostics.influence(rows, leverage, studentised, distance, ax)
 
     def plot_coefficients(
         self: Any, ax: Any = None, *, kind: str | None = None, groups: Any = None, level: float = 0.95

@@ -46,7 +46,7 @@ def wald(contrasts: np.ndarray, values: np.ndarray, point: np.ndarray, covarianc
     count, used = len(contrasts), contrasts.any(axis=0)
     axes, triangle = np.linalg.qr(contrasts[:, used].T)
     misses = point[used] @ axes - scipy.linalg.solve_triangular(triangle, values, trans="T")
-    root = np.linalg.qr(covariance.root[used].T @ axes, mode="r")
+    root: Any = np.linalg.qr(covariance.root[used].T @ axes, mode="r")
     spreads = np.abs(root.diagonal())
     if min(len(root), (covariance.n_groups or np.inf) - 1) < count or spreads.min() <= 1e-14 * spreads.max():
         raise NoErrorsError(
