@@ -8,6 +8,8 @@ import scipy.linalg
 from jaxreg.backend import Array
 from jaxreg.linalg.dense import triangular_inverse
 
+_MOST_REFITS = 16  # Each costs a factorisation.
+
 
 class Dependence(NamedTuple):
     """`columns[:, dropped] = columns[:, kept] @ relation` up to rounding, with `kept` independent."""
@@ -77,9 +79,14 @@ def dependence(root: np.ndarray, noise: np.ndarray, columns: np.ndarray) -> Depe
     # An entry that noise alone could produce is zero; kept, it would tie in a column of very different units.
     uncertainty = np.outer(np.linalg.norm(inverse, axis=1), np.hypot(1, np.linalg.norm(relation, axis=0)))
     cleaned = np.where(np.abs(relation) > uncertainty, relation, 0)
-    harmless = np.linalg.norm(triangle[:rank, :rank] @ (relation - cleaned), axis=0) <= 4 * np.sqrt(
-        len(noise)
-    )
+    basis, allowed = triangle[:rank, :rank], 4 * np.sqrt(len(noise))
+    harmless = np.linalg.norm(basis @ (relation - cleaned), axis=0) <= allowed
+    for j in np.flatnonzero(~harmless & cleaned.any(axis=0))[:_MOST_REFITS]:
+        # Among nearly dependent columns the errors offset each other, so the entries that stay must adjust.
+        stay, column = np.flatnonzero(cleaned[:, j]), triangle[:rank, rank + j]
+        q, r = scipy.linalg.qr(basis[:, stay], mode="economic", check_finite=False)
+        cleaned[stay, j] = scipy.linalg.solve_triangular(r, column @ q, check_finite=False)
+        harmless[j] = np.linalg.norm(basis @ cleaned[:, j] - column) <= allowed
     relation = np.where(harmless, cleaned, relation) * noise[order[rank:]] / noise[order[:rank], None]
     return Dependence(columns[order[:rank]], columns[order[rank:]], relation)
 
