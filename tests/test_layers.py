@@ -44,5 +44,7 @@ def test_imports_point_down_the_layers():
 def test_a_plain_fit_loads_no_slow_library():
     slow = {"formulaic", "matplotlib", "narwhals", "optax", "pandas", "scipy.stats", "sklearn", "tqdm"}
     code = "import sys, jaxreg; jaxreg.fit([1, 2, 3], [2, 4, 7]); print(*sys.modules)"
-    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True, cwd=PACKAGE.parent)
+    run = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True, cwd=PACKAGE.parent
+    )
     assert slow & set(run.stdout.split()) == set()

@@ -23,7 +23,7 @@ def table(n: int, d: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray, np.ran
 
 
 def linear(result: Any, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The linear predictions and coefficients of our fit, an estimator, or parameters with the intercept first."""
+    """The linear predictions and coefficients of a fit, an estimator, or parameters (intercept first)."""
     if hasattr(result, "coef_"):
         result = np.append(result.intercept_, result.coef_)
     params = np.ravel(getattr(result, "params", result))

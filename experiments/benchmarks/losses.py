@@ -43,7 +43,8 @@ def glm(kind: str, n: int, d: int) -> None:
 
 def first_call() -> None:
     data = "import numpy as np; X = np.random.rand(1000, 10); y = np.random.rand(1000) < X[:, 0]; "
-    peer = "from sklearn.linear_model import LogisticRegression as L; L(C=np.inf, solver='newton-cholesky').fit(X, y)"
+    peer = "from sklearn.linear_model import LogisticRegression; "
+    peer += "LogisticRegression(C=np.inf, solver='newton-cholesky').fit(X, y)"
     ours = fresh_process(data + "import jaxreg; jaxreg.fit(X, y, loss=jaxreg.losses.logistic)")
     contest("logistic, new process: import and fit", ours, {"scikit-learn": fresh_process(data + peer)})
 

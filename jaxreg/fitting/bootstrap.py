@@ -76,7 +76,7 @@ def bootstrap(
     """
     if not isinstance(draws, int | np.integer) or draws < 2:
         raise ValueError(f"draws must be a whole number, 2 or more, not {draws!r}.")
-    data = read(X, y, **keywords)
+    data = read(X, y, aside=groups, **keywords)
     whole = fit_data(data, loss=loss, penalty=penalty, bounds=bounds, progress=progress)
     if whole.dependent:
         raise ValueError("The columns are linearly dependent, so no draw would determine their coefficients.")

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from jaxreg import losses
-from jaxreg.fitting.fit import fit_problem
+from jaxreg.fitting.fit import fit_problem, prepared
 from jaxreg.fitting.minimize import minimize_function, posed_function
-from jaxreg.fitting.posing import pose, starting, working
+from jaxreg.fitting.posing import working
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import read
 from jaxreg.penalties import Penalty
@@ -124,12 +124,12 @@ def _race_linear(
 ) -> Race:
     data = read(X, y, weights, offset, intercept=intercept, features=features, missing=missing, device=device)
     with working(data.rows.n_columns, progress):
-        problem = pose(data, loss, penalty, bounds, data.intercept)
+        data, problem, first = prepared(data, loss, penalty, bounds, list(solvers.values()), start)
         for solver in solvers.values():
             choose(problem, solver)
         reference, *seconds = _timed(fit_problem, data, problem, None, None)
         # An estimated threshold is now fixed, so that all race on the same objective.
-        problem, first = reference.problem, starting(problem, start)
+        problem = reference.problem
         runs = {name: _timed(fit_problem, data, problem, solver, first) for name, solver in solvers.items()}
         return _race(reference, seconds, runs, lambda fit: _linear_gaps(problem, reference, fit))
 
@@ -150,9 +150,8 @@ def _race_function(
         if reference is None:
             reference, *seconds = _timed(minimize_function, function, point, None)
             if not reference.converged:
-                reference, *seconds = min(
-                    [(reference, *seconds), *runs.values()], key=lambda run: run[0].value
-                )
+                entries: list[Any] = [(reference, *seconds), *runs.values()]
+                reference, *seconds = min(entries, key=lambda run: run[0].value)
         else:
             known = getattr(reference, "params", reference)
             if _flat(known).shape != point.shape:
@@ -184,12 +183,9 @@ def _race(
 
 
 def _linear_gaps(problem: Problem, reference: Fit, fit: Fit) -> np.ndarray:
-    if not problem.loss.is_squared or problem.constrained:
-        return (
-            np.maximum(fit.history.values - reference.value, 0)
-            if problem.loss.family.convex
-            else fit.history.values - reference.value
-        )
+    if not problem.loss.is_squared or problem.constrained or reference.basis is not None:
+        gaps = fit.history.values - reference.value
+        return np.maximum(gaps, 0) if problem.loss.family.convex else gaps
     # The quadratic form does not cancel, as a difference of values would.
     skip, apart = int(problem.frame.intercept), problem.frame.from_user(fit.history.params - reference.params)
     moved = np.hstack([apart[:, :skip], apart[:, skip:] @ problem.columns.factor.root.T])

@@ -103,16 +103,30 @@ def fit_data(
 ) -> Fit:
     """`fit`, for rows that have been read."""
     with working(data.rows.n_columns, progress):
-        if data.encoder.expansion is not None and any_basis_will_do(penalty, bounds, solver):
-            data = data.conditioned()
-        problem = pose(data, loss, penalty, bounds, data.intercept)
-        if any_basis_will_do(None, bounds, solver):
-            data, problem = steadied(data, problem)
-        first = starting(problem, start)
-        if first is not None and data.encoder.expansion is not None and data.encoder.is_conditioned:
-            params = np.ravel(start).astype(np.float64)
-            first = starting(problem, Conversion(data.encoder.expansion, data.intercept).solve(params))
+        data, problem, first = prepared(data, loss, penalty, bounds, [solver], start, pose)
         return fit_problem(data, problem, solver, first)
+
+
+def prepared(
+    data: Data,
+    loss: Any,
+    penalty: Any,
+    bounds: Any,
+    solvers: list[Any],
+    start: Any,
+    pose: Callable[..., Problem] = pose,
+) -> tuple[Data, Problem, Start | None]:
+    """The data, problem and start, with polynomials in a well-conditioned basis where the solvers allow."""
+    if data.encoder.expansion is not None and all(any_basis_will_do(penalty, bounds, one) for one in solvers):
+        data = data.conditioned()
+    problem = pose(data, loss, penalty, bounds, data.intercept)
+    if all(any_basis_will_do(None, bounds, one) for one in solvers):
+        data, problem = steadied(data, problem)
+    first = starting(problem, start)
+    if first is not None and data.encoder.expansion is not None and data.encoder.is_conditioned:
+        params = np.ravel(start).astype(np.float64)
+        first = starting(problem, Conversion(data.encoder.expansion, data.intercept).solve(params))
+    return data, problem, first
 
 
 def fit_problem(data: Data, problem: Problem, solver: Any, start: Start | None) -> Fit:

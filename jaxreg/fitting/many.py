@@ -16,7 +16,7 @@ from jaxreg.losses import as_loss
 from jaxreg.problem import Columns, Problem
 from jaxreg.problem.columns import Survey
 from jaxreg.rows import Block, HostRows
-from jaxreg.rows.moments import _near_mean as near_mean
+from jaxreg.rows.moments import near_mean
 
 
 @dataclass(frozen=True, eq=False, repr=False)

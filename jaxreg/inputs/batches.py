@@ -66,7 +66,8 @@ class Batches:
 
     def first(self) -> Source | None:
         """The first batch that has rows. The pass that this begins is taken up by the next `sources`."""
-        rest, skipped, position = self._open(), [], 0
+        rest, position = self._open(), 0
+        skipped: list[Any] = []
         for number, batch in enumerate(rest):
             with self._naming(number):
                 reading = self._reading(batch, position, None, False)

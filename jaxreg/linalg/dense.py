@@ -63,7 +63,8 @@ def power_of_two(sizes: Array) -> Array:
 
 def _small_cholesky(matrix: Array) -> Array:
     """Written out, since LAPACK's cost per call dwarfs the arithmetic of a tiny matrix under `vmap`."""
-    size, root = len(matrix), {}
+    size = len(matrix)
+    root: dict[tuple[int, int], Array] = {}
     for i in range(size):
         rest = [matrix[i, j] - sum(root[k, i] * root[k, j] for k in range(i)) for j in range(i, size)]
         inverse = jax.lax.rsqrt(rest[0])

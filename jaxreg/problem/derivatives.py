@@ -116,7 +116,7 @@ def linearised(loss: Loss, predictions: Array, targets: Array) -> Array:
 
 
 def off_kinks(predictions: Array, size: Array) -> Array:
-    """Predictions moved by a rounding error. Autodiff is wrong exactly on a kink, where round numbers land."""
+    """Predictions moved by a rounding error. Autodiff is wrong right on a kink, where round numbers land."""
     return predictions + (2 * epsilon(predictions) * size + float(np.finfo(predictions.dtype).tiny) ** 0.25)
 
 

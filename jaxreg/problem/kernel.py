@@ -11,7 +11,7 @@ from jaxreg.rows import Block, collect
 
 
 class Kernel(NamedTuple):
-    """The best coefficients are `duals @ rows / lengths` for some `duals`, and `rows @ rows.T` is factorised."""
+    """The best coefficients are `duals @ rows / lengths` for some `duals`."""
 
     block: Block
     rows: np.ndarray
@@ -19,6 +19,7 @@ class Kernel(NamedTuple):
     lengths: np.ndarray
     """The roots of the l2 strengths."""
     root: np.ndarray
+    """The Cholesky factor of `rows @ rows.T`, with what `kernel` adds to it."""
 
 
 def kernel(problem: Problem, ridged: bool) -> Kernel | None:

@@ -50,7 +50,7 @@ def block_moments(block: Block, full: bool = True) -> Moments:
         return _from_products(block, full)
     xp, weights, response = namespace(block.y), block.weights, block.response
     # Centre first: a timestamp column would otherwise cancel to noise.
-    origin_x, origin_y = _near_mean(block.x, block.weight), _near_mean(response[:, None], block.weight)
+    origin_x, origin_y = near_mean(block.x, block.weight), near_mean(response[:, None], block.weight)
     z, r, root = block.x - origin_x[None], response - origin_y, weights
     if block.weight is not None:
         root = xp.sqrt(weights)
@@ -69,7 +69,7 @@ def _from_products(block: Block, full: bool) -> Moments:
     """The same, for columns that are best reached through their products."""
     weights, count = block.weights, len(block.y)
     few = np.append(np.arange(0, count, -(-count // 15)), weights.argmax())
-    origin = _near_mean(np.column_stack([block.x[few], block.response[few]]), weights[few])
+    origin = near_mean(np.column_stack([block.x[few], block.response[few]]), weights[few])
     z, r = block.x.standardized(origin[:-1], np.ones(len(origin) - 1)), block.response - origin[-1]
     weight, sums = weights.sum(), np.append(weights @ z, weights @ r)
     shift, scatter = sums / weight, None
@@ -81,7 +81,7 @@ def _from_products(block: Block, full: bool) -> Moments:
     return Moments(count, weight, origin, shift, squares, (weights * r) @ z - sums[:-1] * shift[-1], scatter)
 
 
-def _near_mean(values: Array, weight: Array | None) -> Array:
+def near_mean(values: Array, weight: Array | None) -> Array:
     """A few rows' mean: cheap, within a few deviations of the true mean, and exact for a constant column."""
     stride = -(-len(values) // 16)
     if weight is None:

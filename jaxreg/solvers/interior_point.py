@@ -168,7 +168,7 @@ def _levelled(problem: Problem, block: Block, design: Array, point: Array) -> Ar
 
 
 def _typical_miss(problem: Problem, misses: Array, point: Array) -> tuple[Array, Array]:
-    """The median size of the residuals that are more than rounding, and the size that precision is relative to."""
+    """The median size of the residuals that exceed rounding, and the size that precision is relative to."""
     xp, sizes, size = namespace(point), namespace(point).sort(abs(misses)), problem.magnitude(point)
     floor = epsilon(point) * size + xp.finfo(point.dtype).tiny ** 0.25
     ties = xp.sum(sizes <= 100 * floor)

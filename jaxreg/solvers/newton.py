@@ -67,7 +67,7 @@ class NewtonMethod:
         )
 
         def model_holds() -> Array:
-            """Values can be all rounding, as in log(cosh(tiny)); a model that holds at both ends needs none."""
+            """Values can be all rounding, as in log(cosh(tiny)); a model true at both ends needs none."""
             bend, new_bend = move @ old.hessian @ move, move @ new.hessian @ move
             return (
                 (abs(turn - bend) < 0.2 * bend) & (abs(new_bend - bend) < 0.3 * bend) & (rise <= 1e6 * fall)

@@ -13,7 +13,7 @@ from jaxreg.solvers.newton import NewtonMethod, NewtonState, is_finite
 
 
 class Bracket(NamedTuple):
-    """The trial is `point + length * move`. The slope along the move is negative at `low`, positive at `high`."""
+    """The trial is `point + length * move`. The slope changes sign between `low` and `high`."""
 
     move: Array
     length: Array

@@ -87,3 +87,12 @@ def test_an_unfinished_run_is_not_called_the_global_minimum(rng):
     report = jaxreg.fit(*design(rng, 50, 3), solver=solvers.GradientDescent(max_steps=1, tol=0)).convexity()
     assert (report.verdict, report.is_global) == ("convex", None)
     assert "did not converge" in str(report)
+
+
+def test_a_race_on_a_polynomial_of_calendar_years(rng):
+    years, curve = np.arange(1990, 2030), jaxreg.features.polynomial(9)
+    y = np.sin(years / 5) + 0.1 * rng.standard_normal(40)
+    race = jaxreg.compare(years, y, features=curve, solvers={"gd": solvers.GradientDescent()})
+    expected = np.polynomial.Chebyshev.fit(years, y, 9)(years)
+    assert_allclose(race.fits["gd"].predict(years), expected, atol=1e-7)
+    assert race.gaps["gd"][-1] < 1e-14 < race.gaps["gd"][0]

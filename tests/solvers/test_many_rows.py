@@ -95,5 +95,11 @@ def test_extreme_levels_weights_and_centres(rng, level, spread, shift):
     y = X.sum(axis=1) + rng.standard_cauchy(20_000)
     fit = jaxreg.fit(X + shift, y, loss=losses.quantile(level), weights=weights)
     A, shares = np.column_stack([np.ones(len(y)), X]), weights / weights.mean()
-    dual = linprog(y, A_eq=A.T, b_eq=np.zeros(4), bounds=np.outer(shares, [-level, 1 - level]))
+    dual = linprog(
+        y,
+        A_eq=A.T,
+        b_eq=np.zeros(4),
+        bounds=np.outer(shares, [-level, 1 - level]),
+        options={"presolve": False},
+    )
     assert fit.value == pytest.approx(-dual.fun / len(y), rel=1e-8)

@@ -175,6 +175,6 @@ class FirstOrderSolver(Solver):
             "Mini-batches add noise: let the step decay, or use all rows" if batch_size else "Raise max_steps"
         )
         return (
-            f"{name} had not converged after {steps} steps (optimality {distance:.1e}, tol {self.tol:g}); the "
-            f"result is its best point. {advice}, or leave solver out for an exact one."
+            f"{name} had not converged after {steps} steps (optimality {distance:.1e}, tol {self.tol:g}); "
+            f"the result is its best point. {advice}, or leave solver out for an exact one."
         )

@@ -28,7 +28,7 @@ class Surface(ABC):
 
     @abstractmethod
     def distance(self, gradient: Array) -> Array:
-        """How far from optimal a point with this least subgradient is, free of units; the test is `distance <= tol`."""
+        """How far from optimal a point with this least subgradient is, free of units."""
 
     def value(self, u: Array, rows: Array | None = None) -> Array:
         return self.objective(self.origin + self.scale * u, rows) / self.unit

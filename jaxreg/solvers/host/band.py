@@ -28,7 +28,7 @@ _Split = tuple[list[Block], np.ndarray, int]
 def minimise_kinked(
     problem: Problem, start: Start | None, tol: float, max_steps: int, whole: bool
 ) -> Solution:
-    """The engine for absolute and quantile loss. With `whole` it solves on all rows, and gives their slopes."""
+    """The engine for absolute and quantile loss. With `whole` it uses all rows, and gives their slopes."""
     left, right = problem.loss.slopes or (0, 0)
     balance = -4 * left * right / (right - left) ** 2
     count = int(max(1000, 60 * problem.size, np.sqrt(problem.n_rows * problem.size) / 2) / balance**0.5)

@@ -49,7 +49,7 @@ class Lookout:
             raise EscapeError(direction)
 
     def watcher(self, problem: Problem, also: Watch | None = None) -> Watch:
-        """A watch that checks the steps of a run that converges slowly, or that is leaving the data behind."""
+        """A watch that checks the steps of a run that converges slowly, or leaves the data behind."""
         previous, due, distant = np.inf, None, 1e4 * extent(problem)
 
         def usual() -> float:
@@ -162,7 +162,7 @@ def _confirmed(problem: Problem, point: np.ndarray, step: np.ndarray) -> np.ndar
 
 
 def _never_settles(loss: Loss, here: np.ndarray, y: np.ndarray, signs: np.ndarray, far: float) -> bool:
-    """Whether some row's loss falls for ever in its direction, rather than reaching a floor as a hinge does."""
+    """Whether some row's loss falls for ever in its direction, unlike a hinge, which has a floor."""
     reach, faint = far + 10 * abs(here), 1e-6 * abs(row_terms(loss, 0 * here + 1e-3, y)[1])
     steep, end = here - reach * signs, here + reach * signs
     last_values, last_slopes, _ = row_terms(loss, end, y)

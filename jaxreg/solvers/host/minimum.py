@@ -46,8 +46,8 @@ def find_minimum(problem: Problem, solver: Any, start: Start | None, names: Sequ
     except EscapeError as escape:
         if escape.unbounded:
             raise NoMinimumError(
-                "No minimum exists: on these targets the loss has no lower bound. Check that y is in the range "
-                "that the loss expects; a log-loss needs 0 and 1.",
+                "No minimum exists: on these targets the loss has no lower bound. Check that y is in the "
+                "range that the loss expects; a log-loss needs 0 and 1.",
                 ["intercept"] * problem.frame.intercept + list(names),
             ) from None
         among = culprits(problem, escape.direction, lambda part: _by_default(part, None))

@@ -33,7 +33,8 @@ def with_estimated_scale(
     tuning, median = (family.tuning or 0) / _NORMAL_MAD, median or median_residual
     found = None if start else pilot(replace(problem, loss=losses.squared) if family.convex else exact, None)
     start = start or Start(found.point if found else np.empty(0))
-    threshold, tried = tuning * median(problem, start.point), []
+    threshold = tuning * median(problem, start.point)
+    tried: list[tuple[float, float]] = []
     # A scale on its way to zero may take the point with it, so a collapse is also judged by where it began.
     collapsed, fallback = 1e-4 * threshold, None
     for _ in range(200):
