@@ -1,28 +1,27 @@
 """Regression and optimisation on JAX: any loss, the true minimum, and a check that it is one."""
 
 import importlib
-from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jaxreg import features, losses, penalties, solvers
 from jaxreg.errors import ConvergenceWarning, NoMinimumError, RankWarning
-from jaxreg.fitting.batches import fit_batches
-from jaxreg.fitting.bootstrap import Bootstrap, bootstrap
 from jaxreg.fitting.classes import VectorFit
-from jaxreg.fitting.compare import Race, compare
-from jaxreg.fitting.curve_results import CurveFit
-from jaxreg.fitting.curves import fit_curve
 from jaxreg.fitting.fit import fit
 from jaxreg.fitting.inference import NoErrorsError
-from jaxreg.fitting.loading import load
 from jaxreg.fitting.many import Fits
-from jaxreg.fitting.minimize import minimize
 from jaxreg.fitting.objective import objective
 from jaxreg.fitting.result import Fit
-from jaxreg.solvers.pure import solve
 
 if TYPE_CHECKING:
     from jaxreg import convexity, selection
+    from jaxreg.fitting.batches import fit_batches
+    from jaxreg.fitting.bootstrap import Bootstrap, bootstrap
+    from jaxreg.fitting.compare import Race, compare
+    from jaxreg.fitting.curve_results import CurveFit
+    from jaxreg.fitting.curves import fit_curve
+    from jaxreg.fitting.loading import load
+    from jaxreg.fitting.minimize import minimize
+    from jaxreg.solvers.pure import solve
 
 __all__ = [
     "Bootstrap",
@@ -52,9 +51,29 @@ __all__ = [
     "solvers",
 ]
 
+# A plain fit needs none of these, so they load on first use; scikit-learn is also optional.
+_SUBPACKAGES = ("convexity", "selection", "sklearn")
+_HOMES = {
+    "fit_batches": "fitting.batches",
+    "Bootstrap": "fitting.bootstrap",
+    "bootstrap": "fitting.bootstrap",
+    "Race": "fitting.compare",
+    "compare": "fitting.compare",
+    "CurveFit": "fitting.curve_results",
+    "fit_curve": "fitting.curves",
+    "load": "fitting.loading",
+    "minimize": "fitting.minimize",
+    "solve": "solvers.pure",
+}
 
-def __getattr__(name: str) -> ModuleType:
-    # A plain fit needs none of these, so they load on first use; scikit-learn is also optional.
-    if name in ("convexity", "selection", "sklearn"):
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
         return importlib.import_module(f"jaxreg.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"jaxreg.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

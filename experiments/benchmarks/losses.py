@@ -115,9 +115,9 @@ def lasso(kind: str, n: int, d: int) -> None:
             "skglm": lambda: skglm.Lasso(strength).fit(X, y),
             "scikit-learn": lambda: sk.Lasso(strength, precompute=n > d).fit(X, y),
         }
-    peers["glum"] = lambda: Glum(family="binomial" if logistic else "normal", alpha=strength, l1_ratio=1).fit(
-        X, y
-    )
+    family = "binomial" if logistic else "normal"
+    if n > d or not logistic:  # On wide logistic data glum takes many times as long as the others.
+        peers["glum"] = lambda: Glum(family=family, alpha=strength, l1_ratio=1).fit(X, y)
 
     def objective(fit: Any) -> float:
         p, coef = linear(fit, X)

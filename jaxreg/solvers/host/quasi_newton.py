@@ -1,4 +1,4 @@
-"""On many rows a Hessian costs several gradients, so keep one up to date from the gradients instead."""
+"""A Hessian costs several gradients. These evaluators give exact gradients, and spare Hessians."""
 
 import numpy as np
 
@@ -20,21 +20,44 @@ class QuasiNewton:
         elif self.last is None:
             at = self.problem.evaluate(point, hessian=False)._replace(hessian=self.hessian)
         else:
-            at = self._from(*self.last, point)
+            at = _nearby(self.problem, *self.last, point) or self.problem.evaluate(point, hessian=False)
             hessian, trusted = bfgs(self.hessian, point - self.last[0], at.gradient - self.last[1].gradient)
             at = at._replace(hessian=hessian)
         self.misses += not trusted
         self.hessian, self.last = at.hessian if trusted and self.misses < 3 else None, (point, at)
         return at
 
-    def _from(self, before: np.ndarray, old: Evaluation, point: np.ndarray) -> Evaluation:
-        """Over a short step the trapezoid rule gives the value to rounding, so only slopes are needed."""
-        move, l1 = point - before, self.problem.penalty.l1
-        if not move @ self.problem.columns.metric @ move * old.curvature**2 < (1e-4 * old.slope) ** 2:
-            return self.problem.evaluate(point, hessian=False)
-        gradient = self.problem.gradient(point)
-        rise = (gradient + old.gradient) @ move / 2 + l1 @ (abs(point) - abs(before))
-        return old._replace(value=old.value + rise, gradient=gradient)
+
+class Sparing:
+    """Evaluates exact Hessians for a smooth loss, except where a known one will do."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.last: tuple[np.ndarray, Evaluation] | None = None
+
+    def __call__(self, point: np.ndarray) -> Evaluation:
+        problem, columns = self.problem, self.problem.columns
+        if self.last is not None:
+            at = _nearby(problem, *self.last, point) or problem.evaluate(point)
+        elif point[columns.intercept :].any() or columns.survey.offset_squares:
+            at = problem.evaluate(point)
+        else:
+            # Where all predictions are equal, the Gram matrix stands for the Hessian.
+            at = problem.evaluate(point, hessian=False)
+            at = at._replace(hessian=at.curvature * columns.metric + np.diag(problem.penalty.l2))
+        self.last = point, at
+        return at
+
+
+def _nearby(problem: Problem, before: np.ndarray, old: Evaluation, point: np.ndarray) -> Evaluation | None:
+    """After a very short step only the slopes are new: the trapezoid rule gives the value to rounding."""
+    move, l1 = point - before, problem.penalty.l1
+    length = (move @ problem.columns.metric @ move) ** 0.5
+    if not (0 < length * old.curvature < 1e-4 * old.slope and length < 1e-3 * old.size):
+        return None
+    gradient = problem.gradient(point)
+    rise = (gradient + old.gradient) @ move / 2 + l1 @ (abs(point) - abs(before))
+    return old._replace(value=old.value + rise, gradient=gradient)
 
 
 def bfgs(hessian: np.ndarray, move: np.ndarray, turn: np.ndarray) -> tuple[np.ndarray, bool]:

@@ -18,7 +18,7 @@ from jaxreg.solvers.continuation import descend, newton_method
 from jaxreg.solvers.drivers import Watch, on_host
 from jaxreg.solvers.host import conjugate
 from jaxreg.solvers.host.escape import EscapeError, Lookout, extent
-from jaxreg.solvers.host.quasi_newton import QuasiNewton
+from jaxreg.solvers.host.quasi_newton import QuasiNewton, Sparing
 from jaxreg.solvers.newton import NewtonState
 from jaxreg.solvers.skeleton import CONVERGED, RUNNING, Solution, Start, Visit, stacked
 
@@ -38,7 +38,7 @@ def minimise_smooth(
     count = count if rows.sample is None else max(count, len(rows.sample.y))
     found = _from_sample(problem, count, max_steps, lookout) if large and start is None else None
     if found is None:
-        evaluate = _evaluator(problem, start.hessian if start else None) if large else problem.evaluate
+        evaluate = _evaluator(problem, start.hessian if start else None) if large else _exact(problem)
         found = (*_first_finite(problem, start, evaluate), evaluate)
     point, at, evaluate = found
 
@@ -96,9 +96,14 @@ def _sensible(
     )
 
 
+def _exact(problem: Problem) -> Callable[[np.ndarray], Evaluation]:
+    # On few rows the savings would not repay compiling the slopes on their own.
+    return Sparing(problem) if problem.loss.family.smooth and problem.n_rows > 4096 else problem.evaluate
+
+
 def _evaluator(problem: Problem, hessian: np.ndarray | None) -> Callable[[np.ndarray], Evaluation]:
     """Gradients alone save arithmetic, and exact Hessians save passes."""
-    return problem.evaluate if problem.rows.streamed else QuasiNewton(problem, hessian)
+    return _exact(problem) if problem.rows.streamed else QuasiNewton(problem, hessian)
 
 
 def _flat_part(problem: Problem, hessian: np.ndarray, curvature: float) -> np.ndarray | None:
@@ -157,8 +162,9 @@ def _from_sample(
     """A start near the optimum with its evaluation, or None where a sample misleads."""
     part, ridge = sample(problem, count), np.diag(problem.penalty.l2)
     try:
-        point, at = _first_finite(part.problem, None, part.problem.evaluate)
-        end = descend(part.problem, point, at, 1e-2, min(max_steps, 60), lookout.watcher(part.problem))
+        evaluate, watch = _exact(part.problem), lookout.watcher(part.problem)
+        point, at = _first_finite(part.problem, None, evaluate)
+        end = descend(part.problem, point, at, 1e-2, min(max_steps, 60), watch, evaluate)
     except (EscapeError, ValueError):
         return None
     rough = end.state
