@@ -11,6 +11,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
@@ -24,6 +25,7 @@ _BLOCK_OPTIONS: Any = {
 }
 _lock = threading.RLock()
 _compile_seconds = [0.0]
+_single: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,38 @@ class Program:
 def trace(fn: Callable[..., Any], *args: Any) -> tuple[Program, tuple[Any, ...]]:
     """`fn` as it behaves now on arguments shaped like `args`, and the arrays that it closes over."""
     with _counted():
-        closed, shapes = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
+        closed, shapes = fresh_jaxpr(fn, *args)
         key = _jaxpr_key(closed.jaxpr)
     return Program(hash(key), key, closed.jaxpr, jax.tree.structure(shapes)), tuple(closed.consts)
+
+
+def fresh_jaxpr(fn: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+    """`jax.make_jaxpr` with the result's shapes, on the arrays that `fn` closes over as they really are.
+
+    Once a 32-bit `jit` has closed over a float64 NumPy array, JAX hands out its rounded copy in 64-bit mode
+    too. Only clearing JAX's caches tells such a copy from a true float32 array, which is then remembered.
+    """
+
+    def attempt() -> tuple[Any, Any]:
+        return jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
+
+    closed, shapes = attempt()
+    if jax.enable_x64.value and any(id(array) not in _single for array in _float32_arrays(closed)):
+        del closed
+        jax.clear_caches()
+        closed, shapes = attempt()
+        _single.update((id(array), array) for array in _float32_arrays(closed))
+    return closed, shapes
+
+
+def _float32_arrays(value: Any) -> Iterator[np.ndarray]:
+    if isinstance(value, np.ndarray) and value.dtype == np.float32:
+        yield value.base if isinstance(value.base, np.ndarray) else value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _float32_arrays(item)
+    elif isinstance(value, core.ClosedJaxpr):
+        yield from _float32_arrays([value.consts, *(list(eqn.params.values()) for eqn in value.jaxpr.eqns)])
 
 
 def compiled(fn: Callable[..., Any], *args: Any, device: Any = None) -> Callable[..., Any]:

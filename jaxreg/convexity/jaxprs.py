@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
+from jaxreg.tracing import fresh_jaxpr
+
 # A function with a custom derivative is read through its body, so that only its values count.
 _BODIES = {
     "jit": "jaxpr",
@@ -67,7 +69,7 @@ def trace(fn: Callable[..., Any], *shapes: tuple[int, ...]) -> Program:
     """Trace `fn` on float64 arrays. Call it with 64-bit mode on."""
     try:
         # A fresh wrapper misses JAX's cache of traces, which goes stale when a global changes.
-        closed = jax.make_jaxpr(lambda *xs: fn(*xs))(*(jax.ShapeDtypeStruct(s, np.float64) for s in shapes))
+        closed = fresh_jaxpr(fn, *(jax.ShapeDtypeStruct(s, np.float64) for s in shapes))[0]
     except jax.errors.JAXTypeError as error:
         raise TypeError(
             "JAX could not trace the function. Write it with jax.numpy, and with jnp.where in place of `if`."

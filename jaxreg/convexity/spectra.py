@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxreg.convexity.tracing import flat_function, flatten
+from jaxreg.tracing import fresh_jaxpr
 
 EPS = float(np.finfo(np.float64).eps)
 
@@ -143,7 +144,9 @@ def _derivative(
     if not np.isfinite(point).all():
         raise ValueError("x holds NaN or infinite entries.")
     with jax.enable_x64(True):
-        result = np.array(jax.jit(transform(flat_function(fn, layout, args)))(point), dtype=np.float64)
+        scalar = flat_function(fn, layout, args)
+        fresh_jaxpr(scalar, point)  # Makes JAX forget any rounded copies of the arrays that fn closes over.
+        result = np.array(jax.jit(transform(scalar))(point), dtype=np.float64)
     if not np.isfinite(result).all():
         raise ValueError("The derivatives of fn are not finite at x: it is undefined there, or not smooth.")
     return result

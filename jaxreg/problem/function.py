@@ -11,7 +11,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jaxreg.backend import Array
-from jaxreg.tracing import specialised
+from jaxreg.tracing import fresh_jaxpr, specialised
 
 MAX_DENSE = 1000
 """The most parameters for which the whole Hessian is formed."""
@@ -47,6 +47,7 @@ class Function:
 
         arrays: list[Array] = [np.asarray(leaves[i]) for i in places]
         arrays = [jnp.asarray(a.astype(np.float64) if a.dtype.kind == "f" else a) for a in arrays]
+        fresh_jaxpr(flat, point, arrays)  # Rounded copies of fn's arrays must go before it is differentiated.
         return cls(arrays, flat, unravel), np.asarray(point)
 
     def __call__(self, point: Array) -> Array:
