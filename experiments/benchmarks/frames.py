@@ -1,10 +1,12 @@
 """What frames, formulas and features cost, and how fast one row is predicted."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
-from sklearn.linear_model import LinearRegression
+from sklearn.linear_model import LinearRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures, SplineTransformer
 
@@ -27,7 +29,9 @@ def numeric_frames() -> None:
         }
         for name, frame in frames.items():
             array = {"array": lambda X=X, y=y: jaxreg.fit(X, y)}
-            contest(f"fit {n:,} x {d}, {name}", lambda frame=frame, y=y: jaxreg.fit(frame, y), array)
+            contest(
+                f"fit {n:,} x {d}, {name}", lambda frame=frame, y=y: jaxreg.fit(frame, y), array, own=True
+            )
 
 
 def one_row() -> None:
@@ -60,7 +64,10 @@ def expansions() -> None:
         contest(
             f"fit {n:,} x {d} with {recipe}",
             lambda X=X, y=y, recipe=recipe: jaxreg.fit(X, y, features=recipe),
-            {"scikit-learn": lambda X=X, y=y, step=step: make_pipeline(step, LinearRegression()).fit(X, y)},
+            {
+                type(model).__name__: partial(make_pipeline(step, model).fit, X, y)
+                for model in (LinearRegression(), Ridge(alpha=0, solver="cholesky"))
+            },
         )
 
 

@@ -1,14 +1,42 @@
 """Data, timing and the table that every benchmark shares."""
 
+import statistics
 import subprocess
 import sys
 import time
 import tracemalloc
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
+
+LARGE = 0.01
+"""A row is large if the slower of jaxreg and its fastest peer needs this many seconds for a warm call."""
+_SLOW = 1.0
+_COMPILING = ("jaxreg", "jit", "vmap", "optimistix", "skglm", "pyfixest")
+"""Contenders with one of these in their name compile, so their first call is never their only one."""
+
+
+class Row(NamedTuple):
+    work: str
+    seconds: float
+    ratio: float
+    """The fastest rival's time over ours."""
+    rivals: str
+    large: bool
+    own: bool
+    """Whether the rival is jaxreg itself, used in another way."""
+
+    def __str__(self) -> str:
+        size = "large" if self.large else "tiny"
+        ratio = f"{self.ratio:.{1 + (self.ratio < 1.5)}f}x"
+        return f"| {self.work} | {size} | {milliseconds(self.seconds)} | {ratio} | {self.rivals} |"
+
+
+ROWS: list[Row] = []
+NOTES: list[str] = []
 
 
 def table(n: int, d: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray, np.random.Generator]:
@@ -22,6 +50,11 @@ def table(n: int, d: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray, np.ran
     return X, signal, rng
 
 
+def labels(signal: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Zeros and ones whose log-odds are `signal`."""
+    return (signal > rng.logistic(size=len(signal))).astype(float)
+
+
 def linear(result: Any, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The linear predictions and coefficients of a fit, an estimator, or parameters (intercept first)."""
     if hasattr(result, "coef_"):
@@ -30,22 +63,29 @@ def linear(result: Any, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return params[0] + X @ params[1:], params[1:]
 
 
-def timed(call: Callable[[], Any], budget: float = 1.0) -> tuple[float, Any]:
-    """The best warm time within about `budget` seconds, and the result. A call of over 5 s runs once."""
+def timed(call: Callable[[], Any], budget: float = 0.3, compiles: bool = True) -> tuple[float, Any]:
+    """The best time within about `budget` seconds after a first call, and the result.
+
+    A slow first call is the only one, unless part of it may have gone on compiling.
+    """
     time.sleep(0.1)  # Let the last contender's BLAS threads stop spinning.
     times: list[float] = []
     while len(times) < 2 or sum(times[1:]) < budget:
         began = time.perf_counter()
         result = call()
         times.append(time.perf_counter() - began)
-        if times[-1] > 5:
+        if times[0] > _SLOW and not compiles:
             break
     return min(times), result
 
 
 def fresh_process(code: str) -> Callable[[], None]:
     """A call that runs `code` in a new interpreter."""
-    return lambda: subprocess.run([sys.executable, "-c", code], check=True) and None
+    return partial(_run, code)
+
+
+def _run(code: str) -> None:
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def peak_bytes(call: Callable[[], Any]) -> int:
@@ -64,15 +104,20 @@ def contest(
     objective: Callable[[Any], float] | None = None,
     others: Mapping[str, Callable[[], Any]] | None = None,
     tolerance: float = 1e-6,
+    own: bool = False,
 ) -> float:
-    """Print a Markdown row with our time, the peers' and the ratio to the fastest, which is returned.
+    """Record and print a row with our time, the peers' and the ratio to the fastest, which is returned.
 
     `objective` scores a contender's result. We must match the best score; a peer that misses it by more than
-    `tolerance` is marked, and still counts. `others` are shown without being peers.
+    `tolerance` is marked, and still counts. `others` are shown without being peers. With `own`, the "peer"
+    is jaxreg itself, so the row is listed apart and stays out of the mean.
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        runs = {name: timed(call) for name, call in {"jaxreg": ours, **peers, **(others or {})}.items()}
+        runs = {
+            name: timed(call, compiles=own or any(word in name for word in _COMPILING))
+            for name, call in {"jaxreg": ours, **peers, **(others or {})}.items()
+        }
     misses = dict.fromkeys(runs, 0.0)
     if objective is not None:
         scores = {name: float(objective(result)) for name, (_, result) in runs.items() if result is not None}
@@ -85,10 +130,48 @@ def contest(
         marks = {name: f" (off by {misses[name]:.0e})" * (misses[name] > tolerance) for name in names}
         return ", ".join(f"{name} {milliseconds(runs[name][0])}{mark}" for name, mark in marks.items())
 
-    ratio = min(runs[name][0] for name in peers) / runs["jaxreg"][0]
+    seconds, fastest = runs["jaxreg"][0], min(runs[name][0] for name in peers)
     shown = cells(sorted(peers, key=lambda name: runs[name][0])) + (f"; {cells(others)}" if others else "")
-    print(f"| {work} | {milliseconds(runs['jaxreg'][0])} | {ratio:.1f}x | {shown} |", flush=True)
-    return ratio
+    warm = getattr(ours, "func", None) is not _run
+    return record(Row(work, seconds, fastest / seconds, shown, warm and max(seconds, fastest) >= LARGE, own))
+
+
+def record(row: Row) -> float:
+    """Keep a row for the table, print it, and return its ratio."""
+    ROWS.append(row)
+    print(row, flush=True)
+    return row.ratio
+
+
+def note(work: str, finding: str) -> None:
+    """Keep and print a measurement that has no rival."""
+    NOTES.append(f"| {work} | {finding} |")
+    print(NOTES[-1], flush=True)
+
+
+def report() -> str:
+    """All that was recorded, in Markdown. It ends in the table against peers, with the worst row first."""
+
+    def ranked(rows: list[Row], rival: str, rivals: str) -> list[str]:
+        head = [f"| Work | Size | jaxreg, ms | Against {rival} | {rivals}, ms |", "|---|---|--:|--:|---|"]
+        return [*head, *map(str, sorted(rows, key=lambda row: row.ratio)), ""]
+
+    lines = ["## Without a rival", "", "| Work | Found |", "|---|---|", *NOTES, ""] * bool(NOTES)
+    if rows := [row for row in ROWS if row.own]:
+        lines += ["## Against jaxreg itself", "", *ranked(rows, "the other way", "The other way")]
+    if rows := [row for row in ROWS if not row.own]:
+        lines += ["## Against peers", "", *ranked(rows, "the fastest peer", "Peers")]
+        lines += [
+            "A row is large if the slower of jaxreg and its fastest peer needs "
+            f"{milliseconds(LARGE)} ms or more for a warm call."
+        ]
+    if ratios := [row.ratio for row in rows if row.large]:
+        mean, median = statistics.geometric_mean(ratios), statistics.median(ratios)
+        lines += [
+            f"Over the {len(ratios)} large rows, the geometric mean is {mean:.1f}x and the median "
+            f"{median:.1f}x; {sum(ratio < 1 for ratio in ratios)} are behind."
+        ]
+    return "\n".join(lines)
 
 
 def milliseconds(seconds: float) -> str:
