@@ -13,12 +13,18 @@ Array: TypeAlias = Any
 """A NumPy array, a JAX array or a tracer."""
 
 T = TypeVar("T")
+EPS = np.finfo(np.float64).eps
 _HOST = (np.ndarray, np.generic)  # Checked first: a check against `jax.Array` is slow for small fits.
 
 
 def namespace(array: Array) -> Any:
     """`jax.numpy` for a JAX array, otherwise `numpy`."""
     return np if isinstance(array, _HOST) or not isinstance(array, jax.Array) else jnp
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf is being traced, so that its value is not known."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def epsilon(array: Array) -> float:

@@ -1,8 +1,10 @@
 """The exceptions and warnings that jaxreg adds to ValueError and TypeError."""
 
 import inspect
+import operator
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 
 class NoMinimumError(ValueError):
@@ -24,11 +26,26 @@ class NoMinimumError(ValueError):
 
 
 class ConvergenceWarning(UserWarning):
-    """A solver stopped before its optimality test passed. The result has `converged=False`."""
+    """A solver stopped before its optimality test passed. The result has `converged=False`.
+
+    >>> import warnings, jaxreg
+    >>> hasty = jaxreg.solvers.Newton(max_steps=1)
+    >>> with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+    ...     fit = jaxreg.fit([1, 2, 3], [1, 4, 9], loss=jaxreg.losses.poisson, solver=hasty)
+    >>> fit.converged
+    False
+    """
 
 
 class RankWarning(UserWarning):
-    """Columns are linearly dependent, so many coefficient vectors fit equally well."""
+    """Columns are linearly dependent, so many coefficient vectors fit equally well.
+
+    >>> import warnings, jaxreg
+    >>> with warnings.catch_warnings(action="ignore", category=RankWarning):
+    ...     fit = jaxreg.fit([[1, 1], [2, 2], [3, 3]], [3, 5, 7])
+    >>> fit.coef.round(9), fit.dependent
+    (array([1., 1.]), ('x0', 'x1'))
+    """
 
 
 def warn(message: str, category: type[Warning]) -> None:
@@ -37,6 +54,15 @@ def warn(message: str, category: type[Warning]) -> None:
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "jaxreg":
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def whole(name: str, value: Any, least: int = 0) -> int:
+    """An argument that must be an integer, and at least `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    if value < least:
+        raise ValueError(f"{name} must be {least} or more, not {value}.")
+    return operator.index(value)
 
 
 def listed(names: Sequence[str], most: int = 8) -> str:

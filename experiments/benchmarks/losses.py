@@ -10,7 +10,7 @@ from glum import GeneralizedLinearRegressor as Glum
 from sklearn import linear_model as sk
 
 import jaxreg
-from experiments.benchmarks.harness import contest, fresh_process, linear, peak_bytes, table
+from experiments.benchmarks.harness import contest, linear, peak_bytes, table
 from jaxreg import losses, penalties
 
 
@@ -41,14 +41,6 @@ def glm(kind: str, n: int, d: int) -> None:
     contest(label(kind, X, ours), ours, peers, objective)
 
 
-def first_call() -> None:
-    data = "import numpy as np; X = np.random.rand(1000, 10); y = np.random.rand(1000) < X[:, 0]; "
-    peer = "from sklearn.linear_model import LogisticRegression; "
-    peer += "LogisticRegression(C=np.inf, solver='newton-cholesky').fit(X, y)"
-    ours = fresh_process(data + "import jaxreg; jaxreg.fit(X, y, loss=jaxreg.losses.logistic)")
-    contest("logistic, new process: import and fit", ours, {"scikit-learn": fresh_process(data + peer)})
-
-
 def quantile(level: float, n: int, d: int) -> None:
     """The specialists get their column of ones for free, and compute no standard errors."""
     import pinball
@@ -64,7 +56,7 @@ def quantile(level: float, n: int, d: int) -> None:
             else QuantReg(y, A).fit_ipm(level)
         ),
     }
-    if n <= 200_000:
+    if n <= 10_000:  # It takes many times as long as the specialists.
         peers["statsmodels"] = lambda: sm.QuantReg(y, A).fit(level, max_iter=5000).params
 
     def objective(fit: Any) -> float:
@@ -78,7 +70,7 @@ def quantile(level: float, n: int, d: int) -> None:
 def huber(n: int, d: int) -> None:
     """Each estimates the scale too; scikit-learn does so by another rule, so its optimum differs slightly."""
     X, signal, rng = table(n, d)
-    y, A = signal + rng.standard_t(3, n), sm.add_constant(X)
+    y = signal + rng.standard_t(3, n)
     ours = partial(jaxreg.fit, X, y, loss=losses.huber())
     delta = ours().loss.parameters[0]
 
@@ -86,10 +78,7 @@ def huber(n: int, d: int) -> None:
         sizes = np.abs(linear(fit, X)[0] - y)
         return np.mean(np.where(sizes <= delta, sizes**2 / 2, delta * (sizes - delta / 2)))
 
-    peers = {
-        "scikit-learn": lambda: sk.HuberRegressor(alpha=0).fit(X, y),
-        "RLM": lambda: sm.RLM(y, A).fit().params,
-    }
+    peers = {"scikit-learn": lambda: sk.HuberRegressor(alpha=0).fit(X, y)}  # statsmodels takes twice as long.
     contest(label("Huber", X, ours), ours, peers, objective)
 
 
@@ -116,7 +105,8 @@ def lasso(kind: str, n: int, d: int) -> None:
             "scikit-learn": lambda: sk.Lasso(strength, precompute=n > d).fit(X, y),
         }
     family = "binomial" if logistic else "normal"
-    if n > d or not logistic:  # On wide logistic data glum takes many times as long as the others.
+    if n > d:  # On tall data skglm takes many times as long as the others, and on wide data glum does.
+        del peers["skglm"]
         peers["glum"] = lambda: Glum(family=family, alpha=strength, l1_ratio=1).fit(X, y)
 
     def objective(fit: Any) -> float:
@@ -140,7 +130,6 @@ CASES = {
         for key, kind in KINDS.items()
         for name, shape in SHAPES.items()
     },
-    "first_call": first_call,
     **{
         f"quantile{round(100 * level)}_{name}": partial(quantile, level, *shape)
         for name, shape in {"200k": (200_000, 20), "1M": (1_000_000, 20), "10k": (10_000, 10)}.items()

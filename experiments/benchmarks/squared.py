@@ -10,7 +10,7 @@ from glum import GeneralizedLinearRegressor
 from sklearn.linear_model import LinearRegression, Ridge
 
 import jaxreg
-from experiments.benchmarks.harness import contest, fresh_process, linear, peak_bytes, table
+from experiments.benchmarks.harness import contest, linear, peak_bytes, table
 from jaxreg import penalties, solvers
 
 
@@ -40,13 +40,6 @@ def wide_ridge(n: int, d: int) -> None:
 
     peers = {"Ridge": lambda: Ridge(alpha=n, solver="cholesky").fit(X, y)}
     contest(f"ridge, {n:,} x {d:,}", lambda: jaxreg.fit(X, y, penalty=penalties.l2(1)), peers, objective)
-
-
-def first_call() -> None:
-    data = "import numpy as np; X = np.random.rand(1000, 10); y = np.random.rand(1000); "
-    peer = data + "from sklearn.linear_model import LinearRegression; LinearRegression().fit(X, y)"
-    ours = fresh_process(data + "import jaxreg; jaxreg.fit(X, y)")
-    contest("squared, new process: import and fit", ours, {"LinearRegression": fresh_process(peer)})
 
 
 def first_order(name: str, n: int = 200_000, d: int = 50, steps: int = 1000) -> None:
@@ -79,7 +72,6 @@ CASES = {
     "100kx500": partial(closed_form, 100_000, 500),
     "small": partial(closed_form, 1000, 10),
     "wide": partial(wide_ridge, 2000, 5000),
-    "first_call": first_call,
     "adam": partial(first_order, "Adam"),
     "gd": partial(first_order, "gradient descent"),
 }

@@ -20,13 +20,17 @@ class History:
     """
 
     values: np.ndarray
+    """The objective."""
     params: Any
+    """The parameters; for a pytree of them, each leaf gains a first axis."""
     grad_norms: np.ndarray
+    """The gradient's length; with l1 or bounds, that of the shortest subgradient."""
     steps: np.ndarray
     """Each row's step number: 0, 1, 2, ..., unless a very large run kept fewer rows."""
 
     @classmethod
     def of(cls, solution: Solution, params: Any, gradients: np.ndarray) -> "History":
+        """:meta private:"""
         values = solution.trail.value
         steps = np.arange(len(values)) if solution.steps is None else solution.steps
         return cls(values, params, np.sqrt(np.einsum("ij,ij->i", gradients, gradients)), steps)

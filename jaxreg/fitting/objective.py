@@ -44,7 +44,7 @@ def objective(
 def pure_objective(problem: Problem, loss: Callable[[Array, Array], Array]) -> Callable[[Array], Array]:
     """A problem's objective over the user's parameters, without its bounds."""
     block, skip = jax.tree.map(np.array, collect(problem.rows)), int(problem.frame.intercept)
-    l1, l2, _, _ = problem.penalty.rescaled(np.append(np.ones(skip), 1 / problem.frame.scale))
+    l1, l2, _, _ = problem.user_terms
     constants = (block.x, block.y, block.weights / problem.weight, block.y - block.response, l1, l2)
 
     def f(params: Array) -> Array:

@@ -28,12 +28,17 @@ def cholesky_solve(root: Array, right: Array) -> Array:
     return lapack.dpotrs(root, right)[0] if root.size else right
 
 
+def cholesky_where(matrix: Array, free: Array) -> Array:
+    """The factor among the `free` unknowns. The others get rows of the identity, which keeps the shape."""
+    xp = namespace(matrix)
+    return cholesky(xp.where(free[:, None] & free[None, :], matrix, xp.eye(len(free), dtype=matrix.dtype)))
+
+
 def solve_where(matrix: Array, right: Array, free: Array) -> Array:
     """Solve a positive definite system in the `free` unknowns, with the others held at zero."""
     xp = namespace(matrix)
     if xp is not np:
-        masked = xp.where(free[:, None] & free[None, :], matrix, xp.eye(len(free), dtype=matrix.dtype))
-        return cholesky_solve(cholesky(masked), xp.where(free, right, 0))
+        return cholesky_solve(cholesky_where(matrix, free), xp.where(free, right, 0))
     solution = np.zeros_like(right)
     solution[free] = cholesky_solve(cholesky(matrix[free][:, free]), right[free])
     return solution

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxreg.backend import Array, epsilon, namespace
 from jaxreg.losses import Loss
-from jaxreg.rows.host import BLOCK_SIZES
+from jaxreg.rows.host import BLOCK_SIZES, even_spans
 from jaxreg.tracing import compiled
 
 RowLoss = Callable[[Array, Array], Array]
@@ -161,7 +161,12 @@ def _on_host(
 ) -> tuple[Array, ...]:
     """Run a kernel on NumPy rows, padded to a standard size so that a new row count compiles nothing."""
     count = len(p)
-    pair = np.empty((2, next((size for size in BLOCK_SIZES if size >= count), count)))
+    if count > BLOCK_SIZES[-1]:
+        parts = [
+            _on_host(kernel, loss, p[span], y[span], width) for span in even_spans(count, BLOCK_SIZES[-1])
+        ]
+        return tuple(map(np.concatenate, zip(*parts, strict=True)))
+    pair = np.empty((2, next(size for size in BLOCK_SIZES if size >= count)))
     pair[0, :count], pair[0, count:], pair[1, :count], pair[1, count:] = p, p[0], y, y[0]
     with jax.enable_x64(True):
         terms = compiled(kernel, loss, pair, width, device=_cpu())(loss, pair, width)

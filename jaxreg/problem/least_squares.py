@@ -2,14 +2,12 @@
 
 import numpy as np
 
-from jaxreg.backend import Array
+from jaxreg.backend import EPS, Array
 from jaxreg.linalg import exact
 from jaxreg.linalg.dense import power_of_two
 from jaxreg.problem.linear import Evaluation, Problem
 from jaxreg.rows import Block, portable
 from jaxreg.rows.products import Frame
-
-_EPS = np.finfo(np.float64).eps
 
 
 def cheaply(problem: Problem, point: np.ndarray) -> Evaluation:
@@ -27,7 +25,7 @@ def from_gram(problem: Problem, point: np.ndarray) -> Evaluation:
     bare = _evaluation(
         squares, np.concatenate([miss, pulls]), columns.metric, size + abs(columns.response_center)
     )
-    return problem.penalised(point, bare._replace(rounding=4 * _EPS * size**2))
+    return problem.penalised(point, bare._replace(rounding=4 * EPS * size**2))
 
 
 def from_rows(problem: Problem, point: np.ndarray, hessian: bool = True) -> Evaluation:
@@ -76,5 +74,5 @@ def exactly(problem: Problem, params: np.ndarray) -> Evaluation:
 
 def _evaluation(squares: float, gradient: np.ndarray, hessian: np.ndarray | None, size: float) -> Evaluation:
     slope = np.sqrt(squares)
-    rounding = 8 * _EPS * (squares + slope * size)
+    rounding = 8 * EPS * (squares + slope * size)
     return Evaluation(squares / 2, gradient, hessian, slope, np.float64(1), size, rounding, np.float64(0))

@@ -15,6 +15,8 @@ from jaxreg.rows import Block, HostRows, Rows, collect, portable
 from jaxreg.rows.products import Designed, Frame
 
 _CACHED_CELLS = 2**17
+Kept = dict[int, np.ndarray]
+"""Where a pass on the host leaves each block's weighted curvatures, under the position of its first row."""
 
 
 class Evaluation(NamedTuple):
@@ -67,9 +69,7 @@ class Problem:
     @classmethod
     def with_terms(cls, columns: Columns, loss: Loss, user: Terms, may_constrain: bool = True) -> "Problem":
         """The problem with terms in the units of the columns as they are stored."""
-        xp, scale = namespace(user.l1), columns.frame.scale
-        if columns.intercept:
-            scale = xp.concatenate([xp.ones(1, scale.dtype), scale])
+        xp, scale = namespace(user.l1), columns.frame.padded(columns.frame.scale)
         constrained = may_constrain and (xp is not np or bool(user.constrained.any()))
         return cls(
             columns.rows, columns, loss, user.rescaled(scale), constrained, columns.n_rows, columns.weight
@@ -84,15 +84,22 @@ class Problem:
         """The number of parameters."""
         return len(self.penalty.l1)
 
+    @property
+    def user_terms(self) -> Terms:
+        """The penalty and bounds in the units of the columns as they are stored."""
+        return self.penalty.rescaled(1 / self.frame.padded(self.frame.scale))
+
     def magnitude(self, point: Array) -> Array:
         """How large the numbers are that add up to a prediction at `point`."""
         xp = namespace(point)
         return xp.sqrt(point @ point + self.columns.survey.offset_squares / self.columns.weight)
 
-    def evaluate(self, point: Array, width: Array | None = None, hessian: bool = True) -> Evaluation:
+    def evaluate(
+        self, point: Array, width: Array | None = None, hessian: bool = True, kept: Kept | None = None
+    ) -> Evaluation:
         """One pass over the rows. With a `width`, the derivatives are secants of that half-width."""
         (rows, frame), size = self._source, self.magnitude(point)
-        sums, gradient, matrix = rows.reduce(_block_sums, frame, self.loss, point, size, width, hessian)
+        sums, gradient, matrix = rows.reduce(_block_sums, frame, self.loss, point, size, width, hessian, kept)
         value, bulk, squares, curvature, slack = sums / self.weight
         slope, matrix = squares**0.5, matrix / self.weight if hessian else None
         rounding = 8 * epsilon(point) * (bulk + slope * size)
@@ -132,7 +139,14 @@ class Problem:
 
 @portable
 def _block_sums(
-    block: Block, frame: Frame, loss: Loss, point: Array, size: Array, width: Array | None, hessian: bool
+    block: Block,
+    frame: Frame,
+    loss: Loss,
+    point: Array,
+    size: Array,
+    width: Array | None,
+    hessian: bool,
+    kept: Kept | None,
 ) -> tuple[Array, Array, Array | None]:
     block, frame = frame.prepared(block)
     predictions = _predictions(block, frame, loss, point, size)
@@ -141,6 +155,8 @@ def _block_sums(
     if (weights := block.weight) is not None:
         values, pulls, curvatures, *slack = (part * weights for part in (values, slopes, curvatures, *slack))
     sums = [values.sum(), abs(values).sum(), pulls @ slopes, abs(curvatures).sum(), sum(map(np.sum, slack))]
+    if kept is not None:
+        kept[int(block.position(0))] = curvatures
     matrix = frame.gram(block.x, curvatures) if hessian else None
     return namespace(point).asarray(sums), frame.transposed(block.x, pulls), matrix
 

@@ -45,6 +45,9 @@ class Frame(NamedTuple):
 
     def predict(self, block: Block, point: Array) -> Array:
         """The linear predictions, offset included."""
+        if self.distant:
+            block, near = self.prepared(block)
+            return near.predict(block, point)
         coef = point[self.intercept :] / self.scale
         predictions = block.x @ coef
         if self.intercept:
@@ -77,6 +80,11 @@ class Frame(NamedTuple):
         z *= root[:, None]
         products = z.T @ z / np.outer(late, late)
         return bordered(root @ root, root @ z / late, products) if self.intercept else products
+
+    def padded(self, values: Array, first: float = 1.0) -> Array:
+        """Values for the columns, after one for the intercept where there is one."""
+        xp = namespace(values)
+        return xp.concatenate([xp.full(1, first, values.dtype), values]) if self.intercept else values
 
     def to_user(self, points: Array) -> Array:
         """Points, along the last axis, as the user's intercept and coefficients."""

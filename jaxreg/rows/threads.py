@@ -79,5 +79,5 @@ def parallel_map(fn: Callable[[Any], T], items: Sequence[Any]) -> Iterator[Itera
             yield waiting.popleft().result()
 
     # Each worker holds a block's copy, so a few blocks per worker bound the memory.
-    with workers(max(2, len(items) // 6)) as (submit, count):
+    with workers(max(2, len(items) // 4)) as (submit, count):
         yield results()

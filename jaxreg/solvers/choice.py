@@ -21,7 +21,7 @@ def default_solver(problem: Problem) -> Solver:
 
     Sparse columns that are too many to factorise go to Newton, under squared loss too.
     """
-    if conjugate.suits(problem):
+    if conjugate.is_needed(problem):
         return _DEFAULTS[-1]
     return next(solver for solver in _DEFAULTS if solver.objection(problem) is None)
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxreg.backend import EPS
 from jaxreg.linalg.dense import cholesky_solve
 from jaxreg.problem import Evaluation, Problem, least_squares
 from jaxreg.problem.kernel import Kernel, kernel
 from jaxreg.problem.whitening import whitening
 from jaxreg.solvers.skeleton import Solution, Solver, Start, Visit
 
-_EPS = np.finfo(np.float64).eps
 _SMALL = 2**17  # Up to this many cells, extra precision costs about a millisecond.
 
 
@@ -63,7 +63,7 @@ def _by_columns(problem: Problem) -> tuple[np.ndarray, float]:
     sensitivity = np.sqrt(np.concatenate([[1 + lever @ lever] * skip, inflation]) * (1 + inflation.sum()))
     costly = columns.n_rows * problem.size > _SMALL or problem.rows.streamed
     sizes = np.maximum(np.abs(np.concatenate([params[:skip], coef])), 1e-4 * size * costly + 1e-300)
-    growth = _EPS * (sensitivity / sizes).max()
+    growth = EPS * (sensitivity / sizes).max()
 
     if trusted and costly:
         at = least_squares.from_gram(problem, point)
@@ -84,7 +84,7 @@ def _by_columns(problem: Problem) -> tuple[np.ndarray, float]:
             at = least_squares.exactly(problem, params)
         move, params, value = corrected(at)
         length = np.abs(move[skip:]).max(initial=0.0)
-        if length <= _EPS * size / 8 or (trusted and not frame.distant and 100 * growth * length < _EPS):
+        if length <= EPS * size / 8 or (trusted and not frame.distant and 100 * growth * length < EPS):
             break
     return params, value
 

@@ -27,13 +27,17 @@ class Newton(Solver):
     """
 
     max_steps: int = 10_000
+    """The most trials, rejected ones included."""
     tol: float | None = None
 
     def __post_init__(self) -> None:
         check_settings(self.max_steps, self.tol)
 
     def tolerance(self, like: np.ndarray) -> float:
-        """`tol`, or the default for the array's dtype."""
+        """`tol`, or the default for the array's dtype.
+
+        :meta private:
+        """
         return default_tolerance(like) if self.tol is None else self.tol
 
     def run(self, problem: Problem, start: Start | None) -> Solution:
@@ -62,13 +66,17 @@ class InteriorPoint(Solver):
     """
 
     max_steps: int = 500
+    """The most steps of one run of the method."""
     tol: float | None = None
 
     def __post_init__(self) -> None:
         check_settings(self.max_steps, self.tol)
 
     def tolerance(self, like: np.ndarray) -> float:
-        """`tol`, or the default for the array's dtype."""
+        """`tol`, or the default for the array's dtype.
+
+        :meta private:
+        """
         return float(np.finfo(like.dtype).eps) ** 0.7 if self.tol is None else self.tol
 
     def objection(self, problem: Problem) -> str | None:

@@ -93,18 +93,32 @@ def nothing_to_fit(problem: Problem) -> Solution:
 
 
 class Solver(ABC):
-    """A choice of algorithm with its settings, as users pass it."""
+    """A choice of algorithm with its settings, as users pass it.
+
+    >>> import jaxreg
+    >>> isinstance(jaxreg.solvers.Newton(), Solver)
+    True
+    """
 
     @abstractmethod
     def run(self, problem: Problem, start: Start | None) -> Solution:
-        """Minimise a linear model's objective."""
+        """Minimise a linear model's objective.
+
+        :meta private:
+        """
 
     def objection(self, problem: Problem) -> str | None:
-        """What this solver cannot handle in the problem, if anything."""
+        """What this solver cannot handle in the problem, if anything.
+
+        :meta private:
+        """
         return None
 
     def run_function(self, function: Function, start: np.ndarray) -> Solution:
-        """Minimise an objective written over the parameters."""
+        """Minimise an objective written over the parameters.
+
+        :meta private:
+        """
         raise ValueError(f"{type(self).__name__} is for linear models; use Newton, GradientDescent or Optax.")
 
 

@@ -1,101 +1,129 @@
-"""Newton's method by conjugate gradients, for sparse columns too many for a square matrix over them."""
+"""Newton's method by conjugate gradients, where a Hessian would cost many passes, or not fit at all."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import blas
 
 from jaxreg import progress
+from jaxreg.backend import EPS
+from jaxreg.linalg.dense import cholesky
 from jaxreg.problem import Evaluation, Problem
-from jaxreg.problem.derivatives import off_kinks, row_terms
+from jaxreg.problem.local import LocalModel
 from jaxreg.problem.start import reach
-from jaxreg.rows import Block, thrifty
-from jaxreg.rows.products import Frame
 from jaxreg.solvers.host.escape import Lookout
 from jaxreg.solvers.skeleton import Solution, Visit, stacked
 
-_EPS = np.finfo(np.float64).eps
-_MOST_STEPS, _MOST_PRODUCTS = 200, 2000
+_WORTH_A_HESSIAN = 10  # In products.
 
 
-def suits(problem: Problem) -> bool:
-    """Whether the columns are sparse and many, and an l2 penalty on each makes the minimum unique."""
+def is_needed(problem: Problem) -> bool:
+    """Whether sparse columns are too many for a square matrix, and an l2 penalty makes the minimum unique."""
     if not problem.rows.sparse or problem.columns.full or problem.constrained or problem.loss.slopes:
         return False
     return bool(problem.penalty.l2[problem.frame.intercept :].all())
 
 
-def minimise_wide(
-    problem: Problem, point: np.ndarray, at: Evaluation, tol: float, max_steps: int, lookout: Lookout
-) -> Solution:
-    """Truncated Newton (Dembo and Steihaug, 1983), with the dense method's test of the decrement."""
-    visits, length = [Visit(point, at.value, at.gradient)], reach(problem, at)
-    spreads = np.append(np.ones(int(problem.frame.intercept)), problem.columns.spreads**2)
-    for count in range(min(max_steps, _MOST_STEPS)):
+def is_cheaper(problem: Problem) -> bool:
+    """Whether rows in memory have so many free columns that a few dozen products beat a few Hessians."""
+    rows, (l1, _, low, high) = problem.rows, problem.penalty
+    if problem.size < 250 or rows.streamed or not (rows.plain or rows.sparse) or problem.loss.slopes:
+        return False
+    bounded = (low < high) & (np.isfinite(low) | np.isfinite(high))
+    return problem.n_rows * problem.size > 2**19 and not (l1.any() or bounded.any())
+
+
+class _Whitener(NamedTuple):
+    """The products with a matrix `T` for which `T' hessian T` is near the identity, and with `T'`."""
+
+    outward: Callable[[np.ndarray], np.ndarray]
+    inward: Callable[[np.ndarray], np.ndarray]
+
+
+def minimise(model: LocalModel, tol: float, max_steps: int, lookout: Lookout) -> Solution:
+    """Truncated Newton (Dembo and Steihaug, 1983), with the dense method's test of the decrement.
+
+    Where a square matrix fits, the Gram matrix or a recent Hessian preconditions the products, and doubts are
+    left to the dense method: this one then fails early, and at a point where some row is nearly flat.
+    """
+    problem, at, alone = model.problem, model.at, is_needed(model.problem)
+    free, length = problem.penalty.low < problem.penalty.high, reach(problem, at)
+    most_steps, most_products, most_cuts = (200, 2000, 40) if alone else (12, 2 * _WORTH_A_HESSIAN, 6)
+    visits, factor = [Visit(model.point, at.value, at.gradient * free)], None
+    for count in range(min(max_steps, most_steps) * (alone or at.curvature > 0)):
         # Damping that fades with the gradient bounds the step where no row has curvature.
-        damping = float(np.abs(at.gradient).max()) / (100 * length)
+        damping = float(np.abs(visits[-1].gradient).max()) / (100 * length)
         stiffness = at.curvature + damping
-        diagonal = stiffness * spreads + problem.penalty.l2 + np.finfo(float).tiny
-        allowed = (tol * at.slope) ** 2 + (8 * _EPS * at.size * at.curvature) ** 2
-        pull = np.sqrt(at.gradient @ (at.gradient / diagonal) * stiffness) / (at.slope or 1)
-        times = _hessian(problem, point, damping * spreads)
-        move, solved = _solve(times, -at.gradient, diagonal, float(np.clip(np.sqrt(pull), 1e-4, 0.3)))
+        if not alone and (factor is None or at.hessian is not None):
+            factor = _by_factor(problem, at, free)
+        whitener = factor or _by_diagonal(problem, stiffness)
+        allowed = ((tol * at.slope) ** 2 + (8 * EPS * at.size * at.curvature) ** 2) / stiffness
+        move, solved = _step(model, whitener, damping / stiffness, allowed, most_products)
         decrement = -at.gradient @ move
-        if solved and decrement * stiffness <= allowed:
-            visits.append(Visit(point + move, at.value, at.gradient + times(move)))
-            return Solution(point + move, at.value, stacked(visits), gradient=visits[-1].gradient)
-        for share in 0.4 ** np.arange(40):
-            new = problem.evaluate(point + share * move, hessian=False)
-            if new.value - at.value <= at.rounding - 1e-4 * share * decrement:
+        if solved and decrement <= allowed:
+            if not (alone or model.least_curvature() > 1e-6 * at.curvature):
+                break
+            gradient = at.gradient + model.times(move)
+            visits.append(Visit(model.point + move, at.value, gradient * free))
+            return Solution(visits[-1].point, at.value, stacked(visits), gradient=gradient)
+        slow = not alone and model.n_products > _WORTH_A_HESSIAN
+        for share in 0.4 ** np.arange(most_cuts * (decrement > 0)):
+            new = LocalModel(problem, model.point + share * move, formed=slow)
+            if new.at.value - at.value <= at.rounding - 1e-4 * share * decrement:
                 break
         else:
             break
-        point, at = point + share * move, new
-        visits.append(Visit(point, at.value, at.gradient))
+        model, at = new, new.at
+        visits.append(Visit(model.point, at.value, at.gradient * free))
         progress.report("solving", count + 1)
         if count == 20:
-            lookout.check(problem, point, move)
+            lookout.check(problem, model.point, move)
     failure = (
         f"Newton's method by conjugate gradients had not converged after {len(visits) - 1} steps. It needs a "
         "loss without kinks, and is slow under a very weak penalty."
     )
-    return Solution(point, at.value, stacked(visits), failure, gradient=at.gradient)
+    return Solution(model.point, at.value, stacked(visits), failure, gradient=at.gradient)
 
 
-def _hessian(problem: Problem, point: np.ndarray, damping: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """The Hessian's product with a vector, which is one pass."""
-    size, added = problem.magnitude(point), problem.penalty.l2 + damping
-    known: dict[int, np.ndarray] = {}
-
-    def curvatures(block: Block, frame: Frame) -> np.ndarray:
-        if problem.loss.is_squared:
-            return block.weights
-        predictions = off_kinks(frame.predict(block, point), size)
-        return np.abs(row_terms(problem.loss, predictions, block.y)[2]) * block.weights
-
-    @thrifty
-    def product(block: Block, vector: np.ndarray) -> np.ndarray:
-        block, frame = problem.frame.prepared(block)
-        place = int(block.position(0))
-        factors = known[place] if place in known else curvatures(block, frame)
-        if not problem.rows.streamed:
-            known[place] = factors
-        return frame.transposed(block.x, factors * frame.predict(block._replace(offset=None), vector))
-
-    return lambda vector: problem.rows.reduce(product, vector) / problem.weight + added * vector
-
-
-def _solve(
-    times: Callable[[np.ndarray], np.ndarray], right: np.ndarray, diagonal: np.ndarray, share: float
+def _step(
+    model: LocalModel, whitener: _Whitener, damping: float, allowed: float, most_products: int
 ) -> tuple[np.ndarray, bool]:
-    """Preconditioned conjugate gradients, and whether they cut the residual to this share of its length."""
-    solution, residual, direction = np.zeros_like(right), right, right / diagonal
-    size = first = residual @ direction
-    for _ in range(_MOST_PRODUCTS):
-        if not size > share**2 * first:
-            break
-        image = times(direction)
-        step = size / (direction @ image)
-        solution, residual = solution + step * direction, residual - step * image
-        size, before = residual @ (residual / diagonal), size
-        direction = residual / diagonal + size / before * direction
-    return solution, bool(size <= share**2 * first)
+    """Newton's step, as accurate as its nearness to the optimum repays, and whether it got that accurate."""
+    from scipy.sparse.linalg import LinearOperator, cg
+
+    at, slope = model.at, whitener.inward(model.at.gradient)
+    size = slope @ slope
+    if not 0 < size < np.inf:
+        return 0 * at.gradient, size == 0
+    pull = np.sqrt(size * at.curvature) / (at.slope or 1)
+    share = float(
+        np.clip(max(pull**0.7, 0.1 * np.sqrt(allowed / size)), 1e-4, 0.1 if size < allowed else 0.3)
+    )
+
+    def times(vector: np.ndarray) -> np.ndarray:
+        return whitener.inward(model.times(whitener.outward(vector))) + damping * vector
+
+    operator = LinearOperator((len(slope),) * 2, times, dtype=float)
+    step, unsolved = cg(operator, -slope / np.sqrt(size), rtol=share, maxiter=most_products)
+    return whitener.outward(step * np.sqrt(size)), not unsolved
+
+
+def _by_diagonal(problem: Problem, stiffness: float) -> _Whitener:
+    spreads = problem.frame.padded(problem.columns.spreads**2)
+    roots = np.sqrt(stiffness * spreads + problem.penalty.l2 + np.finfo(float).tiny)
+    return _Whitener(lambda vector: vector / roots, lambda vector: vector / roots)
+
+
+def _by_factor(problem: Problem, at: Evaluation, free: np.ndarray) -> _Whitener:
+    """From the Hessian if it is formed; otherwise from what it would be if all rows had one curvature."""
+    matrix = at.curvature * problem.columns.metric if at.hessian is None else at.hessian.copy()
+    matrix[np.diag_indices(len(free))] += problem.penalty.l2 * (at.hessian is None)
+    root = cholesky(matrix if free.all() else matrix[np.ix_(free, free)])
+
+    def outward(vector: np.ndarray) -> np.ndarray:
+        whole = np.zeros(len(free))
+        whole[free] = blas.dtrsv(root, vector)
+        return whole
+
+    return _Whitener(outward, lambda vector: blas.dtrsv(root, vector[free], trans=1))

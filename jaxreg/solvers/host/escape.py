@@ -107,8 +107,7 @@ def _confirmed(problem: Problem, point: np.ndarray, step: np.ndarray) -> np.ndar
     tried: list[np.ndarray] = []
 
     def moves(block: Block, direction: np.ndarray) -> np.ndarray:
-        block, near = frame.prepared(block._replace(offset=None))
-        return near.predict(block, direction)
+        return frame.predict(block._replace(offset=None), direction)
 
     def may_move(block: Block) -> np.ndarray:
         """The rows whose loss never rises along any direction tried."""

@@ -29,7 +29,7 @@ def reduced(problem: Problem, start: Start | None, engine: Engine) -> Solution:
         run = _pinned if problem.columns.full else _working_set
         with one_blas_thread():
             return run(problem, start, engine, Lookout())
-    if conjugate.suits(problem):
+    if conjugate.is_needed(problem):
         return engine(problem, start, Lookout())
     if problem.columns.stays_sparse and problem.columns.full:
         return _pinned(problem, start, engine, Lookout())  # Whitened columns would be dense.
@@ -118,9 +118,9 @@ def _in_basis(problem: Problem, basis: _Basis, start: Start | None, engine: Engi
 
 def _working_set(problem: Problem, start: Start | None, engine: Engine, lookout: Lookout) -> Solution:
     """Solve on the columns in use and the most promising others, until no other wants to move."""
-    penalty, skip = problem.penalty, int(problem.frame.intercept)
+    penalty = problem.penalty
     point = start.point if start else starts(problem, constant=True)[0]
-    resting, spreads = penalty.clip(np.zeros(problem.size)), np.append(np.ones(skip), problem.columns.spreads)
+    resting, spreads = penalty.clip(np.zeros(problem.size)), problem.frame.padded(problem.columns.spreads)
     chosen, found, visits = np.zeros(problem.size, bool), None, []
     rough = problem.loss.family.smooth and not problem.loss.is_squared
     while True:

@@ -11,6 +11,7 @@ from jaxreg.linalg.dense import cholesky
 from jaxreg.linalg.quadratic import least_subgradient
 from jaxreg.problem import Columns, Evaluation, Problem, least_squares
 from jaxreg.problem.derivatives import row_terms
+from jaxreg.problem.local import LocalModel
 from jaxreg.problem.sampling import sample
 from jaxreg.problem.start import starts
 from jaxreg.rows import Block
@@ -27,15 +28,40 @@ def minimise_smooth(
     problem: Problem, start: Start | None, tol: float, max_steps: int, lookout: Lookout, rounds: int = 4
 ) -> Solution:
     """The engine for every loss but absolute and quantile. It may standardise anew up to `rounds` times."""
-    if conjugate.suits(problem):
-        point, at = _first_finite(problem, start, partial(problem.evaluate, hessian=False))
-        return conjugate.minimise_wide(problem, point, at, tol, max_steps, lookout)
+    if conjugate.is_needed(problem):
+        return conjugate.minimise(_local_model(problem, start), tol, max_steps, lookout)
     if problem.loss.is_squared:
         return _on_gram(problem, start, tol, max_steps)
+    if _sample_size(problem) or not conjugate.is_cheaper(problem):
+        return _by_matrices(problem, start, tol, max_steps, lookout, rounds)
+    first = conjugate.minimise(_local_model(problem, start), tol, max_steps, lookout)
+    if first.failure is None:
+        return first
+    left = max_steps - (len(first.trail.value) - 1)
+    rest = _by_matrices(problem, Start(first.point), tol, left, lookout, rounds)
+    return replace(rest, trail=stacked([Visit(*(part[:-1] for part in first.trail)), rest.trail]))
+
+
+def _sample_size(problem: Problem) -> int:
+    """How many rows to solve on first; zero where that would not pay."""
     rows, count = problem.rows, max(4000, 50 * problem.size, min(problem.n_rows // 32, 64_000))
-    # A sample of sparse rows would be dense, and their Hessian costs little more than their gradient.
-    large = (problem.n_rows >= 4 * count or rows.sample is not None) and not rows.sparse
-    count = count if rows.sample is None else max(count, len(rows.sample.y))
+    # A sample of sparse rows would be dense.
+    if rows.sparse or (rows.sample is None and problem.n_rows < 4 * count):
+        return 0
+    return count if rows.sample is None else max(count, len(rows.sample.y))
+
+
+def _local_model(problem: Problem, start: Start | None) -> LocalModel:
+    models = (LocalModel(problem, point) for point in ([start.point] if start else starts(problem)))
+    if (model := next((model for model in models if np.isfinite(model.at.value)), None)) is None:
+        raise undefined_loss(problem, start.point if start else starts(problem)[0])
+    return model
+
+
+def _by_matrices(
+    problem: Problem, start: Start | None, tol: float, max_steps: int, lookout: Lookout, rounds: int
+) -> Solution:
+    large = count = _sample_size(problem)
     found = _from_sample(problem, count, max_steps, lookout) if large and start is None else None
     if found is None:
         evaluate = _evaluator(problem, start.hessian if start else None) if large else _exact(problem)
@@ -134,7 +160,7 @@ def _without_settled_rows(problem: Problem, point: np.ndarray) -> Problem | None
 
     rows = problem.rows.map(unsettled, problem.rows.n_columns)
     columns = Columns(rows, frame.intercept)
-    ratios = np.append(np.ones(int(frame.intercept)), columns.frame.scale / frame.scale)
+    ratios = frame.padded(columns.frame.scale / frame.scale)
     lost = ((columns.spreads <= columns.noise) | (columns.frame.scale < 1e-60 * frame.scale)) & (
         old.spreads > old.noise
     )
