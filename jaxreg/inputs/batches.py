@@ -2,10 +2,11 @@
 
 import bisect
 import itertools
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,15 +23,16 @@ from jaxreg.rows import Block, held, thrifty
 from jaxreg.rows.processes import exchange, shared_faults
 
 _REOPEN = "open_batches must return a fresh iterable with the same rows at every call"
+_NONE_DROPPED = Dropped()
 
 
 class _Reading(NamedTuple):
     n_given: int
     mark: bytes
     """A few targets, by which another order of the rows shows."""
-    dropped: Dropped
-    source: Source | None = None
-    """None for a batch with nothing to fit, which is no fault of the stream."""
+    dropped: Dropped = _NONE_DROPPED
+    rows: Any = None
+    """A `Source` or a `Block`. None for a batch with nothing to fit, which is no fault of the stream."""
 
 
 class Batches:
@@ -65,31 +67,42 @@ class Batches:
         self._begun: Iterator[Any] | None = None
 
     def first(self) -> Source | None:
-        """The first batch that has rows. The pass that this begins is taken up by the next `sources`."""
+        """The first batch that has rows. The pass that this begins is taken up by the next one."""
         rest, position = self._open(), 0
         skipped: list[Any] = []
         for number, batch in enumerate(rest):
-            with self._naming(number):
-                reading = self._reading(batch, position, None, False)
-            if reading.source is not None:
-                self._begun = _resumed([*skipped, batch], rest)
-                return reading.source
+            reading = self._named(number, partial(self._reading, None, False), batch, position)
+            if reading.rows is not None:
+                self._begun = itertools.chain(_drained([*skipped, batch]), rest)
+                return reading.rows
             skipped.append(reading)  # Not the batch itself, whose buffer may be used again.
             position += reading.n_given
         return None
 
     def sources(self, encoder: Encoder | None, transformed: bool) -> Iterator[tuple[int, Source]]:
         """One pass: each batch's first position and its rows. With `transformed`, gaps are sought at once."""
-        batches, self._begun = self._begun or self._open(), None
-        return self._read(batches, encoder, transformed)
+        return ((self.starts[-2], rows) for rows in self._pass(partial(self._reading, encoder, transformed)))
 
     def blocks(self, encoder: Encoder) -> Iterator[Block]:
         """One pass, as the encoder's columns."""
-        for first, source in self.sources(encoder, (encoder.design or encoder.expansion) is not None):
-            with self._naming(len(self.starts) - 2):
-                x = encoder.matrix(source.inputs)
-            yield Block(x, source.y, source.weights, source.offset, first, source.kept)
-            del x, source
+        transformed = (encoder.design or encoder.expansion) is not None
+        known = None
+
+        def read(batch: Any, first: int) -> _Reading:
+            nonlocal known
+            form = _form(batch)
+            # Bare arrays of a form that came through unchanged before need no second look.
+            if form and form == known and (len(batch) < 3 or batch[2] is None or _are_weights(batch[2])):
+                return _Reading(len(batch[1]), _mark(batch[1]), rows=Block(*batch)._replace(first=first))
+            reading = self._reading(encoder, transformed, batch, first)
+            if (source := reading.rows) is None:
+                return reading
+            block = Block(encoder.matrix(source.inputs), source.y, source.weights, source.offset)
+            if form and self.missing == "raise" and all(map(operator.is_, block, Block(*batch))):
+                known = form
+            return reading._replace(rows=block._replace(first=first, kept=source.kept))
+
+        return self._pass(read)
 
     def place(self, position: int) -> str:
         """A row, for a message that goes on from "row"."""
@@ -104,23 +117,20 @@ class Batches:
         self.lasting = isinstance(batches, list | tuple | type(iter([])))
         return iter(batches)
 
-    def _read(self, batches: Any, encoder: Encoder | None, transformed: bool) -> Iterator[tuple[int, Source]]:
+    def _pass(self, read: Callable[[Any, int], _Reading]) -> Iterator[Any]:
+        """The rows that `read` makes of each batch, given its first position."""
+        batches, self._begun = self._begun or self._open(), None
         self.starts, order, gaps, counts = [0], 0, [np.zeros(0, int)], Counter[str]()
         for batch in batches:
-            first = self.starts[-1]
-            with self._naming(len(self.starts) - 1):
-                own = (
-                    batch
-                    if isinstance(batch, _Reading)
-                    else self._reading(batch, first, encoder, transformed)
-                )
+            first, number = self.starts[-1], len(self.starts) - 1
+            own = batch if isinstance(batch, _Reading) else self._named(number, read, batch, first)
             self.starts.append(first + own.n_given)
             order = hash((order, own.mark))
             if own.dropped:
                 gaps.append(first + own.dropped.rows)
                 counts.update(own.dropped.counts)
-            if own.source is not None:
-                yield first, own.source
+            if own.rows is not None:
+                yield own.rows
             del batch, own  # Otherwise two batches would be in memory while the next is made.
         if self.n_given is None:
             self.n_given, self._order = self.starts[-1], order
@@ -174,25 +184,25 @@ class Batches:
         if names != first and set(names) != set(first):
             raise ValueError(f"X has the columns {listed(names)}, but began with {listed(first)}.")
 
-    def _reading(self, batch: Any, first: int, encoder: Encoder | None, transformed: bool) -> _Reading:
+    def _reading(self, encoder: Encoder | None, transformed: bool, batch: Any, first: int) -> _Reading:
         source = self._source(batch, first, encoder)
         if source is None:
-            return _Reading(0, b"", Dropped())
+            return _Reading(0, b"")
         dropped = source.gaps() if self.missing == "drop" or transformed else source.dropped
         if self.missing == "raise":
             dropped.refuse()
-        reading = _Reading(source.n_given, source.y[:: 1 + source.n_given // 64].tobytes(), dropped)
+        reading = _Reading(source.n_given, _mark(source.y), dropped)
         if len(dropped) == source.n_given:
             return reading
         source = source.complete() if dropped else source
         if source.weights is not None and not source.weights.any():
             return reading
-        return reading._replace(source=(source.weighty() if transformed else source).checked())
+        return reading._replace(rows=(source.weighty() if transformed else source).checked())
 
-    @contextmanager
-    def _naming(self, number: int) -> Iterator[None]:
+    def _named(self, number: int, read: Callable[[Any, int], _Reading], batch: Any, first: int) -> _Reading:
+        """`read(batch, first)`, with the batch's number on any fault."""
         try:
-            yield
+            return read(batch, first)
         except (ValueError, TypeError) as error:
             if not self.numbered:
                 raise
@@ -255,7 +265,27 @@ def _length(X: Any) -> int | None:
     return shape[0] if shape else len(X) if isinstance(X, list | tuple) else None
 
 
-def _resumed(seen: list[Any], rest: Iterator[Any]) -> Iterator[Any]:
-    while seen:
-        yield seen.pop(0)
-    yield from rest
+def _form(batch: Any) -> list[Any] | None:
+    """The dtypes and widths of a batch of bare arrays that have the same rows; None for any other batch."""
+    if not isinstance(batch, tuple | list) or not batch or type(batch[0]) is not np.ndarray:
+        return None
+    rows, form = batch[0].shape[:1], []
+    for part in batch:
+        if part is not None and (type(part) is not np.ndarray or part.shape[:1] != rows):
+            return None
+        form.append(None if part is None else (part.dtype, part.shape[1:]))
+    return form if rows > (0,) else None
+
+
+def _are_weights(values: np.ndarray) -> bool:
+    return values.min() >= 0 and 0 < values.max() < np.inf
+
+
+def _mark(y: np.ndarray) -> bytes:
+    return y[:: 1 + len(y) // 64].tobytes()
+
+
+def _drained(items: list[Any]) -> Iterator[Any]:
+    """The items, of which none is held once it has been given."""
+    while items:
+        yield items.pop(0)

@@ -11,15 +11,34 @@ from jaxreg.inputs.categories import Categories, categories
 from jaxreg.inputs.design import Factor
 from jaxreg.inputs.frames import Column, Table
 from jaxreg.inputs.sources import Source
-from jaxreg.rows.reservoir import Lottery
 
 _ROWS, _CELLS = 2**16, 2**22
+
+
+class _Lottery:
+    """Gives rows uniform keys, of which those below `rate` are an even sample of all rows so far.
+
+    The rate only falls, so no row needs a key above it, and a batch costs time for its winners alone.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size, self.seen, self.random = size, 0, np.random.default_rng(0)
+
+    @property
+    def rate(self) -> float:
+        return min(self.size / max(self.seen, 1), 1.0)
+
+    def draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The winners among this many more rows, in order, and their keys."""
+        self.seen += count
+        winners = self.random.choice(count, self.random.binomial(count, self.rate), replace=False)
+        return np.sort(winners), self.rate * self.random.random(len(winners))
 
 
 class Findings(NamedTuple):
     source: Source
     keys: np.ndarray
-    """Each row's key in the `Lottery`; 1 for a row that is kept for what it holds."""
+    """Each row's key in the lottery; 1 for a row that is kept for what it holds."""
     seen: int
 
 
@@ -38,7 +57,7 @@ def scout(sources: Iterable[Source]) -> Findings | None:
     parts: list[Findings] = []
     lottery, count, limit = None, 0, 0
     for source in sources:
-        lottery = lottery or Lottery(_size(source))
+        lottery = lottery or _Lottery(_size(source))
         rows, drawn = lottery.draw(len(source.y))
         keys = np.ones(len(source.y))
         keys[rows] = drawn

@@ -1,54 +1,40 @@
 """An even sample of rows whose number is not known in advance."""
 
+from typing import Any
+
 import numpy as np
 
 from jaxreg.rows.base import Block
-from jaxreg.rows.host import joined
 
 _SAMPLE_ROWS, _SAMPLE_CELLS = 2**16, 2**23
 
 
-class Lottery:
-    """Gives rows uniform keys, of which those below `rate` are an even sample of all rows so far.
-
-    The rate only falls, so no row needs a key above it, and a batch costs time for its winners alone.
-    """
-
-    def __init__(self, size: int) -> None:
-        self.size, self.seen, self.random = size, 0, np.random.default_rng(0)
-
-    @property
-    def rate(self) -> float:
-        return min(self.size / max(self.seen, 1), 1.0)
-
-    def draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The winners among this many more rows, in order, and their keys."""
-        self.seen += count
-        winners = self.random.choice(count, self.random.binomial(count, self.rate), replace=False)
-        return np.sort(winners), self.rate * self.random.random(len(winners))
-
-
 class Reservoir:
-    """An even sample of a stream of unknown length, in bounded memory."""
+    """A fixed number of places, of which each batch takes its share from the rows before it."""
 
     def __init__(self, n_columns: int) -> None:
-        self.lottery = Lottery(min(_SAMPLE_ROWS, _SAMPLE_CELLS // (n_columns + 1)))
-        self.parts: list[tuple[Block, np.ndarray]] = []
-        self.count = 0
+        self.size = min(_SAMPLE_ROWS, _SAMPLE_CELLS // (n_columns + 1))
+        self.seen, self.random = 0, np.random.default_rng(0)
+        self.arrays: list[Any] = []
 
     def offer(self, batch: Block) -> None:
-        present = None if batch.weight is None else np.flatnonzero(batch.weight)
-        rows, keys = self.lottery.draw(len(batch.y if present is None else present))
-        if len(rows):
-            chosen = batch.take(rows if present is None else present[rows])
-            self.parts.append((chosen._replace(x=np.asarray(chosen.x, np.float64)), keys))
-            self.count += len(rows)
-        if self.count > 1.5 * self.lottery.size:
-            self.sample()
+        rows = np.arange(len(batch.y)) if batch.weight is None else np.flatnonzero(batch.weight)
+        vacant, self.seen = np.arange(self.seen, min(self.seen + len(rows), self.size)), self.seen + len(rows)
+        places = vacant
+        if self.seen > self.size:
+            share = self.random.binomial(self.size, len(rows) / self.seen)
+            count = min(max(share, len(vacant)), len(rows))
+            taken = self.random.choice(self.size - len(vacant), count - len(vacant), replace=False)
+            places = np.append(vacant, taken)
+            rows = np.sort(self.random.choice(rows, count, replace=False))
+        self.arrays = self.arrays or [
+            None if own is None else np.empty((self.size, *own.shape[1:])) for own in batch[:4]
+        ]
+        for array, own in zip(self.arrays, batch[:4], strict=True):
+            if array is not None and len(rows):
+                array[places] = np.asarray(own[rows])
 
+    @property
     def sample(self) -> Block:
-        chosen = [(block, keys, np.flatnonzero(keys < self.lottery.rate)) for block, keys in self.parts]
-        sample = joined([block.take(rows) for block, _, rows in chosen])
-        self.parts = [(sample, np.concatenate([keys[rows] for _, keys, rows in chosen]))]
-        self.count = len(sample.y)
-        return sample
+        x, y, weight, offset = (None if array is None else array[: self.seen] for array in self.arrays)
+        return Block(x, y, weight, offset)

@@ -1,90 +1,115 @@
 """Join a stream's small batches into blocks, since a block has a fixed cost."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from jaxreg.rows.base import Block
-from jaxreg.rows.host import BLOCK_SIZES, joined
+from jaxreg.rows.host import BLOCK_SIZES, rows_per_block
 from jaxreg.rows.shards import Shards
 from jaxreg.rows.sparse import SparseMatrix, block_rows, stacked
 
-_COPIED_CELLS = 2**18  # A larger batch keeps the cores busy by itself, so the next can wait for it.
+_STAGED_CELLS = 600_000  # Several such blocks, with their centred copies, share the cache.
+_LARGE_CELLS = 2**18  # From here, a block's fixed cost is less than that of copying it.
 
 
 class Stage:
-    """Copies small batches into blocks. The blocks' memory is used in turn, since fresh memory is slow."""
+    """Copies rows into a block, whose memory the next block takes over, since fresh memory is slow."""
 
-    def __init__(self, size: int, n_columns: int, turns: int) -> None:
-        self.size, self.n_columns, self.count = size, n_columns, 0
-        self.buffers = deque(np.empty((size, n_columns)) for _ in range(turns))
-        self.parts: list[Block] = []
+    def __init__(self, n_columns: int, spares: int) -> None:
+        self.size = min(rows_per_block(n_columns), max(_STAGED_CELLS // max(n_columns, 1), BLOCK_SIZES[1]))
+        self.n_columns, self.count = n_columns, 0
+        self.buffers: deque[Any] = deque([None] * (spares + 1))
+        self.places: list[tuple[int, Any, int]] = []
+        """Each part's `first`, `kept` and length."""
 
-    def regrouped(
-        self, batches: Iterable[Block], lasting: Callable[[], bool]
-    ) -> Iterator[tuple[Block, bool]]:
-        """Batches of a useful size, and whether each will stay as it is when the next is asked for."""
-        for batch in batches:
-            if self._is_large(batch, lasting()):
-                yield from self._flushed()
-                yield batch, lasting()
-            else:
-                yield from self._staged(batch)
-            del batch
-        yield from self._flushed()
+    def takes(self, batch: Block) -> bool:
+        """Whether a batch is better joined with others than worked on as it is."""
+        return len(batch.y) * (self.n_columns + 1) < _LARGE_CELLS and not isinstance(batch.x, Shards)
 
-    def _is_large(self, batch: Block, lasting: bool) -> bool:
-        enough = len(batch.y) >= BLOCK_SIZES[1] if lasting else len(batch.y) * self.n_columns > _COPIED_CELLS
-        return enough or isinstance(batch.x, Shards)
+    def joined(self, batch: Block) -> Iterator[Block]:
+        """Copy a batch, and yield the block that it does not fit into."""
+        count = len(batch.y)
+        if self.count + count > self.size:
+            yield from self.flushed()
+        if count <= self.size:
+            self._append(batch)
+            return
+        for start in range(0, count, self.size):
+            yield from self.joined(_cut(batch, slice(start, start + self.size)))
 
-    def _staged(self, batch: Block) -> Iterator[tuple[Block, bool]]:
-        start = 0
-        while start < len(batch.y):
-            span = slice(start, start := start + self.size - self.count)
-            part = batch.run(span, np.asarray)
-            self.buffers[0][self.count : self.count + len(part.y)] = part.x
-            self._note(part)
-            if self.count == self.size:
-                yield from self._flushed()
+    def copy(self, batch: Block, span: slice) -> Block:
+        """At most `size` rows of a batch, as a block of their own."""
+        self._append(_cut(batch, span))
+        (block,) = self.flushed()
+        return block
 
-    def _note(self, part: Block) -> None:
-        """Keep all of a part but its columns."""
-        y, weight, offset = (None if vector is None else np.array(vector, np.float64) for vector in part[1:4])
-        self.parts += [Block(np.empty(0), y, weight, offset, *part[4:])] * bool(len(part.y))
+    def spare(self) -> None:
+        """Leave the last block as it is, until this has been called `spares` times more."""
+        self.buffers.rotate()
+
+    def flushed(self) -> Iterator[Block]:
+        """The rows so far, if there are any."""
+        if not self.count:
+            return
+        first, kept, (last, _, length) = self.places[0][0], None, self.places[-1]
+        if last + length - first != self.count or any(own is not None for _, own, _ in self.places):
+            runs = [start + (np.arange(length) if own is None else own) for start, own, length in self.places]
+            kept = np.concatenate(runs) - first
+        x, y, weight, offset = self._arrays()
+        self.places, self.count = [], 0
+        yield Block(x, y, weight, offset, first, kept)
+
+    def _append(self, part: Block) -> None:
+        self._store(part)
+        self.places.append((part.first, part.kept, len(part.y)))
         self.count += len(part.y)
 
-    def _columns(self) -> Any:
-        self.buffers.rotate(-1)
-        return self.buffers[-1][: self.count]
+    def _store(self, part: Block) -> None:
+        arrays, span = (np.asarray(part.x), *part[1:4]), slice(self.count, self.count + len(part.y))
+        if self.buffers[0] is None:
+            # Like the batch in memory order too: a frame's columns would be slow to transpose.
+            self.buffers[0] = [
+                None if own is None else np.empty_like(own, np.float64, shape=(self.size, *own.shape[1:]))
+                for own in arrays
+            ]
+        for buffer, own in zip(self.buffers[0], arrays, strict=True):
+            if buffer is not None:
+                buffer[span] = own
 
-    def _flushed(self) -> Iterator[tuple[Block, bool]]:
-        if parts := self.parts:
-            first, kept = parts[0].first, None
-            if parts[-1].first + len(parts[-1].y) - first != self.count or any(
-                p.kept is not None for p in parts
-            ):
-                kept = np.concatenate([part.position(np.arange(len(part.y))) for part in parts]) - first
-            block = joined(parts)._replace(x=self._columns(), first=first, kept=kept)
-            self.parts, self.count = [], 0
-            yield block, True
+    def _arrays(self) -> list[Any]:
+        return [None if buffer is None else buffer[: self.count] for buffer in self.buffers[0]]
 
 
 class SparseStage(Stage):
+    """Takes batches of any size, and keeps their zeros out."""
+
     def __init__(self, n_columns: int) -> None:
-        super().__init__(block_rows(n_columns) // 2, n_columns, 0)
-        self.matrices: list[SparseMatrix] = []
+        super().__init__(n_columns, 0)
+        self.size = block_rows(n_columns) // 2
+        self.parts: list[list[Any]] = []
 
-    def _is_large(self, batch: Block, lasting: bool) -> bool:
-        return False
+    def takes(self, batch: Block) -> bool:
+        return True
 
-    def _staged(self, batch: Block) -> Iterator[tuple[Block, bool]]:
-        self.matrices.append(SparseMatrix.copied(batch.x))
-        self._note(batch)
+    def joined(self, batch: Block) -> Iterator[Block]:
+        self._append(batch)
         if self.count >= self.size:
-            yield from self._flushed()
+            yield from self.flushed()
 
-    def _columns(self) -> Any:
-        matrices, self.matrices = self.matrices, []
-        return stacked(matrices)
+    def _store(self, part: Block) -> None:
+        vectors = [None if own is None else np.array(own, np.float64) for own in part[1:4]]
+        self.parts.append([SparseMatrix.copied(part.x), *vectors])
+
+    def _arrays(self) -> list[Any]:
+        (matrices, *vectors), self.parts = zip(*self.parts, strict=True), []
+        return [stacked(list(matrices)), *(None if own[0] is None else np.concatenate(own) for own in vectors)]
+
+
+def _cut(batch: Block, span: slice) -> Block:
+    x, y, weight, offset = (None if own is None else own[span] for own in batch[:4])
+    if batch.kept is None:
+        return Block(x, y, weight, offset, batch.first + span.start)
+    return Block(x, y, weight, offset, batch.first, batch.kept[span])

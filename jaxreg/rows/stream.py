@@ -9,18 +9,22 @@ from typing import Any, TypeVar
 
 from jaxreg import progress
 from jaxreg.rows.base import Block, Rows, add
-from jaxreg.rows.host import HostRows, rows_per_block
+from jaxreg.rows.host import HostRows
 from jaxreg.rows.placement import placed, rows_of
 from jaxreg.rows.reservoir import Reservoir
 from jaxreg.rows.staging import SparseStage, Stage
-from jaxreg.rows.threads import workers
+from jaxreg.rows.threads import one_blas_thread, workers
 
 T = TypeVar("T")
 
 
 @dataclass(eq=False)
 class StreamRows(Rows):
-    """A source may reuse its buffers: a batch is copied, or finished with, before the next is asked for."""
+    """A source may reuse its buffers: a batch is copied, or finished with, before the next is asked for.
+
+    The source runs in the caller's thread. That thread also takes each block for which the others have no
+    time, where it lies, so that only the blocks which it hands on need a copy.
+    """
 
     open_batches: Callable[[], Iterable[Block]]
     """Gives a fresh iterable of blocks of any sizes, each numbered by its `first` and `kept`."""
@@ -34,45 +38,73 @@ class StreamRows(Rows):
     streamed, plain, n_rows = True, False, None
 
     def reduce(self, block_fn: Callable[..., T], *args: Any, merge: Callable[[T, T], T] = add) -> T:
-        with workers() as (submit, cores):
-            return functools.reduce(merge, self._results(block_fn, args, merge, submit, cores))
+        with one_blas_thread() as cores, workers(max(cores - 1, 1)) as (submit, helpers):
+            results = self._results(block_fn, args, merge, submit, 2 * helpers * (cores > 1))
+            return functools.reduce(merge, results)
 
     def _results(
-        self, block_fn: Callable[..., T], args: Any, merge: Any, submit: Callable[..., Future[T]], cores: int
+        self, block_fn: Callable[..., T], args: Any, merge: Any, submit: Callable[..., Future[T]], depth: int
     ) -> Iterator[T]:
+        """Each block's result, in order. At most `depth` blocks are with other threads."""
+        waiting: deque[tuple[Future[T], str]] = deque()
+        stage = SparseStage(self.n_columns) if self.sparse else Stage(self.n_columns, depth)
+
         def work(rows: HostRows, span: slice) -> T:
             return block_fn(rows.block(span), *args)
 
-        def finished(but: int = 0) -> Iterator[T]:
-            while len(waiting) > but:
-                yield waiting.popleft().result()
+        def finished(borrowed: bool = False) -> Iterator[T]:
+            """The results that are ready; with `borrowed`, also all that need the source's memory."""
+            while waiting and (
+                waiting[0][0].done()
+                or len(waiting) > 4 * depth
+                or (borrowed and any(place == "source" for _, place in waiting))
+            ):
+                yield waiting.popleft()[0].result()
 
-        waiting: deque[Future[T]] = deque()
-        size = rows_per_block(self.n_columns)
-        for batch, lasts in self._batches(turns=cores + 2):
+        for batch, staged in self._batches(stage):
             rows = rows_of(batch) if self.device is None else placed(rows_of(batch), self.device)
-            if isinstance(rows, HostRows):
-                # A batch that must be waited for is cut so that all cores end together.
-                count, share = len(batch.y), 1 if lasts else cores
-                for span in HostRows(batch, -(-count // (share * -(-count // (share * size))))).spans:
-                    waiting.append(submit(work, rows, span))
-                    yield from finished(but=cores + 1)
-            if not (lasts and isinstance(rows, HostRows)):
-                yield from finished()
             if not isinstance(rows, HostRows):
-                yield rows.reduce(block_fn, *args, merge=merge)
+                waiting.append((_done(rows.reduce(block_fn, *args, merge=merge)), ""))
+            else:
+                rows, lasts = HostRows(batch, stage.size), not staged and self.lasting()
+                for left, span in zip(range(len(rows.spans), 0, -1), rows.spans, strict=True):
+                    yield from finished()
+                    if sum(bool(place) for _, place in waiting) >= depth:
+                        waiting.append((_done(work(rows, span)), ""))
+                    elif lasts or left > depth:
+                        waiting.append((submit(work, rows, span), "list" if lasts else "source"))
+                    else:
+                        own = rows if staged else HostRows(stage.copy(batch, span), stage.size)
+                        waiting.append((submit(work, own, own.spans[0]), "stage"))
+                        stage.spare()
+            yield from finished(borrowed=True)
             del batch, rows  # Otherwise two batches would be in memory while the next is made.
-        yield from finished()
+        yield from (future.result() for future, _ in waiting)
 
-    def _batches(self, turns: int) -> Iterator[tuple[Block, bool]]:
-        width = self.n_columns
-        reservoir = Reservoir(width) if self.sampled and not self.sparse and self.sample is None else None
-        stage = SparseStage(width) if self.sparse else Stage(rows_per_block(width, copied=True), width, turns)
-        for batch, lasts in stage.regrouped(self.open_batches(), self.lasting):
+    def _batches(self, stage: Stage) -> Iterator[tuple[Block, bool]]:
+        """Batches of a useful size, and whether each lies in the stage's memory."""
+        drawing = self.sampled and not self.sparse and self.sample is None
+        reservoir = Reservoir(self.n_columns) if drawing else None
+
+        def noted(batch: Block, staged: bool) -> tuple[Block, bool]:
             if reservoir is not None:
                 reservoir.offer(batch)
             progress.report("reading rows", batch.first)
-            yield batch, lasts
+            return batch, staged
+
+        for batch in self.open_batches():
+            is_small = stage.takes(batch)
+            for block in stage.joined(batch) if is_small else stage.flushed():
+                yield noted(block, True)
+            if not is_small:
+                yield noted(batch, False)
             del batch
+        yield from (noted(block, True) for block in stage.flushed())
         if reservoir is not None:
-            self.sample = reservoir.sample()
+            self.sample = reservoir.sample
+
+
+def _done(result: T) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_result(result)
+    return future
