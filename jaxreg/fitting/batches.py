@@ -4,22 +4,25 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxreg import losses
-from jaxreg.fitting.fit import any_basis_will_do, fit_data
+from jaxreg.fitting.fit import fit_data
 from jaxreg.fitting.result import Fit
-from jaxreg.inputs.batches import BatchData, Batches
+from jaxreg.inputs.batch_data import BatchData
+from jaxreg.inputs.batches import Batches
 from jaxreg.inputs.data import Data, encoded
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.scouting import needs_scouting, scout, together
+from jaxreg.inputs.sources import Source
 from jaxreg.penalties import Penalty
 from jaxreg.rows import Rows, placed, rows_of
 from jaxreg.rows.processes import ProcessRows, exchange, is_distributed, shared_faults
 from jaxreg.rows.shards import Shards
+from jaxreg.rows.sparse import SparseMatrix
 from jaxreg.rows.stream import StreamRows
 from jaxreg.vector_losses import VectorLoss
 
@@ -78,7 +81,7 @@ def fit_across_processes(X: Any, y: Any, reading: dict[str, Any], progress: Any,
     """`fit` on the rows of all processes, of which these are this one's."""
     with shared_faults():
         batch = [X, *map(_own, (y, reading["weights"], reading["offset"]))]
-        batches = Batches(lambda: [batch], None, None, None, reading["missing"], numbered=False)
+        batches = Batches(lambda: [batch], None, None, None, reading["missing"], streamed=False)
         return _fit(
             batches, True, solving, reading["intercept"], reading["features"], reading["device"], progress
         )
@@ -91,32 +94,59 @@ def _own(values: Any) -> Any:
     return values
 
 
+class _Outline(NamedTuple):
+    """What the first batch shows of the stream."""
+
+    has_weights: bool
+    has_offset: bool
+    target: str
+    formula: str | None
+    by_name: bool
+    sparse: bool
+    is_empty: bool = False
+    """Whether this process has no rows, and knows the rest from another."""
+
+    @classmethod
+    def of(cls, first: Source) -> "_Outline":
+        given = first.weights is not None, first.offset is not None
+        formula = first.formula.text if first.formula else None
+        return cls(
+            *given, first.target, formula, first.sheet is not None, isinstance(first.inputs, SparseMatrix)
+        )
+
+
 def _fit(
     batches: Batches, shared: bool, solving: Any, intercept: bool, features: Any, device: Any, progress: Any
 ) -> Fit:
     if isinstance(solving["loss"], VectorLoss | tuple | list):
         raise ValueError("Batches and many processes take one target and one loss of a single prediction.")
-    everyone: Any = exchange if shared else lambda value, _: [value]
-    model, described = _model(batches, everyone, intercept, features)
-    if model.encoder.expansion and any_basis_will_do(
-        solving["penalty"], solving["bounds"], solving["solver"]
-    ):
-        model = model.conditioned()
-    encoder = model.encoder
-    rows = _own_rows(batches, encoder, described, solving["loss"], device)
+    model, outline = _model(batches, shared, intercept, features)
     if shared:
-        _require_alike(exchange(_settings(encoder, model.intercept, described, solving), "the settings"))
-        rows = ProcessRows(rows, len(encoder.names))
-    assert rows is not None
-    own = {"batches": batches, "target": described["target"], "shared": shared}
-    data = BatchData(rows, encoder, described["has_offset"], model.intercept, None, features, **own)
+        _require_alike(exchange(_settings(model.encoder, model.intercept, outline, solving), "the settings"))
+
+    def rows_for(encoder: Encoder) -> Rows:
+        rows: Any = (
+            None if outline.is_empty else _own_rows(batches, encoder, outline, solving["loss"], device)
+        )
+        return ProcessRows(rows, len(encoder.names)) if shared else rows
+
+    data = BatchData(
+        *(rows_for(model.encoder), model.encoder, outline.has_offset, model.intercept, None, features),
+        batches=batches,
+        target=outline.target,
+        shared=shared,
+        model=model,
+        rows_for=rows_for,
+    )
     fit = fit_data(data, **solving, progress=progress)
     fit = replace(
         fit,
         message=fit.message + f" {batches.dropped}" * bool(batches.dropped),
         dropped=batches.dropped,
-        n_passes=batches.passes if batches.numbered else None,
-        **{name: described[name] for name in ("has_weights", "target", "formula")},
+        n_passes=batches.passes if batches.streamed else None,
+        has_weights=outline.has_weights,
+        target=outline.target,
+        formula=outline.formula,
     )
     if shared:
         # Printing or saving is often left to one process, which could not then read the others' rows.
@@ -125,8 +155,12 @@ def _fit(
     return fit
 
 
-def _model(batches: Batches, everyone: Any, intercept: bool, features: Any) -> tuple[Data, dict[str, Any]]:
+def _model(batches: Batches, shared: bool, intercept: bool, features: Any) -> tuple[Data, _Outline]:
     """A few rows with the encoder for all, and what the first batch shows of the stream."""
+
+    def everyone(value: Any, step: str) -> list[Any]:
+        return exchange(value, step) if shared else [value]
+
     first = batches.first()
     unknown = first is not None and (features is not None or needs_scouting(first))
     wanted = everyone(None if first is None else unknown, "reading the first batch")
@@ -135,34 +169,28 @@ def _model(batches: Batches, everyone: Any, intercept: bool, features: Any) -> t
             "There are no rows to fit. If the batches come from an iterator, it may be exhausted already: "
             "open_batches must return a fresh one at every call."
         )
-    found, described = None, dict[str, Any]()
+    own = None
     if first is not None:
-        described = {"has_weights": first.weights is not None, "has_offset": first.offset is not None}
-        described |= {"target": first.target, "formula": first.formula and first.formula.text}
-        described |= {"by_name": first.sheet is not None, "sparse": hasattr(first.inputs, "cells")}
         one = first.take(np.array([0 if first.weights is None else first.weights.argmax()]))
-        found = scout((source for _, source in batches.sources(None, True)) if any(wanted) else [one])
-    parts = [part for part in everyone((found, described), "learning the columns") if part[0] is not None]
-    model = encoded(together([part[0] for part in parts]).source, intercept, features)
-    described = (described or parts[0][1]) | {"is_empty": first is None}
-    return replace(model, encoder=replace(model.encoder, by_name=described["by_name"])), described
+        sources = (source for _, source in batches.sources(None, True)) if any(wanted) else [one]
+        own = scout(sources), _Outline.of(first)
+    findings, outlines = zip(*filter(None, everyone(own, "learning the columns")), strict=True)
+    model = encoded(together(list(findings)).source, intercept, features)
+    outline = own[1] if own else outlines[0]._replace(is_empty=True)
+    return replace(model, encoder=replace(model.encoder, by_name=outline.by_name)), outline
 
 
-def _own_rows(batches: Batches, encoder: Encoder, described: Any, loss: Any, device: Any) -> Rows | None:
-    if described["is_empty"]:
-        return None
+def _own_rows(batches: Batches, encoder: Encoder, outline: _Outline, loss: Any, device: Any) -> Rows:
     one_pass = loss is losses.squared
-    if not batches.numbered:
+    if not batches.streamed:
         (block,) = batches.blocks(encoder)
         return placed(rows_of(block), device, one_pass)
-    sparse = encoder.expansion is None and (
-        encoder.design.is_sparse if encoder.design else described["sparse"]
-    )
+    sparse = encoder.expansion is None and (encoder.design.is_sparse if encoder.design else outline.sparse)
     blocks = partial(batches.blocks, encoder)
     return StreamRows(blocks, len(encoder.names), sparse, not one_pass, device, lambda: batches.lasting)
 
 
-def _settings(encoder: Encoder, intercept: bool, described: Any, solving: Any) -> dict[str, Any]:
+def _settings(encoder: Encoder, intercept: bool, outline: _Outline, solving: Any) -> dict[str, Any]:
     """What must be the same on every process, in a form that can be sent and compared."""
     loss, penalty = losses.as_loss(solving["loss"]), solving["penalty"]
     numbers = {
@@ -176,7 +204,7 @@ def _settings(encoder: Encoder, intercept: bool, described: Any, solving: Any) -
         "loss": [loss.family.name, settings["loss"]],
         "columns": [encoder.names, intercept],
         "solver": [type(solving["solver"]).__name__],
-        "use of weights and offset": [described["has_weights"], described["has_offset"]],
+        "use of weights and offset": [outline.has_weights, outline.has_offset],
     }
 
 

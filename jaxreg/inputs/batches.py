@@ -5,7 +5,6 @@ import itertools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,14 +12,10 @@ import numpy as np
 
 from jaxreg.errors import listed
 from jaxreg.inputs import arrays, frames
-from jaxreg.inputs.categories import Categories, categories
-from jaxreg.inputs.data import Data
 from jaxreg.inputs.encoder import Encoder
-from jaxreg.inputs.missing import Dropped
-from jaxreg.inputs.scouting import united
-from jaxreg.inputs.sources import Source, named, source_of
-from jaxreg.rows import Block, held, thrifty
-from jaxreg.rows.processes import exchange, shared_faults
+from jaxreg.inputs.missing import Dropped, unmasked
+from jaxreg.inputs.sources import Source, source_of
+from jaxreg.rows import Block, held
 
 _REOPEN = "open_batches must return a fresh iterable with the same rows at every call"
 _NONE_DROPPED = Dropped()
@@ -45,17 +40,17 @@ class Batches:
         weights: Any,
         offset: Any,
         missing: str,
-        numbered: bool = True,
+        streamed: bool = True,
     ) -> None:
         if missing not in ("raise", "drop"):
             raise ValueError(f"missing must be 'raise' or 'drop', not {missing!r}.")
-        self.open_batches, self.formula, self.missing, self.numbered = (
-            open_batches,
-            formula,
-            missing,
-            numbered,
-        )
-        self.extras = {"weights": weights, "offset": offset}
+        self.open_batches, self.formula, self.missing = open_batches, formula, missing
+        self.streamed = streamed
+        """False for the one batch of a process's own arrays, which has no number."""
+        self.extras = {
+            name: arrays.numbers(name, self._unmasked(values)) if _is_vector(values) else values
+            for name, values in (("weights", weights), ("offset", offset))
+        }
         self.passes, self.starts, self.dropped = 0, [0], Dropped()
         self.n_given: int | None = None
         self.lasting = False
@@ -107,7 +102,7 @@ class Batches:
     def place(self, position: int) -> str:
         """A row, for a message that goes on from "row"."""
         number = bisect.bisect_right(self.starts, position) - 1
-        return f"{position - self.starts[number]}" + f" of batch {number}" * self.numbered
+        return f"{position - self.starts[number]}" + f" of batch {number}" * self.streamed
 
     def _open(self) -> Iterator[Any]:
         self.passes += 1
@@ -160,7 +155,7 @@ class Batches:
                 f"not {type(batch).__name__}"
                 + (f" of length {len(batch)}." if isinstance(batch, tuple | list) else ".")
             )
-        X, y, *own = batch
+        X, y, *own = map(self._unmasked, batch)
         count = _length(y if isinstance(X, str) else X)
         if count == 0 and (isinstance(X, str) or isinstance(y, str) or not len(y)):
             return None
@@ -169,11 +164,14 @@ class Batches:
             if shared is not None and given is not None:
                 raise ValueError(f"{name} comes both in the batch and as a keyword.")
             if _is_vector(shared):
-                given = arrays.numbers(name, shared)[first : first + (count or 0)]
+                given = shared[first : first + (count or 0)]
             extras.append(shared if given is None else given)
         source = source_of(X, y, extras[0], extras[1], "one", encoder)
         self._check_alike(source)
         return source
+
+    def _unmasked(self, values: Any) -> Any:
+        return unmasked(values) if self.missing == "drop" else values
 
     def _check_alike(self, source: Source) -> None:
         layout = (source.weights is None, source.offset is None, source.formula and source.formula.text)
@@ -204,53 +202,10 @@ class Batches:
         try:
             return read(batch, first)
         except (ValueError, TypeError) as error:
-            if not self.numbered:
+            if not self.streamed:
                 raise
             kind = ValueError if isinstance(error, ValueError) else TypeError
             raise kind(f"In batch {number}: {error}") from error
-
-
-@dataclass(frozen=True)
-class BatchData(Data):
-    """Rows that came in batches, or of which other processes hold some."""
-
-    batches: Batches = field(kw_only=True)
-    target: str = field(kw_only=True)
-    shared: bool = field(kw_only=True)
-
-    @property
-    def _described(self) -> tuple[Any, str]:
-        return self.batches.place, self.target
-
-    def check_finite(self) -> None:
-        self.rows.reduce(thrifty(lambda block: self.check_block(block)))
-
-    def groups(self, values: Any, name: str = "groups") -> np.ndarray:
-        """An integer for each position, from a column's name or a label for each row of all batches."""
-        if not self.shared:
-            return self._labels(values, name).codes
-        with shared_faults():
-            labels = self._labels(values, name)
-        return labels.recoded(united(exchange(labels.levels, name)), name)
-
-    def _labels(self, values: Any, name: str) -> Categories:
-        batches = self.batches
-        batches.in_order = True
-        if isinstance(values, str):
-            places: dict[Any, int] = {}
-            codes = np.zeros(batches.n_given or 0, np.intp)
-            for first, source in batches.sources(self.encoder, False):
-                own = categories(named(source.sheet, values, name))
-                known = [places.setdefault(level, len(places)) for level in own.levels]
-                codes[first : first + len(own)] = np.array([*known, -1])[own.codes]
-            labels = Categories(codes, tuple(places))
-        else:
-            labels = categories(frames.column(name, values))
-        if len(labels) != batches.n_given:
-            raise ValueError(f"{name} has {len(labels)} rows, but the batches have {batches.n_given}.")
-        if len(gaps := np.setdiff1d(np.flatnonzero(labels.codes < 0), batches.dropped.rows)):
-            raise ValueError(f"{name} is missing in row {batches.place(gaps[0])}.")
-        return replace(labels, codes=np.maximum(labels.codes, 0))
 
 
 def _is_vector(values: Any) -> bool:

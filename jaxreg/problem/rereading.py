@@ -11,6 +11,7 @@ from jaxreg.problem.columns import Survey, block_survey
 from jaxreg.problem.linear import Problem
 from jaxreg.rows import Block, Rows, View, add, thrifty
 from jaxreg.rows.base import is_thrifty
+from jaxreg.rows.moments import Moments
 
 T = TypeVar("T")
 
@@ -34,7 +35,8 @@ class _CheckedRows(View):
 
     def __init__(self, source: Rows, survey: Survey) -> None:
         super().__init__(source)
-        self.survey, self.sample = survey, source.sample
+        self.sample, self.mixture = source.sample, _mixture(survey.moments)
+        self.survey = survey if self.mixture is None else _mixed(survey, self.mixture)
 
     @property
     def own(self) -> Rows:
@@ -43,7 +45,9 @@ class _CheckedRows(View):
 
     def reduce(self, block_fn: Callable[..., T], *args: Any, merge: Callable[[T, T], T] = add) -> T:
         def surveyed(block: Block, *args: Any) -> tuple[Survey, T]:
-            return block_survey(block, full=False), block_fn(block, *args)
+            result = block_fn(block, *args)
+            seen = block if self.mixture is None else block._replace(x=(block.x @ self.mixture)[:, None])
+            return block_survey(seen, full=False), result
 
         with np.errstate(all="ignore"):
             survey, result = self.source.reduce(
@@ -63,6 +67,33 @@ class _CheckedRows(View):
                 "Fit again, or fit a copy of the arrays that you mean to change."
             )
         return result
+
+
+@np.errstate(all="ignore")
+def _mixture(moments: Moments) -> np.ndarray | None:
+    """Random shares of the columns. Their sum shows a change in any of them, for the price of one column.
+
+    None where the moments do not give that sum's own to enough digits.
+    """
+    if moments.scatter is None or len(moments.scatter) < 3:
+        return None
+    means, deviations = (
+        abs(moments.origin + moments.shift)[:-1],
+        np.sqrt(moments.squares[:-1] / moments.weight),
+    )
+    sizes = np.where(deviations > 0, deviations, means + (means == 0))
+    mixture = np.random.default_rng(0).uniform(0.5, 1.5, len(sizes)) / sizes
+    spread = np.sqrt(mixture @ moments.scatter @ mixture / moments.weight)
+    return mixture if 0.2 * np.sqrt(len(sizes)) < spread and mixture @ means < 1e3 * spread else None
+
+
+def _mixed(survey: Survey, mixture: np.ndarray) -> Survey:
+    """The survey of the single column `x @ mixture`."""
+    old = survey.moments
+    origin, shift = (np.array([part[:-1] @ mixture, part[-1]]) for part in (old.origin, old.shift))
+    squares = np.array([mixture @ old.scatter @ mixture, old.squares[-1]])
+    moments = Moments(old.count, old.weight, origin, shift, squares, (old.cross @ mixture)[None], None)
+    return survey._replace(moments=moments)
 
 
 def _agree(then: Survey, now: Survey, ordered: bool) -> bool:

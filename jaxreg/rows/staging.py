@@ -105,7 +105,10 @@ class SparseStage(Stage):
 
     def _arrays(self) -> list[Any]:
         (matrices, *vectors), self.parts = zip(*self.parts, strict=True), []
-        return [stacked(list(matrices)), *(None if own[0] is None else np.concatenate(own) for own in vectors)]
+        return [
+            stacked(list(matrices)),
+            *(None if own[0] is None else np.concatenate(own) for own in vectors),
+        ]
 
 
 def _cut(batch: Block, span: slice) -> Block:
