@@ -6,14 +6,15 @@ reads a changed global goes stale. Here a function is traced anew on each use, a
 
 import threading
 import time
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
@@ -23,9 +24,11 @@ _BLOCK_OPTIONS: Any = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_prefer_vector_width": 512,
 }
+# These change what a function compiles to, so they are part of the key.
+_SETTINGS = (jax.enable_x64, jax.default_device, jax.default_matmul_precision)
+_NARROW = (np.float32, np.int32, np.uint32, np.complex64)
 _lock = threading.RLock()
 _compile_seconds = [0.0]
-_single: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -40,47 +43,65 @@ class Program:
     @cached_property
     def reverse_only(self) -> bool:
         """Whether it holds a `custom_vjp`, which forward-mode autodiff cannot pass."""
-        return _has_custom_vjp(self.jaxpr)
+        return any(eqn.primitive.name.startswith("custom_vjp") for eqn in _equations(self.jaxpr))
 
     def __call__(self, constants: Any, *args: Any) -> Any:
         return self.outputs.unflatten(jax.core.eval_jaxpr(self.jaxpr, constants, *jax.tree.leaves(args)))
 
 
 def trace(fn: Callable[..., Any], *args: Any) -> tuple[Program, tuple[Any, ...]]:
-    """`fn` as it behaves now on arguments shaped like `args`, and the arrays that it closes over."""
-    with _counted():
-        closed, shapes = fresh_jaxpr(fn, *args)
-        key = _jaxpr_key(closed.jaxpr)
-    return Program(hash(key), key, closed.jaxpr, jax.tree.structure(shapes)), tuple(closed.consts)
+    """`fn` as it behaves now on arguments shaped like `args`, and the arrays that it closes over.
+
+    Its derivatives in the first argument are part of how it behaves.
+    """
+    program, constants = _values(fn, *args)
+    if not (holders := list(_rule_holders(program.jaxpr))):
+        return program, constants
+    # JAX traces a jitted function once, so such a body stands for the rules in it. Others must be run.
+    rules = _derivative(program, constants, *args) if None in holders else tuple(holders)
+    return replace(program, key=(program.key, rules)), constants
+
+
+def trace_loss(loss: Callable[..., Any], prediction: Any, target: Any) -> tuple[Program, tuple[Any, ...]]:
+    """`trace` for a loss on one row, whose value takes the prediction's dtype."""
+
+    def one_row(p: Any, y: Any) -> Any:
+        value = jnp.asarray(loss(p, y))
+        if value.shape or not jnp.issubdtype(value.dtype, jnp.floating):
+            raise ValueError(
+                f"loss must return one real number per row, but for one row it returned {value.dtype} "
+                f"of shape {value.shape}. Per-row factors belong in weights=."
+            )
+        return value.astype(prediction.dtype)
+
+    try:
+        program, constants = trace(one_row, prediction, target)
+    except (TypeError, IndexError, ValueError) as error:
+        error.add_note("loss(prediction, target) must work row by row, with jax.numpy and jnp.where.")
+        raise
+    # A fit outlives this moment, and the user may write to these arrays later.
+    return program, tuple(np.array(c) if isinstance(c, np.ndarray) else c for c in constants)
 
 
 def fresh_jaxpr(fn: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
     """`jax.make_jaxpr` with the result's shapes, on the arrays that `fn` closes over as they really are.
 
-    Once a 32-bit `jit` has closed over a float64 NumPy array, JAX hands out its rounded copy in 64-bit mode
-    too. Only clearing JAX's caches tells such a copy from a true float32 array, which is then remembered.
+    JAX converts a NumPy array once, and reuses the result in both 32-bit and 64-bit mode for as long as any
+    jaxpr holds it. So the user's traces could round ours, and ours could break the user's next `jit`.
     """
 
     def attempt() -> tuple[Any, Any]:
         return jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
 
     closed, shapes = attempt()
-    if jax.enable_x64.value and any(id(array) not in _single for array in _float32_arrays(closed)):
+    if jax.enable_x64.value and any(_is_rounded(c) for held in _constants(closed) for c in held):
+        # The original is out of reach, and the jaxpr that holds its copy may be in any of JAX's caches.
         del closed
         jax.clear_caches()
         closed, shapes = attempt()
-        _single.update((id(array), array) for array in _float32_arrays(closed))
+    for held in _constants(closed):
+        held[:] = [np.asarray(c).view(type(c)) if isinstance(c, np.ndarray) else c for c in held]
     return closed, shapes
-
-
-def _float32_arrays(value: Any) -> Iterator[np.ndarray]:
-    if isinstance(value, np.ndarray) and value.dtype == np.float32:
-        yield value.base if isinstance(value.base, np.ndarray) else value
-    elif isinstance(value, tuple | list):
-        for item in value:
-            yield from _float32_arrays(item)
-    elif isinstance(value, core.ClosedJaxpr):
-        yield from _float32_arrays([value.consts, *(list(eqn.params.values()) for eqn in value.jaxpr.eqns)])
 
 
 def compiled(fn: Callable[..., Any], *args: Any, device: Any = None) -> Callable[..., Any]:
@@ -91,12 +112,12 @@ def compiled(fn: Callable[..., Any], *args: Any, device: Any = None) -> Callable
     leaves, tree = jax.tree.flatten(args)
     shapes: Any = tuple((np.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves)
     with _lock:
-        return _compile(fn, tree, shapes, device)
+        return _compile(fn, tree, shapes, device, tuple([setting.value for setting in _SETTINGS]))
 
 
 def specialised(fn: Callable[..., Any], *args: Any) -> Callable[..., Any]:
     """`fn` compiled for what it computes now, so that a fresh but equal closure costs no compile."""
-    program, constants = trace(fn, *args)
+    program, constants = _values(fn, *args)
     constants = jax.device_put(constants)
     executable = compiled(program, constants, jax.tree.leaves(args))
     return lambda *args: executable(constants, jax.tree.leaves(args))
@@ -108,7 +129,7 @@ def compile_seconds() -> float:
 
 
 @lru_cache(_CACHE_SIZE)
-def _compile(fn: Callable[..., Any], tree: Any, shapes: tuple[Any, ...], device: Any) -> Callable[..., Any]:
+def _compile(fn: Callable[..., Any], tree: Any, shapes: Any, device: Any, _settings: Hashable) -> Any:
     args = tree.unflatten(jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in shapes)
     # JAX's own caches hold a function weakly, so a throwaway wrapper lets eviction free the executable.
     with _counted(), jax.default_device(device) if device else nullcontext():
@@ -122,9 +143,61 @@ def _counted() -> Iterator[None]:
     _compile_seconds[0] += time.perf_counter() - started
 
 
-def _has_custom_vjp(jaxpr: Any) -> bool:
-    own = any(eqn.primitive.name.startswith("custom_vjp") for eqn in jaxpr.eqns)
-    return own or any(map(_has_custom_vjp, core.subjaxprs(jaxpr)))
+def _values(fn: Callable[..., Any], *args: Any) -> tuple[Program, tuple[Any, ...]]:
+    """`trace` for a function that will not be differentiated."""
+    with _counted():
+        closed, shapes = fresh_jaxpr(fn, *args)
+        key = _jaxpr_key(closed.jaxpr)
+    return Program(hash(key), key, closed.jaxpr, jax.tree.structure(shapes)), tuple(closed.consts)
+
+
+def _derivative(program: Program, constants: Any, *args: Any) -> Hashable:
+    """A key for what a program's derivative in its first argument computes."""
+
+    def derivative(constants: Any, point: Any, *rest: Any) -> Any:
+        def at(point: Any) -> Any:
+            return program(constants, point, *rest)
+
+        if not program.reverse_only:
+            return jax.jvp(at, (point,), (point,))
+        value, pull_back = jax.vjp(at, point)
+        return pull_back(value)
+
+    derived, own = _values(derivative, constants, *args)
+    return derived.key, tuple(object() if isinstance(c, jax.core.Tracer) else _array_key(c) for c in own)
+
+
+def _has_rule(eqn: Any) -> bool:
+    return bool(eqn.primitive.name.startswith(("custom_jvp", "custom_vjp")))
+
+
+def _rule_holders(jaxpr: Any, jitted: Any = None) -> Iterator[Any]:
+    """For each custom derivative rule, the body of the nearest `jit` around it, or None."""
+    for eqn in jaxpr.eqns:
+        if _has_rule(eqn):
+            yield jitted
+        else:
+            for body in core.jaxprs_in_params(eqn.params):
+                yield from _rule_holders(body, body if eqn.primitive.name == "jit" else jitted)
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    yield from jaxpr.eqns
+    for body in core.subjaxprs(jaxpr):
+        yield from _equations(body)
+
+
+def _constants(closed: Any) -> list[list[Any]]:
+    """The lists in which a jaxpr and those inside it hold their constants."""
+    params = (value for eqn in _equations(closed.jaxpr) for value in eqn.params.values())
+    parts = (part for value in params for part in (value if isinstance(value, tuple) else (value,)))
+    return [part.consts for part in (closed, *parts) if isinstance(part, core.ClosedJaxpr) and part.consts]
+
+
+def _is_rounded(constant: Any) -> bool:
+    """Whether this views a copy that JAX made. An array that it was given is a weak key of its cache."""
+    base = constant.base if isinstance(constant, np.ndarray) and constant.dtype in _NARROW else None
+    return isinstance(base, np.ndarray) and base.flags.owndata and not weakref.getweakrefcount(base)
 
 
 def _jaxpr_key(jaxpr: Any) -> Hashable:
@@ -132,7 +205,7 @@ def _jaxpr_key(jaxpr: Any) -> Hashable:
 
     def name(var: Any) -> Hashable:
         if isinstance(var, core.Literal):
-            return var.aval, _value_key(np.asarray(var.val))
+            return var.aval, _array_key(var.val)
         return numbers.setdefault(var, len(numbers))
 
     inputs = tuple((name(var), var.aval) for var in (*jaxpr.constvars, *jaxpr.invars))
@@ -144,19 +217,26 @@ def _jaxpr_key(jaxpr: Any) -> Hashable:
 
 
 def _params_key(eqn: Any) -> Hashable:
-    if eqn.primitive.name.startswith(("custom_jvp", "custom_vjp")):
-        # The derivative rules are fresh closures at every trace; the values identify the function.
+    if _has_rule(eqn):
+        # The rules are fresh closures at every trace, so `trace` keys them apart.
         return _value_key(eqn.params["call_jaxpr"])
     return tuple((name, _value_key(value)) for name, value in eqn.params.items())
 
 
 def _value_key(value: Any) -> Hashable:
     if isinstance(value, core.ClosedJaxpr):
-        return _jaxpr_key(value.jaxpr), tuple(_value_key(np.asarray(const)) for const in value.consts)
+        return _jaxpr_key(value.jaxpr), tuple(map(_array_key, value.consts))
     if isinstance(value, core.Jaxpr):
         return _jaxpr_key(value)
     if isinstance(value, np.ndarray):
-        return value.shape, value.dtype, value.tobytes()
+        return _array_key(value)
     if isinstance(value, tuple | list):
         return tuple(map(_value_key, value))
     return value
+
+
+def _array_key(array: Any) -> Hashable:
+    if isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    array = np.asarray(array)
+    return array.shape, array.dtype, array.tobytes()

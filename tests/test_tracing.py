@@ -1,4 +1,4 @@
-"""Users often run their function under a 32-bit `jit` first, after which JAX remembers its arrays rounded."""
+"""A user's function is seen as it is now, whatever JAX's caches remember, and JAX is left as it was."""
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxreg
+from jaxreg.tracing import trace
 
 
 @pytest.fixture
@@ -39,3 +40,72 @@ def test_a_curve_sees_the_arrays_in_float64(rng):
     model(jnp.ones(1), x)
     fit = jaxreg.fit_curve(model, x, 3 * np.sin(np.outer(x, shape)).sum(axis=1), np.ones(1))
     assert_allclose(fit.params, 3, rtol=1e-12)
+
+
+def test_whole_numbers_are_not_seen_wrapped_to_32_bits():
+    stamps = np.array([3, 5]) * 10**10
+    distance = jax.jit(lambda w: jnp.sum((w - stamps) ** 2))
+    distance(jnp.zeros(2))
+    assert_allclose(jaxreg.minimize(distance, np.zeros(2)).params, stamps)
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit], ids=["plain", "jitted"])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda fn: jaxreg.fit([1, 2, 3], [1, 2, 4], loss=lambda p, y: fn(p - y)),
+        lambda fn: jaxreg.minimize(fn, 1.0),
+        lambda fn: jaxreg.convexity.hessian_eigenvalues(fn, 1.0),
+    ],
+    ids=["fit", "minimize", "hessian"],
+)
+def test_the_function_still_compiles_in_32_bits_afterwards(use, wrap):
+    scales = np.array([0.1, 0.2])
+    fn = wrap(lambda r: jnp.sum(scales * r**2))
+    _kept = use(fn)
+    value = jax.jit(fn)(2.0)
+    assert value.dtype == np.float32
+    assert_allclose(value, 1.2, rtol=1e-6)
+
+
+def test_true_float32_arrays_leave_the_users_caches_alone():
+    traces, single = [], np.ones(2, np.float32)
+    unrelated = jax.jit(lambda x: traces.append(x))
+    unrelated(1.0)
+    with jax.enable_x64(True):
+        for fn in (lambda w: w * single, jax.jit(lambda w: w * single), lambda w: w * np.ones(2, np.float32)):
+            assert trace(fn, 1.0)[0] == trace(fn, 1.0)[0]
+    unrelated(1.0)
+    assert len(traces) == 1
+
+
+def with_forward_rule(slope):
+    square = jax.custom_jvp(lambda r: r**2)
+    square.defjvps(lambda tangent, _, r: slope * r * tangent)
+    return square
+
+
+def with_reverse_rule(slope):
+    square = jax.custom_vjp(lambda r: r**2)
+    square.defvjp(lambda r: (r**2, r), lambda r, cotangent: (slope * r * cotangent,))
+    return square
+
+
+@pytest.mark.parametrize("make", [with_forward_rule, with_reverse_rule])
+def test_a_mended_derivative_rule_is_another_program(make):
+    assert trace(make(2.0), 1.0)[0] == trace(make(2.0), 1.0)[0] != trace(make(3.0), 1.0)[0]
+    assert trace(jax.jit(make(2.0)), 1.0)[0] != trace(jax.jit(make(3.0)), 1.0)[0]
+
+
+def test_fresh_functions_that_use_the_rules_of_jax_are_one_program():
+    key = jax.random.key(0)
+    noisy = jax.jit(lambda p: p + jax.random.normal(key))
+    first, second = (trace(lambda p: jnp.logaddexp(0, jax.nn.relu(noisy(p))), 1.0)[0] for _ in range(2))
+    assert first == second
+
+
+def test_a_fit_keeps_its_loss_when_the_arrays_behind_it_change():
+    scales = np.array([1.0, 2.0])
+    fit = jaxreg.fit([1, 2, 3], [1, 2, 4], loss=lambda p, y: jnp.sum(scales * (p - y) ** 2))
+    scales *= 10
+    assert_allclose(fit.score([1, 2, 3], [1, 2, 4], metric="loss"), fit.value)
