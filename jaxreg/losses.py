@@ -10,7 +10,6 @@ array([1., 2.])
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -18,7 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.backend import Array, namespace
-from jaxreg.tracing import Program, trace
+from jaxreg.loss_types import BINARY, Family, Loss, Targets, half_square
+from jaxreg.loss_types import as_loss as as_loss
 from jaxreg.vector_losses import multinomial, vector
 
 __all__ = [
@@ -40,88 +40,23 @@ __all__ = [
 ]
 
 
-@dataclass(frozen=True)
-class Targets:
-    """The targets that a loss accepts."""
-
-    accepts: Callable[[Array], Array]
-    description: str
+FAMILIES: dict[str, Family] = {}
+"""The built-in families by name, which is how a saved fit refers to one."""
 
 
-@dataclass(frozen=True)
-class Family:
-    """A loss's formula, `formula(prediction, target, *parameters)`, and what is known of it."""
-
-    name: str
-    formula: Callable[..., Array]
-    mean: Callable[[Array], Array] | None = None
-    """From the linear prediction to the target's scale; None for the identity."""
-    link: Callable[[Array], Array] | None = None
-    """The inverse of `mean`."""
-    targets: Targets | None = None
-    convex: bool | None = True
-    """None when it is not known."""
-    smooth: bool = True
-    """Whether its curvature varies gently enough for Newton's method alone."""
-    attained: bool = True
-    """Whether the objective has a minimum on any data."""
-    tuning: float | None = None
-    """The usual threshold, in units of the residuals' scale."""
-
+class _BuiltIn(Family):
     def __reduce_ex__(self, protocol: Any) -> Any:
         # A built-in family is recognised by identity, so a copy or a pickle must give the same object.
-        return (
-            (_built_in, (self.name,)) if _FAMILIES.get(self.name) is self else super().__reduce_ex__(protocol)
-        )
+        is_listed = FAMILIES.get(self.name) is self
+        return (_built_in, (self.name,)) if is_listed else super().__reduce_ex__(protocol)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, repr=False)
-class Loss:
-    """A family with its numbers. The numbers are pytree leaves, so a new value compiles nothing.
-
-    >>> huber(2.0), float(huber(2.0)(5.0, 0.0))
-    (huber(2), 8.0)
-    """
-
-    family: Family = field(metadata={"static": True})
-    parameters: tuple[Any, ...] = ()
-
-    def __call__(self, prediction: Array, target: Array) -> Array:
-        if self.needs_scale:
-            raise ValueError(f"{self} takes its threshold from the data in fit; here, pass the threshold.")
-        return self.family.formula(prediction, target, *self.parameters)
-
-    def __repr__(self) -> str:
-        if self.is_custom or not (self.parameters or self.needs_scale):
-            return self.family.name
-        numbers = (f"{n:g}" if isinstance(n, float) else str(n) for n in self.parameters)
-        return f"{self.family.name}({', '.join(numbers)})"
-
-    @property
-    def is_custom(self) -> bool:
-        """Whether this wraps a user's function."""
-        return isinstance(self.family.formula, _Elementwise)
-
-    @property
-    def is_squared(self) -> bool:
-        return self.family.formula is _squared
-
-    @property
-    def needs_scale(self) -> bool:
-        """Whether its threshold is still to be estimated from the residuals."""
-        return self.family.tuning is not None and not self.parameters
-
-    @property
-    def slopes(self) -> tuple[Any, Any] | None:
-        """The left and right slopes of a loss made of two straight lines; otherwise None."""
-        if self.family.formula is _quantile:
-            return -self.parameters[0], 1 - self.parameters[0]
-        return (-1.0, 1.0) if self.family.formula is _absolute else None
+def _family(name: str, *args: Any, **facts: Any) -> Family:
+    return FAMILIES.setdefault(name, _BuiltIn(name, *args, **facts))
 
 
-def _squared(p: Array, y: Array) -> Array:
-    return (p - y) ** 2 / 2
+def _built_in(name: str) -> Family:
+    return FAMILIES[name]
 
 
 def _absolute(p: Array, y: Array) -> Array:
@@ -194,48 +129,65 @@ def _special(name: str) -> Callable[[Array], Array]:
     return function
 
 
-_BINARY = Targets(lambda y: (y == 0) | (y == 1), "0 or 1 (or booleans)")
 _COUNTS = Targets(lambda y: y >= 0, "zero or more")
 _POSITIVE = Targets(lambda y: y > 0, "above zero")
 _LOG_LINK: dict[str, Any] = {"mean": lambda p: namespace(p).exp(p), "link": lambda m: namespace(m).log(m)}
+_COUNTING: dict[str, Any] = {"targets": _COUNTS, "attained": False, **_LOG_LINK}
 _LOGIT_LINK: dict[str, Any] = {
     "mean": lambda p: namespace(p).exp(-namespace(p).logaddexp(0, -p)),
     "link": lambda m: namespace(m).log(m / (1 - m)),
 }
 
-_QUANTILE = Family("quantile", _quantile, smooth=False)
-_HUBER = Family("huber", _huber, smooth=False, tuning=1.345)
-_TUKEY = Family("tukey", _tukey, convex=False, tuning=4.685)
-_TWEEDIE = Family("tweedie", _tweedie, targets=_COUNTS, attained=False, **_LOG_LINK)
-_NEGATIVE_BINOMIAL = replace(_TWEEDIE, name="negative_binomial", formula=_negative_binomial)
+_QUANTILE = _family("quantile", _quantile, smooth=False, slopes=lambda level: (-level, 1 - level))
+_HUBER = _family("huber", _huber, smooth=False, tuning=1.345)
+_TUKEY = _family("tukey", _tukey, convex=False, tuning=4.685)
+_TWEEDIE = _family("tweedie", _tweedie, **_COUNTING)
+_NEGATIVE_BINOMIAL = _family("negative_binomial", _negative_binomial, **_COUNTING)
 
-squared = Loss(Family("squared", _squared))
-"""`r**2 / 2`: least squares, which estimates the mean."""
-absolute = Loss(Family("absolute", _absolute, smooth=False))
-"""`|r|`, which estimates the median."""
-log_cosh = Loss(Family("log_cosh", _log_cosh, smooth=False))
-"""`log(cosh(r))`: squared within about 1 of the target, absolute beyond."""
-logistic = Loss(Family("logistic", _logistic, targets=_BINARY, attained=False, **_LOGIT_LINK))
-"""`log(1 + exp(p)) - y p`, for targets 0 and 1."""
-probit = Loss(Family("probit", _probit, _special("ndtr"), _special("ndtri"), _BINARY, attained=False))
-"""`-log(Phi(p))` for a target of 1 and `-log(Phi(-p))` for 0."""
-poisson = Loss(Family("poisson", _poisson, targets=_COUNTS, attained=False, **_LOG_LINK))
-"""`exp(p) - y p`, for counts and rates."""
-gamma = Loss(Family("gamma", _gamma, targets=_POSITIVE, **_LOG_LINK))
-"""`y exp(-p) + p`, for positive amounts."""
+squared = Loss(_family("squared", half_square))
+"""`r**2 / 2`: least squares, which estimates the mean.
 
+>>> squared(5.0, 2.0)
+4.5
+"""
+absolute = Loss(_family("absolute", _absolute, smooth=False, slopes=lambda: (-1.0, 1.0)))
+"""`|r|`, which estimates the median.
 
-_FAMILIES = {
-    family.name: family
-    for family in (
-        *(loss.family for loss in (squared, absolute, log_cosh, logistic, probit, poisson, gamma)),
-        *(_QUANTILE, _HUBER, _TUKEY, _TWEEDIE, _NEGATIVE_BINOMIAL),
-    )
-}
+>>> float(absolute(2.0, 5.0))
+3.0
+"""
+log_cosh = Loss(_family("log_cosh", _log_cosh, smooth=False))
+"""`log(cosh(r))`: squared within about 1 of the target, absolute beyond.
 
+>>> round(float(log_cosh(1000.0, 0.0)), 2)
+999.31
+"""
+logistic = Loss(_family("logistic", _logistic, targets=BINARY, attained=False, **_LOGIT_LINK))
+"""`log(1 + exp(p)) - y p`, for targets 0 and 1.
 
-def _built_in(name: str) -> Family:
-    return _FAMILIES[name]
+>>> import jaxreg
+>>> jaxreg.fit([0, 0, 0, 0, 1, 1], [0, 0, 0, 1, 0, 1], loss=logistic).predict([0, 1]).round(6)
+array([0.25, 0.5 ])
+"""
+probit = Loss(_family("probit", _probit, _special("ndtr"), _special("ndtri"), BINARY, attained=False))
+"""`-log(Phi(p))` for a target of 1 and `-log(Phi(-p))` for 0.
+
+>>> probit.mean(np.array([0, 1.96])).round(3)
+array([0.5  , 0.975])
+"""
+poisson = Loss(_family("poisson", _poisson, **_COUNTING))
+"""`exp(p) - y p`, for counts and rates.
+
+>>> import jaxreg
+>>> jaxreg.fit([0, 1, 2], [1, 2, 4], loss=poisson).predict([3]).round(6)
+array([8.])
+"""
+gamma = Loss(_family("gamma", _gamma, targets=_POSITIVE, **_LOG_LINK))
+"""`y exp(-p) + p`, for positive amounts.
+
+>>> float(gamma(0.0, 3.0))
+3.0
+"""
 
 
 def quantile(level: Any) -> Any:
@@ -303,57 +255,3 @@ def _number(name: str, value: Any, above: float = 0, below: float = math.inf) ->
     if np.ndim(value) or not above < value < below:
         raise ValueError(f"{name} must be one number between {above} and {below}, not {value!r}.")
     return float(value)
-
-
-@dataclass(frozen=True)
-class _Elementwise:
-    """A user's function of one row, applied to many."""
-
-    program: Program
-    function: Any = field(compare=False)
-
-    def __call__(self, prediction: Array, target: Array, *constants: Array) -> Array:
-        def one_row(p: Array, y: Array) -> Array:
-            return self.program(constants, p, y)
-
-        def rule(primals: Any, tangents: Any) -> tuple[Array, Array]:
-            value, (by_p, by_y) = jax.value_and_grad(one_row, (0, 1))(*primals)
-            return value, by_p * tangents[0] + by_y * tangents[1]
-
-        forward = jax.custom_jvp(one_row)
-        forward.defjvp(rule)
-        return jnp.vectorize(forward if self.program.reverse_only else one_row)(prediction, target)
-
-
-def as_loss(loss: Any, dtype: Any = np.float64) -> Loss:
-    """A built-in loss as it is, or a user's function as it behaves at this moment."""
-    if isinstance(loss, Loss):
-        return loss
-    if not callable(loss) or loss in (quantile, huber, tukey, tweedie, negative_binomial):
-        hint = f"call it first, as in losses.{loss.__name__}(...)" if callable(loss) else "see jaxreg.losses"
-        raise TypeError(f"loss must be a function loss(prediction, target), not {loss!r}; {hint}.")
-
-    def one_row(p: Array, y: Array) -> Array:
-        value = jnp.asarray(loss(p, y))
-        if value.shape or not jnp.issubdtype(value.dtype, jnp.floating):
-            raise ValueError(
-                f"loss must return one real number per row, but for one row it returned {value.dtype} "
-                f"of shape {value.shape}. Per-row factors belong in weights=."
-            )
-        return value.astype(dtype)
-
-    row = jax.ShapeDtypeStruct((), dtype)
-    try:
-        program, constants = trace(one_row, row, row)
-    except (TypeError, IndexError, ValueError) as error:
-        error.add_note("loss(prediction, target) must work row by row, with jax.numpy and jnp.where.")
-        raise
-    if any(eqn.params.get("axes") == () for eqn in program.jaxpr.eqns):
-        raise ValueError(
-            "loss must return one value per row, in the shape of its arguments, but it sums or averages "
-            "over rows. Leave that to fit, or pass a whole objective to jaxreg.minimize."
-        )
-    name = getattr(loss, "__name__", "custom")
-    return Loss(
-        Family(name, _Elementwise(program, loss), convex=None, smooth=False, attained=False), constants
-    )

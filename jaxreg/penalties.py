@@ -22,7 +22,9 @@ RESCUE_STRENGTH = 1e-4
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Penalty:
-    """`sum(l1 |coef| + l2 coef**2 / 2)`. A part that is absent is None.
+    """`sum(l1 |coef| + l2 coef**2 / 2)`. The strengths `l1` and `l2` are None where absent.
+
+    With `standardize`, `coef` means the coefficients of standardised columns, in a call too.
 
     >>> float(elastic_net(2.0, 0.5)(np.array([3.0])))
     7.5
@@ -125,7 +127,7 @@ def terms(
         raise TypeError("bounds must be a pair (low, high); each is None, a number or one per coefficient.")
     xp, size, penalty = namespace(deviations), len(deviations), penalty or Penalty()
 
-    def spread(name: str, values: Any, absent: float, factor: Array = 1) -> Array:
+    def per_parameter(name: str, values: Any, absent: float, factor: Array = 1) -> Array:
         if values is None:
             return xp.full(intercept + size, absent, deviations.dtype)
         if isinstance(values, tuple | list):
@@ -141,8 +143,8 @@ def terms(
     unit = deviations if penalty.standardize else 1
     low, high = bounds or (None, None)
     return Terms(
-        spread("The penalty's strength", penalty.l1, 0, unit),
-        spread("The penalty's strength", penalty.l2, 0, unit * unit),
-        spread("The lower bound", low, -np.inf),
-        spread("The upper bound", high, np.inf),
+        per_parameter("The penalty's strength", penalty.l1, 0, unit),
+        per_parameter("The penalty's strength", penalty.l2, 0, unit * unit),
+        per_parameter("The lower bound", low, -np.inf),
+        per_parameter("The upper bound", high, np.inf),
     )

@@ -9,7 +9,7 @@ PACKAGE = Path(__file__).parents[1] / "jaxreg"
 LAYERS = [
     "backend errors progress",
     "tracing linalg",
-    "rows penalties vector_losses",
+    "rows penalties loss_types vector_losses",
     "losses",
     "problem",
     "solvers convexity features",
