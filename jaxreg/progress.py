@@ -11,20 +11,20 @@ DELAY_SECONDS = 1.0
 
 
 class _Bar:
-    def __init__(self, forced: bool) -> None:
-        self.due = time.perf_counter() + (0 if forced else DELAY_SECONDS)
-        self.forced = forced
+    def __init__(self, wanted: bool | None) -> None:
+        self.due = time.perf_counter() + (0 if wanted else DELAY_SECONDS)
+        self.wanted = wanted
         self.label = ""
         self.tqdm: Any = None
 
     def show(self, label: str, done: int, total: int | None) -> None:
-        if time.perf_counter() < self.due:
+        if self.wanted is False or time.perf_counter() < self.due:
             return
         if self.tqdm is None:
             from tqdm import tqdm
 
             # `disable=None` means "only on a terminal", and a notebook's output is not one.
-            shown = self.forced or "ipykernel" in sys.modules
+            shown = self.wanted or "ipykernel" in sys.modules
             self.tqdm = tqdm(desc=label, total=total, leave=False, disable=False if shown else None)
         if label != self.label or done < self.tqdm.n:
             self.label = label
@@ -39,14 +39,18 @@ _current: ContextVar[_Bar | None] = ContextVar("progress", default=None)
 
 @contextmanager
 def showing(progress: bool | None) -> Iterator[None]:
-    """Let `report` draw: always (True), never (False), or on long work in a terminal or notebook (None)."""
-    bar = None if progress is False else _Bar(forced=bool(progress))
+    """Let `report` draw: always (True), never (False), or on long work in a terminal or notebook (None).
+
+    None also keeps silent inside work that asked for silence.
+    """
+    outer = _current.get()
+    bar = _Bar(False if progress is None and outer is not None and outer.wanted is False else progress)
     token = _current.set(bar)
     try:
         yield
     finally:
         _current.reset(token)
-        if bar is not None and bar.tqdm is not None:
+        if bar.tqdm is not None:
             bar.tqdm.close()
 
 
