@@ -52,14 +52,11 @@ class Family:
     """The usual threshold, in units of the residuals' scale."""
     slopes: Callable[..., tuple[Any, Any]] | None = None
     """For a loss made of two straight lines, from the parameters to the left and right slopes."""
+    least_squares: bool = False
+    """Whether the formula is `(prediction - target)**2 / 2`, which has a closed form."""
 
 
 BINARY = Targets(lambda y: (y == 0) | (y == 1), "0 or 1 (or booleans)")
-
-
-def half_square(p: Array, y: Array) -> Array:
-    """The one formula that has a closed form."""
-    return (p - y) ** 2 / 2
 
 
 @jax.tree_util.register_dataclass
@@ -108,7 +105,7 @@ class Loss:
     @property
     def is_squared(self) -> bool:
         """Whether this is least squares."""
-        return self.family.formula is half_square
+        return self.family.least_squares
 
     @property
     def needs_scale(self) -> bool:

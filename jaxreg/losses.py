@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.backend import Array, namespace
-from jaxreg.loss_types import BINARY, Family, Loss, Targets, half_square
+from jaxreg.loss_types import BINARY, Family, Loss, Targets
 from jaxreg.loss_types import as_loss as as_loss
 from jaxreg.vector_losses import multinomial, vector
 
@@ -57,6 +57,10 @@ def _family(name: str, *args: Any, **facts: Any) -> Family:
 
 def _built_in(name: str) -> Family:
     return FAMILIES[name]
+
+
+def _squared(p: Array, y: Array) -> Array:
+    return (p - y) ** 2 / 2
 
 
 def _absolute(p: Array, y: Array) -> Array:
@@ -144,7 +148,7 @@ _TUKEY = _family("tukey", _tukey, convex=False, tuning=4.685)
 _TWEEDIE = _family("tweedie", _tweedie, **_COUNTING)
 _NEGATIVE_BINOMIAL = _family("negative_binomial", _negative_binomial, **_COUNTING)
 
-squared = Loss(_family("squared", half_square))
+squared = Loss(_family("squared", _squared, least_squares=True))
 """`r**2 / 2`: least squares, which estimates the mean.
 
 >>> squared(5.0, 2.0)
