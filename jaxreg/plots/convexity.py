@@ -11,6 +11,7 @@ from matplotlib.colors import SymLogNorm
 from jaxreg.convexity.domain import Box
 from jaxreg.convexity.report import Report
 from jaxreg.convexity.tracing import flat_function, flatten
+from jaxreg.plots.axes import axes
 
 
 def plot_chord(report: Report, ax: Any = None, title: str | None = None) -> Any:
@@ -37,7 +38,7 @@ def plot_chord(report: Report, ax: Any = None, title: str | None = None) -> Any:
     first, middle, last = report.witness_values
     chord, half = first + fractions * (last - first), len(along) // 2
 
-    ax = _axes(ax, title)
+    ax = axes(ax, title=title, height=4.4, grid=False)
     ax.plot(along, values, label="function")
     ax.plot(along[[0, -1]], [first, last], "o--", color="C3", label="chord")
     ax.fill_between(along, chord, values, where=values > chord, color="C3", alpha=0.15, linewidth=0)
@@ -90,7 +91,7 @@ def plot_min_eigenvalue(
     least = np.where(np.abs(spectra[:, 0]) > 1e-12 * np.abs(spectra[:, 1]), spectra[:, 0], 0.0)
     grid = np.ma.masked_array(least, ~finite).reshape(resolution, resolution)
 
-    ax = _axes(ax, title)
+    ax = axes(ax, title=title, height=4.4, grid=False)
     limit = float(np.abs(least).max()) or 1.0
     colours = plt.get_cmap("RdBu").with_extremes(bad="0.7")
     mesh = ax.pcolormesh(xs, ys, grid, cmap=colours, norm=SymLogNorm(limit / 100, vmin=-limit, vmax=limit))
@@ -104,11 +105,4 @@ def plot_min_eigenvalue(
     ]
     ax.set_xlabel(names[0], parse_math=False)
     ax.set_ylabel(names[1], parse_math=False)
-    return ax
-
-
-def _axes(ax: Any, title: str | None) -> Any:
-    ax = ax or plt.subplots(figsize=(6.4, 4.4), layout="constrained")[1]
-    if title is not None:
-        ax.set_title(title, parse_math=False)
     return ax

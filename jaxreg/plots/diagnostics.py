@@ -1,11 +1,12 @@
-"""The figures of one fit. Names from the user's data are drawn as they are, never as mathematics."""
+"""The figures of one fit."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import matplotlib.pyplot as plt
 import numpy as np
 from scipy.special import ndtri
+
+from jaxreg.plots.axes import axes
 
 _POINTS, _LINE, _GUIDE = "C0", "C3", "0.45"
 
@@ -19,7 +20,7 @@ def curve(
     trend: bool = False,
 ) -> Any:
     """Points, the fitted line, and bands along it, the widest first."""
-    ax = _axes(ax, *labels)
+    ax = axes(ax, *labels)
     _scatter(ax, *points)
     for index, (label, band) in enumerate(bands.items()):
         alpha = 0.12 if index < len(bands) - 1 or trend else 0.3
@@ -32,7 +33,8 @@ def curve(
 
 
 def residuals(fitted: np.ndarray, misses: np.ndarray, label: str, ax: Any = None) -> Any:
-    ax = _axes(ax, "fitted value", label)
+    """Against the fitted values, with their local mean."""
+    ax = axes(ax, "fitted value", label)
     _scatter(ax, fitted, misses)
     ax.axhline(0, color=_GUIDE, linewidth=1)
     if _trend(ax, fitted, misses):
@@ -42,7 +44,7 @@ def residuals(fitted: np.ndarray, misses: np.ndarray, label: str, ax: Any = None
 
 def quantiles(misses: np.ndarray, label: str, ax: Any = None) -> Any:
     """Against the normal distribution's, with a line through the quartiles."""
-    ax, count = _axes(ax, "normal quantile", label), len(misses)
+    ax, count = axes(ax, "normal quantile", label), len(misses)
     normal = ndtri((np.arange(count) + 0.625) / (count + 0.25))
     # The middle is a solid line long before every row is drawn; the tails keep all of theirs.
     shown = np.unique(np.searchsorted(normal, np.linspace(normal[0], normal[-1], 4000)).clip(0, count - 1))
@@ -58,7 +60,7 @@ def influence(
     rows: np.ndarray, leverage: np.ndarray, studentised: np.ndarray, distance: np.ndarray, ax: Any = None
 ) -> Any:
     """The rows with the largest Cook's distances are ringed, in proportion, and numbered."""
-    ax, alone = _axes(ax, "leverage", "studentised residual"), np.isnan(distance)
+    ax, alone = axes(ax, "leverage", "studentised residual"), np.isnan(distance)
     studentised, distance = np.nan_to_num(studentised), np.nan_to_num(distance)
     _scatter(ax, leverage, studentised)
     ax.axhline(0, color=_GUIDE, linewidth=1)
@@ -83,7 +85,8 @@ def influence(
 def coefficients(
     names: Sequence[str], estimates: np.ndarray, intervals: np.ndarray | None, label: str, ax: Any = None
 ) -> Any:
-    ax = _axes(ax, label, "", height=min(max(2.2, 0.9 + 0.26 * len(names)), 16))
+    """Each estimate with its interval, the first on top."""
+    ax = axes(ax, label, "", height=min(max(2.2, 0.9 + 0.26 * len(names)), 16))
     places = np.arange(len(names))
     ax.axvline(0, color=_GUIDE, linewidth=1)
     if intervals is not None:
@@ -92,14 +95,6 @@ def coefficients(
     step = -(-len(names) // 80) or 1
     ax.set_yticks(places[::step], names[::step], parse_math=False)
     ax.set_ylim(len(names) - 0.4, -0.6)
-    return ax
-
-
-def _axes(ax: Any, x_label: str, y_label: str, height: float = 4) -> Any:
-    ax = ax or plt.subplots(figsize=(6.4, height), layout="constrained")[1]
-    ax.set_xlabel(x_label, parse_math=False)
-    ax.set_ylabel(y_label, parse_math=False)
-    ax.grid(alpha=0.3)
     return ax
 
 

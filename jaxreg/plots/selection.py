@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-import matplotlib.pyplot as plt
 import numpy as np
+
+from jaxreg.plots.axes import axes, name_lines
 
 _MOST_NAMED = 10  # The colours run out after this many.
 
 
 def path_scores(path: Any, ax: Any = None) -> Any:
     """The held-out score against the strength, with the two choices marked."""
-    ax, order = _axes(ax), np.argsort(path.strengths)
+    ax, order = axes(ax), np.argsort(path.strengths)
     _band(ax, path.strengths[order], path.cv_error[order], path.cv_stderr[order], marker="")
     _strength_axis(ax, path)
     ax.set_ylabel(path.metric, parse_math=False)
@@ -21,7 +22,7 @@ def path_scores(path: Any, ax: Any = None) -> Any:
 
 def path_coefs(path: Any, ax: Any = None) -> Any:
     """Each coefficient against the strength, as a share of its largest size. The longest-lived are named."""
-    ax, order = _axes(ax), np.argsort(path.strengths)
+    ax, order = axes(ax), np.argsort(path.strengths)
     sizes = np.abs(path.coefs).max(axis=0)
     shares = path.coefs[order] / np.where(sizes > 0, sizes, 1)
     ranked = np.argsort(-np.abs(shares).sum(axis=0))
@@ -30,16 +31,13 @@ def path_coefs(path: Any, ax: Any = None) -> Any:
     _strength_axis(ax, path)
     ax.set_ylabel("coefficient / its largest size")
     names = [path.names[j] for j in ranked[:_MOST_NAMED]]
-    for text in ax.legend(
-        lines, names, fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5)
-    ).get_texts():
-        text.set_parse_math(False)
+    name_lines(ax, lines, names, fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
     return ax
 
 
 def validation_curve(curve: Any, ax: Any = None) -> Any:
     """The training and held-out scores of each candidate."""
-    ax = _axes(ax)
+    ax = axes(ax)
     places = _candidate_axis(ax, curve.candidates, curve.labels)
     _scores(ax, places, curve)
     ax.axvline(places[curve.best_index], color="0.3", linestyle="--", linewidth=1, label="best")
@@ -49,7 +47,7 @@ def validation_curve(curve: Any, ax: Any = None) -> Any:
 
 def learning_curve(curve: Any, ax: Any = None) -> Any:
     """The training and held-out scores against the number of training rows."""
-    ax = _axes(ax)
+    ax = axes(ax)
     _scores(ax, curve.sizes, curve)
     ax.set(xscale="log", xlabel="training rows")
     ticks = curve.sizes[:: -(-len(curve.sizes) // 8)]
@@ -61,7 +59,7 @@ def learning_curve(curve: Any, ax: Any = None) -> Any:
 
 def bias_variance(parts: Any, ax: Any = None) -> Any:
     """Bias², variance, noise and their sum, for each candidate."""
-    ax = _axes(ax)
+    ax = axes(ax)
     places = _candidate_axis(ax, parts.candidates, parts.labels)
     ax.plot(places, parts.error, "o-", color="0.15", markersize=4, label="error")
     ax.plot(places, parts.bias_squared, "o-", markersize=4, label="bias²")
@@ -70,12 +68,6 @@ def bias_variance(parts: Any, ax: Any = None) -> Any:
     ax.set_yscale("symlog", linthresh=max(parts.error.min(), 1e-300) / 10, linscale=0.5)
     ax.set(ylabel="squared error", ylim=(0, None))
     ax.legend()
-    return ax
-
-
-def _axes(ax: Any) -> Any:
-    ax = ax or plt.subplots(figsize=(6.4, 4), layout="constrained")[1]
-    ax.grid(alpha=0.3)
     return ax
 
 
