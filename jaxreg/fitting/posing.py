@@ -9,13 +9,14 @@ import jax
 import numpy as np
 
 from jaxreg import progress
-from jaxreg.backend import namespace, select
+from jaxreg.backend import select
 from jaxreg.inputs import arrays
 from jaxreg.inputs.data import Data
 from jaxreg.losses import Loss, as_loss
 from jaxreg.penalties import Penalty
 from jaxreg.problem import Columns, Problem
 from jaxreg.problem.columns import Survey, block_survey, refuse_if_too_wide
+from jaxreg.problem.devices import uncentred_survey
 from jaxreg.problem.rereading import checked
 from jaxreg.rows import Block, Rows, placed, portable, thrifty
 from jaxreg.rows.threads import one_blas_thread
@@ -85,7 +86,8 @@ def _checked_survey(rows: Rows, data: Data, loss: Loss, full: bool) -> Survey:
 
     if rows.streamed:
         return rows.reduce(at_once, merge=Survey.merge)
-    survey = rows.reduce(_survey, loss, full, merge=Survey.merge)
+    quick = uncentred_survey(rows, _survey, loss, full) if full else None
+    survey = quick or rows.reduce(_survey, loss, full, merge=Survey.merge)
     if not _is_sound(survey):
         rows.reduce(thrifty(lambda block: data.check_targets(block, loss)))
         data.check_finite()
@@ -95,10 +97,7 @@ def _checked_survey(rows: Rows, data: Data, loss: Loss, full: bool) -> Survey:
 @portable
 def _survey(block: Block, loss: Loss, full: bool) -> Survey:
     """With NaN as the sum of targets if the loss does not accept one."""
-    survey, xp, targets = block_survey(block, full), namespace(block.y), loss.family.targets
-    if xp is not np and block.weight is not None:
-        # On a device, rows of weight zero are still there.
-        survey = survey._replace(moments=survey.moments._replace(count=xp.count_nonzero(block.weight)))
+    survey, targets = block_survey(block, full), loss.family.targets
     if targets is None:
         return survey
     return survey._replace(target_sum=select(targets.accepts(block.y).all(), survey.target_sum, np.nan))

@@ -12,6 +12,7 @@ from jaxreg.inputs.categories import Categories, categories, not_numbers
 from jaxreg.inputs.design import Design, Factor
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.frames import Column, Sheet, Table
+from jaxreg.rows.placement import beside
 
 
 @dataclass(frozen=True)
@@ -148,12 +149,14 @@ def source_of(
         if like is None and sheet is not None and target in names and _is_column(y, sheet, target):
             raise ValueError(f"X holds the target, {target!r}. Drop it from X, or pass y={target!r}.")
         y = named(sheet, y, "y") if isinstance(y, str) else y
-    y, classes = _targets(y, target, n_rows, targets)
+    there = beside(inputs, y) if targets == "one" else None
+    y, classes = _targets(y, target, n_rows, targets) if there is None else (there, None)
     if formula is None:
         companions[target] = y
     extras = []
     for name, values in (("weights", weights), ("offset", offset)):
-        extras.append(None if values is None else per_row(sheet, values, name, n_rows))
+        there = beside(inputs, values)
+        extras.append(per_row(sheet, values, name, n_rows) if there is None and values is not None else there)
         if values is not None:
             companions[values if isinstance(values, str) else name] = extras[-1]
     return Source(

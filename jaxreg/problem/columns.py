@@ -10,7 +10,7 @@ from jaxreg.backend import Array, epsilon, namespace
 from jaxreg.linalg.dense import cholesky, power_of_two, triangular_inverse
 from jaxreg.linalg.rank import Dependence, dependence
 from jaxreg.problem.remainders import sparse_factor
-from jaxreg.rows import Block, Rows, collect, thrifty
+from jaxreg.rows import Block, Rows, collect, portable, thrifty
 from jaxreg.rows.matrix import Matrix
 from jaxreg.rows.moments import Moments, block_moments
 from jaxreg.rows.products import Frame, bordered
@@ -35,16 +35,20 @@ class Survey(NamedTuple):
             self.moments.merge(other.moments),
             self.target_sum + other.target_sum,
             self.offset_squares + other.offset_squares,
-            np.minimum(self.lowest, other.lowest),
-            np.maximum(self.highest, other.highest),
+            namespace(self.lowest).minimum(self.lowest, other.lowest),
+            namespace(self.highest).maximum(self.highest, other.highest),
         )
 
 
-@thrifty
+@portable
 def block_survey(block: Block, full: bool) -> Survey:
     weights = block.weights
     offsets = 0.0 if block.offset is None else weights @ block.offset**2
-    return Survey(block_moments(block, full), weights @ block.y, offsets, block.y.min(), block.y.max())
+    moments, xp = block_moments(block, full), namespace(weights)
+    if xp is not np and block.weight is not None:
+        # In a trace, rows of weight zero are still there.
+        moments = moments._replace(count=xp.count_nonzero(weights))
+    return Survey(moments, weights @ block.y, offsets, block.y.min(), block.y.max())
 
 
 class Factor(NamedTuple):
@@ -135,11 +139,10 @@ class Columns:
         if self.stays_sparse and self.n_rows > self.rows.n_columns:
             stacked = sparse_factor(self.rows, self.frame, self.metric, self.response_center, self.weight)
         elif self.n_rows <= self.rows.n_columns:
-            stacked = self._weighted(collect(self.rows))
+            stacked = _weighted(collect(self.rows), self.frame, self.response_center, self.weight)
         else:
             stacked = self.rows.reduce(
-                lambda block: _triangle(self._weighted(block)),
-                merge=lambda a, b: _triangle(np.vstack([a, b])),
+                _block_triangle, self.frame, self.response_center, self.weight, merge=_triangle
             )
         if self.intercept:
             # A rounded centre leaves a trace of the intercept in every column; project it out.
@@ -176,10 +179,12 @@ class Columns:
     def _cholesky(self) -> np.ndarray:
         return cholesky(self.gram)
 
-    def _weighted(self, block: Block) -> np.ndarray:
-        table = np.column_stack([self.frame.design(block.x), block.response - self.response_center])
-        table *= np.sqrt(block.weights / self.weight)[:, None]
-        return table
+
+def _weighted(block: Block, frame: Frame, center: Array, weight: Array) -> Array:
+    xp = namespace(block.y)
+    table = xp.column_stack([frame.design(block.x), block.response - center])
+    table *= xp.sqrt(block.weights / weight)[:, None]
+    return table
 
 
 def refuse_if_too_wide(size: int) -> None:
@@ -191,7 +196,17 @@ def refuse_if_too_wide(size: int) -> None:
         )
 
 
-def _triangle(table: np.ndarray) -> np.ndarray:
+@portable
+def _block_triangle(block: Block, frame: Frame, center: Array, weight: Array) -> Array:
+    return _triangle(_weighted(block, frame, center, weight))
+
+
+def _triangle(*tables: Array) -> Array:
+    """The `R` of the tables' QR, one below the other. In a trace it is always square."""
+    xp, width = namespace(tables[0]), tables[0].shape[1]
+    table = xp.vstack(tables) if len(tables) > 1 else tables[0]
+    if xp is not np:
+        return xp.linalg.qr(xp.pad(table, ((0, max(width - len(table), 0)), (0, 0))), mode="r")
     return scipy.linalg.qr(table, mode="raw", overwrite_a=True, check_finite=False)[1]
 
 

@@ -6,8 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.linalg.dense import cholesky, triangular_inverse
+from jaxreg.problem import devices
 from jaxreg.problem.linear import Problem
-from jaxreg.rows import Block, HostRows, collect
+from jaxreg.rows import Block, HostRows, collect, portable
+from jaxreg.rows.products import Frame
+from jaxreg.rows.shards import ShardedRows
 
 
 class Sample(NamedTuple):
@@ -46,16 +49,21 @@ def leverage(problem: Problem, block: Block, whitener: np.ndarray) -> np.ndarray
     return np.einsum("ij,ij->i", white, white) / problem.size
 
 
+@portable
+def _weight_and_gram(block: Block, frame: Frame) -> tuple[np.ndarray, np.ndarray]:
+    return block.weights.sum(), frame.gram(block.x, block.weights)
+
+
 def sample(problem: Problem, count: int) -> Sample:
     """An even sample if its Gram matrix is close to that of all rows, and otherwise one drawn by leverage."""
     floor = 1e-9 * np.eye(problem.size)
     root = cholesky(problem.columns.metric + floor)
     inverse = triangular_inverse(root)
     for whitener in (None, inverse):
-        block = draw(problem, count, whitener)
-        weight = block.weights.sum()
-        rows = HostRows(block)
-        gram = rows.reduce(lambda part: problem.frame.gram(part.x, part.weights)) / weight + floor
+        there = isinstance(problem.rows, ShardedRows)
+        rows = devices.draw(problem, count, whitener) if there else HostRows(draw(problem, count, whitener))
+        weight, gram = rows.reduce(_weight_and_gram, problem.frame)
+        gram = gram / weight + floor
         ratios = np.linalg.eigvalsh(inverse.T @ gram @ inverse)
         if ratios[0] > 0.45 and ratios[-1] < 1.8:
             break

@@ -4,9 +4,11 @@ import numpy as np
 
 from jaxreg.backend import Array, namespace
 from jaxreg.linalg.dense import cholesky, cholesky_solve
+from jaxreg.problem import devices
 from jaxreg.problem.derivatives import off_kinks, row_terms
 from jaxreg.problem.linear import Evaluation, Problem
 from jaxreg.rows import Block, DeviceRows, HostRows, collect, thrifty
+from jaxreg.rows.shards import ShardedRows
 
 _PROBE_ROWS = 100
 
@@ -84,6 +86,8 @@ def _regress(problem: Problem, cross: Array) -> Array:
 def _probe(problem: Problem) -> Block:
     if isinstance(problem.rows, DeviceRows):
         return problem.rows.data
+    if isinstance(problem.rows, ShardedRows):
+        return devices.probe(problem, _PROBE_ROWS)
     rows = problem.rows if problem.rows.sample is None else HostRows(problem.rows.sample)
     stride = -(-(rows.n_rows or problem.n_rows) // _PROBE_ROWS)
 

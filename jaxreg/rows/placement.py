@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from jaxreg.rows.base import Block, Rows
-from jaxreg.rows.host import HostRows, even_spans
-from jaxreg.rows.shards import ShardedRows, Shards
+from jaxreg.rows.host import HostRows
+from jaxreg.rows.shards import DeviceVector, ShardedRows, Shards
 from jaxreg.rows.sparse import SparseMatrix, SparseRows
 
-_WORTH_MOVING = 2**25  # With fewer cells, the host is done before a GPU has compiled.
+_WORTH_MOVING = 2**27  # With fewer cells, the host is done long before a GPU has compiled.
 _WIDE = 500  # From about here, one Gram matrix on the host takes longer than sending the rows away.
 
 
@@ -28,6 +28,16 @@ def held(name: str, values: Any) -> Any:
     if values.ndim not in (1, 2):
         raise ValueError(f"{name} must have one or two dimensions (rows, columns), not shape {values.shape}.")
     return SparseMatrix.of(values) if is_sparse else Shards.of(values)
+
+
+def beside(x: Any, values: Any) -> DeviceVector | None:
+    """A real number for each row of `x`, left on its devices if both are on devices. None otherwise."""
+    if not (isinstance(x, Shards) and isinstance(values, jax.Array) and values.is_fully_addressable):
+        return None
+    if values.shape not in ((len(x),), (len(x), 1)) or values.dtype.kind not in "fiub":
+        return None
+    with jax.enable_x64(True):
+        return DeviceVector(values.reshape(-1))
 
 
 def rows_of(data: Block) -> Rows:
@@ -66,14 +76,11 @@ def placed(rows: Rows, device: Any, one_pass: bool = False) -> Rows:
             raise ValueError(f"Sparse columns are fitted on the host, so device cannot be {device!r}.")
         return rows
     x = rows.data.x
-    if isinstance(x, Shards) and {one for piece in x.pieces for one in piece.devices()} == set(devices):
+    if isinstance(x, Shards) and x.array.devices() == set(devices):
         return rows
     if _is_host(devices):
         return HostRows(rows.data._replace(x=np.asarray(x)))
-    spans = even_spans(rows.n_rows, -(-rows.n_rows // len(devices)))
-    with jax.enable_x64(True):
-        pieces = [jax.device_put(np.asarray(x[span]), one) for span, one in zip(spans, devices, strict=False)]
-    return ShardedRows(rows.data._replace(x=Shards(pieces, rows.n_columns)))
+    return ShardedRows(rows.data._replace(x=Shards.on(devices, x)))
 
 
 def _is_host(devices: list[Any]) -> bool:

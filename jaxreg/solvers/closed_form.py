@@ -9,6 +9,7 @@ from jaxreg.linalg.dense import cholesky_solve
 from jaxreg.problem import Evaluation, Problem, least_squares
 from jaxreg.problem.kernel import Kernel, kernel
 from jaxreg.problem.whitening import whitening
+from jaxreg.rows.shards import ShardedRows
 from jaxreg.solvers.skeleton import Solution, Solver, Start, Visit
 
 _SMALL = 2**17  # Up to this many cells, extra precision costs about a millisecond.
@@ -67,8 +68,8 @@ def _by_columns(problem: Problem) -> tuple[np.ndarray, float]:
 
     if trusted and costly:
         at = least_squares.from_gram(problem, point)
-        # Both bounds are generous, and a stream's second pass would double its time.
-        allowed = 3e-9 if problem.rows.streamed else 1e-10
+        # Both bounds are generous, and on a stream or a device a second pass would double the time.
+        allowed = 3e-9 if problem.rows.streamed else 1e-9 if isinstance(problem.rows, ShardedRows) else 1e-10
         if growth * size < allowed and at.rounding < allowed * at.value:
             return params, at.value
     # Over hundreds of rows rounding averages out, so working precision leaves about 13 digits, unless far

@@ -19,7 +19,7 @@ def drive(
 ) -> S:
     """Step until the method stops or its count reaches `limit`, with the driver that suits the arrays."""
     if isinstance(state.trial, jax.Array):
-        return in_trace(method, evaluate, state, limit)[0]
+        return in_trace(method, evaluate, state, limit, watch=watch)[0]
     return on_host(method, evaluate, state, limit, watch)
 
 
@@ -40,6 +40,7 @@ def in_trace(
     limit: Array,
     record: Callable[[S], Any] = lambda state: None,
     capacity: int = 0,
+    watch: Watch | None = None,
 ) -> tuple[S, Any]:
     """One `lax.while_loop`. It also returns `record(state)` for each of up to `capacity` steps, stacked."""
     first = state.count
@@ -48,6 +49,8 @@ def in_trace(
     def advance(carry: tuple[S, Any]) -> tuple[S, Any]:
         old, log = carry
         new = method.step(old, evaluate(old.trial))
+        if watch is not None:
+            watch(new)  # It is traced, so it can only write to a `jax.Ref`.
         return new, jax.tree.map(lambda rows, row: rows.at[old.count - first].set(row), log, record(new))
 
     return jax.lax.while_loop(

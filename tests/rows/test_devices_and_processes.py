@@ -21,7 +21,8 @@ CPU = os.environ | {"JAX_PLATFORMS": "cpu"}
 
 def test_four_devices():
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/rows/on_four_devices.py"]
-    flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"}
+    # The data is small, so the compiler's optimisations would take most of the time.
+    flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"}
     run = subprocess.run(command, cwd=ROOT, env=CPU | flags, capture_output=True, text=True, timeout=300)
     assert run.returncode == 0, run.stdout + run.stderr
 
@@ -59,8 +60,8 @@ def test_a_device_that_is_not_there_is_refused():
     ("shape", "one_pass", "moves"),
     [
         ((10**4, 100), False, False),
-        ((10**6, 100), False, True),
-        ((10**6, 100), True, False),
+        ((10**6, 200), False, True),
+        ((10**6, 200), True, False),
         ((10**5, 2000), True, True),
         ((10**8, 100), False, False),
     ],

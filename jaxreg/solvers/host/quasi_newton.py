@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxreg.backend import Array, cond, namespace
 from jaxreg.linalg.dense import cholesky, cholesky_solve
 from jaxreg.problem import Evaluation, Problem
 
@@ -60,11 +61,14 @@ def _nearby(problem: Problem, before: np.ndarray, old: Evaluation, point: np.nda
     return old._replace(value=old.value + rise, gradient=gradient)
 
 
-def bfgs(hessian: np.ndarray, move: np.ndarray, turn: np.ndarray) -> tuple[np.ndarray, bool]:
+def bfgs(hessian: Array, move: Array, turn: Array) -> tuple[Array, Array]:
     """The Hessian corrected for a change in gradient, and whether it had foreseen that change well."""
-    expected = hessian @ move
-    if not (0 < move @ turn < np.inf and move @ expected > 0):
-        return hessian, False
-    root, miss = cholesky(hessian + 1e-9 * hessian.max() * np.eye(len(move))), turn - expected
-    update = np.outer(turn, turn / (move @ turn)) - np.outer(expected, expected / (move @ expected))
-    return hessian + update, miss @ cholesky_solve(root, miss) <= 0.1 * (move @ expected)
+    xp, expected = namespace(hessian), hessian @ move
+
+    def corrected() -> tuple[Array, Array]:
+        root, miss = cholesky(hessian + 1e-9 * hessian.max() * xp.eye(len(move))), turn - expected
+        update = xp.outer(turn, turn / (move @ turn)) - xp.outer(expected, expected / (move @ expected))
+        return hessian + update, miss @ cholesky_solve(root, miss) <= 0.1 * (move @ expected)
+
+    curved = (move @ turn > 0) & (move @ turn < np.inf) & (move @ expected > 0)
+    return cond(curved, corrected, lambda: (hessian, False))

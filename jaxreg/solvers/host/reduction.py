@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from jax.tree_util import Partial
 from scipy.linalg import solve_triangular
 
 from jaxreg.linalg.quadratic import least_subgradient
@@ -15,6 +16,7 @@ from jaxreg.problem.kernel import Kernel, kernel
 from jaxreg.problem.start import starts
 from jaxreg.problem.whitening import whitening
 from jaxreg.rows import Block, HostRows, Rows, collect, thrifty
+from jaxreg.rows.products import Frame
 from jaxreg.rows.threads import one_blas_thread
 from jaxreg.solvers.host import conjugate
 from jaxreg.solvers.host.escape import Lookout
@@ -77,11 +79,13 @@ def _whitened(problem: Problem) -> _Basis:
         charged = np.sqrt(ridge)[ridge > 0, None] * basis[ridge > 0]
         _, sizes, turn = np.linalg.svd(np.linalg.qr(charged, mode="r"))
         basis, strengths[:penalised] = basis @ turn.T, sizes[:penalised] ** 2
-    rows = problem.rows.map(
-        lambda block: block._replace(x=frame.standardized(block.x) @ basis), basis.shape[1]
-    )
+    rows = problem.rows.map(Partial(_turned, frame, basis), basis.shape[1])
     rows = rows if problem.columns.full else HostRows(collect(rows))
     return _Basis(basis, root.T @ (root @ basis) + ridge[:, None] * basis, strengths, rows)
+
+
+def _turned(frame: Frame, basis: np.ndarray, block: Block) -> Block:
+    return block._replace(x=frame.standardized(block.x) @ basis)
 
 
 def _row_space(wide: Kernel) -> _Basis:

@@ -15,7 +15,9 @@ from jaxreg.problem.local import LocalModel
 from jaxreg.problem.sampling import sample
 from jaxreg.problem.start import starts
 from jaxreg.rows import Block
-from jaxreg.solvers.continuation import descend, newton_method
+from jaxreg.rows.shards import ShardedRows
+from jaxreg.solvers.continuation import Descent, descend, newton_method
+from jaxreg.solvers.device.smooth import descend_there
 from jaxreg.solvers.drivers import Watch, on_host
 from jaxreg.solvers.host import conjugate
 from jaxreg.solvers.host.escape import EscapeError, Lookout, extent
@@ -73,7 +75,7 @@ def _by_matrices(
         point, at = _sensible(problem, point, at, evaluate)
         tol = max(tol, 0.03 * start.rough)
     limit = min(max_steps, 100) if problem.loss.family.smooth and rounds else max_steps
-    end = descend(problem, point, at, tol, limit, lookout.watcher(problem, watch), evaluate)
+    end = _descend(problem, point, at, tol, limit, lookout, evaluate, watch)
     state, solution = end.state, _solution(problem, end.state, visits)
     if end.width:
         solution = replace(
@@ -107,6 +109,23 @@ def _by_matrices(
     trail = stacked([solution.trail, Visit(lift(rest.trail.point), rest.trail.value, slopes)])
     params = inner.frame.to_user(rest.point)
     return replace(rest, point=lift(rest.point), trail=trail, params=params, gradient=None, hessian=None)
+
+
+def _descend(
+    problem: Problem,
+    point: np.ndarray,
+    at: Evaluation,
+    tol: float,
+    limit: int,
+    lookout: Lookout,
+    evaluate: Callable[[np.ndarray], Evaluation],
+    record: Watch | None = None,
+) -> Descent:
+    """`descend`, in a loop that runs where the rows lie."""
+    if isinstance(problem.rows, ShardedRows):
+        quasi = isinstance(evaluate, QuasiNewton)
+        return descend_there(problem, point, at, tol, limit, record, lookout.watcher(problem), quasi)
+    return descend(problem, point, at, tol, limit, lookout.watcher(problem, record), evaluate)
 
 
 def _sensible(
@@ -188,9 +207,9 @@ def _from_sample(
     """A start near the optimum with its evaluation, or None where a sample misleads."""
     part, ridge = sample(problem, count), np.diag(problem.penalty.l2)
     try:
-        evaluate, watch = _exact(part.problem), lookout.watcher(part.problem)
+        evaluate = _exact(part.problem)
         point, at = _first_finite(part.problem, None, evaluate)
-        end = descend(part.problem, point, at, 1e-2, min(max_steps, 60), watch, evaluate)
+        end = _descend(part.problem, point, at, 1e-2, min(max_steps, 60), lookout, evaluate)
     except (EscapeError, ValueError):
         return None
     rough = end.state
