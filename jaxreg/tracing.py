@@ -210,13 +210,14 @@ def _jaxpr_key(jaxpr: Any) -> Hashable:
 
     inputs = tuple((name(var), var.aval) for var in (*jaxpr.constvars, *jaxpr.invars))
     equations = tuple(
-        (eqn.primitive, _params_key(eqn), *map(name, eqn.invars), *map(name, eqn.outvars))
+        (eqn.primitive, params_key(eqn), *map(name, eqn.invars), *map(name, eqn.outvars))
         for eqn in jaxpr.eqns
     )
     return inputs, equations, tuple(map(name, jaxpr.outvars))
 
 
-def _params_key(eqn: Any) -> Hashable:
+def params_key(eqn: Any) -> Hashable:
+    """A key for what an equation does to its operands."""
     if _has_rule(eqn):
         # The rules are fresh closures at every trace, so `trace` keys them apart.
         return _value_key(eqn.params["call_jaxpr"])
