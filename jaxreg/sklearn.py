@@ -1,12 +1,10 @@
 """`jaxreg.fit` as scikit-learn estimators, for pipelines and grid searches."""
 
-import warnings
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 import sklearn.exceptions
-from scipy.special import softmax
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.metaestimators import available_if
@@ -15,21 +13,32 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 import jaxreg
 from jaxreg import losses, penalties
-from jaxreg.errors import ConvergenceWarning, NoMinimumError, listed
+from jaxreg.errors import ConvergenceWarning, NoMinimumError, listed, warn
+from jaxreg.fitting.metrics import on_scale
 from jaxreg.inputs import arrays
+from jaxreg.inputs.frames import Labelled
 from jaxreg.penalties import RESCUE_STRENGTH
 
 __all__ = ["Classifier", "Regressor", "SeparationWarning"]
 
 _OPTIONS = ("loss", "penalty", "features", "solver", "bounds", "intercept")
+# jaxreg finds NaN and infinity in sums that it needs anyway, which saves a pass.
+_CHECKS: dict[str, Any] = {"accept_sparse": "csr", "ensure_all_finite": False}
 
 
 class SeparationWarning(ConvergenceWarning, sklearn.exceptions.ConvergenceWarning):
-    """The classes are separable, so no minimum exists, and `Classifier` added a small penalty."""
+    """The classes are separable, so no minimum exists, and `Classifier` added a small penalty.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings(action="ignore", category=SeparationWarning):
+    ...     Classifier().fit([[1], [2], [3], [4]], [0, 0, 1, 1]).penalty_ is None
+    False
+    """
 
 
 class _Linear(BaseEstimator):
     fit_: Any
+    """After `fit`, the result of `jaxreg.fit`."""
 
     def __init__(
         self,
@@ -55,11 +64,11 @@ class _Linear(BaseEstimator):
     def _named(self, X: Any) -> Any:
         """With a frame's column names, so that they reach messages and `fit_.summary()`."""
         names = getattr(self, "feature_names_in_", None)
-        return X if names is None or not isinstance(X, np.ndarray) else dict(zip(names, X.T, strict=True))
+        return X if names is None or not isinstance(X, np.ndarray) else Labelled(names, X)
 
     def _predict(self, X: Any, scale: str) -> np.ndarray:
         check_is_fitted(self)
-        return self.fit_.predict(validate_data(self, X, reset=False, accept_sparse="csr"), scale=scale)
+        return self.fit_.predict(validate_data(self, X, reset=False, **_CHECKS), scale=scale)
 
 
 class Regressor(RegressorMixin, _Linear):
@@ -70,7 +79,12 @@ class Regressor(RegressorMixin, _Linear):
     """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        X, y = validate_data(self, X, y, y_numeric=True, multi_output=True, accept_sparse="csr")
+        """Find the minimum, and set `coef_`, `intercept_` and `fit_`.
+
+        >>> Regressor().fit([[1], [2], [3]], [3, 5, 7]).intercept_
+        1.0
+        """
+        X, y = validate_data(self, X, y, y_numeric=True, multi_output=True, **_CHECKS)
         self.fit_ = jaxreg.fit(self._named(X), y, **self._options(weights=sample_weight))
         self.coef_, self.intercept_ = self.fit_.coef, self.fit_.intercept
         if y.ndim == 2:
@@ -78,6 +92,11 @@ class Regressor(RegressorMixin, _Linear):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
+        """Predictions on the target's scale.
+
+        >>> Regressor().fit([[1], [2], [3]], [3, 5, 7]).predict([[10]])
+        array([21.])
+        """
         predictions = self._predict(X, "mean")
         return predictions.reshape(len(predictions), *self.coef_.shape[:-1])
 
@@ -115,23 +134,33 @@ class Classifier(ClassifierMixin, _Linear):
         self.class_weight = class_weight
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        X, y = validate_data(self, X, y, accept_sparse="csr")
-        check_classification_targets(y)
+        """Find the minimum, and set `classes_`, `coef_`, `intercept_`, `penalty_` and jaxreg's own `fit_`.
+
+        >>> Classifier().fit([[0], [0], [0], [1], [1], [1]], list("aababb")).coef_.round(3)
+        array([[1.386]])
+        """
+        X, y = validate_data(self, X, y, **_CHECKS)
+        classes = np.unique(y)
+        # The labels alone show the kind of target; repeated, they do not look like one class to a row.
+        check_classification_targets(np.repeat(classes, 3) if 3 * len(classes) < len(y) else y)
         weights = self._weights(y, sample_weight)
         # As with repeated rows, a class whose weights are all zero is absent.
-        self.classes_ = np.unique(y if weights is None or not weights.any() else y[weights != 0])
-        codes = np.searchsorted(self.classes_, y).clip(0, len(self.classes_) - 1)
+        self.classes_ = classes = (
+            classes if weights is None or not weights.any() else np.unique(y[weights != 0])
+        )
+        codes = (
+            y == classes[1] if len(classes) == 2 else np.searchsorted(classes, y).clip(0, len(classes) - 1)
+        )
         X, options = self._named(X), self._options(loss=self._loss(), weights=weights)
         try:
             self.fit_, self.penalty_ = jaxreg.fit(X, codes, **options), self.penalty
         except NoMinimumError as error:
             self.penalty_ = _with_ridge(self.penalty)
             units = " on standardised columns" * self.penalty_.standardize
-            warnings.warn(
+            warn(
                 f"The classes are separable, by {listed(error.columns)}, so the loss has no minimum. "
                 f"Refitting with an l2 penalty of {RESCUE_STRENGTH:g}{units}; pass penalty= to choose.",
                 SeparationWarning,
-                stacklevel=2,
             )
             options["penalty"] = self.penalty_
             self.fit_ = jaxreg.fit(X, codes, **options)
@@ -139,10 +168,19 @@ class Classifier(ClassifierMixin, _Linear):
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """A column of scores for each class; for two classes, one score that is positive for the second."""
+        """A column of scores for each class; for two classes, one score that is positive for the second.
+
+        >>> Classifier().fit([[0], [0], [0], [1], [1], [1]], list("aababb")).decision_function([[1]]).round(3)
+        array([0.693])
+        """
         return self._predict(X, "linear")
 
     def predict(self, X: Any) -> np.ndarray:
+        """The likeliest class of each row.
+
+        >>> Classifier().fit([[0], [0], [0], [1], [1], [1]], list("aababb")).predict([[0], [1]]).tolist()
+        ['a', 'b']
+        """
         scores = self.decision_function(X)
         if scores.ndim == 2:
             return self.classes_[scores.argmax(axis=1)]
@@ -150,14 +188,24 @@ class Classifier(ClassifierMixin, _Linear):
 
     @available_if(lambda self: _gives_probabilities(self.loss))
     def predict_proba(self, X: Any) -> np.ndarray:
-        scores = self.decision_function(X)
-        if scores.ndim == 2:
-            return softmax(scores, axis=1)
+        """A column of probabilities for each of `classes_`.
+
+        >>> Classifier().fit([[0], [0], [0], [1], [1], [1]], list("aababb")).predict_proba([[0]]).round(3)
+        array([[0.667, 0.333]])
+        """
+        if isinstance(getattr(self, "fit_", None), jaxreg.VectorFit):
+            return self._predict(X, "mean")
         # Both links are symmetric, and `1 - p` would round a small probability to zero.
-        return self.fit_.loss.family.mean(np.column_stack([-scores, scores]))
+        scores = self.decision_function(X)
+        return on_scale(self.fit_.loss, np.multiply.outer([-1, 1], scores), "mean").T
 
     @available_if(lambda self: _gives_probabilities(self.loss))
     def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithm of `predict_proba`.
+
+        >>> Classifier().fit([[0], [0], [1], [1]], list("abab")).predict_log_proba([[0]]).round(3)
+        array([[-0.693, -0.693]])
+        """
         with np.errstate(divide="ignore"):
             return np.log(self.predict_proba(X))
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.backend import Array
-from jaxreg.tracing import trace
+from jaxreg.tracing import trace_loss
 
 _STATIC = {"static": True}
 
@@ -24,11 +24,16 @@ class VectorLoss:
     """
 
     name: str = field(metadata=_STATIC)
+    """How results and messages call it."""
     formula: Callable[..., Array] = field(metadata=_STATIC)
+    """:meta private:"""
     size: int | None = field(default=None, metadata=_STATIC)
     """None for one entry per class, or per column of `y`."""
     constants: tuple[Array, ...] | None = None
-    """What the formula closes over, once it is traced."""
+    """What the formula closes over, once it is traced.
+
+    :meta private:
+    """
 
     def __call__(self, prediction: Array, target: Array) -> Array:
         if not jnp.ndim(prediction):
@@ -44,24 +49,18 @@ class VectorLoss:
 
     @property
     def is_multinomial(self) -> bool:
+        """:meta private:"""
         return self.formula is _multinomial
 
     def settled(self, size: int, targets: Array, dtype: Any) -> "VectorLoss":
-        """With its size known, and a user's function as it behaves at this moment."""
+        """With its size known, and a user's function as it behaves at this moment.
+
+        :meta private:
+        """
         if self.is_multinomial:
             return replace(self, size=size)
         row = jax.ShapeDtypeStruct((size,), dtype), jax.ShapeDtypeStruct(targets.shape[1:], targets.dtype)
-
-        def one_row(p: Array, y: Array) -> Array:
-            value = jnp.asarray(self(p, y))
-            if value.shape or not jnp.issubdtype(value.dtype, jnp.floating):
-                raise ValueError(
-                    f"loss must return one real number for a row's {size} predictions, but it returned "
-                    f"{value.dtype} of shape {value.shape}."
-                )
-            return value.astype(dtype)
-
-        program, constants = trace(one_row, *row)
+        program, constants = trace_loss(self, *row)
         return VectorLoss(self.name, program, size, constants)
 
 
@@ -74,7 +73,12 @@ def _multinomial(p: Array, y: Array) -> Array:
 
 
 multinomial = VectorLoss("multinomial", _multinomial)
-"""`log(sum(exp(p))) - p[y]`: multi-class logistic regression. `y` holds labels, or a count for each class."""
+"""`log(sum(exp(p))) - p[y]`: multi-class logistic regression. `y` holds labels, or a count for each class.
+
+>>> import jaxreg
+>>> jaxreg.fit([0, 0, 0, 1, 1, 1], list("aababb"), loss=multinomial).classify([1]).tolist()
+['b']
+"""
 
 
 def vector(loss: Callable[[Array, Array], Array], size: int | None = None) -> VectorLoss:

@@ -9,12 +9,12 @@ import numpy as np
 from jaxreg import losses
 from jaxreg.errors import RankWarning, listed, warn
 from jaxreg.features.basis import Conversion
-from jaxreg.fitting.classes import fit_vector
 from jaxreg.fitting.history import warn_if_failed
 from jaxreg.fitting.many import asks_for_many, fit_many
-from jaxreg.fitting.monomials import steadied
+from jaxreg.fitting.monomials import restrained, steadied
 from jaxreg.fitting.posing import pose, starting, working
 from jaxreg.fitting.result import Fit
+from jaxreg.fitting.vector import fit_vector
 from jaxreg.inputs.data import Data, read
 from jaxreg.penalties import Penalty
 from jaxreg.problem import Problem
@@ -104,7 +104,8 @@ def fit_data(
     """`fit`, for rows that have been read."""
     with working(data.rows.n_columns, progress):
         data, problem, first = prepared(data, loss, penalty, bounds, [solver], start, pose)
-        return fit_problem(data, problem, solver, first)
+        minimum = find_minimum(problem, solver, first, data.encoder.names)
+        return _result(*restrained(data, problem, minimum))
 
 
 def prepared(
@@ -131,7 +132,10 @@ def prepared(
 
 def fit_problem(data: Data, problem: Problem, solver: Any, start: Start | None) -> Fit:
     """Solve a posed problem, and warn of what the user should know. Call it inside `working`."""
-    minimum = find_minimum(problem, solver, start, data.encoder.names)
+    return _result(data, find_minimum(problem, solver, start, data.encoder.names))
+
+
+def _result(data: Data, minimum: Minimum) -> Fit:
     warn_if_failed(minimum.solution)
     result = Fit.of(minimum, data)
     if result.dependent:

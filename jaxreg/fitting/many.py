@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.fitting.classes import has_columns
+from jaxreg.fitting.metrics import on_scale
 from jaxreg.fitting.posing import pose, working
 from jaxreg.fitting.result import Fit
 from jaxreg.fitting.saving import Saving
@@ -21,7 +21,9 @@ from jaxreg.rows.moments import near_mean
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fits(Saving, Sequence[Fit]):
-    """One `Fit` for each target or loss, in order. Its own arrays have a first axis that runs over them.
+    """One `Fit` for each target or loss, in order.
+
+    `fits` is their tuple. `params`, `coef`, `intercept` and `value` have a first axis that runs over them.
 
     >>> import jaxreg
     >>> fits = jaxreg.fit([1, 2, 3], [[3, 0], [5, -1], [7, -2]])
@@ -69,16 +71,44 @@ class Fits(Saving, Sequence[Fit]):
         return np.column_stack([fit.residuals for fit in self.fits])
 
     def predict(self, X: Any, offset: Any = None, scale: str = "mean") -> np.ndarray:
-        """A column for each fit."""
-        return np.column_stack([fit.predict(X, offset, scale) for fit in self.fits])
+        """A column for each fit.
+
+        >>> import jaxreg
+        >>> jaxreg.fit([1, 2, 3], [[3, 0], [5, -1], [7, -2]]).predict([4, 5])
+        array([[ 9., -3.],
+               [11., -4.]])
+        """
+        first = self.fits[0]
+        if any(fit.encoder is not first.encoder for fit in self.fits):
+            return np.column_stack([fit.predict(X, offset, scale) for fit in self.fits])
+        linear = first.linear(X, offset, np.column_stack([fit.working_params for fit in self.fits]))[1]
+        if all(fit.loss.family is first.loss.family for fit in self.fits):
+            return on_scale(first.loss, linear, scale)
+        return np.column_stack(
+            [on_scale(fit.loss, own, scale) for fit, own in zip(self.fits, linear.T, strict=True)]
+        )
 
     def stderr(self, kind: str | None = None, groups: Any = None) -> np.ndarray:
-        """A row for each fit."""
+        """A row for each fit.
+
+        >>> import jaxreg
+        >>> jaxreg.fit([1, 2, 3, 4], [[3, 0], [5, 1], [8, 1], [9, 3]]).stderr().round(2)
+        array([[0.72, 0.26],
+               [0.72, 0.26]])
+        """
         return np.array([fit.stderr(kind, groups) for fit in self.fits])
 
     def __repr__(self) -> str:
         shown = [f"  {fit.target}: {fit!r}" for fit in self.fits[:8]] + ["  ..."] * (len(self) > 8)
         return "\n".join([f"{len(self)} fits:", *shown])
+
+
+def has_columns(X: Any, y: Any) -> bool:
+    """Whether `y` is a table of two or more columns. It reads no more than a first row."""
+    if isinstance(X, str):
+        return False
+    shape = (len(y), *np.shape(y[0])) if isinstance(y, list | tuple) and y else getattr(y, "shape", ())
+    return len(shape) == 2 and shape[1] > 1
 
 
 def asks_for_many(X: Any, y: Any, loss: Any) -> bool:

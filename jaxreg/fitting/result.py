@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from jaxreg.fitting.inference import Inference
 from jaxreg.fitting.monomials import reported
 from jaxreg.fitting.posing import pose, working
 from jaxreg.fitting.saving import Saving, records
-from jaxreg.inputs import arrays, frames, sources
+from jaxreg.inputs import frames, lazy, sources
 from jaxreg.inputs.data import Data, read_like
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.missing import Dropped
@@ -21,8 +21,11 @@ from jaxreg.losses import Loss
 from jaxreg.penalties import l2
 from jaxreg.problem import Problem
 from jaxreg.problem.rereading import reread
-from jaxreg.rows import Block, HostRows
+from jaxreg.rows import Block
 from jaxreg.solvers.host.minimum import Minimum
+
+if TYPE_CHECKING:
+    from jaxreg.convexity.linear_model import ModelReport
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,36 +45,59 @@ class Fit(Inference, Saving):
     converged: bool
     """Whether the optimality test passed on all rows."""
     message: str
+    """How the solver ended, in words."""
     history: History
+    """The objective and the parameters at each step."""
     loss: Loss
     """As it was minimised: for `huber()`, with the estimated threshold in `loss.parameters`."""
     solver: str
+    """The name of the solver that ran."""
     n_rows: int
     """The rows of positive weight."""
     gap: float | None
     """For a kinked loss, a duality gap: `value` is at most this far above the least."""
     encoder: Encoder
+    """:meta private:"""
     has_offset: bool
+    """Whether there was an offset, so that `predict` needs one too."""
     dependent: tuple[str, ...]
     """The columns whose coefficients the objective does not determine."""
     working_params: np.ndarray
-    """The parameters of the columns that `encoder` makes. They differ from `params` only for polynomials."""
+    """The parameters of the columns that `encoder` makes. They differ from `params` only for polynomials.
+
+    :meta private:
+    """
     basis: np.ndarray | None = None
-    """Where they differ, `params = basis @ working_params`."""
+    """Where they differ, `params = basis @ working_params`.
+
+    :meta private:
+    """
     has_weights: bool = False
+    """Whether weights were given."""
     target: str = "y"
+    """The target's name."""
     formula: str | None = None
+    """As it was given, if there was one."""
     dropped: Dropped = field(default_factory=Dropped)
+    """The rows that `missing="drop"` left out."""
     n_passes: int | None = None
     """How many times the batches were read; None for data in memory."""
     problem: Problem | None = None
+    """:meta private:"""
     data: Data | None = None
-    """Both are None once the fit has been saved or pickled."""
+    """Both are None once the fit has been saved or pickled.
+
+    :meta private:
+    """
     stored: dict[str, Any] | None = None
-    """Then, what inference needs in place of the rows."""
+    """Then, what inference needs in place of the rows.
+
+    :meta private:
+    """
 
     @classmethod
     def of(cls, minimum: Minimum, data: Data) -> "Fit":
+        """:meta private:"""
         problem, solver, solution, _, _ = minimum
         params, working_params, basis, history, dependent = reported(minimum, data)
         convex, source = problem.loss.family.convex, data.source
@@ -105,10 +131,12 @@ class Fit(Inference, Saving):
 
     @property
     def has_intercept(self) -> bool:
+        """Whether `params` starts with an intercept."""
         return len(self.params) > len(self.encoder.names)
 
     @property
     def coef(self) -> np.ndarray:
+        """`params` without the intercept."""
         return self.params[self.has_intercept :]
 
     @property
@@ -119,7 +147,7 @@ class Fit(Inference, Saving):
     @property
     def names(self) -> list[str]:
         """One per entry of `params`."""
-        return ["intercept"] * self.has_intercept + list(self.encoder.names)
+        return self.encoder.parameter_names(self.has_intercept)
 
     @cached_property
     def rank(self) -> int:
@@ -137,22 +165,20 @@ class Fit(Inference, Saving):
         >>> fit.predict({"b": [0], "a": [5]}).round(9)
         array([50.])
         """
-        return self._on_scale(self.linear(X, offset)[1], scale)
+        return metrics.on_scale(self.loss, self.linear(X, offset)[1], scale)
 
-    def linear(self, X: Any, offset: Any = None) -> tuple[Any, np.ndarray]:
-        """New input as the working columns, and its linear predictions."""
+    def linear(self, X: Any, offset: Any = None, params: np.ndarray | None = None) -> tuple[Any, np.ndarray]:
+        """New input as the working columns, and its linear predictions, by this fit or by other `params`.
+
+        :meta private:
+        """
         if self.has_offset and offset is None:
             raise ValueError("This fit had an offset, so predict needs one too; pass offset=0 for none.")
         x = self.encoder(X)
         if offset is not None:
             sheet = frames.Sheet(X) if frames.is_frame(X) else None
             offset = sources.per_row(sheet, offset, "offset", x.shape[0])
-        linear = self._linear(x, offset)
-        if not np.isfinite(linear).all():
-            if self.encoder.by_name:
-                self.encoder.refuse_missing(self.encoder.read(X))
-            arrays.check_finite(HostRows(Block(x, np.zeros(len(linear)), None, offset)), self.encoder.names)
-        return x, linear
+        return x, self.encoder.linear(X, x, self.working_params if params is None else params, offset)
 
     def score(
         self,
@@ -184,11 +210,18 @@ class Fit(Inference, Saving):
         return self.score_data(read_like(self.encoder, X, y, weights, offset, missing), metric)
 
     def predict_data(self, data: Data, scale: str = "mean") -> np.ndarray:
-        """`predict` for rows that have been read."""
-        return self._on_scale(self._linear(self.encoder.matrix(data.resident.inputs), data.offset), scale)
+        """`predict` for rows that have been read.
+
+        :meta private:
+        """
+        linear = lazy.linear(self.encoder.matrix(data.resident.inputs), self.working_params, data.offset)
+        return metrics.on_scale(self.loss, linear, scale)
 
     def score_data(self, data: Data, metric: Any = "mse") -> float:
-        """`score` for rows that have been read."""
+        """`score` for rows that have been read.
+
+        :meta private:
+        """
         if metric == "loss" and records.lacks_function(self.loss):
             raise ValueError("This needs your own loss: pass it again, as in jaxreg.load(path, loss=...).")
         linear = self.predict_data(data, "linear")
@@ -201,26 +234,32 @@ class Fit(Inference, Saving):
 
     @cached_property
     def residuals(self) -> np.ndarray:
-        """Each fitted row's target less its predicted mean."""
+        """Each fitted row's target less its predicted mean. Rows dropped or of weight zero have none."""
 
         def misses(block: Block) -> list[np.ndarray]:
-            block, frame = problem.frame.prepared(block)
-            return [block.y - metrics.mean_of(self.loss, frame.predict(block, point))]
+            return [block.y - self.loss.mean(problem.frame.predict(block, point))]
 
         problem = reread(self._live("residuals"))
         point = problem.frame.from_user(self.working_params)
         with working():
             return np.concatenate(problem.rows.own.reduce(misses, merge=list.__add__))
 
-    def convexity(self) -> Any:
-        """Whether the objective is convex and its minimum unique, with the Hessian's spectrum there."""
-        problem = reread(self._live("convexity()"))
-        if self.basis is not None and self.data is not None:
+    def convexity(self) -> "ModelReport":
+        """Whether the objective is convex and its minimum unique, with the Hessian's spectrum there.
+
+        >>> import jaxreg
+        >>> report = jaxreg.fit([1, 2, 3], [3, 5, 8]).convexity()
+        >>> report.verdict, report.unique
+        ('convex', True)
+        """
+        problem, expansion = reread(self._live("convexity()")), self.encoder.expansion
+        if self.basis is not None and self.data is not None and expansion is not None:
             with working():
-                problem.rows.reduce(lambda block: 0)
-                mixing = self.encoder.expansion and self.encoder.expansion.mixing
-                ridge = l2(mixing.ridge) if mixing else None
+                problem.rows.reduce(lambda block: 0)  # This raises if the rows have changed.
+                ridge = l2(expansion.mixing.ridge) if expansion.mixing else None
                 problem = pose(self.data.plain(), self.loss, ridge, None, self.has_intercept)
+                if expansion.restraint is not None:
+                    problem = Problem.with_terms(problem.columns, self.loss, expansion.restraint)
         return convexity_report(problem, self.params, not self.dependent, self.converged)
 
     def __repr__(self) -> str:
@@ -236,17 +275,3 @@ class Fit(Inference, Saving):
         if self.problem is None:
             raise ValueError(f"A saved or pickled fit drops its rows, and {wanted} needs them. Fit again.")
         return self.problem
-
-    @np.errstate(all="ignore")
-    def _linear(self, x: Any, offset: np.ndarray | None) -> np.ndarray:
-        skip = self.has_intercept
-        linear = x @ self.working_params[skip:] + (self.working_params[0] if skip else 0.0)
-        return linear if offset is None else linear + offset
-
-    def _on_scale(self, linear: np.ndarray, scale: str) -> np.ndarray:
-        if scale not in ("mean", "linear"):
-            raise ValueError(f"scale must be 'mean' or 'linear', not {scale!r}.")
-        if scale == "linear" or self.loss.family.mean is None:
-            return linear
-        with np.errstate(all="ignore"):
-            return self.loss.family.mean(linear)

@@ -58,11 +58,26 @@ class Categories:
         return codes
 
 
-def coded(codes: np.ndarray, distinct: Sequence[Any], declared: bool = False) -> Any:
-    """A column from its distinct values: numbers where all are, and otherwise sorted labels."""
+def coded(codes: np.ndarray, distinct: Sequence[Any], declared: bool = False, exact: bool = False) -> Any:
+    """A column from its distinct values: numbers where all are, and otherwise sorted labels.
+
+    With `exact`, numbers that no array could hold without rounding are labels too.
+    """
     values = [value.item() if isinstance(value, np.generic) else value for value in distinct]
     if not declared and all(hasattr(value, "__float__") for value in values):
-        return np.array([*values, np.nan], np.float64)[codes]
+        numbers = np.array([*values, np.nan], np.float64)
+        if not may_be_rounded(numbers) or np.isinf(numbers).any() or any(value % 1 for value in values):
+            return numbers[codes]
+        values = [int(value) for value in values]
+        if codes.min() >= 0 and np.nanmax(abs(numbers)) < 2**63:
+            return np.array(values, np.int64)[codes]
+        if not exact:
+            return numbers[codes]
+        return Categories(
+            np.append(np.argsort(np.argsort(np.array(values, object))), -1)[codes],
+            tuple(sorted(values)),
+            "declared",
+        )
     plain = all(isinstance(value, str) for value in values) or all(isinstance(v, int | float) for v in values)
     labels = values if plain else [str(value) for value in values]
     if declared:
@@ -74,10 +89,21 @@ def coded(codes: np.ndarray, distinct: Sequence[Any], declared: bool = False) ->
     return Categories(np.append(places, -1)[codes], tuple(levels), "dates" if dated else "text")
 
 
+def may_be_rounded(numbers: np.ndarray) -> bool:
+    """Whether floats are so large that different integers may have become one."""
+    return numbers.dtype.kind == "f" and bool(np.any(abs(numbers) >= np.float64(2**53)))
+
+
 def categories(column: Any) -> Categories:
     """Any column as labels."""
     if isinstance(column, Categories):
         return column
+    if column.dtype.kind in "iu" and len(column) and 0 <= column.min() <= column.max() < len(column):
+        # Counting is many times faster than sorting.
+        present = np.bincount(numbers := column.astype(np.intp, copy=False)) > 0
+        return Categories(
+            (present.cumsum() - 1)[numbers], tuple(np.flatnonzero(present).tolist()), "declared"
+        )
     missing = np.isnan(column)
     distinct, codes = np.unique(column, return_inverse=True)
     if column.dtype.kind in "mM":

@@ -186,6 +186,8 @@ def read_like(
     encoder: Encoder, X: Any, y: Any, weights: Any = None, offset: Any = None, missing: str = "raise"
 ) -> Data:
     """New rows, encoded as an earlier fit's were. Of a formula, only the target is used."""
+    if missing == "drop":
+        X, y, weights, offset = map(unmasked, (X, y, weights, offset))
     source = source_of(X, y, weights, offset, "one", encoder)
     source = _cleaned(source, missing, encoder.design is not None)
     return Data(_rows(source, encoder.matrix(source.inputs)), encoder, offset is not None, source=source)

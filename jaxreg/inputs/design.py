@@ -158,8 +158,17 @@ class Design:
                     block[start:stop].ravel()[places * count + along] = numbers
             return block.T
 
+        def times(rows: slice, coef: np.ndarray) -> np.ndarray:
+            total = np.zeros(len(range(table.n_rows)[rows]))
+            for start, _, places, numbers in self._entries([value[..., rows] for value in values]):
+                for k, own in enumerate(numbers):
+                    total += own * coef[start + (k if places is None else places[k])]
+            return total
+
         shape = table.n_rows, self.edges[-1]
-        return lazy.matrix(shape, make, partial(self._sparse, values, shape) if self.is_sparse else None)
+        return lazy.matrix(
+            shape, make, partial(self._sparse, values, shape) if self.is_sparse else None, times
+        )
 
     def _sparse(self, values: list[np.ndarray], shape: tuple[int, int]) -> Any:
         from scipy.sparse import csr_array

@@ -12,6 +12,7 @@ from jaxreg.features.expansion import Expansion
 from jaxreg.features.functions import Spline
 from jaxreg.inputs import arrays, frames, lazy, missing
 from jaxreg.inputs.design import Design
+from jaxreg.rows import Block, HostRows
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,13 @@ class Encoder:
         """One per coefficient."""
         last = self.expansion or self.design
         return self.inputs if last is None else last.names
+
+    def parameter_names(self, intercept: bool) -> list[str]:
+        """`names`, after a name for the intercept that no column has."""
+        own = "intercept"
+        while own in self.names:
+            own = f"({own})"
+        return [own] * intercept + list(self.names)
 
     @property
     def learns(self) -> bool:
@@ -54,6 +62,15 @@ class Encoder:
         if self.design is not None or (self.expansion is not None and self.expansion.derived):
             self.refuse_missing(inputs)
         return self.matrix(inputs)
+
+    def linear(self, X: Any, x: Any, params: np.ndarray, offset: np.ndarray | None = None) -> np.ndarray:
+        """The predictions of each column of `params` for `x = self(X)`, which must be finite."""
+        linear = lazy.linear(x, params, offset)
+        if not np.isfinite(linear).all():
+            if self.by_name:
+                self.refuse_missing(self.read(X))
+            arrays.check_finite(HostRows(Block(x, np.zeros(len(linear)), None, offset)), self.names)
+        return linear
 
     def read(self, X: Any) -> Any:
         """New input as the fit's own was held: a table for a design, and otherwise a matrix."""

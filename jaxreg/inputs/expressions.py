@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxreg.features.functions import KNOWN
 from jaxreg.inputs import transforms
-from jaxreg.inputs.categories import Categories, categories
+from jaxreg.inputs.categories import Categories, categories, may_be_rounded
 from jaxreg.inputs.frames import Column, numeric
 
 _FUNCTIONS: dict[str, tuple[int, Callable[..., Any]]] = {
@@ -154,6 +154,10 @@ class Evaluation:
 
 
 def _as_categories(name: str, column: Column, /, reference: Any = None, levels: Any = None) -> Categories:
+    if isinstance(column, np.ndarray) and may_be_rounded(column):
+        raise ValueError(
+            f"{name} has labels above 2**53, which floats can merge; make it text or int64 without gaps"
+        )
     found = replace(categories(column), kind="asked", reference=reference)
     return (
         found if levels is None else replace(found, codes=found.recoded(levels, name), levels=tuple(levels))

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxreg.errors import listed
 from jaxreg.inputs import lazy
-from jaxreg.inputs.categories import Categories, categories, coded, not_numbers
+from jaxreg.inputs.categories import Categories, categories, coded, may_be_rounded, not_numbers
 
 Column: TypeAlias = Any
 """A NumPy vector, with NaN where a value is missing, or `Categories`."""
@@ -34,12 +34,22 @@ class Table:
         return Table({name: column[rows] for name, column in self.columns.items()}, len(rows))
 
 
+class Labelled(dict[str, np.ndarray]):
+    """A matrix with names for its columns, which is read as that matrix."""
+
+    def __init__(self, names: Sequence[str], matrix: np.ndarray) -> None:
+        super().__init__(zip(names, matrix.T, strict=True))
+        self.matrix = matrix
+
+
 def is_frame(value: Any) -> bool:
     """Whether it has named columns. This imports nothing."""
     if type(value) is np.ndarray:
         return value.dtype.names is not None
     if isinstance(value, Mapping):
         return not hasattr(value, "tocsr")  # SciPy's DOK matrices are dictionaries.
+    if isinstance(value, list):
+        return _are_records(value)
     return isinstance(value, np.recarray) or hasattr(type(value), "columns")
 
 
@@ -53,6 +63,9 @@ class Sheet:
     def __init__(self, frame: Any) -> None:
         if isinstance(frame, np.ndarray):
             frame = {name: frame[name] for name in frame.dtype.names or ()}
+        elif isinstance(frame, list):
+            frame = _from_records(frame)
+        self._matrix = frame.matrix if isinstance(frame, Labelled) else None
         # Shallow copies: groups may be read long after a fit, when the user has sorted the frame in place.
         self.native: Any = None
         self._frame = None
@@ -75,12 +88,12 @@ class Sheet:
             hint = f"Did you mean {close[0]!r}?" if close else f"It has {listed(self.names or ['none'], 20)}."
             raise ValueError(f"The frame is missing column{'s' * (len(absent) > 1)} {listed(absent)}. {hint}")
 
-    def column(self, name: str) -> Column:
+    def column(self, name: str, exact: bool = False) -> Column:
         self.require([name])
         if self._frame is not None:
-            return _from_series(name, self._frame.get_column(self._labels[name]))
+            return _from_series(name, self._frame.get_column(self._labels[name]), exact)
         values = self.native[self._labels[name]]
-        return column(name, values if _length(values) is not None else [values] * self.n_rows)
+        return column(name, values if _length(values) is not None else [values] * self.n_rows, exact)
 
     def table(self, names: Sequence[str]) -> Table:
         self.require(names)
@@ -88,6 +101,8 @@ class Sheet:
 
     def read(self, names: tuple[str, ...]) -> Any:
         """The columns as a matrix where all are numbers, and otherwise as a `Table`. Little is copied."""
+        if self._matrix is not None and names == self.names:
+            return self._matrix
         whole = bool(names) and names == self.names and self._holds_plain_numbers()
         if whole and self.n_rows * len(names) <= _SMALL_CELLS:
             return (self.native if self._frame is None else self._frame).to_numpy()
@@ -118,7 +133,14 @@ def stacked(table: Table) -> Any:
     def make(rows: Any) -> np.ndarray:
         return np.array([part[rows] for part in columns], np.float64).T
 
-    return lazy.matrix((table.n_rows, len(columns)), make) if columns else np.zeros((table.n_rows, 0))
+    def times(rows: slice, coef: np.ndarray) -> np.ndarray:
+        total = columns[0][rows] * coef[0]
+        for part, factor in zip(columns[1:], coef[1:], strict=True):
+            total += part[rows] * factor
+        return total
+
+    shape = table.n_rows, len(columns)
+    return lazy.matrix(shape, make, times=times) if columns else np.zeros(shape)
 
 
 def numeric(name: str, values: Column) -> np.ndarray:
@@ -130,20 +152,24 @@ def numeric(name: str, values: Column) -> np.ndarray:
     return np.array([np.nan if isinstance(v, str) else v for v in (*values.levels, np.nan)])[values.codes]
 
 
-def column(name: str, values: Any) -> Column:
-    """One column from a series, an array or a list."""
+def column(name: str, values: Any, exact: bool = False) -> Column:
+    """One column from a series, an array or a list. `exact` is as in `coded`."""
     if _is_pandas(values) and values.ndim == 1 and _is_plain(values.dtype):
         return values.to_numpy()
     if is_series(values):
         import narwhals as nw
 
-        return _from_series(name, nw.from_native(values, series_only=True))
+        return _from_series(name, nw.from_native(values, series_only=True), exact)
     array = np.asarray(values)
     array = array[:, 0] if array.shape[1:] == (1,) else array
     if array.ndim != 1:
         raise ValueError(f"{name} must have one value per row, but has shape {array.shape}.")
     if array.dtype.kind in "fiub":
-        return np.where(values.mask.ravel(), np.nan, array) if np.ma.is_masked(values) else array
+        numbers = np.where(values.mask.ravel(), np.nan, array) if np.ma.is_masked(values) else array
+        converted = not hasattr(values, "dtype") or values.dtype != numbers.dtype
+        if not (converted and may_be_rounded(numbers)):
+            return numbers
+        values = values.tolist() if np.ma.is_masked(values) else values
     if array.dtype.kind in "mM":
         return categories(array)
     if array.dtype.kind == "c":
@@ -155,16 +181,18 @@ def column(name: str, values: Any) -> Column:
         codes = [-1 if _is_missing(cell) else places.setdefault(cell, len(places)) for cell in cells]
     except (TypeError, ValueError) as error:
         raise TypeError(f"Column {name!r} must hold one number or label in each row.") from error
-    return coded(np.array(codes, np.intp), list(places))
+    return coded(np.array(codes, np.intp), list(places), exact=exact)
 
 
-def _from_series(name: str, series: Any) -> Column:
+def _from_series(name: str, series: Any, exact: bool) -> Column:
     import narwhals as nw
 
     dtype, native = series.dtype, series.to_native()
     if dtype.is_numeric() or dtype == nw.Boolean:
         values = series.to_numpy()
-        return values if values.dtype.kind in "fiub" else series.cast(nw.Float64).to_numpy()
+        values = values if values.dtype.kind in "fiub" else series.cast(nw.Float64).to_numpy()
+        rounded = exact and not dtype.is_float() and may_be_rounded(values)
+        return column(name, series.to_list(), exact) if rounded else values
     if dtype in (nw.String, nw.Categorical, nw.Enum):
         if series.implementation.is_pandas_like():
             # pandas hashes text many times faster than it joins, which is how narwhals would recode it.
@@ -173,7 +201,7 @@ def _from_series(name: str, series: Any) -> Column:
                     native.cat.codes.to_numpy(np.intp), native.cat.categories.tolist(), declared=True
                 )
             codes, distinct = native.factorize()
-            return coded(codes, distinct.tolist())
+            return coded(codes, distinct.tolist(), exact=exact)
         if series.implementation.is_pyarrow() and dtype != nw.String:
             whole = native.unify_dictionaries().combine_chunks()
             codes = whole.indices.cast("int64").fill_null(-1).to_numpy()
@@ -182,7 +210,24 @@ def _from_series(name: str, series: Any) -> Column:
         levels = list(dtype.categories) if dtype == nw.Enum else text.drop_nulls().unique().sort().to_list()
         codes = text.replace_strict(levels, range(len(levels)), default=-1, return_dtype=nw.Int64)
         return coded(codes.fill_null(-1).to_numpy(), levels, declared=dtype != nw.String)
-    return column(name, series.to_numpy())
+    return column(name, series.to_numpy(), exact)
+
+
+def _are_records(rows: list[Any]) -> bool:
+    """Whether a list has a dictionary of single values for each row."""
+    ends = rows[:1] + rows[-1:]
+    return bool(ends) and all(
+        isinstance(row, Mapping) and all(_length(cell) is None for cell in row.values()) for row in ends
+    )
+
+
+def _from_records(rows: list[Any]) -> dict[Any, list[Any]]:
+    """A key that a row lacks is a missing value."""
+    for number, row in enumerate(rows):
+        if not isinstance(row, Mapping):
+            raise TypeError(f"Row {number} must be a dict, as row 0 is, not {type(row).__name__}.")
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row.get(name) for row in rows] for name in names}
 
 
 def _is_missing(cell: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ class Lazy:
     make: Callable[[Any], np.ndarray]
     sparse: Callable[[], Any] | None = None
     """For a matrix that is mostly zeros, makes all of it as a SciPy CSR array."""
+    times: Callable[[slice, np.ndarray], np.ndarray] | None = None
+    """Gives `make(rows) @ vector` without making the rows."""
     ndim = 2
     dtype = np.dtype(np.float64)
 
@@ -32,15 +35,43 @@ class Lazy:
         return np.asarray(self.make(slice(None)), dtype)
 
     def __matmul__(self, right: np.ndarray) -> np.ndarray:
-        if self.sparse is not None:
+        times = self.times if right.ndim == 1 else None
+        if times is None and self.sparse is not None:
             return self.sparse() @ right
-        with parallel_map(lambda span: self.make(span) @ right, list(spans(self.shape))) as parts:
-            return np.concatenate(list(parts))
+        product = np.empty((len(self), *right.shape[1:]))
+
+        def fill(span: slice) -> None:
+            product[span] = self.make(span) @ right if times is None else times(span, right)
+
+        with parallel_map(fill, list(spans(self.shape if times is None else (len(self), 6)))) as done:
+            list(done)
+        return product
 
 
-def matrix(shape: tuple[int, int], make: Callable[[Any], np.ndarray], sparse: Any = None) -> Any:
+def matrix(
+    shape: tuple[int, int], make: Callable[[Any], np.ndarray], sparse: Any = None, times: Any = None
+) -> Any:
     """An array where that is small, and otherwise a `Lazy`."""
-    return make(slice(None)) if shape[0] * shape[1] <= _KEPT_CELLS else Lazy(shape, make, sparse)
+    return make(slice(None)) if shape[0] * shape[1] <= _KEPT_CELLS else Lazy(shape, make, sparse, times)
+
+
+@np.errstate(all="ignore")
+def linear(x: Any, params: np.ndarray, offset: np.ndarray | None = None) -> np.ndarray:
+    """`x @ coef + intercept + offset`. `params` starts with the intercept if it has room for one."""
+    skip = len(params) - x.shape[1]
+    if type(x) is np.ndarray and x.dtype != np.float64 and x.size > _KEPT_CELLS:
+        # NumPy would convert the whole array first.
+        x = Lazy(x.shape, partial(_converted, x))
+    total = x @ params[skip:]
+    if skip:
+        total += params[0]
+    if offset is not None:
+        total += offset if total.ndim == 1 else offset[:, None]
+    return total
+
+
+def _converted(x: np.ndarray, rows: Any) -> np.ndarray:
+    return x[rows].astype(np.float64)
 
 
 def spans(shape: tuple[int, ...]) -> Iterator[slice]:

@@ -36,11 +36,15 @@ class Dropped:
 
     @property
     def tally(self) -> str:
+        """:meta private:"""
         shown = [f"{count} in {name!r}" for name, count in self.counts.items()]
         return ", ".join(shown[:20] + [f"and more in {len(shown) - 20} other columns"] * (len(shown) > 20))
 
     def refuse(self, way_out: str = 'Fill them, or pass missing="drop" to leave those rows out.') -> None:
-        """Raise, if there are any."""
+        """Raise, if there are any.
+
+        :meta private:
+        """
         if len(self):
             found = f"{self.tally}; the first is in row {self.rows[0]}"
             raise ValueError(f"Values are missing (NaN or null): {found}. {way_out}")

@@ -89,7 +89,8 @@ class Source:
 
     def aligned(self, values: Any, name: str) -> Column:
         """A column, by name or with a value for each row of the input or of those kept, for the kept rows."""
-        found = named(self.sheet, values, name) if isinstance(values, str) else frames.column(name, values)
+        by_name = isinstance(values, str)
+        found = named(self.sheet, values, name, True) if by_name else frames.column(name, values, True)
         if len(found) == self.n_given:
             check_index(self.sheet, values, name)
             return found if self.kept is None else found[self.kept]
@@ -148,7 +149,7 @@ def source_of(
         target = y if isinstance(y, str) else _series_name(y, "y")
         if like is None and sheet is not None and target in names and _is_column(y, sheet, target):
             raise ValueError(f"X holds the target, {target!r}. Drop it from X, or pass y={target!r}.")
-        y = named(sheet, y, "y") if isinstance(y, str) else y
+        y = named(sheet, y, "y", targets == "labels") if isinstance(y, str) else y
     there = beside(inputs, y) if targets == "one" else None
     y, classes = _targets(y, target, n_rows, targets) if there is None else (there, None)
     if formula is None:
@@ -173,14 +174,14 @@ def per_row(sheet: Sheet | None, values: Any, name: str, n_rows: int) -> np.ndar
     return arrays.vector(name, np.full(n_rows, values) if alike else values, n_rows)
 
 
-def named(sheet: Sheet | None, column: str, name: str) -> Column:
+def named(sheet: Sheet | None, column: str, name: str, exact: bool = False) -> Column:
     if sheet is None:
         raise TypeError(
             f"{name} is the text {column!r}, which can name a column only where there is a frame."
         )
     if "~" in column and column not in sheet.names:
         raise TypeError(f"A formula comes before its frame, as in fit({column!r}, frame).")
-    return sheet.column(column)
+    return sheet.column(column, exact)
 
 
 def check_index(sheet: Sheet | None, values: Any, name: str, kept: np.ndarray | None = None) -> None:
@@ -207,7 +208,7 @@ def _targets(y: Any, name: str, n_rows: int, kind: str) -> tuple[Any, tuple[str,
             f"y{j}" for j in range(many.shape[1])
         )
     if not isinstance(y, Categories) and (kind == "labels" or frames.is_series(y)):
-        y = frames.column(name, y)
+        y = frames.column(name, y, kind == "labels")
     if kind == "labels":
         y = categories(y)
         arrays.vector(name, y.codes, n_rows)

@@ -1,7 +1,7 @@
 """The objective of a linear model with a vector of predictions for each row."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,7 @@ from jaxreg.backend import Array, epsilon, namespace
 from jaxreg.penalties import Terms
 from jaxreg.problem.linear import Evaluation
 from jaxreg.problem.resident import Table
-from jaxreg.rows import add
-from jaxreg.rows.threads import parallel_map
-from jaxreg.tracing import compiled
 from jaxreg.vector_losses import VectorLoss
-
-_CELLS = 2**21
 
 
 def vector_terms(loss: VectorLoss, predictions: Array, targets: Array) -> tuple[Array, Array, Array]:
@@ -30,7 +25,7 @@ def vector_terms(loss: VectorLoss, predictions: Array, targets: Array) -> tuple[
 
 @dataclass(frozen=True)
 class VectorProblem:
-    """A point holds one row of parameters for each prediction, end to end."""
+    """A point holds one row of parameters for each prediction, end to end. The rows are in a trace."""
 
     table: Table
     loss: VectorLoss
@@ -43,13 +38,19 @@ class VectorProblem:
 
     @classmethod
     def of(cls, table: Table, loss: VectorLoss, ridge: Array, kinks: Terms) -> "VectorProblem":
-        xp, count, y = namespace(ridge), loss.size or 0, table.y[:16]
-        shiftable = loss.is_multinomial
-        if not shiftable:
-            probes = xp.asarray(np.random.default_rng(0).standard_normal((len(y), count)), ridge.dtype)
-            slopes = cls._terms(loss, probes, y)[1]
-            shiftable = abs(slopes.sum(axis=1)).max() < 64 * epsilon(ridge) * abs(slopes).max()
+        shiftable = loss.is_multinomial or cls.is_shiftable(
+            lambda probes, y: vector_terms(loss, probes, y)[1], loss, table.y, ridge
+        )
         return cls(table, loss, ridge, kinks, (shiftable & ~kinks.constrained).astype(ridge.dtype))
+
+    @staticmethod
+    def is_shiftable(
+        slopes_at: Callable[[Array, Array], Array], loss: VectorLoss, y: Array, like: Array
+    ) -> Array:
+        """Whether adding one number to all of a row's predictions leaves the loss as it is."""
+        probes = np.random.default_rng(0).standard_normal((len(y[:16]), loss.size or 0))
+        slopes = slopes_at(namespace(like).asarray(probes, like.dtype), y[:16])
+        return abs(slopes.sum(axis=1)).max() < 64 * epsilon(like) * abs(slopes).max()
 
     @property
     def count(self) -> int:
@@ -59,74 +60,47 @@ class VectorProblem:
     @property
     def penalty(self) -> Terms:
         """The l1 terms and bounds on a whole point."""
-        return Terms(*(namespace(self.ridge).tile(part, self.count) for part in self.kinks))
+        return Terms(*(namespace(self.gauge).tile(part, self.count) for part in self.kinks))
 
     def spread(self, matrix: Array) -> Array:
         """The matrix that acts on each row of parameters as this one does."""
         xp = namespace(matrix)
-        return xp.kron(xp.eye(self.count, dtype=matrix.dtype), matrix)
+        blocks = xp.eye(self.count, dtype=matrix.dtype)[:, None, :, None] * matrix[None, :, None, :]
+        return blocks.reshape(self.count * len(matrix), -1)
+
+    def pull(self, rows: Array) -> Array:
+        """The gradient of the l2 term and of the gauge."""
+        return rows @ self.ridge + (rows.sum(axis=0) * self.gauge)[None] / self.count
+
+    @property
+    def penalty_hessian(self) -> Array:
+        """The matrix of `pull`."""
+        xp = namespace(self.gauge)
+        return self.spread(self.ridge) + xp.tile(xp.diag(self.gauge / self.count), (self.count,) * 2)
 
     def evaluate(self, point: Array, hessian: bool = True) -> Evaluation:
+        return self.penalised(point, *self.sums(point.reshape(self.count, -1), hessian))
+
+    def penalised(self, point: Array, sums: Array, gradient: Array, matrix: Array | None) -> Evaluation:
+        """The evaluation that has these `sums`."""
         xp, rows = namespace(point), point.reshape(self.count, -1)
-        if xp is np:
-            with parallel_map(lambda part: self._sums(part, rows, hessian), self._parts()) as results:
-                sums, gradient, matrix = reduce(add, results)
-        else:
-            sums, gradient, matrix = self._sums(self.table, rows, hessian)
-        (value, bulk, slope, curvature), size = sums, xp.sqrt(point @ point)
-        slope, drift = xp.sqrt(slope), rows.mean(axis=0) * self.gauge
-        pull = rows @ self.ridge + drift[None]
+        (value, bulk, squares, curvature), size = sums, xp.sqrt(point @ point)
+        slope, pull = xp.sqrt(squares), self.pull(rows)
         charge = xp.vdot(pull, rows) / 2 + (abs(rows) @ self.kinks.l1).sum()
-        if hessian:
-            matrix += self.spread(self.ridge) + xp.tile(xp.diag(self.gauge / self.count), (self.count,) * 2)
+        matrix = None if matrix is None else matrix + self.penalty_hessian
         # A value such as log(1 + tiny) is rounded as the 1 is.
         rounding = 8 * epsilon(point) * (bulk + charge + slope * size + self.loss.is_multinomial)
         gradient = (gradient + pull).ravel()
         return Evaluation(value + charge, gradient, matrix, slope, curvature, size, rounding, 0 * value)
 
-    def keeps_falling(self, point: np.ndarray, direction: np.ndarray) -> bool:
-        """Whether some row that the direction moves is still sloping its way."""
-        rows, moves = (vector.reshape(self.count, -1) for vector in (point, direction))
-        for part in self._parts():
-            change = (moves @ part.design).T
-            slopes = self._terms(self.loss, (rows @ part.design).T, part.y)[1]
-            if np.any(
-                (np.sum(slopes * change, axis=1) < 0) & (abs(change).max(axis=1) > 1e-3 * abs(moves).max())
-            ):
-                return True
-        return False
-
-    def _sums(self, table: Table, rows: Array, hessian: bool) -> tuple[Array, Array, Array | None]:
-        xp, (design, y, shares, _) = namespace(rows), table
-        values, slopes, curvatures = self._terms(self.loss, design.T @ rows.T, y)
-        parts = (values, abs(values), xp.einsum("ik,ik->i", slopes, slopes))
-        sums = xp.stack([*parts, abs(xp.einsum("ikk->ik", curvatures)).mean(axis=1)]) @ shares
+    def sums(self, rows: Array, hessian: bool) -> tuple[Array, ...]:
+        """The mean value, absolute value, squared slope and curvature; the gradient; and the Hessian."""
+        design, y, shares, _ = self.table
+        values, slopes, curvatures = vector_terms(self.loss, design.T @ rows.T, y)
+        parts = (values, abs(values), jnp.einsum("ik,ik->i", slopes, slopes))
+        sums = jnp.stack([*parts, abs(jnp.einsum("ikk->ik", curvatures)).mean(axis=1)]) @ shares
         gradient = (design @ (slopes * shares[:, None])).T
         if not hessian:
             return sums, gradient, None
-        if xp is not np:
-            blocks = jax.lax.map(jax.vmap(table.gram), curvatures.transpose(1, 2, 0))
-        else:
-            blocks = np.empty((self.count, self.count, len(design), len(design)))
-            for k, m in zip(*np.triu_indices(self.count), strict=True):
-                blocks[k, m] = blocks[m, k] = table.gram(curvatures[:, k, m])
+        blocks = jax.lax.map(jax.vmap(self.table.gram), curvatures.transpose(1, 2, 0))
         return sums, gradient, blocks.transpose(0, 2, 1, 3).reshape(rows.size, rows.size)
-
-    def _parts(self) -> list[Table]:
-        design, y, shares, offset = self.table
-        spans = (slice(i, i + _part_rows(self.count)) for i in range(0, len(y), _part_rows(self.count)))
-        return [Table(design[:, span], y[span], shares[span], offset) for span in spans]
-
-    @staticmethod
-    def _terms(loss: VectorLoss, predictions: Array, y: Array) -> tuple[Array, ...]:
-        if namespace(predictions) is jnp:
-            return vector_terms(loss, predictions, y)
-        # Padded, so that a new row count compiles nothing.
-        rows = np.minimum(np.arange(max(_part_rows(predictions.shape[1]), len(y))), len(y) - 1)
-        padded = loss, predictions[rows], y[rows]
-        with jax.enable_x64(True):
-            return tuple(np.asarray(part)[: len(y)] for part in compiled(vector_terms, *padded)(*padded))
-
-
-def _part_rows(count: int) -> int:
-    return int(np.clip(_CELLS // count**2, 16, 2048))

@@ -2,9 +2,6 @@
 
 from collections.abc import Callable
 
-import numpy as np
-import scipy.linalg
-
 from jaxreg.backend import Array, epsilon, namespace
 from jaxreg.linalg.quadratic import is_inside
 from jaxreg.problem import Evaluation
@@ -44,22 +41,3 @@ def unchecked(problem: VectorProblem, point: Array) -> Array:
     penalty, xp = problem.penalty, namespace(point)
     unpenalised = xp.tile(problem.ridge.diagonal() == 0, problem.count) & (penalty.l1 == 0)
     return unpenalised & is_inside(point, *penalty.kinks)
-
-
-def way_out(problem: VectorProblem, state: NewtonState, first: Evaluation) -> np.ndarray | None:
-    """A direction along which the objective falls for ever, if the run was following one.
-
-    Such a run ends with next to no curvature in some directions, having come a long way along them.
-    """
-    free, direction = np.flatnonzero(unchecked(problem, state.point)), np.zeros_like(state.point)
-    if not len(free) or not np.isfinite(state.at.hessian.sum()):
-        return None
-    hessian, faint = state.at.hessian[np.ix_(free, free)], 1e-7 * first.curvature
-    flat = scipy.linalg.eigh(hessian, subset_by_value=(-np.inf, faint))[1]
-    direction[free] = flat @ (state.point[free] @ flat)
-    if not direction.any():
-        return None
-    far = problem.evaluate(problem.penalty.clip(state.point + 10 * direction), hessian=False)
-    level = far.value <= state.at.value + 1e-9 * (abs(first.value) + abs(state.at.value))
-    held = np.any(problem.penalty.clip(state.point + 1e6 * direction) != state.point + 1e6 * direction)
-    return direction if level and not held and problem.keeps_falling(state.point, direction) else None

@@ -6,6 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.sparse
+import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from sklearn.linear_model import LogisticRegression
 
@@ -98,3 +100,83 @@ def test_bad_input_is_named(sample):
         fit(X, -np.eye(3)[y])
     with pytest.raises(ValueError, match="one real number"):
         jaxreg.fit(X, y, loss=losses.vector(lambda p, y: p**2))
+
+
+def classes_of(rng, X, count):
+    scores = (X - X.mean(axis=0)) / X.std(axis=0) @ rng.standard_normal((X.shape[1], count))
+    return np.argmax(scores / np.sqrt(X.shape[1]) + rng.gumbel(size=scores.shape), axis=1)
+
+
+def assert_optimal(found, X, y, strength=0.0, weights=None):
+    misses = found.predict(X) - np.eye(len(found.classes))[y]
+    misses *= 1 / len(y) if weights is None else (weights / weights.sum())[:, None]
+    slopes, sizes = misses.T @ X + strength * found.coef, np.sqrt(np.ravel((X * X).mean(axis=0)))
+    assert found.converged and abs(misses.sum(axis=0)).max() < 1e-10
+    assert np.all(abs(slopes) <= 1e-9 * sizes + 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("n", "d", "count", "strength"),
+    [(40_000, 3, 3, 0), (40_000, 3, 3, 0.1), (2000, 20, 8, 0), (500, 30, 6, 1e-3), (40, 900, 3, 0.1)],
+)
+def test_samples_products_and_wide_columns_end_at_the_optimum(rng, n, d, count, strength):
+    X, _ = design(rng, n, d)
+    y, weights = classes_of(rng, X, count), rng.integers(0, 3, n)
+    order = np.argsort(y)
+    X, y = X[order], y[order]
+    assert_optimal(fit(X, y, weights=weights, penalty=penalties.l2(strength)), X, y, strength, weights)
+
+
+@pytest.mark.parametrize(("n", "d", "count"), [(40_000, 3, 3), (2000, 20, 8)])
+def test_a_rare_separating_column_is_found_on_every_path(rng, n, d, count):
+    X, _ = design(rng, n, d)
+    y = classes_of(rng, X, count)
+    rare = np.isin(np.arange(n), np.flatnonzero(y == 1)[:2])
+    with pytest.raises(jaxreg.NoMinimumError) as error:
+        fit(np.column_stack([X, rare]), y)
+    assert error.value.columns == (f"x{d}",)
+
+
+def test_a_class_that_a_sample_misses_is_fitted(rng):
+    X, _ = design(rng, 40_000, 2)
+    y = classes_of(rng, X, 2)
+    y[rng.choice(len(y), 4)] = 2
+    assert_optimal(fit(X, y), X, y)
+
+
+def test_sparse_columns_fit_as_dense_ones_and_may_be_too_many_for_a_hessian(rng):
+    X, y = scipy.sparse.random_array((600, 6), density=0.3, rng=rng, format="csr"), rng.integers(3, size=600)
+    sparse, dense = fit(X, y), fit(X.toarray(), y)
+    assert_allclose(sparse.params, dense.params, rtol=1e-7)
+    assert_allclose(sparse.stderr("HC0"), dense.stderr("HC0"), rtol=1e-7)
+    X = scipy.sparse.random_array((600, 30_000), density=1e-3, rng=rng, format="csr")
+    assert_optimal(fit(X, y, penalty=penalties.l2(1e-3)), X, y, 1e-3)
+
+
+@pytest.mark.parametrize("kind", ["classical", "HC0", "cluster"])
+def test_errors_against_the_first_class_match_statsmodels(sample, kind):
+    (X, y), groups = sample, np.arange(300) % 40
+    model = sm.MNLogit(y, sm.add_constant(X))
+    peer = model.fit(disp=0, tol=1e-12)
+    expected, scores = np.asarray(peer.cov_params()), model.score_obs(peer.params.ravel("F"))
+    if kind == "cluster":
+        scores = np.eye(40)[groups].T @ scores * np.sqrt(40 / 39 * 299 / 290)
+    expected = expected if kind == "classical" else expected @ scores.T @ scores @ expected
+    contrasts = np.kron([[-1, 1, 0], [-1, 0, 1]], np.eye(5))
+    covariance = fit(X, y).covariance(kind, groups if kind == "cluster" else None)
+    assert_allclose(contrasts @ covariance @ contrasts.T, expected, rtol=1e-6)
+
+
+def test_errors_know_weights_counts_aliases_and_their_limits(rng, sample):
+    (X, y), weights = sample, rng.integers(0, 3, 300)
+    expected = fit(X.repeat(weights, 0), y.repeat(weights)).stderr()
+    assert_allclose(fit(X, y, weights=weights).stderr(), expected, rtol=1e-7)
+    assert_allclose(fit(X, np.eye(3)[y] * weights[:, None]).stderr(), expected, rtol=1e-7)
+    with pytest.warns(jaxreg.RankWarning):
+        twice = fit(np.column_stack([X, X[:, 0]]), y).stderr()
+    assert np.isnan(twice[:, [1, 5]]).all()
+    assert_allclose(twice[:, [0, 2, 3, 4]], fit(X, y).stderr()[:, [0, 2, 3, 4]], rtol=1e-7)
+    with pytest.raises(jaxreg.NoErrorsError, match="l1"):
+        fit(X, y, penalty=penalties.l1(0.01)).stderr()
+    with pytest.raises(ValueError, match="drops its rows"):
+        pickle.loads(pickle.dumps(fit(X, y))).stderr()

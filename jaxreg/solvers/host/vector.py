@@ -1,0 +1,174 @@
+"""A vector loss on the host: by products for many parameters, and from a sample for many rows."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import scipy.linalg
+
+from jaxreg.backend import Array
+from jaxreg.linalg.dense import cholesky
+from jaxreg.problem import Evaluation, Problem
+from jaxreg.problem.columns import MAX_COLUMNS, refuse_if_too_wide
+from jaxreg.problem.function import Function
+from jaxreg.problem.sampling import sample
+from jaxreg.problem.vector_rows import HostVectorProblem
+from jaxreg.rows import collect
+from jaxreg.solvers.exact import Newton
+from jaxreg.solvers.host.escape import EscapeError, Lookout
+from jaxreg.solvers.host.quasi_newton import QuasiNewton
+from jaxreg.solvers.host.reduction import reduced
+from jaxreg.solvers.host.smooth import _recorder, _solution
+from jaxreg.solvers.host.softmax import by_products
+from jaxreg.solvers.newton import NewtonState
+from jaxreg.solvers.skeleton import CONVERGED, Solution, Solver, Start, Visit, stacked
+from jaxreg.solvers.vector import minimise_vector, unchecked
+from jaxreg.vector_losses import VectorLoss
+
+Evaluate = Callable[[np.ndarray], Evaluation]
+
+
+class Solved(NamedTuple):
+    """The problem in the coordinates that it was solved in, which are well conditioned."""
+
+    problem: HostVectorProblem
+    point: np.ndarray
+    lift: Callable[[np.ndarray], np.ndarray]
+    """Takes rows of parameters to the coordinates that the problem was posed in."""
+
+
+def vector_minimum(
+    linear: Problem, targets: np.ndarray, loss: VectorLoss, solver: Solver, start: np.ndarray
+) -> tuple[Solution, Solved]:
+    """`linear` is as `VectorRows` takes it. The start and the solution have a row for each prediction."""
+    solved: list[Solved] = []
+
+    def engine(inner: Problem, start: Start | None, lookout: Lookout) -> Solution:
+        assert start is not None
+        problem, shape = HostVectorProblem.on(inner, targets, loss), start.point.shape
+        try:
+            found = _minimum(problem, solver, problem.penalty.clip(start.point.ravel()))
+        except EscapeError as escape:
+            raise EscapeError(lookout.lift(escape.direction.reshape(shape))) from None
+        solved.append(Solved(problem, found.point, lookout.lift))
+        points, values, gradients = found.trail
+        trail = Visit(points.reshape(-1, *shape), values, gradients.reshape(-1, *shape))
+        return replace(found, point=found.point.reshape(shape), trail=trail, gradient=None, hessian=None)
+
+    solution = reduced(linear, Start(start), engine) if linear.size else None
+    if solution is None or not solved:
+        raise ValueError("X has no column but zeros and there is no intercept, which leaves nothing to fit.")
+    return solution, solved[0]
+
+
+def _minimum(problem: HostVectorProblem, solver: Solver, start: np.ndarray) -> Solution:
+    if isinstance(solver, Newton):
+        return _by_newton(problem, solver, start)
+    if problem.constrained:
+        raise ValueError(f"With {problem.loss} loss, only Newton takes an l1 penalty or bounds.")
+    # Gradients vanish on separated data too; only Newton's steps show that no minimum exists.
+    _by_newton(problem, Newton(), start)
+
+    def objective(point: Array, x: Array, y: Array, weights: Array) -> Array:
+        rows = point.reshape(problem.count, -1)
+        values = jax.vmap(problem.loss)(x @ rows.T, y)
+        pull = rows * linear.penalty.l2 + rows.mean(axis=0) * problem.gauge
+        return (weights * values).mean() + (pull * rows).sum() / 2
+
+    linear = problem.table.linear
+    block = collect(linear.rows)
+    data = linear.frame.design(block.x), problem.table.targets[block.y.astype(np.intp)]
+    return solver.run_function(*Function.of(objective, start, (*data, block.weights / block.weights.mean())))
+
+
+def _by_newton(problem: HostVectorProblem, solver: Newton, start: np.ndarray) -> Solution:
+    linear = problem.table.linear
+    count = max(4000, 50 * len(start), min(linear.n_rows // 32, 64_000))
+    if problem.constrained or not problem.loss.is_multinomial or len(start) < 150:
+        return _by_matrices(problem, solver, start, count)
+    # Under such a penalty the minimum is sure to exist, so no Hessian is needed to rule out separation.
+    sure = linear.penalty.l2[linear.frame.intercept :].all()
+    if not sure:
+        refuse_if_too_wide(len(start))
+    formable = linear.columns.full and len(start) <= MAX_COLUMNS
+    steps, products = min(solver.max_steps, 200 if sure else 15), len(start) // 4 if formable else 2000
+    first = by_products(problem, start, solver.tolerance(start), steps, products)
+    if sure and not (first.failure and formable):
+        return first
+    left = replace(solver, max_steps=max(solver.max_steps - (len(first.trail.value) - 1), 0))
+    rest = _by_matrices(problem, left, first.point, linear.n_rows, problem.evaluate(start, hessian=False))
+    return replace(rest, trail=stacked([Visit(*(part[:-1] for part in first.trail)), rest.trail]))
+
+
+def _by_matrices(
+    problem: HostVectorProblem, solver: Newton, start: np.ndarray, count: int, first: Evaluation | None = None
+) -> Solution:
+    """`count` rows make a sample. `first`, by default at the start, sets the scale of curvatures."""
+    refuse_if_too_wide(len(start))
+    linear = problem.table.linear
+    large = linear.n_rows >= 4 * count and not linear.rows.sparse
+    found = _from_sample(problem, solver, start, count) if large else None
+    point, at, evaluate = found or (start, problem.evaluate(start), problem.evaluate)
+    if not np.isfinite(at.value + at.gradient.sum()):
+        raise ValueError("loss is not finite at the start. Check the targets' range, or pass a start=.")
+    visits, watch = _recorder(problem, point, at)  # type: ignore[arg-type]
+    state = _descend(problem, solver, point, at, evaluate, watch)
+    if (direction := _way_out(problem, state, first or at)) is not None:
+        raise EscapeError(direction)
+    return _solution(problem, state, visits)  # type: ignore[arg-type]
+
+
+def _descend(
+    problem: HostVectorProblem,
+    solver: Newton,
+    point: np.ndarray,
+    at: Evaluation,
+    evaluate: Evaluate,
+    watch: Callable[[NewtonState], None] | None = None,
+) -> NewtonState:
+    metric = problem.table.linear.columns.metric
+    return minimise_vector(problem, metric, solver, point, at, evaluate, problem.constrained, watch)
+
+
+def _from_sample(
+    problem: HostVectorProblem, solver: Newton, start: np.ndarray, count: int
+) -> tuple[np.ndarray, Evaluation, Evaluate] | None:
+    """A start near the optimum with its evaluation, or None where a sample misleads."""
+    drawn = sample(problem.table.linear, count)
+    part = replace(problem, table=replace(problem.table, linear=drawn.problem))
+    first, rough_solver = part.evaluate(start), Newton(max_steps=min(solver.max_steps, 12), tol=1e-2)
+    rough = _descend(part, rough_solver, start, first, part.evaluate)
+    if rough.status != CONVERGED or _flat(part, rough, 1e-4 * first.curvature) is not None:
+        return None
+    correction, fixed = problem.spread(drawn.correction), problem.penalty_hessian
+    evaluate = QuasiNewton(problem, correction.T @ (rough.at.hessian - fixed) @ correction + fixed)  # type: ignore[arg-type]
+    at = evaluate(rough.point)
+    return (rough.point, at, evaluate) if at.slope <= 3 * rough.at.slope and np.isfinite(at.value) else None
+
+
+def _flat(problem: HostVectorProblem, state: NewtonState, faint: float) -> np.ndarray | None:
+    """The part of the point along free directions whose curvature is below `faint`, if there are any."""
+    free = unchecked(problem, state.point)
+    metric = problem.columns.metric[np.ix_(free, free)] + 1e-12 * np.eye(free.sum())
+    excess = state.at.hessian[np.ix_(free, free)] - faint * metric
+    if np.isfinite(cholesky(excess).sum()) or not np.isfinite(excess.sum()):
+        return None
+    flat, part = scipy.linalg.eigh(excess, metric, subset_by_value=(-np.inf, 0))[1], 0 * state.point
+    part[free] = flat @ (state.point[free] @ metric @ flat)
+    return part
+
+
+def _way_out(problem: HostVectorProblem, state: NewtonState, first: Evaluation) -> np.ndarray | None:
+    """A direction along which the objective falls for ever, if the run was following one.
+
+    Such a run ends with next to no curvature in some directions, having come a long way along them.
+    """
+    direction, penalty = _flat(problem, state, 1e-7 * first.curvature), problem.penalty
+    if direction is None or not direction.any():
+        return None
+    far = problem.evaluate(penalty.clip(state.point + 10 * direction), hessian=False)
+    level = far.value <= state.at.value + 1e-9 * (abs(first.value) + abs(state.at.value))
+    held = np.any(penalty.clip(state.point + 1e6 * direction) != state.point + 1e6 * direction)
+    return direction if level and not held and problem.keeps_falling(state.point, direction) else None
