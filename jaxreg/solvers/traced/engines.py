@@ -114,10 +114,8 @@ def escapes(
 def _vertex(problem: ResidentProblem, solver: InteriorPoint, start: Array | None) -> Ending:
     start = starts(problem)[0] if start is None else start
     block: Block = problem.rows.reduce(lambda block: block)
-    # In float32 the default gap is too wide to tell which rows are on the kink.
-    tol = (
-        solver.tol if solver.tol is not None else min(solver.tolerance(start), max(8 * epsilon(start), 1e-10))
-    )
+    # The point errs by about the root of the gap, so float32 too needs a gap far below its rounding unit.
+    tol = solver.tol if solver.tol is not None else min(solver.tolerance(start), 1e-10)
     found = interior_point(problem, block, start, tol, solver.max_steps)
     eps, table, (left, right) = epsilon(start), problem.table, problem.loss.slopes or (0, 0)
     misses = abs(table.predict(found.point) - table.y)
