@@ -4,17 +4,22 @@ It is the Frisch-Newton method of Portnoy and Koenker (1997), with Mehrotra's pr
 keeps a dual value for each row, so its rows are resident.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 
 from jaxreg.backend import Array, epsilon, namespace, select, while_loop
-from jaxreg.linalg.dense import cholesky, cholesky_solve, least_norm_where
+from jaxreg.linalg.dense import cholesky, cholesky_solve, least_norm_where, triangular_inverse
 from jaxreg.problem import Problem
 from jaxreg.rows import Block
 from jaxreg.solvers.drivers import Watch, drive
 from jaxreg.solvers.skeleton import CONVERGED, RUNNING, STALLED
+
+_Solve = Callable[[Array], tuple[Array, Array]]
+"""From each row's pull to the move that restores the balance, and the change in the row's dual."""
 
 
 class InteriorState(NamedTuple):
@@ -55,6 +60,10 @@ class InteriorMethod:
     origin: Array
     enough: Array
     """The duality gap at which to stop."""
+    reach: Array
+    """Steps much longer than this are damped, or the point would drift along an endless set of minima."""
+    careful: bool = False
+    """Whether to solve by QR, which keeps the digits that the normal equations lose. It needs NumPy."""
 
     def residuals(self, point: Array) -> Array:
         return point @ self.normals - self.targets
@@ -71,15 +80,15 @@ class InteriorMethod:
         xp, eps, (_, point, duals, slacks, imbalance, *_) = namespace(residuals), epsilon(residuals), state
         signs, ratios = xp.asarray([[1], [-1]], residuals.dtype), slacks / duals
         weights = 1 / (ratios[0] + ratios[1])
-        scaled = self.normals * xp.sqrt(weights)[None]
-        matrix = scaled @ scaled.T
-        root = cholesky(matrix + xp.diag(self.l2 + 16 * eps * matrix.diagonal() + (matrix.diagonal() == 0)))
+        gap = xp.vdot(duals, slacks)
+        added = self.l2 + gap / duals.size / (self.reach**2 + point @ point / 100)
+        solve = (_by_qr if self.careful else _by_cholesky)(self.normals, weights, added, imbalance)
 
         def direction(wanted: Array) -> tuple[Array, ...]:
             """The Newton step that takes `duals * slacks` to `duals * wanted`, and how far it may go."""
             pull = weights * (residuals + wanted[0] - wanted[1])
-            move = -cholesky_solve(root, imbalance + self.normals @ pull)
-            d_duals = signs * (pull + weights * (move @ self.normals))[None]
+            move, change = solve(pull)
+            d_duals = signs * change[None]
             d_slacks = wanted - slacks - ratios * d_duals
             dual_room, room = (
                 1 / xp.maximum(-(d / v).min(), 0.9995) for d, v in ((d_duals, duals), (d_slacks, slacks))
@@ -88,7 +97,6 @@ class InteriorMethod:
             both = xp.minimum(room, dual_room)
             return move, d_duals, d_slacks, *select(self.l2.any(), (both, both), (dual_room, room))
 
-        gap = xp.vdot(duals, slacks)
         _, d_duals, d_slacks, dual_room, room = direction(xp.zeros((2, 1), residuals.dtype))
         shrinkage = xp.vdot(duals + dual_room * d_duals, slacks + room * d_slacks) / gap
         barrier = xp.clip(shrinkage, 0.01, 1) ** 3 * gap / duals.size
@@ -106,7 +114,7 @@ class InteriorMethod:
         return select(sound, new, state._replace(status=state.status + STALLED))
 
     def balanced(self, imbalance: Array) -> Array:
-        return abs(imbalance).max(initial=0) <= epsilon(imbalance) ** 0.5
+        return abs(imbalance).max(initial=0) <= epsilon(imbalance) ** (0.85 if self.careful else 0.5)
 
     def gap(self, point: Array, state: InteriorState) -> Array:
         """How far the value at `point` lies above the lower bound that the state's balanced duals give."""
@@ -116,6 +124,36 @@ class InteriorMethod:
 
     def _imbalance(self, point: Array, duals: Array) -> Array:
         return self.normals @ (self.left + duals[0]) + self.l2 * (self.origin + point)
+
+
+def _by_cholesky(normals: Array, weights: Array, added: Array, imbalance: Array) -> _Solve:
+    xp = namespace(normals)
+    scaled = normals * xp.sqrt(weights)[None]
+    matrix = scaled @ scaled.T
+    root = cholesky(
+        matrix + xp.diag(added + 16 * epsilon(matrix) * matrix.diagonal() + (matrix.diagonal() == 0))
+    )
+
+    def solve(pull: Array) -> tuple[Array, Array]:
+        move = -cholesky_solve(root, imbalance + normals @ pull)
+        return move, pull + weights * (move @ normals)
+
+    return solve
+
+
+def _by_qr(normals: np.ndarray, weights: np.ndarray, added: np.ndarray, imbalance: np.ndarray) -> _Solve:
+    roots = np.sqrt(weights)
+    table = np.vstack([(normals * roots).T, np.diag(np.sqrt(added))])
+    # Householder QR keeps small rows accurate when they come last (Cox and Higham, 1998).
+    order = np.argsort(-np.abs(table).max(axis=1))
+    q, root, columns = scipy.linalg.qr(table[order], mode="economic", pivoting=True, check_finite=False)
+    q, inverse = q[np.argsort(order)[: len(roots)]], triangular_inverse(root)[np.argsort(columns)]
+
+    def solve(pull: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        shares = imbalance @ inverse + (pull / roots) @ q
+        return -inverse @ shares, pull - roots * (q @ shares)
+
+    return solve
 
 
 class _Kinks(NamedTuple):
@@ -175,6 +213,11 @@ def _typical_miss(problem: Problem, misses: Array, point: Array) -> tuple[Array,
     typical = sizes[xp.minimum((ties + len(sizes)) // 2, len(sizes) - 1)]
     # Where most rows tie, the others may all be wild.
     unit = xp.where((2 * ties > len(sizes)) & (size > 0), xp.minimum(typical, size), typical)
+    # Where the plane passes through every row, the penalty is all that is left to lower.
+    penalty = problem.penalty
+    floor += xp.maximum(penalty.value(point) - penalty.value(penalty.clip(0 * point)), 0) * (
+        typical < 1e6 * floor
+    )
     return typical + floor, unit + floor
 
 
@@ -195,10 +238,13 @@ def _solve(
     normals = np.ascontiguousarray(normals) if xp is np else normals
     targets = xp.concatenate([misses * spans, (kinks.places - start @ kinks.owned) * kinks.steepness])
     lefts = xp.concatenate([xp.full(count, left / (right - left), start.dtype), kinks.left])
-    method = InteriorMethod(normals, targets, lefts, problem.penalty.l2, start, tol * unit * (right - left))
+    enough, reach = tol * unit * (right - left), 100 * (typical + problem.magnitude(start))
+    method = InteriorMethod(normals, targets, lefts, problem.penalty.l2, start, enough, reach)
     # Too small a barrier jams the method, while too large a one costs only a step or two.
     barrier = xp.mean(spans * xp.minimum(abs(misses) + typical, 1e3 * typical))
     state = drive(method, method.residuals, method.init(barrier), max_steps, watch)
+    if xp is np and state.count < max_steps:
+        state = _checked(problem, replace(method, careful=True), state, barrier, watch)
 
     # The optimum lies exactly on the kinks whose duals stayed inside their intervals.
     lengths = xp.sqrt(xp.einsum("ij,ij->j", normals, normals))
@@ -210,14 +256,33 @@ def _solve(
     snapped = xp.where(held.any(axis=1), places, start + (state.trial - off))
     points = [problem.penalty.clip(point) for point in (snapped, start + state.trial)]
     gaps = [method.gap(point - start, state) for point in points]
-    rounding = (
-        8
-        * (epsilon(start) * problem.magnitude(start) + xp.finfo(start.dtype).tiny ** 0.25)
-        * problem.size**0.5
-    )
+    size = xp.maximum(problem.magnitude(start), problem.magnitude(points[1]))
+    rounding = 8 * (epsilon(start) * size + xp.finfo(start.dtype).tiny ** 0.25) * problem.size**0.5
     point, gap = select(gaps[0] <= gaps[1] + method.enough + rounding, *zip(points, gaps, strict=True))
     converged = method.balanced(state.imbalance / 10) & (gap <= 100 * method.enough + rounding)
     return Vertex(point, gap, converged, (lefts + state.duals[0])[:count] * spans)
+
+
+def _checked(
+    problem: Problem, careful: InteriorMethod, state: InteriorState, barrier: float, watch: Watch | None
+) -> InteriorState:
+    """The end of a run, or of a careful one where the normal equations may have lost too much.
+
+    Along nearly dependent columns, an imbalance that is otherwise harmless can hide a long way down.
+    """
+    if state.status == CONVERGED:
+        if (
+            not problem.constrained
+            or problem.columns.whitener is not None
+            or careful.balanced(state.imbalance)
+        ):
+            return state
+        resumed = drive(careful, careful.residuals, state._replace(status=0 * state.status), state.count + 2)
+        if resumed.status == CONVERGED:
+            return resumed
+    again = drive(careful, careful.residuals, careful.init(barrier), 150, watch)
+    closer = again.status == STALLED and abs(again.imbalance).max() < abs(state.imbalance).max()
+    return again if again.status == CONVERGED or closer else state
 
 
 def _kinks(problem: Problem, span: Array) -> _Kinks:
