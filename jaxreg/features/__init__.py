@@ -30,4 +30,42 @@ __all__ = [
     "sqrt",
 ]
 
-sin, cos, exp, log, sqrt = (apply(fn) for fn in (np.sin, np.cos, np.exp, np.log, np.sqrt))
+sin = apply(np.sin)
+"""The sine of each column.
+
+>>> import jaxreg
+>>> jaxreg.fit([1, 2, 3], [1, 0, 2], features=jaxreg.features.sin).names
+['intercept', 'sin(x0)']
+"""
+
+cos = apply(np.cos)
+"""The cosine of each column.
+
+>>> import jaxreg
+>>> jaxreg.fit([1, 2, 3], [1, 0, 2], features=jaxreg.features.cos).names
+['intercept', 'cos(x0)']
+"""
+
+exp = apply(np.exp)
+"""The exponential of each column.
+
+>>> import jaxreg
+>>> jaxreg.fit([1, 2, 3], [1, 0, 2], features=jaxreg.features.exp).names
+['intercept', 'exp(x0)']
+"""
+
+log = apply(np.log)
+"""The natural logarithm of each column.
+
+>>> import jaxreg
+>>> jaxreg.fit([1, 2, 3], [1, 0, 2], features=jaxreg.features.log).names
+['intercept', 'log(x0)']
+"""
+
+sqrt = apply(np.sqrt)
+"""The square root of each column.
+
+>>> import jaxreg
+>>> jaxreg.fit([1, 2, 3], [1, 0, 2], features=jaxreg.features.sqrt).names
+['intercept', 'sqrt(x0)']
+"""

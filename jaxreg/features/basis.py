@@ -16,14 +16,14 @@ import scipy.linalg
 
 from jaxreg.features.expansion import Expansion, Mixing, Monomial, Variables, degree, lowered, product
 from jaxreg.features.functions import Spline
+from jaxreg.linalg import decimals
 from jaxreg.linalg.dense import power_of_two
 
-_MOST_COLUMNS, _MOST_DEGREE = 2500, 100  # The way back is a dense square matrix.
-_FEW_COLUMNS = (
-    300  # With more columns than this and than rows, the shortest answer costs too much to map back.
-)
-MOST_MIXED = 100  # Mixing takes the cube of this many decimal operations.
+MOST_COLUMNS, MOST_DEGREE = 2500, 100  # The way back is a dense square matrix.
+_FEW_COLUMNS = 300  # Past this and the number of rows, the shortest answer costs too much to map back.
+FEW_MIXED, MOST_MIXED = 100, 250  # Mixing takes the cube of this many decimal operations.
 _SAMPLE = 2048
+_FLOAT_RANGE = 1300  # Twice the decades that float64 spans; no usable coefficients and strengths span more.
 _DIGITS = decimal.Context(prec=60)
 
 
@@ -31,17 +31,17 @@ def conditioned(expansion: Expansion, x: Any, intercept: bool) -> Expansion:
     """The expansion with nodes from the input `x`, for each variable where they keep the columns' span."""
     terms = expansion.terms
     if (
-        len(terms) > min(_MOST_COLUMNS, max(x.shape[0], _FEW_COLUMNS))
-        or not 1 < max(map(degree, terms), default=0) <= _MOST_DEGREE
+        len(terms) > min(MOST_COLUMNS, max(x.shape[0], _FEW_COLUMNS))
+        or not 1 < max(map(degree, terms), default=0) <= MOST_DEGREE
     ):
         return expansion
     present = {*terms, ()} if intercept else set(terms)
     top: dict[int, int] = defaultdict(int)
-    fixed, mixed = top.copy(), set()
+    fixed, multiplied = top.copy(), set()
     for term in terms:
         for variable, power in term:
             top[variable] = max(top[variable], power)
-            mixed.update([variable] * (degree(term) > 1))
+            multiplied.update([variable] * (degree(term) > 1))
             # A node brings in the next lower power, so where that is absent the node must be zero.
             if lowered(term, variable) not in present:
                 fixed[variable] = max(fixed[variable], power)
@@ -49,9 +49,24 @@ def conditioned(expansion: Expansion, x: Any, intercept: bool) -> Expansion:
     local = [False] * x.shape[1]
     for transform, _, _ in expansion.derived:
         local += [isinstance(transform, Spline)] * transform.width
-    free = sorted(variable for variable in mixed if top[variable] > fixed[variable] and not local[variable])
+    free = sorted(
+        variable for variable in multiplied if top[variable] > fixed[variable] and not local[variable]
+    )
     samples = _candidates(expansion, x, free)
     return replace(expansion, nodes={v: _leja(samples[v], top[v], fixed[v]) for v in free})
+
+
+def is_possible(expansion: Expansion) -> bool:
+    """Whether `conditioned` could have given these nodes. Others may bring in countless monomials."""
+    terms, present = expansion.terms, {(), *expansion.terms}
+    if len(terms) > MOST_COLUMNS or max(map(degree, terms), default=0) > MOST_DEGREE:
+        return False
+    return all(
+        power <= len(nodes) and (not nodes[power - 1][0] or lowered(term, variable) in present)
+        for term in terms
+        for variable, power in term
+        if (nodes := expansion.nodes.get(variable)) is not None
+    )
 
 
 def _candidates(expansion: Expansion, x: Any, among: list[int]) -> dict[int, np.ndarray]:
@@ -82,26 +97,68 @@ def _leja(values: np.ndarray, count: int, zeros: int) -> list[tuple[float, float
 
 
 def mixed(expansion: Expansion, ridge: np.ndarray) -> Expansion:
-    """An expansion with nodes, recombined so that a ridge penalty on its monomials stays diagonal.
+    """An expansion with nodes, recombined so that a ridge penalty on its monomials stays diagonal."""
+    expansion, size = _affordable(expansion), len(ridge)
+    entries = _entries(expansion, list(expansion.terms))
+    exponents = [coefficient.adjusted() for _, _, coefficient in entries if coefficient]
+    spread = max(exponents) - min(exponents) + int(np.ptp(np.log10(ridge[ridge > 0])))
+    monomials, matrix, strengths = _filled(entries, size), np.full((size, size), Decimal(0)), np.zeros(size)
+    rounded = np.zeros((size, size))
+    with decimal.localcontext(decimal.Context(prec=_DIGITS.prec + 2 * min(spread, _FLOAT_RANGE))):
+        for family in _families(expansion):
+            block = np.ix_(family, family)
+            matrix[block], strengths[family] = _diagonalised(monomials[block], ridge[family])
+            rounded[block] = matrix[block]
+    return replace(expansion, mixing=Mixing(tuple(ridge.tolist()), rounded, strengths, matrix))
+
+
+def _diagonalised(monomials: np.ndarray, ridge: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The combinations, and the ridge's strengths on them.
 
     The penalty is a quadratic form in the working coefficients. Eliminating its largest diagonal entry first
     keeps every multiplier within 1, so that the combinations are about as well conditioned as the columns.
     """
-    size, entries = len(ridge), _entries(expansion, list(expansion.terms))
-    exponents = [coefficient.adjusted() for _, _, coefficient in entries if coefficient]
-    spread = max(exponents) - min(exponents) + int(np.ptp(np.log10(ridge[ridge > 0])))
-    with decimal.localcontext(decimal.Context(prec=_DIGITS.prec + 2 * spread)):
-        monomials, matrix = np.full((size, size), Decimal(0)), np.diag([Decimal(1)] * size)
-        for row, column, coefficient in entries:
-            monomials[row, column] = coefficient
-        form = monomials.T * np.array([*map(Decimal, ridge.tolist())]) @ monomials
-        strengths, rest = np.zeros(size), list(range(size))
-        for _ in range(np.count_nonzero(ridge)):
-            rest.remove(pivot := max(rest, key=form.diagonal().__getitem__))
-            strengths[pivot], shares = form[pivot, pivot], form[pivot, rest] / form[pivot, pivot]
-            matrix[:, rest] -= np.outer(matrix[:, pivot], shares)
-            form[np.ix_(rest, rest)] -= np.outer(form[rest, pivot], shares)
-    return replace(expansion, mixing=Mixing(tuple(ridge.tolist()), matrix.astype(float), strengths, matrix))
+    form, matrix = (
+        decimals.product(monomials.T * decimals.of(ridge), monomials),
+        decimals.of(np.eye(len(ridge))),
+    )
+    strengths, rest = np.zeros(len(ridge)), list(range(len(ridge)))
+    for _ in range(np.count_nonzero(ridge)):
+        rest.remove(pivot := max(rest, key=form.diagonal().__getitem__))
+        strengths[pivot], shares = form[pivot, pivot], form[pivot, rest] / form[pivot, pivot]
+        used = np.flatnonzero(matrix[:, pivot])
+        matrix[np.ix_(used, rest)] -= np.outer(matrix[used, pivot], shares)
+        form[np.ix_(rest, rest)] -= np.outer(form[rest, pivot], shares)
+    return matrix, strengths
+
+
+def _families(expansion: Expansion) -> list[list[int]]:
+    """The terms that nodes tie together: those that differ only in the variables with nodes."""
+    families = defaultdict(list)
+    for j, term in enumerate(expansion.terms):
+        families[tuple(pair for pair in term if pair[0] not in expansion.nodes)].append(j)
+    return list(families.values())
+
+
+def _affordable(expansion: Expansion) -> Expansion:
+    """Without the nodes that matter least, where mixing would otherwise take long."""
+
+    def digits_saved(variable: int) -> float:
+        middle, scale = expansion.nodes[variable][0]
+        return (len(expansion.nodes[variable]) - 1) * np.log10(4 + 4 * abs(middle * scale))
+
+    for variable in sorted(expansion.nodes, key=digits_saved):
+        most = MOST_MIXED if digits_saved(variable) > 5 else FEW_MIXED
+        if sum(len(family) ** 3 for family in _families(expansion)) > most**3:
+            expansion = replace(expansion, nodes={v: n for v, n in expansion.nodes.items() if v != variable})
+    return expansion
+
+
+def _filled(entries: list[tuple[int, int, Decimal]], size: int) -> np.ndarray:
+    matrix = np.full((size, size), Decimal(0))
+    for row, column, coefficient in entries:
+        matrix[row, column] = coefficient
+    return matrix
 
 
 def _entries(expansion: Expansion, terms: list[Monomial]) -> list[tuple[int, int, Decimal]]:
@@ -126,10 +183,12 @@ class Conversion:
         terms: list[Monomial] = [()] * intercept + list(expansion.terms)
         self._entries = _entries(expansion, terms)
         self._order = np.argsort([degree(term) for term in terms], kind="stable")
-        self.matrix = np.zeros((len(terms), len(terms)))
+        self.matrix = self._rounded(len(terms))
         """`monomial parameters = matrix @ working parameters`."""
-        for row, column, coefficient in self._entries:
-            self.matrix[row, column] = coefficient
+        if not (np.isfinite(self.matrix).all() and self.matrix.diagonal().all()):
+            raise ValueError(
+                "The monomials' coefficients pass the range of float64. Rescale x, or lower the degree."
+            )
         self._triangle = self.matrix[np.ix_(self._order, self._order)]
         self._mixing = None
         if expansion.mixing is not None:
@@ -138,15 +197,25 @@ class Conversion:
 
     def _mix(self, exact: np.ndarray, skip: int) -> None:
         """Multiply the entries by the mixing. They cancel, so nothing is rounded until the end."""
-        totals = np.full(self.matrix.shape, Decimal(0))
-        with decimal.localcontext(decimal.Context(prec=decimal.MAX_PREC)):
+        totals: dict[tuple[int, Any], Decimal] = defaultdict(Decimal)
+        shares = [[(0, 1)]] * skip + [[(skip + j, row[j]) for j in np.flatnonzero(row)] for row in exact]
+        with decimal.localcontext(prec=decimal.MAX_PREC):
             for row, column, coefficient in self._entries:
-                if column < skip:
-                    totals[row, column] = coefficient
-                else:
-                    totals[row, skip:] += coefficient * exact[column - skip]
-        self._entries = [(row, column, total) for (row, column), total in np.ndenumerate(totals)]
-        self.matrix = totals.astype(float)
+                for place, share in shares[column]:
+                    totals[row, place] += coefficient * share
+        self._entries = [(row, column, total) for (row, column), total in totals.items()]
+        self.matrix = self._rounded(len(self.matrix))
+
+    def _rounded(self, size: int) -> np.ndarray:
+        matrix = np.zeros((size, size))
+        for row, column, coefficient in self._entries:
+            matrix[row, column] = coefficient
+        return matrix
+
+    def inverse(self) -> np.ndarray:
+        """Of `matrix`, in decimals. It is for an expansion without mixing."""
+        with decimal.localcontext(_DIGITS):
+            return decimals.inverse(_filled(self._entries, len(self.matrix)))
 
     def exactly(self, *parts: np.ndarray) -> np.ndarray:
         """`matrix @ sum(parts)`, rounded only at the end."""

@@ -19,6 +19,8 @@ from jaxreg.linalg.exact import Pair, two_sum
 Monomial: TypeAlias = tuple[tuple[int, int], ...]
 """Pairs of a variable and its power, by variable."""
 
+_MOST_FACTORS = 2_000_000  # Far above any polynomial within the limit on columns; it is for nested ones.
+
 
 def product(*monomials: Monomial) -> Monomial:
     powers: Counter[int] = Counter()
@@ -98,10 +100,12 @@ class Expansion:
     derived: tuple[Derived, ...] = ()
     nodes: dict[int, list[tuple[float, float]]] = field(default_factory=dict)
     mixing: Mixing | None = None
+    restraint: Any = field(default=None, compare=False)
+    """The `Terms` on the monomials, for a fit whose working columns cannot carry its l1 terms or bounds."""
 
     def plain(self) -> "Expansion":
         """With the columns that `names` shows."""
-        return replace(self, nodes={}, mixing=None)
+        return replace(self, nodes={}, mixing=None, restraint=None)
 
     @cached_property
     def steps(self) -> list[Step]:
@@ -113,6 +117,8 @@ class Expansion:
                 node = self.nodes[variable][power - 1] if variable in self.nodes else (0.0, 1.0)
                 steps[term] = Step(term, lowered(term, variable), variable, *node)
                 term = steps[term].parent
+                if len(steps) * (len(term) + 8) > _MOST_FACTORS:
+                    raise ValueError("The features' products have too many factors. Lower their degree.")
         return sorted(steps.values(), key=lambda step: degree(step.term))
 
     @np.errstate(all="ignore")

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -10,12 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.errors import whole
 from jaxreg.features.builder import Builder
 from jaxreg.features.expansion import Derived, Expansion, Monomial, product
 from jaxreg.features.functions import Function, Spline, knots
 
 MAX_COLUMNS = 20_000
-"""The most columns that features may make."""
+"""The most columns that features may make.
+
+>>> MAX_COLUMNS
+20000
+"""
+MAX_SPLINE_DEGREE = 1000  # A row costs its square.
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,8 +33,11 @@ class Features:
     """
 
     kind: str
+    """:meta private:"""
     arguments: tuple[Any, ...]
+    """:meta private:"""
     columns: Any = None
+    """:meta private:"""
 
     def __add__(self, other: Any) -> "Features":
         return Features("+", (self, as_features(other)))
@@ -44,7 +52,12 @@ class Features:
         return as_features(other) * self
 
     def then(self, other: Any) -> "Features":
-        """`other`, applied to the columns that this makes."""
+        """`other`, applied to the columns that this makes.
+
+        >>> import jaxreg
+        >>> jaxreg.fit([1, 2, 3], [1, 0, 2], features=apply(np.log).then(polynomial(2))).names
+        ['intercept', 'log(x0)', 'log(x0)^2']
+        """
         return Features("then", (self, as_features(other)))
 
     def __repr__(self) -> str:
@@ -57,12 +70,18 @@ class Features:
 
     @property
     def functions(self) -> list[Callable[[Any], Any]]:
-        """The functions that it applies."""
+        """The functions that it applies.
+
+        :meta private:
+        """
         inner = [fn for part in self.arguments if isinstance(part, Features) for fn in part.functions]
         return [self.arguments[0]] if self.kind == "apply" else inner
 
     def terms(self, builder: Builder, among: list[Monomial]) -> list[Monomial]:
-        """The columns that it makes of `among`."""
+        """The columns that it makes of `among`.
+
+        :meta private:
+        """
         if self.kind == "then":
             return self.arguments[1].terms(builder, self.arguments[0].terms(builder, among))
         if self.kind in ("+", "*"):
@@ -82,7 +101,7 @@ def polynomial(degree: int, columns: Any = None) -> Features:
     >>> jaxreg.fit([0, 1, 2, 3], [1, 6, 17, 34], features=polynomial(2)).params
     array([1., 2., 3.])
     """
-    return Features("polynomial", (_whole("degree", degree),), columns)
+    return Features("polynomial", (whole("degree", degree),), columns)
 
 
 def crosses(degree: int = 2, columns: Any = None) -> Features:
@@ -92,7 +111,7 @@ def crosses(degree: int = 2, columns: Any = None) -> Features:
     >>> jaxreg.fit([[0, 0], [0, 1], [1, 0], [1, 1]], [0, 0, 0, 5], features=crosses()).names
     ['intercept', 'x0', 'x1', 'x0*x1']
     """
-    return Features("crosses", (_whole("degree", degree),), columns)
+    return Features("crosses", (whole("degree", degree),), columns)
 
 
 def identity(columns: Any = None) -> Features:
@@ -128,8 +147,12 @@ def splines(knots: Any = 5, degree: int = 3, columns: Any = None) -> Features:
     >>> tent.predict([1.5, 2.5]).round(9)
     array([1.5, 1.5])
     """
-    knots = _whole("knots", knots) if np.ndim(knots) == 0 else [float(knot) for knot in knots]
-    return Features("splines", (knots, _whole("degree", degree)), columns)
+    knots = whole("knots", knots) if np.ndim(knots) == 0 else [float(knot) for knot in knots]
+    if whole("degree", degree) > MAX_SPLINE_DEGREE:
+        raise ValueError(
+            f"A spline's degree is {degree:,}, and the limit is {MAX_SPLINE_DEGREE:,}; 3 is usual."
+        )
+    return Features("splines", (knots, int(degree)), columns)
 
 
 def as_features(features: Any) -> Features:
@@ -213,11 +236,3 @@ def _refuse_if_many(recipe: Features, count: int) -> None:
             f"{recipe} would make {shown} columns, and the limit is {MAX_COLUMNS:,}. "
             "Lower the degree, or expand fewer columns."
         )
-
-
-def _whole(name: str, number: Any) -> int:
-    if isinstance(number, bool) or not hasattr(number, "__index__"):
-        raise TypeError(f"{name} must be a whole number, not {number!r}.")
-    if number < 0:
-        raise ValueError(f"{name} must be 0 or more, not {number}.")
-    return operator.index(number)

@@ -1,12 +1,14 @@
-"""Report a fit that was solved in a working basis as the coefficients of monomials."""
+"""Move a polynomial fit to a working basis, and report it as the coefficients of monomials."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
 
-from jaxreg.features.basis import MOST_MIXED, Conversion
+from jaxreg.errors import NoMinimumError
+from jaxreg.features.basis import FEW_MIXED, MOST_COLUMNS, Conversion
 from jaxreg.fitting.history import History
 from jaxreg.fitting.posing import pose
 from jaxreg.inputs import lazy
@@ -17,9 +19,12 @@ from jaxreg.penalties import Penalty
 from jaxreg.problem import Problem
 from jaxreg.problem.whitening import whitening
 from jaxreg.solvers.closed_form import ClosedForm
-from jaxreg.solvers.host.minimum import Minimum
+from jaxreg.solvers.exact import InteriorPoint, Newton
+from jaxreg.solvers.host import precise
+from jaxreg.solvers.host.minimum import Minimum, find_minimum
 
 _SMALL = 2**16  # Up to this many cells, extra precision costs a few milliseconds.
+_MOST_RESTRAINED = 500  # A step takes the cube of this many decimal operations.
 
 
 class Reported(NamedTuple):
@@ -32,17 +37,51 @@ class Reported(NamedTuple):
 
 def steadied(data: Data, problem: Problem) -> tuple[Data, Problem]:
     """A ridge problem in a working basis, where it is too weak to make up for the monomials' rounding."""
-    skip, ridge = int(problem.frame.intercept), problem.penalty.l2[problem.frame.intercept :]
-    if data.encoder.expansion is None or problem.constrained or len(ridge) > MOST_MIXED or not ridge.any():
+    skip, columns = int(problem.frame.intercept), problem.columns
+    ridge = problem.penalty.l2[skip:]
+    if data.encoder.expansion is None or problem.constrained or not ridge.any():
         return data, problem
-    if ridge.min() > 1e-10 or problem.columns.whitener is not None or problem.rows.own is not problem.rows:
+    if ridge.min() > 1e-10 or columns.whitener is not None or len(ridge) > MOST_COLUMNS:
         return data, problem
-    units = np.append(np.ones(skip), 1 / problem.frame.scale)
-    steady = data.conditioned(problem.penalty.rescaled(units).l2[skip:])
-    mixing = steady.encoder.expansion and steady.encoder.expansion.mixing
+    # Many columns cost more to mix, which pays only where the monomials would leave under nine digits.
+    if len(ridge) > FEW_MIXED and columns.full and np.sum(whitening(problem) ** 2) < 1e14:
+        return data, problem
+    steady = data.conditioned(problem.user_terms.l2[skip:])
+    mixing = steady.encoder.is_conditioned and steady.encoder.expansion and steady.encoder.expansion.mixing
     if not mixing or not np.isfinite(mixing.strengths).all():
         return data, problem
     return steady, pose(steady, problem.loss, Penalty(None, mixing.strengths), None, data.intercept)
+
+
+def restrained(data: Data, problem: Problem, minimum: Minimum) -> tuple[Data, Minimum]:
+    """The minimum under l1 terms or bounds, found again in a working basis if the powers are too alike."""
+    if data.encoder.expansion is None or not isinstance(minimum.solver, Newton | InteriorPoint):
+        return data, minimum
+    if not precise.is_doubtful(minimum.problem, minimum.solution):
+        return data, minimum
+    steady, terms = data.conditioned(), problem.user_terms
+    if not steady.encoder.is_conditioned or steady.encoder.expansion is None:
+        return data, minimum
+    inner, expansion = pose(steady, problem.loss, None, None, data.intercept), steady.encoder.expansion
+    conversion = Conversion(expansion, data.intercept)
+    if not terms.l1.any():
+        # Bounds that the free fit respects change nothing, and leave it its standard errors.
+        ridge = Problem.of(problem.columns, problem.loss, Penalty(None, terms.l2[data.intercept :]))
+        own, free = steadied(data, ridge) if terms.l2.any() else (steady, inner)
+        with suppress(NoMinimumError):
+            unbounded = find_minimum(free, None, None, data.encoder.names)
+            params = reported(unbounded, own).params
+            if np.all((terms.low < params) & (params < terms.high)):
+                return own, unbounded
+    if problem.size > _MOST_RESTRAINED:
+        failure = (
+            "These powers are too nearly dependent for float64, and with an l1 penalty or bounds only "
+            f"{_MOST_RESTRAINED} columns can be solved in more digits. Centre x, or lower the degree."
+        )
+        return data, minimum._replace(solution=replace(minimum.solution, failure=failure))
+    inner, found = precise.minimise_precisely(inner, terms, conversion.inverse(), minimum.params)
+    steady = replace(steady, encoder=replace(steady.encoder, expansion=replace(expansion, restraint=terms)))
+    return steady, Minimum(inner, Newton(), found, inner.frame.to_user(found.point), np.zeros(0, int))
 
 
 def reported(minimum: Minimum, data: Data) -> Reported:
@@ -55,10 +94,10 @@ def reported(minimum: Minimum, data: Data) -> Reported:
 
     conversion = Conversion(data.encoder.expansion, problem.frame.intercept)
     matrix, low = conversion.matrix, np.zeros(problem.size)
-    if not (np.isfinite(matrix).all() and matrix.diagonal().all()):
-        raise ValueError(
-            "The monomials' coefficients pass the range of float64. Rescale x, or lower the degree."
-        )
+    history = History.of(solution, points @ matrix.T, conversion.solve(gradients.T, transposed=True).T)
+    if data.encoder.expansion.restraint is not None and solution.params is not None:
+        history.params[-1] = solution.params
+        return Reported(solution.params, working, matrix, history, dependent)
     # A coefficient that is a small difference of large terms needs more digits than the working ones have.
     # Among many, a few are small by chance, and their standard errors dwarf that loss.
     cancels = np.mean(np.abs(matrix) @ np.abs(working) > 1e4 * np.abs(matrix @ working)) > 0.02
@@ -66,7 +105,6 @@ def reported(minimum: Minimum, data: Data) -> Reported:
     at_hand = at_hand and data.encoder.expansion.mixing is None
     if isinstance(solver, ClosedForm) and at_hand and (problem.n_rows * problem.size <= _SMALL or cancels):
         working, low = exact.two_sum(working, _correction(problem, data, working))
-    history = History.of(solution, points @ matrix.T, conversion.solve(gradients.T, transposed=True).T)
     move = 0 * working
     if len(dependent):
         move, dependent = _shortening(problem, matrix, working)

@@ -1,0 +1,184 @@
+"""Proximal Newton where l1 terms or bounds tie a fit to columns that are too nearly dependent for float64.
+
+The loss is evaluated on well-conditioned columns with the same span. Each step's subproblem is solved for the
+user's own coefficients, in as many digits as the map between the two needs.
+"""
+
+import decimal
+from dataclasses import replace
+from decimal import Decimal
+
+import numpy as np
+import scipy.linalg
+
+from jaxreg import progress
+from jaxreg.backend import EPS
+from jaxreg.linalg import decimals
+from jaxreg.linalg.quadratic import is_inside, least_subgradient
+from jaxreg.penalties import Terms
+from jaxreg.problem import Columns, Evaluation, Problem, least_squares
+from jaxreg.problem.start import reach
+from jaxreg.problem.whitening import whitening
+from jaxreg.solvers.host.scale import with_estimated_scale
+from jaxreg.solvers.newton import default_tolerance, is_finite
+from jaxreg.solvers.skeleton import Solution, Start, Visit, stacked
+
+_MAX_STEPS, _NARROWING = 3000, 5
+# A step takes the cube of this many decimal operations, and a loss that may not be smooth takes hundreds.
+_MOST_PLAIN = {True: 120, False: 30}
+
+
+def mended(problem: Problem, found: Solution) -> Solution:
+    """The solution, or a better one where nearly dependent columns hid it from a solver in float64."""
+    affordable = problem.size <= _MOST_PLAIN[problem.loss.family.smooth]
+    # The interior point method has its own remedy.
+    if found.slopes is not None or not affordable or not is_doubtful(problem, found):
+        return found
+    frame, root = problem.frame, problem.columns.factor.root
+    basis = whitening(Problem.of(problem.columns, problem.loss))
+    rows = problem.rows.map(
+        lambda block: block._replace(x=frame.standardized(block.x) @ basis), basis.shape[1]
+    )
+    change = scipy.linalg.block_diag(np.eye(int(frame.intercept)), (root @ basis).T @ root)
+    inner = Problem.of(Columns(rows, frame.intercept), problem.loss)
+    better = minimise_precisely(inner, problem.penalty, decimals.of(change), found.point)[1]
+    assert better.params is not None
+    at, before = (_evaluate(problem, point, None) for point in (better.params, found.point))
+    if better.failure or not at.value < before.value + (at.rounding if found.failure else -at.rounding):
+        return found
+    trail = stacked([found.trail, Visit(better.params, at.value, better.trail.gradient[-1] @ change)])
+    gradient = at.gradient if better.gap is None else None
+    return Solution(better.params, at.value, trail, gradient=gradient, gap=better.gap)
+
+
+def is_doubtful(problem: Problem, found: Solution) -> bool:
+    """Whether coefficients that are free to move, or nearly so, belong to nearly dependent columns."""
+    columns, terms, skip = problem.columns, problem.penalty, int(problem.frame.intercept)
+    if not problem.constrained or columns.whitener is not None:
+        return False
+    margins, slight = terms.l1, 1e-5 * (1 if problem.loss.slopes else min(columns.response_spread, 1))
+    if found.gradient is not None:
+        # How far each slope lies from the one at which its coefficient would leave its kink or bound.
+        shifts = (found.gradient + shift * slight for shift in (-1, 1))
+        margins = np.where(
+            sum(abs(least_subgradient(found.point, g, *terms.kinks)) for g in shifts), 0, np.inf
+        )
+    loose = (is_inside(found.point, *terms.kinks) | (margins <= slight)) & (terms.l2 < 1e-10)
+    if not len(among := np.flatnonzero(loose[skip:])):
+        return False
+    if not columns.full:
+        columns, among = columns.subset(among), np.arange(len(among))
+    kept = columns.dependence(among).kept
+    return bool(scipy.linalg.svdvals(columns.factor.root[:, kept]).min(initial=1) < 1e-5)
+
+
+def minimise_precisely(
+    problem: Problem, terms: Terms, change: np.ndarray, params: np.ndarray
+) -> tuple[Problem, Solution]:
+    """Minimise the problem's loss plus `terms` of the parameters, starting from `params`.
+
+    The problem's columns have the parameters `change @ params`, where `change` holds decimals.
+    """
+    exponents = [entry.adjusted() for entry in (change / abs(change).max(axis=0)).flat if entry]
+    with decimal.localcontext(prec=80 - 2 * min(exponents)):
+        frame = decimals.of(problem.frame.from_user(np.eye(problem.size)).T)
+        descent = _Descent(terms, decimals.product(frame, change), decimals.of(params))
+        if not problem.loss.needs_scale:
+            return problem, descent.run(problem)
+        return with_estimated_scale(problem, Start(descent.point), descent.run, descent.run)
+
+
+class _Descent:
+    """Holds the parameters as decimals from one run to the next: rounded, they would predict noise."""
+
+    def __init__(self, terms: Terms, change: np.ndarray, params: np.ndarray) -> None:
+        self.terms, self.change, self.params = Terms(*map(decimals.of, terms)), change, params
+
+    @property
+    def point(self) -> np.ndarray:
+        return (self.change @ self.params).astype(float)
+
+    def run(self, problem: Problem, start: Start | None = None) -> Solution:
+        """A loss that may have kinks is smoothed by secants, which narrow as in `continuation`."""
+        tol, visits = default_tolerance(self.point), list[Visit]()
+        smooth, at = problem.loss.family.smooth, _evaluate(problem, self.point, None)
+        unit, before = float(reach(problem, at)), self.params
+        steps = _MAX_STEPS if smooth else 40 * (problem.loss.slopes is None)
+        at, level = self._stage(problem, None, 100 * unit, tol, visits, steps)
+        width = None if smooth or level else unit
+        while width is not None:
+            at, level = self._stage(problem, width, width, tol, visits, _MAX_STEPS)
+            if not level or width < 1000 * EPS * at.size or at.slack <= tol * abs(visits[-1].value) / 25:
+                break
+            # Once the rows on kinks are known, the solution moves linearly with the width.
+            guess, before = self.params + (self.params - before) / _NARROWING, self.params
+            alike = np.array_equal(self.terms.clip(guess), guess) and np.all(
+                np.sign(guess) == np.sign(before)
+            )
+            self.params, width = guess if alike else before, width / _NARROWING
+        failure = "Newton's method stalled on these nearly dependent columns. Centre x, or drop some."
+        found = Solution(self.point, float(visits[-1].value), stacked(visits), None if level else failure)
+        return replace(found, params=self.params.astype(float), gap=width and float(at.slack))
+
+    def _stage(
+        self, problem: Problem, width: float | None, far: float, tol: float, visits: list[Visit], limit: int
+    ) -> tuple[Evaluation, bool]:
+        """Step until the optimality test passes, and say whether it did."""
+        at, metric = _evaluate(problem, self.point, width), problem.columns.metric
+        damping = 0.0 if problem.loss.is_squared else at.slope / far / 10
+        while is_finite(at) and len(visits) < limit:
+            values, vectors = np.linalg.eigh(at.hessian + damping * metric)
+            matrix = vectors * (abs(values) + 1e-14 * (abs(values).max() or 1)) @ vectors.T
+            trial = self._proposal((matrix + matrix.T) / 2, at.gradient)
+            move = (self.change @ (trial - self.params)).astype(float)
+            charge = float(self.terms.value(trial) - self.terms.value(self.params))
+            fall, stiffness = -(at.gradient @ move + charge), at.curvature + damping
+            visits.append(Visit(self.point, at.value + float(self.terms.value(self.params)), -matrix @ move))
+            progress.report("solving", len(visits))
+            if fall * stiffness <= (tol * at.slope) ** 2 + (8 * EPS * at.size * at.curvature) ** 2:
+                if move @ metric @ move <= (tol * at.size if width is None else (width / 100) ** 2):
+                    self.params = trial
+                return at, True
+            length, at = _searched(problem, self.point, at, move, charge, width)
+            if not length:
+                break
+            self.params = trial if length == 1 else self.params + Decimal(length) * (trial - self.params)
+            damping = damping / 4 + (
+                fall / (move @ metric @ move) * (1 / length - 1) / 3 if length < 1 else 0
+            )
+        visits.append(Visit(self.point, at.value + float(self.terms.value(self.params)), at.gradient))
+        return at, False
+
+    def _proposal(self, matrix: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        hessian = decimals.product(decimals.product(decimals.of(matrix), self.change).T, self.change)
+        # Columns that are exactly dependent leave it singular.
+        floor = hessian.diagonal() * Decimal(10) ** (25 - decimal.getcontext().prec)
+        hessian += np.diag(self.terms.l2 + np.where(floor, floor, 1))
+        slope = decimals.of(gradient) @ self.change + self.terms.l2 * self.params
+        return decimals.minimise_quadratic(hessian, slope, self.params, *self.terms.kinks)
+
+
+def _searched(
+    problem: Problem, point: np.ndarray, at: Evaluation, move: np.ndarray, charge: float, width: float | None
+) -> tuple[float, Evaluation]:
+    """The share of the move at which the objective's slope is about zero, or all of it; 0 if none helps."""
+    first, length, low, high = at.gradient @ move + charge, 1.0, 0.0, 1.0
+    for _ in range(100):
+        new = _evaluate(problem, point + length * move, width)
+        slope, rise = new.gradient @ move + charge, new.value - at.value + length * charge
+        if not (
+            is_finite(new) and slope <= -0.1 * first and rise <= 2 * (width or 0) * at.slope + at.rounding
+        ):
+            high = length
+        elif slope >= 0.5 * first or high - length < 1e-3 * high:
+            return length, new
+        else:
+            low = length
+        length = (low + high) / 2 if low else high / 4
+    return 0.0, at
+
+
+def _evaluate(problem: Problem, point: np.ndarray, width: float | None) -> Evaluation:
+    return (
+        least_squares.from_rows(problem, point) if problem.loss.is_squared else problem.evaluate(point, width)
+    )
