@@ -22,7 +22,9 @@ from jaxreg.loss_types import as_loss as as_loss
 from jaxreg.vector_losses import multinomial, vector
 
 __all__ = [
+    "Family",
     "Loss",
+    "Targets",
     "absolute",
     "gamma",
     "huber",

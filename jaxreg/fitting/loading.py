@@ -7,7 +7,7 @@ from jaxreg.features.recipes import as_features
 from jaxreg.fitting.classes import VectorFit
 from jaxreg.fitting.many import Fits
 from jaxreg.fitting.result import Fit
-from jaxreg.fitting.saving import files, records
+from jaxreg.fitting.saving import files, records, schema
 from jaxreg.fitting.saving.encoders import FunctionNeededError
 
 
@@ -29,11 +29,21 @@ def load(path: str | os.PathLike[str], *, loss: Any = None, features: Any = None
     """
     record, functions = files.read(path), [] if features is None else as_features(features).functions
     try:
-        if record["kind"] == "many":
-            return Fits(tuple(records.from_record(Fit, one, loss, functions) for one in record["fits"]))
-        return records.from_record(VectorFit if record["kind"] == "vector" else Fit, record, loss, functions)
+        if record["kind"] != "many":
+            return _one(record, ("scalar", "vector"), loss, functions)
+        schema.conform(record, {"fits": [dict]})
+        fits = tuple(_one(one, ("scalar",), loss, functions) for one in record["fits"])
+        schema.check(len({tuple(fit.names) for fit in fits}) == 1, "its fits should have the same names")
+        return Fits(fits)
     except FunctionNeededError:
         raise
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
         fault = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-        raise ValueError(f"{os.fspath(path)!r} is not a valid saved fit: {fault}.") from error
+        raise ValueError(f"{os.fspath(path)!r} is not a valid saved fit: {fault:.300}.") from error
+
+
+def _one(record: dict[str, Any], kinds: tuple[str, ...], loss: Any, functions: list[Any]) -> Any:
+    schema.check(record["kind"] in kinds, f"kind should be {' or '.join(kinds)}")
+    kind, form = (Fit, schema.FIT) if record["kind"] == "scalar" else (VectorFit, schema.VECTOR_FIT)
+    schema.conform(record, form)
+    return records.from_record(kind, record, loss, functions)

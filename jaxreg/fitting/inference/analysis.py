@@ -1,14 +1,13 @@
 """What has been worked out about one fit: computed when first asked for, then kept, and saved with it."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxreg.errors import listed
+from jaxreg.errors import listed, warn
 from jaxreg.fitting.inference import families, sandwich
 from jaxreg.fitting.inference.coordinates import Span
 from jaxreg.fitting.inference.covariance import Covariance, NoErrorsError, checked_kind
@@ -16,6 +15,7 @@ from jaxreg.fitting.inference.curvature import Optimum
 from jaxreg.fitting.inference.goodness import Goodness, goodness
 from jaxreg.fitting.posing import working
 from jaxreg.losses import Loss
+from jaxreg.penalties import Terms
 from jaxreg.problem.rereading import ChangedRowsError
 
 T = TypeVar("T")
@@ -44,10 +44,13 @@ class Analysis:
             self._results = _read(fit.stored, fit.has_intercept, len(fit.params))
             return
         kinked = fit.loss.slopes is not None or (fit.loss.is_custom and fit.gap is not None)
-        self._optimum = Optimum(fit.problem, fit.working_params, fit.value, kinked)
-        self.refusal = _refusal(self._optimum, fit.names)
+        restraint = fit.encoder.expansion and fit.encoder.expansion.restraint
+        value = fit.value - (restraint.value(fit.params) if restraint else 0)
+        self._optimum = Optimum(fit.problem, fit.working_params, value, kinked)
+        terms, point = (restraint, fit.params) if restraint else (fit.problem.penalty, self._optimum.point)
+        self.refusal = _refusal(terms, point, fit.names, fit.has_intercept, exact=bool(restraint))
         """Why no kind of standard error is valid, if so."""
-        self.penalised = bool(fit.problem.penalty.l1.any() or fit.problem.penalty.l2.any())
+        self.penalised = bool(terms.l1.any() or terms.l2.any())
 
     def computed(self, wanted: str, compute: Callable[[Optimum], T]) -> T:
         """Something that needs the rows."""
@@ -94,24 +97,34 @@ class Analysis:
 
         def compute(optimum: Optimum) -> np.ndarray:
             sample = optimum.sample()
-            return np.quantile(sample.y - optimum.predictions(sample), ndtr(NOISE_SCORES), method="weibull")
+            residuals = sample.y - optimum.predictions(sample)
+            order = np.argsort(residuals)
+            # With equal weights these are Weibull's positions, i / (n + 1).
+            weights = sample.weights[order] / sample.weights.mean()
+            positions = (np.cumsum(weights) + (1 - weights) / 2) / (len(order) + 1)
+            return np.interp(ndtr(NOISE_SCORES), positions, residuals[order])
 
         return self._kept("noise", compute)
 
     def record(self) -> dict[str, Any]:
         """Everything so far and what the default methods need, as JSON."""
-        if self._optimum is not None:
-            needs: list[Callable[[], Any]] = [lambda: self.goodness]
-            if not self.refusal:
-                needs += [
-                    lambda: self.span,
-                    self.covariance,
-                    lambda: families.is_robust(self.loss) and self.noise,
-                ]
-            for need in needs:
-                with suppress(NoErrorsError, ChangedRowsError):
-                    need()
+        needs: dict[str, Callable[[], Any]] = {"goodness": lambda: self.goodness}
+        if not self.refusal:
+            needs |= {"span": lambda: self.span, f"{default_kind(self.loss)} errors": self.covariance}
+            needs |= {"noise": lambda: self.noise} if families.is_robust(self.loss) else {}
+        lost = []
+        for name, need in needs.items() if self._optimum is not None else ():
+            try:
+                need()
+            except NoErrorsError:
+                pass
+            except ChangedRowsError:
+                lost.append(name)
+        if lost:
+            wanted = " and ".join(_WANTED.get(name, name) for name in lost)
+            warn(f"This fit is stored without its {wanted}. {_LOST} Its predictions are whole.", UserWarning)
         results = {name: _written(result) for name, result in self._results.items()}
+        results |= dict.fromkeys(lost, f"This was not stored with the fit. {_LOST}")
         return {"refusal": self.refusal, "penalised": self.penalised, "results": results}
 
     def _kept(self, name: str, compute: Callable[[Optimum], Any]) -> Any:
@@ -126,24 +139,27 @@ class Analysis:
         return self._results[name]
 
 
+_LOST = "The data had changed since the fit, which keeps no copy: save before you change it, or fit a copy."
 _WANTED = {"span": "standard errors", "goodness": "measures of fit", "noise": "prediction intervals"}
 
 
-def _refusal(optimum: Optimum, names: Sequence[str]) -> str | None:
-    problem, point = optimum.problem, optimum.point
-    l1, _, low, high = problem.penalty
+def _refusal(
+    terms: Terms, point: np.ndarray, names: Sequence[str], intercept: bool, exact: bool
+) -> str | None:
+    """With `exact`, the point is of monomials, whose sizes cannot be compared."""
+    l1, _, low, high = terms
     if l1.any():
         return (
             "An l1 penalty has no valid standard errors: it chose the columns by looking at the target, and "
             "shrank the rest. Refit the chosen columns without it, on other rows."
         )
-    margin = 1e-9 * np.abs(point) + 1e-12 * np.abs(point[problem.frame.intercept :]).max(initial=0.0)
+    margin = 1e-9 * np.abs(point) + 1e-12 * (not exact) * np.abs(point[intercept:]).max(initial=0.0)
     if held := [names[int(j)] for j in np.flatnonzero((point - low <= margin) | (high - point <= margin))]:
         return (
             f"A bound holds {listed(held)}, so no standard errors are valid: an estimate on a bound is not "
             "normally distributed, and it moves the others. Relax the bound, or move the term into offset."
         )
-    return None
+    return "A bound may hold this fit, so no standard errors are valid." if exact else None
 
 
 def _written(result: Any) -> Any:

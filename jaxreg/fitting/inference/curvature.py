@@ -1,6 +1,6 @@
 """The objective's Hessian at the minimum, from each row's derivatives: the bread of the sandwich."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,7 +14,8 @@ from jaxreg.problem import Problem
 from jaxreg.problem.columns import refuse_if_too_wide
 from jaxreg.problem.derivatives import off_kinks, row_terms
 from jaxreg.problem.rereading import reread
-from jaxreg.rows import Block, collect, thrifty
+from jaxreg.problem.sampling import draw
+from jaxreg.rows import Block, thrifty
 
 _SAMPLE_CELLS = 2**21
 
@@ -57,9 +58,9 @@ class Optimum:
             curvatures = self.window.curvatures(z, predictions, block.y, leverage)
             return self.window.slopes(predictions, block.y), curvatures
         slopes, curvatures = self._exact(predictions, block.y)
-        if expected and self.distribution and not families.is_binary(loss):
+        if expected and self.distribution and not loss.is_binary:
             # These losses are linear in the target, so the expectation is the value at its mean.
-            curvatures = row_terms(loss, predictions, families.mean(loss, predictions))[2]
+            curvatures = row_terms(loss, predictions, loss.mean(predictions))[2]
         return slopes, curvatures
 
     def slope_variances(self, slopes: np.ndarray) -> np.ndarray:
@@ -73,10 +74,9 @@ class Optimum:
         return Whitened.of(self.problem)
 
     def sample(self) -> Block:
-        """All rows, or many that are evenly spaced."""
+        """All rows, or a large sample."""
         count = max(_SAMPLE_CELLS // (self.problem.size + 8), 8 * self.problem.size)
-        stride = -(-self.problem.n_rows // count)
-        return collect(self.rows, lambda block: block.take(np.arange(0, len(block.y), stride)))
+        return draw(replace(self.problem, rows=self.rows), count)
 
     @cached_property
     def window(self) -> kinks.Window | None:
@@ -140,7 +140,7 @@ class Optimum:
             (slopes, curvatures), weights = self.derivatives(block, expected), block.weights
             squares = self.slope_variances(slopes)
             if likelihood:
-                mean = families.mean(self.loss, self.predictions(block))
+                mean = self.loss.mean(self.predictions(block))
                 squares = likelihood.pearson(self.loss, mean, block.y)
             products = 0.0 if alike else whitened.products(block, weights * curvatures)
             return np.array([squares, curvatures, curvatures**2]) @ weights, products

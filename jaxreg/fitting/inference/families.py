@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.losses import Loss
+from jaxreg.losses import FAMILIES, Loss
 from jaxreg.problem.derivatives import row_terms
 
 
@@ -32,26 +32,23 @@ class Distribution:
 
 def distribution(loss: Loss) -> Distribution | None:
     """None for a loss that is no known likelihood."""
-    return None if loss.is_custom else _DISTRIBUTIONS.get(loss.family.name)
+    return _DISTRIBUTIONS.get(loss.family.name) if is_built_in(loss) else None
 
 
-def is_binary(loss: Loss) -> bool:
-    return distribution(loss) is _BERNOULLI
+def is_built_in(loss: Loss) -> bool:
+    """A user's own family may have any name, so the name does not tell."""
+    return FAMILIES.get(loss.family.name) is loss.family
 
 
 def is_robust(loss: Loss) -> bool:
     """Whether it is a built-in function of the residual that assumes no distribution for it."""
-    return not (loss.is_custom or distribution(loss))
-
-
-def mean(loss: Loss, predictions: np.ndarray) -> np.ndarray:
-    return predictions if loss.family.mean is None else loss.family.mean(predictions)
+    return is_built_in(loss) and distribution(loss) is None
 
 
 def unit_deviances(loss: Loss, predictions: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Twice each row's loss above that of a perfect prediction."""
     values, link = row_terms(loss, predictions, y)[0], loss.family.link
-    if link is None or is_binary(loss):
+    if link is None or loss.is_binary:
         return 2 * values
     # A zero target's loss falls to zero as its prediction falls to minus infinity.
     least = np.where(y > 0, row_terms(loss, link(np.where(y > 0, y, 1)), y)[0], 0)
@@ -62,7 +59,7 @@ def normal_residuals(loss: Loss, predictions: np.ndarray, y: np.ndarray, weights
     """Residuals that are about normal if the loss is the targets' likelihood; else plain ones."""
     from scipy.special import ndtri
 
-    likelihood, center = distribution(loss), mean(loss, predictions)
+    likelihood, center = distribution(loss), loss.mean(predictions)
     if likelihood is None:
         return y - center
     if likelihood.discrete is None:

@@ -40,10 +40,10 @@ class Figures:
         rows, loss = self._analysis.computed("plots", influence.fitted), self.loss
         if along is None and self.data.sole_input is not None and not self.has_offset:
             along = self.data.sole_input[0]
-        means, x = families.mean(loss, rows.linear), None
+        means, x = loss.mean(rows.linear), None
         if along is None:
             linear, name = np.linspace(rows.linear.min(), rows.linear.max(), _GRID), "fitted value"
-            points, places = (means, rows.y), families.mean(loss, linear)
+            points, places = (means, rows.y), loss.mean(linear)
         else:
             values = _numeric_input(self, along)[rows.rows]
             name, places = along, np.linspace(values.min(), values.max(), _GRID)
@@ -56,7 +56,7 @@ class Figures:
         with suppress(NoErrorsError), np.errstate(all="ignore"):
             bands = _bands(self, x, linear, kind, groups, level)
         target = self.target + ", other inputs held fixed" * (points[1] is not rows.y)
-        line = places, families.mean(loss, linear)
+        line = places, loss.mean(linear)
         return diagnostics.curve(points, line, bands, (name, target), ax, trend=along is None)
 
     def plot_residuals(self: Any, ax: Any = None) -> Any:
@@ -70,7 +70,7 @@ class Figures:
         from jaxreg.plots import diagnostics
 
         rows = self._analysis.computed("plots", influence.fitted)
-        means = families.mean(self.loss, rows.linear)
+        means = self.loss.mean(rows.linear)
         if self.loss.is_squared and self.has_weights:
             return diagnostics.residuals(
                 means, (rows.y - means) * np.sqrt(rows.weights), "weighted residual", ax

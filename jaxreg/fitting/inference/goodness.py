@@ -25,6 +25,12 @@ class Goodness:
     pseudo_r2: float | None = None
     log_likelihood: float | None = None
 
+    def __post_init__(self) -> None:
+        if (self.deviance is None) != (self.pseudo_r2 is None) or (
+            self.n_free is None and self.log_likelihood is not None
+        ):
+            raise ValueError("The measures of fit lack one that another implies.")
+
 
 def goodness(optimum: Optimum, n_free: int | None, weighted: bool) -> Goodness:
     """Unweighted least squares needs no pass over the rows."""
@@ -65,7 +71,7 @@ def _spans_a_constant(problem: Problem) -> bool:
 def _sums(block: Block, optimum: Optimum, likelihood: families.Distribution) -> np.ndarray:
     """The squared residuals, the targets' squared deviations, the deviance and Pearson's statistic."""
     loss, columns, predictions = optimum.loss, optimum.problem.columns, optimum.predictions(block)
-    mean, center = families.mean(loss, predictions), columns.survey.target_sum / columns.weight
+    mean, center = loss.mean(predictions), columns.survey.target_sum / columns.weight
     deviances, pearson = (
         families.unit_deviances(loss, predictions, block.y),
         likelihood.pearson(loss, mean, block.y),
@@ -87,7 +93,7 @@ def _log_likelihood(
         assert likelihood.constant is not None
         return float(likelihood.constant(y, weights / dispersion, *optimum.loss.parameters).sum())
 
-    if (optimum.loss.is_squared and not weighted) or families.is_binary(optimum.loss):
+    if (optimum.loss.is_squared and not weighted) or optimum.loss.is_binary:
         constant = optimum.problem.n_rows * constants(np.zeros(1), np.ones(1))
     else:
         constant = optimum.rows.reduce(lambda block: constants(block.y, block.weights))

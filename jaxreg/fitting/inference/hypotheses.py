@@ -24,7 +24,9 @@ class WaldTest:
     """
 
     statistic: float
+    """F, or chi-squared."""
     p_value: float
+    """The chance of a statistic this large if the hypothesis holds."""
     dof: int
     """The number of restrictions."""
     residual_dof: float | None

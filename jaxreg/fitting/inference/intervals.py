@@ -26,7 +26,7 @@ def prediction_errors(x: Any, span: Span, covariance: Covariance) -> np.ndarray:
 
 def mean_interval(loss: Loss, linear: np.ndarray, reach: np.ndarray) -> np.ndarray:
     """Formed on the linear scale, so that a probability stays within 0 and 1."""
-    return families.mean(loss, np.column_stack([linear - reach, linear + reach]))
+    return loss.mean(np.column_stack([linear - reach, linear + reach]))
 
 
 def covers_targets(loss: Loss) -> bool:
@@ -53,9 +53,11 @@ def target_interval(
             loss, linear, critical * np.hypot(errors, np.sqrt(covariance.dispersion / weights))
         )
     if families.is_robust(loss):
+        if np.any(weights != 1):
+            raise ValueError(f"Under {loss} loss a weight says nothing of a row's noise; leave weights out.")
         # The fit has drawn the residuals in; for least squares these factors would undo that exactly.
         low, middle, high = np.interp([-critical, 0, critical], NOISE_SCORES, analysis.noise)
-        stretch = np.sqrt(analysis.n_rows / covariance.residual_dof)
+        stretch = np.sqrt(analysis.n_rows / max(covariance.residual_dof, 1e-6))
         sides = np.hypot(stretch * np.array([middle - low, high - middle]), critical * errors[:, None])
         return (linear + middle)[:, None] + sides * [-1, 1]
     if likelihood is None or likelihood.quantile is None:
@@ -64,7 +66,7 @@ def target_interval(
             "Pass mean=True for the confidence interval of the prediction itself."
         )
     # On a log link the mean's error is relative. The noise keeps its family and takes the total variance.
-    mean, doubt = families.mean(loss, linear), np.expm1(errors**2)
+    mean, doubt = loss.mean(linear), np.expm1(errors**2)
     # Counts often vary more than their loss assumes, and an interval that ignored it would be far too narrow.
     dispersion = covariance.dispersion if likelihood.dispersed else np.fmax(covariance.dispersion, 1)
     variance = dispersion / weights * likelihood.variance(mean, *loss.parameters) + doubt * mean**2

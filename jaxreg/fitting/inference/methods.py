@@ -1,13 +1,12 @@
 """The methods of a fit that say how sure it is."""
 
-import warnings
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from jaxreg.errors import ConvergenceWarning
-from jaxreg.fitting.inference import families, intervals
+from jaxreg.errors import ConvergenceWarning, warn
+from jaxreg.fitting.inference import intervals
 from jaxreg.fitting.inference.analysis import Analysis
 from jaxreg.fitting.inference.covariance import NoErrorsError
 from jaxreg.fitting.inference.estimates import Estimates
@@ -105,7 +104,8 @@ class Errors:
             mean: Give the confidence interval of `predict(X)` instead. That is what a binary target
                 always gets.
             offset: As in `predict`.
-            weights: The new rows' precisions, on the scale of the fit's weights, or a column's name.
+            weights: The new rows' precisions, on the scale of the fit's weights, or a column's name. Robust
+                and quantile losses take none.
 
         >>> import jaxreg
         >>> fit = jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10])
@@ -123,7 +123,7 @@ class Errors:
             raise ValueError(f"weights must be above zero, but row {row} has {weights[row]}.")
         with np.errstate(all="ignore"):
             errors = intervals.prediction_errors(x, estimates.span, covariance)
-            if mean or families.is_binary(self.loss):
+            if mean or self.loss.is_binary:
                 return intervals.mean_interval(self.loss, linear, covariance.critical(level) * errors)
             return intervals.target_interval(self._analysis, covariance, linear, errors, weights, level)
 
@@ -135,7 +135,7 @@ class Errors:
         'HC3'
         """
         try:
-            estimates = self._estimates(kind, groups, warn=False)
+            estimates = self._estimates(kind, groups, quiet=True)
         except NoErrorsError as error:
             estimates = str(error)
         return summarise(self, estimates, self._analysis, level)
@@ -212,10 +212,6 @@ class Errors:
         """`log(n_rows) rank - 2 log_likelihood`."""
         return self._criterion(float(np.log(self.n_rows)))
 
-    def inference_record(self: Any) -> dict[str, Any]:
-        """What a saved fit keeps in place of its rows, as JSON."""
-        return self._analysis.record()
-
     @cached_property
     def _analysis(self) -> Analysis:
         return Analysis(self)
@@ -224,9 +220,8 @@ class Errors:
         found = self._analysis.goodness
         return None if found.log_likelihood is None else price * found.n_free - 2 * found.log_likelihood
 
-    def _estimates(self: Any, kind: str | None, groups: Any, warn: bool = True) -> Estimates:
+    def _estimates(self: Any, kind: str | None, groups: Any, quiet: bool = False) -> Estimates:
         covariance = self._analysis.covariance(kind, groups)
-        if warn and not self.converged:
-            message = "Standard errors hold at the minimum, and this fit did not converge."
-            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        if not quiet and not self.converged:
+            warn("Standard errors hold at the minimum, and this fit did not converge.", ConvergenceWarning)
         return Estimates(self.params, self.working_params, self.basis, self._analysis.span, covariance)

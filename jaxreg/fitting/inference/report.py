@@ -84,7 +84,7 @@ def _cautions(fit: Any, covariance: Covariance, aliased: np.ndarray, penalised: 
             if classical
             else "These errors take each row as one observation, whatever its weight."
         )
-    counts = fit.loss.family.targets is not None and not (_is_dispersed(fit) or families.is_binary(fit.loss))
+    counts = fit.loss.family.targets is not None and not (_is_dispersed(fit) or fit.loss.is_binary)
     if (
         classical
         and counts

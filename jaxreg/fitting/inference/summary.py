@@ -19,16 +19,25 @@ class Summary:
     """
 
     title: str
+    """The target or formula, and the loss."""
     facts: dict[str, str]
+    """The lines above the table, such as `"Rows"`."""
     table: dict[str, Any]
     """One entry per column. Where no errors are valid, it has only `name` and `estimate`."""
     notes: list[str]
+    """The cautions under the table."""
     level: float
+    """The confidence level of `low` and `high`."""
     statistic: str
     """`t` or `z`."""
 
     def to_frame(self, backend: Any = "pandas") -> Any:
-        """The table as a dataframe of `"pandas"`, `"polars"` or `"pyarrow"`."""
+        """The table as a dataframe of `"pandas"`, `"polars"` or `"pyarrow"`.
+
+        >>> import jaxreg
+        >>> jaxreg.fit([1, 2, 3, 4], [3, 5, 8, 9]).summary().to_frame("polars").shape
+        (2, 7)
+        """
         import narwhals
 
         return narwhals.from_dict(self.table, backend=backend).to_native()

@@ -13,7 +13,14 @@ class Saving:
     """The methods with which every kind of fit is stored and copied."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fit, without its rows, as a JSON file. `jaxreg.load` has an example."""
+        """Write the fit, without its rows, as a JSON file.
+
+        >>> import jaxreg, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jaxreg.fit([1, 2, 3], [3, 5, 7]).save(f"{folder}/line.json")
+        ...     jaxreg.load(f"{folder}/line.json").coef
+        array([2.])
+        """
         files.write(path, records.to_record(self))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.features import MAX_COLUMNS, basis
-from jaxreg.features.expansion import Derived, Expansion, Monomial, degree
+from jaxreg.features import basis
+from jaxreg.features.expansion import Derived, Expansion, Monomial
 from jaxreg.features.functions import KNOWN, Function, Spline
+from jaxreg.features.recipes import MAX_SPLINE_DEGREE
+from jaxreg.fitting.saving.schema import check, shaped
 from jaxreg.inputs import design
 from jaxreg.inputs.design import Design, Factor, Part
 from jaxreg.inputs.encoder import Encoder
+from jaxreg.inputs.frames import Table
 
 
 class FunctionNeededError(ValueError):
@@ -28,11 +31,12 @@ def to_record(encoder: Encoder) -> dict[str, Any]:
 
 def from_record(record: dict[str, Any], functions: Sequence[Callable[[Any], Any]]) -> Encoder:
     """`functions` are the user's, in any order."""
-    inputs, plan = texts(record["inputs"]), None if record["design"] is None else _design(record["design"])
+    inputs, plan = tuple(record["inputs"]), record["design"] and _design(record["design"])
+    check(len(set(inputs)) == len(inputs), "an input is named twice")
     check(plan is None or set(plan.inputs) <= set(inputs), "a term uses an unknown column")
-    count, expansion = len(inputs) if plan is None else plan.edges[-1], record["expansion"]
-    expansion = None if expansion is None else _expansion(expansion, count, functions)
-    return Encoder(inputs, typed(record["by_name"], bool), plan, expansion, typed(record["ordered"], bool))
+    count = len(inputs) if plan is None else plan.edges[-1]
+    expansion = record["expansion"] and _expansion(record["expansion"], count, functions)
+    return Encoder(inputs, record["by_name"], plan, expansion, record["ordered"])
 
 
 def own_functions(encoder: Encoder) -> list[Callable[[Any], Any]]:
@@ -41,51 +45,27 @@ def own_functions(encoder: Encoder) -> list[Callable[[Any], Any]]:
     return list(dict.fromkeys(t.source for t in transforms if isinstance(t, Function) and not t.known))
 
 
-def check(condition: Any, fault: str) -> None:
-    if not condition:
-        raise ValueError(fault)
-
-
-def typed(value: Any, kind: Any) -> Any:
-    check(isinstance(value, kind), f"{value!r:.40} is not of type {getattr(kind, '__name__', kind)}")
-    return value
-
-
-def texts(values: Any) -> tuple[str, ...]:
-    return tuple(typed(value, str) for value in typed(values, list | tuple))
-
-
-def numbers(values: Any, *shape: int, finite: bool = True) -> np.ndarray:
-    array = np.array(values)
-    check(array.dtype.kind in "fi", f"{values!r:.40} should hold numbers")
-    check(not shape or array.shape == shape, f"an array has shape {array.shape}, not {shape}")
-    check(not finite or np.isfinite(array).all(), f"{values!r:.40} should be finite")
-    return array.astype(np.float64)
-
-
 def _design(record: dict[str, Any]) -> Design:
-    factors = tuple(
-        Factor(
-            typed(fields["name"], str),
-            typed(fields["is_expression"], bool),
-            None
-            if fields["levels"] is None
-            else tuple(typed(v, str | int | float) for v in fields["levels"]),
-            typed(fields["width"], int | None),
-            typed(fields["is_flag"], bool),
-            tuple(typed(state, dict) for state in fields["learned"]),
-        )
-        for fields in record["factors"]
-    )
-    places = range(len(factors))
-    plan = Design(
-        factors,
-        tuple(
-            tuple(Part(places[typed(i, int)], typed(full, bool)) for i, full in t) for t in record["terms"]
-        ),
-    )
+    factors = tuple(map(_factor, record["factors"]))
+    check(all(i < len(factors) for term in record["terms"] for i, _ in term), "a term has an unknown factor")
+    check(all(record["terms"]), "a term is empty")
+    plan = Design(factors, tuple(tuple(Part(*part) for part in term) for term in record["terms"]))
     check(plan.edges[-1] <= design.MAX_COLUMNS, "it has too many columns")
     return plan
+
+
+def _factor(fields: dict[str, Any]) -> Factor:
+    name, levels, learned = fields["name"], fields["levels"], tuple(fields["learned"])
+    check(levels is None or 0 < len(levels) == len(set(levels)), f"the levels of {name!r} are not distinct")
+    # Knots are either counted, up to a limit, or spelled out in the name.
+    most = len(name) + MAX_SPLINE_DEGREE + 2
+    check(all(len(state.get("knots", ())) <= most for state in learned), f"{name!r} has too many knots")
+    levels = None if levels is None else tuple(levels)
+    factor = Factor(name, fields["is_expression"], levels, fields["width"], fields["is_flag"], learned)
+    if levels is None and "C(" not in name:
+        # One made-up row shows whether what was learned suits the expression.
+        factor.encoded(factor.value(Table(dict.fromkeys(factor.inputs, np.ones(1)), 1)))
+    return factor
 
 
 def _expansion_record(expansion: Expansion) -> dict[str, Any]:
@@ -112,40 +92,42 @@ def _expansion(record: dict[str, Any], count: int, functions: Sequence[Callable[
     """`count` is the number of input columns."""
 
     def monomial(pairs: Any) -> Monomial:
-        term = tuple((range(count)[typed(variable, int)], typed(power, int)) for variable, power in pairs)
-        check(term and min(p for _, p in term) > 0 and degree(term) <= MAX_COLUMNS, "a power is out of range")
-        return term
+        variables = [variable for variable, _ in pairs]
+        known = variables and variables == sorted(set(variables)) and variables[-1] < count
+        check(known, "a feature uses an unknown column")
+        return tuple((variable, power) for variable, power in pairs)
 
     derived, candidates = [], [Function(function) for function in functions]
     for fields in record["derived"]:
         if "spline" in fields:
             knots, order, skip = (fields["spline"][key] for key in ("knots", "degree", "skip"))
-            check(0 <= order <= MAX_COLUMNS and skip in (0, 1), "a spline is out of range")
-            transform: Any = Spline(tuple(numbers(knots).tolist()), typed(order, int), typed(skip, int))
+            transform: Any = Spline(tuple(map(float, knots)), order, skip)
+        elif "function" in fields:
+            check(fields["function"] in KNOWN, f"{fields['function']!r} is not a known function")
+            transform = Function(KNOWN[fields["function"]])
         else:
-            transform = (
-                Function(KNOWN[fields["function"]]) if "function" in fields else _own(fields, candidates)
-            )
+            transform = _own(fields, candidates)
         derived.append(Derived(transform, monomial(fields["argument"]), tuple(fields.get("probes", ()))))
         count += transform.width
-    nodes = {v: [(node, scale) for node, scale in numbers(pairs).tolist()] for v, pairs in record["nodes"]}
-    expansion = Expansion(
-        texts(record["names"]), tuple(map(monomial, record["terms"])), tuple(derived), nodes
-    )
-    check(
-        len(expansion.steps) >= len(expansion.terms) == len(expansion.names), "terms and names do not match"
-    )
+    terms = tuple(map(monomial, record["terms"]))
+    check(len(set(terms)) == len(terms) == len(record["names"]), "the features' terms and names do not match")
+    nodes = {variable: [(float(a), float(b)) for a, b in pairs] for variable, pairs in record["nodes"]}
+    expansion = Expansion(tuple(record["names"]), terms, tuple(derived), nodes)
+    check(not nodes or basis.is_possible(expansion), "the polynomial's nodes do not suit its terms")
+    check(len(expansion.steps) >= len(terms), "a feature cannot be made")
     if "ridge" not in record:
         return expansion
-    ridge = numbers(record["ridge"], len(expansion.terms))
-    check(len(ridge) <= basis.MOST_MIXED and ridge.min() >= 0 < ridge.max(), "a ridge is out of range")
-    return basis.mixed(expansion, ridge)
+    ridge = shaped(record["ridge"], "the ridge", len(terms))
+    check(nodes and ridge.min() >= 0 < ridge.max(), "the ridge is out of range")
+    expansion = basis.mixed(expansion, ridge)
+    check(expansion.nodes == nodes, "the polynomial is too large for its ridge")
+    return expansion
 
 
 @np.errstate(all="ignore")
 def _own(fields: dict[str, Any], candidates: list[Function]) -> Function:
     """A function is recognised by its values, so that a wrong or edited one cannot pass unnoticed."""
-    probes, values = (numbers(fields[key], finite=False) for key in ("probes", "values"))
+    probes, values = (shaped(fields[key], key, len(fields["probes"])) for key in ("probes", "values"))
     for candidate in sorted(candidates, key=lambda function: function.name != fields["own"]):
         if np.allclose(candidate(probes)[0], values, 1e-12, 1e-14 * np.abs(values).max(), equal_nan=True):
             return candidate

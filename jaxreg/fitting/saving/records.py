@@ -10,22 +10,14 @@ import numpy as np
 from jaxreg import losses
 from jaxreg.features.basis import Conversion
 from jaxreg.fitting.history import History
+from jaxreg.fitting.inference.analysis import Analysis
+from jaxreg.fitting.inference.families import is_built_in
 from jaxreg.fitting.posing import working
-from jaxreg.fitting.saving import encoders
-from jaxreg.fitting.saving.encoders import check, numbers, texts, typed
+from jaxreg.fitting.saving import encoders, schema
+from jaxreg.fitting.saving.schema import check, shaped
 from jaxreg.inputs.missing import Dropped
 from jaxreg.losses import Loss
 from jaxreg.vector_losses import VectorLoss
-
-_SHARED: dict[str, Any] = {"value": int | float, "converged": bool, "message": str, "n_rows": int}
-_SCALAR: dict[str, Any] = {
-    "target": str,
-    "formula": str | None,
-    "solver": str,
-    "n_passes": int | None,
-    "has_offset": bool,
-    "has_weights": bool,
-}
 
 
 def to_record(fit: Any) -> dict[str, Any]:
@@ -38,7 +30,7 @@ def to_record(fit: Any) -> dict[str, Any]:
         "params": fit.params.tolist(),
         "working_params": inner.tolist() if inner is not None and fit.encoder.is_conditioned else None,
         "loss": _loss_record(fit.loss),
-        **{name: getattr(fit, name) for name in _SHARED},
+        **{name: getattr(fit, name) for name in schema.SHARED},
         "history": {name: np.asarray(part)[ends].tolist() for name, part in vars(fit.history).items()},
         "encoder": encoders.to_record(fit.encoder),
     }
@@ -47,12 +39,12 @@ def to_record(fit: Any) -> dict[str, Any]:
     return {
         "kind": "scalar",
         **record,
-        **{name: getattr(fit, name) for name in _SCALAR},
+        **{name: getattr(fit, name) for name in schema.SCALAR},
         "gap": None if fit.gap is None else float(fit.gap),
         "rank": int(fit.rank),
         "dependent": fit.dependent,
         "dropped": {"rows": fit.dropped.rows.tolist(), "counts": list(fit.dropped.counts.items())},
-        "inference": fit.inference_record(),
+        "inference": fit._analysis.record(),
     }
 
 
@@ -60,39 +52,52 @@ def from_record(
     kind: Any, record: dict[str, Any], loss: Any, functions: Sequence[Callable[[Any], Any]]
 ) -> Any:
     """One fit of class `kind`, without rows. `loss` and `functions` are the user's own, if it has any."""
-    encoder, names = encoders.from_record(record["encoder"], functions), texts(record["names"])
-    intercept, vector = len(names) > len(encoder.names), record["kind"] == "vector"
-    check(names == ("intercept",) * intercept + encoder.names, "the names do not match the columns")
+    encoder, vector = encoders.from_record(record["encoder"], functions), record["kind"] == "vector"
+    names, past = tuple(record["names"]), record["history"]
+    intercept, steps = len(names) > len(encoder.names), len(past["steps"])
+    check(names[intercept:] == encoder.names, "the names do not match the columns")
     shape = (len(record["classes"]), len(names)) if vector else (len(names),)
-    history = History(**{name: numbers(part, finite=False) for name, part in record["history"].items()})
-    fields = {name: typed(record[name], allowed) for name, allowed in _SHARED.items()}
-    fields |= {"params": numbers(record["params"], *shape), "encoder": encoder}
-    fields["history"] = replace(history, steps=history.steps.astype(int))
+    fields = {name: record[name] for name in schema.SHARED} | {"encoder": encoder}
+    fields["params"] = shaped(record["params"], "params", *shape)
+    fields["history"] = History(
+        shaped(past["values"], "history.values", steps),
+        shaped(past["params"], "history.params", steps, *shape),
+        shaped(past["grad_norms"], "history.grad_norms", steps),
+        np.array(past["steps"]),
+    )
     if "working_params" in kind.__dataclass_fields__:
-        fields["working_params"] = numbers(
-            record["working_params" if encoder.is_conditioned else "params"], *shape
-        )
+        key = "working_params" if encoder.is_conditioned else "params"
+        fields["working_params"] = shaped(record[key], key, *shape)
     if vector:
-        classes = tuple(typed(label, str | int | float) for label in record["classes"])
         own = record["loss"].get("own")  # Nothing that a vector fit does needs its loss.
-        return kind(
-            classes=classes, loss=losses.multinomial if own is None else VectorLoss(own, _absent), **fields
-        )
+        own_loss = losses.multinomial if own is None else VectorLoss(own, _absent)
+        return kind(classes=tuple(record["classes"]), loss=own_loss, **fields)
     if encoder.expansion is not None and encoder.is_conditioned:
-        fields["basis"] = Conversion(encoder.expansion, intercept).matrix
-    counts = {typed(name, str): typed(count, int) for name, count in record["dropped"]["counts"]}
+        fields["basis"] = basis = Conversion(encoder.expansion, intercept).matrix
+        # The shortest coefficients for dependent columns may lie far from those that predict.
+        check(record["dependent"] or _agree(basis, fields), "params and working_params disagree")
+    rows = np.array(record["dropped"]["rows"])
+    check(rows.dtype.kind == "i" or not len(rows), "dropped.rows should hold whole numbers")
     fit = kind(
         loss=_loss(record["loss"], loss),
-        gap=typed(record["gap"], int | float | None),
-        dependent=texts(record["dependent"]),
-        dropped=Dropped(numbers(record["dropped"]["rows"]).ravel().astype(int), counts),
-        stored=typed(record["inference"], dict),
-        **{name: typed(record[name], allowed) for name, allowed in _SCALAR.items()},
+        gap=record["gap"],
+        dependent=tuple(record["dependent"]),
+        dropped=Dropped(rows.astype(int), dict(record["dropped"]["counts"])),
+        stored=record["inference"],
+        **{name: record[name] for name in schema.SCALAR},
         **fields,
     )
-    vars(fit)["rank"] = typed(record["rank"], int)
-    fit._analysis  # noqa: B018  (a damaged covariance should be refused now, and not at its first use)
+    # Both are otherwise worked out from the rows, at their first use.
+    vars(fit).update(rank=record["rank"], _analysis=Analysis(fit))
     return fit
+
+
+@np.errstate(all="ignore")
+def _agree(basis: np.ndarray, fields: dict[str, Any]) -> bool:
+    params, working = fields["params"], fields["working_params"]
+    return not np.any(
+        abs(basis @ working - params) > 1e-6 * abs(basis).sum(axis=1) * abs(working).max() + 1e-300
+    )
 
 
 def pickled(fit: Any) -> tuple[Any, ...]:
@@ -123,12 +128,11 @@ def _packed(functions: Any) -> bytes:
 
 
 def _built_in(name: str, parameters: Sequence[float]) -> Loss:
-    check(
-        name in losses.__all__ and name not in ("Loss", "multinomial", "vector"),
-        f"{name!r} is not a known loss",
-    )
+    check(name in losses.FAMILIES, f"{name!r} is not a known loss")
     found = getattr(losses, name)
-    return found if isinstance(found, Loss) else found(*parameters)
+    loss = found if isinstance(found, Loss) else found(*parameters)
+    check(len(loss.parameters) == len(parameters), f"{name} loss has other parameters")
+    return loss
 
 
 def _own_loss(loss: Loss | VectorLoss) -> Any:
@@ -137,7 +141,7 @@ def _own_loss(loss: Loss | VectorLoss) -> Any:
         return None
     if loss.is_custom:
         return loss.family.formula.function  # type: ignore[attr-defined]
-    return None if loss.family.formula.__module__ == losses.__name__ else loss
+    return None if is_built_in(loss) else loss
 
 
 def _loss_record(loss: Loss | VectorLoss) -> dict[str, Any]:
@@ -150,10 +154,10 @@ def _loss_record(loss: Loss | VectorLoss) -> dict[str, Any]:
 
 def _loss(record: dict[str, Any], given: Any) -> Loss:
     if "own" not in record:
-        return _built_in(record["name"], numbers(record["parameters"]).tolist())
+        return _built_in(record["name"], record["parameters"])
     with working():
         loss = losses.as_loss(_absent if given is None else given)
-    return replace(loss, family=replace(loss.family, name=typed(record["own"], str)))
+    return replace(loss, family=replace(loss.family, name=record["own"]))
 
 
 def _absent(prediction: Any, target: Any) -> Any:

@@ -178,7 +178,22 @@ def test_changed_arrays_are_noticed(rng, change):
     for call in (lambda: fit.stderr("HC1"), lambda: fit.stderr(groups=np.arange(9000) % 50), fit.plot_qq):
         with pytest.raises(ValueError, match="changed since the fit"):
             call()
-    assert_allclose(pickle.loads(pickle.dumps(fit)).stderr(), expected)
+    with pytest.warns(UserWarning, match="stored without its measures of fit"):
+        assert_allclose(pickle.loads(pickle.dumps(fit)).stderr(), expected)
+
+
+def test_saving_after_the_arrays_changed_says_what_is_lost(rng, tmp_path):
+    X, y = example(rng, losses.logistic)
+    fit = jaxreg.fit(X, y, loss=losses.logistic)
+    X *= 2
+    with pytest.warns(UserWarning, match="without its measures of fit and classical errors"):
+        fit.save(tmp_path / "fit.json")
+    loaded = jaxreg.load(tmp_path / "fit.json")
+    assert_allclose(loaded.predict(X), fit.predict(X))
+    with pytest.raises(ValueError, match="had changed since the fit"):
+        loaded.stderr()
+    X /= 2
+    assert_allclose(fit.stderr(), jaxreg.fit(X, y, loss=losses.logistic).stderr())
 
 
 def test_a_summary_of_least_squares_reads_no_rows(rng, monkeypatch):
@@ -200,7 +215,10 @@ def test_a_saved_fit_keeps_its_errors_and_says_what_it_lacks(rng, loss, tmp_path
     for call in (lambda: loaded.stderr("HC3"), loaded.influence, loaded.plot):
         with pytest.raises(ValueError, match="has no rows"):
             call()
-    assert json.loads(json.dumps(loaded.inference_record())).keys() == fit.inference_record().keys()
+    loaded.save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(
+        (tmp_path / "fit.json").read_text()
+    )
 
 
 @pytest.mark.parametrize(
