@@ -82,6 +82,24 @@ class Sheet:
             (name, count), *_ = Counter(map(str, labels)).most_common()
             raise ValueError(f"The frame has {count} columns named {name!r}; each needs a name of its own.")
 
+    def detach(self, watched: Sequence[str]) -> None:
+        """Copy the columns that could later be read as groups, where the user could overwrite them first.
+
+        A large frame's measurements are left out, as are the `watched` columns, whose changes a pass notices.
+        """
+        shared = isinstance(self.native, dict) or (self._frame is None and _writes_in_place())
+        if not shared or self._matrix is not None:
+            return
+        small = self.n_rows * len(self.names) <= _SMALL_CELLS
+        if small and not isinstance(self.native, dict):
+            self.native = self.native.copy()
+            return
+        for label in (self._labels[name] for name in self._labels.keys() - (() if small else watched)):
+            values = self.native[label]
+            mutable = isinstance(values, np.ndarray | list) or _is_pandas(values)
+            if mutable and (small or not _has_fractions(values)):
+                self.native[label] = values.copy()
+
     def require(self, names: Sequence[str]) -> None:
         if absent := [name for name in names if name not in self._labels]:
             close = difflib.get_close_matches(absent[0], set(self.names) - set(names), 1)
@@ -237,6 +255,16 @@ def _is_missing(cell: Any) -> bool:
 def _is_pandas(value: Any) -> bool:
     pandas = sys.modules.get("pandas")
     return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
+
+
+def _writes_in_place() -> bool:
+    """Whether a shallow copy of a pandas frame sees later writes, as before version 3."""
+    return sys.modules["pandas"].__version__.startswith(("1.", "2."))
+
+
+def _has_fractions(values: Any) -> bool:
+    head = np.asarray(values)[:64] if getattr(values, "ndim", 0) == 1 else np.zeros(0)
+    return head.dtype.kind == "f" and bool(np.any(head > np.floor(head)))
 
 
 def _is_plain(dtype: Any) -> bool:

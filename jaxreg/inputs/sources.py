@@ -160,6 +160,8 @@ def source_of(
         extras.append(per_row(sheet, values, name, n_rows) if there is None and values is not None else there)
         if values is not None:
             companions[values if isinstance(values, str) else name] = extras[-1]
+    if like is None and sheet is not None:
+        sheet.detach(() if isinstance(inputs, Table) else names)
     return Source(
         inputs, names, y, extras[0], extras[1], target, sheet, formula, classes, n_rows, companions=companions
     )

@@ -24,3 +24,18 @@ def test_groups_for_the_kept_rows_must_be_in_their_order(frame):
     np.testing.assert_array_equal(fit.stderr(groups=sites), fit.stderr(groups="site"))
     with pytest.raises(ValueError, match="in another order"):
         fit.stderr(groups=sites.sort_index())
+
+
+@pytest.mark.parametrize("kind", ["dict", "records", "pandas"])
+def test_groups_are_read_as_they_were_at_the_fit(rng, kind):
+    columns = {"x": rng.normal(size=60), "y": rng.normal(size=60), "site": np.arange(60) // 6}
+    expected = jaxreg.fit("y ~ x", columns).stderr(groups="site")
+    frame = {"dict": columns, "records": pd.DataFrame(columns).to_records(), "pandas": pd.DataFrame(columns)}[
+        kind
+    ]
+    fit = jaxreg.fit("y ~ x", frame)
+    if kind == "pandas":
+        frame.loc[:, "site"] = np.arange(60) % 10
+    else:
+        frame["site"][:] = np.arange(60) % 10
+    np.testing.assert_array_equal(fit.stderr(groups="site"), expected)
