@@ -1,13 +1,10 @@
 """Data, timing and the table that every benchmark shares."""
 
 import statistics
-import subprocess
-import sys
 import time
 import tracemalloc
 import warnings
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,28 +61,20 @@ def linear(result: Any, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def timed(call: Callable[[], Any], budget: float = 0.3, compiles: bool = True) -> tuple[float, Any]:
-    """The best time within about `budget` seconds after a first call, and the result.
+    """The best time of up to 100 calls within about `budget` seconds after a first one, and the result.
 
     A slow first call is the only one, unless part of it may have gone on compiling.
     """
-    time.sleep(0.1)  # Let the last contender's BLAS threads stop spinning.
     times: list[float] = []
-    while len(times) < 2 or sum(times[1:]) < budget:
+    while len(times) < 2 or (sum(times[1:]) < budget and len(times) <= 100):
         began = time.perf_counter()
         result = call()
         times.append(time.perf_counter() - began)
         if times[0] > _SLOW and not compiles:
             break
+    if min(times) > 1e-3:
+        time.sleep(0.1)  # Let BLAS's threads stop spinning before the next contender starts.
     return min(times), result
-
-
-def fresh_process(code: str) -> Callable[[], None]:
-    """A call that runs `code` in a new interpreter."""
-    return partial(_run, code)
-
-
-def _run(code: str) -> None:
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def peak_bytes(call: Callable[[], Any]) -> int:
@@ -132,8 +121,7 @@ def contest(
 
     seconds, fastest = runs["jaxreg"][0], min(runs[name][0] for name in peers)
     shown = cells(sorted(peers, key=lambda name: runs[name][0])) + (f"; {cells(others)}" if others else "")
-    warm = getattr(ours, "func", None) is not _run
-    return record(Row(work, seconds, fastest / seconds, shown, warm and max(seconds, fastest) >= LARGE, own))
+    return record(Row(work, seconds, fastest / seconds, shown, max(seconds, fastest) >= LARGE, own))
 
 
 def record(row: Row) -> float:
