@@ -76,8 +76,10 @@ def _candidates(expansion: Expansion, x: Any, among: list[int]) -> dict[int, np.
     for start in range(0, n_rows if among else 0, step):
         variables = Variables(x[start : start + step], expansion.derived)
         for variable in among:
-            values = np.sort(variables[variable])
-            found[variable] += [values[:32], values[:: 1 + n_rows // _SAMPLE], values[-32:]]
+            values = variables[variable]
+            some = values[:: 1 + n_rows // _SAMPLE].copy()
+            beyond = np.sort(values[(values < some.min()) | (values > some.max())])
+            found[variable] += [some, beyond[:32], beyond[:: 1 + len(beyond) // 64], beyond[-32:]]
     joined = {variable: np.concatenate(parts) for variable, parts in found.items()}
     return {variable: np.unique(values[np.isfinite(values)]) for variable, values in joined.items()}
 

@@ -4,11 +4,10 @@ The variables are the input columns, then what functions and splines make of ear
 """
 
 from bisect import bisect
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from itertools import accumulate
+from functools import cached_property, reduce
+from itertools import accumulate, chain
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -23,9 +22,9 @@ _MOST_FACTORS = 2_000_000  # Far above any polynomial within the limit on column
 
 
 def product(*monomials: Monomial) -> Monomial:
-    powers: Counter[int] = Counter()
-    for monomial in monomials:
-        powers.update(dict(monomial))
+    powers: dict[int, int] = {}
+    for variable, power in chain(*monomials):
+        powers[variable] = powers.get(variable, 0) + power
     return tuple(sorted(powers.items()))
 
 
@@ -39,7 +38,9 @@ def degree(monomial: Monomial) -> int:
 
 
 def value(monomial: Monomial, variables: "Variables") -> np.ndarray:
-    return np.prod([variables[v] ** power for v, power in monomial], axis=0)
+    return reduce(
+        np.multiply, (variables[v] if power == 1 else variables[v] ** power for v, power in monomial)
+    )
 
 
 class Derived(NamedTuple):

@@ -55,14 +55,24 @@ class Spline:
     def width(self) -> int:
         return len(self.knots) + self.degree - 1 - self.skip
 
+    @np.errstate(all="ignore")
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        from scipy.interpolate import BSpline
-
-        padded, finite = np.pad(self.knots, self.degree, mode="edge"), np.isfinite(x)
-        sparse = BSpline.design_matrix(np.where(finite, x, self.knots[0]), padded, self.degree, True)
-        basis = sparse.toarray(order="F").T[self.skip :]
-        basis[:, ~finite] = np.nan
-        return basis
+        """By de Boor's recurrence. SciPy's `design_matrix` is slower, and holds the interpreter's lock."""
+        knots, degree, count = np.pad(self.knots, self.degree, mode="edge"), self.degree, len(x)
+        inner, steps = np.array(self.knots[1:-1]), np.arange(degree + 1)[:, None]
+        few = len(inner) < 64  # Then counting beats a search, whose branches cannot be predicted.
+        piece = (x >= inner[:, None]).sum(axis=0, dtype=np.int8) if few else inner.searchsorted(x, "right")
+        around = np.lib.stride_tricks.sliding_window_view(knots, 2 * degree + 2).T[1:-1].take(piece, axis=1)
+        reach, values = around - x, np.ones((degree + 1, count))
+        for order in range(1, degree + 1):
+            before, after = slice(degree - order, degree), slice(degree, degree + order)
+            shares = values[:order] / (around[after] - around[before])
+            values[:order], values[order] = reach[after] * shares, 0
+            values[1 : order + 1] -= reach[before] * shares
+        basis = np.zeros((self.width + self.skip, count))
+        basis.ravel()[(piece * np.intp(count) + np.arange(count)) + steps * count] = values
+        basis[:, ~np.isfinite(x)] = np.nan
+        return basis[self.skip :]
 
 
 def knots(name: str, inner: Any, low: float, high: float) -> tuple[float, ...]:

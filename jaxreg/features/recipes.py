@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -182,15 +181,20 @@ def expand(
 
 
 def _powers(recipe: Features, builder: Builder, chosen: list[Monomial], top: int) -> Iterable[Monomial]:
-    if recipe.kind == "polynomial":
-        choose: Any = itertools.combinations_with_replacement
-        _refuse_if_many(recipe, math.comb(len(chosen) + top, top) - 1)
-    else:
-        choose, top = itertools.combinations, min(top, len(chosen))
-        _refuse_if_many(recipe, sum(math.comb(len(chosen), size) for size in range(1, top + 1)))
-    for size in range(1, top + 1):
-        for picks in choose(range(len(chosen)), size):
-            yield product(*(tuple((v, p * k) for v, p in chosen[i]) for i, k in Counter(picks).items()))
+    """Each product is a lower one times a column that comes no earlier; for crosses, one that comes later."""
+    count, skip = len(chosen), int(recipe.kind == "crosses")
+    # Past these degrees the count is far over the limit, and slow to work out.
+    sizes = range(1, min(top, count, 100) + 1)
+    total = (
+        sum(math.comb(count, size) for size in sizes)
+        if skip
+        else math.comb(count + top, min(top, count, 100)) - 1
+    )
+    _refuse_if_many(recipe, total)
+    level: list[tuple[Monomial, int]] = [((), 0)]
+    for _ in range(min(top, total)):
+        level = [(product(term, chosen[i]), i + skip) for term, first in level for i in range(first, count)]
+        yield from (term for term, _ in level)
 
 
 def _applied(_: Features, builder: Builder, chosen: list[Monomial], fn: Any, name: Any) -> Iterable[Monomial]:
@@ -210,6 +214,8 @@ def _splines(
         if isinstance(inner, int):
             # This kind of quantile treats an integer weight as repeated rows.
             shares = np.linspace(0, 1, inner + 2)[1:-1]
+            # Without weights, one sort is quicker than selecting each knot.
+            values = np.sort(values) if builder.weights is None else values
             at = np.quantile(values, shares, method="inverted_cdf", weights=builder.weights)
         elif outside := [knot for knot in inner if not low <= knot <= high]:
             raise ValueError(f"The knot {outside[0]} lies outside {name!r}, which runs from {low} to {high}.")
@@ -231,7 +237,7 @@ _MAKERS: dict[str, Callable[..., Iterable[Monomial]]] = {
 
 def _refuse_if_many(recipe: Features, count: int) -> None:
     if count > MAX_COLUMNS:
-        shown = f"{count:,}" if count < 10**30 else f"about 1e{math.log10(count):.0f}"
+        shown = f"{count:,}" if count < 10**30 else f"over 1e{int(math.log10(count))}"
         raise ValueError(
             f"{recipe} would make {shown} columns, and the limit is {MAX_COLUMNS:,}. "
             "Lower the degree, or expand fewer columns."

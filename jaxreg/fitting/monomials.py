@@ -100,10 +100,13 @@ def reported(minimum: Minimum, data: Data) -> Reported:
         return Reported(solution.params, working, matrix, history, dependent)
     # A coefficient that is a small difference of large terms needs more digits than the working ones have.
     # Among many, a few are small by chance, and their standard errors dwarf that loss.
-    cancels = np.mean(np.abs(matrix) @ np.abs(working) > 1e4 * np.abs(matrix @ working)) > 0.02
+    sizes = np.abs(matrix @ working)
+    if problem.n_rows * problem.size <= _SMALL:
+        cancels = np.any(np.abs(matrix).sum(axis=1) * np.abs(working).max() > 300 * sizes)
+    else:
+        cancels = np.mean(np.abs(matrix) @ np.abs(working) > 1e4 * sizes) > 0.02
     at_hand = data.source is not None and problem.rows.own is problem.rows
-    at_hand = at_hand and data.encoder.expansion.mixing is None
-    if isinstance(solver, ClosedForm) and at_hand and (problem.n_rows * problem.size <= _SMALL or cancels):
+    if isinstance(solver, ClosedForm) and cancels and at_hand and data.encoder.expansion.mixing is None:
         working, low = exact.two_sum(working, _correction(problem, data, working))
     move = 0 * working
     if len(dependent):

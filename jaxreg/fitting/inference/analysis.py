@@ -39,6 +39,10 @@ class Analysis:
         # Not the fit itself: a cycle would keep its rows alive until the next garbage collection.
         self.loss, self.data, self.n_rows, self.weighted = fit.loss, fit.data, fit.n_rows, fit.has_weights
         self._optimum, self._results = None, {}
+        self.is_large = (
+            fit.problem is not None and len(fit.params) * min(len(fit.params), fit.n_rows) > _STORED**2
+        )
+        """Whether a square matrix is too costly to make only for the sake of storing the fit."""
         if fit.problem is None:
             self.refusal, self.penalised = fit.stored["refusal"], fit.stored["penalised"]
             self._results = _read(fit.stored, fit.has_intercept, len(fit.params))
@@ -108,11 +112,17 @@ class Analysis:
 
     def record(self) -> dict[str, Any]:
         """Everything so far and what the default methods need, as JSON."""
+        default, lost, absent = f"{default_kind(self.loss)} errors", [], {}
         needs: dict[str, Callable[[], Any]] = {"goodness": lambda: self.goodness}
-        if not self.refusal:
-            needs |= {"span": lambda: self.span, f"{default_kind(self.loss)} errors": self.covariance}
-            needs |= {"noise": lambda: self.noise} if families.is_robust(self.loss) else {}
-        lost = []
+        if self.is_large and not self.refusal and default not in self._results:
+            absent[default] = _TOO_MANY
+        elif not self.refusal:
+            # Without a covariance the span is of no use, and on wide data it is huge.
+            needs[default] = lambda: (
+                self.covariance(),
+                self.span,
+                families.is_robust(self.loss) and self.noise,
+            )
         for name, need in needs.items() if self._optimum is not None else ():
             try:
                 need()
@@ -123,8 +133,8 @@ class Analysis:
         if lost:
             wanted = " and ".join(_WANTED.get(name, name) for name in lost)
             warn(f"This fit is stored without its {wanted}. {_LOST} Its predictions are whole.", UserWarning)
-        results = {name: _written(result) for name, result in self._results.items()}
-        results |= dict.fromkeys(lost, f"This was not stored with the fit. {_LOST}")
+        absent |= dict.fromkeys(lost, f"This was not stored with the fit. {_LOST}")
+        results = absent | {name: _written(result) for name, result in self._results.items()}
         return {"refusal": self.refusal, "penalised": self.penalised, "results": results}
 
     def _kept(self, name: str, compute: Callable[[Optimum], Any]) -> Any:
@@ -139,6 +149,8 @@ class Analysis:
         return self._results[name]
 
 
+_STORED = 2500
+_TOO_MANY = f"Past {_STORED:,} parameters, errors are stored only if they were computed before saving."
 _LOST = "The data had changed since the fit, which keeps no copy: save before you change it, or fit a copy."
 _WANTED = {"span": "standard errors", "goodness": "measures of fit", "noise": "prediction intervals"}
 

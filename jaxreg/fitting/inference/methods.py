@@ -15,6 +15,7 @@ from jaxreg.fitting.inference.influence import Influence, measure_influence
 from jaxreg.fitting.inference.report import summarise
 from jaxreg.fitting.inference.summary import Summary
 from jaxreg.inputs import frames, sources
+from jaxreg.problem.columns import refuse_if_too_wide
 
 
 class Errors:
@@ -47,6 +48,7 @@ class Errors:
         array([[ 0.587, -0.16 ],
                [-0.16 ,  0.053]])
         """
+        refuse_if_too_wide(len(self.params))
         root = self._estimates(kind, groups).root
         return root @ root.T
 

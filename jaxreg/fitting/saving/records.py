@@ -41,7 +41,7 @@ def to_record(fit: Any) -> dict[str, Any]:
         **record,
         **{name: getattr(fit, name) for name in schema.SCALAR},
         "gap": None if fit.gap is None else float(fit.gap),
-        "rank": int(fit.rank),
+        "rank": _rank(fit),
         "dependent": fit.dependent,
         "dropped": {"rows": fit.dropped.rows.tolist(), "counts": list(fit.dropped.counts.items())},
         "inference": fit._analysis.record(),
@@ -88,8 +88,16 @@ def from_record(
         **fields,
     )
     # Both are otherwise worked out from the rows, at their first use.
-    vars(fit).update(rank=record["rank"], _analysis=Analysis(fit))
+    vars(fit).update(
+        {"_analysis": Analysis(fit)} | ({} if record["rank"] is None else {"rank": record["rank"]})
+    )
     return fit
+
+
+def _rank(fit: Any) -> int | None:
+    """None where a penalty has spared the fit a large factorisation."""
+    unknown = fit.problem is None or (fit._analysis.is_large and fit._analysis.penalised)
+    return None if unknown and "rank" not in vars(fit) else int(fit.rank)
 
 
 @np.errstate(all="ignore")

@@ -174,7 +174,7 @@ VECTOR_FIT = SHARED | {
 FIT = VECTOR_FIT | SCALAR
 FIT |= {
     "gap": _optional(_REAL),
-    "rank": _whole(),
+    "rank": _optional(_whole()),
     "dependent": [str],
     "dropped": {"rows": _numbers(1, above=-1), "counts": [(str, _whole())]},
     "inference": {

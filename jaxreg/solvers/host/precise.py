@@ -66,10 +66,23 @@ def is_doubtful(problem: Problem, found: Solution) -> bool:
     loose = (is_inside(found.point, *terms.kinks) | (margins <= slight)) & (terms.l2 < 1e-10)
     if not len(among := np.flatnonzero(loose[skip:])):
         return False
-    if not columns.full:
-        columns, among = columns.subset(among), np.arange(len(among))
-    kept = columns.dependence(among).kept
-    return bool(scipy.linalg.svdvals(columns.factor.root[:, kept]).min(initial=1) < 1e-5)
+    own, places = (columns, among) if columns.full else (columns.subset(among), np.arange(len(among)))
+    dependence = own.dependence(places)
+    _, spreads, turn = np.linalg.svd(own.factor.root[:, dependence.kept], full_matrices=False)
+    if spreads.min(initial=1) > 1e-5:
+        return False
+    if (
+        found.failure
+        or found.gradient is None
+        or len(dependence.dropped)
+        or problem.size <= _MOST_PLAIN[False]
+    ):
+        return True
+    # Many columns are slow to solve again, so the answer stands if it is level along these directions too.
+    at = _evaluate(problem, found.point, None, hessian=False)
+    push = np.zeros(own.rows.n_columns)
+    push[places] = least_subgradient(found.point, at.gradient, *terms.kinks)[skip + among]
+    return bool(np.linalg.norm(turn @ push[dependence.kept] / spreads) > 1e-6 * at.slope)
 
 
 def minimise_precisely(
@@ -178,7 +191,7 @@ def _searched(
     return 0.0, at
 
 
-def _evaluate(problem: Problem, point: np.ndarray, width: float | None) -> Evaluation:
-    return (
-        least_squares.from_rows(problem, point) if problem.loss.is_squared else problem.evaluate(point, width)
-    )
+def _evaluate(problem: Problem, point: np.ndarray, width: float | None, hessian: bool = True) -> Evaluation:
+    if problem.loss.is_squared:
+        return least_squares.from_rows(problem, point, hessian)
+    return problem.evaluate(point, width, hessian)
