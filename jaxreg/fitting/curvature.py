@@ -27,14 +27,11 @@ def convexity_report(problem: Problem, params: np.ndarray, determined: bool, con
 
     survey, ridge = problem.columns.survey, problem.penalty.l2[problem.frame.intercept :]
     ends = np.unique([survey.lowest, survey.highest])
-    binary = problem.loss.family.targets is not None and not problem.loss.family.targets.accepts(
-        np.float64(0.5)
-    )
     with working(problem.size):
         matrix = hessian(problem, params)
     report = convexity.check_linear_model(
         problem.loss,
-        ends if binary or len(ends) == 1 else convexity.Box(*ends),
+        ends if problem.loss.is_binary or len(ends) == 1 else convexity.Box(*ends),
         matrix,
         determined=determined,
         ridge=bool(len(ridge) and ridge.all()),

@@ -64,7 +64,8 @@ def _wants_gram(rows: Rows, loss: Loss, penalty: Any, bounds: Any) -> bool:
     width, length = rows.n_columns, rows.n_rows or np.inf
     if l1 is not None and np.any(l1):
         # A working set takes many passes, and copies its columns where they are plain.
-        return width <= min(500 if rows.plain or rows.sparse else 3000, max(length, 100))
+        few = rows.plain or (rows.sparse and length < 100 * width)
+        return width <= min(500 if few else 3000, max(length, 100))
     is_ridge = l2 is not None and np.all(l2) and bounds is None and not loss.slopes
     if rows.sparse and is_ridge and width > min(3000, max(length, 500)):
         return False

@@ -16,13 +16,14 @@ from jaxreg.inputs import arrays
 from jaxreg.inputs.data import Data, read
 from jaxreg.penalties import Penalty
 from jaxreg.problem import Columns, Problem
-from jaxreg.problem.columns import refuse_if_too_wide
 from jaxreg.solvers import Newton
 from jaxreg.solvers.choice import as_solver
 from jaxreg.solvers.host.escape import EscapeError
-from jaxreg.solvers.host.minimum import _shortest
-from jaxreg.solvers.host.vector import vector_minimum
+from jaxreg.solvers.host.minimum import shortest
+from jaxreg.solvers.host.vector import refuse_large_hessian, vector_minimum
 from jaxreg.vector_losses import VectorLoss
+
+_MOST_PARAMETERS = 50_000_000
 
 
 def fit_vector(
@@ -57,7 +58,7 @@ def fit_vector(
         except EscapeError as escape:
             raise _no_minimum(escape.direction, frame.intercept, names) from None
         rows, dependent = zip(
-            *(_shortest(linear, solution, row) for row in frame.to_user(solution.point)), strict=True
+            *(shortest(linear, solution, row) for row in frame.to_user(solution.point)), strict=True
         )
         params = np.array(rows)
         if frame.intercept and solved.problem.gauge[0]:
@@ -89,9 +90,14 @@ def _posed(data: Data, count: int, penalty: Penalty | None, bounds: Any) -> Prob
     """The columns' frame, checks and penalty, which are those of a fit with one target: the row's number."""
     numbered = data.with_target(np.arange(len(data.y), dtype=np.float64))
     linear = pose(numbered, losses.squared, penalty, bounds, data.intercept)
+    if count * linear.size > _MOST_PARAMETERS:
+        raise ValueError(
+            f"{count:,} classes or predictions of {linear.size:,} parameters each are over the limit of "
+            f"{_MOST_PARAMETERS:,} in all."
+        )
     if not linear.constrained:
         return linear
-    refuse_if_too_wide(count * linear.size)
+    refuse_large_hessian(count, linear.size)
     return linear if linear.columns.full else replace(linear, columns=Columns(linear.rows, data.intercept))
 
 
@@ -100,6 +106,11 @@ def _targets(data: Data, loss: VectorLoss, labelled: bool) -> np.ndarray:
     if labelled:
         if len(classes := data.classes or ("",)) < 2:
             raise ValueError(f"y must hold at least two classes, but every row has {classes[0]!r}.")
+        if len(classes) > max(20, len(data.y) / 2) and any(isinstance(c, float) and c % 1 for c in classes):
+            raise ValueError(
+                f"y must hold labels for {loss} loss, but it looks like measurements: it has "
+                f"{len(classes):,} different values in {len(data.y):,} rows."
+            )
         return np.asarray(data.y, np.int64)
     y = np.array(data.y, np.float64)
     if data.weights is not None:

@@ -40,7 +40,7 @@ def solve_where(matrix: Array, right: Array, free: Array) -> Array:
     if xp is not np:
         return cholesky_solve(cholesky_where(matrix, free), xp.where(free, right, 0))
     solution = np.zeros_like(right)
-    solution[free] = cholesky_solve(cholesky(matrix[free][:, free]), right[free])
+    solution[free] = cholesky_solve(cholesky(matrix.compress(free, 0).compress(free, 1)), right[free])
     return solution
 
 
@@ -49,6 +49,12 @@ def least_norm_where(matrix: Array, right: Array, used: Array) -> Array:
     xp = namespace(matrix)
     if xp is np:
         return np.linalg.lstsq(matrix[used], right[used])[0]
+    if len(used) > (room := max(1024, 4 * matrix.shape[1])):
+        # Few rows are used as a rule, and an SVD of all is slow. Of too many, an even share stands for all.
+        running = xp.cumsum(used)
+        places = xp.arange(room) * xp.maximum(running[-1] / room, 1)
+        rows = xp.minimum(xp.searchsorted(running, places.astype(int), side="right"), len(used) - 1)
+        matrix, right, used = matrix[rows], right[rows], used[rows]
     return xp.linalg.lstsq(xp.where(used[:, None], matrix, 0), xp.where(used, right, 0))[0]
 
 

@@ -100,5 +100,5 @@ def _least_move(basis: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndar
     unit = max(needed.max(), np.finfo(float).tiny)
     system = np.vstack([normals[binding].T, needed[binding] / unit - 1e-14])
     target = np.eye(len(system))[-1]
-    residual = system @ nnls(system, target)[0] - target
+    residual = system @ nnls(system, target, maxiter=100 * system.shape[1])[0] - target
     return basis @ residual[:-1] * (-unit / residual[-1])

@@ -29,6 +29,8 @@ class Survey(NamedTuple):
     offset_squares: Array
     lowest: Array
     highest: Array
+    lightest: Array
+    """The least positive weight."""
 
     def merge(self, other: "Survey") -> "Survey":
         return Survey(
@@ -37,6 +39,7 @@ class Survey(NamedTuple):
             self.offset_squares + other.offset_squares,
             namespace(self.lowest).minimum(self.lowest, other.lowest),
             namespace(self.highest).maximum(self.highest, other.highest),
+            namespace(self.lightest).minimum(self.lightest, other.lightest),
         )
 
 
@@ -48,7 +51,10 @@ def block_survey(block: Block, full: bool) -> Survey:
     if xp is not np and block.weight is not None:
         # In a trace, rows of weight zero are still there.
         moments = moments._replace(count=xp.count_nonzero(weights))
-    return Survey(moments, weights @ block.y, offsets, block.y.min(), block.y.max())
+    lightest = (
+        weights[0] if block.weight is None else weights.min(where=xp is np or weights > 0, initial=np.inf)
+    )
+    return Survey(moments, weights @ block.y, offsets, block.y.min(), block.y.max(), lightest)
 
 
 class Factor(NamedTuple):
@@ -160,6 +166,13 @@ class Columns:
             found = self.subset(among).dependence(np.arange(len(among)))
             return found._replace(kept=among[found.kept], dropped=among[found.dropped])
         return dependence(self.factor.root, self.noise, among)
+
+    def with_target(self, rows: Rows, survey: Survey) -> "Columns":
+        """The same columns beside another target, sharing what has been worked out from them alone."""
+        other = Columns(rows, self.intercept, self.full, survey)
+        shared = (Columns.gram, Columns.metric, Columns.whitener, Columns._cholesky, Columns._dependence)
+        vars(other).update({p.attrname: vars(self)[p.attrname] for p in shared if p.attrname in vars(self)})
+        return other
 
     def subset(self, among: np.ndarray) -> "Columns":
         """The columns with these indices alone."""

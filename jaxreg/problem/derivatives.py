@@ -1,7 +1,6 @@
 """Each row's loss, slope and curvature in its prediction, by autodiff."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import jax
@@ -10,8 +9,7 @@ import numpy as np
 
 from jaxreg.backend import Array, epsilon, namespace
 from jaxreg.losses import Loss
-from jaxreg.rows.host import BLOCK_SIZES, even_spans
-from jaxreg.tracing import compiled
+from jaxreg.problem.rowwise import on_rows
 
 RowLoss = Callable[[Array, Array], Array]
 
@@ -21,19 +19,19 @@ def row_terms(
 ) -> tuple[Array, ...]:
     """Values, slopes and curvatures. With a `width` the last two are secants, and `slack` follows them."""
     if namespace(predictions) is not np:
-        return _terms(guarded(loss) if loss.is_custom else loss, predictions, targets, width)
+        return (_guarded if loss.is_custom else _terms)(predictions, targets, loss, width)
     if width is not None and loss.slopes:
         return _two_lines(*loss.slopes, predictions - targets, width)
-    terms = _on_host(_plain, loss, predictions, targets, width)
+    terms = on_rows(_terms, predictions, targets, loss, width)
     if loss.is_custom and not np.isfinite(terms[0] @ terms[1]):
-        return _on_host(_guarded, loss, predictions, targets, width)
+        return on_rows(_guarded, predictions, targets, loss, width)
     return terms
 
 
 def row_slopes(loss: Loss, predictions: Array, targets: Array) -> Array:
     """The slopes of `row_terms` alone."""
     if namespace(predictions) is np:
-        slopes = _on_host(_slopes, loss, predictions, targets, None)[0]
+        slopes = on_rows(_slopes, predictions, targets, loss)[0]
         if not loss.is_custom or np.isfinite(slopes.sum()):
             return slopes
     return row_terms(loss, predictions, targets)[1]
@@ -126,7 +124,7 @@ def _with_slope(fn: Callable[..., Any], points: Array, *args: Array) -> tuple[An
     return jax.jvp(lambda p: fn(p, *args), (points,), (jnp.ones_like(points),))
 
 
-def _terms(loss: RowLoss, predictions: Array, targets: Array, width: Array | None) -> tuple[Array, ...]:
+def _terms(predictions: Array, targets: Array, loss: RowLoss, width: Array | None) -> tuple[Array, ...]:
     if width is None:
         return exact_terms(loss, predictions, targets)
     return secant_terms(loss, predictions, targets, width)
@@ -139,35 +137,9 @@ def _two_lines(left: float, right: float, residuals: np.ndarray, width: float) -
     return values, slopes, (abs(residuals) < width) * steepness, values - slopes * residuals
 
 
-def _plain(loss: Loss, pair: Array, width: Array | None) -> tuple[Array, ...]:
-    return _terms(loss, pair[0], pair[1], width)
+def _slopes(predictions: Array, targets: Array, loss: RowLoss) -> tuple[Array, ...]:
+    return _with_slope(loss, predictions, targets)[1:]
 
 
-def _slopes(loss: Loss, pair: Array, width: None) -> tuple[Array, ...]:
-    return _with_slope(loss, pair[0], pair[1])[1:]
-
-
-def _guarded(loss: Loss, pair: Array, width: Array | None) -> tuple[Array, ...]:
-    return _terms(guarded(loss), pair[0], pair[1], width)
-
-
-@cache
-def _cpu() -> Any:
-    return jax.local_devices(backend="cpu")[0]
-
-
-def _on_host(
-    kernel: Callable[..., Any], loss: Loss, p: Array, y: Array, width: Array | None
-) -> tuple[Array, ...]:
-    """Run a kernel on NumPy rows, padded to a standard size so that a new row count compiles nothing."""
-    count = len(p)
-    if count > BLOCK_SIZES[-1]:
-        parts = [
-            _on_host(kernel, loss, p[span], y[span], width) for span in even_spans(count, BLOCK_SIZES[-1])
-        ]
-        return tuple(map(np.concatenate, zip(*parts, strict=True)))
-    pair = np.empty((2, next(size for size in BLOCK_SIZES if size >= count)))
-    pair[0, :count], pair[0, count:], pair[1, :count], pair[1, count:] = p, p[0], y, y[0]
-    with jax.enable_x64(True):
-        terms = compiled(kernel, loss, pair, width, device=_cpu())(loss, pair, width)
-    return tuple([np.asarray(part)[:count] for part in terms])
+def _guarded(predictions: Array, targets: Array, loss: RowLoss, width: Array | None) -> tuple[Array, ...]:
+    return _terms(predictions, targets, guarded(loss), width)

@@ -1,11 +1,11 @@
-"""With more columns than rows and an l2 penalty, the rows' inner products hold all that matters."""
+"""With more columns than rows, and an l2 penalty or none, the rows' inner products hold all that matters."""
 
 from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import lapack
 
-from jaxreg.linalg.dense import cholesky
+from jaxreg.linalg.dense import cholesky, cholesky_solve
 from jaxreg.problem.linear import Problem
 from jaxreg.rows import Block, collect
 
@@ -17,27 +17,45 @@ class Kernel(NamedTuple):
     rows: np.ndarray
     """The standardised columns, divided by `lengths`."""
     lengths: np.ndarray
-    """The roots of the l2 strengths."""
+    """The roots of the l2 strengths; without a penalty, of the weights in a coefficient vector's length."""
     root: np.ndarray
     """The Cholesky factor of `rows @ rows.T`, with what `kernel` adds to it."""
+    ridge: np.ndarray
+    """What was added to the diagonal."""
+
+    @property
+    def dependent(self) -> np.ndarray:
+        """The columns in some dependence, which a random vector's part in the null space shows."""
+        rest = np.random.default_rng(0).standard_normal(len(self.lengths))
+        for _ in range(3):
+            rest -= cholesky_solve(self.root, self.rows @ rest) @ self.rows
+        return np.flatnonzero(abs(rest) > 1e-10)
 
 
-def kernel(problem: Problem, ridged: bool) -> Kernel | None:
+def kernel(problem: Problem, least_squares: bool) -> Kernel | None:
     """The kernel of a large, wide, wholly penalised problem, if it is well conditioned; otherwise None.
 
-    With `ridged`, the rows' inverse weights are added to the diagonal, as least squares needs.
+    For `least_squares`, the rows' inverse weights are added to the diagonal. That problem may also have no
+    penalty: it is the limit of a vanishing one in the user's units.
     """
-    frame, count = problem.frame, problem.n_rows
-    lengths = np.sqrt(problem.penalty.l2[frame.intercept :])
-    if count >= len(lengths) or count * len(lengths) <= 2**15 or not lengths.all():
+    frame, count, lengths = (
+        problem.frame,
+        problem.n_rows,
+        np.sqrt(problem.penalty.l2[problem.frame.intercept :]),
+    )
+    if count >= len(lengths) or count * len(lengths) <= 2**15:
+        return None
+    if bare := least_squares and not (lengths.any() or frame.distant):
+        lengths = frame.scale.max() / frame.scale
+    if not lengths.all():
         return None
     block = collect(problem.rows)
-    rows = frame.standardized(block.x)
-    rows /= lengths
+    rows = frame._replace(scale=frame.scale * lengths).standardized(block.x)
     products = rows @ rows.T
+    ridge = problem.weight / block.weights * (least_squares and not bare)
     # Centred rows sum to zero. A constant column, which the intercept makes idle, restores their rank.
     products += frame.intercept * np.trace(products) / count**2
-    products[np.diag_indices(count)] += problem.weight / block.weights if ridged else 0
+    products[np.diag_indices(count)] += ridge
     root = cholesky(products)
     sound = np.isfinite(root[-1, -1]) and lapack.dpocon(root, np.trace(products))[0] > 1e-11
-    return Kernel(block, rows, lengths, root) if sound else None
+    return Kernel(block, rows, lengths, root, ridge) if sound else None

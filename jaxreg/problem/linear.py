@@ -14,7 +14,7 @@ from jaxreg.problem.derivatives import off_kinks, row_slopes, row_terms
 from jaxreg.rows import Block, HostRows, Rows, collect, portable
 from jaxreg.rows.products import Designed, Frame
 
-_CACHED_CELLS = 2**17
+_CACHED_CELLS = 2**19
 Kept = dict[int, np.ndarray]
 """Where a pass on the host leaves each block's weighted curvatures, under the position of its first row."""
 
@@ -85,6 +85,11 @@ class Problem:
         return len(self.penalty.l1)
 
     @property
+    def is_small(self) -> bool:
+        """Whether the rows are few enough to copy, and to take exact Newton steps on from the start."""
+        return isinstance(self.rows, HostRows) and self.rows.n_rows * self.size <= _CACHED_CELLS
+
+    @property
     def user_terms(self) -> Terms:
         """The penalty and bounds in the units of the columns as they are stored."""
         return self.penalty.rescaled(1 / self.frame.padded(self.frame.scale))
@@ -131,10 +136,12 @@ class Problem:
     @cached_property
     def _source(self) -> tuple[Rows, Any]:
         """The rows and their products. A few rows are standardised once, rather than at every pass."""
-        if not isinstance(self.rows, HostRows) or self.rows.n_rows * self.size > _CACHED_CELLS:
+        if not self.is_small:
             return self.rows, self.frame
         block = collect(self.rows)
-        return HostRows(block._replace(x=np.asfortranarray(self.frame.design(block.x)))), Designed()
+        return HostRows(
+            block._replace(x=self.frame.design(np.asfortranarray(block.x))), len(block.y)
+        ), Designed()
 
 
 @portable

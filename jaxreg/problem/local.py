@@ -18,6 +18,7 @@ class LocalModel:
         self.problem, self.point, self.n_products = problem, point, 0
         self._kept: Kept | None = None if problem.rows.streamed else {}
         self.at = problem.evaluate(point, hessian=formed, kept=self._kept)
+        self.value = self.at.value
 
     def times(self, vector: np.ndarray) -> np.ndarray:
         """The Hessian's product with a vector: one pass, unless the Hessian is formed."""

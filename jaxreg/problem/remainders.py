@@ -4,17 +4,20 @@ The Gram matrix is accurate among the columns that are clearly independent. What
 after regression on those is computed row by row, where nothing is squared before it cancels.
 """
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
 import scipy.linalg
 from scipy.linalg import lapack
 
+from jaxreg.backend import EPS
 from jaxreg.rows import Block, Rows, thrifty
+from jaxreg.rows.host import even_spans
 from jaxreg.rows.products import Frame
 
 _CLEAR = 1e-6  # The least share of a column's squared length that the earlier ones must leave.
-_CELLS = 2**22
+_CELLS = 2**19
 _Sums = tuple[np.ndarray, Any]
 
 
@@ -27,9 +30,9 @@ def sparse_factor(rows: Rows, frame: Frame, metric: np.ndarray, center: float, w
     mixes = np.zeros((size, len(others) + 1))
     mixes[others, np.arange(len(others))] = 1
     # The first round mends the regression's own rounding, which would hide a dependence that is exact.
-    for _ in range(2):
+    for last in (False, True):
         mixes[clear] = -scipy.linalg.solve_triangular(root, explained, check_finite=False)
-        cross, triangle = rows.reduce(_remainders, frame, mixes, center, weight, merge=_merged)
+        cross, triangle = rows.reduce(_remainders, frame, mixes, center, weight, last, merge=_merged)
         missed = scipy.linalg.solve_triangular(root, cross[clear], trans="T", check_finite=False)
         explained = explained + missed
     table = np.zeros((rank + len(triangle), size + 1))
@@ -39,20 +42,30 @@ def sparse_factor(rows: Rows, frame: Frame, metric: np.ndarray, center: float, w
 
 
 @thrifty
-def _remainders(block: Block, frame: Frame, mixes: np.ndarray, center: float, weight: float) -> _Sums:
+def _remainders(
+    block: Block, frame: Frame, mixes: np.ndarray, center: float, weight: float, last: bool
+) -> _Sums:
     """The design's products with `design @ mixes`, whose last column gains the response, and its triangle."""
-    skip, step, total = int(frame.intercept), max(_CELLS // mixes.shape[1], 256), None
-    for start in range(0, len(block.y), step):
-        part = block.take(np.arange(start, min(start + step, len(block.y))))
-        z, shares = frame.lightly(part.x), (part.weights / weight)[:, None]
-        left = z @ mixes[skip:] + mixes[:skip].sum(axis=0)
+    skip, width = int(frame.intercept), mixes.shape[1]
+
+    def sums(span: slice) -> _Sums:
+        part = block.run(span, lambda values: values)
+        z, shares = frame.lightly(part.x), part.weights / weight
+        left = z @ mixes[skip:]
+        left += mixes[:skip].sum(axis=0)
         left[:, -1] += part.response - center
-        pulls = (left * shares).T
-        cross = np.vstack([pulls.sum(axis=1)[None][:skip], (pulls @ z).T])
-        own: _Sums = cross, np.linalg.qr(left * np.sqrt(shares), mode="r")
-        total = own if total is None else _merged(total, own)
-    assert total is not None
-    return total
+        pulls = left * shares[:, None]
+        cross = np.vstack([(shares @ left)[None][:skip], (pulls.T @ z).T])
+        if not last:
+            return cross, np.zeros((0, width))
+        # What an exact dependence leaves is rounding, and not worth a factorisation.
+        real = np.einsum("ij,ij->j", pulls, left) > (32 * EPS) ** 2 * shares.sum()
+        real[-1] = True
+        triangle = np.zeros((min(real.sum(), len(left)), width))
+        triangle[:, real] = np.linalg.qr(left[:, real] * np.sqrt(shares)[:, None], mode="r")
+        return cross, triangle
+
+    return reduce(_merged, map(sums, even_spans(len(block.y), max(_CELLS // width, len(mixes)))))
 
 
 def _merged(a: _Sums, b: _Sums) -> _Sums:

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxreg.linalg.dense import cholesky, triangular_inverse
 from jaxreg.problem import devices
+from jaxreg.problem.derivatives import row_slopes
 from jaxreg.problem.linear import Problem
 from jaxreg.rows import Block, HostRows, collect, portable
 from jaxreg.rows.products import Frame
@@ -23,20 +24,27 @@ class Sample(NamedTuple):
 
 
 def draw(problem: Problem, count: int, whitener: np.ndarray | None = None) -> Block:
-    """About `count` rows, reweighted to stand for all: evenly, or with a `whitener` half by leverage."""
+    """About `count` rows, reweighted to stand for all: evenly, or with a `whitener` half by leverage.
+
+    Where one of two classes is rare, its rows make up half.
+    """
     rows, n_rows, ready = problem.rows, problem.n_rows, problem.rows.sample
     if whitener is None and ready is not None and len(ready.y) >= 0.8 * min(count, n_rows):
         rows, n_rows = HostRows(ready), len(ready.y)
+    mean = problem.columns.survey.target_sum / problem.weight
+    rare = rows is problem.rows and problem.loss.is_binary and 0 < mean * (1 - mean) < 0.08
 
     def pick(block: Block) -> Block:
         size = len(block.y)
         random = np.random.default_rng(block.first)
-        if whitener is None:
+        if whitener is None and not rare:
             # One row from each of equal stretches, which also suits sorted data.
             edges = np.linspace(0, size, min(-(-size * count // n_rows), size) + 1).astype(int)
             return block.take(edges[:-1] + (random.random(len(edges) - 1) * np.diff(edges)).astype(int))
-        shares = block.weights / problem.weight * (1 + leverage(problem, block, whitener)) / 2
-        chances = np.minimum(count * shares, 1)
+        stakes = 1.0 if whitener is None else (1 + leverage(problem, block, whitener)) / 2
+        if rare:
+            stakes = (stakes + (block.y - mean) ** 2 / (mean * (1 - mean))) / 2
+        chances = np.minimum(count * stakes * block.weights / problem.weight, 1)
         chosen = np.flatnonzero(random.random(size) < chances)
         return block._replace(weight=block.weights / chances).take(chosen)
 
@@ -69,3 +77,20 @@ def sample(problem: Problem, count: int) -> Sample:
             break
     correction = triangular_inverse(cholesky(gram)) @ root
     return Sample(replace(problem, rows=rows, n_rows=rows.n_rows, weight=weight), correction, whitener)
+
+
+def sampling_error(problem: Problem, part: Problem, point: np.ndarray) -> np.ndarray:
+    """Most of the error in the gradient on a sample, for a loss with a link.
+
+    Its slopes are nearly linear in prediction and target, and the first pass has that part's exact sum.
+    """
+    block, frame, columns = collect(part.rows), problem.frame, problem.columns
+    if problem.loss.family.link is None or not (frame.intercept and columns.full):
+        return 0 * point
+    fitted, shares = frame.predict(block._replace(offset=None), np.append(0, point[1:])), block.weights
+    slopes = row_slopes(problem.loss, point[0] + fitted + (block.y - block.response), block.y)
+    known = np.array([np.ones(len(fitted)), fitted, block.response - columns.response_center])
+    line = np.linalg.lstsq((known * shares) @ known.T, known @ (shares * slopes))[0]
+    exact = columns.metric @ np.append(line[0], line[1] * point[1:]) + line[2] * np.append(0, columns.cross)
+    block, frame = frame.prepared(block)
+    return frame.transposed(block.x, shares * (line @ known)) / part.weight - exact

@@ -1,5 +1,6 @@
 """Rows held in NumPy arrays, of any real dtype and memory order."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -14,7 +15,6 @@ from jaxreg.rows.threads import parallel_map
 T = TypeVar("T")
 
 BLOCK_SIZES = (1024, 4096, 16384, 65536)
-"""The loss is compiled for these numbers of rows, and blocks aim to fill one of them."""
 _BLOCK_CELLS = 1_400_000
 MAX_GATHERED = 2**28
 
@@ -46,8 +46,11 @@ def rows_per_block(n_columns: int, n_rows: float = np.inf, copied: bool = False)
     if n_columns > n_rows:
         return max(fitting // 2, 16)
     # A block must cost far more to work on than to hand out and merge, yet be a small part of large data.
-    most = max(4096, min(fitting // 4, 16384), min(fitting // (3 if copied else 1), n_rows / 12))
-    return max(size for size in BLOCK_SIZES if size <= most)
+    most = max(4096, min(fitting // 3, 32768), min(fitting // (3 if copied else 1), n_rows / 12, 65536))
+    if not most < n_rows < np.inf:
+        return int(most)
+    # An even number of blocks keeps pairs of cores equally busy.
+    return math.ceil(n_rows / (2 * math.ceil(n_rows / most / 2)))
 
 
 def even_spans(count: int, most: int) -> list[slice]:
@@ -68,8 +71,14 @@ def merged(fn: Callable[[Any], T], parts: Sequence[Any], merge: Callable[[T, T],
     return total
 
 
-def collect(rows: Rows, pick: Callable[..., Block] = lambda block: block, *args: Any) -> Block:
-    """What `pick(block, *args)` keeps of each block, joined in memory as NumPy arrays."""
+def _all(block: Block) -> Block:
+    return block
+
+
+def collect(rows: Rows, pick: Callable[..., Block] = _all, *args: Any) -> Block:
+    """What `pick(block, *args)` keeps of each block, joined as NumPy arrays, which may be the user's own."""
+    if pick is _all and type(rows) is HostRows:
+        return joined([rows.block(slice(0, rows.n_rows))])
     if rows.plain:
         return joined(rows.reduce(lambda block, *a: [pick(block, *a)], *args, merge=operator.add))
 

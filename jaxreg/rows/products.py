@@ -30,7 +30,7 @@ class Frame(NamedTuple):
     def design(self, x: Array) -> Array:
         """The standardised columns, after a column of ones where there is an intercept."""
         xp, z = namespace(x), self.standardized(x)
-        return xp.concatenate([xp.ones((len(z), 1), z.dtype), z], axis=1) if self.intercept else z
+        return xp.concatenate([xp.ones_like(z, shape=(len(z), 1)), z], axis=1) if self.intercept else z
 
     def prepared(self, block: Block) -> tuple[Block, "Frame"]:
         """The block, and a frame whose centre can safely be folded into the products below."""

@@ -1,7 +1,7 @@
 """Rows that are mostly zeros, in time and memory that follow the others."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 _DENSE_CELLS = 2**23  # Of a block for code that may make it dense.
 _SQUARE = 20_000  # No square matrix is formed over more columns.
-_SHORT = 6  # Up to so many non-zeros in a row, their products in pairs are worth keeping.
+_SHORT = 6  # Up to so many non-zeros in a row, NumPy adds their products faster than SciPy multiplies.
 _FILLED = 0.4  # A column with a larger share of non-zeros is faster, and no larger, held dense.
 
 
@@ -34,8 +34,6 @@ class SparseMatrix(Matrix):
     scale: np.ndarray
     filled: np.ndarray
     panel: np.ndarray
-    cache: dict[str, Any] = field(default_factory=dict)
-    """Shared by all that differ only in level and scale."""
 
     @property
     def shape(self) -> tuple[int, int]:  # type: ignore[override]
@@ -68,9 +66,12 @@ class SparseMatrix(Matrix):
     def split(self) -> "SparseMatrix":
         """A copy of plain cells, with their well-filled columns moved to the panel."""
         cells, level = self.cells, np.zeros(self.shape[1])
-        is_filled = np.ones(len(self)) @ self._with(cells.data != 0) > _FILLED * len(self)
+        few = cells[:: 1 + len(self) // 4096]
+        is_filled = np.bincount(few.indices[few.data != 0], minlength=len(level)) > _FILLED * few.shape[0]
         filled, others = np.flatnonzero(is_filled), np.flatnonzero(~is_filled)
-        rest, panel = cells[:, others], cells[:, filled].toarray()
+        rest, panel = cells[:, others], np.empty((len(self), len(filled)), order="F")
+        for span in even_spans(len(self), 16384) if len(filled) else ():
+            panel[span] = self.rows(span).cells[:, filled].toarray()
         rest = type(cells)(
             (rest.data, others.astype(rest.indices.dtype)[rest.indices], rest.indptr), self.shape
         )
@@ -93,7 +94,14 @@ class SparseMatrix(Matrix):
         return x
 
     def rows(self, chosen: Any) -> "SparseMatrix":
-        return replace(self, cells=self.cells[chosen], panel=self.panel[chosen], cache={})
+        if isinstance(chosen, slice) and chosen.step is None:
+            # SciPy's own slicing tests every entry's column.
+            start, stop, _ = chosen.indices(len(self))
+            edges = self.cells.indptr[start : max(start, stop) + 1]
+            parts = (part[edges[0] : edges[-1]] for part in (self.cells.data, self.cells.indices))
+            cells = type(self.cells)((*parts, edges - edges[0]), (len(edges) - 1, self.shape[1]))
+            return replace(self, cells=cells, panel=self.panel[chosen])
+        return replace(self, cells=self.cells[chosen], panel=self.panel[chosen])
 
     def subset(self, chosen: np.ndarray) -> "SparseMatrix":
         filled, order = np.flatnonzero(np.isin(chosen, self.filled)), np.argsort(self.filled)
@@ -124,11 +132,7 @@ class SparseMatrix(Matrix):
 
     def gram(self, weights: np.ndarray) -> np.ndarray:
         weighted = self._with(self.cells.data * np.repeat(weights, np.diff(self.cells.indptr))).T
-        if (pairs := self._pairs()) is None:
-            products = (weighted.tocsr() @ self.cells).toarray()
-        else:
-            products = (pairs @ weights).reshape(self.shape[1], self.shape[1])
-        strip = weighted @ self.panel
+        products, strip = self._products(weights, weighted), weighted @ self.panel
         for span in even_spans(len(self), 4096) if len(self.filled) else ():
             strip[self.filled] += (self.panel[span].T * weights[span]) @ self.panel[span]
         products[self.filled], products[:, self.filled] = strip.T, strip
@@ -158,22 +162,18 @@ class SparseMatrix(Matrix):
     def _with(self, values: np.ndarray) -> Any:
         return type(self.cells)((values, self.cells.indices, self.cells.indptr), self.shape)
 
-    def _pairs(self) -> Any:
-        """For short rows, the matrix that takes their weights to the flattened Gram matrix of `cells`."""
-        if "pairs" not in self.cache:
-            cells, width, counts = self.cells, self.shape[1], np.diff(self.cells.indptr)
-            most, self.cache["pairs"] = counts.max(initial=0), None
-            if 0 < most <= _SHORT and most * len(self) <= 2 * cells.nnz and width**2 < 2**31:
-                used = np.arange(most) < counts[:, None]
-                values, columns = np.zeros(used.shape), np.zeros(used.shape, np.int32)
-                values[used], columns[used] = cells.data, cells.indices
-                first, second = np.divmod(np.arange(most**2), most)
-                products = values.take(first, 1) * values.take(second, 1)
-                places = (columns * width).take(first, 1) + columns.take(second, 1)
-                edges = np.arange(0, products.size + 1, most**2, dtype=np.int32)
-                parts = products.ravel(), places.ravel(), edges
-                self.cache["pairs"] = type(cells)(parts, (len(self), width**2)).T
-        return self.cache["pairs"]
+    def _products(self, weights: np.ndarray, weighted: Any) -> np.ndarray:
+        """The Gram matrix of `cells`. Where all rows have equally few entries, it is summed pair by pair."""
+        cells, width, each = self.cells, self.shape[1], self.cells.nnz // max(len(self), 1)
+        if not (0 < each <= _SHORT and np.all(np.diff(cells.indptr) == each)):
+            return (weighted.tocsr() @ cells).toarray()
+        products = np.zeros(width**2)
+        for span in even_spans(len(self), 32768):
+            columns = cells.indices.reshape(-1, each)[span].T.astype(np.intp, order="C")
+            values = cells.data.reshape(-1, each)[span].T.copy()
+            for starts, pulls in zip(columns * width, values * weights[span], strict=True):
+                np.add.at(products, (starts + columns).ravel(), (pulls * values).ravel())
+        return products.reshape(width, width)
 
 
 class SparseRows(Rows):
@@ -196,7 +196,7 @@ class SparseRows(Rows):
         def one(part: tuple[Block, slice]) -> T:
             block, span = part
             whole = span.stop - span.start == len(block.y)
-            return block_fn(block if whole else block.take(np.arange(span.start, span.stop)), *args)
+            return block_fn(block if whole else block.run(span, lambda part: part), *args)
 
         return merged(one, parts, merge)
 

@@ -8,11 +8,12 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import copy_context
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import scipy.linalg  # noqa: F401  (SciPy's BLAS must be loaded to be found)
 from threadpoolctl import ThreadpoolController
@@ -55,13 +56,24 @@ def one_blas_thread() -> Iterator[int]:
 @contextmanager
 def workers(most: int = 64) -> Iterator[tuple[Callable[..., Future[Any]], int]]:
     """A way to submit work to as many threads as BLAS may use, and their number. Leaving cancels the rest."""
-    context = copy_context()
+    context, futures = copy_context(), WeakSet[Future[Any]]()
+
+    def submit(fn: Callable[..., Any], *args: Any) -> Future[Any]:
+        futures.add(future := pool.submit(context.copy().run, fn, *args))
+        return future
+
     with one_blas_thread() as cores:
-        pool = ThreadPoolExecutor(min(cores, most))
+        pool = _pool(min(cores, most), os.getpid(), threading.get_ident())
         try:
-            yield lambda fn, *args: pool.submit(context.copy().run, fn, *args), min(cores, most)
+            yield submit, min(cores, most)
         finally:
-            pool.shutdown(cancel_futures=True)
+            wait([future for future in list(futures) if not future.done() and not future.cancel()])
+
+
+@lru_cache(16)
+def _pool(size: int, _process: int, _thread: int) -> ThreadPoolExecutor:
+    """Kept, as starting threads costs a short pass. Each caller has its own, so that work can nest."""
+    return ThreadPoolExecutor(size, "jaxreg")
 
 
 @contextmanager

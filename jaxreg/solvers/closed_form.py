@@ -34,14 +34,15 @@ class ClosedForm(Solver):
         return "an l1 penalty or bounds" if problem.constrained else None
 
     def run(self, problem: Problem, start: Start | None) -> Solution:
-        wide = kernel(problem, ridged=True)
+        wide = kernel(problem, least_squares=True)
         params, value = _by_columns(problem) if wide is None else _by_rows(problem, wide)
         points = np.array(
             [np.zeros(problem.size) if start is None else start.point, problem.frame.from_user(params)]
         )
         first, last = (least_squares.cheaply(problem, point) for point in points)
         trail = Visit(points, np.array([first.value, value]), np.array([first.gradient, last.gradient]))
-        return Solution(points[1], value, trail, params=params)
+        dependent = None if wide is None or wide.ridge.any() else wide.dependent
+        return Solution(points[1], value, trail, params=params, dependent=dependent)
 
 
 def _by_columns(problem: Problem) -> tuple[np.ndarray, float]:
@@ -96,10 +97,10 @@ def _by_rows(problem: Problem, wide: Kernel) -> tuple[np.ndarray, float]:
     response = wide.block.response - columns.response_center
     duals, shrunk, misses = np.zeros_like(response), np.zeros_like(wide.lengths), response
     for _ in range(3):
-        change = cholesky_solve(wide.root, misses - duals / weights)
+        change = cholesky_solve(wide.root, misses - duals * wide.ridge)
         duals, shrunk = duals + change, shrunk + change @ wide.rows
         misses = response - wide.rows @ shrunk
         level = columns.intercept * (weights @ misses)
         misses = misses - level
     point = np.concatenate([[columns.response_center + level] * columns.intercept, shrunk / wide.lengths])
-    return problem.frame.to_user(point), (weights @ misses**2 + shrunk @ shrunk) / 2
+    return problem.frame.to_user(point), (weights @ misses**2 + shrunk @ shrunk * wide.ridge.any()) / 2

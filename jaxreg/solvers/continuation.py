@@ -9,11 +9,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from jaxreg.backend import Array, epsilon, namespace, rarely, select, while_loop
+from jaxreg.backend import EPS, Array, epsilon, namespace, rarely, select, while_loop
 from jaxreg.problem import Evaluation, Problem
 from jaxreg.problem.start import reach
 from jaxreg.solvers.drivers import Watch, drive
-from jaxreg.solvers.newton import NewtonMethod, NewtonState
+from jaxreg.solvers.newton import NewtonMethod, NewtonState, default_tolerance
 from jaxreg.solvers.secant import SecantMethod
 from jaxreg.solvers.skeleton import CONVERGED, RUNNING, STALLED
 
@@ -58,6 +58,10 @@ def descend(
             zero > 0,
         )
 
+    # The point errs by about the root of the gap. A gap is a sum without cancellation, so float32 can and
+    # must bring it as low as float64 does.
+    share = xp.where(tol <= default_tolerance(start), xp.minimum(tol, EPS**0.55), tol)
+
     def attempt(point: Array, at: Evaluation, count: Array, patience: int, steps: int) -> NewtonState:
         """Exact derivatives, given up as soon as they look unpromising."""
         method = replace(exact, patience=patience)
@@ -79,11 +83,11 @@ def descend(
             search=None
         )
 
-        balanced, finest = state.status == CONVERGED, width < 1000 * epsilon(start) * state.at.size
+        balanced, finest = state.status == CONVERGED, width < 100 * epsilon(start) * state.at.size
         # Wild targets inflate the value and the first width, but not the point.
         extent = xp.clip(state.at.size, epsilon(start) ** 3 * unit, unit)
-        enough = tol * xp.minimum(abs(state.at.value), state.at.slope * extent)
-        small, close = state.at.slack <= enough / 25, balanced & (state.at.slack <= 200 * enough)
+        bulk = xp.minimum(abs(state.at.value), state.at.slope * extent)
+        small, close = state.at.slack <= share * bulk / 25, balanced & (state.at.slack <= 200 * tol * bulk)
         status = xp.where(balanced & (small | finest), CONVERGED, xp.where(finest, STALLED, RUNNING))
         smoothed = Descent(
             state._replace(status=status.astype(zero.dtype)), width, point, last.stages + 1, close
@@ -93,9 +97,11 @@ def descend(
         def finish() -> Descent:
             polished = attempt(state.point, evaluate(state.point), state.count, patience=0, steps=6)
             spent = smoothed._replace(state=smoothed.state._replace(count=polished.count))
-            return select(
-                polished.status == CONVERGED, smoothed._replace(state=polished, width=0 * width), spent
+            # Without curvature in the rows, the exact derivatives' test is too easily passed.
+            sure = (polished.status == CONVERGED) & (
+                (polished.at.curvature > 0) | (polished.decrement <= share * bulk)
             )
+            return select(sure, smoothed._replace(state=polished, width=0 * width), spent)
 
         return select(
             last.close & ~balanced, settled, rarely(balanced & (status == RUNNING), finish, smoothed)

@@ -1,7 +1,7 @@
 """What every solver is made of: a method of pure steps, and the solution that a run leaves."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -78,6 +78,14 @@ class Solution:
     """The half-width of the secants whose slopes balance at the point."""
     slopes: np.ndarray | None = field(default=None, repr=False)
     """Each row's weighted slope in that balance, from the interior point method."""
+    flat: bool = False
+    """Whether the curvature has all but vanished along some unpenalised direction."""
+    dependent: np.ndarray | None = None
+    """The columns that the objective does not determine, where the point is already the shortest answer."""
+
+    def after(self, first: "Solution") -> "Solution":
+        """This solution, with the history of the run that ended at its start."""
+        return replace(self, trail=stacked([Visit(*(part[:-1] for part in first.trail)), self.trail]))
 
 
 def stacked(visits: list[Visit]) -> Visit:

@@ -1,51 +1,47 @@
-"""Run a first-order method as one compiled loop, in stretches short enough for Ctrl-C and a progress bar."""
+"""The settings that gradient descent and optax share, and the verdict on a run."""
 
-import time
 from abc import abstractmethod
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import jax
 import numpy as np
 
-from jaxreg import progress
-from jaxreg.backend import Array
+from jaxreg.backend import EPS
 from jaxreg.problem import Problem, least_squares
 from jaxreg.problem.function import Function
-from jaxreg.solvers.drivers import in_trace
 from jaxreg.solvers.exact import Newton
 from jaxreg.solvers.first_order.general import function_walk
 from jaxreg.solvers.first_order.linear import linear_walk
-from jaxreg.solvers.first_order.method import Batches, FirstOrderMethod, FirstOrderState, Rule
-from jaxreg.solvers.first_order.surface import Surface, Walk
-from jaxreg.solvers.host.smooth import undefined_loss
-from jaxreg.solvers.skeleton import (
-    CONVERGED,
-    DIVERGED,
-    RUNNING,
-    Solution,
-    Solver,
-    Start,
-    Visit,
-    check_settings,
-    stacked,
-)
-from jaxreg.tracing import specialised
+from jaxreg.solvers.first_order.method import Batches, FirstOrderMethod, Rule
+from jaxreg.solvers.first_order.stretches import run_in_stretches
+from jaxreg.solvers.first_order.surface import Walk
+from jaxreg.solvers.host.opening import undefined_loss
+from jaxreg.solvers.skeleton import DIVERGED, Solution, Solver, Start, Visit, check_settings
 
 _TOLERANCE = 1e-9
 _RESOLUTION = 1e-7  # Values cannot tell closer points apart, so a search on values alone stops near here.
-_HISTORY_CELLS = 2**25
 
 
 @dataclass(frozen=True, kw_only=True)
 class FirstOrderSolver(Solver):
-    """The settings and the loop that `GradientDescent` and `Optax` share."""
+    """The settings that `GradientDescent` and `Optax` share.
+
+    >>> import jaxreg
+    >>> jaxreg.solvers.GradientDescent(batch_size=32, seed=1).max_steps
+    10000
+    """
 
     max_steps: int = 10_000
+    """The most updates."""
     tol: float = _TOLERANCE
+    """The bound of the optimality test. With 0 the run never stops early."""
     batch_size: int | None = None
+    """How many rows each update draws, with replacement; None uses all."""
     seed: int = 0
+    """For drawing the batches."""
     standardize: bool | None = None
+    """Whether the solver sees rescaled parameters and values. It does unless a `step_size` is given."""
+    _has_minimum: bool = field(default=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         check_settings(self.max_steps, self.tol)
@@ -56,15 +52,37 @@ class FirstOrderSolver(Solver):
 
     @abstractmethod
     def rule(self, walk: Walk, batch_size: int | None) -> Rule:
-        """The update for this walk."""
+        """The update for this walk.
+
+        :meta private:
+        """
 
     @property
     def rescales(self) -> bool:
+        """Whether it works on standardised parameters.
+
+        :meta private:
+        """
         return self.standardize is not False
+
+    @property
+    def enough(self) -> float:
+        """The distance that passes once the run has ended.
+
+        :meta private:
+        """
+        return _RESOLUTION if self.tol in (0, _TOLERANCE) else self.tol
+
+    def batch_for(self, walk: Walk) -> int | None:
+        """`batch_size`, unless it covers all rows.
+
+        :meta private:
+        """
+        return self.batch_size if self.batch_size and self.batch_size < walk.count_rows() else None
 
     def run(self, problem: Problem, start: Start | None) -> Solution:
         frame, batched = problem.frame, (self.batch_size or np.inf) < problem.n_rows
-        walk = linear_walk(problem, start and start.point, self.rescales, batched)
+        walk = linear_walk(problem, frame, start and start.point, self.rescales, batched)
         found = self._walk(walk)
         if not self.rescales:
             trail = Visit(
@@ -76,10 +94,15 @@ class FirstOrderSolver(Solver):
         if not np.isfinite(found.trail.value[0]):
             raise undefined_loss(problem, found.trail.point[0])
         if problem.constrained:
-            found = replace(found, point=problem.penalty.clip(found.point))
+            # Scaling there and back may leave a point a rounding error off its bound.
+            point = problem.penalty.clip(found.point)
+            for end in problem.penalty.kinks[1:]:
+                point = np.where(np.isclose(point, end, rtol=4 * EPS, atol=0), end, point)
+            found = replace(found, point=point)
         if problem.loss.is_squared and found.value < 1e-5 * problem.columns.response_spread**2:
             found = replace(found, value=least_squares.from_rows(problem, found.point, hessian=False).value)
-        if not problem.loss.family.attained and np.any(problem.penalty.l1 + problem.penalty.l2 == 0):
+        certain = self._has_minimum or problem.loss.family.attained
+        if not certain and np.any(problem.penalty.l1 + problem.penalty.l2 == 0):
             # Gradients vanish on separated data too; only Newton's steps show that no minimum exists.
             Newton().run(problem, None)
         return found
@@ -88,77 +111,28 @@ class FirstOrderSolver(Solver):
         return self._walk(function_walk(function, start, self.rescales))
 
     def _walk(self, walk: Walk) -> Solution:
-        size = self.batch_size if self.batch_size and self.batch_size < walk.count_rows() else None
-        n_rows = walk.count_rows() if size else 0
-        # Reading all rows for the history must not cost far more than the batches themselves.
-        per_step = (
-            1
-            if size is None or walk.quadratic or n_rows <= 20_000
-            else min(n_rows // size, self.max_steps // 20) or 1
-        )
-        per_step = max(count for count in range(1, per_step + 1) if self.max_steps % count == 0)
-        total, capacity = self.max_steps // per_step, int(np.clip(2**20 // len(walk.start), 1, 2048))
-        keep_every = -(-(total + 1) * len(walk.start) // _HISTORY_CELLS)
-
-        def method(surface: Surface, rule: Rule, tol: Array, *numbers: Array) -> FirstOrderMethod:
-            return FirstOrderMethod(surface, rule, tol, Batches(size, per_step, *numbers) if size else None)
-
-        def stretch(
-            setup: tuple[Any, ...], state: FirstOrderState, limit: Array
-        ) -> tuple[FirstOrderState, Visit]:
-            stepper, surface = method(*setup), setup[0]
-
-            def record(state: FirstOrderState) -> Visit:
-                point, value, gradient, _ = state.at
-                return Visit(
-                    surface.origin + surface.scale * point,
-                    value * surface.unit,
-                    surface.steepest(point, gradient),
-                )
-
-            return in_trace(stepper, stepper.evaluate, state, limit, record, capacity)
-
+        size, batches = self.batch_for(walk), None
+        if size is not None:
+            n_rows = walk.count_rows()
+            # Reading all rows for the history must not cost far more than the batches themselves.
+            most = 1 if walk.quadratic or n_rows <= 20_000 else min(n_rows // size, self.max_steps // 20) or 1
+            per_step = max(count for count in range(1, most + 1) if self.max_steps % count == 0)
+            batches = Batches(size, per_step, np.int64(n_rows), np.int64(self.seed))
         with jax.enable_x64(True):
-            numbers = (np.float64(self.tol), np.int64(n_rows), np.int64(self.seed))
-            setup = jax.device_put((walk.surface, self.rule(walk, size), *numbers))
-            state = specialised(lambda setup, u: method(*setup).init(u), setup, walk.start)(setup, walk.start)
-            advance = specialised(stretch, setup, state, np.int64(0))
-            visits, steps, count, length = [], [], -1, 16 if not walk.quadratic or size else capacity
-            while count < total and state.status == RUNNING:
-                began, before = time.perf_counter(), count
-                state, log = advance(setup, state, np.int64(min(count + min(length, capacity), total)))
-                count = int(state.count)
-                length = max(1, int(length * min(8, 0.2 / (time.perf_counter() - began))))
-                numbered = np.arange(before + 1, count + 1)
-                kept = np.flatnonzero(
-                    (numbered % keep_every == 0)
-                    & (np.isfinite(np.asarray(log.value)[: len(numbered)]) | (numbered == 0))
-                )
-                visits.append(Visit(*(np.asarray(part)[kept] for part in log)))
-                steps.append(numbered[kept] * per_step)
-                progress.report(type(self).__name__, count * per_step, self.max_steps)
-                state = state._replace(status=np.asarray(state.status), best=jax.device_get(state.best))
-                if walk.recheck is not None and (state.status != RUNNING or count == total):
-                    surface, best = walk.recheck(state.best.point), state.best
-                    distance = np.asarray(surface.distance(surface.steepest(best.point, best.gradient)))
-                    again = state.status == CONVERGED and not distance <= self.tol
-                    state = state._replace(
-                        best=best._replace(distance=distance), status=state.status * (not again)
-                    )
-                    setup = (jax.device_put(surface), *setup[1:])
-
-        surface, best, trail = walk.surface, state.best, stacked(visits)
-        diverged = state.status == DIVERGED or (
-            trail.value[-1] > trail.value[0] + 1e-9 * abs(trail.value[0]) and size is None
-        )
-        passed = best.distance <= (_RESOLUTION if self.tol in (0, _TOLERANCE) else self.tol)
+            method = FirstOrderMethod(walk.surface, self.rule(walk, size), np.float64(self.tol), batches)
+            state, trail, steps = run_in_stretches(method, walk, self.max_steps, type(self).__name__)
+        best, taken = state.best, int(state.count) * (batches.per_step if batches else 1)
+        rose = size is None and trail.value[-1] > trail.value[0] + 1e-9 * abs(trail.value[0])
+        diverged = state.status == DIVERGED or rose
         return Solution(
-            surface.origin + surface.scale * best.point,
-            float(best.value * surface.unit),
+            walk.surface.params(best.point),
+            float(best.value * walk.surface.unit),
             trail,
-            None if passed else self._failure(walk, diverged, count * per_step, float(best.distance), size),
+            None
+            if best.distance <= self.enough
+            else self._failure(walk, diverged, taken, float(best.distance), size),
             expected=self.tol == 0 and not diverged,
-            steps=np.concatenate(steps),
+            steps=steps,
         )
 
     def _failure(

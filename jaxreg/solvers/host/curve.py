@@ -11,17 +11,17 @@ from jaxreg import losses
 from jaxreg.backend import Array
 from jaxreg.errors import listed
 from jaxreg.linalg.dense import cholesky
-from jaxreg.linalg.quadratic import least_subgradient
-from jaxreg.problem import Columns, Evaluation, Problem
-from jaxreg.problem.curve import Curve, CurveProblem
+from jaxreg.linalg.quadratic import is_inside
+from jaxreg.problem import Columns, Problem
+from jaxreg.problem.curve import CurveProblem
 from jaxreg.problem.function import Function
 from jaxreg.problem.whitening import whitening
 from jaxreg.rows import Block, HostRows
+from jaxreg.rows.median import weighted_median
 from jaxreg.solvers.curve import descend_curve, pilot
 from jaxreg.solvers.exact import Newton
-from jaxreg.solvers.host.scale import median_residual, with_estimated_scale
-from jaxreg.solvers.host.smooth import failure
-from jaxreg.solvers.newton import NewtonState
+from jaxreg.solvers.host.recording import failure, recorder
+from jaxreg.solvers.host.scale import with_estimated_scale
 from jaxreg.solvers.skeleton import Solution, Solver, Start, Visit, stacked
 
 
@@ -98,15 +98,7 @@ def _best_descent(
 
 
 def _descent(problem: CurveProblem, solver: Newton, start: np.ndarray, even: bool = False) -> Solution:
-    def record(point: np.ndarray, at: Evaluation) -> None:
-        visits.append(Visit(point, at.value, least_subgradient(point, at.gradient, *problem.penalty.kinks)))
-
-    def watch(state: NewtonState) -> None:
-        if state.moved:
-            record(state.point, state.at)
-
-    visits: list[Visit] = []
-    record(start, problem.evaluate(start))
+    visits, watch = recorder(problem, start, problem.evaluate(start))  # type: ignore[arg-type]
     state = descend_curve(problem, start, solver.tolerance(start), solver.max_steps, watch, even).state
     return Solution(state.point, state.at.value, stacked(visits), failure(state), hessian=state.at.hessian)
 
@@ -188,7 +180,7 @@ def _first_order(problem: CurveProblem, solver: Solver, start: np.ndarray) -> So
 
 
 def _inside(problem: CurveProblem, point: np.ndarray) -> np.ndarray:
-    return (point > problem.penalty.low) & (point < problem.penalty.high)
+    return is_inside(point, *problem.penalty.kinks)
 
 
 def _is_doubtful(gram: np.ndarray | None, limit: float = 1e-11) -> bool:
@@ -205,8 +197,6 @@ def _linear(problem: CurveProblem, point: np.ndarray, among: Array = slice(None)
 
 
 def _median(problem: CurveProblem, point: np.ndarray) -> float:
-    curve: Curve = problem.curve
-    residuals = np.asarray(curve.targets) - problem.predict(point)
-    weights = None if curve.weights is None else np.asarray(curve.weights)
-    rows = HostRows(Block(np.ones((len(residuals), 1)), residuals, weights))
-    return median_residual(Problem.of(Columns(rows, False), losses.squared), np.zeros(1))
+    curve = problem.curve
+    sizes = abs(np.asarray(curve.targets) - problem.predict(point))
+    return weighted_median(sizes, None if curve.weights is None else np.asarray(curve.weights))

@@ -10,11 +10,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from jaxreg.backend import Array
 from jaxreg.losses import Loss
-from jaxreg.problem import Columns, Problem
+from jaxreg.problem import Problem
 from jaxreg.problem.derivatives import row_terms
 from jaxreg.problem.start import starts
-from jaxreg.rows import Block, thrifty
+from jaxreg.problem.stillness import still_directions
+from jaxreg.rows import Block
 from jaxreg.solvers.drivers import Watch
 from jaxreg.solvers.newton import NewtonState
 
@@ -45,8 +47,11 @@ class Lookout:
         original, step = self.original or problem, self.lift(point + step) - here
         if (direction := _unbounded(original, step)) is not None:
             raise EscapeError(direction, unbounded=True)
-        if (direction := _confirmed(original, here, step)) is not None:
-            raise EscapeError(direction)
+        # Of many columns a few are usually to blame, such as levels without an event, and cost little to try.
+        prominent = (abs(step) > 0.01 * abs(step).max()) | (np.arange(len(step)) < original.frame.intercept)
+        for among in ([prominent] if 10 * prominent.sum() < len(step) else []) + [True]:
+            if (direction := _confirmed(original, here, step, among)) is not None:
+                raise EscapeError(direction)
 
     def watcher(self, problem: Problem, also: Watch | None = None) -> Watch:
         """A watch that checks the steps of a run that converges slowly, or leaves the data behind."""
@@ -100,9 +105,9 @@ def _unbounded(problem: Problem, step: np.ndarray) -> np.ndarray | None:
     return step if farther <= nearer / 2 < -1e-6 * steepness else None
 
 
-def _confirmed(problem: Problem, point: np.ndarray, step: np.ndarray) -> np.ndarray | None:
+def _confirmed(problem: Problem, point: np.ndarray, step: np.ndarray, among: Array) -> np.ndarray | None:
     frame, penalty, skip = problem.frame, problem.penalty, int(problem.frame.intercept)
-    free = (penalty.l1 == 0) & (penalty.l2 == 0)
+    free = (penalty.l1 == 0) & (penalty.l2 == 0) & among
     far = 1e4 * (1 + np.sqrt(step @ step)) + 10 * problem.magnitude(point)
     tried: list[np.ndarray] = []
 
@@ -116,15 +121,9 @@ def _confirmed(problem: Problem, point: np.ndarray, step: np.ndarray) -> np.ndar
             row_terms(problem.loss, p, block.y)[1]
             for p in (here, here + (far + 10 * abs(here)) * signs[0], 0 * here + 1e-3)
         ]
-        noise = 1e-14 * np.nan_to_num(np.abs(slopes[2]), posinf=0)
+        # A formula that was not written for its tails leaves rounding in their slopes.
+        noise = 1e-14 * np.nan_to_num(np.abs(slopes[2]), posinf=0) * problem.loss.is_custom
         return np.all(signs == signs[0], axis=0) & (np.maximum(*(s * signs[0] for s in slopes[:2])) <= noise)
-
-    @thrifty
-    def held(block: Block) -> Block:
-        rows = np.flatnonzero(~may_move(block))
-        # Merges cannot take empty blocks, so one without a held row becomes a copy of one.
-        x = block.x[rows] if len(rows) else anchor[None]
-        return Block(x, np.zeros(len(x)))
 
     def has_witness(block: Block) -> bool:
         change = moves(block, step) * may_move(block)
@@ -139,16 +138,11 @@ def _confirmed(problem: Problem, point: np.ndarray, step: np.ndarray) -> np.ndar
         if not step.any():
             return None
         tried.append(step)
-        anchors = problem.rows.reduce(lambda b: list(b.x[~may_move(b)][:1]), merge=lambda a, b: a or b)
-        if not anchors:
+        basis = still_directions(problem, lambda block: ~may_move(block), np.flatnonzero(free[skip:]))
+        if basis is None:
             break
-        anchor, among = anchors[0], np.flatnonzero(free[skip:])
-        rest = Columns(problem.rows.map(held, problem.rows.n_columns), frame.intercept, problem.columns.full)
-        null = rest.dependence(among).null_space(problem.rows.n_columns).T
-        if not len(null):
+        if not len(basis):
             return None
-        basis = frame.from_user(rest.frame.to_user(np.pad(null, ((0, 0), (skip, 0)))))
-        basis /= np.linalg.norm(basis, axis=1)[:, None]
         exact = np.linalg.lstsq(basis.T, step)[0] @ basis
         if np.linalg.norm(exact) < 0.01 * np.linalg.norm(step):
             return None

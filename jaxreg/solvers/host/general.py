@@ -7,10 +7,11 @@ from functools import partial
 import numpy as np
 
 from jaxreg import progress
+from jaxreg.backend import EPS
 from jaxreg.problem import Evaluation
 from jaxreg.problem.function import Derivatives, Function
 from jaxreg.solvers.drivers import on_host
-from jaxreg.solvers.host.smooth import failure
+from jaxreg.solvers.host.recording import failure
 from jaxreg.solvers.host.stationary import (
     DENSE,
     FADING,
@@ -24,7 +25,6 @@ from jaxreg.solvers.marquardt import MarquardtMethod
 from jaxreg.solvers.newton import NewtonMethod, NewtonState
 from jaxreg.solvers.skeleton import CONVERGED, RUNNING, STALLED, Solution, Visit, stacked
 
-_EPS = np.finfo(np.float64).eps
 _ABYSS = 1e100
 _HISTORY_CELLS = 2**24
 _KINKED = (
@@ -104,7 +104,7 @@ class _Run:
         extent = np.hypot(point, 1e-3 * self.start)
         squares = abs(diagonal) @ extent**2
         energy = min(squares, 1e6 * (abs(value) + abs(self.first - value))) + 1e-6 * abs(value)
-        rounding = 8 * _EPS * (abs(value) + abs(gradient) @ extent)
+        rounding = 8 * EPS * (abs(value) + abs(gradient) @ extent)
         size = np.sqrt(abs(diagonal) @ point**2)
         return Evaluation(value, gradient, None, np.sqrt(energy), np.float64(1), size, rounding, 0)
 

@@ -53,7 +53,7 @@ def find_minimum(problem: Problem, solver: Any, start: Start | None, names: Sequ
         among = culprits(problem, escape.direction, lambda part: _by_default(part, None))
         raise _no_minimum(problem, [names[column] for column in among]) from None
     params = problem.frame.to_user(solution.point) if solution.params is None else solution.params
-    params, dependent = _shortest(problem, solution, params)
+    params, dependent = shortest(problem, solution, params)
     return Minimum(problem, chosen, solution, params, dependent)
 
 
@@ -61,11 +61,13 @@ def _by_default(problem: Problem, start: Start | None) -> Solution:
     return default_solver(problem).run(problem, start)
 
 
-def _shortest(problem: Problem, solution: Solution, params: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def shortest(problem: Problem, solution: Solution, params: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Move along the directions that change neither the predictions nor the penalty."""
     frame, skip = problem.frame, int(problem.frame.intercept)
     if problem.columns.whitener is not None:
         return params, np.zeros(0, int)
+    if solution.dependent is not None:
+        return params, solution.dependent
     (l1, l2, low, high), coef = problem.penalty.take(slice(skip, None)), params[skip:]
     movable = (l2 == 0) & (l1 == 0)
     if solution.gradient is not None:
@@ -96,7 +98,7 @@ def _no_minimum(problem: Problem, names: list[str]) -> NoMinimumError:
     many = len(names) > 1
     if targets is None:
         effect = f"let{'s' * (not many)} the loss fall for ever (as when classes are separated)"
-    elif problem.loss.family.targets is losses.logistic.family.targets:
+    elif problem.loss.is_binary:
         effect = f"separate{'s' * (not many)} the classes"
     else:
         effect = f"single{'s' * (not many)} out rows whose targets are all zero"

@@ -1,4 +1,4 @@
-"""A Hessian costs several gradients. These evaluators give exact gradients, and spare Hessians."""
+"""A Hessian costs several gradients. This evaluator gives exact gradients, and spares Hessians."""
 
 import numpy as np
 
@@ -8,56 +8,54 @@ from jaxreg.problem import Evaluation, Problem
 
 
 class QuasiNewton:
-    """Evaluates exact gradients, with a Hessian kept up by BFGS and recomputed when it predicts badly."""
+    """Evaluates exact gradients, with a Hessian kept up by BFGS and recomputed when it predicts badly.
 
-    def __init__(self, problem: Problem, hessian: np.ndarray | None) -> None:
-        self.problem, self.hessian, self.misses = problem, hessian, 0
+    It is also recomputed after a move of more than `stride`, in units of the rows' own Newton steps.
+    """
+
+    def __init__(self, problem: Problem, hessian: np.ndarray | None, stride: float = np.inf) -> None:
+        self.problem, self.hessian, self.stride, self.misses = problem, hessian, stride, 0
         self.last: tuple[np.ndarray, Evaluation] | None = None
 
     def __call__(self, point: np.ndarray) -> Evaluation:
-        trusted = True
-        if self.hessian is None:
-            at = self.problem.evaluate(point)
-        elif self.last is None:
-            at = self.problem.evaluate(point, hessian=False)._replace(hessian=self.hessian)
+        problem, trusted = self.problem, True
+        if self.last is None:
+            at = self._first(point)
+        elif self.hessian is None:
+            at = problem.evaluate(point)
         else:
-            at = _nearby(self.problem, *self.last, point) or self.problem.evaluate(point, hessian=False)
-            hessian, trusted = bfgs(self.hessian, point - self.last[0], at.gradient - self.last[1].gradient)
-            at = at._replace(hessian=hessian)
+            (before, old), move = self.last, point - self.last[0]
+            length = (move @ problem.columns.metric @ move) ** 0.5
+            if 0 < length * old.curvature < 1e-4 * old.slope and length < 1e-3 * old.size:
+                at = _nearby(problem, before, old, point)
+            else:
+                at = problem.evaluate(point, hessian=not length * old.curvature < self.stride * old.slope)
+            if self.stride and (at.hessian is None or at.hessian is old.hessian):
+                hessian, trusted = bfgs(self.hessian, move, at.gradient - old.gradient)
+                at = at._replace(hessian=hessian)
         self.misses += not trusted
         self.hessian, self.last = at.hessian if trusted and self.misses < 3 else None, (point, at)
         return at
 
-
-class Sparing:
-    """Evaluates exact Hessians for a smooth loss, except where a known one will do."""
-
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
-        self.last: tuple[np.ndarray, Evaluation] | None = None
-
-    def __call__(self, point: np.ndarray) -> Evaluation:
+    def _first(self, point: np.ndarray) -> Evaluation:
         problem, columns = self.problem, self.problem.columns
-        if self.last is not None:
-            at = _nearby(problem, *self.last, point) or problem.evaluate(point)
-        elif point[columns.intercept :].any() or columns.survey.offset_squares:
-            at = problem.evaluate(point)
-        else:
-            # Where all predictions are equal, the Gram matrix stands for the Hessian.
-            at = problem.evaluate(point, hessian=False)
-            at = at._replace(hessian=at.curvature * columns.metric + np.diag(problem.penalty.l2))
-        self.last = point, at
-        return at
+        if self.hessian is not None:
+            return problem.evaluate(point, hessian=False)._replace(hessian=self.hessian)
+        if point[columns.intercept :].any() or columns.survey.offset_squares or not self._is_gentle:
+            return problem.evaluate(point)
+        # Where all predictions are equal, the Gram matrix stands for the Hessian.
+        at = problem.evaluate(point, hessian=False)
+        return at._replace(hessian=at.curvature * columns.metric + np.diag(problem.penalty.l2))
+
+    @property
+    def _is_gentle(self) -> bool:
+        return self.stride < np.inf and self.problem.loss.family.smooth
 
 
-def _nearby(problem: Problem, before: np.ndarray, old: Evaluation, point: np.ndarray) -> Evaluation | None:
+def _nearby(problem: Problem, before: np.ndarray, old: Evaluation, point: np.ndarray) -> Evaluation:
     """After a very short step only the slopes are new: the trapezoid rule gives the value to rounding."""
-    move, l1 = point - before, problem.penalty.l1
-    length = (move @ problem.columns.metric @ move) ** 0.5
-    if not (0 < length * old.curvature < 1e-4 * old.slope and length < 1e-3 * old.size):
-        return None
     gradient = problem.gradient(point)
-    rise = (gradient + old.gradient) @ move / 2 + l1 @ (abs(point) - abs(before))
+    rise = (gradient + old.gradient) @ (point - before) / 2 + problem.penalty.l1 @ (abs(point) - abs(before))
     return old._replace(value=old.value + rise, gradient=gradient)
 
 

@@ -1,6 +1,7 @@
 """Bring any columns to a form that the engines handle well: few enough, and well conditioned."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,18 +19,26 @@ from jaxreg.problem.whitening import whitening
 from jaxreg.rows import Block, HostRows, Rows, collect, thrifty
 from jaxreg.rows.products import Frame
 from jaxreg.rows.threads import one_blas_thread
-from jaxreg.solvers.host import conjugate
+from jaxreg.solvers.host import conjugate, precise
 from jaxreg.solvers.host.escape import Lookout
+from jaxreg.solvers.host.faint import with_faint_rows
 from jaxreg.solvers.skeleton import Solution, Start, Visit, nothing_to_fit, stacked
 
 Engine = Callable[[Problem, Start | None, Lookout], Solution]
 
 
 def reduced(problem: Problem, start: Start | None, engine: Engine) -> Solution:
+    """The engine's solution on `conditioned` columns, mended where float64 hides a better one from it."""
+    found = precise.mended(problem, conditioned(problem, start, engine))
+    return with_faint_rows(problem, found, lambda part, start: reduced(part, start, engine))
+
+
+def conditioned(problem: Problem, start: Start | None, engine: Engine) -> Solution:
     """Run the engine on the problem itself, on whitened columns, or on a growing subset of the columns."""
     if problem.constrained:
         run = _pinned if problem.columns.full else _working_set
-        with one_blas_thread():
+        # On a small working set, BLAS's threads would only spin on the cores that the blocks need.
+        with nullcontext() if problem.columns.full else one_blas_thread():
             return run(problem, start, engine, Lookout())
     if conjugate.is_needed(problem):
         return engine(problem, start, Lookout())
@@ -38,8 +47,12 @@ def reduced(problem: Problem, start: Start | None, engine: Engine) -> Solution:
     whitener = problem.columns.whitener
     if whitener is not None and np.sum(whitener**2) < 1e6:
         return engine(problem, start, Lookout())
-    wide = kernel(problem, ridged=False)
-    return _in_basis(problem, _whitened(problem) if wide is None else _row_space(wide), start, engine)
+    first = engine(problem, start, Lookout()) if conjugate.is_worth_a_try(problem) else None
+    if first is not None and first.failure is None:
+        return first
+    wide, start = kernel(problem, least_squares=False), start if first is None else Start(first.point)
+    found = _in_basis(problem, _whitened(problem) if wide is None else _row_space(wide), start, engine)
+    return found if first is None else found.after(first)
 
 
 def _pinned(problem: Problem, start: Start | None, engine: Engine, lookout: Lookout) -> Solution:

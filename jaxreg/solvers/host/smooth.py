@@ -8,75 +8,71 @@ import numpy as np
 import scipy.linalg
 
 from jaxreg.linalg.dense import cholesky
-from jaxreg.linalg.quadratic import least_subgradient
 from jaxreg.problem import Columns, Evaluation, Problem, least_squares
 from jaxreg.problem.derivatives import row_terms
-from jaxreg.problem.local import LocalModel
-from jaxreg.problem.sampling import sample
-from jaxreg.problem.start import starts
+from jaxreg.problem.sampling import sample, sampling_error
+from jaxreg.problem.start import reach, starts
 from jaxreg.rows import Block
 from jaxreg.rows.shards import ShardedRows
 from jaxreg.solvers.continuation import Descent, descend, newton_method
 from jaxreg.solvers.device.smooth import descend_there
 from jaxreg.solvers.drivers import Watch, on_host
 from jaxreg.solvers.host import conjugate
-from jaxreg.solvers.host.escape import EscapeError, Lookout, extent
-from jaxreg.solvers.host.quasi_newton import QuasiNewton, Sparing
-from jaxreg.solvers.newton import NewtonState
+from jaxreg.solvers.host.escape import EscapeError, Lookout
+from jaxreg.solvers.host.opening import first_finite, sensible
+from jaxreg.solvers.host.quasi_newton import QuasiNewton
+from jaxreg.solvers.host.recording import recorder, solution_of
 from jaxreg.solvers.skeleton import CONVERGED, RUNNING, Solution, Start, Visit, stacked
+
+_ROWS_PER_PARAMETER = 30
 
 
 def minimise_smooth(
     problem: Problem, start: Start | None, tol: float, max_steps: int, lookout: Lookout, rounds: int = 4
 ) -> Solution:
     """The engine for every loss but absolute and quantile. It may standardise anew up to `rounds` times."""
-    if conjugate.is_needed(problem):
-        return conjugate.minimise(_local_model(problem, start), tol, max_steps, lookout)
+    if conjugate.is_needed(problem) or conjugate.is_worth_a_try(problem):
+        return conjugate.minimise(problem, start, tol, max_steps, lookout)
     if problem.loss.is_squared:
         return _on_gram(problem, start, tol, max_steps)
     if _sample_size(problem) or not conjugate.is_cheaper(problem):
         return _by_matrices(problem, start, tol, max_steps, lookout, rounds)
-    first = conjugate.minimise(_local_model(problem, start), tol, max_steps, lookout)
+    first = conjugate.minimise(problem, start, tol, max_steps, lookout)
     if first.failure is None:
         return first
     left = max_steps - (len(first.trail.value) - 1)
-    rest = _by_matrices(problem, Start(first.point), tol, left, lookout, rounds)
-    return replace(rest, trail=stacked([Visit(*(part[:-1] for part in first.trail)), rest.trail]))
+    return _by_matrices(problem, Start(first.point), tol, left, lookout, rounds).after(first)
 
 
 def _sample_size(problem: Problem) -> int:
     """How many rows to solve on first; zero where that would not pay."""
-    rows, count = problem.rows, max(4000, 50 * problem.size, min(problem.n_rows // 32, 64_000))
+    rows, count = (
+        problem.rows,
+        max(4000, _ROWS_PER_PARAMETER * problem.size, min(problem.n_rows // 32, 64_000)),
+    )
     # A sample of sparse rows would be dense.
-    if rows.sparse or (rows.sample is None and problem.n_rows < 4 * count):
+    if rows.sparse or problem.is_small or (rows.sample is None and problem.n_rows < 4 * count):
         return 0
     return count if rows.sample is None else max(count, len(rows.sample.y))
-
-
-def _local_model(problem: Problem, start: Start | None) -> LocalModel:
-    models = (LocalModel(problem, point) for point in ([start.point] if start else starts(problem)))
-    if (model := next((model for model in models if np.isfinite(model.at.value)), None)) is None:
-        raise undefined_loss(problem, start.point if start else starts(problem)[0])
-    return model
 
 
 def _by_matrices(
     problem: Problem, start: Start | None, tol: float, max_steps: int, lookout: Lookout, rounds: int
 ) -> Solution:
-    large = count = _sample_size(problem)
-    found = _from_sample(problem, count, max_steps, lookout) if large and start is None else None
+    count = _sample_size(problem)
+    found = _from_sample(problem, count, max_steps, lookout) if count and start is None else None
     if found is None:
-        evaluate = _evaluator(problem, start.hessian if start else None) if large else _exact(problem)
-        found = (*_first_finite(problem, start, evaluate), evaluate)
+        evaluate = _evaluator(problem, start.hessian if start else None) if count else _exact(problem)
+        found = (*first_finite(problem, start, evaluate), evaluate)
     point, at, evaluate = found
 
-    visits, watch = _recorder(problem, point, at)
+    visits, watch = recorder(problem, point, at)
     if start is not None:
-        point, at = _sensible(problem, point, at, evaluate)
+        point, at = sensible(problem, point, at, evaluate)
         tol = max(tol, 0.03 * start.rough)
     limit = min(max_steps, 100) if problem.loss.family.smooth and rounds else max_steps
     end = _descend(problem, point, at, tol, limit, lookout, evaluate, watch)
-    state, solution = end.state, _solution(problem, end.state, visits)
+    state, solution = end.state, solution_of(problem, end.state, visits)
     if end.width:
         solution = replace(
             solution, gradient=None, hessian=None, gap=float(state.at.slack), width=float(end.width)
@@ -84,6 +80,7 @@ def _by_matrices(
     flat = _flat_part(problem, state.at.hessian, max(at.curvature, 0 if end.width else state.at.curvature))
     if flat is None and state.status == CONVERGED:
         return solution
+    solution = replace(solution, flat=flat is not None)
 
     # A long step can land where the slopes have underflowed, without the slow phase that the watcher sees.
     for suspect in (state.point - point, state.point, state.trial - state.point):
@@ -123,32 +120,20 @@ def _descend(
 ) -> Descent:
     """`descend`, in a loop that runs where the rows lie."""
     if isinstance(problem.rows, ShardedRows):
-        quasi = isinstance(evaluate, QuasiNewton)
+        quasi = isinstance(evaluate, QuasiNewton) and evaluate.stride == np.inf
         return descend_there(problem, point, at, tol, limit, record, lookout.watcher(problem), quasi)
     return descend(problem, point, at, tol, limit, lookout.watcher(problem, record), evaluate)
 
 
-def _sensible(
-    problem: Problem, point: np.ndarray, at: Evaluation, evaluate: Callable[[np.ndarray], Evaluation]
-) -> tuple[np.ndarray, Evaluation]:
-    """The default start instead of a wild one, from which Newton's method gains only a factor of e a step."""
-    ordinary = 1e4 * extent(problem)
-    if problem.loss.family.convex is False or (at.slope <= ordinary and at.value <= ordinary**2):
-        return point, at
-    usual = starts(problem)[0]
-    return (
-        (usual, evaluate(usual)) if problem.evaluate(usual, hessian=False).value < at.value else (point, at)
-    )
-
-
 def _exact(problem: Problem) -> Callable[[np.ndarray], Evaluation]:
-    # On few rows the savings would not repay compiling the slopes on their own.
-    return Sparing(problem) if problem.loss.family.smooth and problem.n_rows > 4096 else problem.evaluate
+    """Hessians throughout, except where one on many columns is sure to have changed little."""
+    stride = 0.05 * (32 < problem.size < problem.n_rows / 20 and not problem.rows.sparse)
+    return QuasiNewton(problem, None, stride) if problem.loss.family.smooth else problem.evaluate
 
 
 def _evaluator(problem: Problem, hessian: np.ndarray | None) -> Callable[[np.ndarray], Evaluation]:
     """Gradients alone save arithmetic, and exact Hessians save passes."""
-    return _exact(problem) if problem.rows.streamed else QuasiNewton(problem, hessian)
+    return QuasiNewton(problem, None, 1e-2) if problem.rows.streamed else QuasiNewton(problem, hessian)
 
 
 def _flat_part(problem: Problem, hessian: np.ndarray, curvature: float) -> np.ndarray | None:
@@ -191,14 +176,14 @@ def _without_settled_rows(problem: Problem, point: np.ndarray) -> Problem | None
 def _on_gram(problem: Problem, start: Start | None, tol: float, max_steps: int) -> Solution:
     """Squared loss needs no more passes, unless the Gram matrix leaves too few digits."""
     point, method = start.point if start else starts(problem)[0], newton_method(problem, tol)
-    visits, watch = _recorder(problem, point, least_squares.from_gram(problem, point))
+    visits, watch = recorder(problem, point, least_squares.from_gram(problem, point))
     for source in (least_squares.from_gram, least_squares.from_rows):
         evaluate = partial(source, problem)
         state = on_host(method, evaluate, method.init(point, evaluate(point), np.inf), max_steps, watch)
         point, whitener = state.point, problem.columns.whitener
         if whitener is not None and np.sum(whitener**2) < 1e5 and state.at.rounding < 1e-10 * state.at.value:
             break
-    return _solution(problem, state, visits)
+    return solution_of(problem, state, visits)
 
 
 def _from_sample(
@@ -208,76 +193,16 @@ def _from_sample(
     part, ridge = sample(problem, count), np.diag(problem.penalty.l2)
     try:
         evaluate = _exact(part.problem)
-        point, at = _first_finite(part.problem, None, evaluate)
+        point, at = first_finite(part.problem, None, evaluate)
         end = _descend(part.problem, point, at, 1e-2, min(max_steps, 60), lookout, evaluate)
     except (EscapeError, ValueError):
         return None
     rough = end.state
-    evaluate = _evaluator(problem, part.correction.T @ (rough.at.hessian - ridge) @ part.correction + ridge)
-    at = evaluate(rough.point)
-    sound = rough.status == CONVERGED and at.slope <= 3 * rough.at.slope
-    return (rough.point, at, evaluate) if sound and np.isfinite(at.value) else None
-
-
-def _first_finite(
-    problem: Problem, start: Start | None, evaluate: Callable[[np.ndarray], Evaluation]
-) -> tuple[np.ndarray, Evaluation]:
-    candidates = [start.point] if start else starts(problem)
-    for point in candidates:
-        at = evaluate(point)
-        if np.isfinite(at.value):
-            return point, at
-    raise undefined_loss(problem, candidates[0])
-
-
-def undefined_loss(problem: Problem, point: np.ndarray) -> ValueError:
-    """The error for a start at which the loss is not finite, naming the first such row."""
-
-    def first(block: Block) -> list[tuple[int, float, float]]:
-        predictions = problem.frame.predict(block, point)
-        bad = np.flatnonzero(~np.isfinite(row_terms(problem.loss, predictions, block.y)[0]))
-        return [(block.position(row), predictions[row], block.y[row]) for row in bad[:1]]
-
-    found = problem.rows.reduce(first, merge=lambda a, b: a or b)
-    place = "in row {}, for prediction {:g} and target {:g}".format(*found[0]) if found else "in sum"
-    return ValueError(
-        f"loss is not finite {place}. Check the targets' range, or pass a start= where the loss is defined."
-    )
-
-
-def _visit(problem: Problem, point: np.ndarray, at: Evaluation) -> Visit:
-    slope = (
-        least_subgradient(point, at.gradient, *problem.penalty.kinks) if problem.constrained else at.gradient
-    )
-    return Visit(point, at.value, slope)
-
-
-def _recorder(problem: Problem, point: np.ndarray, at: Evaluation) -> tuple[list[Visit], Watch]:
-    visits = [_visit(problem, point, at)]
-
-    def watch(state: NewtonState) -> None:
-        if state.moved:
-            visits.append(_visit(problem, state.point, state.at))
-
-    return visits, watch
-
-
-def _solution(problem: Problem, state: NewtonState, visits: list[Visit]) -> Solution:
-    if not np.array_equal(visits[-1].point, state.point):
-        visits.append(_visit(problem, state.point, state.at))
-    at = state.at
-    return Solution(
-        state.point, at.value, stacked(visits), failure(state), gradient=at.gradient, hessian=at.hessian
-    )
-
-
-def failure(state: NewtonState) -> str | None:
-    """Why a Newton run did not converge, if it did not."""
-    if state.status == CONVERGED:
+    if rough.status != CONVERGED:
         return None
-    if state.status == RUNNING:
-        return f"Newton's method had not converged after {state.count} steps; raise max_steps."
-    return (
-        "Newton's method found no better point, yet the optimality test fails. Check that the objective is "
-        "continuous, and finite with its derivatives near the result."
-    )
+    hessian = part.correction.T @ (rough.at.hessian - ridge) @ part.correction + ridge
+    gradient = rough.at.gradient - sampling_error(problem, part.problem, rough.point)
+    model, evaluate = rough.at._replace(gradient=gradient, hessian=hessian), _evaluator(problem, hessian)
+    point = newton_method(problem, 0).init(rough.point, model, 100 * reach(problem, model)).trial
+    at = evaluate(point)
+    return (point, at, evaluate) if at.slope <= 3 * rough.at.slope and np.isfinite(at.value) else None

@@ -14,21 +14,29 @@ from jaxreg.rows.products import Frame
 from jaxreg.solvers.host.conjugate import Whitener, newton_step
 from jaxreg.solvers.skeleton import Solution, Visit, stacked
 
+_KEPT = 2**25
+
 
 class _Model:
-    """An evaluation, with each row's probabilities kept for the Hessian's products."""
+    """An evaluation, with each row's probabilities kept for the Hessian's products if they are few."""
 
     def __init__(self, problem: HostVectorProblem, point: np.ndarray) -> None:
         self.problem, self.point = problem, point
-        self._kept: dict[int, Any] = {}
+        self._kept: dict[int, Any] | None = (
+            {} if problem.table.linear.n_rows * problem.count <= _KEPT else None
+        )
         self.at = problem.penalised(point, *problem.table.sums(self._rows(point), False, self._kept))
 
     def times(self, vector: np.ndarray) -> np.ndarray:
         table, rows = self.problem.table, self._rows(vector)
 
         def product(block: Block, frame: Frame) -> np.ndarray:
-            changes = self._kept[int(block.y[0])].times(table.predictions(block, frame, rows))
-            return table.transposed(block, frame, changes)
+            terms: Any = (
+                self._kept[int(block.y[0])]
+                if self._kept
+                else table.terms(block, frame, self._rows(self.point))
+            )
+            return table.transposed(block, frame, terms.times(table.predictions(block, frame, rows)))
 
         return (table.reduce(product) / table.linear.weight + self.problem.pull(rows)).ravel()
 

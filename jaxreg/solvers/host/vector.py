@@ -11,7 +11,6 @@ import scipy.linalg
 from jaxreg.backend import Array
 from jaxreg.linalg.dense import cholesky
 from jaxreg.problem import Evaluation, Problem
-from jaxreg.problem.columns import MAX_COLUMNS, refuse_if_too_wide
 from jaxreg.problem.function import Function
 from jaxreg.problem.sampling import sample
 from jaxreg.problem.vector_rows import HostVectorProblem
@@ -19,8 +18,8 @@ from jaxreg.rows import collect
 from jaxreg.solvers.exact import Newton
 from jaxreg.solvers.host.escape import EscapeError, Lookout
 from jaxreg.solvers.host.quasi_newton import QuasiNewton
-from jaxreg.solvers.host.reduction import reduced
-from jaxreg.solvers.host.smooth import _recorder, _solution
+from jaxreg.solvers.host.recording import recorder, solution_of
+from jaxreg.solvers.host.reduction import conditioned
 from jaxreg.solvers.host.softmax import by_products
 from jaxreg.solvers.newton import NewtonState
 from jaxreg.solvers.skeleton import CONVERGED, Solution, Solver, Start, Visit, stacked
@@ -28,6 +27,8 @@ from jaxreg.solvers.vector import minimise_vector, unchecked
 from jaxreg.vector_losses import VectorLoss
 
 Evaluate = Callable[[np.ndarray], Evaluation]
+MAX_PARAMETERS = 10_000
+"""For a Hessian, which takes 0.8 GB, and of which a step holds several."""
 
 
 class Solved(NamedTuple):
@@ -57,10 +58,19 @@ def vector_minimum(
         trail = Visit(points.reshape(-1, *shape), values, gradients.reshape(-1, *shape))
         return replace(found, point=found.point.reshape(shape), trail=trail, gradient=None, hessian=None)
 
-    solution = reduced(linear, Start(start), engine) if linear.size else None
+    solution = conditioned(linear, Start(start), engine) if linear.size else None
     if solution is None or not solved:
         raise ValueError("X has no column but zeros and there is no intercept, which leaves nothing to fit.")
     return solution, solved[0]
+
+
+def refuse_large_hessian(count: int, size: int) -> None:
+    if count * size > MAX_PARAMETERS:
+        raise ValueError(
+            f"{count:,} classes or predictions of {size:,} parameters each need a Hessian over "
+            f"{count * size:,}, and the limit is {MAX_PARAMETERS:,}. Multinomial loss with an l2 penalty "
+            "alone needs none."
+        )
 
 
 def _minimum(problem: HostVectorProblem, solver: Solver, start: np.ndarray) -> Solution:
@@ -91,8 +101,8 @@ def _by_newton(problem: HostVectorProblem, solver: Newton, start: np.ndarray) ->
     # Under such a penalty the minimum is sure to exist, so no Hessian is needed to rule out separation.
     sure = linear.penalty.l2[linear.frame.intercept :].all()
     if not sure:
-        refuse_if_too_wide(len(start))
-    formable = linear.columns.full and len(start) <= MAX_COLUMNS
+        refuse_large_hessian(problem.count, linear.size)
+    formable = linear.columns.full and len(start) <= MAX_PARAMETERS
     steps, products = min(solver.max_steps, 200 if sure else 15), len(start) // 4 if formable else 2000
     first = by_products(problem, start, solver.tolerance(start), steps, products)
     if sure and not (first.failure and formable):
@@ -106,18 +116,18 @@ def _by_matrices(
     problem: HostVectorProblem, solver: Newton, start: np.ndarray, count: int, first: Evaluation | None = None
 ) -> Solution:
     """`count` rows make a sample. `first`, by default at the start, sets the scale of curvatures."""
-    refuse_if_too_wide(len(start))
     linear = problem.table.linear
+    refuse_large_hessian(problem.count, linear.size)
     large = linear.n_rows >= 4 * count and not linear.rows.sparse
     found = _from_sample(problem, solver, start, count) if large else None
     point, at, evaluate = found or (start, problem.evaluate(start), problem.evaluate)
     if not np.isfinite(at.value + at.gradient.sum()):
         raise ValueError("loss is not finite at the start. Check the targets' range, or pass a start=.")
-    visits, watch = _recorder(problem, point, at)  # type: ignore[arg-type]
+    visits, watch = recorder(problem, point, at)  # type: ignore[arg-type]
     state = _descend(problem, solver, point, at, evaluate, watch)
     if (direction := _way_out(problem, state, first or at)) is not None:
         raise EscapeError(direction)
-    return _solution(problem, state, visits)  # type: ignore[arg-type]
+    return solution_of(problem, state, visits)  # type: ignore[arg-type]
 
 
 def _descend(
@@ -150,7 +160,7 @@ def _from_sample(
 
 def _flat(problem: HostVectorProblem, state: NewtonState, faint: float) -> np.ndarray | None:
     """The part of the point along free directions whose curvature is below `faint`, if there are any."""
-    free = unchecked(problem, state.point)
+    free = unchecked(problem, state.point) & ~np.isfinite(problem.penalty.high - problem.penalty.low)
     metric = problem.columns.metric[np.ix_(free, free)] + 1e-12 * np.eye(free.sum())
     excess = state.at.hessian[np.ix_(free, free)] - faint * metric
     if np.isfinite(cholesky(excess).sum()) or not np.isfinite(excess.sum()):
@@ -170,5 +180,6 @@ def _way_out(problem: HostVectorProblem, state: NewtonState, first: Evaluation) 
         return None
     far = problem.evaluate(penalty.clip(state.point + 10 * direction), hessian=False)
     level = far.value <= state.at.value + 1e-9 * (abs(first.value) + abs(state.at.value))
-    held = np.any(penalty.clip(state.point + 1e6 * direction) != state.point + 1e6 * direction)
+    moving = abs(direction) > 1e-6 * abs(direction).max()
+    held = np.any(moving & np.isfinite(np.where(direction > 0, penalty.high, penalty.low)))
     return direction if level and not held and problem.keeps_falling(state.point, direction) else None
