@@ -34,8 +34,8 @@ def _calls(n: int, d: int) -> dict[str, Callable[[], Any]]:
     }
 
 
-def rows(n: int = 150_000, d: int = 16) -> None:
-    """Memory is the peak that NumPy and Python hold beyond the input."""
+def rows(n: int = 300_000, d: int = 16) -> None:
+    """Memory is the peak that NumPy and Python hold beyond the input. Neither size fits in a cache."""
     few, many = (
         {name: (timed(call, 0.1)[0], peak_bytes(call)) for name, call in _calls(count, d).items()}
         for count in (n, 10 * n)

@@ -160,9 +160,7 @@ class _SharedPosing:
         self.surveys = self.surveys or _surveys(first.columns, self.targets, data)
         if not np.isfinite(self.surveys[index].moments.squares.sum()):
             return pose(data, loss, penalty, bounds, intercept)
-        columns = Columns(data.rows, intercept, True, self.surveys[index])
-        of_x = ("gram", "metric", "whitener", "_cholesky", "_dependence")
-        vars(columns).update({name: part for name, part in vars(first.columns).items() if name in of_x})
+        columns = first.columns.with_target(data.rows, self.surveys[index])
         return replace(first, rows=data.rows, columns=columns, loss=loss)
 
 

@@ -10,6 +10,9 @@ from jaxreg.losses import Loss
 from jaxreg.rows import Block, Rows, held, thrifty
 from jaxreg.rows.matrix import Matrix
 
+MAX_INPUTS = 2**25
+"""Each column takes a name and some sums, even if it is empty."""
+
 
 def numbers(name: str, values: Any) -> np.ndarray:
     """`values` as a real array, without a copy where it already is one."""
@@ -47,6 +50,8 @@ def numbers(name: str, values: Any) -> np.ndarray:
 
 def matrix(name: str, values: Any) -> Any:
     """A table of numbers; a vector is one column. It stays sparse, or on its devices."""
+    if len(shape := getattr(values, "shape", ())) == 2 and shape[1] > MAX_INPUTS:
+        raise ValueError(f"{name} has {shape[1]:,} columns, and the limit is {MAX_INPUTS:,}.")
     if type(values) is not np.ndarray and (kept := held(name, values)) is not None:
         return kept
     array = numbers(name, values)

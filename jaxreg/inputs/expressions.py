@@ -18,6 +18,7 @@ from jaxreg.inputs import transforms
 from jaxreg.inputs.categories import Categories, categories, may_be_rounded
 from jaxreg.inputs.frames import Column, numeric
 
+MAX_DEPTH = 250
 _FUNCTIONS: dict[str, tuple[int, Callable[..., Any]]] = {
     **{name: (1, fn) for name, fn in KNOWN.items()},
     **{name: (2, getattr(np, name)) for name in ("minimum", "maximum", "power", "hypot", "arctan2")},
@@ -72,7 +73,14 @@ def inputs(text: str) -> tuple[str, ...]:
                 raise ValueError(f"The formula's term {text!r} cannot be used: {_objection(node)}")
         return [name for part in parts for name in walk(part)]
 
-    return tuple(dict.fromkeys(walk(_parse(text))))
+    tree = level = [_parse(text)]
+    for _ in range(MAX_DEPTH):
+        level = [child for node in level for child in ast.iter_child_nodes(node)]  # type: ignore[misc]
+        if not level:
+            return tuple(dict.fromkeys(walk(tree[0])))
+    raise ValueError(
+        f"The formula's term {text[:40]}... nests over {MAX_DEPTH} operations. Add it to the frame instead."
+    )
 
 
 def as_power(text: str) -> tuple[str, int] | None:
@@ -95,7 +103,7 @@ class Evaluation:
         try:
             with np.errstate(all="ignore"):
                 self.value = self._visit(_parse(text))
-        except (TypeError, ValueError, LookupError, OverflowError) as error:
+        except (TypeError, ValueError, LookupError, OverflowError, RecursionError) as error:
             raise ValueError(f"In the formula's term {text!r}: {str(error).rstrip('.')}.") from error
         if not isinstance(self.value, np.ndarray | Categories):
             raise ValueError(f"The formula's term {text!r} does not give a column.")

@@ -38,6 +38,10 @@ def parse(text: str, available: Sequence[str]) -> Formula:
             walk.refuse("its left side must be one target", "a + b")
         context["__formulaic_variables_used_lhs__"] = left[0][0].inputs
         right = walk.terms(tree.args[1], outermost=True)
+    except RecursionError:
+        raise ValueError(
+            f"The formula {text[:40]}... is nested too deeply. Add its long terms to the frame instead."
+        ) from None
     except (FormulaicError, SyntaxError) as error:
         reason = str(error).splitlines()[0]
         raise ValueError(

@@ -43,7 +43,7 @@ class VectorRows:
         if not rows.plain or self.linear.n_rows * size > _CELLS // 2:
             return rows, frame
         block = collect(rows)
-        most = max(len(block.y) // 2 + 1, 2**16 // self.loss.size)
+        most = max(len(block.y) // 2 + 1, 2**16 // (self.loss.size or 1))
         design = block._replace(x=np.asfortranarray(frame.design(block.x)))
         return HostRows(design, min(most, 8192)), Frame(np.zeros(size), np.ones(size), False, False)
 
@@ -75,7 +75,7 @@ class VectorRows:
 
     def reduce(self, block_fn: Any, merge: Any = add) -> Any:
         """One pass of `block_fn(block, frame)`, on blocks whose terms are small enough to hold."""
-        (rows, frame), count = self.source, self.loss.size
+        (rows, frame), count = self.source, self.loss.size or 1
         most = max(2 * _CELLS // count, 256) if self.loss.is_multinomial else _part_rows(count)
 
         @thrifty
@@ -89,12 +89,12 @@ class VectorRows:
         return rows.reduce(in_parts, merge=merge)
 
     def sums(self, rows: np.ndarray, hessian: bool, kept: dict[int, Any] | None = None) -> tuple[Any, ...]:
-        """What `VectorProblem.sums` gives. Each block's terms are left in `kept`, under its first row."""
+        """What `VectorProblem.sums` gives. Each block's curvatures stay in `kept`, under its first row."""
 
         def of_block(block: Block, frame: Frame) -> tuple[Any, ...]:
             terms, weights = self.terms(block, frame, rows), block.weights
             if kept is not None:
-                kept[int(block.y[0])] = terms
+                kept[int(block.y[0])] = terms._replace(values=None, slopes=None)  # type: ignore[arg-type]
             squares = np.einsum("ki,ki->i", terms.slopes, terms.slopes)
             totals = np.array([terms.values, abs(terms.values), squares, terms.curvatures]) @ weights
             matrix = _hessian(terms, block, frame) if hessian else 0.0
@@ -156,8 +156,9 @@ class HostVectorProblem(VectorProblem):
                 self.table.predictions(block, frame, moves),
                 self.table.terms(block, frame, rows).slopes,
             )
+            rates = slopes * change
             moved = abs(change).max(axis=0) > 1e-3 * abs(moves).max()
-            return bool(np.any((np.sum(slopes * change, axis=0) < 0) & moved))
+            return bool(np.any((rates.sum(axis=0) < -1e-6 * abs(rates).sum(axis=0)) & moved))
 
         return self.table.reduce(any_row, max)
 

@@ -98,6 +98,8 @@ def test_bad_input_is_named(sample):
         fit(X, 0 * y)
     with pytest.raises(ValueError, match="row 0 has"):
         fit(X, -np.eye(3)[y])
+    with pytest.raises(ValueError, match="looks like measurements"):
+        fit(X, X[:, 0])
     with pytest.raises(ValueError, match="one real number"):
         jaxreg.fit(X, y, loss=losses.vector(lambda p, y: p**2))
 
@@ -180,3 +182,14 @@ def test_errors_know_weights_counts_aliases_and_their_limits(rng, sample):
         fit(X, y, penalty=penalties.l1(0.01)).stderr()
     with pytest.raises(ValueError, match="drops its rows"):
         pickle.loads(pickle.dumps(fit(X, y))).stderr()
+
+
+@pytest.mark.filterwarnings("ignore::jaxreg.RankWarning")
+def test_constraints_on_dependent_columns(sample):
+    X, y = sample
+    twice = np.column_stack([X, X])
+    assert fit(twice, y, penalty=penalties.l1(0.03)).value == pytest.approx(
+        fit(X, y, penalty=penalties.l1(0.03)).value
+    )
+    assert fit(twice, y, bounds=(-0.1, 0.1)).value == pytest.approx(fit(X, y, bounds=(-0.2, 0.2)).value)
+    assert fit(1e4 * X[:, 0], y, bounds=(-1, 1)).value == pytest.approx(fit(X[:, 0], y).value)

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose
 
 import jaxreg
@@ -76,3 +77,13 @@ def test_large_predictions_agree_in_every_form_and_refuse_gaps(rng):
     columns["x3"][100_000] = np.nan
     with pytest.raises(ValueError, match="'x3'; the first is in row 100000"):
         fit.predict(columns)
+
+
+def test_absurd_sizes_are_refused_by_name():
+    with pytest.raises(ValueError, match="10,000,000,000 columns"):
+        jaxreg.fit(scipy.sparse.csr_array((2, 10**10)), [1, 2])
+    for count in (260, 3000):
+        with pytest.raises(ValueError, match="to the frame instead"):
+            jaxreg.fit(f"y ~ I({'+'.join('a' * count)})", {"a": [1, 2], "y": [1, 2]})
+    with pytest.raises(ValueError, match="4,000 classes"):
+        jaxreg.fit(np.eye(4000, 3), np.arange(4000), loss=losses.multinomial)
