@@ -152,7 +152,7 @@ def as_loss(loss: Any, dtype: Any = np.float64) -> Loss:
             "loss must return one value per row, in the shape of its arguments, but it sums or averages "
             "over rows. Leave that to fit, or pass a whole objective to jaxreg.minimize."
         )
-    name = getattr(loss, "__name__", "custom")
+    name = getattr(loss, "__name__", "custom").replace("<lambda>", "custom")
     return Loss(
         Family(name, _Elementwise(program, loss), convex=None, smooth=False, attained=False), constants
     )

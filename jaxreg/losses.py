@@ -126,6 +126,11 @@ def _negative_binomial(p: Array, y: Array, alpha: Array) -> Array:
     return y * _softplus(-p - jnp.log(alpha)) + _softplus(p + jnp.log(alpha)) / alpha
 
 
+@np.errstate(over="ignore")
+def _sigmoid(p: Array) -> Array:
+    return 1 / (1 + np.exp(-p)) if namespace(p) is np else jax.nn.sigmoid(p)
+
+
 def _special(name: str) -> Callable[[Array], Array]:
     def function(values: Array) -> Array:
         import scipy.special
@@ -139,10 +144,7 @@ _COUNTS = Targets(lambda y: y >= 0, "zero or more")
 _POSITIVE = Targets(lambda y: y > 0, "above zero")
 _LOG_LINK: dict[str, Any] = {"mean": lambda p: namespace(p).exp(p), "link": lambda m: namespace(m).log(m)}
 _COUNTING: dict[str, Any] = {"targets": _COUNTS, "attained": False, **_LOG_LINK}
-_LOGIT_LINK: dict[str, Any] = {
-    "mean": lambda p: namespace(p).exp(-namespace(p).logaddexp(0, -p)),
-    "link": lambda m: namespace(m).log(m / (1 - m)),
-}
+_LOGIT_LINK: dict[str, Any] = {"mean": _sigmoid, "link": lambda m: namespace(m).log(m / (1 - m))}
 
 _QUANTILE = _family("quantile", _quantile, smooth=False, slopes=lambda level: (-level, 1 - level))
 _HUBER = _family("huber", _huber, smooth=False, tuning=1.345)
