@@ -71,7 +71,7 @@ def __getattr__(name: str) -> Any:
     if name in _SUBPACKAGES:
         return importlib.import_module(f"jaxreg.{name}")
     if name in _HOMES:
-        return getattr(importlib.import_module(f"jaxreg.{_HOMES[name]}"), name)
+        return globals().setdefault(name, getattr(importlib.import_module(f"jaxreg.{_HOMES[name]}"), name))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

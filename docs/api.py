@@ -1,0 +1,110 @@
+"""Write `api.md` from the docstrings: `python docs/api.py`.
+
+The public names are those in each namespace's `__all__`, the classes that their annotations hand back, and
+those classes' members, but for any with a leading underscore or with `:meta private:` in its docstring.
+"""
+
+import re
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import griffe
+
+PAGE = Path(__file__).with_name("api.md")
+NAMESPACES = ["", "losses", "penalties", "features", "solvers", "convexity", "selection", "sklearn"]
+RESULTS = "Other results"
+INTRODUCTION = """`python docs/api.py` writes this page from the docstrings; it needs the `docs` extra.
+In the examples, `np` is NumPy, `jnp` is `jax.numpy`, and a bare name is from the same namespace."""
+
+
+def public_names() -> dict[str, dict[str, Any]]:
+    """Each section's objects, by the name that users know."""
+    package = griffe.load("jaxreg", search_paths=[PAGE.parents[1]], resolve_aliases=True)
+    modules = [package[name] if name else package for name in NAMESPACES]
+    sections = {module.path: _exports(module) for module in modules}
+    found = [item for section in sections.values() for item in section.values()]
+    for item in found:
+        for part in (item, *members(item)):
+            known = {other.canonical_path for other in found}
+            found += [result for result in _handed_back(part, package) if result.path not in known]
+    results = found[sum(map(len, sections.values())) :]
+    return sections | {RESULTS: {item.name: item for item in sorted(results, key=lambda item: item.name)}}
+
+
+def members(item: Any) -> list[Any]:
+    """A class's public fields, properties and methods, its own first."""
+    every = {**item.members, **item.inherited_members} if item.is_class else {}
+    return [m for name, m in every.items() if name[0] != "_" and ":meta private:" not in docstring(m)]
+
+
+def docstring(item: Any) -> str:
+    """An object's docstring, or else that of the member which it overrides."""
+    bases = item.parent.mro() if item.parent.is_class else []
+    versions = [item, *(base[item.name] for base in bases if item.name in base.members)]
+    return next((version.docstring.value for version in versions if version.docstring), "")
+
+
+def page(sections: dict[str, dict[str, Any]]) -> str:
+    """The whole reference, in Markdown."""
+    blocks = ["# API reference", INTRODUCTION]
+    index = [f"| {title} | {', '.join(map(_link, items))} |" for title, items in sections.items()]
+    blocks.append("\n".join(["| Namespace | Names |", "|---|---|", *index]))
+    for title, items in sections.items():
+        package = next(iter(items.values())).modules_collection
+        blocks += [f"## {title}", "" if title == RESULTS else _prose(package[title].docstring.value)]
+        for name, item in items.items():
+            blocks += [f"### `{name}`", *_entry(item)]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _exports(module: Any) -> dict[str, Any]:
+    """Functions and constants, then classes."""
+    items = sorted(
+        (module[name] for name in module.exports if name in module.members), key=lambda item: item.is_class
+    )
+    return {f"{module.path}.{item.name}": item for item in items if not item.is_module}
+
+
+def _handed_back(item: Any, package: Any) -> Iterator[Any]:
+    annotation = item.returns if item.is_function else item.annotation if item.is_attribute else None
+    for node in annotation.iterate(flat=True) if isinstance(annotation, griffe.Expr) else ():
+        if isinstance(node, griffe.ExprName) and node.canonical_path.startswith("jaxreg."):
+            result = package.modules_collection[node.canonical_path]
+            if result.is_class:
+                yield result.final_target if result.is_alias else result
+
+
+def _entry(item: Any) -> Iterator[str]:
+    if item.is_function or (item.is_class and item.parameters and _is_built_by_users(item)):
+        signature = item.signature(return_type=item.is_function).replace(": Any = ", "=")
+        signature = re.sub(r": Any\b| -> Any$", "", signature)
+        yield f"```text\n{textwrap.fill(signature, 110, subsequent_indent='    ')}\n```"
+    yield _prose(docstring(item))
+    fields = [member for member in members(item) if member.is_attribute and docstring(member)]
+    rows = [f"| `{field.name}` | {_cell(docstring(field))} |" for field in fields]
+    yield "\n".join(["| Attribute | Meaning |", "|---|---|", *rows]) if rows else ""
+    for method in filter(lambda member: member.is_function, members(item)):
+        yield from (f"#### `{item.name}.{method.name}`", *_entry(method))
+
+
+def _is_built_by_users(item: Any) -> bool:
+    """A class that its own example calls. The others are results, whose constructors are not public."""
+    return re.search(rf"^>>> .*\b{item.name}\(", docstring(item), re.MULTILINE) is not None
+
+
+def _prose(text: str) -> str:
+    return re.sub(r"^>>> .*(\n.+)*", r"```pycon\n\g<0>\n```", text, flags=re.MULTILINE)
+
+
+def _cell(text: str) -> str:
+    return " ".join(text.partition(">>>")[0].split()).replace("|", r"\|")
+
+
+def _link(name: str) -> str:
+    return f"[`{name.rpartition('.')[2]}`](#{name.replace('.', '').lower()})"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(public_names()), encoding="utf-8")
