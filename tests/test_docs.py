@@ -1,6 +1,7 @@
 """The Python examples of each page run, in order. A block marked `python no-run` needs another machine."""
 
 import re
+import tomllib
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -20,3 +21,17 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     prose = re.sub(r"```.*?```|`.*?`", "", text, flags=re.DOTALL)
     links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_readme_leads_to_every_page():
+    text = PAGES[0].read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in text] == []
+
+
+def test_the_docs_name_the_oldest_versions_that_the_project_allows():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    extras = (project["optional-dependencies"][name] for name in ("plot", "sklearn", "experiments"))
+    allowed = dict(re.findall(r"([\w-]+)>=([\d.]+)", str([project["dependencies"], *extras])))
+    text = (ROOT / "docs" / "install.md").read_text(encoding="utf-8")
+    named = dict(re.findall(r"^\| ([\w-]+) \| ([\d.]+) \|", text, re.MULTILINE))
+    assert named == allowed | {"Python": project["requires-python"].removeprefix(">=")}
