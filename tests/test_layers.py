@@ -22,12 +22,22 @@ LAYERS = [
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
 
 
+def imports(node, deferred=False):
+    """Each name that a module imports, and whether that waits for a call."""
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+        yield from ((prefix + alias.name, deferred) for alias in node.names)
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from imports(child, deferred or isinstance(node, ast.FunctionDef))
+
+
 def imported_parts(path):
-    """The parts of the package that a module imports as it loads."""
-    for node in ast.parse(path.read_text(encoding="utf-8")).body:
-        names = [alias.name for alias in node.names] if isinstance(node, ast.Import | ast.ImportFrom) else []
-        names = [f"{node.module}.{name}" for name in names] if isinstance(node, ast.ImportFrom) else names
-        yield from (name.split(".")[1] for name in names if name.startswith("jaxreg."))
+    """The parts of the package that a module uses, but for the figures that a `plot` method loads."""
+    for name, deferred in imports(ast.parse(path.read_text(encoding="utf-8"))):
+        assert not name.startswith("jax._src"), path
+        if name.startswith("jaxreg.") and not (deferred and name.startswith("jaxreg.plots")):
+            yield name.split(".")[1]
 
 
 def test_imports_point_down_the_layers():
