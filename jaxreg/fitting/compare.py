@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -18,16 +18,23 @@ from jaxreg.penalties import Penalty
 from jaxreg.problem import Problem
 from jaxreg.solvers import GradientDescent
 from jaxreg.solvers.choice import as_solver, choose
+from jaxreg.solvers.first_order.solver import FirstOrderSolver
 from jaxreg.tracing import compile_seconds
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Race:
-    """The result of `compare`. Each mapping has the solvers' names as keys; `print` it for a table."""
+    """The result of `compare`. Each mapping has the solvers' names as keys; `print` it for a table.
+
+    >>> race = compare([1, 2, 3, 4], [2, 4, 5, 8], solvers={"gd": GradientDescent()})
+    >>> race.reference.solver, race.steps["gd"] < 10
+    ('ClosedForm', True)
+    """
 
     reference: Any
     """The result that the others are measured against."""
     fits: dict[str, Any]
+    """Each solver's result."""
     gaps: dict[str, np.ndarray]
     """How far the objective lies above the reference's, at each row of the history."""
     errors: dict[str, float]
@@ -41,10 +48,16 @@ class Race:
 
     @property
     def steps(self) -> dict[str, int]:
+        """How many updates each solver made."""
         return {name: int(fit.history.steps[-1]) for name, fit in self.fits.items()}
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw each solver's gap against its steps, and return the axes. Needs matplotlib."""
+        """Draw each solver's gap against its steps, and return the axes. Needs matplotlib.
+
+        >>> race = compare([1, 2, 3, 4], [2, 4, 5, 8], solvers={"gd": GradientDescent()})
+        >>> len(race.plot().lines)
+        1
+        """
         from jaxreg.plots.race import gaps
 
         return gaps({name: (self.fits[name].history.steps, gap) for name, gap in self.gaps.items()}, ax)
@@ -130,8 +143,15 @@ def _race_linear(
         reference, *seconds = _timed(fit_problem, data, problem, None, None)
         # An estimated threshold is now fixed, so that all race on the same objective.
         problem = reference.problem
-        runs = {name: _timed(fit_problem, data, problem, solver, first) for name, solver in solvers.items()}
+        runs = {
+            name: _timed(fit_problem, data, problem, _assured(one), first) for name, one in solvers.items()
+        }
         return _race(reference, seconds, runs, lambda fit: _linear_gaps(problem, reference, fit))
+
+
+def _assured(solver: Any) -> Any:
+    """The reference has shown that a minimum exists, so no racer need spend its time on showing it again."""
+    return replace(solver, _has_minimum=True) if isinstance(solver, FirstOrderSolver) else solver
 
 
 def _race_function(

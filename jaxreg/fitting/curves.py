@@ -1,7 +1,5 @@
 """`fit_curve`: a nonlinear model with any loss."""
 
-import re
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -9,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import subjaxprs
 
 from jaxreg import losses
-from jaxreg.backend import Array
-from jaxreg.errors import RankWarning, listed
+from jaxreg.backend import Array, is_traced
+from jaxreg.errors import RankWarning, listed, warn
 from jaxreg.fitting.curve_results import CurveFit, SolvedCurve, model_input
 from jaxreg.fitting.history import History, warn_if_failed
 from jaxreg.fitting.parameters import Layout, Unknowns, as_arrays
@@ -25,11 +24,12 @@ from jaxreg.solvers import Newton
 from jaxreg.solvers.choice import as_solver
 from jaxreg.solvers.host.curve import find_curve_minimum
 from jaxreg.solvers.newton import is_finite
-from jaxreg.solvers.pure import cast
 from jaxreg.solvers.traced.curve import solve_curve
+from jaxreg.solvers.traced.posing import cast
 from jaxreg.tracing import trace
 
-_MAX_CELLS = 2**29
+_MAX_CELLS, _MAX_PARAMETERS = 2**29, 5000
+_STEEP = {"pow", "sqrt", "rsqrt", "cbrt", "log", "log1p", "asin", "acos", "acosh", "atanh"}
 
 
 def fit_curve(
@@ -44,7 +44,7 @@ def fit_curve(
     fixed: Any = None,
     solver: Any = None,
     progress: bool | None = None,
-) -> Any:
+) -> CurveFit | SolvedCurve:
     """Minimise the weighted mean of `loss(model(params, x), y)`, by Levenberg-Marquardt, in float64.
 
     It returns a `CurveFit`. Under `jit`, `vmap` or `grad` it is pure, as `solve` is, and returns a
@@ -73,11 +73,11 @@ def fit_curve(
     layout, solver = Layout.of(start), Newton(max_steps=1000) if solver is None else as_solver(solver)
     unknowns = Unknowns.of(layout, start, fixed, bounds)
     weights = None if weights is None else _array("weights", weights)
-    given = jax.tree.leaves((x, y, weights, unknowns.start, unknowns.low, unknowns.high, jax.device_put(0)))
-    if not _any_tracer(given):
+    # Under `jit` even a constant is traced, which shows a trace in which every argument is known.
+    if not is_traced((x, y, weights, unknowns.start, unknowns.low, unknowns.high, jax.device_put(0))):
         with working(show=progress):
             problem = _posed(model, x, y, unknowns, losses.as_loss(loss), weights, jnp.float64)
-            if not _any_tracer(jax.tree.leaves((problem.curve, problem.loss))):
+            if not is_traced((problem.curve, problem.loss)):
                 return _on_host(model, problem, unknowns, solver, y.shape)
 
     dtype = jnp.promote_types(jnp.result_type(y, float), jnp.float32)
@@ -87,9 +87,8 @@ def fit_curve(
             "Under jit, vmap or grad, fit_curve needs solvers.Newton and a loss's own threshold."
         )
     # No value can be looked at here, so the model's operations tell whether it may have an infinite slope.
-    singular = bool(re.search(r"= (pow|r?sqrt|cbrt|log)\b", str(problem.curve.model.jaxpr)))
     inputs = (
-        replace(problem.curve, singular=singular),
+        replace(problem.curve, singular=_may_be_steep(problem.curve.model.jaxpr)),
         problem.loss,
         (unknowns.start[unknowns.free], problem.penalty),
     )
@@ -99,12 +98,14 @@ def fit_curve(
     return SolvedCurve(unknowns.params(point), value, converged, errors)
 
 
-def _any_tracer(leaves: list[Any]) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+def _may_be_steep(jaxpr: Any) -> bool:
+    """Whether an operation in it has an infinite slope somewhere in its domain."""
+    own = any(equation.primitive.name in _STEEP for equation in jaxpr.eqns)
+    return own or any(map(_may_be_steep, subjaxprs(jaxpr)))
 
 
 def _array(name: str, values: Any) -> Array:
-    return jnp.asarray(values) if _any_tracer(jax.tree.leaves(values)) else arrays.numbers(name, values)
+    return jnp.asarray(values) if is_traced(values) else arrays.numbers(name, values)
 
 
 def _posed(
@@ -114,10 +115,11 @@ def _posed(
     shape = tuple(length for length in y.shape if length != 1)
     if not y.size:
         raise ValueError("y has no values.")
-    if y.size * len(unknowns.free) > _MAX_CELLS:
+    if y.size * len(unknowns.free) > _MAX_CELLS or len(unknowns.free) > _MAX_PARAMETERS:
         raise ValueError(
             f"The Jacobian would hold {y.size:,} x {len(unknowns.free):,} numbers, and the limit is "
-            f"{_MAX_CELLS:,}. Write the objective for jaxreg.minimize, which needs no matrix."
+            f"{_MAX_CELLS:,} in all, for {_MAX_PARAMETERS:,} parameters at most. Write the objective for "
+            "jaxreg.minimize, which needs no matrix."
         )
     x, held = model_input(x, dtype), jnp.asarray(unknowns.start, dtype)
 
@@ -162,11 +164,10 @@ def _on_host(
     problem, solution, dependent = find_curve_minimum(problem, solver, start, names)
     warn_if_failed(solution)
     if len(dependent) and not solution.failure:
-        warnings.warn(
+        warn(
             f"The data does not determine {listed([names[j] for j in dependent])}: other values fit equally "
             "well. Hold a parameter with fixed=, or take one out of the model.",
             RankWarning,
-            stacklevel=3,
         )
     return CurveFit(
         unknowns.params(solution.point),

@@ -118,7 +118,7 @@ def launch(
     The host waits once, for a result that must be the same on all devices. With `kept` it does not wait, and
     each device keeps its own result, as its part of an array. Booleans in `args` are constants too.
     """
-    everyone = [leaf for leaf in jax.tree.leaves(args, is_leaf=_is_rows) if _is_rows(leaf)]
+    everyone = _rows_in(args)
     mesh, divided = everyone[0].mesh, {id(array) for rows in everyone for array in rows.arrays}
     leaves, tree = jax.tree.flatten(args)
     leaves = [leaf if id(leaf) in divided or _is_flag(leaf) else np.asarray(leaf) for leaf in leaves]
@@ -130,6 +130,11 @@ def launch(
     with jax.enable_x64(True), jax.set_mesh(mesh):
         result = _compiled(program, constants, tree, kinds, kept, mesh, shapes)(*arrays)
         return result if kept else jax.tree.map(_plain, jax.device_get(result))
+
+
+def is_on_mesh(tree: Any) -> bool:
+    """Whether a pytree holds `MeshRows`, so that a function of it must be launched."""
+    return bool(_rows_in(tree))
 
 
 @lru_cache(64)
@@ -155,8 +160,9 @@ def _folded(part: Callable[[Array], tuple[T, Array]], count: int, merge: Any) ->
     return jax.lax.fori_loop(0, count, absorb, nothing)
 
 
-def _is_rows(value: Any) -> bool:
-    return isinstance(value, MeshRows)
+def _rows_in(tree: Any) -> list[MeshRows]:
+    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, MeshRows))
+    return [leaf for leaf in leaves if isinstance(leaf, MeshRows)]
 
 
 def _is_flag(value: Any) -> bool:
@@ -167,4 +173,4 @@ def _plain(value: np.ndarray) -> Any:
     """A result as the host's own arithmetic would have given it."""
     if value.ndim:
         return np.array(value)
-    return int(value) if value.dtype.kind == "i" else value[()]
+    return int(value) if value.dtype == np.int64 else value[()]

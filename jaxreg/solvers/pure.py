@@ -9,7 +9,7 @@ import numpy as np
 from jax.lax import stop_gradient
 
 from jaxreg import losses
-from jaxreg.backend import Array
+from jaxreg.backend import Array, is_traced
 from jaxreg.losses import Loss
 from jaxreg.penalties import Penalty, Terms
 from jaxreg.problem.resident import Table
@@ -21,18 +21,33 @@ from jaxreg.solvers.skeleton import Solver
 from jaxreg.solvers.traced import engines
 from jaxreg.solvers.traced.batching import in_groups
 from jaxreg.solvers.traced.implicit import Contacts, attached, row_balance
-from jaxreg.solvers.traced.posing import Coordinates, column_units, is_valid, posed, stretched, user_terms
+from jaxreg.solvers.traced.posing import (
+    Coordinates,
+    cast,
+    column_units,
+    is_valid,
+    posed,
+    stretched,
+    user_terms,
+)
 from jaxreg.solvers.traced.vector import solve_vector
 from jaxreg.vector_losses import VectorLoss
 
 
 class Solved(NamedTuple):
-    """The result of `solve`, a pytree."""
+    """The result of `solve`, a pytree.
+
+    >>> coef, intercept, converged = solve(jnp.arange(4.0), 1 + 2 * jnp.arange(4.0))
+    >>> round(float(intercept), 4), bool(converged)
+    (1.0, True)
+    """
 
     coef: Array
+    """One per column; NaN where the input was not valid."""
     intercept: Array
     """Zero where none was fitted."""
     converged: Array
+    """Whether the optimality test passed on valid input."""
 
 
 def solve(
@@ -101,20 +116,9 @@ def solve(
     return Solved(params[..., skip:], params[..., :skip].sum(axis=-1), found[1])
 
 
-def cast(tree: Any, dtype: Any) -> Any:
-    """The pytree with its real numbers in this dtype, and its integers and booleans as they are."""
-    return jax.tree.map(
-        lambda leaf: (
-            jnp.asarray(leaf, dtype) if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) else leaf
-        ),
-        tree,
-    )
-
-
 def _settled(loss: VectorLoss, y: Array, given: Any) -> tuple[VectorLoss, Array]:
     """The loss with its size, and the targets as it takes them. `given` is the caller's own `y`."""
-    known = not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given))
-    if loss.size is None and y.ndim == 1 and not known:
+    if loss.size is None and y.ndim == 1 and is_traced(given):
         raise ValueError(
             f"A traced y cannot tell how many classes there are. Pass losses.vector({loss}, size=...), "
             "or a y with a column for each class."

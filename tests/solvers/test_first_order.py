@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose
 
 import jaxreg
@@ -138,7 +139,7 @@ def test_new_data_rows_and_strengths_compile_nothing(rng):
     jax.monitoring.register_event_duration_secs_listener(listen)
     fits(900, 0.2)
     assert compiles == []
-    jaxreg.fit([1, 2], [1, 3], loss=lambda p, y: 1.2345 * (p - y) ** 2)
+    jaxreg.fit([1, 2], [1, 3], loss=lambda p, y: 1.2345 * (p - y) ** 2, solver=GradientDescent())
     jax.monitoring.unregister_event_duration_listener(listen)
     assert compiles
 
@@ -147,3 +148,41 @@ def test_new_data_rows_and_strengths_compile_nothing(rng):
 def test_senseless_settings_are_refused(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         GradientDescent(**settings)
+
+
+@pytest.mark.parametrize("solver", [GradientDescent(), optax.adam(0.05)], ids=["gd", "adam"])
+def test_an_effect_a_billion_times_fainter_than_the_others_is_resolved(rng, solver):
+    X = rng.normal(2, 1, (300, 4)) + rng.normal(size=(300, 1))
+    truth = np.array([3, 1e9, 1, -2e9, 1e9])
+    fit = jaxreg.fit(X, truth[0] + X @ truth[1:], solver=solver)
+    assert fit.converged
+    assert_allclose(fit.params, truth, rtol=1e-3)
+
+
+def test_a_coefficient_on_its_bound_equals_it(rng):
+    X, y = design(rng, 100, 6)
+    low = jaxreg.fit(X, y).coef + 0.37 / X.std(axis=0)
+    fit = jaxreg.fit(X, y, bounds=(low, None), solver=GradientDescent())
+    assert np.array_equal(fit.coef == low, jaxreg.fit(X, y, bounds=(low, None)).coef == low)
+
+
+def test_sparse_rows_too_large_to_be_made_dense(rng):
+    """As a dense array they would take 3.2 GB, which is refused."""
+    n, d = 10_000, 40_000
+    stamps = scipy.sparse.csr_array(1.8e9 + rng.normal(size=(n, 1)))
+    X = scipy.sparse.hstack([scipy.sparse.random_array((n, d), density=1e-4, rng=rng), stamps], format="csr")
+    y, weights = X @ rng.normal(size=d + 1) + rng.normal(size=n), rng.integers(0, 3, n)
+    options = {"penalty": penalties.l2(1e-3), "weights": weights, "offset": rng.normal(size=n)}
+    y -= y.mean()
+    fit, exact = jaxreg.fit(X, y, solver=GradientDescent(), **options), jaxreg.fit(X, y, **options)
+    assert fit.converged
+    assert_allclose(fit.coef, exact.coef, atol=1e-6)
+
+
+def test_sparse_mini_batches_take_the_steps_of_dense_ones(rng):
+    X = scipy.sparse.random_array((3000, 1500), density=2e-3, rng=rng, format="csr")
+    solver = GradientDescent(0.02, standardize=True, batch_size=200, max_steps=10, tol=0)
+    options = {"y": rng.random(3000), "loss": losses.gamma, "penalty": penalties.l1(1e-5), "solver": solver}
+    found, wanted = (jaxreg.fit(x, **options).history for x in (X, X.toarray()))
+    assert_allclose(found.params, wanted.params, atol=1e-10)
+    assert found.params[-1].any()

@@ -223,3 +223,30 @@ def test_sparse_input_is_sent_to_fit():
 def test_bad_arguments_are_named(keywords, message):
     with pytest.raises(ValueError, match=message):
         jaxreg.solve(**{"X": np.ones((4, 2)), "y": np.ones(4), **keywords})
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [losses.quantile(0.9), lambda p, y: jnp.maximum(1 - p * jnp.sign(y), 0)],
+    ids=["quantile", "hinge"],
+)
+def test_kinked_losses_in_float32_reach_the_minimum_to_its_rounding(rng, loss):
+    keywords = {"loss": loss, "penalty": penalties.l2(0.01, standardize=True)}
+    for _ in range(4):
+        X, signal = design(rng, 3001, 8)
+        X, y = X.astype(np.float32), (signal + rng.standard_t(3, 3001)).astype(np.float32)
+        solved, wanted = jaxreg.solve(X, y, **keywords), jaxreg.fit(X, y, **keywords)
+        found = np.asarray(params(solved), float)
+        with jax.enable_x64(True):
+            value = jaxreg.objective(X.astype(float), y.astype(float), **keywords)(found)
+        assert solved.converged and float(value) < wanted.value * (1 + np.finfo(np.float32).eps)
+        assert_allclose(found[0] + X @ found[1:], wanted.predict(X), atol=2e-3)
+
+
+def test_a_solver_of_ones_own_is_refused():
+    class Own(jaxreg.solvers.Solver):
+        def run(self, problem, start):
+            raise AssertionError
+
+    with pytest.raises(ValueError, match="not Own"):
+        jaxreg.solve([1.0, 2], [1.0, 3], solver=Own())

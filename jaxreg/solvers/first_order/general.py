@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxreg.backend import Array
 from jaxreg.problem.function import MAX_DENSE, Derivatives, Function
-from jaxreg.solvers.first_order.surface import Surface, Walk
+from jaxreg.solvers.first_order.surface import Surface, Walk, yardstick
 
 
 @jax.tree_util.register_dataclass
@@ -20,10 +20,10 @@ class _General(Surface):
     """The inverse root of the Hessian's size at one point: a matrix, or a number when there are many."""
     size: Array
 
-    def objective(self, params: Array, rows: Array | None) -> Array:
-        return self.function(params) if rows is None else self.function.on_rows(params, rows)
+    def objective(self, params: Array, rows: Array | None) -> tuple[Array, None]:
+        return self.function(params) if rows is None else self.function.on_rows(params, rows), None
 
-    def distance(self, gradient: Array) -> Array:
+    def distance(self, params: Array, gradient: Array, found: None, /) -> Array:
         return jnp.linalg.norm(jnp.dot(gradient, self.whitener)) / self.size
 
     def unravel(self, u: Array) -> Any:
@@ -46,6 +46,7 @@ def function_walk(function: Function, start: np.ndarray, standardize: bool) -> W
         values, vectors = np.linalg.eigh(hessian / np.outer(widths, widths))
         whitener = vectors / widths[:, None] / np.sqrt(np.maximum(np.abs(values), 1e-12))
         size = np.sqrt(np.sum(diagonal * extent**2) + 1e-6 * abs(value)) + 1e-150
+        size = yardstick(size, np.sqrt(abs(value)), np.sqrt(diagonal) * extent)[()] if dense else size
         return hessian, whitener if dense else whitener[0, 0] * (np.eye(len(start)) if fits else 1), size
 
     hessian, whitener, size = measured(start, dense)
@@ -59,7 +60,7 @@ def function_walk(function: Function, start: np.ndarray, standardize: bool) -> W
     surface = _General(origin, scale, unit, None, function, whitener, size)
 
     def recheck(u: np.ndarray) -> Surface:
-        point = origin + scale * u
+        point = surface.params(u)
         _, whitener, size = measured(point, dense)
         if (
             fits

@@ -1,22 +1,27 @@
-"""A linear model as a surface. For squared loss a step costs `d**2`, whatever the number of rows."""
+"""A linear model as a surface, on the host or in a trace.
+
+On the host a step on squared loss costs `d**2`, whatever the number of rows.
+"""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array
+from jaxreg.backend import Array, epsilon, namespace
+from jaxreg.linalg.dense import cholesky
 from jaxreg.losses import Loss
 from jaxreg.problem import Evaluation, Problem, least_squares
-from jaxreg.problem.derivatives import linearised
+from jaxreg.problem.local import LocalModel
+from jaxreg.problem.resident import ResidentProblem
 from jaxreg.problem.start import reach, starts
 from jaxreg.problem.whitening import whitening
-from jaxreg.rows import collect
 from jaxreg.rows.products import Frame
-from jaxreg.solvers.first_order.surface import Surface, Walk
+from jaxreg.solvers.first_order.surface import Surface, Walk, yardstick
+from jaxreg.solvers.first_order.tables import Compressed, Dense, Held, table_of
 
-_EPS = np.finfo(np.float64).eps
 _STATIC = {"static": True}
 
 
@@ -25,17 +30,16 @@ _STATIC = {"static": True}
 class _Linear(Surface):
     loss: Loss
     l2: Array
-    rows: tuple[Array, ...] | None
-    """The design, targets, weights of mean 1 and offsets, padded with weightless copies of a row."""
-    count: Array
-    compressed: tuple[Array, ...] | None
-    """For squared loss: the response's centre, and a `Factor` that stands for all rows."""
+    table: Any
+    compressed: Compressed | None
     center: Array
     column_scale: Array
     whitener: Array
     diagonal: Array
+    curvature: Array
     slope: Array
-    noise: Array
+    size: Array
+    """These three are the best constant model's."""
     intercept: bool = field(metadata=_STATIC)
     standard: bool = field(metadata=_STATIC)
     """Whether the parameters are in the problem's frame, rather than in the user's units."""
@@ -44,61 +48,73 @@ class _Linear(Surface):
     def frame(self) -> Frame:
         return Frame(self.center, self.column_scale, self.intercept, False)
 
-    def objective(self, params: Array, rows: Array | None) -> Array:
+    def objective(self, params: Array, rows: Array | None) -> tuple[Array, Array]:
         point = params if self.standard else self.frame.from_user(params)
-        ridge = self.l2 @ point**2 / 2
-        if rows is None and self.compressed is not None:
-            center, root, target, rest = self.compressed
-            residuals = jnp.append(point[: self.intercept] - center, root @ point[self.intercept :] - target)
-            return (residuals @ residuals + rest) / 2 + ridge
-        design, y, weights, offset = (part if rows is None else part[rows] for part in self.rows or ())
-        total = weights @ linearised(self.loss, design @ point + offset, y)
-        return total / (self.count if rows is None else len(rows)) + ridge
+        table = self.compressed if rows is None and self.compressed is not None else self.table
+        value, squares = table.means(self.loss, point, rows)
+        return value + self.l2 @ point**2 / 2, squares
 
-    def distance(self, gradient: Array) -> Array:
-        gradient = gradient if self.standard else self.frame.gradient_from_user(gradient)
-        level, slopes = gradient[: self.intercept], gradient[self.intercept :]
-        squares = jnp.maximum(jnp.sum((slopes @ self.whitener) ** 2), jnp.sum(slopes**2 / self.diagonal))
-        return jnp.maximum(jnp.sqrt(squares + level @ level) - self.noise, 0) / self.slope
+    def distance(self, params: Array, gradient: Array, squares: Array, /) -> Array:
+        frame, skip = self.frame, int(self.intercept)
+        point, user = (params, frame.to_user(params)) if self.standard else (frame.from_user(params), params)
+        gradient = gradient if self.standard else frame.gradient_from_user(gradient)
+        level, slopes = gradient[:skip], gradient[skip:]
+        length = jnp.maximum(jnp.sum((slopes @ self.whitener) ** 2), jnp.sum(slopes**2 / self.diagonal))
+        noise = 4 * epsilon(point) * self.size * self.curvature
+        effects = self.curvature * jnp.append(user[:skip], point[skip:] * jnp.sqrt(self.diagonal))
+        excess = jnp.maximum(jnp.sqrt(length + level @ level) - noise, 0)
+        return excess / yardstick(self.slope, jnp.sqrt(squares), effects)
 
 
-def linear_walk(problem: Problem, start: np.ndarray | None, standardize: bool, batched: bool) -> Walk:
-    """The walk for a linear model, whose units come from the best constant model."""
-    columns, frame, skip = problem.columns, problem.frame, int(problem.frame.intercept)
-    squared, null = problem.loss.is_squared, starts(problem, constant=True)[0]
+def linear_walk(
+    problem: Problem, frame: Frame, start: Array | None, standardize: bool, batched: bool
+) -> Walk:
+    """The walk in units of the best constant model. `frame` takes the problem's points to the user's."""
+    columns, skip, null = problem.columns, int(frame.intercept), starts(problem, constant=True)[0]
+    xp, squared = namespace(null), problem.loss.is_squared
 
-    def evaluate(point: np.ndarray, hessian: bool) -> Evaluation:
-        return least_squares.cheaply(problem, point) if squared else problem.evaluate(point, hessian=hessian)
+    def evaluate(point: Array, hessian: bool) -> Evaluation:
+        if squared and xp is np:
+            return least_squares.cheaply(problem, point)
+        return problem.evaluate(point, hessian=hessian)
 
     at = evaluate(null, False)
     length = reach(problem, at)
-    slope = at.slope or max(at.curvature * length, 1e-100)
+    slope = xp.where(at.slope > 0, at.slope, at.curvature * length + xp.finfo(null.dtype).tiny ** (1 / 3))
     curvature = slope / length
     diagonal = columns.spreads**2 + problem.penalty.l2[skip:] / curvature
-    diagonal = np.where(diagonal > columns.noise**2, diagonal, 1)
+    diagonal = xp.where(diagonal > columns.noise**2, diagonal, 1)
     if standardize:
-        origin = np.where(np.arange(problem.size) < skip, null, 0)
-        scale, unit = length / np.sqrt(np.append(np.ones(skip), diagonal)), slope * length
+        origin = xp.where(xp.arange(problem.size) < skip, null, 0)
+        scale, unit = length / xp.sqrt(frame.padded(diagonal)), slope * length
         first, terms = (null if start is None else start), problem.penalty
         u = (first - origin) / scale
     else:
-        origin, scale, unit = np.zeros(problem.size), np.ones(problem.size), np.float64(1)
+        origin, scale, unit = xp.zeros_like(null), xp.ones_like(null), xp.ones_like(slope)
         first = problem.penalty.clip(origin) if start is None else start
-        u, terms = frame.to_user(first), problem.penalty.rescaled(np.append(np.ones(skip), 1 / frame.scale))
+        u, terms = frame.to_user(first), problem.penalty.rescaled(frame.padded(1 / frame.scale))
 
-    def spectrum() -> np.ndarray:
-        # The rows of `stretch` are the changes of the point for unit changes of `u`.
-        if not columns.full:
-            stretch = scale[skip:] if standardize else frame.scale
-            bulk = np.linalg.norm(columns.factor.root * stretch, 2) ** 2 + skip * scale[0] ** 2
-            lever = 0 if standardize else frame.center @ frame.center
-            return (
-                np.array([(bulk + lever) * curvature + np.max(problem.penalty.l2[skip:] * stretch**2)]) / unit
+    def to_point(moves: Array) -> Array:
+        return moves * scale if standardize else frame.from_user(moves)
+
+    def spectrum() -> Array:
+        if columns.full and not (xp is np and columns.stays_sparse and problem.size > 500):
+            stretch = to_point(xp.eye(problem.size, dtype=null.dtype))
+            return xp.linalg.eigvalsh(
+                xp.nan_to_num(stretch @ evaluate(first, True).hessian @ stretch.T / unit)
             )
-        stretch = np.diag(scale) if standardize else frame.from_user(np.eye(problem.size))
-        return np.linalg.eigvalsh(np.nan_to_num(stretch @ evaluate(first, True).hessian @ stretch.T / unit))
+        from scipy.sparse.linalg import LinearOperator, eigsh
 
-    kinks = terms.rescaled(1 / scale)
+        def times(move: np.ndarray) -> np.ndarray:
+            turn = model.times(to_point(move))
+            return (turn * scale if standardize else frame.gradient_to_user(turn)) / unit + 1e-200 * move
+
+        model, guess = LocalModel(problem, first), np.random.default_rng(0).normal(size=problem.size)
+        top = 1.02 * eigsh(LinearOperator((problem.size,) * 2, times, dtype=float), 1, v0=guess, tol=1e-2)[0]
+        # Standardised, the diagonal and so the mean eigenvalue is about 1.
+        return np.append(np.full((problem.size - 1) * standardize, min(1, top[0])), top)
+
+    (table, compressed), kinks = _tables(problem, batched), terms.rescaled(1 / scale)
     surface = _Linear(
         origin,
         scale,
@@ -106,29 +122,41 @@ def linear_walk(problem: Problem, start: np.ndarray | None, standardize: bool, b
         kinks._replace(l1=kinks.l1 / unit) if problem.constrained else None,
         problem.loss,
         problem.penalty.l2,
-        _padded_rows(problem) if batched or not squared else None,
-        np.float64(problem.n_rows),
-        (columns.response_center, *columns.factor[:2], np.float64(columns.factor.rest)) if squared else None,
+        table,
+        compressed,
         frame.center,
         frame.scale,
-        np.zeros((len(diagonal), 0))
-        if problem.constrained
-        else whitening(problem, curvature) * curvature**0.5,
+        _whitener(problem, curvature, diagonal),
         diagonal,
-        np.float64(slope),
-        4 * _EPS * at.size * curvature,
+        curvature,
+        slope,
+        at.size,
         frame.intercept,
         standardize,
     )
-    return Walk(surface, u, spectrum, squared, lambda: problem.n_rows)
+    return Walk(surface, u, spectrum, squared, lambda: problem.n_rows if table is None else int(table.count))
 
 
-def _padded_rows(problem: Problem) -> tuple[np.ndarray, ...]:
-    """Padded by up to an eighth, so that similar row counts share one compiled loop."""
-    block, count = collect(problem.rows, lambda b: b._replace(x=problem.frame.design(b.x))), problem.n_rows
-    extra = -count % max(256, 1 << max(count.bit_length() - 4, 0))
-    x, y, offset = (
-        np.concatenate([part, np.repeat(part[:1], extra, axis=0)])
-        for part in (block.x, block.y, block.y - block.response)
+def _tables(problem: Problem, batched: bool) -> tuple[Any, Compressed | None]:
+    if isinstance(problem, ResidentProblem):
+        design, y, shares, offset = problem.table
+        return Held(Dense(design.T), y, shares, jnp.broadcast_to(offset, y.shape), len(y)), None
+    columns = problem.columns
+    if not problem.loss.is_squared or (columns.stays_sparse and not columns.full):
+        return table_of(problem), None
+    root, target, rest = columns.factor
+    return table_of(problem) if batched else None, Compressed(
+        columns.response_center, root, target, np.float64(rest)
     )
-    return x, y, np.pad(block.weights * (count / problem.weight), (0, extra)), offset
+
+
+def _whitener(problem: Problem, curvature: Array, diagonal: Array) -> Array:
+    """The columns of a basis in which the Hessian is near the identity; none where its diagonal must do."""
+    columns, xp = problem.columns, namespace(diagonal)
+    if problem.constrained or (xp is np and columns.stays_sparse and not columns.full):
+        return xp.zeros((len(diagonal), 0), diagonal.dtype)
+    if xp is np:
+        return whitening(problem, curvature) * curvature**0.5
+    floored = diagonal * (1 + epsilon(diagonal) ** 0.5) - columns.gram.diagonal()
+    root = cholesky(columns.gram + jnp.diag(floored))
+    return jax.scipy.linalg.solve_triangular(root, jnp.eye(len(root), dtype=root.dtype))

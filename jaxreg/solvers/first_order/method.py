@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -50,28 +50,31 @@ class FirstOrderState(NamedTuple):
     count: Array  # type: ignore[assignment]
 
 
-class Batches(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Batches:
     """Rows are drawn with replacement. All rows are read once every `per_step` batches."""
 
-    size: int
-    per_step: int
+    size: int = field(metadata={"static": True})
+    per_step: int = field(metadata={"static": True})
     n_rows: Array
     seed: Array
 
 
-@dataclass(frozen=True)
-class FirstOrderMethod:
+class FirstOrderMethod(NamedTuple):
     surface: Surface
     rule: Rule
     tol: Array
     batches: Batches | None
 
     def evaluate(self, point: Array) -> Reading:
-        surface = self.surface
-        value, gradient = jax.value_and_grad(surface.value)(point)
+        surface, params = self.surface, self.surface.params(point)
+        (value, found), gradient = jax.value_and_grad(surface.objective, has_aux=True)(params, None)
+        value, gradient = value / surface.unit, gradient * surface.scale / surface.unit
         value += 0 if surface.kinks is None else surface.kinks.l1 @ abs(point)
-        distance = surface.distance(surface.steepest(point, gradient))
-        return Reading(point, value, gradient, distance)
+        return Reading(
+            point, value, gradient, surface.distance(params, surface.steepest(point, gradient), found)
+        )
 
     def init(self, point: Array) -> FirstOrderState:
         """A state whose first step, number 0, evaluates the start."""

@@ -27,6 +27,7 @@ class Optax(FirstOrderSolver):
     """
 
     optimizer: Any = field(repr=False)
+    """Any `optax.GradientTransformation`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

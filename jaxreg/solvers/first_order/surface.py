@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.backend import Array
+from jaxreg.backend import Array, epsilon, namespace
 from jaxreg.linalg.quadratic import least_subgradient
 from jaxreg.penalties import Terms
 
@@ -23,15 +23,18 @@ class Surface(ABC):
     """The l1 terms and bounds on `u`, which `value` leaves out."""
 
     @abstractmethod
-    def objective(self, params: Array, rows: Array | None) -> Array:
-        """The smooth part, on all rows or estimated from some."""
+    def objective(self, params: Array, rows: Array | None) -> tuple[Array, Any]:
+        """The smooth part, on all rows or estimated from some, and whatever `distance` needs of them."""
 
     @abstractmethod
-    def distance(self, gradient: Array) -> Array:
+    def distance(self, params: Array, gradient: Array, found: Any, /) -> Array:
         """How far from optimal a point with this least subgradient is, free of units."""
 
+    def params(self, u: Array) -> Array:
+        return self.origin + self.scale * u
+
     def value(self, u: Array, rows: Array | None = None) -> Array:
-        return self.objective(self.origin + self.scale * u, rows) / self.unit
+        return self.objective(self.params(u), rows)[0] / self.unit
 
     def steepest(self, u: Array, gradient: Array) -> Array:
         """From the gradient of `value`, the objective's least subgradient in the parameters."""
@@ -55,3 +58,14 @@ class Walk:
     count_rows: Callable[[], int]
     recheck: Callable[[np.ndarray], Surface] | None = None
     """The surface with its optimality measure taken afresh at a `u`, where that measure is only local."""
+
+
+def yardstick(whole: Array, left: Array, effects: Array) -> Array:
+    """What a gradient must be tiny beside: the `whole` that there was to explain, as a rule.
+
+    That would leave a faint effect unresolved, so it shrinks with the faintest, down to the misfit that is
+    `left`, which drowns any fainter one, or to where rounding sets in.
+    """
+    xp = namespace(effects)
+    faintest = xp.where(effects == 0, xp.inf, abs(effects)).min(initial=xp.inf)
+    return xp.clip(xp.maximum(left, 100 * faintest), min(5e10 * epsilon(effects), 1) * whole, whole)

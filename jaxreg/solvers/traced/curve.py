@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 
 from jaxreg.backend import Array, epsilon
-from jaxreg.linalg.dense import cholesky, cholesky_solve
+from jaxreg.linalg.dense import cholesky_solve, cholesky_where
 from jaxreg.linalg.quadratic import is_inside
 from jaxreg.losses import Loss
 from jaxreg.penalties import Terms
@@ -32,7 +32,7 @@ def solve_curve(
     value = table.shares @ loss(table.offset, table.y)
 
     eye, spare = jnp.eye(len(point), dtype=point.dtype), (table.shares > 0).sum() - free.sum()
-    inverse = cholesky_solve(cholesky(jnp.where(free[:, None] & free[None], table.gram(1), eye)), eye)
+    inverse = cholesky_solve(cholesky_where(table.gram(1), free), eye)
     errors = jnp.where(free, jnp.sqrt(inverse.diagonal() * 2 * value / spare), jnp.nan)
     return point * jnp.where(jnp.isfinite(value), 1, jnp.nan), value, converged, errors
 

@@ -8,19 +8,20 @@ import jax.numpy as jnp
 
 from jaxreg import losses
 from jaxreg.backend import Array, epsilon, rarely
-from jaxreg.linalg.dense import cholesky, cholesky_solve
+from jaxreg.linalg.dense import cholesky_solve, cholesky_where
 from jaxreg.linalg.quadratic import is_inside
 from jaxreg.problem import Evaluation
 from jaxreg.problem.resident import ResidentProblem
 from jaxreg.problem.start import reach, starts
 from jaxreg.rows import Block
+from jaxreg.solvers.closed_form import ClosedForm
 from jaxreg.solvers.continuation import descend, newton_method
 from jaxreg.solvers.drivers import in_trace
 from jaxreg.solvers.exact import InteriorPoint, Newton
 from jaxreg.solvers.first_order.solver import FirstOrderSolver
 from jaxreg.solvers.interior_point import interior_point
 from jaxreg.solvers.skeleton import CONVERGED, Solver
-from jaxreg.solvers.traced.first_order import walk
+from jaxreg.solvers.traced.first_order import best_point
 from jaxreg.solvers.traced.implicit import Contacts, secant_contacts
 from jaxreg.solvers.traced.posing import Coordinates
 
@@ -33,6 +34,10 @@ class Ending(NamedTuple):
 
 def run(problem: ResidentProblem, solver: Solver, coordinates: Coordinates) -> Ending:
     """Minimise with the solver's own method."""
+    if not isinstance(solver, ClosedForm | InteriorPoint | Newton | FirstOrderSolver):
+        raise ValueError(
+            f"solve takes only the solvers of jaxreg.solvers, not {type(solver).__name__}; use fit."
+        )
     if problem.loss.family.convex is False:
         start = _vertex(replace(problem, loss=losses.absolute), InteriorPoint(), None).point
     elif isinstance(solver, FirstOrderSolver):
@@ -42,12 +47,13 @@ def run(problem: ResidentProblem, solver: Solver, coordinates: Coordinates) -> E
     if isinstance(solver, InteriorPoint):
         return _vertex(problem, solver, start)
     if isinstance(solver, FirstOrderSolver):
-        point, passed = walk(problem, solver, start, coordinates)
+        point, passed = best_point(problem, solver, start, coordinates)
         if not problem.loss.family.attained:
             first, hessian = problem.evaluate(starts(problem)[0]), problem.evaluate(point).hessian
             passed &= ~escapes(problem, point, hessian, first, solver.tol, passed)
         return Ending(point, passed)
-    newton = solver if isinstance(solver, Newton) else Newton()
+    newton = Newton() if isinstance(solver, ClosedForm) else solver
+    assert isinstance(newton, Newton)
     return (_least_squares if problem.loss.is_squared else _newton)(problem, newton, start)
 
 
@@ -92,8 +98,7 @@ def escapes(
     eps, table, metric = epsilon(point), problem.table, problem.columns.metric
     free = is_inside(point, *problem.penalty.kinks) & (problem.penalty.l1 == 0) & (metric.diagonal() > 0)
 
-    def root(matrix: Array) -> Array:
-        return cholesky(jnp.where(free[:, None] & free[None], matrix, jnp.eye(len(free), dtype=matrix.dtype)))
+    root = partial(cholesky_where, free=free)
 
     def confirmed() -> Array:
         at, (_, slopes, before) = problem.evaluate(point), problem.terms(point)

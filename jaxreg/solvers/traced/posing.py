@@ -40,6 +40,16 @@ class Coordinates(NamedTuple):
         return (moves * l2[None]) @ moves.T
 
 
+def cast(tree: Any, dtype: Any) -> Any:
+    """The pytree with its real numbers in this dtype, and its integers and booleans as they are."""
+    return jax.tree.map(
+        lambda leaf: (
+            jnp.asarray(leaf, dtype) if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) else leaf
+        ),
+        tree,
+    )
+
+
 def is_valid(problem: Problem, block: Block, user: Terms) -> Array:
     """Whether the data is finite and within range, and the penalty and bounds make sense."""
     targets, columns = problem.loss.family.targets, jnp.isfinite(problem.columns.spreads.sum())

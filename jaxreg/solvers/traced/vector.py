@@ -9,7 +9,7 @@ from jax.lax import stop_gradient
 
 from jaxreg import losses
 from jaxreg.backend import Array, epsilon
-from jaxreg.linalg.dense import cholesky
+from jaxreg.linalg.dense import cholesky_where
 from jaxreg.penalties import Terms
 from jaxreg.problem.vector import VectorProblem
 from jaxreg.rows import Block
@@ -73,7 +73,7 @@ def _search(solver: Newton, intercept: bool, constrained: bool, inputs: _Inputs)
     # On separated classes the run ends where some direction has next to no curvature left.
     free = unchecked(problem, state.point) & (problem.spread(metric).diagonal() > 0)
     margin = state.at.hessian - epsilon(start) ** 0.6 * first.curvature * problem.spread(metric)
-    curved = cholesky(jnp.where(free[:, None] & free[None], margin, jnp.eye(len(free), dtype=start.dtype)))
+    curved = cholesky_where(margin, free)
     converged = (state.status == CONVERGED) & jnp.isfinite(curved.sum())
     valid = is_valid(linear, block, user) & jnp.isfinite(first.value)
     if loss.is_multinomial:
