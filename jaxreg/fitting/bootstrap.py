@@ -1,6 +1,7 @@
 """`bootstrap`: the same fit on many resamplings of the rows."""
 
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -8,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from jaxreg import losses, progress
-from jaxreg.errors import ConvergenceWarning, NoMinimumError
+from jaxreg.errors import ConvergenceWarning, NoMinimumError, warn, whole
 from jaxreg.fitting.fit import fit_data
-from jaxreg.fitting.posing import working
+from jaxreg.fitting.posing import pose, working
 from jaxreg.fitting.result import Fit
-from jaxreg.inputs.data import read
+from jaxreg.inputs.data import Data, read
 from jaxreg.penalties import Penalty
 from jaxreg.problem import Columns, Problem
 from jaxreg.rows import Block, HostRows, collect
@@ -21,7 +22,7 @@ from jaxreg.solvers.host.minimum import find_minimum
 from jaxreg.solvers.host.reweighted import Reweighted
 from jaxreg.solvers.skeleton import Start
 
-_GROUP_CELLS = 2**18
+_GROUP_CELLS, _MAX_CELLS = 2**18, 2**27
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +35,7 @@ class Bootstrap:
     """
 
     fit: Fit
+    """On the rows as they were given."""
     params: np.ndarray = field(repr=False)
     """One row per draw; NaN where the draw had no unique minimum."""
 
@@ -43,11 +45,19 @@ class Bootstrap:
         return np.isfinite(self.params).all(axis=1)
 
     def stderr(self) -> np.ndarray:
-        """Each parameter's standard deviation over the draws."""
+        """Each parameter's standard deviation over the draws.
+
+        >>> bootstrap([0, 0, 1, 1] * 25, [0, 2, 5, 7] * 25).stderr().round(1)
+        array([0.1, 0.2])
+        """
         return self.params[self.converged].std(axis=0, ddof=1)
 
     def conf_int(self, level: float = 0.95) -> np.ndarray:
-        """A row `(low, high)` of percentiles for each parameter."""
+        """A row `(low, high)` of percentiles for each parameter.
+
+        >>> bootstrap([0, 0, 1, 1] * 25, [0, 2, 5, 7] * 25).conf_int(0.9)[1].round(1)
+        array([4.7, 5.3])
+        """
         if not 0 < level < 1:
             raise ValueError(f"level must be between 0 and 1, not {level!r}.")
         return np.quantile(self.params[self.converged], [(1 - level) / 2, (1 + level) / 2], axis=0).T
@@ -63,8 +73,13 @@ def bootstrap(
     loss: Any = losses.squared,
     penalty: Penalty | None = None,
     bounds: Any = None,
+    weights: Any = None,
+    offset: Any = None,
+    intercept: bool = True,
+    features: Any = None,
+    missing: str = "raise",
+    device: Any = None,
     progress: bool | None = None,
-    **keywords: Any,
 ) -> Bootstrap:
     """Fit `draws` samples of the rows, drawn with replacement; with `groups`, of whole groups of rows.
 
@@ -74,21 +89,39 @@ def bootstrap(
     >>> bootstrap([0, 0, 1, 1] * 25, [0, 2, 5, 7] * 25).stderr().round(1)
     array([0.1, 0.2])
     """
-    if not isinstance(draws, int | np.integer) or draws < 2:
-        raise ValueError(f"draws must be a whole number, 2 or more, not {draws!r}.")
-    data = read(X, y, aside=groups, **keywords)
-    whole = fit_data(data, loss=loss, penalty=penalty, bounds=bounds, progress=progress)
-    if whole.dependent:
+    draws = whole("draws", draws, least=2)
+    data = read(
+        X,
+        y,
+        weights,
+        offset,
+        intercept=intercept,
+        features=features,
+        missing=missing,
+        device=device,
+        aside=groups,
+    )
+    if draws * (data.rows.n_columns + 1) > _MAX_CELLS:
+        raise ValueError(f"{draws:,} draws would hold over {_MAX_CELLS:,} parameters in all. Ask for fewer.")
+    fit = fit_data(data, loss=loss, penalty=penalty, bounds=bounds, progress=progress)
+    if fit.dependent:
         raise ValueError("The columns are linearly dependent, so no draw would determine their coefficients.")
     labels = None
     if groups is not None:
         labels = data.groups(groups)[slice(None) if data.weights is None else data.weights > 0]
         labels = np.unique(labels, return_inverse=True)[1]
-    assert whole.problem is not None
+    assert fit.problem is not None
     with working(data.rows.n_columns, progress):
-        problem = replace(whole.problem, loss=loss) if getattr(loss, "needs_scale", False) else whole.problem
-        params = _resampled(problem, whole.working_params, labels, draws, seed)
-    found = Bootstrap(whole, params if whole.basis is None else params @ whole.basis.T)
+        if fit.basis is not None and (bounds is not None or getattr(penalty, "l1", None) is not None):
+            # The fit's working basis knows nothing of these terms.
+            params = _refitted(
+                data, loss, pose(data, loss, penalty, bounds, data.intercept), labels, draws, seed
+            )
+        else:
+            problem = replace(fit.problem, loss=loss) if getattr(loss, "needs_scale", False) else fit.problem
+            params = _resampled(problem, fit.working_params, labels, draws, seed)
+            params = params if fit.basis is None else params @ fit.basis.T
+    found = Bootstrap(fit, params)
     failed = int(draws - found.converged.sum())
     cause = "had no unique minimum, as when a rare category is left out or the classes are separated"
     if failed > draws - 2:
@@ -97,7 +130,7 @@ def bootstrap(
         message = (
             f"{failed} of {draws} draws {cause}. Errors and intervals leave them out, and may be too small."
         )
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        warn(message, ConvergenceWarning)
     return found
 
 
@@ -134,13 +167,27 @@ def _resampled(
 
 def _alone(problem: Problem, block: Block, start: np.ndarray) -> np.ndarray:
     """One draw by the default solver."""
-    skip = int(problem.frame.intercept)
-    terms = problem.penalty.rescaled(np.append(np.ones(skip), 1 / problem.frame.scale))
-    drawn = Problem.with_terms(
-        Columns(HostRows(block), bool(skip), problem.columns.full), problem.loss, terms
-    )
+    columns = Columns(HostRows(block), problem.frame.intercept, problem.columns.full)
+    drawn = Problem.with_terms(columns, problem.loss, problem.user_terms)
     try:
         minimum = find_minimum(drawn, None, Start(drawn.frame.from_user(start)), [""] * problem.size)
     except NoMinimumError:
         return np.nan * start
     return np.nan * start if minimum.solution.failure or len(minimum.dependent) else minimum.params
+
+
+def _refitted(
+    data: Data, loss: Any, problem: Problem, labels: np.ndarray | None, draws: int, seed: int
+) -> np.ndarray:
+    """Each draw as a fit of its own, under the problem's penalty and bounds."""
+    l1, l2, low, high = problem.user_terms.take(slice(data.intercept, None))
+    labels = np.arange(problem.n_rows) if labels is None else labels
+    found = np.full((draws, problem.size), np.nan)
+    for draw in range(draws):
+        rows = np.repeat(np.arange(len(labels)), counts(seed, draw, labels.max() + 1)[labels])
+        with suppress(NoMinimumError), warnings.catch_warnings(action="ignore"):
+            drawn = data.take(rows, like=data.encoder)
+            fit = fit_data(drawn, loss=loss, penalty=Penalty(l1, l2), bounds=(low, high), progress=False)
+            found[draw] = fit.params if fit.converged and not fit.dependent else np.nan
+        progress.report("resampling", draw, draws)
+    return found

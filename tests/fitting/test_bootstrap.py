@@ -48,3 +48,17 @@ def test_draws_without_a_minimum_are_counted_out():
         found = jaxreg.bootstrap(x, y, loss=losses.logistic, draws=30)
     both = [bool(c[1] and c[0] + c[2]) for c in (counts(0, draw, 40) for draw in range(30))]
     assert found.converged.tolist() == both and np.isfinite(found.stderr()).all()
+
+
+def test_draws_of_a_polynomial_in_years_keep_their_bounds(rng):
+    years = np.linspace(1990, 2020, 40)
+    y = -(((years - 2005) / 15) ** 4) + 0.1 * rng.normal(size=40)
+    options = {"features": jaxreg.features.polynomial(4), "bounds": ([None, None, None, -1e-5], None)}
+    found = jaxreg.bootstrap(years, y, draws=3, **options)
+    assert found.fit.basis is not None
+    assert_allclose(found.params[:, -1], -1e-5)
+
+
+def test_too_many_draws_are_refused():
+    with pytest.raises(ValueError, match="Ask for fewer"):
+        jaxreg.bootstrap([1, 2, 3], [1, 2, 4], draws=10**10)
