@@ -33,15 +33,32 @@ def model_input(x: Any, dtype: Any) -> Any:
 
 
 class SolvedCurve(NamedTuple):
-    """The result of `fit_curve` under `jit`, `vmap` or `grad`, a pytree."""
+    """The result of `fit_curve` under `jit`, `vmap` or `grad`, a pytree.
+
+    >>> import jaxreg
+    >>> slopes = jax.vmap(lambda y: jaxreg.fit_curve(lambda a, x: a * x, [1, 2], y, 1.0))
+    >>> solved = slopes(jnp.array([[2.0, 4.0], [3.0, 6.0]]))
+    >>> [round(float(slope), 3) for slope in solved.params], solved.converged.tolist()
+    ([2.0, 3.0], [True, True])
+    """
 
     params: Any
+    """In the structure of the start; NaN where the data or the model is not finite."""
     value: Array
+    """The weighted mean loss at `params`."""
     converged: Array
+    """Whether the optimality test passed."""
     errors: Any
+    """What `stderr` returns; None unless the loss is squared."""
 
     def stderr(self) -> Any:
-        """The classical standard errors, for squared loss."""
+        """The classical standard errors, for squared loss.
+
+        >>> import jaxreg
+        >>> slopes = jax.vmap(lambda y: jaxreg.fit_curve(lambda a, x: a * x, [1, 2], y, 1.0))
+        >>> round(float(slopes(jnp.array([[2.0, 4.0], [4.0, 3.0]])).stderr()[1]), 3)
+        1.0
+        """
         if self.errors is None:
             raise ValueError("Under jit, vmap or grad there are standard errors for squared loss only.")
         return self.errors
@@ -60,13 +77,21 @@ class CurveFit:
     params: Any
     """In the structure of the start; in `history.params` each leaf gains a first axis."""
     value: float
+    """The weighted mean loss at `params`."""
     converged: bool
+    """Whether the optimality test passed."""
     message: str
+    """How the run ended, and what to try if it failed."""
     history: History
+    """The accepted steps."""
     model: Callable[[Any, Any], Array]
+    """The function that was fitted."""
     unknowns: Unknowns
+    """:meta private:"""
     problem: CurveProblem
+    """:meta private:"""
     shape: tuple[int, ...]
+    """That of `y`."""
 
     @property
     def loss(self) -> Loss:
@@ -82,12 +107,18 @@ class CurveFit:
     def residuals(self) -> np.ndarray:
         """Each target less its predicted mean; NaN where the weight is zero."""
         with working():
-            curve, mean = self.problem.curve, self.loss.family.mean or np.asarray
-            misses = np.asarray(curve.targets) - mean(self.problem.predict(self._point))
+            curve = self.problem.curve
+            misses = np.asarray(curve.targets) - self.loss.mean(self.problem.predict(self._point))
             return np.where(np.asarray(curve.shares) > 0, misses, np.nan).reshape(self.shape)
 
     def predict(self, x: Any) -> np.ndarray:
-        """`model(params, x)`, in float64."""
+        """`model(params, x)`, in float64.
+
+        >>> import jaxreg
+        >>> line = jaxreg.fit_curve(lambda p, x: p[0] + p[1] * x, [1, 2, 3, 4, 5], [3, 5, 8, 9, 10], [0, 0])
+        >>> line.predict([0, 10]).round(9)
+        array([ 1.6, 19.6])
+        """
         with working():
             return np.array(self.model(jax.tree.map(jnp.asarray, self.params), model_input(x, jnp.float64)))
 
@@ -95,6 +126,11 @@ class CurveFit:
         """Standard errors in the structure of `params`, of the kinds that `Fit.stderr` has.
 
         A fixed parameter has 0. One that is on a bound, or that the data does not determine, has NaN.
+
+        >>> import jaxreg
+        >>> line = jaxreg.fit_curve(lambda p, x: p[0] + p[1] * x, [1, 2, 3, 4, 5], [3, 5, 8, 9, 10], [0, 0])
+        >>> line.stderr().round(3)
+        array([0.766, 0.231])
         """
         errors = np.full(len(self._point), np.nan)
         if self._inside.any():
@@ -102,15 +138,33 @@ class CurveFit:
         return self.unknowns.params(errors, 0)
 
     def covariance(self, kind: str | None = None, groups: Any = None) -> np.ndarray:
-        """The covariance matrix of the parameters in `names`."""
+        """The covariance matrix of the parameters in `names`.
+
+        >>> import jaxreg
+        >>> line = jaxreg.fit_curve(lambda p, x: p[0] + p[1] * x, [1, 2, 3, 4, 5], [3, 5, 8, 9, 10], [0, 0])
+        >>> line.covariance().round(3).tolist()
+        [[0.587, -0.16], [-0.16, 0.053]]
+        """
         return self._linearised.covariance(kind, groups)
 
     def conf_int(self, kind: str | None = None, groups: Any = None, *, level: float = 0.95) -> np.ndarray:
-        """A row `(low, high)` for each of `names`."""
+        """A row `(low, high)` for each of `names`.
+
+        >>> import jaxreg
+        >>> line = jaxreg.fit_curve(lambda p, x: p[0] + p[1] * x, [1, 2, 3, 4, 5], [3, 5, 8, 9, 10], [0, 0])
+        >>> line.conf_int(level=0.9)[1].round(2)
+        array([1.26, 2.34])
+        """
         return self._linearised.conf_int(kind, groups, level=level)
 
     def summary(self, kind: str | None = None, groups: Any = None, *, level: float = 0.95) -> Any:
-        """A table of the parameters in `names`, with their errors and intervals."""
+        """A table of the parameters in `names`, with their errors and intervals.
+
+        >>> import jaxreg
+        >>> line = jaxreg.fit_curve(lambda p, x: p[0] + p[1] * x, [1, 2, 3, 4, 5], [3, 5, 8, 9, 10], [0, 0])
+        >>> "params[1]" in str(line.summary())
+        True
+        """
         return self._linearised.summary(kind, groups, level=level)
 
     def __repr__(self) -> str:

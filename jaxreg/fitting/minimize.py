@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreg.backend import is_traced
+from jaxreg.errors import whole
 from jaxreg.fitting.history import History, warn_if_failed
 from jaxreg.fitting.parameters import Layout, as_arrays, is_numbers
 from jaxreg.fitting.posing import working
@@ -29,11 +31,15 @@ class Minimized:
     params: Any
     """In the structure of the start; in `history.params` each leaf gains a first axis."""
     value: float
+    """The objective at `params`."""
     converged: bool
+    """Whether the optimality test passed, at a point that is no saddle."""
     kind: str
     """A local "minimum"; "flat", if other points nearby are as low; a "saddle"; or "unknown"."""
     message: str
+    """How the run ended, and what to try if it failed."""
     history: History = field(repr=False)
+    """The accepted steps."""
     runs: tuple["Minimized", ...] = field(default=(), repr=False)
     """With `starts`, the result from each, best first."""
 
@@ -80,7 +86,7 @@ def posed_function(fn: Callable[..., Any], start: Any, args: Any) -> tuple[Funct
         raise TypeError(f"fn must be a function fn(params, *args), not {type(fn).__name__}.")
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, as in args=(X, y), not {type(args).__name__}.")
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((start, args))):
+    if is_traced((start, args)):
         raise TypeError("minimize cannot run under jit, vmap or grad; solve and fit_curve can.")
     args = jax.tree.map(
         lambda leaf: arrays.numbers("args", leaf) if np.ndim(leaf) else leaf, tuple(args), is_leaf=is_numbers
@@ -142,8 +148,7 @@ def _starts(layout: Layout, point: np.ndarray, starts: Any, spread: Any, seed: i
         if any(Layout.of(one).names != layout.names for one in given):
             raise ValueError("Each of starts must have the structure and shapes of start.")
         return [point, *(layout.flat(one).astype(np.float64) for one in given)]
-    if starts < 1:
-        raise ValueError(f"starts must be 1 or more, not {starts}.")
+    starts = whole("starts", starts, least=1)
     widths, rng = layout.spread("spread", spread, np.nan), np.random.default_rng(seed)
     widths = np.where(np.isnan(widths), 2 * np.maximum(abs(point), 1), widths)
     cells = rng.permuted(np.tile(np.arange(starts - 1.0)[:, None], len(point)), axis=0)
