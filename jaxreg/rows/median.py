@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,20 @@ class _Tally(NamedTuple):
         return _Tally(self.below + other.below, self.bins + other.bins, size, inside)
 
 
+def weighted_median(
+    values: np.ndarray, weights: np.ndarray | None, below: float = 0, total: float | None = None
+) -> float:
+    """Integer weights give the median of repeated values.
+
+    The values may be the middle of a larger set of weight `total`, of which `below` is that of smaller ones.
+    """
+    if weights is None:
+        return float(np.median(values))
+    return float(
+        _reaching(values, weights, _halves(weights.sum() if total is None else total) - below).mean()
+    )
+
+
 def bounded_median(rows: Rows, sizes: Callable[[Block], np.ndarray], weight: float, n_rows: int) -> float:
     """Of `sizes(block)`, which are zero or more. Each pass narrows a range, until its values can be kept."""
 
@@ -48,15 +62,14 @@ def bounded_median(rows: Rows, sizes: Callable[[Block], np.ndarray], weight: flo
         found, step = tally(low, high), _step(low, high)
         if found.inside:
             values, weights = np.hstack(found.inside)
-            order = np.argsort(values)
-            return values[order[_first(found.below + np.cumsum(weights[order]), wanted)]]
-        low += step * _first(found.below + np.cumsum(found.bins), wanted)
+            return _reaching(values, weights, wanted - found.below)
+        low += step * int(_first(found.below + np.cumsum(found.bins), wanted))
         return (
             np.int64(low).view(np.float64) if step == 1 else reaching(wanted, low, min(low + step - 1, high))
         )
 
-    halves, first = weight / 2 * (1 + np.array([-1e-12, 1e-12])), (0, _TOP)
-    if rows.sample is not None and n_rows > _KEPT:
+    halves, first = _halves(weight), (0, _TOP)
+    if rows.sample is not None and n_rows > len(rows.sample.y):
         guess = tally(*(likely := _likely_range(rows.sample, sizes)))
         first = likely if guess.below < halves[0] and halves[1] < guess.below + guess.bins.sum() else first
     return float(np.mean([reaching(half, *first) for half in halves]))
@@ -66,8 +79,18 @@ def _step(low: int, high: int) -> int:
     return (high - low) // _BINS + 1
 
 
-def _first(running: np.ndarray, wanted: float) -> int:
-    return int(np.searchsorted(running, min(wanted, running[-1])))
+def _halves(weight: float) -> np.ndarray:
+    """Where half the weight falls between two values, these reach one each, despite rounding."""
+    return weight / 2 * (1 + np.array([-1e-12, 1e-12]))
+
+
+def _reaching(values: np.ndarray, weights: np.ndarray, wanted: Any) -> Any:
+    order = np.argsort(values)
+    return values[order[_first(np.cumsum(weights[order]), wanted)]]
+
+
+def _first(running: np.ndarray, wanted: Any) -> Any:
+    return np.searchsorted(running, np.minimum(wanted, running[-1]))
 
 
 def _likely_range(sample: Block, sizes: Callable[[Block], np.ndarray]) -> tuple[int, int]:

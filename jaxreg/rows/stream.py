@@ -61,7 +61,7 @@ class StreamRows(Rows):
             ):
                 yield waiting.popleft()[0].result()
 
-        for batch, staged in self._batches(stage):
+        for batch, staged, is_last in self._batches(stage):
             rows = rows_of(batch) if self.device is None else placed(rows_of(batch), self.device)
             if not isinstance(rows, HostRows):
                 waiting.append((_done(rows.reduce(block_fn, *args, merge=merge)), ""))
@@ -69,7 +69,7 @@ class StreamRows(Rows):
                 rows, lasts = HostRows(batch, stage.size), not staged and self.lasting()
                 for left, span in zip(range(len(rows.spans), 0, -1), rows.spans, strict=True):
                     yield from finished()
-                    if sum(bool(place) for _, place in waiting) >= depth:
+                    if is_last or sum(bool(place) for _, place in waiting) >= depth:
                         waiting.append((_done(work(rows, span)), ""))
                     elif lasts or left > depth:
                         waiting.append((submit(work, rows, span), "list" if lasts else "source"))
@@ -81,16 +81,16 @@ class StreamRows(Rows):
             del batch, rows  # Otherwise two batches would be in memory while the next is made.
         yield from (future.result() for future, _ in waiting)
 
-    def _batches(self, stage: Stage) -> Iterator[tuple[Block, bool]]:
-        """Batches of a useful size, and whether each lies in the stage's memory."""
+    def _batches(self, stage: Stage) -> Iterator[tuple[Block, bool, bool]]:
+        """Batches of a useful size; whether each lies in the stage, and whether it is known to be last."""
         drawing = self.sampled and not self.sparse and self.sample is None
         reservoir = Reservoir(self.n_columns) if drawing else None
 
-        def noted(batch: Block, staged: bool) -> tuple[Block, bool]:
+        def noted(batch: Block, staged: bool, is_last: bool = False) -> tuple[Block, bool, bool]:
             if reservoir is not None:
                 reservoir.offer(batch)
             progress.report("reading rows", batch.first)
-            return batch, staged
+            return batch, staged, is_last
 
         for batch in self.open_batches():
             is_small = stage.takes(batch)
@@ -99,7 +99,7 @@ class StreamRows(Rows):
             if not is_small:
                 yield noted(batch, False)
             del batch
-        yield from (noted(block, True) for block in stage.flushed())
+        yield from (noted(block, True, is_last=True) for block in stage.flushed())
         if reservoir is not None:
             self.sample = reservoir.sample
 

@@ -13,7 +13,8 @@ from numpy.testing import assert_allclose
 import jaxreg
 from jaxreg import features, fit_batches, losses, penalties, solvers
 from jaxreg.rows import Block, HostRows, host, median
-from jaxreg.solvers.host import band
+from jaxreg.rows.reservoir import Reservoir
+from jaxreg.solvers.host.lumps import Band
 from tests.support import design, targets
 
 
@@ -44,8 +45,8 @@ def assert_same(found, wanted, tol=1e-9):
         (losses.gamma, 5),
         (losses.huber(1.0), 5),
         (optax.log_cosh, 5),
-        (losses.quantile(0.8), 8),
-        (losses.huber(), 20),
+        (losses.quantile(0.8), 5),
+        (losses.huber(), 8),
     ],
 )
 def test_sorted_streams_reach_the_optimum_in_few_passes(rng, loss, most):
@@ -91,16 +92,39 @@ def test_drifting_timestamps_stay_accurate():
     assert_allclose(fit.params, [-14999993, 1 / 120, 3], rtol=1e-9)
 
 
-def test_quantiles_of_distant_columns_and_of_tied_targets(rng, monkeypatch):
+def test_quantiles_of_distant_columns(rng):
     X = rng.normal(size=(30_000, 2))
     y = X[:, 0] + rng.standard_t(3, 30_000)
     far = fit_batches(batches_of(50 * X + 1e7, y), loss=losses.absolute)
     assert_allclose(far.value, jaxreg.fit(X, y, loss=losses.absolute).value, rtol=1e-9)
-    monkeypatch.setattr(band, "_BAND_CELLS", 0)
-    y[rng.random(30_000) < 0.8] = 0
-    tied = fit_batches(batches_of(X, y), loss=losses.absolute)
-    assert tied.converged and tied.n_passes > 12
-    assert_allclose(tied.params, 0, atol=1e-12)
+
+
+def test_a_band_that_outgrows_its_memory_gives_way_to_secants(rng, monkeypatch):
+    monkeypatch.setattr(Band, "gathered", lambda band, room: None)
+    X, y = rng.normal(size=(8000, 2)), rng.normal(size=8000) * (rng.random(8000) < 0.2)
+    fit = fit_batches(batches_of(X, y), loss=losses.absolute)
+    assert fit.converged
+    assert_allclose(fit.params, 0, atol=1e-12)
+
+
+@pytest.mark.parametrize("kind", ["skewed", "wild", "counts", "mostly zero"])
+def test_hubers_scale_takes_few_passes(rng, kind):
+    X, signal = design(rng, 80_000, 3)
+    noise, chance = rng.standard_t(3, 80_000), rng.random(80_000)
+    y = {
+        "skewed": signal + np.exp(rng.normal(size=80_000)),
+        "wild": np.where(chance < 0.25, 1e7, signal + noise),
+        "counts": rng.poisson(3, 80_000),
+        "mostly zero": noise * (chance < 0.2),
+    }[kind]
+    weights = rng.integers(1, 4, 80_000)
+    fit = fit_batches(batches_of(X, y, weights), loss=losses.huber())
+    assert fit.converged and fit.n_passes <= 8
+    residuals = fit.predict(X) - y
+    delta = 1.345 * np.median(np.repeat(abs(residuals), weights)) / 0.6744897501960817
+    assert_allclose(fit.loss.parameters or [0], [delta], rtol=1e-7)
+    slopes = weights * np.clip(residuals, -delta, delta)
+    assert_allclose(slopes @ np.c_[np.ones(80_000), (X - X.mean(0)) / X.std(0)] / 80_000, 0, atol=1e-8)
 
 
 def test_first_order_solver_dependent_columns_and_separation(rng):
@@ -207,6 +231,29 @@ def test_a_bad_batch_is_named(bad, kind, message):
         fit_batches(lambda: [GOOD, GOOD, bad, GOOD], loss=losses.logistic)
 
 
+@pytest.mark.parametrize("weight", [-1, np.nan, np.inf])
+def test_a_bad_weight_is_named_after_good_batches_of_its_form(weight):
+    good, bad = (*GOOD, np.ones(4)), (*GOOD, np.array([1.0, weight, 1, 1]))
+    with pytest.raises(ValueError, match=r"batch 2: weights must be .* row 1"):
+        fit_batches(lambda: [good, good, bad])
+
+
+def test_masked_rows_can_be_dropped():
+    x = np.ma.masked_equal([1.0, 2, -9, 4], -9)
+    fit = fit_batches(lambda: [(x, [3, 5, 0, 9])] * 2, missing="drop")
+    assert fit.dropped.rows.tolist() == [2, 6]
+    assert_allclose(fit.params, [1, 2])
+
+
+def test_the_reservoir_draws_evenly_from_batches_of_any_size():
+    reservoir, positions = Reservoir(1), np.arange(400_000.0)
+    for (part,) in batches_of(positions, sizes=(1, 50_000, 3000, 90_000))():
+        reservoir.offer(Block(part[:, None], part))
+    drawn = reservoir.sample
+    assert len(np.unique(drawn.y)) == len(drawn.y) and np.array_equal(drawn.x[:, 0], drawn.y)
+    assert_allclose(np.histogram(drawn.y, 10, (0, 400_000))[0], len(drawn.y) / 10, rtol=0.05)
+
+
 def test_a_source_that_changes_or_runs_dry_is_an_error(rng):
     X, signal = design(rng, 500, 2)
     y, once = targets(rng, losses.logistic, signal), iter([GOOD, GOOD])
@@ -219,6 +266,19 @@ def test_a_source_that_changes_or_runs_dry_is_an_error(rng):
     for source in (lambda: [(X + 1e-6 * rng.random(), y)], lambda: [(X, rng.permutation(y))]):
         with pytest.raises(ValueError, match="has changed"):
             fit_batches(source, loss=losses.logistic)
+
+
+@pytest.mark.parametrize("change", ["one cell", "a column within a class"])
+def test_a_small_change_on_a_later_pass_is_an_error(rng, change):
+    X, signal = design(rng, 5000, 6)
+    y, other = targets(rng, losses.logistic, signal), X.copy()
+    if change == "one cell":
+        other[17, 4] += 1e-3 * X[:, 4].std()
+    else:
+        other[y == 1, 2] = rng.permutation(X[y == 1, 2])
+    passes = itertools.chain([X], itertools.repeat(other))
+    with pytest.raises(ValueError, match="has changed"):
+        fit_batches(lambda: [(next(passes), y)], loss=losses.logistic)
 
 
 def test_rows_may_come_in_a_new_order_unless_groups_rely_on_it(rng):

@@ -8,13 +8,18 @@ from typing import Any
 import numpy as np
 
 from jaxreg import losses
-from jaxreg.problem import Problem
+from jaxreg.problem import Problem, devices
+from jaxreg.problem.sampling import sample
+from jaxreg.problem.start import least_squares_point
 from jaxreg.rows import Block
-from jaxreg.rows.median import bounded_median
+from jaxreg.rows.median import bounded_median, weighted_median
+from jaxreg.rows.shards import ShardedRows
+from jaxreg.solvers.host.threshold import next_threshold, tracked
 from jaxreg.solvers.skeleton import Solution, Start
 
 _NORMAL_MAD = 0.6744897501960817
 Run = Callable[[Problem, Start | None], Solution]
+Median = Callable[[Any, np.ndarray], float]
 
 
 def with_estimated_scale(
@@ -22,18 +27,39 @@ def with_estimated_scale(
     start: Start | None,
     run: Run,
     pilot: Run,
-    median: Callable[[Any, np.ndarray], float] | None = None,
+    median: Median | None = None,
 ) -> tuple[Problem, Solution]:
     """Solve `threshold = tuning * median(|r|) / 0.6745`, where `r` are the residuals of that threshold's fit.
 
     `run` is the chosen solver, and `pilot` the default one, which makes the first fit. The problem that comes
     back holds the threshold; where the scale is zero it holds the absolute loss.
     """
-    family, exact = problem.loss.family, replace(problem, loss=losses.absolute)
-    tuning, median = (family.tuning or 0) / _NORMAL_MAD, median or median_residual
-    found = None if start else pilot(replace(problem, loss=losses.squared) if family.convex else exact, None)
-    start = start or Start(found.point if found else np.empty(0))
-    threshold = tuning * median(problem, start.point)
+    convex, tuning = problem.loss.family.convex, _tuning(problem)
+    many = median is None and _is_long(problem)
+    guess = (
+        _from_sample(problem, pilot) if many and convex and not start and not problem.rows.sparse else None
+    )
+    median = median or median_residual
+    if guess is None:
+        start = start or Start(
+            pilot(replace(problem, loss=losses.squared if convex else losses.absolute), None).point
+        )
+        guess = start, tuning * median(problem, start.point)
+    return _settled(problem, *guess, run, pilot, median, 1e-8, many)
+
+
+def _settled(
+    problem: Problem,
+    start: Start,
+    threshold: float,
+    run: Run,
+    pilot: Run,
+    median: Median,
+    tol: float,
+    track: bool,
+) -> tuple[Problem, Solution]:
+    """Fit and take the median in turn. With `track`, the first rounds try to leap to the end."""
+    family, exact, tuning = problem.loss.family, replace(problem, loss=losses.absolute), _tuning(problem)
     tried: list[tuple[float, float]] = []
     # A scale on its way to zero may take the point with it, so a collapse is also judged by where it began.
     collapsed, fallback = 1e-4 * threshold, None
@@ -46,50 +72,61 @@ def with_estimated_scale(
             if threshold <= 1e-13 * problem.magnitude(start.point):
                 return exact, fallback
             collapsed, tried = 1e-4 * threshold, []
+        if track and len(tried) < 3:
+            start, threshold = tracked(problem, start, threshold, tuning)
         current = replace(problem, loss=losses.Loss(family, (float(threshold),)))
         found = run(current, start)
         start, implied = Start(found.point, found.hessian), tuning * median(problem, found.point)
-        if found.failure or abs(implied - threshold) <= 1e-8 * threshold + 1e-14 * problem.magnitude(
+        if found.failure or abs(implied - threshold) <= tol * threshold + 1e-14 * problem.magnitude(
             found.point
         ):
             return current, found
-        tried.append((threshold, implied - threshold))
-        threshold = _next_threshold(tried, implied)
-    assert found is not None
+        # A bracket that has closed on no root came from fits that have since become more exact.
+        stale = bool(tried) and abs(threshold - tried[-1][0]) < tol * threshold / 100
+        tried = [*([] if stale else tried), (threshold, implied - threshold)]
+        threshold = next_threshold(tried, implied)
     return current, replace(found, failure=f"The scale of {problem.loss} did not settle; pass the threshold.")
 
 
-def _next_threshold(tried: list[tuple[float, float]], implied: float) -> float:
-    """A secant step on `implied - threshold`, kept inside any bracket, else the plain iteration."""
-    if len(tried) < 2:
-        return implied
-    (before, miss_before), (last, miss) = tried[-2:]
-    secant = last - miss * (last - before) / (miss - miss_before) if miss != miss_before else implied
-    opposite = [threshold for threshold, other in tried if other * miss < 0]
-    if opposite:
-        low, high = sorted((opposite[-1], last))
-        return secant if low < secant < high and len(tried) % 5 else (low + high) / 2
-    if (secant - last) * miss <= 0:
-        return implied
-    # Limit the leap, so as to stop at the first fixed point, as the plain iteration would.
-    return float(np.clip(secant, min(implied, last / 4), max(implied, 4 * last)))
+def _tuning(problem: Problem) -> float:
+    return (problem.loss.family.tuning or 0) / _NORMAL_MAD
+
+
+def _sample_size(problem: Problem) -> int:
+    ready = problem.rows.sample
+    return max(4000, 50 * problem.size, min(problem.n_rows // 64, 16_000) if ready is None else len(ready.y))
+
+
+def _is_long(problem: Problem) -> bool:
+    """Whether passes cost so much that a sample and a Hessian should spare some."""
+    rows = problem.rows
+    return problem.columns.full and (
+        rows.streamed or (rows.plain and problem.n_rows >= 4 * _sample_size(problem))
+    )
+
+
+def _from_sample(problem: Problem, pilot: Run) -> tuple[Start, float] | None:
+    """The point and the threshold that suit a sample, if its fit converges."""
+    part = sample(problem, _sample_size(problem)).problem
+    start = Start(problem.penalty.clip(least_squares_point(problem)))
+    threshold, tol = (
+        _tuning(problem) * median_residual(part, start.point),
+        2e-3 if part.n_rows < problem.n_rows else 1e-8,
+    )
+    settled, found = _settled(part, start, threshold, pilot, pilot, median_residual, tol, False)
+    return None if found.failure else (Start(found.point), *(settled.loss.parameters or [0.0]))
 
 
 def median_residual(problem: Problem, point: np.ndarray) -> float:
     """The weighted median of `|r|`. Integer weights give the median of repeated rows."""
 
     def sizes(block: Block) -> np.ndarray:
-        block, frame = problem.frame.prepared(block)
-        return np.abs(frame.predict(block, point) - block.y)
+        return np.abs(problem.frame.predict(block, point) - block.y)
 
+    if isinstance(problem.rows, ShardedRows):
+        return devices.median_residual(problem, point)
     if not problem.rows.plain:
         return bounded_median(problem.rows, sizes, problem.weight, problem.n_rows)
     found = problem.rows.reduce(lambda block: [(sizes(block), block.weight)], merge=operator.add)
-    parts, weights = zip(*found, strict=True)
-    values = np.concatenate(parts)
-    if weights[0] is None:
-        return float(np.median(values, overwrite_input=True))
-    order = np.argsort(values)
-    running = np.cumsum(np.concatenate(weights)[order])
-    middles = np.searchsorted(running, running[-1] / 2 * (1 + np.array([-1e-12, 1e-12])))
-    return float(values[order[middles]].mean())
+    values, weights = zip(*found, strict=True)
+    return weighted_median(np.concatenate(values), None if weights[0] is None else np.concatenate(weights))

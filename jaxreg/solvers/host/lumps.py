@@ -1,0 +1,118 @@
+"""The rows near a plane, with those on either side of them lumped into two (Portnoy and Koenker, 1997)."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxreg.problem import Problem
+from jaxreg.problem.sampling import leverage
+from jaxreg.rows import Block
+from jaxreg.rows.host import joined
+from jaxreg.solvers.host.ties import Ties, distinct, on_plane
+
+
+class _Split(NamedTuple):
+    kept: list[Block]
+    count: int  # type: ignore[assignment]
+    sides: np.ndarray
+    ties: np.ndarray | float
+
+
+@dataclass(frozen=True)
+class Band:
+    """The rows within `limit` of the plane of `center`, and those that one of the `tried` planes crossed."""
+
+    problem: Problem
+    center: np.ndarray
+    limit: float
+    whitener: np.ndarray | None = None
+    """Where given, it measures leverage, which widens the band."""
+    repeats: bool = False
+    """Whether rows come in so many copies that they are worth merging."""
+    ties: Ties | None = None
+    tried: tuple[np.ndarray, ...] = ()
+
+    def gathered(self, room: float) -> Block | None:
+        """One pass: the band's rows and the lumps of all others, or None if the former exceed `room`.
+
+        Their objective is nowhere above the true one.
+        """
+        frame = self.problem.frame
+
+        def split(block: Block) -> _Split:
+            sides, tied = self._sides(block)
+            shares = np.array([sides > 0, sides < 0]) * block.weights
+            near, own = frame.prepared(block)
+            totals = shares.sum(axis=1)
+            sums = (shares @ near.x - np.outer(totals, own.center)) * (frame.scale / own.scale)
+            kept = self._merged([block.take(np.flatnonzero((sides == 0) & ~tied))])
+            ties = 0.0 if self.ties is None else self.ties.sums(block.take(np.flatnonzero(tied)))
+            return _Split([kept], len(kept.y), np.column_stack([sums, shares @ block.response, totals]), ties)
+
+        def merge(a: _Split, b: _Split) -> _Split:
+            kept, count = a.kept + b.kept, a.count + b.count
+            if self.repeats and count > room >= max(a.count, b.count):
+                kept = [self._merged(kept)]
+                count = len(kept[0].y) if len(kept[0].y) < 0.8 * room else count
+            return _Split(kept if count <= room else [], count, a.sides + b.sides, a.ties + b.ties)
+
+        kept, count, sums, ties = self.problem.rows.reduce(split, merge=merge)
+        if count > room:
+            return None
+        sums = sums[sums[:, -1] > 0]
+        means = sums[:, :-1] / sums[:, -1:] + np.append(frame.center, 0)
+        lumps = [] if self.ties is None else [self.ties.lumps(np.asarray(ties))]
+        return joined([self._merged(kept), Block(means[:, :-1], means[:, -1], sums[:, -1]), *lumps])
+
+    def crossings(self, point: np.ndarray) -> tuple[float, int]:
+        """One pass: at most how much of the value at `point` the lumps hid, and how many rows left theirs."""
+        problem, (left, right) = self.problem, self.problem.loss.slopes or (0, 0)
+        rounding = 1e-14 * problem.magnitude(point)
+
+        def sums(block: Block) -> np.ndarray:
+            moves = abs(problem.frame.predict(block._replace(offset=None), point - self.center))
+            # Only a row whose prediction moved by the band's half-width can have crossed it.
+            suspects = moves > self.limit
+            if self.ties is not None:
+                suspects |= on_plane(problem, block, self.ties.point) & ~on_plane(problem, block, point)
+            block = block.take(np.flatnonzero(suspects))
+            (sides, tied), residuals = self._sides(block), self._residuals(block, point)
+            wrong = np.where(tied, abs(residuals), np.maximum(-sides * residuals, 0))
+            crossed = np.count_nonzero(wrong > rounding * np.where(tied, 100, 1))  # Ties began a little off.
+            return np.array([(right - left) * (block.weights @ wrong), crossed])
+
+        excess, crossed = problem.rows.reduce(sums)
+        return excess / problem.weight, int(crossed)
+
+    def short_of(self, point: np.ndarray, drawn: Block, costs: np.ndarray, count: float) -> np.ndarray | None:
+        """The plane on the way to `point` that about `count` lumped rows cross. None if fewer cross at all.
+
+        It goes by a sample, each of whose rows stands for `costs` rows.
+        """
+        before, after = self._residuals(drawn, self.center), self._residuals(drawn, point)
+        crossing = np.flatnonzero(self._sides(drawn)[0] * after < -1e-13 * self.problem.magnitude(point))
+        shares = before[crossing] / (before - after)[crossing]
+        order = np.argsort(shares)
+        last = max(np.searchsorted(np.cumsum(costs[crossing][order]), count), 3)
+        return self.center + shares[order[last]] * (point - self.center) if last < len(order) else None
+
+    def _sides(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
+        """The signs of the residuals that are lumped by their sign, else 0; and the rows lumped as ties."""
+        residuals, limit = self._residuals(block, self.center), self.limit
+        if self.whitener is not None:
+            limit = limit * np.sqrt(np.maximum(leverage(self.problem, block, self.whitener), 1))
+        sides = (residuals > limit).astype(float) - (residuals < -limit)
+        for point in self.tried:
+            sides[sides * self._residuals(block, point) < 0] = 0
+        tied = np.zeros(len(sides), bool) if self.ties is None else sides == 0
+        for point in () if self.ties is None else (self.ties.point, *self.tried):
+            tied &= on_plane(self.problem, block, point)
+        return sides, tied
+
+    def _residuals(self, block: Block, point: np.ndarray) -> np.ndarray:
+        return self.problem.frame.predict(block, point) - block.y
+
+    def _merged(self, blocks: list[Block]) -> Block:
+        block = joined(blocks)
+        return distinct(block)[0] if self.repeats else Block(block.x, block.response, block.weights)
