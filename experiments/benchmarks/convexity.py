@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import nn
 
+from experiments.benchmarks.harness import note
 from jaxreg.convexity import Box, check
 
 
@@ -17,11 +18,11 @@ def _huber(r: Any) -> Any:
     return jnp.where(abs(r) <= 1, r**2 / 2, abs(r) - 0.5)
 
 
-def _row(work: str, fn: Callable[[Any], Any], box: Box, theirs: str) -> None:
+def _row(work: str, fn: Callable[[Any], Any], box: Box, theirs: str = "") -> None:
     """Nothing is cached between checks, so each time includes tracing and compiling."""
     began = time.perf_counter()
     verdict = check(fn, box).verdict
-    print(f"| {work}: {verdict} | {1e3 * (time.perf_counter() - began):,.0f} | | {theirs} |", flush=True)
+    note(work, f"{verdict} in {time.perf_counter() - began:.2f} s" + f"; {theirs}" * bool(theirs))
 
 
 def _cvxpy(fn: Callable[[Any, Any], Any], shape: tuple[int, ...], positive: bool) -> str:
@@ -80,7 +81,15 @@ def large() -> None:
         "sum(i0(A x))": lambda x: jnp.sum(jnp.i0(A @ x)),
     }
     for name, fn in functions.items():
-        _row(f"`{name}`, 1,000 variables", fn, Box(np.full(1000, -np.inf), np.inf), "")
+        _row(f"`{name}`, 1,000 variables", fn, Box(np.full(1000, -np.inf), np.inf))
 
 
-CASES = {"verdicts": verdicts, "large": large}
+def loops() -> None:
+    """Python loops over 300 terms in 3 variables."""
+    A, space = np.random.default_rng(0).normal(size=(300, 3)), Box(np.full(3, -np.inf), np.inf)
+    terms = {"huber(a x)": _huber, "log(1 + (a x)^2)": lambda u: jnp.log(1 + u**2), "i0(a x)": jnp.i0}
+    for name, fn in terms.items():
+        _row(f"A Python sum of 300 `{name}`", lambda x, fn=fn: sum(fn(row @ x) for row in A), space)
+
+
+CASES = {"verdicts": verdicts, "large": large, "loops": loops}

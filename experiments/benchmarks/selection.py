@@ -97,6 +97,7 @@ def degrees() -> None:
             f"Degrees 0 to {top}, 5 folds, {n:,} x {d}",
             partial(selection.validation_curve, X, y, {"degree": range(top + 1)}),
             {"our one fit at the top degree": partial(jaxreg.fit, X, y, features=features.polynomial(top))},
+            own=True,
         )
 
 

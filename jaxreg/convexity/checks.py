@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.convexity.domain import Box, resolve
-from jaxreg.convexity.jaxprs import trace
+from jaxreg.convexity.domain import Box, flat_function, resolve
+from jaxreg.convexity.jaxprs import traced
 from jaxreg.convexity.report import CONVEX, NOT_CONVEX, UNKNOWN, Report
-from jaxreg.convexity.tracing import flat_function
+from jaxreg.convexity.rolling import rolled
 
 
 def check(
@@ -43,34 +43,34 @@ def check(
     def restore(point: np.ndarray) -> Any:
         whole = low.copy()
         whole[free] = point
-        return jax.tree.map(lambda leaf: leaf[()], layout.unflatten(whole))
+        return layout.unflatten(whole)
 
     with jax.enable_x64(True), np.errstate(all="ignore"):
         flat = flat_function(fn, layout, args)
-        program = trace(
+        written = traced(
             flat if len(free) == len(low) else lambda x: flat(jnp.array(low).at[free].set(x)), free.shape
         )
+        program = rolled(written)
         search = Search(program, low[free], high[free], seed)
-        report = Report(UNKNOWN, function=lambda x: fn(x, *args))
+        report, floor = Report(UNKNOWN, function=lambda x: fn(x, *args)), -np.inf
         if (found := search.glance()) is None:
             attempt = prove(program, low[free], high[free])
+            if not attempt.proved and program is not written:
+                # Terms that were rolled together may each need an argument of their own.
+                attempt = replace(prove(written, low[free], high[free]), doubts=attempt.doubts)
             if attempt.proved:
-                # Rounding can put a computed eigenvalue below what has been proved.
-                least = float(np.maximum(search.min_eigenvalue, attempt.constants.strong_convexity or 0.0))
-                report = replace(report, chords=search.chords, hessians=search.hessians, min_eigenvalue=least)
-                return replace(report, verdict=CONVEX, steps=attempt.steps, **asdict(attempt.constants))
-            report = replace(report, obstacle=attempt.obstacle)
-            found = search.scour(attempt.doubts)
+                report = replace(report, verdict=CONVEX, steps=attempt.steps, **asdict(attempt.constants))
+                floor = report.strong_convexity or 0.0
+            else:
+                report, found = replace(report, obstacle=attempt.obstacle), search.scour(attempt.doubts)
         if found:
-            witness = restore(found.a), restore(found.b), 0.5
-            report = replace(
-                report, verdict=NOT_CONVEX, witness=witness, witness_values=tuple(found.values.tolist())
-            )
-        if (point := search.undefined_at()) is not None:
+            witness, values = (restore(found.a), restore(found.b), 0.5), tuple(found.values.tolist())
+            report = replace(report, verdict=NOT_CONVEX, witness=witness, witness_values=values)
+        if report.verdict != CONVEX and (point := search.undefined_at()) is not None:
             report = replace(report, undefined_at=restore(point))
-    return replace(
-        report, chords=search.chords, hessians=search.hessians, min_eigenvalue=search.min_eigenvalue
-    )
+    # Rounding can put a computed eigenvalue below what has been proved.
+    least = float(np.maximum(search.min_eigenvalue, floor))
+    return replace(report, chords=search.chords, hessians=search.hessians, min_eigenvalue=least)
 
 
 def assert_convex(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -26,26 +27,32 @@ _MOST_TURNS = 1000
 
 
 @dataclass(frozen=True)
-class Program:
+class Traced:
     """A jaxpr and the constants that it closes over."""
 
     jaxpr: Any
     consts: tuple[Any, ...] = ()
 
     @classmethod
-    def of(cls, body: Any) -> "Program":
+    def of(cls, body: Any) -> "Traced":
         return cls(getattr(body, "jaxpr", body), tuple(getattr(body, "consts", ())))
+
+    @classmethod
+    def called_by(cls, eqn: Any) -> "Traced | None":
+        """The function that an equation calls, if that is all it does."""
+        name = eqn.primitive.name
+        return cls.of(eqn.params[_BODIES[name]]) if name in _BODIES else None
 
     @property
     def name(self) -> str:
         """The name of the Python function that was traced."""
         return str(getattr(self.jaxpr.debug_info, "func_name", "")).lstrip("_")
 
-    @property
+    @cached_property
     def length(self) -> int:
         """How many equations a compiler has to read."""
         bodies = (body for eqn in self.jaxpr.eqns for body in jaxprs_in_params(eqn.params))
-        return len(self.jaxpr.eqns) + sum(Program.of(body).length for body in bodies)
+        return len(self.jaxpr.eqns) + sum(Traced.of(body).length for body in bodies)
 
     def footprint(self) -> tuple[int, int]:
         """The size of the largest intermediate array, and a rough count of operations, for one call."""
@@ -57,7 +64,7 @@ class Program:
             work += 1 + size + (reads // 30 if eqn.primitive.name == "dot_general" else 0)
             largest = max(largest, size)
             for body in jaxprs_in_params(eqn.params):
-                inner_largest, inner_work = Program.of(body).footprint()
+                inner_largest, inner_work = Traced.of(body).footprint()
                 largest = max(largest, inner_largest)
                 work += inner_work * eqn.params.get(
                     "length", _MOST_TURNS if eqn.primitive.name == "while" else 1
@@ -65,16 +72,15 @@ class Program:
         return largest, work
 
 
-def trace(fn: Callable[..., Any], *shapes: tuple[int, ...]) -> Program:
+def traced(fn: Callable[..., Any], *shapes: tuple[int, ...]) -> Traced:
     """Trace `fn` on float64 arrays. Call it with 64-bit mode on."""
     try:
-        # A fresh wrapper misses JAX's cache of traces, which goes stale when a global changes.
         closed = fresh_jaxpr(fn, *(jax.ShapeDtypeStruct(s, np.float64) for s in shapes))[0]
     except jax.errors.JAXTypeError as error:
         raise TypeError(
             "JAX could not trace the function. Write it with jax.numpy, and with jnp.where in place of `if`."
         ) from error
-    return Program.of(closed)
+    return Traced.of(closed)
 
 
 def bind(eqn: Any, operands: Sequence[Any]) -> list[Any]:
@@ -87,7 +93,7 @@ def bind(eqn: Any, operands: Sequence[Any]) -> list[Any]:
 class Scan:
     """The parts of a `scan` equation."""
 
-    body: Program
+    body: Traced
     fixed: list[Any]
     carry: list[Any]
     sliced: list[Any]
@@ -98,7 +104,7 @@ class Scan:
 class Walker:
     """Evaluates a program on JAX arrays. Subclasses give its constants and primitives other meanings."""
 
-    def run(self, program: Program, operands: Sequence[Any]) -> list[Any]:
+    def run(self, program: Traced, operands: Sequence[Any]) -> list[Any]:
         jaxpr = program.jaxpr
         values = dict(zip(jaxpr.invars, operands, strict=True))
         values.update(zip(jaxpr.constvars, map(self.constant, program.consts), strict=True))
@@ -114,10 +120,10 @@ class Walker:
         name = eqn.primitive.name
         if name in _IDENTITIES:
             return operands
-        if name in _BODIES:
-            return self.call(eqn, Program.of(eqn.params[_BODIES[name]]), operands)
+        if (body := Traced.called_by(eqn)) is not None:
+            return self.call(eqn, body, operands)
         if name == "cond":
-            return self.cond(eqn, operands[0], [Program.of(b) for b in eqn.params["branches"]], operands[1:])
+            return self.cond(eqn, operands[0], [Traced.of(b) for b in eqn.params["branches"]], operands[1:])
         if name == "scan" and (loop := _split_scan(eqn, operands)):
             return self.scan(eqn, loop)
         if name == "while":
@@ -126,7 +132,7 @@ class Walker:
             lengths = eqn.params["const_lengths"]
             start = lengths.matvec + lengths.vecmat
             used = operands[start : start + lengths.solve] + operands[sum(lengths) :]
-            return self.run(Program.of(eqn.params["jaxprs"].solve), used)
+            return self.run(Traced.of(eqn.params["jaxprs"].solve), used)
         return self.primitive(eqn, operands)
 
     def constant(self, value: Any) -> Any:
@@ -135,10 +141,10 @@ class Walker:
     def primitive(self, eqn: Any, operands: list[Any]) -> list[Any]:
         return bind(eqn, operands)
 
-    def call(self, eqn: Any, body: Program, operands: list[Any]) -> list[Any]:
+    def call(self, eqn: Any, body: Traced, operands: list[Any]) -> list[Any]:
         return self.run(body, operands)
 
-    def cond(self, eqn: Any, index: Any, branches: list[Program], operands: list[Any]) -> list[Any]:
+    def cond(self, eqn: Any, index: Any, branches: list[Traced], operands: list[Any]) -> list[Any]:
         if eqn.params.get("branches_platforms"):
             return bind(eqn, [index, *operands])
         return jax.lax.switch(index, [lambda b=b: self.nested().run(b, operands) for b in branches])
@@ -153,7 +159,7 @@ class Walker:
 
     def loop(self, eqn: Any, operands: list[Any]) -> list[Any]:
         """A `while_loop`, stopped after a fixed number of turns."""
-        test, body = (Program.of(eqn.params[key]) for key in ("cond_jaxpr", "body_jaxpr"))
+        test, body = (Traced.of(eqn.params[key]) for key in ("cond_jaxpr", "body_jaxpr"))
         first = eqn.params["cond_nconsts"]
         second = first + eqn.params["body_nconsts"]
 
@@ -183,7 +189,7 @@ class Walker:
 
 def _split_scan(eqn: Any, operands: list[Any]) -> Scan | None:
     """The parameters that count a scan's operands differ between versions, so read the ranks instead."""
-    body = Program.of(eqn.params["jaxpr"])
+    body = Traced.of(eqn.params["jaxpr"])
     inner = body.jaxpr
     if len(inner.invars) != len(eqn.invars) or len(inner.outvars) != len(eqn.outvars):
         return None

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.convexity.domain import Box
-from jaxreg.convexity.jaxprs import trace
+from jaxreg.convexity.domain import Box, flat_function, flatten
+from jaxreg.convexity.jaxprs import traced
 from jaxreg.convexity.report import CONVEX, NOT_CONVEX, UNKNOWN, describe_chord, paragraphs
+from jaxreg.convexity.rolling import rolled
 from jaxreg.convexity.spectra import eigenvalues, equilibrate, is_positive_definite
-from jaxreg.convexity.tracing import flat_function, flatten
 
 if TYPE_CHECKING:
     from jaxreg.convexity.proof.attempt import Attempt
@@ -171,7 +171,7 @@ def _prove_loss(loss: Callable[[Any, Any], Any], targets: np.ndarray | Box) -> l
             raise ValueError("targets must hold at least one number, and only finite ones.")
     attempts, line, scalar = [], np.array([np.inf]), flatten(0.0)[1]
     with jax.enable_x64(True):
-        program = trace(lambda p, y: flat_function(loss, scalar, (y,))(p), (1,), ())
+        program = traced(lambda p, y: flat_function(loss, scalar, (y,))(p), (1,), ())
         for target in ranges:
             attempts.append(prove(program, -line, line, target, name="p"))
             if not attempts[-1].proved:
@@ -194,7 +194,8 @@ def _refute(objective: Callable[..., Any], point: np.ndarray, hessian: np.ndarra
     directions = np.vstack([np.linalg.eigh(scaled)[1].T[[0, -1]] / scale, np.eye(len(point))[:2]])
     everywhere = np.full(len(point), np.inf)
     with jax.enable_x64(True), np.errstate(all="ignore"):
-        search = Search(trace(_built(objective, point), point.shape), -everywhere, everywhere, seed=0)
+        program = rolled(traced(_built(objective, point), point.shape))
+        search = Search(program, -everywhere, everywhere, seed=0)
         return search.near(point, directions) or search.glance() or search.scour(())
 
 

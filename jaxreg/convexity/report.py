@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -45,7 +45,7 @@ class Report:
     """How many chords were tested."""
     hessians: int = 0
     """At how many points the curvature was measured."""
-    function: Callable[[Any], Any] | None = field(default=None)
+    function: Callable[[Any], Any] | None = None
     """The function with its `args` filled in, for plots."""
 
     def __repr__(self) -> str:
@@ -68,7 +68,13 @@ class Report:
         return paragraphs(head, lines)
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw the function along its violating chord. See `jaxreg.plots.convexity.plot_chord`."""
+        """Draw the function along its violating chord, and return the axes. Needs matplotlib.
+
+        >>> import matplotlib.figure
+        >>> from jaxreg.convexity import check
+        >>> check(lambda x: -abs(x), like=0.0).plot(matplotlib.figure.Figure().subplots()).get_xlabel()
+        'x'
+        """
         from jaxreg.plots.convexity import plot_chord
 
         return plot_chord(self, ax=ax)

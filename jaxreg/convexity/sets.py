@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.convexity.domain import Box, resolve
+from jaxreg.convexity.domain import Box, Layout, resolve
 from jaxreg.convexity.report import NOT_CONVEX, UNKNOWN, paragraphs, show
 from jaxreg.convexity.search.sampling import Sampler
-from jaxreg.convexity.tracing import Layout
 
 _BATCH, _ROUNDS, _BISECTIONS = 2048, 4, 14
 
@@ -89,7 +88,7 @@ def check_set(
             segments += len(a)
             left = ~inside(0.5 * a + 0.5 * b)
             if (ends := _clearest(inside, sampler, a[left], b[left])) is not None:
-                first, second = (jax.tree.map(lambda leaf: leaf[()], layout.unflatten(end)) for end in ends)
+                first, second = map(layout.unflatten, ends)
                 return SetReport(NOT_CONVEX, (first, second, 0.5), len(members), segments)
     return SetReport(UNKNOWN, None, len(members), segments)
 

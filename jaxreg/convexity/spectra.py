@@ -7,10 +7,9 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxreg.convexity.tracing import flat_function, flatten
+from jaxreg.backend import EPS
+from jaxreg.convexity.domain import flat_function, flatten
 from jaxreg.tracing import fresh_jaxpr
-
-EPS = float(np.finfo(np.float64).eps)
 
 
 def hessian_eigenvalues(fn: Callable[..., Any], x: Any, args: tuple[Any, ...] = ()) -> np.ndarray:

@@ -8,9 +8,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.colors import SymLogNorm
 
-from jaxreg.convexity.domain import Box
+from jaxreg.convexity.domain import Box, flat_function, flatten
 from jaxreg.convexity.report import Report
-from jaxreg.convexity.tracing import flat_function, flatten
 from jaxreg.plots.axes import axes
 
 

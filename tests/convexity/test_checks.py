@@ -1,3 +1,4 @@
+import functools
 import subprocess
 import sys
 
@@ -194,10 +195,22 @@ def test_a_long_witness_shows_the_entry_that_moves():
     assert "at [37]" in str(check(lambda x: x @ x - 1.001 * x[37] ** 2, like=np.zeros(60)))
 
 
-def test_a_python_loop_is_proved_without_compiling_its_hessian():
-    report = check(lambda x: sum(abs(x - k) for k in range(150)), like=0.0)
+def test_a_python_loop_is_searched_like_an_array():
+    def loop(x):
+        return sum(jnp.logaddexp(x[k % 3], -k) + abs(x[0] - k) for k in range(60))
+
+    report = check(loop, like=np.zeros(3))
+    assert report.verdict == "convex" and report.hessians > 0
+    a, b, _ = check(lambda x: loop(x) - 1.5 * abs(x[0] - 7), like=np.zeros(3)).witness
+    assert min(a[0], b[0]) < 7 < max(a[0], b[0])
+
+
+def test_a_long_recurrence_is_proved_without_compiling_its_hessian():
+    def recurrence(x):
+        return functools.reduce(lambda state, k: jnp.maximum(state / 2, k * x), range(150), x)
+
+    report = check(recurrence, like=0.0)
     assert (report.verdict, report.hessians) == ("convex", 0)
-    assert check(lambda x: sum(abs(x - k) for k in range(150)) - 2 * abs(x - 7), like=0.0).witness
 
 
 def test_a_loop_that_need_not_stop_neither_hangs_nor_misleads():

@@ -10,9 +10,9 @@ from jax.numpy import exp, log, sqrt, where
 from jax.scipy import special
 
 from jaxreg.convexity import Box
-from jaxreg.convexity.jaxprs import trace
+from jaxreg.convexity.domain import flat_function
+from jaxreg.convexity.jaxprs import traced
 from jaxreg.convexity.proof.attempt import prove
-from jaxreg.convexity.tracing import flat_function
 
 inf = np.inf
 A, b = np.random.default_rng(0).normal(size=(12, 3)), np.linspace(-1, 2, 12)
@@ -25,7 +25,7 @@ TWELVE = Box(np.full(12, -inf), inf)
 def attempt(fn, box):
     low, high, layout = box.flatten()
     with jax.enable_x64(True):
-        return prove(trace(flat_function(lambda x: jnp.sum(fn(x)), layout, ()), low.shape), low, high)
+        return prove(traced(flat_function(lambda x: jnp.sum(fn(x)), layout, ()), low.shape), low, high)
 
 
 def huber(r, delta=1.345):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxreg.convexity.jaxprs import trace
+from jaxreg.convexity.jaxprs import traced
 from jaxreg.convexity.proof.attempt import prove
 
 NUMBERS = ["-2", "-1", "-0.5", "0.1", "0.5", "1", "1", "2", "3"]
@@ -132,7 +132,7 @@ def faults(seed):
     ].T
     fn = compiled(text, jnp, w)
     with jax.enable_x64(True):
-        attempt = prove(trace(lambda x: 1.0 * fn(x), (size,)), low, high)
+        attempt = prove(traced(lambda x: 1.0 * fn(x), (size,)), low, high)
     if not attempt.proved:
         return None
     scales = 10 ** rng.uniform(-1.5, 1, (120, 1))

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
+FIRST_CUTS = 7
 _ROUNDS, _FEWEST, _MOST = 14, 96, 3000
 
 
@@ -29,23 +31,32 @@ def middle(lo: np.ndarray, hi: np.ndarray) -> np.ndarray:
     return np.where((lo < 0) & (hi > 0), 0.0, np.where(hi > 0, cut, -cut))
 
 
-def halve(lo: np.ndarray, hi: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
+def _halve(lo: np.ndarray, hi: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
     upper_lo, lower_hi = lo.copy(), hi.copy()
     cut = np.clip(middle(lo[:, axis], hi[:, axis]), lo[:, axis], hi[:, axis])
     upper_lo[:, axis] = lower_hi[:, axis] = np.nan_to_num(cut)
     return np.concatenate([lo, upper_lo]), np.concatenate([lower_hi, hi])
 
 
+@lru_cache(256)
+def subdivided(ends: tuple[tuple[float, float], ...], cuts: int) -> tuple[np.ndarray, np.ndarray]:
+    """A box, halved along each axis in turn. Most proofs start from the same few."""
+    lo, hi = np.array(ends).T[:, None]
+    for cut in range(cuts):
+        lo, hi = _halve(lo, hi, cut % len(ends))
+    return lo, hi
+
+
 def cover(
-    test: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]], lo: np.ndarray, hi: np.ndarray
+    test: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]],
+    ends: tuple[tuple[float, float], ...],
 ) -> Cover:
     """`test(lo, hi)` says for each box whether the claim surely holds on it, and whether it surely fails."""
-    lo, hi, cuts = lo[None], hi[None], 0
+    (lo, hi), cuts, wanted = subdivided(ends, FIRST_CUTS), FIRST_CUTS, 0
     # With one variable, what stays open is an end or a touching zero, which more cuts would not close.
-    for _ in range(_ROUNDS if lo.size > 1 else 4):
-        wanted = max(_FEWEST, len(lo) + 1)
+    for _ in range(_ROUNDS if len(ends) > 1 else 4):
         while len(lo) < wanted:
-            lo, hi = halve(lo, hi, cuts % lo.shape[1])
+            lo, hi = _halve(lo, hi, cuts % len(ends))
             cuts += 1
         centres = np.nan_to_num(middle(lo, hi))
         holds, fails = test(np.concatenate([lo, centres]), np.concatenate([hi, centres]))
@@ -56,6 +67,7 @@ def cover(
             return Cover(lo, hi, points[np.argmin(np.abs(points).sum(axis=1))])
         if not 0 < len(lo) <= _MOST:
             break
+        wanted = max(_FEWEST, len(lo) + 1)
     return Cover(lo, hi)
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import scipy
 
-from jaxreg.convexity.spectra import EPS
+from jaxreg.backend import EPS
+from jaxreg.linalg.exact import two_sum
 
 _HUGE = float(np.finfo(np.float64).max)
 _TINY = float(np.finfo(np.float64).tiny)
@@ -83,10 +84,8 @@ def _widen(value: Any, error: Any) -> tuple[Any, Any]:
 
 
 def _sum_down(a: Any, b: Any) -> Any:
-    """Knuth's two-sum gives the exact error, so an exact sum such as 1 - 1 is not widened."""
-    total = a + b
-    part = total - a
-    error = (a - (total - part)) + (b - part)
+    """The sum, rounded down. An exact one, such as 1 - 1, is not widened."""
+    total, error = two_sum(a, b)
     return np.where(error >= 0, total, np.nextafter(total, -np.inf))
 
 

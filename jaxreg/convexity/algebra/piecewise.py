@@ -5,15 +5,15 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
+from jaxreg.backend import EPS
 from jaxreg.convexity.algebra.intervals import Interval
 from jaxreg.convexity.algebra.polynomials import GiveUp, Poly, Symbol, Undefined, apply, exact
 from jaxreg.convexity.algebra.roots import find_root, grid, linear_root
 from jaxreg.convexity.algebra.signs import Budget, End, Region
-from jaxreg.convexity.spectra import EPS
 
 # `sign(poly, strict)` picks a branch: 1, -1, or 0 for an expression that is exactly zero.
 Signs = Callable[[Poly, bool], int]
@@ -71,6 +71,7 @@ class Piecewise:
     ) -> None:
         self._formula, self._parameters = formula, Region(parameters, budget)
         self._shifted = False
+        self.least_curvature = cache(self._least_curvature)
         try:
             self.stretches = self._cut(*ends)
         except _Shift as shift:
@@ -86,7 +87,8 @@ class Piecewise:
         """Whether it is convex (1) or concave (-1)."""
         return all(kink in (0, sign) for kink in self.kinks) and self._always(lambda s: s.curvature * sign)
 
-    def rises(self, sign: int) -> bool:
+    def rises(self, sign: int, position: int) -> bool:
+        """Whether it rises (1) or falls (-1). `position` is that of its one variable."""
         return self._always(lambda s: s.slope * sign)
 
     def keeps(self, sign: int) -> bool:
@@ -103,7 +105,7 @@ class Piecewise:
 
         return all(curves(stretch) for stretch in self.stretches)
 
-    def least_curvature(self, sign: int) -> float:
+    def _least_curvature(self, sign: int) -> float:
         """A number that `sign * f''` never falls below, kinks included: guessed from a grid, then proved."""
         if any(kink not in (0, sign) for kink in self.kinks):
             return -math.inf
@@ -111,9 +113,8 @@ class Piecewise:
         for stretch in self.stretches:
             whole, points = stretch.region.intervals(), grid(stretch.region, U)
             for pick in (lambda b: b.lo, lambda b: b.hi) if self._parameters.bounds else (lambda b: b.lo,):
-                known = {s: Interval(pick(b), pick(b)) for s, b in whole.items()} | {
-                    U: Interval(points, points)
-                }
+                known = {s: Interval(pick(b), pick(b)) for s, b in whole.items()}
+                known[U] = Interval(points, points)
                 seen = min(seen, np.min(stretch.region.enclose(stretch.curvature * sign, known).hi))
         if not abs(seen) < 1e12:
             return -math.inf

@@ -5,9 +5,10 @@ interval arithmetic alone cannot see: the second derivative of `log(1 + e^x)` re
 """
 
 import math
+import operator
 from collections.abc import Callable, Iterable
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, reduce
 
 from jaxreg.convexity.algebra.intervals import ENCLOSURES, Interval
 
@@ -159,21 +160,29 @@ class Poly:
 
     def enclose(self, known: dict[Symbol, Interval]) -> Interval:
         """Bounds on the values. `known` holds the variables' intervals, and gains those of other symbols."""
-        result = Interval.around(0)
-        for monomial, coefficient in self.terms.items():
-            term = Interval.around(coefficient)
-            # One exponential of the summed exponents overflows far later than a product of several.
-            growth = total(symbol.arg * exponent for symbol, exponent in monomial if symbol.kind == "exp")
-            factors = [factor for factor in monomial if factor[0].kind != "exp"]
-            for symbol, exponent in factors + ([(Symbol.applied("exp", growth), 1)] if growth.terms else []):
+        terms = []
+        for coefficient, factors in self._products:
+            parts = [] if coefficient == 1 and factors else [Interval.around(coefficient)]
+            for symbol, exponent in factors:
                 if symbol not in known:
                     inner = symbol.arg.enclose(known)
                     known[symbol] = (
                         inner.at_least(0) if symbol.kind == "base" else ENCLOSURES[symbol.kind](inner)
                     )
-                term = term * (known[symbol] if exponent == 1 else known[symbol] ** float(exponent))
-            result = result + term
-        return result
+                parts.append(known[symbol] if exponent == 1 else known[symbol] ** float(exponent))
+            terms.append(reduce(operator.mul, parts))
+        return reduce(operator.add, terms or [Interval.around(0)])
+
+    @cached_property
+    def _products(self) -> list[tuple[Number, list[tuple[Symbol, Number]]]]:
+        """The terms, each with one exponential of its summed exponents, which overflows far later."""
+        products = []
+        for monomial, coefficient in self.terms.items():
+            growth = total(symbol.arg * exponent for symbol, exponent in monomial if symbol.kind == "exp")
+            factors = [factor for factor in monomial if factor[0].kind != "exp"]
+            factors += [(Symbol.applied("exp", growth), 1)] if growth.terms else []
+            products.append((coefficient, factors))
+        return products
 
 
 def total(parts: Iterable[Poly]) -> Poly:

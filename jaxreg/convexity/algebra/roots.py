@@ -4,7 +4,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from jaxreg.convexity.algebra.bisection import halve, middle
+from jaxreg.convexity.algebra.bisection import FIRST_CUTS, middle, subdivided
 from jaxreg.convexity.algebra.intervals import Interval
 from jaxreg.convexity.algebra.polynomials import Poly, Symbol
 from jaxreg.convexity.algebra.signs import Region, simplest
@@ -13,9 +13,7 @@ from jaxreg.convexity.algebra.signs import Region, simplest
 def grid(region: Region, variable: Symbol) -> np.ndarray:
     """Ascending points inside the variable's range, at every scale."""
     whole = region.intervals()[variable]
-    lo, hi = np.array([[whole.lo]]), np.array([[whole.hi]])
-    for _ in range(7):
-        lo, hi = halve(lo, hi, 0)
+    lo, hi = subdivided(((whole.lo, whole.hi),), FIRST_CUTS)
     ladder = 2.0 ** np.arange(-60, 61)
     points = np.unique(np.concatenate([middle(lo, hi).ravel(), whole.lo + ladder, whole.hi - ladder]))
     return points[(points > np.nextafter(whole.lo, np.inf)) & (points < np.nextafter(whole.hi, -np.inf))]

@@ -62,8 +62,7 @@ class Region:
         whole = self.intervals()
         remainder = cover(
             lambda lo, hi: test({s: Interval(lo[:, i], hi[:, i]) for i, s in enumerate(variables)}),
-            np.array([whole[s].lo for s in variables]),
-            np.array([whole[s].hi for s in variables]),
+            tuple((whole[s].lo, whole[s].hi) for s in variables),
         )
         if not remainder.complete:
             point = remainder.counterexample

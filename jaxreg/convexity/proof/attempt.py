@@ -10,7 +10,7 @@ import numpy as np
 from jaxreg.convexity.algebra.intervals import Interval
 from jaxreg.convexity.algebra.polynomials import DEAD_ENDS, GiveUp
 from jaxreg.convexity.algebra.signs import Budget
-from jaxreg.convexity.jaxprs import Program
+from jaxreg.convexity.jaxprs import Traced
 from jaxreg.convexity.proof import wording
 from jaxreg.convexity.proof.arrays import Tensor, node_of
 from jaxreg.convexity.proof.combinations import Combination
@@ -50,7 +50,7 @@ class Attempt:
 
 
 def prove(
-    program: Program,
+    program: Traced,
     low: np.ndarray,
     high: np.ndarray,
     target: tuple[float, float] | None = None,
@@ -123,9 +123,7 @@ def _constants(prover: Prover, root: Node) -> Constants:
         if strong:
             return Constants(True, strong, smoothness)
         if len(combination.curved) == len(combination.quadratic):
-            return Constants(
-                combination.form(combination.quadratic.values()).is_strict(size), None, smoothness
-            )
+            return Constants(combination.quadratic_form.is_strict(size), None, smoothness)
         return Constants(_is_strict(prover, root, combination) or None, None, smoothness)
     except DEAD_ENDS:
         return Constants()
@@ -137,7 +135,7 @@ def _is_strict(prover: Prover, root: Node, combination: Combination) -> bool:
         return _moves(prover, whole[0]) and whole[1].never_straight()
     others = [term for term in combination.curved if term not in combination.quadratic]
     parts = list(combination.quadratic.values())
-    if combination.wrong(1, others) or not combination.form(parts).is_semidefinite():
+    if combination.wrong(1, others) or not combination.quadratic_form.is_semidefinite():
         return False
     for term in others[:12]:
         if (scalar := prover.scalar_piece(term)) and scalar[1].never_straight():

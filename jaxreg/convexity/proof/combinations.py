@@ -1,6 +1,7 @@
 """Sums that are convex although some of their terms are not."""
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -31,6 +32,10 @@ class Combination:
         ]
         self.quadratic = {term: products for term in self.curved if (products := self._products(term))}
 
+    @cached_property
+    def quadratic_form(self) -> Form:
+        return self.form(self.quadratic.values())
+
     def wrong(self, sign: int, terms: list[Node]) -> list[Node]:
         """The terms that are not convex (1) or concave (-1) by themselves."""
 
@@ -51,7 +56,7 @@ class Combination:
         if not self.wrong(sign, self.curved):
             return "each of its terms is"
         others = [term for term in self.curved if term not in self.quadratic]
-        has_form = bool(self.quadratic) and self.form(self.quadratic.values()).is_semidefinite(sign)
+        has_form = bool(self.quadratic) and self.quadratic_form.is_semidefinite(sign)
         if has_form and not self.wrong(sign, others):
             return f"its quadratic terms make a {word} semi-definite form"
         if not self.prover.thorough:
@@ -104,6 +109,7 @@ class Combination:
 
     def form(self, parts: Iterable[Products]) -> Form:
         """The purely quadratic part: each affine map's last column holds its constants."""
+        self.prover.budget.spend(50)
         size = self.prover.input.size
         nothing = scipy.sparse.csr_array((1, size))
         trimmed = [Products(np.zeros(1), nothing, nothing)]

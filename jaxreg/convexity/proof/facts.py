@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.backend import EPS
 from jaxreg.convexity.algebra.intervals import ENCLOSURES, Interval
-from jaxreg.convexity.spectra import EPS
 
 # Exponents such as 3 and 1/3 cancel only to within rounding.
 _SLACK = 64 * EPS

@@ -6,6 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
+from jaxreg.backend import EPS
 from jaxreg.convexity.algebra import polynomials
 from jaxreg.convexity.algebra.piecewise import Piecewise, Signs
 from jaxreg.convexity.algebra.polynomials import GiveUp, Poly, Symbol, Undefined, exact
@@ -13,7 +14,6 @@ from jaxreg.convexity.algebra.signs import Budget, End, Region
 from jaxreg.convexity.algebra.smooth import Smooth
 from jaxreg.convexity.proof.facts import Facts
 from jaxreg.convexity.proof.graph import Node, below
-from jaxreg.convexity.spectra import EPS
 
 
 def _end(value: float) -> End:

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy import special
 
 from jaxreg.convexity.proof.graph import Graph, Node, rows_matrix, spell
 
@@ -61,25 +62,16 @@ def _solve(g: Graph, matrix: Node, right: Node) -> list[Node] | None:
     return [g.linear(weights, g.node("inverse", [matrix], matrix.size))]
 
 
-def _special(name: str) -> Callable[..., Any]:
-    def function(*operands: Any) -> Any:
-        import jax.scipy.special
-
-        return getattr(jax.scipy.special, name)(*operands)
-
-    return function
-
-
 # Each entry is the name of a call, JAX's function, and its meaning.
 ELEMENTWISE: list[tuple[str, Callable[..., Any], Meaning]] = [
     ("logaddexp", jnp.logaddexp, _logaddexp),
     ("hypot", jnp.hypot, _hypot),
-    ("xlogy", _special("xlogy"), _xlogy),
-    ("xlog1py", _special("xlog1py"), lambda g, u, v: _xlogy(g, u, g.add(1, v))),
-    ("rel_entr", _special("rel_entr"), _rel_entr),
-    ("rel_entr", _special("kl_div"), _kl_div),
-    ("log_ndtr", _special("log_ndtr"), lambda g, u: [g.apply("log_ndtr", u)]),
-    ("ndtr", _special("ndtr"), lambda g, u: [g.mul(0.5, g.add(1, g.apply("erf", g.mul(0.5**0.5, u))))]),
+    ("xlogy", special.xlogy, _xlogy),
+    ("xlog1py", special.xlog1py, lambda g, u, v: _xlogy(g, u, g.add(1, v))),
+    ("rel_entr", special.rel_entr, _rel_entr),
+    ("rel_entr", special.kl_div, _kl_div),
+    ("log_ndtr", special.log_ndtr, lambda g, u: [g.apply("log_ndtr", u)]),
+    ("ndtr", special.ndtr, lambda g, u: [g.mul(0.5, g.add(1, g.apply("erf", g.mul(0.5**0.5, u))))]),
 ]
 OF_A_MATRIX: list[tuple[str, Callable[..., Any], Meaning]] = [
     ("slogdet", lambda m: tuple(jnp.linalg.slogdet(m)), _slogdet),

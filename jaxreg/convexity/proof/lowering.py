@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.convexity.algebra.polynomials import GiveUp
-from jaxreg.convexity.jaxprs import Program, Scan, Walker, trace
+from jaxreg.convexity.jaxprs import Scan, Traced, Walker, traced
 from jaxreg.convexity.proof import arrays, library, primitives
 from jaxreg.convexity.proof.arrays import Tensor, Value, node_of
 from jaxreg.convexity.proof.graph import Graph, Node, spell
@@ -103,7 +103,7 @@ class Lowering(Walker):
             return [primitives.elementwise(graph, name, *(node_of(graph, u, aval.shape) for u in operands))]
         return None
 
-    def call(self, eqn: Any, body: Program, operands: list[Value]) -> list[Value]:
+    def call(self, eqn: Any, body: Traced, operands: list[Value]) -> list[Value]:
         name = body.name
         if self._recognising and any(isinstance(u, Tensor) for u in operands):
             meaning = self._recognise(eqn, body, operands)
@@ -115,7 +115,7 @@ class Lowering(Walker):
             library.named(results[0].node, name.removesuffix("_impl"), varying)
         return results
 
-    def _recognise(self, eqn: Any, body: Program, operands: list[Value]) -> list[Value] | None:
+    def _recognise(self, eqn: Any, body: Traced, operands: list[Value]) -> list[Value] | None:
         outputs, first = [var.aval for var in eqn.outvars], operands[0]
         is_square = isinstance(first, Tensor) and len(first.shape) == 2 and len(set(first.shape)) == 1
         for table in (library.ELEMENTWISE, *([library.OF_A_MATRIX] if is_square else [])):
@@ -128,7 +128,7 @@ class Lowering(Walker):
                         return [_value(node, aval) for node, aval in zip(results, outputs, strict=True)]
         return None
 
-    def cond(self, eqn: Any, index: Value, branches: list[Program], operands: list[Value]) -> list[Value]:
+    def cond(self, eqn: Any, index: Value, branches: list[Traced], operands: list[Value]) -> list[Value]:
         if not isinstance(index, Tensor):
             return self.run(branches[int(np.clip(index, 0, len(branches) - 1))], operands)
         results = []
@@ -164,10 +164,10 @@ class Lowering(Walker):
         return [*carry, *stacked]
 
 
-def _reads_alike(body: Program, reference: Callable[..., Any], shapes: list[tuple[int, ...]]) -> bool:
+def _reads_alike(body: Traced, reference: Callable[..., Any], shapes: list[tuple[int, ...]]) -> bool:
     """Compare on stand-ins, so that neither reading leaves a trace in the real graph."""
     try:
-        programs = body, trace(reference, *shapes)
+        programs = body, traced(reference, *shapes)
     except (TypeError, ValueError):
         return False
     graph = Graph()

@@ -4,11 +4,12 @@ import itertools
 
 import numpy as np
 
+from jaxreg.backend import EPS
 from jaxreg.convexity.algebra.intervals import Interval
 from jaxreg.convexity.algebra.smooth import least_eigenvalue_bounds
 from jaxreg.convexity.proof.facts import Facts, conclude, whole_line
 from jaxreg.convexity.proof.graph import Node
-from jaxreg.convexity.spectra import EPS, is_positive_definite, is_positive_semidefinite
+from jaxreg.convexity.spectra import is_positive_definite, is_positive_semidefinite
 
 _MOST_INDEFINITE = 8
 

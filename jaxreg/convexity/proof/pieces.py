@@ -141,11 +141,7 @@ class Pieces:
             if not (known.convex.all() or known.concave.all()):
                 return False
             direction = sign if known.convex.all() or formula.degree != 1 else -sign
-            if not (
-                function.rises(direction, position)
-                if isinstance(function, Smooth)
-                else function.rises(direction)
-            ):
+            if not function.rises(direction, position):
                 return False
         return function.bends(sign)
 

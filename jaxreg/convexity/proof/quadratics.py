@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import scipy
 
+from jaxreg.backend import EPS
 from jaxreg.convexity.algebra.polynomials import GiveUp
 from jaxreg.convexity.proof.graph import Node
 from jaxreg.convexity.proof.sums import NEGLIGIBLE, dense, product, scale_rows
-from jaxreg.convexity.spectra import EPS
 
 _MOST_VARIABLES = 3000
 

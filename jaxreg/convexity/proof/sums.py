@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import scipy
 
+from jaxreg.backend import EPS
 from jaxreg.convexity.algebra.intervals import Interval
 from jaxreg.convexity.algebra.polynomials import GiveUp
 from jaxreg.convexity.algebra.signs import Budget
 from jaxreg.convexity.proof.facts import Facts, conclude, fixed, sum_exponents
 from jaxreg.convexity.proof.graph import MOST_LANES, Node, rows_matrix
-from jaxreg.convexity.spectra import EPS
 
 # Next to larger terms that cancel, a term this much smaller could be lost in their rounding.
 NEGLIGIBLE = 1e-6

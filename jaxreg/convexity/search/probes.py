@@ -8,10 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.convexity.jaxprs import Program, Walker, bind
+from jaxreg.convexity.jaxprs import Traced, Walker, bind
 from jaxreg.convexity.search.rounding import OFFSETS, Disturbed
 
-_WORK, _MEMORY, _LONG = 3e8, 2e6, 400
+_WORK, _MEMORY = 3e8, 2e6
+# In equations. XLA's fusion takes time that grows far faster than a chain of them does.
+_MOST_FUSED, _LONG, _MOST_DIFFERENTIATED = 150, 400, 1200
+_UNFUSED: Any = {"xla_backend_optimization_level": 0, "xla_disable_hlo_passes": "fusion"}
 _OF_OPERAND = {
     *("abs", "sign", "exp", "log", "tanh", "logistic", "erf"),
     *("sqrt", "rsqrt", "pow", "integer_pow", "square"),
@@ -44,19 +47,21 @@ class _Switches(Walker):
 class Probes:
     """`allowance` is how many evaluations one stage of the search may spend.
 
-    A program that `is_long`, as a Python loop makes it, takes far longer to compile than to run.
+    A program that `is_long`, as a recurrence in Python makes it, takes far longer to compile than to run. A
+    very long one is not `differentiable` within the budget.
     """
 
-    def __init__(self, program: Program, size: int) -> None:
+    def __init__(self, program: Traced, size: int) -> None:
         largest, work = program.footprint()
         self._largest = max(largest, size)
-        self._batch = int(np.clip(min(_MEMORY / self._largest, _WORK / 20 / (work + size)), 2, 1024))
+        self._batch = int(np.clip(min(_MEMORY / self._largest, _WORK / 50 / (work + size)), 2, 1024))
         self._consts = tuple(map(jnp.asarray, program.consts))
         self.allowance = int(np.clip(_WORK / (work + 10 * size), 60, 100_000))
-        self.is_long = program.length > _LONG
+        self.is_long, self.differentiable = program.length > _LONG, program.length <= _MOST_DIFFERENTIATED
+        self._options = _UNFUSED if program.length > _MOST_FUSED else None
 
         def value(consts: tuple[Any, ...], x: Any, walker: Walker | None = None) -> Any:
-            return (walker or Walker()).run(Program(program.jaxpr, consts), [x])[0]
+            return (walker or Walker()).run(Traced(program.jaxpr, consts), [x])[0]
 
         def bend(consts: tuple[Any, ...], x: Any, v: Any) -> Any:
             return jax.jvp(jax.grad(lambda z: value(consts, z)), (x,), (v,))[1]
@@ -73,7 +78,7 @@ class Probes:
             return jnp.append(normal, height)
 
         self.values = self._batched(value, self._batch)
-        self.hessian_products = self._batched(bend, max(2, self._batch // 4))
+        self.hessian_products = self._batched(bend, max(2, min(self._batch // 4, self.allowance // 400)))
         self.switches = self._batched(switch_and_normal, max(2, self._batch // 8))
         self._disturbed = self._batched(
             lambda consts, x, noise: value(consts, x, Disturbed(noise)), max(2, self._batch // 4)
@@ -93,7 +98,7 @@ class Probes:
     def _batched(self, fn: Callable[..., Any], batch: int) -> Callable[..., np.ndarray]:
         """Every call has the same shape, so each probe compiles once."""
 
-        @partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0} if self.is_long else None)
+        @partial(jax.jit, compiler_options=self._options)
         def compiled(consts: tuple[Any, ...], *arrays: Any) -> Any:
             try:
                 return jax.vmap(lambda *rows: fn(consts, *rows))(*arrays)

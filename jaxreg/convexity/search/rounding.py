@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreg.convexity.jaxprs import Program, Walker, bind
+from jaxreg.convexity.jaxprs import Traced, Walker, bind
 
 OFFSETS = 509
 _ROUNDINGS = 32
@@ -82,7 +82,7 @@ class Disturbed(Walker):
         # Noise inside the loop would keep a test for convergence from ever passing.
         return self.primitive(eqn, operands)
 
-    def call(self, eqn: Any, body: Program, operands: list[Any]) -> list[Any]:
+    def call(self, eqn: Any, body: Traced, operands: list[Any]) -> list[Any]:
         results = self.run(body, operands)
         if body.name in _APPROXIMATE:
             return [result * (1 + _APPROXIMATE[body.name] * self._draw(result)) for result in results]

@@ -1,16 +1,18 @@
 """The stages of the search, from cheap to thorough. Each has a fixed budget."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
-from jaxreg.convexity.jaxprs import Program
+from jaxreg.convexity.jaxprs import Traced
 from jaxreg.convexity.search import curvature, witnesses
 from jaxreg.convexity.search.curvature import Curvatures
 from jaxreg.convexity.search.probes import Probes
 from jaxreg.convexity.search.sampling import Sampler, rounded
 from jaxreg.convexity.search.witnesses import Violation
 
+T = TypeVar("T")
 Chords = tuple[np.ndarray, np.ndarray]
 _NEWTON_STEPS, _DESCENT_STEPS = 30, 6
 
@@ -18,7 +20,7 @@ _NEWTON_STEPS, _DESCENT_STEPS = 30, 6
 class Search:
     """Keeps what has been seen. Use it with 64-bit mode on, and NumPy's floating-point warnings off."""
 
-    def __init__(self, program: Program, low: np.ndarray, high: np.ndarray, seed: int) -> None:
+    def __init__(self, program: Traced, low: np.ndarray, high: np.ndarray, seed: int) -> None:
         self.probes, self.sampler = Probes(program, len(low)), Sampler(low, high, seed)
         self.chords, self.hessians, self.min_eigenvalue = 0, 0, np.nan
         self._not_finite = [np.empty((0, len(low)))]
@@ -29,9 +31,7 @@ class Search:
         share = self.probes.allowance // 10
         points = self.sampler.points(self._affordable(share, 64), faces=False)
         bends = None if self.probes.is_long else self._measure(points)
-        return self._first_violation(
-            iter([self._across(bends, 4), self.sampler.chords(min(share // 5, 800) + 2)])
-        )
+        return self._first_violation([self._across(bends, 4), self.sampler.chords(min(share // 5, 800) + 2)])
 
     def scour(self, planes: Sequence[tuple[np.ndarray, float]]) -> Violation | None:
         """Everything else, starting with the planes `a @ x = b` near which a proof failed."""
@@ -40,12 +40,12 @@ class Search:
     def near(self, centre: np.ndarray, directions: np.ndarray) -> Violation | None:
         """Chords of every length through one point."""
         centres = np.broadcast_to(centre, directions.shape)
-        return self._first_violation(iter([self.sampler.ladders(centres, directions, self._rungs)]))
+        return self._first_violation([self.sampler.ladders(centres, directions, self._rungs)])
 
     def undefined_at(self) -> np.ndarray | None:
         return witnesses.undefined_among(self.probes, self.sampler, np.concatenate(self._not_finite))
 
-    def _first_violation(self, stages: Iterator[Chords]) -> Violation | None:
+    def _first_violation(self, stages: Iterable[Chords]) -> Violation | None:
         for a, b in stages:
             if len(a):
                 self.chords += len(a)
@@ -67,15 +67,13 @@ class Search:
             )
         bends = self._measure(sampler.points(self._affordable(allowance, 2000), faces=False))
         yield self._across(bends, ladders // 4)
-        try:
-            centres, normals = self._switch_points(int(np.clip(allowance // (2 * _NEWTON_STEPS), 2, 256)))
-        except (ValueError, NotImplementedError):  # JAX cannot differentiate a while loop or a callback.
-            pass
-        else:
+        if switches := self._with_derivatives(self._switch_points):
+            centres, normals = switches
             yield sampler.ladders(centres[:ladders], normals[:ladders], self._rungs)
             nearby = sampler.clip(centres + 1e-6 * sampler.reach(centres) * sampler.directions(len(centres)))
             yield self._across(self._measure(nearby[: self._affordable(allowance // 2, 256)]), ladders // 4)
-        for _ in range(_DESCENT_STEPS):
+        # A product with a large matrix costs about as much for one point as for eight.
+        for _ in range(self._affordable(allowance // 8, _DESCENT_STEPS)):
             if bends and len(bends.points):
                 starts = bends.lowest(self._affordable(allowance // _DESCENT_STEPS, 16))
                 bends = self._measure(curvature.downhill(self.probes, sampler, starts, min(self._rungs, 10)))
@@ -91,8 +89,12 @@ class Search:
         return int(np.clip(evaluations // curvature.cost(self.sampler.size), 1, most))
 
     def _measure(self, points: np.ndarray) -> Curvatures | None:
+        bends = self._with_derivatives(lambda: curvature.measure(self.probes, self.sampler, points))
+        return bends and self._note(bends)
+
+    def _with_derivatives(self, work: Callable[[], T]) -> T | None:
         try:
-            return self._note(curvature.measure(self.probes, self.sampler, points))
+            return work() if self.probes.differentiable else None
         except (ValueError, NotImplementedError):  # JAX cannot differentiate a while loop or a callback.
             return None
 
@@ -114,9 +116,9 @@ class Search:
         steps = np.nan_to_num(normals * (excess / (normals**2).sum(axis=1))[:, None], posinf=0, neginf=0)
         return self.sampler.clip(points - steps)
 
-    def _switch_points(self, count: int) -> Chords:
+    def _switch_points(self) -> Chords:
         """Newton's method on quantities inside the function, to land on its kinks, jumps and narrow bumps."""
-        sampler = self.sampler
+        sampler, count = self.sampler, int(np.clip(self.probes.allowance // (2 * _NEWTON_STEPS), 2, 256))
         points, normals = sampler.points(count, faces=False), sampler.directions(count)
         choices = np.column_stack([sampler.rng.permutation(count) / count, sampler.rng.random(count)])
         for _ in range(_NEWTON_STEPS):

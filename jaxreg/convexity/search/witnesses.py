@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxreg.backend import EPS
 from jaxreg.convexity.search.probes import Probes
 from jaxreg.convexity.search.sampling import Sampler, rounded
-from jaxreg.convexity.spectra import EPS
+from jaxreg.linalg.exact import two_sum
 
 _RUNS = 8
 
@@ -72,8 +73,7 @@ def confirm(probes: Probes, a: np.ndarray, b: np.ndarray, ranked: bool = True) -
     )
     noise = noise.max(axis=0).sum(axis=0)
     # The true midpoint may lie between two floats, on either side of a jump or along a steep slope.
-    part = points[1] - 0.5 * points[0]
-    missed = (0.5 * points[0] - (points[1] - part)) + (0.5 * points[2] - part)
+    missed = two_sum(0.5 * points[0], 0.5 * points[2]).low
     beyond = np.where(missed == 0, points[1], np.nextafter(points[1], np.copysign(np.inf, missed)))
     for nudged in (
         beyond,
