@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.fitting.metrics import mean_of
+from jaxreg.errors import whole
+from jaxreg.fitting.bootstrap import counts
 from jaxreg.fitting.posing import working
-from jaxreg.inputs import arrays
+from jaxreg.inputs import frames
 from jaxreg.selection import wording
 from jaxreg.selection.neighbours import neighbours
-from jaxreg.selection.scoring import predictions
 from jaxreg.selection.study import Model, Study
 
 _REASONS = {"underfits": "the extra error is mostly bias", "overfits": "the extra error is mostly variance"}
@@ -18,7 +18,9 @@ _REASONS = {"underfits": "the extra error is mostly bias", "overfits": "the extr
 
 @dataclass(frozen=True, eq=False, repr=False)
 class BiasVariance:
-    """The result of `bias_variance`. Each list or array has one entry per candidate.
+    """The result of `bias_variance`. Each list or array has one entry for each of the `candidates`.
+
+    The error's parts are `bias_squared`, `variance` and `noise`, and their sum is least at `best_index`.
 
     >>> bias_variance(range(20), range(20), degree=0).statement
     'The model underfits: the extra error is mostly bias.'
@@ -39,6 +41,7 @@ class BiasVariance:
 
     @property
     def labels(self) -> list[str]:
+        """Each candidate in a few words."""
         return [wording.label(candidate) for candidate in self.candidates]
 
     @property
@@ -54,7 +57,13 @@ class BiasVariance:
         )
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw the three parts and their sum by candidate, and return the axes. Needs matplotlib."""
+        """Draw the three parts and their sum by candidate, and return the axes. Needs matplotlib.
+
+        >>> import matplotlib.figure
+        >>> found = bias_variance(range(20), range(20), {"degree": [0, 1]}, repeats=10)
+        >>> found.plot(matplotlib.figure.Figure().subplots()).get_ylabel()
+        'squared error'
+        """
         from jaxreg.plots.selection import bias_variance
 
         return bias_variance(self, ax)
@@ -87,8 +96,7 @@ def bias_variance(
     """
     for name in {"folds", "metric", "times"} & set(keywords):
         raise TypeError(f"bias_variance resamples rows and splits the squared error, so it takes no {name}.")
-    if not isinstance(repeats, int | np.integer) or repeats < 10:
-        raise ValueError(f"repeats must be a whole number, at least 10, not {repeats!r}.")
+    repeats = whole("repeats", repeats, least=10)
     study, choices, models = Study.of(X, y, **keywords).among([{}] if candidates is None else candidates)
     data = study.data
     with working(data.rows.n_columns, study.progress):
@@ -108,7 +116,10 @@ def bias_variance(
         )
         bias = average(residuals**2) - noise
     else:
-        truth = arrays.vector("truth", data.column(truth), len(data.y))[rows]
+        truth = frames.numeric("truth", data.resident.aligned(truth, "truth"))[rows]
+        if not np.isfinite(truth).all():
+            row = data.resident.position(rows[np.isfinite(truth).argmin()])
+            raise ValueError(f"truth must be finite, but is not in row {row}.")
         noise, bias = average((y - truth) ** 2), average((mean - truth) ** 2)
     # The resamples' mean carries this one sample's variance, and a little of its own. Neither is bias.
     bias, variance = np.maximum(bias - average(variance * (1 + 1 / count)), 0), average(variance)
@@ -128,18 +139,17 @@ def _out_of_bag(study: Study, models: list[Model], repeats: int) -> tuple[np.nda
     units = np.arange(len(rows)) if study.scheme.groups is None else study.scheme.groups[rows]
 
     def resamples() -> Any:
-        rng, size = np.random.default_rng(study.scheme.seed), units.max() + 1
-        for _ in range(repeats):
-            draws = np.bincount(rng.integers(size, size=size), minlength=size)[units]
+        for repeat in range(repeats):
+            draws = counts(study.scheme.seed, repeat, units.max() + 1)[units]
             if draws.any() and not draws.all():
                 yield np.repeat(rows, draws), rows[draws == 0]
 
     sums = np.zeros((3, len(models), len(y)))
     for members, sweep in study.sweeps(models):
-        for fold, params, _ in sweep.run(resamples()):
-            held = fold.test[0].positions
+        for fitted in sweep.run(resamples()):
+            held = fitted.fold.pair[1]
             # Sums of residuals, unlike sums of predictions, keep their digits when y is far from zero.
-            misses = mean_of(sweep.loss, predictions(fold.test, params)) - y[held]
+            misses = sweep.loss.mean(fitted.predictions(fitted.fold.test)) - y[held]
             sums[:, np.array(members)[:, None], held] += [misses**0, misses, misses**2]
     rows = np.flatnonzero(sums[0, 0] > 1)
     if len(rows) < 2:

@@ -9,8 +9,8 @@ from jaxreg.fitting.metrics import measure, row_errors
 from jaxreg.losses import Loss
 from jaxreg.selection.folds import Part
 from jaxreg.selection.leave_one_out import left_out_predictions
-from jaxreg.selection.scoring import scores, targets
-from jaxreg.selection.sweep import Fitted, Sweep
+from jaxreg.selection.scoring import Fitted, targets
+from jaxreg.selection.sweep import Sweep
 
 
 class Estimate(NamedTuple):
@@ -29,7 +29,7 @@ def over_folds(fits: Iterable[Fitted], metric: Any, training: bool = True) -> Es
     """The mean of the folds' scores. The floor's own variation is no error, so `stderr` leaves it out."""
 
     def scored(parts: list[Part], fitted: Fitted) -> np.ndarray:
-        found, loss = scores(parts, fitted.params, fitted.losses, metric), fitted.losses[0]
+        found, loss = fitted.scores(parts, metric), fitted.losses[0]
         if not _has_floor(metric, loss):
             return np.array([found, np.zeros_like(found)])
         y, weights = targets(parts)
@@ -58,7 +58,7 @@ def over_rows(sweep: Sweep, whole: Fitted, metric: Any) -> Estimate:
     if metric in ("r2", "rmse"):
         # The delta method: how far the metric moves with the mean squared error.
         stderr *= (1 - mean if metric == "r2" else mean / 2) / np.where(level > 0, level, 1)
-    training = scores(parts, whole.params, whole.losses, metric)
+    training = whole.scores(parts, metric)
     return Estimate(mean, np.nan * stderr if callable(metric) else stderr, errors.T, training, floor, floor)
 
 

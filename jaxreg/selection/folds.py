@@ -12,8 +12,7 @@ from jaxreg.inputs.data import Data
 from jaxreg.losses import Loss
 from jaxreg.problem import Columns
 from jaxreg.problem.columns import Survey, block_survey
-from jaxreg.rows import Block, Rows, add
-from jaxreg.rows.base import View, thrifty
+from jaxreg.rows import Block, Rows, View, add, thrifty
 from jaxreg.rows.threads import parallel_map
 from jaxreg.selection.splits import Pair, group_folds, k_fold, time_folds
 
@@ -45,21 +44,25 @@ class Scheme:
             None if v is None else v[rows] for v in (self.groups, self.times, self.classes)
         )
         if hasattr(folds, "get_n_splits"):
-            pairs = folds.split(np.zeros((len(rows), 1)), data.y[rows], groups)
-        elif isinstance(folds, Iterable) and not isinstance(folds, str):
+            # A splitter knows time only as the order of the rows.
+            rows = rows if times is None else rows[np.argsort(times, kind="stable")]
+            return [
+                (rows[a], rows[b]) for a, b in folds.split(np.zeros((len(rows), 1)), data.y[rows], groups)
+            ]
+        if isinstance(folds, Iterable) and not isinstance(folds, str):
             return _given(folds, data, rows)
-        elif not isinstance(folds, int | np.integer):
+        if not isinstance(folds, int | np.integer):
             raise ValueError(
                 f"folds must be a whole number, a list of (train, held_out) row positions, a scikit-learn "
                 f"splitter or, except in a learning curve, 'loo', not {folds!r}."
             )
-        elif groups is not None:
+        if groups is not None:
             pairs = group_folds(groups, int(folds), seed=self.seed)
         elif times is not None:
             pairs = time_folds(times, int(folds))
         else:
             pairs = k_fold(len(rows), int(folds), seed=self.seed, stratify=classes)
-        return list(pairs) if len(rows) == len(data.y) else [(rows[a], rows[b]) for a, b in pairs]
+        return pairs if len(rows) == len(data.y) else [(rows[a], rows[b]) for a, b in pairs]
 
 
 def _given(folds: Iterable[Any], data: Data, rows: np.ndarray) -> list[Pair]:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import scipy.linalg
 
+from jaxreg.backend import EPS
 from jaxreg.linalg.dense import cholesky, cholesky_solve
 from jaxreg.linalg.quadratic import least_subgradient, minimise_quadratic
 from jaxreg.penalties import Terms
@@ -13,15 +15,13 @@ from jaxreg.problem import Columns, Problem
 from jaxreg.rows import Block, HostRows
 from jaxreg.rows.moments import Moments
 
-_EPS = np.finfo(np.float64).eps
-
 
 def least_squares_points(
-    problems: Sequence[Problem], subsets: Sequence[np.ndarray], solve: Callable[[Problem], np.ndarray]
+    problems: Sequence[Problem], subsets: Sequence[np.ndarray], solve: Callable[[int, Problem], np.ndarray]
 ) -> np.ndarray:
     """The minimiser of each problem, with the coefficients outside its subset at zero. All share columns.
 
-    Direct methods go first. Whatever they cannot do, or leave short of optimal, goes to `solve`.
+    Direct methods go first. What they cannot do, or leave short of optimal, goes to `solve(j, problem)`.
     """
     columns, skip = problems[0].columns, int(problems[0].frame.intercept)
     terms = [problem.penalty.take(slice(skip, None)) for problem in problems]
@@ -33,7 +33,7 @@ def least_squares_points(
         coefs = _ridge_path(columns, np.array([each.l2 for each in terms]))
 
     small, previous = None, np.zeros(coefs.shape[1])
-    for problem, each, among, coef in zip(problems, terms, subsets, coefs, strict=True):
+    for j, (problem, each, among, coef) in enumerate(zip(problems, terms, subsets, coefs, strict=True)):
         done = _is_optimal(columns, each, among, coef)
         if not done and columns.whitener is not None:
             coef[:] = 0
@@ -42,7 +42,7 @@ def least_squares_points(
         if not done:
             small = small or _compressed(columns)
             coef[:] = 0
-            coef[among] = _in_general(problem, small, among, solve)
+            coef[among] = _in_general(problem, small, among, partial(solve, j))
         previous = coef
     return np.hstack([np.full((len(coefs), skip), columns.response_center), coefs])
 
@@ -56,7 +56,7 @@ def mean_squared_errors(moments: Moments, params: np.ndarray) -> np.ndarray | No
     size = (
         np.abs(coefs) @ np.sqrt(moments.squares[:-1]) + np.sqrt(moments.squares[-1])
     ) ** 2 / moments.weight
-    return errors if np.all(_EPS * size < 1e-10 * errors) else None
+    return errors if np.all(EPS * size < 1e-10 * errors) else None
 
 
 def proportions(ridges: np.ndarray) -> np.ndarray | None:
@@ -83,7 +83,7 @@ def _ridge_path(columns: Columns, ridges: np.ndarray) -> np.ndarray:
         return np.full(ridges.shape, np.nan)
     (root, target, _), lengths = columns.factor, np.sqrt(ridges[0] / factors[0])
     left, sizes, right = scipy.linalg.svd(root / lengths, full_matrices=False, check_finite=False)
-    sizes[sizes < 64 * _EPS * sizes.max(initial=0)] = 0
+    sizes[sizes < 64 * EPS * sizes.max(initial=0)] = 0
     return (target @ left * sizes / (sizes**2 + factors[:, None])) @ right / lengths
 
 
@@ -116,6 +116,5 @@ def _in_general(
         return np.zeros(0)
     columns = small if len(among) == len(scale) else small.subset(among)
     kept = np.append(np.arange(columns.intercept), among + skip)
-    user = problem.penalty.rescaled(np.append(np.ones(skip), 1 / scale)).take(kept)
-    inner = replace(Problem.with_terms(columns, problem.loss, user), constrained=problem.constrained)
-    return solve(inner)[columns.intercept :] * scale[among]
+    inner = Problem.with_terms(columns, problem.loss, problem.user_terms.take(kept))
+    return solve(replace(inner, constrained=problem.constrained))[columns.intercept :] * scale[among]

@@ -63,14 +63,7 @@ def _empty_model(unit: Problem, names: Sequence[str]) -> tuple[Problem, np.ndarr
         minimum = find_minimum(inner, None, None, [names[j] for j in among])
         point[kept], unit = minimum.solution.point, replace(unit, loss=minimum.problem.loss)
     bare, point = Problem.of(unit.columns, unit.loss), terms.clip(point)
-    if unit.loss.is_squared:
-        at = (
-            least_squares.from_gram(bare, point)
-            if unit.columns.full
-            else least_squares.from_rows(bare, point, False)
-        )
-    else:
-        at = bare.evaluate(point, hessian=False)
+    at = least_squares.cheaply(bare, point) if unit.loss.is_squared else bare.evaluate(point, hessian=False)
     return unit, point, at
 
 

@@ -5,12 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.fitting.metrics import mean_of
 from jaxreg.fitting.posing import working
 from jaxreg.inputs import arrays
 from jaxreg.selection import wording
 from jaxreg.selection.neighbours import neighbours
-from jaxreg.selection.scoring import predictions
 from jaxreg.selection.study import Model, Study
 
 _LESSONS = {
@@ -24,7 +22,9 @@ _LESSONS = {
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LearningCurve:
-    """The result of `learning_curve`. Each array has one entry per size.
+    """The result of `learning_curve`. Each array has one entry for each of `sizes`, the rows fitted.
+
+    `training` and `validation` are the mean scores in `metric`, and `stderr` is that of the latter.
 
     >>> learning_curve(range(20), range(20), sizes=[0.5, 1.0]).sizes
     array([ 8, 16])
@@ -44,7 +44,13 @@ class LearningCurve:
         return _LESSONS[self.verdict]
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw both scores against the number of rows, and return the axes. Needs matplotlib."""
+        """Draw both scores against the number of rows, and return the axes. Needs matplotlib.
+
+        >>> import matplotlib.figure
+        >>> found = learning_curve(range(20), range(20))
+        >>> found.plot(matplotlib.figure.Figure().subplots()).get_xlabel()
+        'training rows'
+        """
         from jaxreg.plots.selection import learning_curve
 
         return learning_curve(self, ax)
@@ -90,9 +96,9 @@ def learning_curve(X: Any, y: Any, sizes: Any = None, folds: Any = 5, **keywords
 def _missed_pattern(study: Study, model: Model) -> float | None:
     """The share of the residuals' variance that neighbours share: 0 within chance, None for an exact fit."""
     ((_, sweep),), rows = study.sweeps([model]), study.scheme.rows
-    ((fold, params, _),), y = sweep.run([(rows, rows[:0])]), study.data.y[rows]
-    residuals = y - mean_of(sweep.loss, predictions(fold.train, params)[0])
-    if residuals.std() <= 1e-12 * np.abs(y).max() and len(rows) > 2 * params.shape[1]:
+    whole, y = sweep.on_all(rows), study.data.y[rows]
+    residuals = y - sweep.loss.mean(whole.predictions(whole.fold.train)[0])
+    if residuals.std() <= 1e-12 * np.abs(y).max() and len(rows) > 2 * whole.params.shape[1]:
         return None
     chosen, nearest = neighbours(study, rows)
     residuals -= residuals[chosen].mean()

@@ -10,7 +10,6 @@ from jaxreg.problem.whitening import whitening
 from jaxreg.rows import Block
 from jaxreg.selection.folds import relearned
 from jaxreg.selection.gram import proportions
-from jaxreg.selection.scoring import predictions
 from jaxreg.selection.sweep import Sweep
 
 MAX_REFITS = 5000
@@ -34,7 +33,7 @@ def left_out_predictions(sweep: Sweep, rows: np.ndarray) -> np.ndarray:
         )
     pairs = ((np.delete(rows, i), rows[i : i + 1]) for i in unknown)
     for fitted, i in zip(sweep.run(pairs), unknown, strict=True):
-        found[:, i] = predictions(fitted.fold.test, fitted.params)[:, 0]
+        found[:, i] = fitted.predictions(fitted.fold.test)[:, 0]
     return found
 
 
@@ -48,12 +47,15 @@ def _by_formula(sweep: Sweep, rows: np.ndarray) -> np.ndarray:
     data = sweep.data if len(rows) == len(sweep.data.y) else relearned(sweep.data, rows)
     data = data.conditioned() if sweep.is_unconstrained else data
     whole = pose(data, sweep.loss, None, None, data.intercept).columns
-    if sweep.subsets is not None:
-        found = []
-        for among, penalty in zip(sweep.subsets, sweep.penalties, strict=True):
-            found.append(_hat_formula(Problem.of(whole.subset(among), sweep.loss, penalty), np.ones(1)))
-        return np.vstack(found)
-    problems = [Problem.of(whole, sweep.loss, penalty) for penalty in sweep.penalties]
+    problems = sweep.problems(whole)
+    if not data.encoder.is_conditioned and any(map(sweep.lacks_digits, problems, range(len(problems)))):
+        return np.full((len(problems), len(rows)), np.nan)
+    if sweep.narrower is not None:
+        own = (
+            Problem.of(whole.subset(among), sweep.loss, sweep.penalty(j))
+            for j, among in enumerate(sweep.subsets)
+        )
+        return np.vstack([_hat_formula(problem, np.ones(1)) for problem in own])
     factors = proportions(np.array([problem.penalty.l2 for problem in problems]))
     if factors is None:
         return np.vstack([_hat_formula(problem, np.ones(1)) for problem in problems])

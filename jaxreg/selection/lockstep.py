@@ -5,7 +5,7 @@ interpolation gives every fit a start and a Hessian. Then each round takes all t
 pass, as two matrix products, and gives each fit a Newton step, until it passes Newton's own optimality test.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,16 +15,18 @@ import numpy as np
 from jaxreg.backend import Array
 from jaxreg.losses import Loss
 from jaxreg.penalties import Terms
-from jaxreg.problem import Evaluation, Problem
+from jaxreg.problem import Columns, Evaluation, Problem
 from jaxreg.problem.derivatives import exact_terms
 from jaxreg.rows import Block, Rows
+from jaxreg.selection.folds import Fold, columns_of
 from jaxreg.solvers import Newton
 from jaxreg.solvers.continuation import newton_method
 from jaxreg.solvers.host.quasi_newton import bfgs
-from jaxreg.solvers.newton import NewtonState
+from jaxreg.solvers.newton import NewtonState, default_tolerance
 from jaxreg.solvers.skeleton import CONVERGED, Start
 from jaxreg.tracing import compiled
 
+_FOLD_TOLERANCE = 1e-6  # A fold's optimality test. The last step, which is free, adds two digits.
 _SPACING = 0.1  # Between anchors, in the units of Newton's optimality test.
 _TILE = (32, 2048)  # Fits by rows: one compiled shape, small enough to stay in the cache.
 
@@ -46,7 +48,34 @@ class _Anchor(NamedTuple):
     """One of each per training set."""
 
 
-def minimise_together(
+def solve_folds(
+    folds: list[Fold], loss: Loss, problems: Callable[[Columns], list[Problem]]
+) -> list[tuple[np.ndarray, np.ndarray]] | None:
+    """For each fold, the parameters of its `problems`, and which of them are final. None if none would be."""
+    parts = list(dict.fromkeys(part for fold in folds for part in fold.train))
+    whole, terms = Problem.of(columns_of(parts, loss), loss), []
+    for fold in folds:
+        columns = columns_of(fold.train, loss)
+        if columns.survey.lowest == columns.survey.highest:
+            return None
+        units = whole.frame.padded(whole.frame.scale / columns.frame.scale)
+        terms.append([problem.penalty.rescaled(units) for problem in problems(columns)])
+    # Only the general solver can tell that no minimum exists, or choose among many.
+    unique = whole.columns.whitener is not None and np.sum(whole.columns.whitener**2) < 1e6
+    held = np.array([(each.l2 > 1e-9) | (unique & (each.l1 + each.l2 > 0)) for each in terms[-1]])
+    if len(safe := np.flatnonzero(held[:, whole.frame.intercept :].all(axis=1))) < 2:
+        return None
+    weights = [
+        [part.surveyed(loss).moments.weight * (part in fold.train) for part in parts] for fold in folds
+    ]
+    tol = [_FOLD_TOLERANCE if fold.test else default_tolerance(whole.penalty.l1) for fold in folds]
+    points, passed = np.zeros((len(folds), *held.shape)), np.zeros((len(folds), len(held)), bool)
+    rows, terms = [part.data.rows for part in parts], [[row[j] for j in safe] for row in terms]
+    points[:, safe], passed[:, safe] = _minimise(whole, rows, np.array(weights), terms, tol)
+    return list(zip(whole.frame.to_user(points), passed, strict=True))
+
+
+def _minimise(
     whole: Problem, parts: Sequence[Rows], weights: np.ndarray, terms: list[list[Terms]], tol: list[float]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The points, by training set and strength, and which of them passed the optimality test.

@@ -1,7 +1,7 @@
 """`path`: a penalty's strengths from strong to weak, and the best of them by cross-validation."""
 
-import warnings
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,22 +9,28 @@ import jax
 import numpy as np
 
 from jaxreg import penalties
-from jaxreg.fitting.fit import fit_problem
+from jaxreg.errors import warn
+from jaxreg.features.basis import Conversion
+from jaxreg.fitting.fit import fit_data, fit_problem
 from jaxreg.fitting.posing import pose, working
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs import arrays
+from jaxreg.inputs.data import Data
 from jaxreg.penalties import Penalty
-from jaxreg.problem import Problem
-from jaxreg.selection.estimates import over_folds, over_rows
+from jaxreg.problem import Columns, Problem
+from jaxreg.selection.estimates import Estimate, over_folds, over_rows
 from jaxreg.selection.grid import default_strengths
+from jaxreg.selection.scoring import Fitted
+from jaxreg.selection.splits import Pair
 from jaxreg.selection.study import Study
-from jaxreg.selection.sweep import Fitted, Sweep
+from jaxreg.selection.sweep import Sweep
 from jaxreg.solvers.skeleton import Start
 
 
 class GridEdgeWarning(UserWarning):
     """The best strength is the weakest or the strongest that was given, so a better one may lie beyond.
 
+    >>> import warnings
     >>> with warnings.catch_warnings(record=True, action="always") as caught:
     ...     _ = path(range(10), range(10), strengths=[1, 2])
     >>> caught[0].category.__name__
@@ -34,7 +40,10 @@ class GridEdgeWarning(UserWarning):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Path:
-    """The result of `path`. Each array has one entry, or row, per strength.
+    """The result of `path`. Each array has one entry, or row, for each of `strengths`.
+
+    `best` is the fit to all rows at `best_strength`, which has the best score, and `one_se` is the fit at
+    `one_se_strength`.
 
     >>> path(range(10), range(10), strengths=2).coefs.round(3)
     array([[0.],
@@ -45,12 +54,15 @@ class Path:
     coefs: np.ndarray
     """Fitted to all rows."""
     intercepts: np.ndarray
+    """Zeros where none was fitted."""
     names: tuple[str, ...]
     """Of the columns of `coefs`."""
     cv_error: np.ndarray
     """The mean of the folds' scores, in `metric`."""
     cv_stderr: np.ndarray
+    """Its standard error."""
     metric: str
+    """The score's name."""
     best_strength: float
     best: Fit
     one_se_strength: float
@@ -58,13 +70,25 @@ class Path:
     one_se: Fit
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw the held-out score against the strength, and return the axes. Needs matplotlib."""
+        """Draw the held-out score against the strength, and return the axes. Needs matplotlib.
+
+        >>> import matplotlib.figure
+        >>> found = path(range(10), range(10), strengths=3)
+        >>> found.plot(matplotlib.figure.Figure().subplots()).get_ylabel()
+        'mse'
+        """
         from jaxreg.plots.selection import path_scores
 
         return path_scores(self, ax)
 
     def plot_coefs(self, ax: Any = None) -> Any:
-        """Draw each coefficient against the strength, and return the axes. Needs matplotlib."""
+        """Draw each coefficient against the strength, and return the axes. Needs matplotlib.
+
+        >>> import matplotlib.figure
+        >>> found = path(range(10), range(10), strengths=3)
+        >>> found.plot_coefs(matplotlib.figure.Figure().subplots()).get_xlabel()
+        'strength'
+        """
         from jaxreg.plots.selection import path_coefs
 
         return path_coefs(self, ax)
@@ -116,40 +140,19 @@ def path(
         grid = default_strengths(unit, data.encoder.names, count) if grid is None else grid
         order = np.argsort(-grid, kind="stable")
         sweep = Sweep(data, unit.loss, [at(strength) for strength in grid[order]], model.bounds, model.solver)
-        if (sweep := sweep.steadied()).data is not data:
-            data, unit = sweep.data, pose(sweep.data, unit.loss, sweep.penalties[0], None, data.intercept)
-        wholes: list[Fitted] = []
-
-        def held_out() -> Iterator[Fitted]:
-            for fitted in sweep.run([*pairs, (scheme.rows, scheme.rows[:0])]):
-                if fitted.fold.test:
-                    yield fitted
-                else:
-                    wholes.append(fitted)
-
-        if pairs:
-            estimate = over_folds(held_out(), study.metric, training=False)
-        else:
-            wholes += sweep.run([(scheme.rows, scheme.rows[:0])])
-            estimate = over_rows(sweep, wholes[0], study.metric)
-        params, errors = wholes[0].params, study.errors(estimate.mean)
+        sweep = sweep.steadied()
+        estimate, whole = _estimated(sweep, pairs, scheme.rows, study.metric)
+        errors = study.errors(estimate.mean)
         best = int(np.argmin(errors))
         simple = min(best, int(np.argmax(errors <= errors[best] + np.nan_to_num(estimate.stderr[best]))))
+        fits = {j: _finished(sweep, j, whole, data, unit.columns) for j in dict.fromkeys((best, simple))}
+        params = _reported(whole)
 
-        fits = {}
-        for j in dict.fromkeys((best, simple)):
-            problem = Problem.of(unit.columns, unit.loss, sweep.penalties[j], model.bounds)
-            point = problem.penalty.clip(problem.frame.from_user(params[j, int(not data.intercept) :]))
-            start = None if unit.loss.family.convex is False else Start(point)
-            fits[j] = fit_problem(data, problem, model.solver, start)
-
-    if (basis := fits[best].basis) is not None:
-        params[:, -len(basis) :] = params[:, -len(basis) :] @ basis.T
     ranked, back = grid[order], np.argsort(order)
     if given and ranked[0] > ranked[-1] and ranked[best] in (ranked[0], ranked[-1]) and ranked[best] > 0:
         side = "strongest" if best == 0 else "weakest"
         message = f"The best strength, {ranked[best]:.4g}, is the {side} given, at the edge of the grid."
-        warnings.warn(f"{message} Extend the grid, or leave strengths out.", GridEdgeWarning, stacklevel=2)
+        warn(f"{message} Extend the grid, or leave strengths out.", GridEdgeWarning)
     return Path(
         grid,
         params[back, 1:],
@@ -163,6 +166,39 @@ def path(
         float(ranked[simple]),
         fits[simple],
     )
+
+
+def _estimated(sweep: Sweep, pairs: list[Pair], rows: np.ndarray, metric: Any) -> tuple[Estimate, Fitted]:
+    """The held-out scores, by leaving one out if there are no `pairs`, and the fits to all rows."""
+    if not pairs:
+        whole = sweep.on_all(rows)
+        return over_rows(sweep, whole, metric), whole
+    # In one run, the fit to all rows shares the folds' passes.
+    fits = sweep.run([*pairs, (rows, rows[:0])])
+    estimate = over_folds(itertools.islice(fits, len(pairs)), metric, training=False)
+    (whole,) = fits
+    return estimate, whole
+
+
+def _finished(sweep: Sweep, j: int, whole: Fitted, data: Data, columns: Columns) -> Fit:
+    """One strength as a `Fit`. Plain `columns` need no new survey, and start from the answer."""
+    loss, penalty, bounds, solver = sweep.loss, sweep.penalties[j], sweep.bounds, sweep.solver
+    if data.encoder.expansion is not None:
+        return fit_data(data, loss=loss, penalty=penalty, bounds=bounds, solver=solver, progress=False)
+    problem = Problem.of(columns, loss, penalty, bounds)
+    point = problem.penalty.clip(problem.frame.from_user(whole.params[j, not data.intercept :]))
+    return fit_problem(data, problem, solver, None if loss.family.convex is False else Start(point))
+
+
+def _reported(whole: Fitted) -> np.ndarray:
+    """The parameters of the columns that the names show."""
+    data, params = whole.fold.source, whole.params.copy()
+    own = params[:, not data.intercept :]
+    if data.encoder.expansion is not None and data.encoder.is_conditioned:
+        own[:] = own @ Conversion(data.encoder.expansion, data.intercept).matrix.T
+    for j, fit in whole.alone.items():
+        own[j] = fit.params
+    return params
 
 
 def _as_function(penalty: Any) -> Callable[[float], Penalty]:

@@ -1,19 +1,19 @@
-"""Score a fold's models on its rows."""
+"""A fold's fitted models, and their predictions and scores on its rows."""
 
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxreg.fitting.metrics import measure
+from jaxreg.fitting.result import Fit
 from jaxreg.losses import Loss
-from jaxreg.rows import Block
-from jaxreg.rows.base import thrifty
+from jaxreg.rows import Block, thrifty
 from jaxreg.rows.moments import Moments
 from jaxreg.rows.threads import parallel_map
-from jaxreg.selection.folds import Part
+from jaxreg.selection.folds import Fold, Part
 from jaxreg.selection.gram import mean_squared_errors
 
 _CELLS = 2**23  # Predictions held at once.
@@ -25,22 +25,50 @@ _FROM_MSE = {
 }
 
 
-def predictions(parts: Sequence[Part], params: np.ndarray) -> np.ndarray:
-    """The linear predictions, by model and row, of `[intercept, *coef]` on these parts."""
+class Fitted(NamedTuple):
+    """A fold's models."""
 
-    @thrifty
-    def linear(block: Block) -> list[np.ndarray]:
-        found = np.ascontiguousarray((block.x @ params[:, 1:].T).T)
-        found += params[:, :1] if block.offset is None else params[:, :1] + block.offset
-        return [found]
+    fold: Fold
+    params: np.ndarray
+    """A row per model: the intercept, or zero, then the coefficients of the fold's columns."""
+    losses: list[Loss]
+    """As they were minimised, with any estimated threshold."""
+    alone: dict[int, Fit]
+    """The models that needed columns of their own. These stand in for their rows of `params`."""
 
-    found = np.hstack(
-        [piece for part in parts for piece in part.data.rows.reduce(linear, merge=operator.add)]
-    )
-    if not np.isfinite(found.sum() + sum(part.data.y.sum() for part in parts)):
-        for part in parts:
-            part.data.check_finite()
-    return found
+    def predictions(self, parts: Sequence[Part], models: slice = slice(None)) -> np.ndarray:
+        """The linear predictions on these parts, by model and row."""
+        params = self.params[models]
+
+        @thrifty
+        def linear(block: Block) -> list[np.ndarray]:
+            found = np.ascontiguousarray((block.x @ params[:, 1:].T).T)
+            found += params[:, :1] if block.offset is None else params[:, :1] + block.offset
+            return [found]
+
+        pieces = [piece for part in parts for piece in part.data.rows.reduce(linear, merge=operator.add)]
+        found = np.hstack(pieces)
+        if not np.isfinite(found.sum() + sum(part.data.y.sum() for part in parts)):
+            for part in parts:
+                part.data.check_finite()
+        for row, j in zip(found, range(len(self.params))[models], strict=True):
+            if j in self.alone:
+                row[:] = np.concatenate([self.alone[j].predict_data(part.data, "linear") for part in parts])
+        return found
+
+    def scores(self, parts: Sequence[Part], metric: Any) -> np.ndarray:
+        """Each model's metric on the rows of these parts."""
+        shared = self.losses[0].is_squared and not self.alone
+        if shared and (known := _from_sums(parts, self.params, metric)) is not None:
+            return known
+        y, weights = targets(parts)
+        found, step = np.empty(len(self.params)), max(_CELLS // len(y), 1)
+        for first in range(0, len(found), step):
+            models = slice(first, first + step)
+            runs = list(zip(self.losses[models], self.predictions(parts, models), strict=True))
+            with parallel_map(lambda run: measure(metric, run[0], run[1], y, weights), runs) as results:
+                found[models] = list(results)
+        return found
 
 
 def targets(parts: Sequence[Part]) -> tuple[np.ndarray, np.ndarray | None]:
@@ -50,28 +78,12 @@ def targets(parts: Sequence[Part]) -> tuple[np.ndarray, np.ndarray | None]:
     return y, np.concatenate(weights, dtype=np.float64) if weights else None
 
 
-def scores(parts: Sequence[Part], params: np.ndarray, losses: Sequence[Loss], metric: Any) -> np.ndarray:
-    """Each model's metric on the rows of these parts."""
-    if losses[0].is_squared and (known := _from_sums(parts, params, metric)) is not None:
-        return known
-    y, weights = targets(parts)
-    found, step = np.empty(len(params)), max(_CELLS // len(y), 1)
-    for first in range(0, len(params), step):
-        models = slice(first, first + step)
-        runs = list(zip(losses[models], predictions(parts, params[models]), strict=True))
-        with parallel_map(lambda run: measure(metric, run[0], run[1], y, weights), runs) as results:
-            found[models] = list(results)
-    return found
-
-
 def _from_sums(parts: Sequence[Part], params: np.ndarray, metric: Any) -> np.ndarray | None:
     """Squared errors need no pass where the parts' sums are at hand."""
     sums = [part.survey.moments for part in parts if part.survey is not None]
-    if (
-        len(sums) < len(parts)
-        or metric not in list(_FROM_MSE)
-        or (metric == "r2" and parts[0].data.has_offset)
-    ):
+    if len(sums) < len(parts) or callable(metric) or metric not in _FROM_MSE:
+        return None
+    if metric == "r2" and parts[0].data.has_offset:
         return None
     moments = functools.reduce(Moments.merge, sums)
     errors, variance = mean_squared_errors(moments, params), moments.squares[-1] / moments.weight

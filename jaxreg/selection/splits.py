@@ -1,16 +1,22 @@
 """Seeded ways to divide rows: into training and test sets, or into folds."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from jaxreg.errors import whole
 from jaxreg.inputs import frames, sources
-from jaxreg.inputs.categories import categories
+from jaxreg.inputs.categories import Categories, categories
 
 Pair = tuple[np.ndarray, np.ndarray]
 """The positions of a fold's training rows, and of its held-out rows."""
+_SORTED = re.compile(
+    r"\D*0+\D*|(0000|00:00).*"
+)  # With zeros for digits: one number, or the largest unit first.
+_MOST_POSITIONS = 2**28
 
 
 def split(
@@ -62,12 +68,12 @@ def split_rows(
     rng, cuts = np.random.default_rng(seed), n_rows - np.cumsum(held[::-1])[::-1]
     order = rng.permutation(n_rows) if shuffle else np.arange(n_rows)
     if stratify is not None:
-        labels = ranks("stratify", stratify, n_rows)
+        labels = _ranks("stratify", stratify, n_rows)
         order, sizes = order[np.argsort(labels[order], kind="stable")], np.bincount(labels)
         within = np.arange(n_rows) - np.repeat(np.cumsum(sizes) - sizes, sizes)
         order = order[np.argsort((within + 0.5) / np.repeat(sizes, sizes), kind="stable")]
     if groups is not None:
-        labels = ranks("groups", groups, n_rows)
+        labels = _ranks("groups", groups, n_rows)
         first = np.unique(labels, return_index=True)[1]
         places = (rng.permutation(len(first)) if shuffle else first)[labels]
         order = np.argsort(places, kind="stable")
@@ -85,13 +91,13 @@ def k_fold(
     >>> [held_out.tolist() for _, held_out in k_fold(6, 3, shuffle=False)]
     [[0, 1], [2, 3], [4, 5]]
     """
-    _check_folds(k, _whole("n_rows", n_rows), "rows")
+    _check_folds(k, whole("n_rows", n_rows), "rows")
     order = np.random.default_rng(seed).permutation(n_rows) if shuffle else np.arange(n_rows)
     folds = np.empty(n_rows, np.int32)
     if stratify is None:
         folds[order] = np.repeat(np.arange(k), n_rows // k + (np.arange(k) < n_rows % k))
     else:
-        order = order[np.argsort(ranks("stratify", stratify, n_rows)[order], kind="stable")]
+        order = order[np.argsort(_ranks("stratify", stratify, n_rows)[order], kind="stable")]
         folds[order] = np.arange(n_rows) % k
     return _pairs(folds, k)
 
@@ -102,7 +108,7 @@ def group_folds(groups: Any, k: int = 5, *, seed: int = 0) -> list[Pair]:
     >>> sorted(held_out.tolist() for _, held_out in group_folds(["a", "b", "a", "b"], 2))
     [[0, 2], [1, 3]]
     """
-    labels = ranks("groups", groups, _length(groups))
+    labels = _ranks("groups", groups, _length(groups))
     sizes = np.bincount(labels)
     _check_folds(k, len(sizes), "groups")
     order, folds = np.random.default_rng(seed).permutation(len(sizes)), np.empty(len(sizes), np.int32)
@@ -122,21 +128,26 @@ def time_folds(times: Any, k: int = 5, *, gap: int = 0) -> list[Pair]:
     >>> [(train.tolist(), held_out.tolist()) for train, held_out in time_folds(6, 2)]
     [([0, 1], [2, 3]), ([0, 1, 2, 3], [4, 5])]
     """
-    moments = (
-        np.arange(times) if isinstance(times, int | np.integer) else ranks("times", times, _length(times))
-    )
+    column = _categories("times", np.arange(times) if isinstance(times, int | np.integer) else times)
+    check_times(column)
+    moments = _ranks("times", column, len(column))
     order = np.argsort(moments, kind="stable")
     _check_folds(k, len(order) - 1, "rows after the first")
     starts = _between_groups(
         moments[order], len(order) - len(order) // (k + 1) * np.arange(k, 0, -1), "times"
     )
-    if not 0 <= _whole("gap", gap) < starts[0]:
-        raise ValueError(f"gap must be at least 0 and below {starts[0]}, the first fold's rows, not {gap}.")
+    if whole("gap", gap) >= starts[0]:
+        raise ValueError(f"gap must be below {starts[0]}, the first fold's rows, not {gap}.")
     stops = np.append(starts[1:], len(order))
     return [(order[: start - gap], order[start:stop]) for start, stop in zip(starts, stops, strict=True)]
 
 
 def _pairs(folds: np.ndarray, k: int) -> list[Pair]:
+    if k > 100 and k * len(folds) > _MOST_POSITIONS:
+        raise ValueError(
+            f"{k:,} folds of {len(folds):,} rows would list over {_MOST_POSITIONS:,} positions. "
+            'Use 100 folds or fewer, or folds="loo".'
+        )
     return [(np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)) for fold in range(k)]
 
 
@@ -150,14 +161,8 @@ def _between_groups(labels: np.ndarray, cuts: np.ndarray, name: str) -> np.ndarr
 
 
 def _check_folds(k: int, most: int, things: str) -> None:
-    if not 2 <= _whole("The number of folds", k) <= most:
+    if not 2 <= whole("The number of folds", k) <= most:
         raise ValueError(f"The number of folds must be from 2 to the number of {things}, {most}, not {k}.")
-
-
-def _whole(name: str, value: Any) -> int:
-    if not isinstance(value, int | np.integer) or isinstance(value, bool):
-        raise TypeError(f"{name} must be a whole number, not {type(value).__name__}.")
-    return int(value)
 
 
 def _count(name: str, size: Any, n_rows: int) -> int:
@@ -169,19 +174,32 @@ def _count(name: str, size: Any, n_rows: int) -> int:
     return max(math.ceil(round(float(size) * n_rows, 6)), 1)
 
 
-def ranks(name: str, labels: Any, n_rows: int) -> np.ndarray:
+def _ranks(name: str, labels: Any, n_rows: int) -> np.ndarray:
     """Each label's rank among the different ones."""
-    values = np.asarray(labels)
-    if values.shape not in ((n_rows,), (n_rows, 1)):
+    found = _categories(name, labels)
+    if len(found) != n_rows:
+        raise ValueError(f"{name} must have one value for each of {n_rows} rows, but has {len(found)}.")
+    for row in np.flatnonzero(found.codes < 0)[:1]:
+        raise ValueError(f"{name} is missing in row {row}.")
+    return (np.cumsum(found.counts > 0) - 1)[found.codes]
+
+
+def _categories(name: str, labels: Any) -> Categories:
+    return labels if isinstance(labels, Categories) else categories(frames.column(name, labels, exact=True))
+
+
+def check_times(times: Any) -> None:
+    """Refuse text whose alphabetical order need not be that of time, as with "31/01/2020" or "9" and "10"."""
+    if not isinstance(times, Categories) or times.kind != "text":
+        return
+    forms = {re.sub(r"\d", "0", label) for label in times.present}
+    if not (
+        all(form.startswith("0000-00") for form in forms) or (len(forms) == 1 and _SORTED.fullmatch(*forms))
+    ):
         raise ValueError(
-            f"{name} must have one value for each of {n_rows} rows, but has shape {values.shape}."
+            f"times holds text that may not sort in order of time, such as {times.present[0]!r}. "
+            "Convert it to dates, numbers or an ordered category."
         )
-    try:
-        for row in np.flatnonzero(values != values)[:1]:
-            raise ValueError(f"{name} is missing in row {row}.")
-        return np.unique(values.ravel(), return_inverse=True)[1]
-    except TypeError as error:
-        raise TypeError(f"{name} must hold values of one kind, with none missing.") from error
 
 
 def _labels(frame: Any, labels: Any, name: str) -> Any:
@@ -189,11 +207,8 @@ def _labels(frame: Any, labels: Any, name: str) -> Any:
     if not (isinstance(labels, str) or frames.is_series(labels)):
         return labels
     sheet = None if frame is None else frames.Sheet(frame)
-    if not isinstance(labels, str):
-        sources.check_index(sheet, labels, name)
-        return labels
-    codes = categories(sources.named(sheet, labels, name)).codes
-    return np.where(codes < 0, np.nan, codes)
+    sources.check_index(sheet, labels, name)
+    return categories(sources.named(sheet, labels, name, True)) if isinstance(labels, str) else labels
 
 
 def _length(table: Any) -> int:

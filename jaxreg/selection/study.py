@@ -14,7 +14,7 @@ from jaxreg.losses import Loss, as_loss
 from jaxreg.penalties import Penalty
 from jaxreg.selection.estimates import Estimate, over_folds, over_rows
 from jaxreg.selection.folds import Scheme
-from jaxreg.selection.splits import Pair, ranks
+from jaxreg.selection.splits import Pair, check_times
 from jaxreg.selection.sweep import Sweep
 from jaxreg.vector_losses import VectorLoss
 
@@ -89,7 +89,9 @@ class Study:
             data = data.take(np.flatnonzero(data.weights))
         rows = np.arange(len(data.y))
         groups = None if groups is None else data.groups(groups)
-        times = None if times is None else ranks("times", data.column(times), len(data.y))
+        if times is not None:
+            check_times(data.resident.aligned(times, "times"))
+            times = data.groups(times, "times")
         return cls(data, Model(**model), Scheme(rows, folds, seed, groups, times, None), metric, progress)
 
     def among(self, candidates: Any) -> tuple["Study", list[dict[str, Any]], list[Model]]:
@@ -109,7 +111,7 @@ class Study:
         else:
             # An estimated threshold makes the loss itself differ from fit to fit.
             usual = "mae" if isinstance(first, Loss) and first.needs_scale else "loss"
-        binary = isinstance(first, Loss) and first.family.targets is losses.logistic.family.targets
+        binary = isinstance(first, Loss) and first.is_binary
         scheme = replace(self.scheme, classes=self.data.y > 0.5 if binary else None)
         return replace(self, metric=self.metric or usual, scheme=scheme), choices, models
 
@@ -145,7 +147,7 @@ class Study:
         if highest == members:
             yield members, steady
         elif steady is sweep:
-            yield members, replace(sweep, subsets=[_columns_in(data, m.expand(self.data)) for m in group])
+            yield members, replace(sweep, narrower=[model.expand(self.data) for model in group])
         else:
             # A ridge's basis mixes the degrees, so the lower ones are no subsets of it.
             yield from self._swept(highest, models)
@@ -162,8 +164,7 @@ class Study:
             if pairs is not None:
                 found.append(over_folds(sweep.run(pairs), self.metric))
             else:
-                (whole,) = sweep.run([(self.scheme.rows, self.scheme.rows[:0])])
-                found.append(over_rows(sweep, whole, self.metric))
+                found.append(over_rows(sweep, sweep.on_all(self.scheme.rows), self.metric))
         return Estimate(
             *(np.concatenate(each, axis=-1)[..., np.argsort(positions)] for each in zip(*found, strict=True))
         )
@@ -177,10 +178,11 @@ class Study:
             )
         rises = self.metric == "r2"
         if callable(self.metric):
-            # Nothing says which way a user's metric runs, so see how it rates good and blind predictions.
-            y = self.data.y[self.scheme.rows].astype(np.float64)
-            good, blind = (measure(self.metric, losses.squared, y + t * (y.mean() - y), y) for t in (0.01, 1))
-            rises = good > blind
+            # Nothing says which way a user's metric runs, so see how it rates good and bad predictions.
+            y = np.sort(self.data.y[self.scheme.rows]).astype(np.float64)
+            guesses = (0.99 * order + 0.01 * y.mean() for order in (y, y[::-1]))
+            good, bad = (measure(self.metric, losses.squared, guess, y) for guess in guesses)
+            rises = good > bad
         return np.where(np.isnan(values), np.inf, 1 - values if rises else values)
 
     @property
@@ -211,11 +213,6 @@ def _degree(model: Model) -> int | None:
     recipe = model.features
     plain = isinstance(recipe, features.Features) and recipe.kind == "polynomial" and recipe.columns is None
     return recipe.arguments[0] if plain and model.degree is None else None
-
-
-def _columns_in(top: Data, lower: Data) -> np.ndarray:
-    places = {name: j for j, name in enumerate(top.encoder.names)}
-    return np.array([places[name] for name in lower.encoder.names], int)
 
 
 def _strength(penalty: Penalty | None) -> float:

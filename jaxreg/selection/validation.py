@@ -20,7 +20,7 @@ _REASONS = {
 
 @dataclass(frozen=True, eq=False, repr=False)
 class CrossValidation:
-    """The result of `cross_validate`.
+    """The result of `cross_validate`: the `mean` held-out score in `metric`, with its `stderr`.
 
     >>> cross_validate([0, 1, 2], [0, 1, 4], folds="loo")
     CrossValidation(3 folds: held-out mse 3 ± 0.82, training 0.222222)
@@ -41,7 +41,9 @@ class CrossValidation:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ValidationCurve:
-    """The result of `validation_curve`. Each list or array has one entry per candidate.
+    """The result of `validation_curve`. Each list or array has one entry for each of the `candidates`.
+
+    `training` and `validation` are the mean scores in `metric`, and the latter is best at `best_index`.
 
     >>> validation_curve(range(10), range(10), {"degree": [0, 1]}).labels
     ['degree 0', 'degree 1']
@@ -59,6 +61,7 @@ class ValidationCurve:
 
     @property
     def labels(self) -> list[str]:
+        """Each candidate in a few words."""
         return [wording.label(candidate) for candidate in self.candidates]
 
     @property
@@ -67,7 +70,13 @@ class ValidationCurve:
         return wording.statement(self.labels, self.verdicts, self.best_index, _REASONS)
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw both scores by candidate, and return the axes. Needs matplotlib."""
+        """Draw both scores by candidate, and return the axes. Needs matplotlib.
+
+        >>> import matplotlib.figure
+        >>> found = validation_curve(range(10), range(10), {"degree": [0, 1]})
+        >>> found.plot(matplotlib.figure.Figure().subplots()).get_xlabel()
+        'degree'
+        """
         from jaxreg.plots.selection import validation_curve
 
         return validation_curve(self, ax)
@@ -95,9 +104,16 @@ class Search:
     test_rows: np.ndarray
     """Their positions among the rows as they were passed."""
     curve: ValidationCurve
+    """Every candidate's scores, from which the choice was made."""
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw the validation curve, and return the axes. Needs matplotlib."""
+        """Draw the validation curve, and return the axes. Needs matplotlib.
+
+        >>> import matplotlib.figure
+        >>> found = search(range(10), range(10), {"degree": [0, 1]})
+        >>> found.plot(matplotlib.figure.Figure().subplots()).get_ylabel()
+        'mse'
+        """
         return self.curve.plot(ax)
 
     def __repr__(self) -> str:

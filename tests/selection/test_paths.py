@@ -135,6 +135,16 @@ def test_a_given_grid_keeps_its_order_and_warns_at_its_edges(rng):
         selection.path(X, y, strengths=[1, -1])
 
 
+@pytest.mark.parametrize("penalty", [penalties.l1, penalties.l2])
+def test_a_path_over_powers_of_calendar_years_reports_what_fit_does(rng, penalty):
+    x = rng.uniform(1990, 2020, 80)
+    y, powers = np.sin(x / 4) + 0.1 * rng.standard_normal(80), jaxreg.features.polynomial(6)
+    found = selection.path(x, y, penalty, [1e-2, 0], 2, features=powers)
+    fits = {a: jaxreg.fit(x, y, features=powers, penalty=penalty(a)) for a in found.strengths}
+    assert found.coefs == pytest.approx(np.array([fit.coef for fit in fits.values()]), rel=1e-6)
+    assert found.best.predict(x) == pytest.approx(fits[found.best_strength].predict(x))
+
+
 def test_a_constant_target_has_an_empty_path(rng):
     for penalty in (penalties.l1, penalties.l2):
         found = selection.path(rng.random((20, 2)), np.full(20, 4.0), penalty)

@@ -102,3 +102,8 @@ def test_split_takes_column_names_dicts_and_any_sparse_format():
     assert selection.split(frame, test=0.25, stratify="rare")[1]["rare"].sum() == 1
     with pytest.raises(ValueError, match="groups is missing in row 1"):
         selection.split({"site": ["a", None, "b"]}, groups="site")
+
+
+def test_too_many_folds_are_refused_before_they_are_listed():
+    with pytest.raises(ValueError, match="100,000 folds of 100,000 rows"):
+        selection.k_fold(100_000, 100_000)

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from sklearn.linear_model import LinearRegression
 from sklearn.metrics import r2_score
-from sklearn.model_selection import KFold, ShuffleSplit, cross_val_score
+from sklearn.model_selection import KFold, ShuffleSplit, TimeSeriesSplit, cross_val_score
 
 import jaxreg
 from jaxreg import features, losses, penalties, selection
@@ -96,6 +96,79 @@ def test_a_degree_sweep_equals_separate_fits_even_on_calendar_years(rng, folds):
     curve = selection.validation_curve(x, y, {"degree": [12, 0, 1, 5]}, folds)
     expected = [refitted(x, y, folds, "mse", features=features.polynomial(d)).mean() for d in (12, 0, 1, 5)]
     assert curve.validation == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("penalty", "keywords"),
+    [
+        ([None, penalties.l2(1e-6)], {"loss": losses.huber(0.3)}),
+        ([penalties.l2(0), penalties.l2(1e-6)], {}),
+        ([penalties.l2(1e-22, standardize=True), penalties.l2(np.full(8, 1e-6))], {}),
+        ([penalties.l1(1e-3), None], {}),
+        ([None], {"bounds": (-1e30, None)}),
+    ],
+)
+def test_any_penalty_on_powers_of_calendar_years_scores_as_fit_does(rng, penalty, keywords):
+    (x, y), pairs = sine(rng, 90), selection.k_fold(90, 2)
+    x, keywords = 1990 + 30 * x, {"features": features.polynomial(8), **keywords}
+    curve = selection.validation_curve(x, y, {"penalty": penalty}, pairs, metric="mse", **keywords)
+    expected = [refitted(x, y, pairs, "mse", penalty=each, **keywords).mean() for each in penalty]
+    assert curve.validation == pytest.approx(expected, rel=1e-7)
+
+
+def test_leave_one_out_refits_where_powers_leave_its_formula_no_digits(rng):
+    (x, y), pairs = sine(rng, 14), selection.k_fold(14, 14, shuffle=False)
+    x, keywords = 1990 + 30 * x, {"features": features.polynomial(6), "penalty": penalties.l2([1e-6] * 6)}
+    found = selection.leave_one_out(x, y, **keywords)
+    assert found.scores == pytest.approx(refitted(x, y, pairs, "mse", **keywords), rel=1e-6)
+
+
+def test_a_degree_above_the_distinct_values_takes_the_shortest_coefficients_as_fit_does(rng):
+    x, y = np.arange(40) % 5 / 4, rng.standard_normal(40)
+    pairs = [(np.flatnonzero(x != 0.5), np.flatnonzero(x == 0.5))]
+    with pytest.warns(jaxreg.RankWarning):
+        expected = [refitted(x, y, pairs, "mse", features=features.polynomial(d))[0] for d in (2, 5, 7)]
+    assert selection.validation_curve(x, y, {"degree": [2, 5, 7]}, pairs).validation == pytest.approx(
+        expected
+    )
+
+
+@pytest.mark.parametrize("shift", [0, 1e3])
+def test_a_metric_that_is_undefined_for_a_constant_still_shows_which_way_is_better(rng, shift):
+    x, y = sine(rng, 60)
+    found = selection.search(
+        x, np.round(8 * y) + shift, {"degree": [1, 5]}, metric=lambda *pair: np.corrcoef(*pair)[0, 1]
+    )
+    assert found.choice == {"degree": 5}
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        pd.Series(pd.to_timedelta(np.arange(60), "D")),
+        pd.Series(pd.Categorical.from_codes(np.arange(60) // 10, list("fedcba"), ordered=True)),
+        [f"{2000 + k // 4}Q{k % 4 + 1}" for k in range(60)],
+    ],
+    ids=["durations", "ordered category", "quarters"],
+)
+def test_times_run_in_their_own_order(rng, times):
+    x, y = sine(rng, 60)
+    assert selection.search(x, y, {"degree": [1]}, 2, test=10, times=times).test_rows.tolist() == [
+        *range(50, 60)
+    ]
+    assert all(train.max() < held.min() for train, held in selection.time_folds(times))
+
+
+@pytest.mark.parametrize("form", ["{}", "{:02}/01/2020", "week {}"])
+def test_text_that_would_sort_out_of_time_is_refused(form):
+    with pytest.raises(ValueError, match="may not sort in order of time"):
+        selection.cross_validate(range(20), range(20), times=[form.format(k + 1) for k in range(20)])
+
+
+def test_a_splitter_sees_the_rows_in_order_of_time(rng):
+    (x, y), times = sine(rng, 60), rng.permutation(60)
+    found = selection.cross_validate(x, y, TimeSeriesSplit(3), times=times)
+    assert found.scores == pytest.approx(refitted(x, y, selection.time_folds(times, 3), "mse"))
 
 
 def test_candidates_of_every_kind_get_their_own_scores(rng):
