@@ -64,6 +64,14 @@ class Dependence(NamedTuple):
             best += _least_move(np.linalg.qr(self.null_space(size))[0], low - best, high - best)
         # Recover the kept entries from the dropped ones, so that rounding cannot reach the predictions.
         best[self.kept] -= self.shift(best - coef)
+        if np.all((low <= best) & (best <= high)):
+            return best
+        # Entries that this pushed past a limit go back to it, and those with room make up for them.
+        best = np.clip(best, low, high)
+        slack = 1e-7 * np.abs(best)
+        roomy, effects = (low + slack < best) & (best < high - slack), np.zeros((len(self.kept), size))
+        effects[:, self.kept], effects[:, self.dropped] = np.eye(len(self.kept)), self.relation
+        best[roomy] -= np.linalg.lstsq(effects[:, roomy], self.shift(best - coef))[0]
         return np.clip(best, low, high)
 
 

@@ -83,8 +83,9 @@ class Columns:
         center = mean if intercept else xp.zeros_like(mean)
         spread = deviation if intercept else xp.hypot(mean, deviation)
         scale = power_of_two(spread)
-        # What is left of the mean after the rounded centre is taken away.
         self._residue = ((moments.origin - center) + moments.shift) / scale
+        self.residues, self.response_residue = self._residue[:-1], self._residue[-1] * (scale * unit)[-1]
+        """The means of the standardised columns and the centred response: what rounded centres leave."""
         self._moments, self._scale = moments, scale
 
         distant = xp is not np or np.ndim(unit) > 0 or bool((np.abs(center) > 1e3 * scale)[:-1].any())

@@ -20,10 +20,14 @@ def from_gram(problem: Problem, point: np.ndarray) -> Evaluation:
     columns, skip = problem.columns, int(problem.frame.intercept)
     coef, miss = point[skip:], point[:skip] - columns.response_center
     pulls = columns.gram @ coef - columns.cross
-    squares = max(columns.response_spread**2 + coef @ (pulls - columns.cross), 0.0) + miss @ miss
+    level = miss + (columns.residues @ coef - columns.response_residue)
+    squares = max(
+        columns.response_spread**2 + coef @ (pulls - columns.cross) + miss @ (2 * level - miss), 0.0
+    )
+    pulls += miss.sum() * columns.residues
     size = np.sqrt(coef @ coef + miss @ miss) + columns.response_spread
     bare = _evaluation(
-        squares, np.concatenate([miss, pulls]), columns.metric, size + abs(columns.response_center)
+        squares, np.concatenate([level, pulls]), columns.metric, size + abs(columns.response_center)
     )
     return problem.penalised(point, bare._replace(rounding=4 * EPS * size**2))
 

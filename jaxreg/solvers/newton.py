@@ -93,7 +93,7 @@ class NewtonMethod:
 
     def rejected(self, state: NewtonState, hopeless: Array) -> NewtonState:
         """The state after a wasted trial. Rounding can defeat every step from a point that is level."""
-        level = state.push <= self.tol * state.at.slope
+        level = state.push <= self.tol * state.at.slope + _noise(state.at) * len(state.point) ** 0.5
         status = state.status + hopeless * select(level, CONVERGED, STALLED)
         counts = {"count": state.count + 1, "rejections": state.rejections + 1}
         return state._replace(status=status, moved=state.moved & False, **counts)
@@ -123,7 +123,7 @@ class NewtonMethod:
             trial = minimise_quadratic(matrix, at.gradient, point, *self.penalty.kinks)
             decrement = at.gradient @ (point - trial) + self.penalty.l1 @ (abs(point) - abs(trial))
             decrement = xp.maximum(decrement, (trial - point) @ matrix @ (trial - point))
-        noise = 8 * eps * at.size * at.curvature
+        noise = _noise(at)
         allowed, move = (self.tol * at.slope) ** 2 + noise**2, trial - point
         # Where the Hessian is singular, a gradient of pure rounding can still ask for a long step.
         level = (decrement * stiffness <= allowed) | (state.push <= noise * len(point) ** 0.5 / 4)
@@ -151,7 +151,9 @@ class NewtonMethod:
 
     def longest_unchecked(self, at: Evaluation) -> Array:
         """How far a last step may change the predictions."""
-        return (at.curvature > 0) * (self.tol + epsilon(at.gradient)) ** 0.5 * at.size
+        # At a point next to zero, the rows' own steps give the scale.
+        size = at.size + self.tol * at.slope / (at.curvature + (at.curvature == 0))
+        return (at.curvature > 0) * (self.tol + epsilon(at.gradient)) ** 0.5 * size
 
     def _leave_saddle(self, state: NewtonState, stay: tuple[Array, ...]) -> tuple[Array, ...]:
         """At a stationary point, a trial along the most negative curvature, if there is any."""
@@ -189,6 +191,11 @@ def default_tolerance(point: Array) -> float:
 def is_finite(at: Evaluation) -> Array:
     """Whether an evaluation can be stepped from."""
     return namespace(at.gradient).isfinite(at.value + at.slope + at.gradient.sum() + at.hessian.sum())
+
+
+def _noise(at: Evaluation) -> Array:
+    """How far the rounding of its prediction moves a row's slope."""
+    return 8 * epsilon(at.gradient) * at.size * at.curvature
 
 
 def _flipped(matrix: Array) -> Array:

@@ -52,8 +52,7 @@ def find_minimum(problem: Problem, solver: Any, start: Start | None, names: Sequ
             ) from None
         among = culprits(problem, escape.direction, lambda part: _by_default(part, None))
         raise _no_minimum(problem, [names[column] for column in among]) from None
-    params = problem.frame.to_user(solution.point) if solution.params is None else solution.params
-    params, dependent = shortest(problem, solution, params)
+    params, dependent = shortest(problem, solution, solution.point)
     return Minimum(problem, chosen, solution, params, dependent)
 
 
@@ -61,9 +60,11 @@ def _by_default(problem: Problem, start: Start | None) -> Solution:
     return default_solver(problem).run(problem, start)
 
 
-def shortest(problem: Problem, solution: Solution, params: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Move along the directions that change neither the predictions nor the penalty."""
+def shortest(problem: Problem, solution: Solution, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The shortest parameters in the user's units with the point's predictions and penalty, and the columns
+    that could move."""
     frame, skip = problem.frame, int(problem.frame.intercept)
+    params = frame.to_user(point) if solution.params is None else solution.params
     if problem.columns.whitener is not None:
         return params, np.zeros(0, int)
     if solution.dependent is not None:
@@ -72,20 +73,25 @@ def shortest(problem: Problem, solution: Solution, params: np.ndarray) -> tuple[
     movable = (l2 == 0) & (l1 == 0)
     if solution.gradient is not None:
         # Under l1, weight can shift among the columns that pull equally hard, each keeping its sign.
-        slope, point = solution.gradient[skip:], solution.point[skip:]
+        slope, inside = solution.gradient[skip:], is_inside(point[skip:], l1, low, high)
         side = np.where(l1 > 0, np.copysign(1, np.where(coef != 0, coef, -slope)), 0)
         allowed = 1e-7 * np.where(l1 > 0, l1, np.abs(solution.trail.gradient[0]).max())
-        movable = (l2 == 0) & (is_inside(point, l1, low, high) | (np.abs(slope + l1 * side) <= allowed))
+        movable = (l2 == 0) & (inside | (np.abs(slope + l1 * side) <= allowed))
         low, high = np.where(side > 0, np.maximum(low, 0), low), np.where(side < 0, np.minimum(high, 0), high)
     dependence = problem.columns.dependence(np.flatnonzero(movable & (low < high)))
     if not len(dependence.dropped):
         return params, dependence.dropped
     best = dependence.rescaled(frame.scale).shortest(coef, low / frame.scale, high / frame.scale)
+    best[(l1 > 0) & (np.abs(best * frame.scale) < 1e-13 * np.abs(best * frame.scale).max())] = 0
+    best = np.clip(best, low / frame.scale, high / frame.scale)
     # Near-ties and extreme units can defeat the projection; the answer in hand is a minimiser too.
     drift = np.abs(dependence.shift((best - coef) * frame.scale)).max(initial=0)
     dearer = l1 @ (np.abs(best * frame.scale) - np.abs(coef * frame.scale)) > 1e-9 * abs(solution.value)
-    best = best if drift <= 1e-9 * np.abs(coef * frame.scale).max() and not dearer else coef
-    return np.append(params[:skip] + frame.center @ (coef - best), best), dependence.involved
+    best = best if drift <= 1e-11 * np.abs(coef * frame.scale).max() and not dearer else coef
+    # The old intercept may be a large sum, whose rounding the new one need not inherit.
+    level, moved = (point[:skip], -best) if solution.params is None else (params[:skip], coef - best)
+    level = level + problem.columns.residues @ ((coef - best) * frame.scale)
+    return np.append(level + frame.center @ moved, best), dependence.involved
 
 
 def _no_minimum(problem: Problem, names: list[str]) -> NoMinimumError:
