@@ -1,7 +1,6 @@
-"""Streams and sparse columns. Run this module with `--help` for its long run."""
+"""Streams, and quantiles of tied targets. Run this module with `--help` for its long run."""
 
 import argparse
-import itertools
 import resource
 import sys
 import time
@@ -12,22 +11,21 @@ from typing import Any
 import numpy as np
 
 import jaxreg
-from experiments.benchmarks.harness import contest, linear, table
-from jaxreg import losses, penalties
+from experiments.benchmarks.harness import contest, labels, linear, note, table
+from jaxreg import losses
 
 Batches = Iterator[tuple[np.ndarray, np.ndarray]]
 
 
-def _labels(signal: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    return (rng.random(len(signal)) < 1 / (1 + np.exp(-signal))).astype(float)
-
-
-def _log_loss(predictions: np.ndarray, y: np.ndarray) -> float:
-    return float(np.mean(np.logaddexp(0, predictions) - y * predictions))
-
-
 def _slices(X: np.ndarray, y: np.ndarray, size: int) -> Batches:
     return ((X[i : i + size], y[i : i + size]) for i in range(0, len(y), size))
+
+
+def _against_fit(X: np.ndarray, y: np.ndarray, size: int, kind: str, loss: losses.Loss) -> None:
+    source = partial(_slices, X, y, size) if kind == "generator" else list(_slices(X, y, size)).copy
+    ours = partial(jaxreg.fit_batches, source, loss=loss)
+    work = f"{loss}, {len(X):,} x {X.shape[1]}, a {kind} of batches of {size:,}"
+    contest(work, ours, {"fit": partial(jaxreg.fit, X, y, loss=loss)}, lambda fit: fit.value, own=True)
 
 
 def streams() -> None:
@@ -35,71 +33,47 @@ def streams() -> None:
     for n, d in ((2_000_000, 10), (1_000_000, 50)):
         X, signal, rng = table(n, d)
         y = signal + rng.standard_normal(n)
-        for size, kind in itertools.product((10_000, 100_000), (list, iter)):
-            contest(
-                f"squared, {n:,} x {d}, a {'list' if kind is list else 'generator'} of batches of {size:,}",
-                partial(jaxreg.fit_batches, lambda args=(X, y, size), kind=kind: kind(_slices(*args))),
-                {"fit": partial(jaxreg.fit, X, y)},
-                lambda fit: fit.value,
-            )
-    y = _labels(signal, rng)
-    ours = partial(jaxreg.fit_batches, partial(_slices, X, y, size), loss=losses.logistic)
-    work = f"logistic, {n:,} x {d} in batches of {size:,}: {ours().n_passes} passes"
-    contest(work, ours, {"fit": partial(jaxreg.fit, X, y, loss=losses.logistic)}, lambda fit: fit.value)
+        for size, kind in ((10_000, "list"), (10_000, "generator"), (1000, "generator")):
+            _against_fit(X, y, size, kind, losses.squared)
+    _against_fit(X, labels(signal, rng), 100_000, "generator", losses.logistic)
 
 
-def levels() -> None:
-    import glum
-    import pandas as pd
-
-    n = 1_000_000
-    X, signal, rng = table(n, 10)
-    frame = pd.DataFrame(X).add_prefix("x")
-    for name, count in (("shop", 1500), ("item", 450), ("region", 50)):
-        codes = rng.integers(0, count, n)
-        frame[name], signal = pd.Categorical(codes), signal + 0.3 * rng.standard_normal(count)[codes]
-    y = _labels(signal, rng)
-
-    def score(model: Any) -> float:
-        is_ours = isinstance(model, jaxreg.Fit)
-        return _log_loss(
-            model.predict(frame, scale="linear") if is_ours else model.linear_predictor(frame), y
-        )
-
-    contest(
-        "logistic, 1,000,000 rows, 10 numbers and 2,000 levels",
-        lambda: jaxreg.fit(frame, y, loss=losses.logistic),
-        {
-            "glum": lambda: glum.GeneralizedLinearRegressor(family="binomial", alpha=0, drop_first=True).fit(
-                frame, y
-            )
-        },
-        score,
-    )
+def passes(n: int = 1_000_000, d: int = 10) -> None:
+    """On rows sorted by the target, so that no batch resembles the whole."""
+    X, signal, rng = table(n, d)
+    y, counts = signal + rng.standard_t(3, n), rng.poisson(np.exp(0.7 + signal / 10))
+    cases = [(loss, y) for loss in (losses.squared, losses.huber(), losses.tukey(), losses.quantile(0.9))]
+    found = []
+    for loss, target in [
+        *cases,
+        (losses.logistic, labels(signal, rng)),
+        (losses.poisson, counts),
+        (losses.absolute, counts),
+    ]:
+        order = np.argsort(target)
+        fit = jaxreg.fit_batches(partial(_slices, X[order], target[order], 10_000), loss=loss)
+        found.append(f"{loss}{' on counts' * (target is counts)} {fit.n_passes}")
+    note(f"passes over a sorted stream, {n:,} x {d}", ", ".join(found))
 
 
-def wide() -> None:
-    import scipy.sparse
-    from sklearn.linear_model import LogisticRegression
+def ties(n: int = 200_000, d: int = 10) -> None:
+    """Counts, of which a quarter lie on the median's plane."""
+    import pinball
 
-    n, d, rng = 200_000, 100_000, np.random.default_rng(0)
-    X = scipy.sparse.random_array((n, d), density=3e-4, rng=rng, format="csr")
-    y = _labels(X @ rng.standard_normal(d), rng)
+    X, signal, rng = table(n, d)
+    y = rng.poisson(np.exp(0.7 + signal / 10)).astype(float)
 
-    def score(model: Any) -> float:
-        predictions, coef = linear(model, X)
-        return _log_loss(predictions, y) + coef @ coef / (2 * n)
+    def objective(fit: Any) -> float:
+        return np.abs(linear(fit, X)[0] - y).mean()
 
     contest(
-        "logistic with l2, sparse 200,000 x 100,000, 30 non-zeros a row",
-        lambda: jaxreg.fit(X, y, loss=losses.logistic, penalty=penalties.l2(1 / n)),
+        f"median of counts, {n:,} x {d}",
+        partial(jaxreg.fit, X, y, loss=losses.absolute),
         {
-            f"scikit-learn {name}": partial(
-                LogisticRegression(solver=name, tol=1e-8, max_iter=1000).fit, X, y
-            )
-            for name in ("lbfgs", "newton-cg")
+            f"pinball-qr {name}": partial(pinball.QuantileRegressor(0.5, name).fit, X, y)
+            for name in ("pfn", "fn")
         },
-        score,
+        objective,
     )
 
 
@@ -113,7 +87,7 @@ def long_stream(gigabytes: float, d: int = 50, size: int = 50_000) -> None:
             X = noise * rng.uniform(0.5, 1.5, d)
             X += rng.standard_normal(d)
             signal = X @ coef
-            yield X, signal + rng.standard_normal(size) if loss.is_squared else _labels(signal, rng)
+            yield X, signal + rng.standard_normal(size) if loss.is_squared else labels(signal, rng)
 
     for loss in (losses.squared, losses.logistic):
         began = time.perf_counter()
@@ -126,7 +100,7 @@ def long_stream(gigabytes: float, d: int = 50, size: int = 50_000) -> None:
         )
 
 
-CASES = {"streams": streams, "levels": levels, "wide": wide}
+CASES = {"streams": streams, "passes": passes, "ties": ties}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="The benchmark that needs minutes.")

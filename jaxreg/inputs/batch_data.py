@@ -61,12 +61,12 @@ class BatchData(Data):
             places: dict[Any, int] = {}
             codes = np.zeros(batches.n_given or 0, np.intp)
             for first, source in batches.sources(self.encoder, False):
-                own = categories(named(source.sheet, values, name))
+                own = categories(named(source.sheet, values, name, True))
                 known = [places.setdefault(level, len(places)) for level in own.levels]
                 codes[first : first + len(own)] = np.array([*known, -1])[own.codes]
             labels = Categories(codes, tuple(places))
         else:
-            labels = categories(frames.column(name, values))
+            labels = categories(frames.column(name, values, True))
         if len(labels) != batches.n_given:
             raise ValueError(f"{name} has {len(labels)} rows, but the batches have {batches.n_given}.")
         if len(gaps := np.setdiff1d(np.flatnonzero(labels.codes < 0), batches.dropped.rows)):

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxreg.errors import listed
 from jaxreg.inputs import arrays, frames
+from jaxreg.inputs.categories import Categories
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.missing import Dropped, unmasked
 from jaxreg.inputs.sources import Source, source_of
@@ -59,6 +60,7 @@ class Batches:
         """Whether a pass must keep the first one's order, because values were matched to rows by position."""
         self._order = 0
         self._first: Any = None
+        self._labelled: set[str] | None = None
         self._begun: Iterator[Any] | None = None
 
     def first(self) -> Source | None:
@@ -182,10 +184,21 @@ class Batches:
         if names != first and set(names) != set(first):
             raise ValueError(f"X has the columns {listed(names)}, but began with {listed(first)}.")
 
+    def _check_labels(self, source: Source) -> None:
+        columns = source.inputs.columns if isinstance(source.inputs, frames.Table) else {}
+        labelled = {name for name, values in columns.items() if isinstance(values, Categories)}
+        self._labelled = labelled if self._labelled is None else self._labelled
+        for name in sorted(labelled ^ self._labelled):
+            now, then = ("labels", "numbers") if name in labelled else ("numbers", "labels")
+            raise ValueError(
+                f"Column {name!r} holds {now}, but began with {then}. Tell the reader the column's type."
+            )
+
     def _reading(self, encoder: Encoder | None, transformed: bool, batch: Any, first: int) -> _Reading:
         source = self._source(batch, first, encoder)
         if source is None:
             return _Reading(0, b"")
+        transformed = transformed or isinstance(source.inputs, frames.Table)
         dropped = source.gaps() if self.missing == "drop" or transformed else source.dropped
         if self.missing == "raise":
             dropped.refuse()
@@ -195,6 +208,8 @@ class Batches:
         source = source.complete() if dropped else source
         if source.weights is not None and not source.weights.any():
             return reading
+        if encoder is None:
+            self._check_labels(source)
         return reading._replace(rows=(source.weighty() if transformed else source).checked())
 
     def _named(self, number: int, read: Callable[[Any, int], _Reading], batch: Any, first: int) -> _Reading:
@@ -213,7 +228,7 @@ def _is_vector(values: Any) -> bool:
 
 
 def _length(X: Any) -> int | None:
-    if frames.is_frame(X):
+    if frames.is_frame(X) and not hasattr(X, "shape"):
         return frames.Sheet(X).n_rows
     kept = X if type(X) is np.ndarray else held("X", X)
     shape = getattr(X if kept is None else kept, "shape", None)

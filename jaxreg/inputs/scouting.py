@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxreg.inputs.categories import Categories, categories
 from jaxreg.inputs.design import Factor
-from jaxreg.inputs.frames import Column, Table
+from jaxreg.inputs.frames import Column, Table, stacked
 from jaxreg.inputs.sources import Source
 
 _ROWS, _CELLS = 2**16, 2**22
@@ -76,15 +76,21 @@ def together(parts: list[Findings]) -> Findings:
     first, count = sources[0], sum(len(part.keys) for part in parts)
     if any(set(source.names) != set(first.names) for source in sources):
         raise ValueError("X must have the same columns on every process.")
-    if isinstance(first.inputs, Table):
-        columns = {name: _joined(name, [s.inputs.columns[name] for s in sources]) for name in first.names}
-        inputs: Any = Table(columns, count)
+    if all(isinstance(source.inputs, np.ndarray) and source.names == first.names for source in sources):
+        inputs: Any = np.concatenate([source.inputs for source in sources])
     else:
-        inputs = np.concatenate([source.inputs for source in sources])
+        tables = [_by_name(source) for source in sources]
+        inputs = Table({name: _joined(name, [own[name] for own in tables]) for name in first.names}, count)
+        inputs = inputs if isinstance(first.inputs, Table) else np.asarray(stacked(inputs))
     weights = None if first.weights is None else np.concatenate([source.weights for source in sources])
     source = replace(first, inputs=inputs, y=np.zeros(count), weights=weights)
     keys = np.concatenate([part.keys for part in parts])
     return _thinned(Findings(source, keys, seen), min(_size(first) / seen, 1))
+
+
+def _by_name(source: Source) -> dict[str, Column]:
+    inputs = source.inputs
+    return inputs.columns if isinstance(inputs, Table) else dict(zip(source.names, inputs.T, strict=True))
 
 
 def _size(source: Source) -> int:
@@ -128,7 +134,7 @@ def _joined(name: str, parts: list[Column]) -> Column:
     if not any(isinstance(part, Categories) for part in parts):
         return np.concatenate(parts)
     if not all(isinstance(part, Categories) for part in parts):
-        raise ValueError(f"Column {name!r} holds numbers in some batches and labels in others.")
+        raise ValueError(f"Column {name!r} holds numbers on some processes and labels on others.")
     levels = united([part.levels for part in parts])
     codes = np.concatenate([categories(part).recoded(levels, name) for part in parts])
     return replace(parts[0], codes=codes, levels=levels)

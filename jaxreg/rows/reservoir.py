@@ -31,7 +31,7 @@ class Reservoir:
             None if own is None else np.empty((self.size, *own.shape[1:])) for own in batch[:4]
         ]
         for array, own in zip(self.arrays, batch[:4], strict=True):
-            if array is not None and len(rows):
+            if own is not None and len(rows):
                 array[places] = np.asarray(own[rows])
 
     @property

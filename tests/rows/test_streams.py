@@ -168,6 +168,20 @@ def test_frames_match_by_name_and_drop_gaps(frame):
         fit_batches(lambda: [parts[1], (frame[["a", "w", "k"]], y)], missing="drop")
 
 
+def test_knots_are_learned_by_name_from_frames_in_any_column_order(frame):
+    parts = [(frame[:300][["a", "w"]], frame.y[:300]), (frame[300:][["w", "a"]], frame.y[300:])]
+    wanted = jaxreg.fit(frame[["a", "w"]], frame.y, features=features.splines(5))
+    assert_same(fit_batches(lambda: parts, features=features.splines(5)), wanted)
+
+
+def test_a_bad_frame_is_named(frame):
+    good, gappy = frame[["a", "g", "y"]], frame[["a", "g", "y"]].assign(a=np.nan)
+    with pytest.raises(ValueError, match="batch 1: Column 'g' holds numbers, but began with labels"):
+        fit_batches(lambda: [(good, "y"), (good.assign(g=1), "y")])
+    with pytest.raises(ValueError, match=r"batch 0: Values are missing .* 900 in 'a'"):
+        fit_batches("y ~ a + g", lambda: [gappy, good])
+
+
 @pytest.mark.parametrize("size", [100, 5000, 300_000])
 def test_a_source_may_reuse_its_buffers(rng, size):
     X, signal = design(rng, 3 * size, 4)

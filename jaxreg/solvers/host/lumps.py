@@ -94,7 +94,7 @@ class Band:
         crossing = np.flatnonzero(self._sides(drawn)[0] * after < -1e-13 * self.problem.magnitude(point))
         shares = before[crossing] / (before - after)[crossing]
         order = np.argsort(shares)
-        last = max(np.searchsorted(np.cumsum(costs[crossing][order]), count), 3)
+        last = max(int(np.searchsorted(np.cumsum(costs[crossing][order]), count)), 3)
         return self.center + shares[order[last]] * (point - self.center) if last < len(order) else None
 
     def _sides(self, block: Block) -> tuple[np.ndarray, np.ndarray]:

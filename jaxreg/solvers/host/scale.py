@@ -114,7 +114,8 @@ def _from_sample(problem: Problem, pilot: Run) -> tuple[Start, float] | None:
         2e-3 if part.n_rows < problem.n_rows else 1e-8,
     )
     settled, found = _settled(part, start, threshold, pilot, pilot, median_residual, tol, False)
-    return None if found.failure else (Start(found.point), *(settled.loss.parameters or [0.0]))
+    threshold = 0.0 if settled.loss.slopes else settled.loss.parameters[0]
+    return None if found.failure else (Start(found.point), threshold)
 
 
 def median_residual(problem: Problem, point: np.ndarray) -> float:
