@@ -58,6 +58,7 @@ def gradient() -> None:
                 f"fit and gradient in X, y and 50 strengths: {loss}, {penalty.__name__}, 100,000 x 50",
                 lambda both=both, inputs=inputs: jax.block_until_ready(both(*inputs)),
                 {"the fit alone": lambda alone=alone, inputs=inputs: alone(*inputs).block_until_ready()},
+                own=True,
             )
 
 
