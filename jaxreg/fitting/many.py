@@ -15,7 +15,7 @@ from jaxreg.inputs.data import Data, read
 from jaxreg.losses import as_loss
 from jaxreg.problem import Columns, Problem
 from jaxreg.problem.columns import Survey
-from jaxreg.rows import Block, HostRows
+from jaxreg.rows import Block, HostRows, add
 from jaxreg.rows.moments import near_mean
 
 
@@ -157,36 +157,39 @@ class _SharedPosing:
             return self.first
         if not index:
             return replace(first, loss=loss)
-        self.surveys = self.surveys or _surveys(first.columns, self.targets, data)
+        self.surveys = self.surveys or _surveys(first.columns, self.targets)
         if not np.isfinite(self.surveys[index].moments.squares.sum()):
             return pose(data, loss, penalty, bounds, intercept)
         columns = first.columns.with_target(data.rows, self.surveys[index])
         return replace(first, rows=data.rows, columns=columns, loss=loss)
 
 
-def _surveys(columns: Columns, targets: np.ndarray, data: Data) -> list[Survey]:
+def _surveys(columns: Columns, targets: np.ndarray) -> list[Survey]:
     """Every target's survey, from the first one's and one product of the columns with all targets."""
     first, moments = columns.survey, columns.survey.moments
-    kept = slice(None) if data.weights is None else data.weights > 0
-    lowest, highest = targets[kept].min(axis=0).astype(float), targets[kept].max(axis=0).astype(float)
 
-    def responses(block: Block) -> np.ndarray:
+    def own(block: Block) -> np.ndarray:
         span = slice(block.first, block.first + len(block.y))
-        y = np.asarray(targets[span if block.kept is None else block.position(slice(None))], float)
+        return np.asarray(targets[span if block.kept is None else block.position(slice(None))], float)
+
+    def responses(block: Block, y: np.ndarray) -> np.ndarray:
         return y if block.offset is None else y - block.offset[:, None]
 
     # A later pass tells changed data by its origins, so these are the ones that a survey would take.
     origins = columns.rows.reduce(
-        lambda block: near_mean(responses(block), block.weight), merge=lambda a, _: a
+        lambda block: near_mean(responses(block, own(block)), block.weight), merge=lambda a, _: a
     )
 
     def sums(block: Block) -> tuple[np.ndarray, ...]:
-        apart = responses(block) - origins
+        apart = responses(block, y := own(block)) - origins
         pulls = apart if block.weight is None else apart * block.weight[:, None]
         products = pulls.T @ (block.x - moments.origin[:-1])
-        return block.weights @ apart, np.einsum("ij,ij->j", pulls, apart), products
+        return block.weights @ apart, np.einsum("ij,ij->j", pulls, apart), products, y.min(0), y.max(0)
 
-    shifts, squares, products = columns.rows.reduce(sums)
+    def merge(a: tuple[np.ndarray, ...], b: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
+        return *add(a[:3], b[:3]), np.minimum(a[3], b[3]), np.maximum(a[4], b[4])
+
+    shifts, squares, products, lowest, highest = columns.rows.reduce(sums, merge=merge)
     squares, crosses = squares - shifts**2 / moments.weight, products - np.outer(shifts, moments.shift[:-1])
     return [
         first._replace(

@@ -27,11 +27,6 @@ def on_scale(loss: Loss, linear: np.ndarray, scale: str) -> np.ndarray:
     return linear if is_linear(scale) else loss.mean(linear)
 
 
-def mean_of(loss: Loss, linear: np.ndarray) -> np.ndarray:
-    """Linear predictions on the target's scale."""
-    return linear if loss.family.mean is None else loss.family.mean(linear)
-
-
 def row_errors(metric: str, loss: Loss, linear: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Each row's loss, or its absolute or squared error. Call it inside `working`."""
     if metric == "loss":

@@ -57,9 +57,7 @@ def fit_vector(
             )
         except EscapeError as escape:
             raise _no_minimum(escape.direction, frame.intercept, names) from None
-        rows, dependent = zip(
-            *(shortest(linear, solution, row) for row in solution.point), strict=True
-        )
+        rows, dependent = zip(*(shortest(linear, solution, row) for row in solution.point), strict=True)
         params = np.array(rows)
         if frame.intercept and solved.problem.gauge[0]:
             params[:, 0] -= params[:, 0].mean()

@@ -50,7 +50,8 @@ def numbers(name: str, values: Any) -> np.ndarray:
 
 def matrix(name: str, values: Any) -> Any:
     """A table of numbers; a vector is one column. It stays sparse, or on its devices."""
-    if len(shape := getattr(values, "shape", ())) == 2 and shape[1] > MAX_INPUTS:
+    shape: Any = getattr(values, "shape", ())
+    if len(shape) == 2 and shape[1] > MAX_INPUTS:
         raise ValueError(f"{name} has {shape[1]:,} columns, and the limit is {MAX_INPUTS:,}.")
     if type(values) is not np.ndarray and (kept := held(name, values)) is not None:
         return kept

@@ -3,6 +3,7 @@
 import datetime
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -71,22 +72,25 @@ def coded(codes: np.ndarray, distinct: Sequence[Any], declared: bool = False, ex
         values = [int(value) for value in values]
         if codes.min() >= 0 and np.nanmax(abs(numbers)) < 2**63:
             return np.array(values, np.int64)[codes]
-        if not exact:
-            return numbers[codes]
-        return Categories(
-            np.append(np.argsort(np.argsort(np.array(values, object))), -1)[codes],
-            tuple(sorted(values)),
-            "declared",
-        )
+        return _ranked(codes, values, values, "declared") if exact else numbers[codes]
     plain = all(isinstance(value, str) for value in values) or all(isinstance(v, int | float) for v in values)
     labels = values if plain else [str(value) for value in values]
     if declared:
         return Categories(codes, tuple(labels), "declared")
-    levels, places = np.unique(np.array(labels, object), return_inverse=True)
     dated = not plain and any(
         isinstance(value, _TIMES) or type(value).__name__ == "Period" for value in values
     )
-    return Categories(np.append(places, -1)[codes], tuple(levels), "dates" if dated else "text")
+    if dated:
+        # As text, "10 days" would come before "2 days". Kinds that cannot be compared do stay text.
+        with suppress(TypeError):
+            return _ranked(codes, values, labels, "dates")
+    return _ranked(codes, labels, labels, "dates" if dated else "text")
+
+
+def _ranked(codes: np.ndarray, keys: list[Any], labels: list[Any], kind: str) -> Categories:
+    """With the labels in the order of their keys."""
+    _, first, places = np.unique(np.array(keys, object), return_index=True, return_inverse=True)
+    return Categories(np.append(places, -1)[codes], tuple(labels[i] for i in first), kind)
 
 
 def may_be_rounded(numbers: np.ndarray) -> bool:

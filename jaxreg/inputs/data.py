@@ -9,7 +9,7 @@ from jaxreg.features import basis
 from jaxreg.features.expansion import Expansion
 from jaxreg.features.recipes import expand
 from jaxreg.inputs import arrays, frames
-from jaxreg.inputs.categories import Categories, categories
+from jaxreg.inputs.categories import categories
 from jaxreg.inputs.design import Design
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.missing import unmasked
@@ -108,15 +108,8 @@ class Data:
         """The inverse of `conditioned`."""
         return self._with(self.resident, self.encoder.plain())
 
-    def column(self, values: Any, name: str = "groups") -> np.ndarray:
-        """A column of the frame, or an array with a value for each row of the input, for these rows."""
-        found = self.resident.aligned(values, name)
-        return (
-            np.array([*found.levels, None], object)[found.codes] if isinstance(found, Categories) else found
-        )
-
     def groups(self, values: Any, name: str = "groups") -> np.ndarray:
-        """Labels, as `column` takes them, as the integers from 0 in their sorted order."""
+        """Labels, from a column's name or an array, as the integers from 0 in their sorted order."""
         found = categories(self.resident.aligned(values, name))
         gaps = found.codes < 0 if self.weights is None else (found.codes < 0) & (self.weights > 0)
         if gaps.any():

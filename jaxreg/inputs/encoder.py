@@ -72,9 +72,12 @@ class Encoder:
             arrays.check_finite(HostRows(Block(x, np.zeros(len(linear)), None, offset)), self.names)
         return linear
 
-    def read(self, X: Any) -> Any:
-        """New input as the fit's own was held: a table for a design, and otherwise a matrix."""
-        if self.by_name and (sheet := self._sheet(X)) is not None:
+    def read(self, X: Any, sheet: frames.Sheet | None = None) -> Any:
+        """New input as the fit's own was held: a table for a design, and otherwise a matrix.
+
+        `sheet` is that of `X`, if it is at hand.
+        """
+        if self.by_name and (sheet := sheet or self._sheet(X)) is not None:
             return sheet.matrix(self.inputs) if self.design is None else sheet.table(self.inputs)
         if not self.ordered and len(self.inputs) != 1:
             raise TypeError(

@@ -115,6 +115,10 @@ class Sheet:
 
     def table(self, names: Sequence[str]) -> Table:
         self.require(names)
+        few = len(names) > 3 and self.n_rows * len(self.names) <= min(_SMALL_CELLS, 2**14 * len(names))
+        if few and _is_pandas(self.native) and set(self.native.dtypes.to_numpy()) == {np.dtype(np.float64)}:
+            columns = dict(zip(self.names, self.native.to_numpy().T, strict=True))
+            return Table({name: columns[name] for name in names}, self.n_rows)
         return Table({name: self.column(name) for name in names}, self.n_rows)
 
     def read(self, names: tuple[str, ...]) -> Any:
@@ -175,7 +179,7 @@ def column(name: str, values: Any, exact: bool = False) -> Column:
     if _is_pandas(values) and values.ndim == 1 and _is_plain(values.dtype):
         return values.to_numpy()
     if is_series(values):
-        import narwhals as nw
+        import narwhals.stable.v2 as nw
 
         return _from_series(name, nw.from_native(values, series_only=True), exact)
     array = np.asarray(values)
@@ -203,12 +207,13 @@ def column(name: str, values: Any, exact: bool = False) -> Column:
 
 
 def _from_series(name: str, series: Any, exact: bool) -> Column:
-    import narwhals as nw
+    import narwhals.stable.v2 as nw
 
     dtype, native = series.dtype, series.to_native()
     if dtype.is_numeric() or dtype == nw.Boolean:
-        values = series.to_numpy()
-        values = values if values.dtype.kind in "fiub" else series.cast(nw.Float64).to_numpy()
+        values = None if dtype in (nw.Int128, nw.UInt128) else series.to_numpy()
+        if values is None or values.dtype.kind not in "fiub":
+            values = series.cast(nw.Float64).to_numpy()
         rounded = exact and not dtype.is_float() and may_be_rounded(values)
         return column(name, series.to_list(), exact) if rounded else values
     if dtype in (nw.String, nw.Categorical, nw.Enum):
@@ -272,7 +277,7 @@ def _is_plain(dtype: Any) -> bool:
 
 
 def _wrapped(frame: Any) -> Any:
-    import narwhals as nw
+    import narwhals.stable.v2 as nw
 
     if type(frame).__name__ == "RecordBatch":  # narwhals takes Arrow's tables, but not their pieces.
         frame = nw.dependencies.get_pyarrow().table(frame)

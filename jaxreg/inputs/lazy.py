@@ -43,7 +43,7 @@ class Lazy:
         def fill(span: slice) -> None:
             product[span] = self.make(span) @ right if times is None else times(span, right)
 
-        with parallel_map(fill, list(spans(self.shape if times is None else (len(self), 6)))) as done:
+        with parallel_map(fill, list(spans(self.shape if times is None else (len(self), 8)))) as done:
             list(done)
         return product
 
@@ -59,9 +59,8 @@ def matrix(
 def linear(x: Any, params: np.ndarray, offset: np.ndarray | None = None) -> np.ndarray:
     """`x @ coef + intercept + offset`. `params` starts with the intercept if it has room for one."""
     skip = len(params) - x.shape[1]
-    if type(x) is np.ndarray and x.dtype != np.float64 and x.size > _KEPT_CELLS:
-        # NumPy would convert the whole array first.
-        x = Lazy(x.shape, partial(_converted, x))
+    if type(x) is np.ndarray and x.dtype != np.float64:
+        x = matrix(x.shape, partial(_converted, x))
     total = x @ params[skip:]
     if skip:
         total += params[0]
@@ -76,5 +75,5 @@ def _converted(x: np.ndarray, rows: Any) -> np.ndarray:
 
 def spans(shape: tuple[int, ...]) -> Iterator[slice]:
     """Runs of rows that fit in a cache."""
-    step = max(_KEPT_CELLS // 4 // max(shape[1], 1), 256)
+    step = max(_KEPT_CELLS // 2 // max(shape[1], 1), 256)
     return (slice(start, start + step) for start in range(0, max(shape[0], 1), step))

@@ -120,7 +120,7 @@ def source_of(
         formula = formulas.parse(X, _others(sheet, weights, offset, aside))
     if like is not None:
         sheet = sheet or (Sheet(X) if frames.is_frame(X) else None)
-        names, inputs = like.inputs, like.read(X if formula is None else y)
+        names, inputs = like.inputs, like.read(X if formula is None else y, sheet)
     elif formula is not None and sheet is not None:
         names = tuple(dict.fromkeys(name for term in formula.terms for f in term for name in f.inputs))
         sheet.require(formula.target.inputs + names)

@@ -1,5 +1,6 @@
 """Forms of input that must give what plain float64 arrays give."""
 
+from datetime import timedelta
 from decimal import Decimal
 
 import numpy as np
@@ -87,3 +88,15 @@ def test_absurd_sizes_are_refused_by_name():
             jaxreg.fit(f"y ~ I({'+'.join('a' * count)})", {"a": [1, 2], "y": [1, 2]})
     with pytest.raises(ValueError, match="4,000 classes"):
         jaxreg.fit(np.eye(4000, 3), np.arange(4000), loss=losses.multinomial)
+
+
+def test_durations_as_objects_are_ordered_by_length():
+    days = [2, 10, 1, 10]
+    fit = jaxreg.fit("y ~ C(wait)", {"wait": [timedelta(days=count) for count in days], "y": days})
+    assert_allclose(fit.params, [1, 1, 9])
+
+
+def test_the_widest_number_types_give_float64():
+    for X in (np.array([1, 2, 4], np.longdouble), pl.DataFrame({"a": pl.Series([1, 2, 4], dtype=pl.Int128)})):
+        predictions = jaxreg.fit(X, [3, 5, 9]).predict(X)
+        assert predictions.dtype == np.float64 and predictions == pytest.approx([3, 5, 9])

@@ -22,7 +22,7 @@ from jaxreg.solvers.host.recording import recorder, solution_of
 from jaxreg.solvers.host.reduction import conditioned
 from jaxreg.solvers.host.softmax import by_products
 from jaxreg.solvers.newton import NewtonState
-from jaxreg.solvers.skeleton import CONVERGED, Solution, Solver, Start, Visit, stacked
+from jaxreg.solvers.skeleton import CONVERGED, Solution, Solver, Start, Visit
 from jaxreg.solvers.vector import minimise_vector, unchecked
 from jaxreg.vector_losses import VectorLoss
 
@@ -109,7 +109,7 @@ def _by_newton(problem: HostVectorProblem, solver: Newton, start: np.ndarray) ->
         return first
     left = replace(solver, max_steps=max(solver.max_steps - (len(first.trail.value) - 1), 0))
     rest = _by_matrices(problem, left, first.point, linear.n_rows, problem.evaluate(start, hessian=False))
-    return replace(rest, trail=stacked([Visit(*(part[:-1] for part in first.trail)), rest.trail]))
+    return rest.after(first)
 
 
 def _by_matrices(
