@@ -55,11 +55,8 @@ def trace(fn: Callable[..., Any], *args: Any) -> tuple[Program, tuple[Any, ...]]
     Its derivatives in the first argument are part of how it behaves.
     """
     program, constants = _values(fn, *args)
-    if not (holders := list(_rule_holders(program.jaxpr))):
-        return program, constants
-    # JAX traces a jitted function once, so such a body stands for the rules in it. Others must be run.
-    rules = _derivative(program, constants, *args) if None in holders else tuple(holders)
-    return replace(program, key=(program.key, rules)), constants
+    rules = tuple(tuple(eqn.params.values()) for eqn in _equations(program.jaxpr) if _has_rule(eqn))
+    return replace(program, key=(program.key, _derivative(program, rules))) if rules else program, constants
 
 
 def trace_loss(loss: Callable[..., Any], prediction: Any, target: Any) -> tuple[Program, tuple[Any, ...]]:
@@ -151,8 +148,9 @@ def _values(fn: Callable[..., Any], *args: Any) -> tuple[Program, tuple[Any, ...
     return Program(hash(key), key, closed.jaxpr, jax.tree.structure(shapes)), tuple(closed.consts)
 
 
-def _derivative(program: Program, constants: Any, *args: Any) -> Hashable:
-    """A key for what a program's derivative in its first argument computes."""
+@lru_cache(_CACHE_SIZE)
+def _derivative(program: Program, _rules: Hashable) -> Hashable:
+    """A key for what a program's derivative computes. Rules that JAX has cached are traced only once."""
 
     def derivative(constants: Any, point: Any, *rest: Any) -> Any:
         def at(point: Any) -> Any:
@@ -163,22 +161,15 @@ def _derivative(program: Program, constants: Any, *args: Any) -> Hashable:
         value, pull_back = jax.vjp(at, point)
         return pull_back(value)
 
-    derived, own = _values(derivative, constants, *args)
+    def shapes(variables: Any) -> list[Any]:
+        return [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in variables]
+
+    derived, own = _values(derivative, shapes(program.jaxpr.constvars), *shapes(program.jaxpr.invars))
     return derived.key, tuple(object() if isinstance(c, jax.core.Tracer) else _array_key(c) for c in own)
 
 
 def _has_rule(eqn: Any) -> bool:
     return bool(eqn.primitive.name.startswith(("custom_jvp", "custom_vjp")))
-
-
-def _rule_holders(jaxpr: Any, jitted: Any = None) -> Iterator[Any]:
-    """For each custom derivative rule, the body of the nearest `jit` around it, or None."""
-    for eqn in jaxpr.eqns:
-        if _has_rule(eqn):
-            yield jitted
-        else:
-            for body in core.jaxprs_in_params(eqn.params):
-                yield from _rule_holders(body, body if eqn.primitive.name == "jit" else jitted)
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:
