@@ -61,9 +61,7 @@ def page(sections: dict[str, dict[str, Any]]) -> str:
 
 def _exports(module: Any) -> dict[str, Any]:
     """Functions and constants, then classes."""
-    items = sorted(
-        (module[name] for name in module.exports if name in module.members), key=lambda item: item.is_class
-    )
+    items = sorted((module[name] for name in module.exports), key=lambda item: item.is_class)
     return {f"{module.path}.{item.name}": item for item in items if not item.is_module}
 
 
@@ -78,9 +76,7 @@ def _handed_back(item: Any, package: Any) -> Iterator[Any]:
 
 def _entry(item: Any) -> Iterator[str]:
     if item.is_function or (item.is_class and item.parameters and _is_built_by_users(item)):
-        signature = item.signature(return_type=item.is_function).replace(": Any = ", "=")
-        signature = re.sub(r": Any\b| -> Any$", "", signature)
-        yield f"```text\n{textwrap.fill(signature, 110, subsequent_indent='    ')}\n```"
+        yield f"```text\n{_signature(item)}\n```"
     yield _prose(docstring(item))
     fields = [member for member in members(item) if member.is_attribute and docstring(member)]
     rows = [f"| `{field.name}` | {_cell(docstring(field))} |" for field in fields]
@@ -94,7 +90,30 @@ def _is_built_by_users(item: Any) -> bool:
     return re.search(rf"^>>> .*\b{item.name}\(", docstring(item), re.MULTILINE) is not None
 
 
+def _signature(item: Any) -> str:
+    parts = []
+    for parameter in item.parameters:
+        kind, default = parameter.kind.name, parameter.default
+        if kind == "keyword_only" and not any(part.startswith("*") for part in parts):
+            parts.append("*")
+        if kind.startswith("var_"):
+            parts.append("*" * (1 + (kind == "var_keyword")) + parameter.name)
+        elif parameter.name != "self" and parameter.name[0] != "_":
+            if str(default).startswith("_"):  # A private constant means nothing to the reader.
+                default = item.modules_collection[default.canonical_path].value
+            parts.append(parameter.name if parameter.required else f"{parameter.name}={default}")
+    returns = f" -> {item.returns}" if item.is_function and str(item.returns) != "Any" else ""
+    return textwrap.fill(f"{item.name}({', '.join(parts)}){returns}", 110, subsequent_indent="    ")
+
+
 def _prose(text: str) -> str:
+    """A docstring as Markdown: its sections become lists, and its examples code blocks."""
+
+    def as_list(section: re.Match[str]) -> str:
+        body = re.sub(r"^    (\w+):", r"- `\1`:", section[2], flags=re.MULTILINE)
+        return f"**{section[1]}**\n" + re.sub(r"^    ", "", body, flags=re.MULTILINE)
+
+    text = re.sub(r"^(Args|Returns|Raises):((?:\n    .+)+)", as_list, text, flags=re.MULTILINE)
     return re.sub(r"^>>> .*(\n.+)*", r"```pycon\n\g<0>\n```", text, flags=re.MULTILINE)
 
 
