@@ -1,6 +1,7 @@
 """Real data: what statsmodels and scikit-learn bundle, and the folder that `JAXREG_REFERENCE_DATA` names."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,19 @@ from sklearn import datasets
 from sklearn import linear_model as sk
 
 import jaxreg
-from experiments.benchmarks.families import NEWTON, fitting, race
+from experiments.benchmarks.families import NEWTON, by_statsmodels, fitting, race
 from experiments.benchmarks.harness import contest, note
 from experiments.benchmarks.many_fits import race_classes
 from jaxreg import losses, penalties
 
 
+def _peers(X: Any, y: Any, models: dict[str, Any], loss: losses.Loss) -> dict[str, Any]:
+    return fitting(X, y, models) | {"statsmodels": partial(by_statsmodels, loss, X, y)}
+
+
 def _squared(name: str, X: Any, y: Any) -> None:
     models = {"Ridge": sk.Ridge(alpha=0, solver="cholesky"), "LinearRegression": sk.LinearRegression()}
-    race(f"{name}, squared", X, y, fitting(X, y, models | {"glum": Glum(alpha=0)}))
+    race(f"{name}, squared", X, y, _peers(X, y, models | {"glum": Glum(alpha=0)}, losses.squared))
 
 
 def _logistic(name: str, X: Any, y: Any, strength: float = 0) -> None:
@@ -29,7 +34,8 @@ def _logistic(name: str, X: Any, y: Any, strength: float = 0) -> None:
         "glum": Glum(family="binomial", alpha=strength, l1_ratio=0),
     }
     work = f"{name}, logistic" + " with l2" * bool(strength)
-    race(work, X, y, fitting(X, y, models), losses.logistic, penalty=penalties.l2(strength))
+    peers = fitting(X, y, models) if strength else _peers(X, y, models, losses.logistic)
+    race(work, X, y, peers, losses.logistic, penalty=penalties.l2(strength))
 
 
 def _median(name: str, X: Any, y: Any) -> None:
@@ -49,7 +55,7 @@ def bundled() -> None:
     visits = sm.datasets.randhie.load_pandas()
     X, y = visits.exog, visits.endog
     models = {"scikit-learn": sk.PoissonRegressor(alpha=0, **NEWTON), "glum": Glum(family="poisson", alpha=0)}
-    race("RAND HIE, Poisson", X, y, fitting(X, y, models), losses.poisson)
+    race("RAND HIE, Poisson", X, y, _peers(X, y, models, losses.poisson), losses.poisson)
     affairs = sm.datasets.fair.load_pandas()
     _logistic("Fair's affairs", affairs.exog, 1.0 * (affairs.endog > 0))
     _logistic("breast cancer", *datasets.load_breast_cancer(return_X_y=True), strength=1e-2)

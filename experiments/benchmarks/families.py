@@ -41,6 +41,14 @@ def fitting(X: Any, y: Any, models: dict[str, Any], **options: Any) -> dict[str,
     return {name: partial(model.fit, X, y, **options) for name, model in models.items()}
 
 
+def by_statsmodels(loss: losses.Loss, X: Any, y: Any) -> Any:
+    """By way of NumPy arrays, on which it is fastest."""
+    y, design = np.asarray(y), np.column_stack([np.ones(len(y)), np.asarray(X)])
+    if loss.is_squared:
+        return sm.OLS(y, design).fit()
+    return (sm.Logit if loss is losses.logistic else sm.Poisson)(y, design).fit(disp=0)
+
+
 def shapes(kind: str) -> None:
     for n, d in ((4_000_000, 2), (60_000, 35), (25_000, 160), (6000, 700)):
         X, signal, rng = table(n, d, seed=d)

@@ -14,10 +14,11 @@ import pandas as pd
 import polars as pl
 import statsmodels.formula.api as smf
 from glum import GeneralizedLinearRegressor as Glum
-from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
+from sklearn.linear_model import LogisticRegression, Ridge
 
 import jaxreg
 from experiments.benchmarks import harness
+from experiments.benchmarks.families import by_statsmodels
 from experiments.benchmarks.harness import contest, labels, linear, milliseconds, table
 from jaxreg import losses
 from jaxreg.sklearn import Classifier, Regressor
@@ -55,8 +56,8 @@ class Task:
             "scikit-learn": lambda: self.model().fit(X, self.y),
             "glum": lambda: self.glum().fit(X, self.y),
         }
-        if not (self.logistic or self.large):
-            peers["LinearRegression"] = lambda: LinearRegression().fit(X, self.y)
+        if not self.large:  # On large data it takes several times as long as the others.
+            peers["statsmodels"] = partial(by_statsmodels, self.loss, X, self.y)
         return peers
 
     def objective(self, fit: Any) -> float:
