@@ -103,7 +103,7 @@ def _by_newton(problem: HostVectorProblem, solver: Newton, start: np.ndarray) ->
     if not sure:
         refuse_large_hessian(problem.count, linear.size)
     formable = linear.columns.full and len(start) <= MAX_PARAMETERS
-    steps, products = min(solver.max_steps, 200 if sure else 15), len(start) // 4 if formable else 2000
+    steps, products = min(solver.max_steps, 200 if sure else 15), len(start) // 12 if formable else 2000
     first = by_products(problem, start, solver.tolerance(start), steps, products)
     if sure and not (first.failure and formable):
         return first
