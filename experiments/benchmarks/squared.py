@@ -11,7 +11,7 @@ from sklearn.linear_model import LinearRegression, Ridge
 
 import jaxreg
 from experiments.benchmarks.harness import contest, linear, peak_bytes, table
-from jaxreg import penalties, solvers
+from jaxreg import solvers
 
 
 def closed_form(n: int, d: int) -> None:
@@ -28,18 +28,6 @@ def closed_form(n: int, d: int) -> None:
     extra = peak_bytes(lambda: jaxreg.fit(X, y)) / X.nbytes
     work = f"squared, {n:,} x {d}" + f" (memory {extra:.2f} X)" * (n > 10_000)
     contest(work, lambda: jaxreg.fit(X, y), peers, lambda fit: np.mean((linear(fit, X)[0] - y) ** 2), others)
-
-
-def wide_ridge(n: int, d: int) -> None:
-    X, signal, rng = table(n, d)
-    y = signal + rng.standard_normal(n)
-
-    def objective(fit: object) -> float:
-        predictions, coef = linear(fit, X)
-        return np.mean((predictions - y) ** 2) + coef @ coef
-
-    peers = {"Ridge": lambda: Ridge(alpha=n, solver="cholesky").fit(X, y)}
-    contest(f"ridge, {n:,} x {d:,}", lambda: jaxreg.fit(X, y, penalty=penalties.l2(1)), peers, objective)
 
 
 def first_order(name: str, n: int = 200_000, d: int = 50, steps: int = 1000) -> None:
@@ -71,7 +59,6 @@ CASES = {
     "1Mx50": partial(closed_form, 1_000_000, 50),
     "100kx500": partial(closed_form, 100_000, 500),
     "small": partial(closed_form, 1000, 10),
-    "wide": partial(wide_ridge, 2000, 5000),
     "adam": partial(first_order, "Adam"),
     "gd": partial(first_order, "gradient descent"),
 }

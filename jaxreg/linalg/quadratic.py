@@ -27,6 +27,13 @@ def is_inside(point: Array, l1: Array, low: Array, high: Array) -> Array:
     return (point > low) & (point < high) & ((point != 0) | (l1 == 0))
 
 
+def room(point: Array, steepest: Array, l1: Array, low: Array, high: Array) -> tuple[Array, Array]:
+    """The box in which the l1 term is linear. A coefficient at zero takes the side that is downhill."""
+    xp = namespace(steepest)
+    side = xp.where(l1 > 0, xp.where(point != 0, point, -steepest), 0)
+    return xp.where(side > 0, xp.maximum(low, 0), low), xp.where(side < 0, xp.minimum(high, 0), high)
+
+
 def minimise_quadratic(
     hessian: Array, slope: Array, start: Array, l1: Array, low: Array, high: Array
 ) -> Array:
@@ -51,27 +58,23 @@ def minimise_quadratic(
         point = search.point
         steepest = least_subgradient(point, search.slope, l1, low, high)
         direction = -solve_where(hessian, steepest, is_inside(point, l1, low, high) | search.entering)
-        side = xp.where(l1 > 0, xp.where(point != 0, point, -steepest), 0)
-        floor, ceiling = (
-            xp.where(side > 0, xp.maximum(low, 0), low),
-            xp.where(side < 0, xp.minimum(high, 0), high),
-        )
-        room = xp.where(
+        floor, ceiling = room(point, steepest, l1, low, high)
+        stops = xp.where(
             direction == 0,
             xp.inf,
             (xp.where(direction > 0, ceiling, floor) - point) / (direction + (direction == 0)),
         )
-        first_stop = xp.min(xp.where(room > 0, room * (1 + 4 * eps), 1), initial=1)
+        first_stop = xp.min(xp.where(stops > 0, stops * (1 + 4 * eps), 1), initial=1)
         lengths = xp.concatenate([fractions, first_stop[None]])
         trials = xp.clip(point[None] + lengths[:, None] * direction[None], floor[None], ceiling[None])
         moves = trials - point[None]
         turns = moves @ hessian
         changes = moves @ steepest + xp.sum(turns * moves, axis=1) / 2
         best = xp.argmin(changes)
-        moved, blocked = changes[best] < 0, search.entering & (room <= 0)
+        moved, blocked = changes[best] < 0, search.entering & (stops <= 0)
         point = xp.where(moved, trials[best], point)
         slope = xp.where(moved, search.slope + turns[best], search.slope)
-        waiting, solved = violators(point, slope), xp.all(room >= 1)
+        waiting, solved = violators(point, slope), xp.all(stops >= 1)
         # After a wasted move, try again without those that went the wrong way; one always remains.
         retry = ~moved & xp.any(blocked)
         entering = xp.where(retry, search.entering & ~blocked, waiting & (solved | ~moved | (best == 0)))

@@ -93,7 +93,7 @@ class NewtonMethod:
 
     def rejected(self, state: NewtonState, hopeless: Array) -> NewtonState:
         """The state after a wasted trial. Rounding can defeat every step from a point that is level."""
-        level = state.push <= self.tol * state.at.slope + _noise(state.at) * len(state.point) ** 0.5
+        level = state.push <= self.tol * state.at.slope + slope_noise(state.at) * len(state.point) ** 0.5
         status = state.status + hopeless * select(level, CONVERGED, STALLED)
         counts = {"count": state.count + 1, "rejections": state.rejections + 1}
         return state._replace(status=status, moved=state.moved & False, **counts)
@@ -123,7 +123,7 @@ class NewtonMethod:
             trial = minimise_quadratic(matrix, at.gradient, point, *self.penalty.kinks)
             decrement = at.gradient @ (point - trial) + self.penalty.l1 @ (abs(point) - abs(trial))
             decrement = xp.maximum(decrement, (trial - point) @ matrix @ (trial - point))
-        noise = _noise(at)
+        noise = slope_noise(at)
         allowed, move = (self.tol * at.slope) ** 2 + noise**2, trial - point
         # Where the Hessian is singular, a gradient of pure rounding can still ask for a long step.
         level = (decrement * stiffness <= allowed) | (state.push <= noise * len(point) ** 0.5 / 4)
@@ -193,7 +193,7 @@ def is_finite(at: Evaluation) -> Array:
     return namespace(at.gradient).isfinite(at.value + at.slope + at.gradient.sum() + at.hessian.sum())
 
 
-def _noise(at: Evaluation) -> Array:
+def slope_noise(at: Evaluation) -> Array:
     """How far the rounding of its prediction moves a row's slope."""
     return 8 * epsilon(at.gradient) * at.size * at.curvature
 

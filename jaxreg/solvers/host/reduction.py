@@ -35,24 +35,28 @@ def reduced(problem: Problem, start: Start | None, engine: Engine) -> Solution:
 
 def conditioned(problem: Problem, start: Start | None, engine: Engine) -> Solution:
     """Run the engine on the problem itself, on whitened columns, or on a growing subset of the columns."""
+    if conjugate.is_needed(problem):
+        return engine(problem, start, Lookout())
+    if not conjugate.is_worth_a_try(problem):
+        return _on_square(problem, start, engine)
+    first = engine(problem, start, Lookout())
+    return first if first.failure is None else _on_square(problem, Start(first.point), engine).after(first)
+
+
+def _on_square(problem: Problem, start: Start | None, engine: Engine) -> Solution:
+    """In coordinates that are few enough for a square matrix over them."""
     if problem.constrained:
         run = _pinned if problem.columns.full else _working_set
         # On a small working set, BLAS's threads would only spin on the cores that the blocks need.
         with nullcontext() if problem.columns.full else one_blas_thread():
             return run(problem, start, engine, Lookout())
-    if conjugate.is_needed(problem):
-        return engine(problem, start, Lookout())
     if problem.columns.stays_sparse and problem.columns.full:
         return _pinned(problem, start, engine, Lookout())  # Whitened columns would be dense.
     whitener = problem.columns.whitener
     if whitener is not None and np.sum(whitener**2) < 1e6:
         return engine(problem, start, Lookout())
-    first = engine(problem, start, Lookout()) if conjugate.is_worth_a_try(problem) else None
-    if first is not None and first.failure is None:
-        return first
-    wide, start = kernel(problem, least_squares=False), start if first is None else Start(first.point)
-    found = _in_basis(problem, _whitened(problem) if wide is None else _row_space(wide), start, engine)
-    return found if first is None else found.after(first)
+    wide = kernel(problem, least_squares=False)
+    return _in_basis(problem, _whitened(problem) if wide is None else _row_space(wide), start, engine)
 
 
 def _pinned(problem: Problem, start: Start | None, engine: Engine, lookout: Lookout) -> Solution:

@@ -37,7 +37,9 @@ def minimise_smooth(
         return _on_gram(problem, start, tol, max_steps)
     if _sample_size(problem) or not conjugate.is_cheaper(problem):
         return _by_matrices(problem, start, tol, max_steps, lookout, rounds)
-    first = conjugate.minimise(problem, start, tol, max_steps, lookout)
+    first = conjugate.minimise(
+        problem, start, max(tol, 0.03 * bool(start and start.rough)), max_steps, lookout
+    )
     if first.failure is None:
         return first
     left = max_steps - (len(first.trail.value) - 1)

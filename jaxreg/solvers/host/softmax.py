@@ -5,14 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg import progress
-from jaxreg.backend import EPS
 from jaxreg.linalg.dense import cholesky, triangular_inverse
 from jaxreg.problem.vector_rows import HostVectorProblem
 from jaxreg.rows import Block
 from jaxreg.rows.products import Frame
-from jaxreg.solvers.host.conjugate import Whitener, newton_step
-from jaxreg.solvers.skeleton import Solution, Visit, stacked
+from jaxreg.solvers.host.truncated import Truncated, Whitener
+from jaxreg.solvers.skeleton import Solution
 
 _KEPT = 2**25
 
@@ -40,7 +38,10 @@ class _Model:
 
         return (table.reduce(product) / table.linear.weight + self.problem.pull(rows)).ravel()
 
-    def whitener(self, stiffness: float) -> Whitener:
+    def moved(self, point: np.ndarray) -> "_Model":
+        return _Model(self.problem, point)
+
+    def whitener(self, stiffness: float, moving: np.ndarray) -> Whitener:
         """From what each class's own Hessian would be if all rows had one curvature."""
         linear = self.problem.table.linear
 
@@ -61,32 +62,5 @@ def by_products(
     problem: HostVectorProblem, start: np.ndarray, tol: float, max_steps: int, most_products: int
 ) -> Solution:
     """Stops early, with a failure, once a step needs more than `most_products`."""
-    model: Any = _Model(problem, start)
-    visits = [Visit(start, model.at.value, model.at.gradient)]
-    for count in range(max_steps):
-        at = model.at
-        # Damping that fades with the gradient bounds the step where no row has curvature.
-        damping = float(np.abs(at.gradient).max()) / 100
-        stiffness = at.curvature + damping + EPS
-        allowed = ((tol * at.slope) ** 2 + (8 * EPS * at.size * at.curvature) ** 2) / stiffness
-        move, solved = newton_step(
-            model, model.whitener(stiffness), damping / stiffness, allowed, most_products
-        )
-        decrement = -at.gradient @ move
-        if solved and decrement <= allowed:
-            visits.append(Visit(model.point + move, at.value, at.gradient + model.times(move)))
-            return Solution(visits[-1].point, at.value, stacked(visits))
-        for share in 0.4 ** np.arange(40 * (solved and decrement > 0)):
-            new = _Model(problem, model.point + share * move)
-            if new.at.value - at.value <= at.rounding - 1e-4 * share * decrement:
-                break
-        else:
-            break
-        model = new
-        visits.append(Visit(model.point, model.at.value, model.at.gradient))
-        progress.report("solving", count + 1)
-    failure = (
-        f"Newton's method by conjugate gradients had not converged after {len(visits) - 1} steps. "
-        "Raise max_steps, or the penalty if it is very weak."
-    )
-    return Solution(model.point, model.at.value, stacked(visits), failure)
+    method = Truncated(None, tol, 1.0, most_products)
+    return method.run(_Model(problem, start), max_steps, lambda _, step: not step.solved)[0]
