@@ -110,7 +110,8 @@ class InteriorMethod:
         new = InteriorState(
             self.origin, point, duals, slacks, imbalance, status.astype(state.status.dtype), state.count + 1
         )
-        sound = xp.isfinite(gap + imbalance.sum()) & (gap > 1e-6 * self.enough) | (status == CONVERGED)
+        going = xp.isfinite(imbalance.sum()) & (gap > 1e-6 * self.enough) & (gap < 1e12 * self.reach)
+        sound = going | (status == CONVERGED)
         return select(sound, new, state._replace(status=state.status + STALLED))
 
     def balanced(self, imbalance: Array) -> Array:
@@ -251,12 +252,17 @@ def _solve(
     on_kink = state.slacks.max(axis=0) < state.duals.min(axis=0) * lengths * unit
     lengths = xp.where(on_kink, lengths, 1)
     off = least_norm_where(normals.T / lengths[:, None], method.residuals(state.trial) / lengths, on_kink)
+    if xp is np and problem.penalty.l2.any():
+        off += _along_kinks(method, state.trial - off, on_kink)
     held = kinks.owned & on_kink[None, count:]
     places = xp.where(held, kinks.places[None], -xp.inf).max(axis=1, initial=-xp.inf)
     snapped = xp.where(held.any(axis=1), places, start + (state.trial - off))
     points = [problem.penalty.clip(point) for point in (snapped, start + state.trial)]
     gaps = [method.gap(point - start, state) for point in points]
-    size = xp.maximum(problem.magnitude(start), problem.magnitude(points[1]))
+    # A distant minimum has its own rounding, but that must not excuse a point that has run away.
+    size = xp.maximum(
+        problem.magnitude(start), xp.minimum(problem.magnitude(points[1]), typical * epsilon(start) ** -0.6)
+    )
     rounding = 8 * (epsilon(start) * size + xp.finfo(start.dtype).tiny ** 0.25) * problem.size**0.5
     point, gap = select(gaps[0] <= gaps[1] + method.enough + rounding, *zip(points, gaps, strict=True))
     converged = method.balanced(state.imbalance / 10) & (gap <= 100 * method.enough + rounding)
@@ -283,6 +289,16 @@ def _checked(
     again = drive(careful, careful.residuals, careful.init(barrier), 150, watch)
     closer = again.status == STALLED and abs(again.imbalance).max() < abs(state.imbalance).max()
     return again if again.status == CONVERGED or closer else state
+
+
+def _along_kinks(method: InteriorMethod, point: np.ndarray, on_kink: np.ndarray) -> np.ndarray:
+    """How far the point lies from the minimum on these kinks, which under an l2 penalty need be no vertex."""
+    normals = method.normals[:, on_kink]
+    free = scipy.linalg.null_space(np.linalg.qr((normals / abs(normals).max(axis=0)).T, mode="r"), 1e-12)
+    slope = method.normals @ (method.left + (method.residuals(point) > 0)) + method.l2 * (
+        method.origin + point
+    )
+    return free @ np.linalg.lstsq(free.T * method.l2 @ free, slope @ free)[0]
 
 
 def _kinks(problem: Problem, span: Array) -> _Kinks:

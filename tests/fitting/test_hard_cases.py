@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxreg
-from jaxreg import losses, solvers
+from jaxreg import convexity, losses, solvers
 
 SOLVERS = {
     "default": None,
@@ -86,6 +86,13 @@ def test_duplicate_columns(options):
     assert (fit.rank, fit.convexity().unique) == (2, False)
 
 
+def test_duplicate_columns_have_no_finite_errors():
+    x = np.arange(1, 6)
+    with pytest.warns(jaxreg.RankWarning):
+        fit = jaxreg.fit(np.column_stack([x, x]), 2 * x + 1)
+    assert np.isfinite(fit.stderr()).tolist() == [True, False, False]
+
+
 @iterative
 @pytest.mark.parametrize(
     ("x", "y"), [([1, 2, 3, 4, 5, 6], [0, 0, 0, 1, 1, 1]), ([0, 0, 0, 0, 1, 1, 1], [0, 1, 0, 1, 1, 1, 1])]
@@ -143,3 +150,25 @@ def test_a_loss_that_reads_a_changed_variable(solver, kind):
     for number in (2.0, 10.0):
         factor = kind(number)
         assert_allclose(jaxreg.fit([1, 2, 3], [2, 4, 6], loss=loss, solver=solver).coef, 2 * number)
+
+
+# tests/convexity has most of these within sums, where one term's curvature could cover for another.
+ALONE = {
+    "abs": jnp.abs,
+    "pinball": lambda x: jnp.maximum(0.9 * x, -0.1 * x),
+    "hinge": lambda x: jnp.maximum(0, 1 - x),
+    "power": lambda x: jnp.abs(x) ** 1.5,
+    "tilted exp": lambda x: jnp.exp(x) - 3 * x,
+    "softplus": lambda x: jnp.log(1 + jnp.exp(x)),
+    "hyperbola": lambda x: jnp.sqrt(1 + x**2),
+    "log cosh": lambda x: jnp.log(jnp.cosh(x)),
+    "product": lambda x: x * x,
+    "huber by where": lambda x: jnp.where(jnp.abs(x) <= 1, x**2 / 2, jnp.abs(x) - 0.5),
+    "capped square": lambda x: jnp.minimum(x**2, 1),
+}
+
+
+@pytest.mark.parametrize("name", ALONE)
+def test_convexity_of_one_term(name):
+    verdict = convexity.check(ALONE[name], convexity.Box()).verdict
+    assert verdict == ("not convex" if name == "capped square" else "convex")

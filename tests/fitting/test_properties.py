@@ -1,7 +1,9 @@
-"""Things that must not change a fit."""
+"""Things that must not change a fit, and random problems that must end in the optimum."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from numpy.testing import assert_allclose
 
 import jaxreg
 from jaxreg import losses, penalties
+from tests.random_problems import FIRST_ORDER, FORMS, KINDS, SOLVERS, Judge, draw, fitted, outcome
 from tests.support import design, targets
 
 LOSSES = [
@@ -88,3 +91,53 @@ def test_fits_in_several_threads(rng):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda _: jaxreg.fit(X, y, loss=losses.logistic).params, range(4)))
     assert_allclose(results, [jaxreg.fit(X, y, loss=losses.logistic).params] * 4, rtol=1e-13)
+
+
+@pytest.mark.parametrize("loss", KINDS)
+def test_random_problems_end_in_the_optimum_in_every_form(loss):
+    first = 100 * list(KINDS).index(loss)
+    cases = [draw(seed, loss=loss, form=form, solver="default") for seed, form in enumerate(FORMS, first)]
+    assert set(map(outcome, cases)) - {"no minimum"} == {"optimum"}
+
+
+@pytest.mark.parametrize("solver", list(SOLVERS)[1:])
+def test_random_problems_with_a_chosen_solver(solver):
+    kinds = ["squared", "quantile", "logistic"] * (1 if solver in FIRST_ORDER else 8)
+    cases = [draw(seed, loss=loss, solver=solver, n=40, d=2) for seed, loss in enumerate(kinds)]
+    assert "optimum" in set(map(outcome, cases))
+
+
+@pytest.mark.parametrize("seed", [20104, 21000, 22400, 23927, 24278, 26198, 27663, 28144, 29372, 29769])
+def test_degenerate_linear_programmes(seed):
+    """Wide data under l1 or one-sided bounds, and far columns without an intercept."""
+    case = draw(seed, loss=["absolute", "quantile"][seed % 2], solver="default", form="array")
+    assert outcome(case) == "optimum"
+
+
+@pytest.mark.filterwarnings("ignore::jaxreg.RankWarning")
+@pytest.mark.parametrize("loss", ["squared", "quantile", "poisson", "own expectile"])
+def test_the_judge_rejects_a_fit_that_is_slightly_off(loss):
+    case = replace(draw(3, loss=loss, solver="default", form="array", n=200, d=2), intercept=True)
+    off = fitted(replace(case, y=case.y * 1.01))
+    with pytest.raises(AssertionError):
+        Judge(case).check(off)
+
+
+@pytest.mark.filterwarnings("ignore::jaxreg.RankWarning")
+def test_different_fits_at_once_in_both_precision_modes():
+    kinds = ["squared", "quantile", "scaled huber", "gamma", "own expectile"] * 4
+    cases = [draw(seed, loss=loss, solver="default", n=200, d=5) for seed, loss in enumerate(kinds)]
+    with ThreadPoolExecutor(4) as pool:
+        fits = list(pool.map(fitted, cases))
+    for case, fit in zip(cases, fits, strict=True):
+        assert_allclose(fit.params, fitted(case).params, rtol=1e-12)
+    assert {case.x64 for case in cases} == {False, True} and not jax.config.jax_enable_x64
+
+
+def test_a_ridge_makes_a_quantile_fit_exact_in_any_order(rng):
+    X, signal = design(rng, 300, 4)
+    y, order = targets(rng, losses.absolute, signal), rng.permutation(300)
+    keywords = {"loss": losses.quantile(0.9), "penalty": penalties.l2(0.01)}
+    assert_allclose(
+        jaxreg.fit(X[order], y[order], **keywords).params, jaxreg.fit(X, y, **keywords).params, rtol=1e-10
+    )

@@ -1,6 +1,6 @@
 """The objective's Hessian at the minimum, from each row's derivatives: the bread of the sandwich."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -14,10 +14,9 @@ from jaxreg.problem import Problem
 from jaxreg.problem.columns import refuse_if_too_wide
 from jaxreg.problem.derivatives import off_kinks, row_terms
 from jaxreg.problem.rereading import reread
-from jaxreg.problem.sampling import draw
-from jaxreg.rows import Block, thrifty
+from jaxreg.rows import Block, collect, thrifty
 
-_SAMPLE_CELLS = 2**21
+_SAMPLE_CELLS, _GOLDEN = 2**21, (5**0.5 - 1) / 2
 
 
 @dataclass(frozen=True)
@@ -74,9 +73,13 @@ class Optimum:
         return Whitened.of(self.problem)
 
     def sample(self) -> Block:
-        """All rows, or a large sample."""
-        count = max(_SAMPLE_CELLS // (self.problem.size + 8), 8 * self.problem.size)
-        return draw(replace(self.problem, rows=self.rows), count)
+        """All rows, or many that are spread evenly, with no period, however the rows are batched."""
+        share = max(_SAMPLE_CELLS // (self.problem.size + 8), 8 * self.problem.size) / self.problem.n_rows
+
+        def pick(block: Block) -> Block:
+            return block.take(np.flatnonzero(block.position(np.arange(len(block.y))) * _GOLDEN % 1 < share))
+
+        return collect(self.rows, pick)
 
     @cached_property
     def window(self) -> kinks.Window | None:

@@ -34,21 +34,19 @@ def mended(problem: Problem, found: Solution) -> Solution:
     # The interior point method has its own remedy.
     if found.slopes is not None or not affordable or not is_doubtful(problem, found):
         return found
-    frame, root = problem.frame, problem.columns.factor.root
-    basis = whitening(Problem.of(problem.columns, problem.loss))
-    rows = problem.rows.map(
-        lambda block: block._replace(x=frame.standardized(block.x) @ basis), basis.shape[1]
-    )
-    change = scipy.linalg.block_diag(np.eye(int(frame.intercept)), (root @ basis).T @ root)
-    inner = Problem.of(Columns(rows, frame.intercept), problem.loss)
-    better = minimise_precisely(inner, problem.penalty, decimals.of(change), found.point)[1]
+    frame, bare = problem.frame, Problem.of(problem.columns, problem.loss)
+    same = decimals.of(np.eye(problem.size))
+    better = minimise_precisely(bare, problem.user_terms, same, frame.to_user(found.point))[1]
     assert better.params is not None
-    at, before = (_evaluate(problem, point, None) for point in (better.params, found.point))
+    # Zeros and bounds stay exact only by way of the parameters.
+    point = np.append(better.point[: frame.intercept], better.params[frame.intercept :] * frame.scale)
+    at, before = (_evaluate(problem, one, None) for one in (point, found.point))
     if better.failure or not at.value < before.value + (at.rounding if found.failure else -at.rounding):
         return found
-    trail = stacked([found.trail, Visit(better.params, at.value, better.trail.gradient[-1] @ change)])
-    gradient = at.gradient if better.gap is None else None
-    return Solution(better.params, at.value, trail, gradient=gradient, gap=better.gap)
+    trail = stacked([found.trail, Visit(point, at.value, better.trail.gradient[-1])])
+    return Solution(
+        point, at.value, trail, gradient=at.gradient if better.gap is None else None, gap=better.gap
+    )
 
 
 def is_doubtful(problem: Problem, found: Solution) -> bool:
@@ -93,19 +91,39 @@ def minimise_precisely(
     The problem's columns have the parameters `change @ params`, where `change` holds decimals.
     """
     exponents = [entry.adjusted() for entry in (change / abs(change).max(axis=0)).flat if entry]
-    with decimal.localcontext(prec=80 - 2 * min(exponents)):
-        frame = decimals.of(problem.frame.from_user(np.eye(problem.size)).T)
-        descent = _Descent(terms, decimals.product(frame, change), decimals.of(params))
-        if not problem.loss.needs_scale:
-            return problem, descent.run(problem)
-        return with_estimated_scale(problem, Start(descent.point), descent.run, descent.run)
+    inner, narrowing = _whitened(problem)
+    with decimal.localcontext(prec=100 - 2 * min(exponents)):
+        change = decimals.product(decimals.of(problem.frame.from_user(np.eye(problem.size)).T), change)
+        descent = _Descent(terms, change, narrowing, decimals.of(params))
+        if problem.loss.needs_scale:
+            inner, found = with_estimated_scale(inner, Start(descent.point), descent.run, descent.run)
+        else:
+            found = descent.run(inner)
+    return replace(problem, loss=inner.loss), replace(found, point=found.trail.point[-1])
+
+
+def _whitened(problem: Problem) -> tuple[Problem, np.ndarray | None]:
+    """The problem on independent, well-conditioned columns and the matrix that leads to new ones."""
+    if problem.columns.whitener is not None:
+        return problem, None
+    frame, root, basis = problem.frame, problem.columns.factor.root, whitening(problem)
+    rows = problem.rows.map(
+        lambda block: block._replace(x=frame.standardized(block.x) @ basis), basis.shape[1]
+    )
+    inner = Problem.of(Columns(rows, frame.intercept), problem.loss)
+    change = scipy.linalg.block_diag(np.eye(int(frame.intercept)), (root @ basis).T @ root)
+    return inner, inner.frame.from_user(change.T).T
 
 
 class _Descent:
     """Holds the parameters as decimals from one run to the next: rounded, they would predict noise."""
 
-    def __init__(self, terms: Terms, change: np.ndarray, params: np.ndarray) -> None:
-        self.terms, self.change, self.params = Terms(*map(decimals.of, terms)), change, params
+    def __init__(
+        self, terms: Terms, change: np.ndarray, narrowing: np.ndarray | None, params: np.ndarray
+    ) -> None:
+        self.terms, self.params, self.outer = Terms(*map(decimals.of, terms)), params, change
+        self.narrowing = np.eye(len(params)) if narrowing is None else narrowing
+        self.change = change if narrowing is None else decimals.product(decimals.of(narrowing), change)
 
     @property
     def point(self) -> np.ndarray:
@@ -114,11 +132,11 @@ class _Descent:
     def run(self, problem: Problem, start: Start | None = None) -> Solution:
         """A loss that may have kinks is smoothed by secants, which narrow as in `continuation`."""
         tol, visits = default_tolerance(self.point), list[Visit]()
-        smooth, at = problem.loss.family.smooth, _evaluate(problem, self.point, None)
+        smooth, at = problem.loss.family.smooth, self._begin(problem)
         unit, before = float(reach(problem, at)), self.params
-        steps = _MAX_STEPS if smooth else 40 * (problem.loss.slopes is None)
+        steps = 200 if smooth else 40 * (problem.loss.slopes is None)
         at, level = self._stage(problem, None, 100 * unit, tol, visits, steps)
-        width = None if smooth or level else unit
+        width = None if smooth or level else max(unit, abs(at.value) / max(at.slope, EPS))
         while width is not None:
             at, level = self._stage(problem, width, width, tol, visits, _MAX_STEPS)
             if not level or width < 1000 * EPS * at.size or at.slack <= tol * abs(visits[-1].value) / 25:
@@ -133,6 +151,17 @@ class _Descent:
         found = Solution(self.point, float(visits[-1].value), stacked(visits), None if level else failure)
         return replace(found, params=self.params.astype(float), gap=width and float(at.slack))
 
+    def _begin(self, problem: Problem) -> Evaluation:
+        """Stay, unless rest is better: a start from float64 may predict only its own rounding."""
+        rest = self.terms.clip(0 * self.params)
+        here, there = (
+            _evaluate(problem, (self.change @ one).astype(float), None) for one in (self.params, rest)
+        )
+        if here.value + float(self.terms.value(self.params) - self.terms.value(rest)) <= there.value:
+            return here
+        self.params = rest
+        return there
+
     def _stage(
         self, problem: Problem, width: float | None, far: float, tol: float, visits: list[Visit], limit: int
     ) -> tuple[Evaluation, bool]:
@@ -146,11 +175,12 @@ class _Descent:
             move = (self.change @ (trial - self.params)).astype(float)
             charge = float(self.terms.value(trial) - self.terms.value(self.params))
             fall, stiffness = -(at.gradient @ move + charge), at.curvature + damping
-            visits.append(Visit(self.point, at.value + float(self.terms.value(self.params)), -matrix @ move))
+            visits.append(self._visit(at, -matrix @ move))
             progress.report("solving", len(visits))
             if fall * stiffness <= (tol * at.slope) ** 2 + (8 * EPS * at.size * at.curvature) ** 2:
                 if move @ metric @ move <= (tol * at.size if width is None else (width / 100) ** 2):
                     self.params = trial
+                    visits[-1] = self._visit(at._replace(value=at.value + at.gradient @ move), -matrix @ move)
                 return at, True
             length, at = _searched(problem, self.point, at, move, charge, width)
             if not length:
@@ -159,8 +189,13 @@ class _Descent:
             damping = damping / 4 + (
                 fall / (move @ metric @ move) * (1 / length - 1) / 3 if length < 1 else 0
             )
-        visits.append(Visit(self.point, at.value + float(self.terms.value(self.params)), at.gradient))
+        visits.append(self._visit(at, at.gradient))
         return at, False
+
+    def _visit(self, at: Evaluation, push: np.ndarray) -> Visit:
+        """In the coordinates of the problem as it was given."""
+        value = at.value + float(self.terms.value(self.params))
+        return Visit((self.outer @ self.params).astype(float), value, push @ self.narrowing)
 
     def _proposal(self, matrix: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         hessian = decimals.product(decimals.product(decimals.of(matrix), self.change).T, self.change)
