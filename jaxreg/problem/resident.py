@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,19 @@ class Table(NamedTuple):
     offset: Array
 
     def predict(self, point: Array) -> Array:
-        return point @ self.design + self.offset
+        return self.times(point) + self.offset
+
+    def times(self, point: Array) -> Array:
+        """The predictions without the offset."""
+        return point @ self.design
+
+    def pull(self, values: Array) -> Array:
+        """The sum of the rows, each times its value."""
+        return self.design @ values
+
+    def squares(self) -> Array:
+        """About each row's squared length."""
+        return (self.design**2).sum(axis=0)
 
     def gram(self, factors: Array) -> Array:
         """The weighted mean of `factor * row * row'`."""
@@ -59,15 +71,22 @@ def _softplus_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
     return _softplus(x), jnp.where(positive, 1, small) / (1 + small) * tangents[0]
 
 
-def evaluation(table: Table, terms: tuple[Array, ...], size: Array | None) -> Evaluation:
+def evaluation(table: Any, terms: tuple[Array, ...], size: Array | None) -> Evaluation:
     """The sums over rows with these `row_terms`. With a Jacobian as design, the Hessian is Gauss-Newton's.
 
     Without a `size`, it is that of the offset. The design may be a short list of columns: all sums then take
     one loop over the rows, and no matrix is stored.
     """
-    design, shares, (values, slopes, curvatures, *slack) = table.design, table.shares, terms
-    parts = [values, abs(values), slopes**2, abs(curvatures), *slack, *([table.offset**2] * (size is None))]
-    if isinstance(design, list):
+    shares, (values, slopes, curvatures, *slack) = table.shares, terms
+    parts = [
+        values,
+        abs(values),
+        slopes**2,
+        abs(curvatures),
+        *slack,
+        *([table.offset**2] if size is None else []),
+    ]
+    if isinstance(table, Table) and isinstance(design := table.design, list):
         upper = np.triu_indices(len(design))
         products = [curvatures * design[j] * design[k] for j, k in zip(*upper, strict=True)]
         sums = _means([*parts, *(slopes * column for column in design), *products], shares)
@@ -75,7 +94,7 @@ def evaluation(table: Table, terms: tuple[Array, ...], size: Array | None) -> Ev
         places[upper] = places.T[upper] = len(parts) + len(design) + np.arange(len(products))
         gradient, hessian = sums[len(parts) : -len(products)], sums[places]
     else:
-        sums, gradient, hessian = _means(parts, shares), design @ (shares * slopes), table.gram(curvatures)
+        sums, gradient, hessian = _means(parts, shares), table.pull(shares * slopes), table.gram(curvatures)
     slope, size = jnp.sqrt(sums[2]), jnp.sqrt(sums[len(parts) - 1]) if size is None else size
     rounding, gap = 8 * epsilon(sums) * (sums[1] + slope * size), sums[4] if slack else jnp.zeros_like(slope)
     return Evaluation(sums[0], gradient, hessian, slope, sums[3], size, rounding, gap)
@@ -104,7 +123,8 @@ def _sums(parts: list[Array]) -> Array:
 class ResidentProblem(Problem):
     """A linear model that keeps its standardised design, rather than form it anew at each step."""
 
-    table: Table
+    table: Any
+    """A `Table`, or something with its products."""
 
     def terms(self, point: Array, width: Array | None = None) -> tuple[Array, ...]:
         """Each row's value, slope and curvature."""

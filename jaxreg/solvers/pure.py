@@ -1,5 +1,6 @@
 """`solve`: a fit as a pure, differentiable function."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +13,6 @@ from jaxreg import losses
 from jaxreg.backend import Array, is_traced
 from jaxreg.losses import Loss
 from jaxreg.penalties import Penalty, Terms
-from jaxreg.problem.resident import Table
 from jaxreg.rows import Block, DeviceRows
 from jaxreg.solvers.choice import as_solver, choose
 from jaxreg.solvers.exact import Newton
@@ -20,9 +20,9 @@ from jaxreg.solvers.first_order.solver import FirstOrderSolver
 from jaxreg.solvers.skeleton import Solver
 from jaxreg.solvers.traced import engines
 from jaxreg.solvers.traced.batching import in_groups
-from jaxreg.solvers.traced.implicit import Contacts, attached, row_balance
+from jaxreg.solvers.traced.coordinates import BareTable, Coordinates, LazyTable, is_large
+from jaxreg.solvers.traced.implicit import Contacts, attached, recalled, row_balance
 from jaxreg.solvers.traced.posing import (
-    Coordinates,
     cast,
     column_units,
     is_valid,
@@ -170,6 +170,7 @@ class _Inputs(NamedTuple):
     l2: Array
     coordinates: Coordinates
     contacts: Contacts | None
+    hessian: Array | None
 
 
 def _solve(
@@ -183,12 +184,14 @@ def _solve(
 ) -> tuple[Array, Array]:
     search: Any = partial(_search, solver, intercept, constrained)
     search = jax.jit(search) if isinstance(solver, FirstOrderSolver) else in_groups(jax.jit(search))
-    (point, converged, contacts), coordinates, valid = search(*stop_gradient((rows, unit, loss, user)))
+    (point, converged, contacts, hessian), coordinates, valid = search(
+        *stop_gradient((rows, unit, loss, user))
+    )
 
     if rows[2] is not None:
         rows = _readable(Block(*rows), stop_gradient(loss), coordinates, point, intercept)
         contacts = contacts and contacts._replace(widths=jnp.where(rows[2] == 0, 0, contacts.widths))
-    inputs = _Inputs(rows, loss, user.l2, coordinates, contacts)
+    inputs = _Inputs(rows, loss, user.l2, coordinates, contacts, hessian)
     kinks = stretched(user if constrained else stop_gradient(user), unit * coordinates.inner[1]).kinks
     point = attached(partial(_gradient, intercept), partial(_hessian, intercept), point, inputs, kinks)
     return coordinates.to_user(point, intercept) * jnp.where(valid, 1, jnp.nan), converged & valid
@@ -206,6 +209,8 @@ def _search(
     """The solver's run, which is never differentiated, and whether the input was valid."""
     block, whiten = DeviceRows(Block(*rows)).data, not (constrained or isinstance(solver, FirstOrderSolver))
     problem, coordinates = posed(block, unit, loss, user, intercept, constrained, whiten)
+    if is_large(block.x) and not isinstance(solver, FirstOrderSolver):
+        problem = replace(problem, table=LazyTable(block, coordinates, intercept))
     valid = is_valid(problem, block, user)
     return engines.run(problem, choose(problem, solver), coordinates), coordinates, valid
 
@@ -217,27 +222,37 @@ def _readable(
     block: Block, loss: Loss, coordinates: Coordinates, point: Array, intercept: bool
 ) -> tuple[Array, ...]:
     """The rows for the derivatives. One of weight zero counts there, unless it is not finite or overflows."""
-    table = coordinates.table(Block(*stop_gradient(block[:4])), intercept)
+    table = _table(Block(*stop_gradient(block[:4])), coordinates, intercept, None)
     slopes, curvatures = row_balance(loss, table.predict(point), table.y, None)
-    unusable = (block.weights == 0) & ~jnp.isfinite(
-        (slopes + curvatures) ** 2 * (table.design**2).sum(axis=0)
-    )
+    unusable = (block.weights == 0) & ~jnp.isfinite((slopes + curvatures) ** 2 * table.squares())
     x, y, _, offset = DeviceRows(block._replace(weight=~unusable)).data[:4]
     return x, y, jnp.where(unusable, 0, block.weights), offset
 
 
-def _linearisation(intercept: bool, point: Array, inputs: _Inputs) -> tuple[Table, Array, Array, Array]:
+def _table(block: Block, coordinates: Coordinates, intercept: bool, contacts: Contacts | None) -> Any:
+    """Large columns are not copied, unless rows on kinks need the very predictions that the solver had."""
+    bare = is_large(block.x) and contacts is None
+    return BareTable(block, coordinates, intercept) if bare else coordinates.table(block, intercept)
+
+
+def _linearisation(intercept: bool, point: Array, inputs: _Inputs) -> tuple[Any, Array, Array, Array]:
     """The table, the rows' slopes and curvatures, and the Hessian of the l2 term."""
-    table = inputs.coordinates.table(Block(*inputs.rows), intercept)
+    table = _table(Block(*inputs.rows), inputs.coordinates, intercept, inputs.contacts)
     balance = row_balance(inputs.loss, table.predict(point), table.y, inputs.contacts)
     return table, *balance, inputs.coordinates.ridge(inputs.l2, intercept)
 
 
 def _gradient(intercept: bool, point: Array, inputs: _Inputs) -> Array:
     table, slopes, _, ridge = _linearisation(intercept, point, inputs)
-    return table.design @ (table.shares * slopes) + ridge @ point
+    return table.pull(table.shares * slopes) + ridge @ point
 
 
 def _hessian(intercept: bool, point: Array, inputs: _Inputs) -> Array:
-    table, _, curvatures, ridge = _linearisation(intercept, point, inputs)
-    return table.gram(curvatures) + ridge
+    def formed(point: Array, inputs: _Inputs) -> Array:
+        table, _, curvatures, _ = _linearisation(intercept, point, inputs)
+        return table.gram(curvatures)
+
+    matrix = (
+        formed(point, inputs) if inputs.hessian is None else recalled(formed, inputs.hessian, point, inputs)
+    )
+    return matrix + inputs.coordinates.ridge(inputs.l2, intercept)

@@ -250,3 +250,24 @@ def test_a_solver_of_ones_own_is_refused():
 
     with pytest.raises(ValueError, match="not Own"):
         jaxreg.solve([1.0, 2], [1.0, 3], solver=Own())
+
+
+@pytest.mark.parametrize("loss", [losses.squared, losses.logistic], ids=str)
+def test_large_columns_are_solved_and_differentiated_in_blocks(rng, x64, loss):
+    X, signal = design(rng, 70_001, 15)
+    X[:, 0] += 1e5
+    y, weights = targets(rng, loss, signal), rng.integers(1, 3, len(X)) * (np.arange(len(X)) > 9000) * 1.0
+    X[0], nudge = np.nan, rng.normal(size=len(X)) * (weights > 0)
+
+    @jax.jit
+    def solved(X):
+        return jax.jvp(lambda w: params(jaxreg.solve(X, y, loss=loss, weights=w)), (weights,), (nudge,))
+
+    def fitted(X, step):
+        return jaxreg.fit(X, y, loss=loss, weights=weights + step * nudge).params
+
+    nearly_dependent = np.column_stack([X[:, :-1], X[:, 1] * (1 + 1e-5 * rng.normal(size=len(X)))])
+    for x in (X, nearly_dependent):
+        found, change = solved(x)
+        assert_allclose(found, fitted(x, 0), rtol=1e-7)
+        assert_allclose(change, (fitted(x, 0.01) - fitted(x, -0.01)) / 0.02, rtol=1e-3)

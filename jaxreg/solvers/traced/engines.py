@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from jaxreg import losses
@@ -21,15 +22,17 @@ from jaxreg.solvers.exact import InteriorPoint, Newton
 from jaxreg.solvers.first_order.solver import FirstOrderSolver
 from jaxreg.solvers.interior_point import interior_point
 from jaxreg.solvers.skeleton import CONVERGED, Solver
+from jaxreg.solvers.traced.coordinates import Coordinates, LazyTable
 from jaxreg.solvers.traced.first_order import best_point
 from jaxreg.solvers.traced.implicit import Contacts, secant_contacts
-from jaxreg.solvers.traced.posing import Coordinates
 
 
 class Ending(NamedTuple):
     point: Array
     converged: Array
     contacts: Contacts | None = None
+    hessian: Array | None = None
+    """Of the loss alone, where it is known exactly."""
 
 
 def run(problem: ResidentProblem, solver: Solver, coordinates: Coordinates) -> Ending:
@@ -58,15 +61,20 @@ def run(problem: ResidentProblem, solver: Solver, coordinates: Coordinates) -> E
 
 
 def _least_squares(problem: ResidentProblem, solver: Newton, start: Array) -> Ending:
-    """The normal equations, as an undamped Newton step; further steps refine it, on the same Gram matrix."""
+    """The normal equations. Newton's steps check and refine their solution, on the same Gram matrix."""
     hessian = problem.columns.metric + jnp.diag(problem.penalty.l2)
 
     def evaluate(point: Array) -> Evaluation:
         return problem.evaluate(point)._replace(hessian=hessian)
 
+    if not problem.constrained:
+        columns, idle = problem.columns, hessian.diagonal() == 0
+        right = jnp.append(columns.response_center[None][: columns.intercept], columns.cross)
+        direct = cholesky_solve(cholesky_where(hessian, ~idle), right * ~idle)
+        start = jnp.where(jnp.isfinite(direct.sum()), direct, start)
     method = newton_method(problem, solver.tolerance(start))
     state = in_trace(method, evaluate, method.init(start, evaluate(start), jnp.inf), solver.max_steps)[0]
-    return Ending(state.point, state.status == CONVERGED)
+    return Ending(state.point, state.status == CONVERGED, hessian=problem.columns.metric)
 
 
 def _newton(problem: ResidentProblem, solver: Newton, start: Array) -> Ending:
@@ -77,7 +85,11 @@ def _newton(problem: ResidentProblem, solver: Newton, start: Array) -> Ending:
         at = problem.evaluate(point)
         return at if family.attained else at._replace(slope=jnp.maximum(at.slope, tol * first.slope))
 
-    end = descend(problem, start, first, tol, solver.max_steps, evaluate=evaluate)
+    at = first
+    if isinstance(problem.table, LazyTable) and family.smooth and family.convex:
+        start = _warmed(problem, start, first, tol, solver.max_steps)
+        at = evaluate(start)
+    end = descend(problem, start, at, tol, solver.max_steps, evaluate=evaluate)
     point, converged = end.state.point, end.state.status == CONVERGED
     if not family.attained:
         converged &= ~escapes(problem, point, end.state.at.hessian, first, tol, converged & (end.width == 0))
@@ -85,6 +97,29 @@ def _newton(problem: ResidentProblem, solver: Newton, start: Array) -> Ending:
         return Ending(point, converged)
     contacts = secant_contacts(partial(problem.terms, point), end.width, first.slope, reach(problem, first))
     return Ending(point, converged, contacts)
+
+
+def _warmed(problem: ResidentProblem, start: Array, first: Evaluation, tol: float, max_steps: int) -> Array:
+    """A point near the minimum: that of every 16th row, then steps on all rows with its Hessian."""
+    block, lazy = problem.table.block, problem.table
+    if len(block.y) < 16 * 100 * problem.size:
+        return start
+    few = Block(*jax.tree.map(lambda part: part[::16], block[:4]))
+    sample, method = (
+        replace(problem, table=lazy.coordinates.table(few, lazy.intercept)),
+        newton_method(problem, 1e-2),
+    )
+    state = method.init(start, sample.evaluate(start), 100 * reach(problem, first))
+    rough = in_trace(method, sample.evaluate, state, min(max_steps, 15))[0]
+
+    def evaluate(point: Array) -> Evaluation:
+        return problem.evaluate(point)._replace(hessian=rough.at.hessian)
+
+    method = replace(method, tol=30 * tol, patience=0)
+    state = in_trace(
+        method, evaluate, method.init(rough.point, evaluate(rough.point), jnp.inf), min(max_steps, 7)
+    )[0]
+    return jnp.where((rough.status == CONVERGED) & (state.at.value < first.value), state.point, start)
 
 
 def escapes(
@@ -105,7 +140,7 @@ def escapes(
         step = cholesky_solve(
             root(at.hessian + 4 * eps * jnp.diag(at.hessian.diagonal())), at.gradient * free
         )
-        after, moved = problem.terms(point - step)[2], abs(step @ table.design) > 10 * eps**0.5 * at.size
+        after, moved = problem.terms(point - step)[2], abs(table.times(step)) > 10 * eps**0.5 * at.size
         fading = jnp.any(moved & (after > 0) & (after < 0.7 * before))
         spent = table.gram((abs(slopes) < 0.01 * first.slope) & ((before > 0) | (not problem.loss.is_custom)))
         rest = at.hessian + 8 * eps * at.curvature * jnp.eye(len(free), dtype=point.dtype)

@@ -9,7 +9,8 @@ from jaxreg.solvers.first_order.linear import linear_walk
 from jaxreg.solvers.first_order.method import Batches, FirstOrderMethod
 from jaxreg.solvers.first_order.solver import FirstOrderSolver
 from jaxreg.solvers.first_order.surface import Walk
-from jaxreg.solvers.traced.posing import Coordinates, cast
+from jaxreg.solvers.traced.coordinates import Coordinates
+from jaxreg.solvers.traced.posing import cast
 
 
 def best_of(solver: FirstOrderSolver, walk: Walk) -> tuple[Array, Array]:

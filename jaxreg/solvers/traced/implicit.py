@@ -91,6 +91,17 @@ def _root_jvp(gradient: Any, hessian: Any, tree: Any, primals: Any, tangents: An
         return point, shift - _solve_free(matrix, pull + matrix @ shift, free)
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def recalled(fn: Callable[..., Array], known: Array, *args: Any) -> Array:
+    """`fn(*args)`, which is `known` already. Only a derivative runs `fn`."""
+    return known
+
+
+@recalled.defjvp
+def _recalled_jvp(fn: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return jax.jvp(fn, primals[1:], tangents[1:])
+
+
 def _solve_free(matrix: Array, right: Array, free: Array) -> Array:
     """Solve in the free unknowns. One that the objective does not depend on stays where it is."""
     diagonal = stop_gradient(abs(matrix.diagonal()))

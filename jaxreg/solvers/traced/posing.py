@@ -1,43 +1,19 @@
 """A linear model in well-conditioned coordinates, found without leaving the trace."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxreg.backend import Array, epsilon, rarely
+from jaxreg.backend import Array, epsilon, rarely, select
 from jaxreg.linalg.dense import cholesky, power_of_two
 from jaxreg.losses import Loss
 from jaxreg.penalties import Penalty, Terms, terms
 from jaxreg.problem import Columns, Problem
-from jaxreg.problem.resident import ResidentProblem, Table
+from jaxreg.problem.columns import Survey, block_survey
+from jaxreg.problem.resident import ResidentProblem
 from jaxreg.rows import Block, DeviceRows
-from jaxreg.rows.products import Frame
-
-
-class Coordinates(NamedTuple):
-    """From the user's columns to the solver's: a frame, a change of basis or None, and another frame."""
-
-    outer: tuple[Array, Array]
-    basis: Array | None
-    inner: tuple[Array, Array]
-
-    def table(self, block: Block, intercept: bool) -> Table:
-        z = Frame(*self.outer, intercept, False).standardized(block.x)
-        return _table(
-            block, z if self.basis is None else z @ self.basis, Frame(*self.inner, intercept, False)
-        )
-
-    def to_user(self, point: Array, intercept: bool) -> Array:
-        point = Frame(*self.inner, intercept, False).to_user(point)
-        if self.basis is not None:
-            point = point.at[intercept:].set(self.basis @ point[intercept:])
-        return Frame(*self.outer, intercept, False).to_user(point)
-
-    def ridge(self, l2: Array, intercept: bool) -> Array:
-        """The Hessian of an l2 term on the user's parameters."""
-        moves = jax.vmap(lambda move: self.to_user(move, intercept))(jnp.eye(len(l2), dtype=l2.dtype))
-        return (moves * l2[None]) @ moves.T
+from jaxreg.solvers.traced.coordinates import Coordinates, in_blocks, shares_of, table_of
 
 
 def cast(tree: Any, dtype: Any) -> Any:
@@ -66,7 +42,7 @@ def user_terms(block: Block, unit: Array, penalty: Penalty | None, bounds: Any, 
     """The penalty and bounds on the user's parameters."""
     deviations = unit
     if isinstance(penalty, Penalty) and penalty.standardize:
-        shares, x = _shares(block), (block.x - block.x[:1]) / unit[None]
+        shares, x = shares_of(block), (block.x - block.x[:1]) / unit[None]
         variances = shares @ (x - (shares @ x)[None]) ** 2
         deviations = jnp.sqrt(jnp.where(variances > 0, variances, 1)) * unit
         deviations = jnp.where(variances > 0, deviations, float(intercept))
@@ -84,39 +60,38 @@ def posed(
     block: Block, unit: Array, loss: Loss, user: Terms, intercept: bool, constrained: bool, whiten: bool
 ) -> tuple[ResidentProblem, Coordinates]:
     """The problem and its coordinates. With `whiten`, nearly dependent columns get a basis of their own."""
-    block, user = block._replace(x=block.x / unit[None]), stretched(user, unit)
-    columns, outer, basis = Columns(DeviceRows(block), intercept), (0 * unit, unit), None
+    survey = in_blocks(lambda x, *rest: block_survey(Block(x / unit[None], *rest), True), block[:4], _merged)
+    given, block, user = block.x, block._replace(x=block.x / unit[None]), stretched(user, unit)
+    columns, outer, basis = Columns(DeviceRows(block), intercept, survey=survey), (0 * unit, unit), None
+    turned = jnp.asarray(False)
     if whiten and len(unit):
-        frame, shares = columns.frame, _shares(block)
+        frame, shares = columns.frame, shares_of(block)
         ridge = user.l2[intercept:] / frame.scale / frame.scale
 
         def whitened() -> tuple[Any, ...]:
-            z = frame.standardized(block.x)
+            z = frame.standardized(given / unit[None])
             rows = (z - intercept * (shares @ z)[None]) * jnp.sqrt(shares)[:, None]
             basis, strengths = _whitening(rows, ridge, columns.noise, frame.scale * unit)
-            survey = Columns(DeviceRows(block._replace(x=z @ basis)), intercept).survey
-            return z @ basis, survey, strengths, basis, (frame.center * unit, frame.scale * unit)
+            survey = block_survey(block._replace(x=z @ basis), True)
+            return survey, strengths, basis, (frame.center * unit, frame.scale * unit)
 
         margin = epsilon(unit) ** 0.5 + len(unit) * columns.noise**2
         doubtful = ~jnp.isfinite(cholesky(columns.gram + jnp.diag(ridge - margin)).sum())
-        usual = (block.x, columns.survey, user.l2[intercept:], jnp.eye(len(unit), dtype=unit.dtype), outer)
-        x, survey, strengths, basis, outer = rarely(
-            doubtful & jnp.isfinite(columns.gram.sum()), whitened, usual
-        )
+        turned = doubtful & jnp.isfinite(columns.gram.sum())
+        usual = (survey, user.l2[intercept:], jnp.eye(len(unit), dtype=unit.dtype), outer)
+        survey, strengths, basis, outer = rarely(turned, whitened, usual)
+        # Apart from the rest, so that no copy is made where nothing reads it.
+        x = rarely(turned, lambda: frame.standardized(block.x) @ basis, block.x)
         block, user = block._replace(x=x), user._replace(l2=user.l2.at[intercept:].set(strengths))
         columns = Columns(DeviceRows(block), intercept, survey=survey)
     problem = Problem.with_terms(columns, loss, user, constrained)
-    resident = ResidentProblem(**vars(problem), table=_table(block, block.x, columns.frame))
-    return resident, Coordinates(outer, basis, (columns.frame.center, columns.frame.scale))
+    resident = ResidentProblem(**vars(problem), table=table_of(block, block.x, columns.frame))
+    return resident, Coordinates(outer, basis, (columns.frame.center, columns.frame.scale), turned)
 
 
-def _shares(block: Block) -> Array:
-    return block.weights / block.weights.sum()
-
-
-def _table(block: Block, x: Array, frame: Frame) -> Table:
-    offset = jnp.zeros((), x.dtype) if block.offset is None else block.offset
-    return Table(frame.design(x).T, block.y, _shares(block), offset)
+def _merged(a: Survey, b: Survey) -> Survey:
+    """The moments of rows without weight are NaN."""
+    return select(b.moments.weight == 0, a, select(a.moments.weight == 0, b, a.merge(b)))
 
 
 def _whitening(rows: Array, ridge: Array, noise: Array, scale: Array) -> tuple[Array, Array]:

@@ -16,8 +16,9 @@ from jaxreg.rows import Block
 from jaxreg.solvers.exact import Newton
 from jaxreg.solvers.skeleton import CONVERGED
 from jaxreg.solvers.traced.batching import in_groups
+from jaxreg.solvers.traced.coordinates import Coordinates
 from jaxreg.solvers.traced.implicit import attached
-from jaxreg.solvers.traced.posing import Coordinates, is_valid, posed, stretched
+from jaxreg.solvers.traced.posing import is_valid, posed, stretched
 from jaxreg.solvers.vector import minimise_vector, unchecked
 from jaxreg.vector_losses import VectorLoss
 
