@@ -7,7 +7,7 @@ distance from the input, become one equation on stacked operands, and a running 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,8 @@ class _Step:
     run: Callable[..., Any]
     operands: Sequence["_Value"] = ()
     level: int = 0
+    is_total: bool = False
+    """Whether `run` takes its operands as one stack."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,24 +79,39 @@ class _Plan(Walker):
         self.count += 1
         name, kinds = eqn.primitive.name, tuple((var.aval.shape, var.aval.dtype) for var in eqn.invars)
         values = [self.lifted(value, dtype) for value, (_, dtype) in zip(operands, kinds, strict=True)]
-        key, run, terms = (name, params_key(eqn), kinds), partial(_Verbatim().equation, eqn), ()
-        if name == "slice" and eqn.params["strides"] is None:
+        is_sum = name in ("add", "sub") and kinds[0] == kinds[1] and kinds[0][1] == np.float64
+        terms = _terms(values[0], values[1], 1 if name == "add" else -1) if is_sum else ()
+        if len(terms) > _FEW_TERMS:
+            signs, parts = zip(*terms, strict=True)
+            step = replace(_step((signs, kinds[0]), partial(_total, signs), parts), is_total=True)
+        elif name == "slice" and eqn.params["strides"] is None:
             # With its place as an operand, `x[i]` is the same step for every `i`.
             sizes = eqn.outvars[0].aval.shape
-            key, run = (name, sizes, kinds), lambda given: [jax.lax.dynamic_slice(*given, sizes)]
-            values.append(self.lifted(np.array(eqn.params["start_indices"], np.int64), np.int64))
-        elif name in ("add", "sub") and kinds[0] == kinds[1] and kinds[0][1] == np.float64:
-            first, second = (value.terms or ((1, value),) for value in values)
-            terms = first + (second if name == "add" else tuple((-sign, term) for sign, term in second))
-            terms = terms if min(len(first), len(second)) <= _FEW_TERMS else ()
-            if len(terms) > _FEW_TERMS:
-                signs, values = zip(*terms, strict=True)
-                key, run = (
-                    ("total", signs, kinds[0]),
-                    lambda stack: [jnp.tensordot(np.array(signs), stack, 1)],
-                )
-        step = _Step(key, run, values, 1 + max((value.step.level for value in values), default=0))
+            place = self.lifted(np.array(eqn.params["start_indices"], np.int64), np.int64)
+            step = _step((name, sizes, kinds), partial(_slice, sizes), [*values, place])
+        else:
+            step = _step((name, params_key(eqn), kinds), partial(_Verbatim().equation, eqn), values)
         return [_Value(step, position, terms) for position in range(len(eqn.outvars))]
+
+
+def _step(key: Hashable, run: Callable[..., Any], operands: Sequence[_Value]) -> _Step:
+    return _Step(key, run, operands, 1 + max((value.step.level for value in operands), default=0))
+
+
+def _terms(first: _Value, second: _Value, sign: int) -> tuple[tuple[int, _Value], ...]:
+    """Those of `first + sign * second`. Two long sums are not joined, or doubling would never end."""
+    left, right = (value.terms or ((1, value),) for value in (first, second))
+    return (
+        () if min(len(left), len(right)) > _FEW_TERMS else (*left, *((sign * s, term) for s, term in right))
+    )
+
+
+def _total(signs: tuple[int, ...], terms: Any) -> list[Any]:
+    return [jnp.tensordot(np.array(signs), terms, 1)]
+
+
+def _slice(sizes: tuple[int, ...], operands: list[Any]) -> list[Any]:
+    return [jax.lax.dynamic_slice(operands[0], operands[1], sizes)]
 
 
 class _Verbatim(Walker):
@@ -145,7 +162,7 @@ def _evaluate(groups: list[list[_Step]], goal: _Value, x: Any) -> Any:
         if first.level == 0:
             arrays = [x if step.key == "input" else step.run() for step in steps]
             found = [(np if isinstance(arrays[0], np.ndarray) else jnp).stack(arrays)]
-        elif isinstance(first.key, tuple) and first.key[0] == "total":
+        elif first.is_total:
             terms = stacked([value for step in steps for value in step.operands])
             found = jax.vmap(first.run)(terms.reshape(len(steps), len(columns), *terms.shape[1:]))
         else:

@@ -121,7 +121,7 @@ def _least_scaled_eigenvalue(matrix: ArrayLike, tol: float | None) -> tuple[floa
     if symmetric[np.diag(symmetric) == 0].any():
         return -np.inf, 0.0
     values = np.linalg.eigvalsh(equilibrate(symmetric)[0])
-    return float(values[0]), tol * float(np.abs(values).max())
+    return float(values[0]), float(tol * np.abs(values).max())
 
 
 def _symmetric(matrix: ArrayLike) -> np.ndarray:

@@ -13,8 +13,9 @@ from jaxreg.convexity.search.rounding import OFFSETS, Disturbed
 
 _WORK, _MEMORY = 3e8, 2e6
 # In equations. XLA's fusion takes time that grows far faster than a chain of them does.
-_MOST_FUSED, _LONG, _MOST_DIFFERENTIATED = 150, 400, 1200
-_UNFUSED: Any = {"xla_backend_optimization_level": 0, "xla_disable_hlo_passes": "fusion"}
+_MOST_FUSED, _LONG, _MOST_DIFFERENTIATED = 200, 400, 1200
+_HASTY: Any = {"xla_backend_optimization_level": 0}
+_UNFUSED = _HASTY | {"xla_disable_hlo_passes": "fusion"}
 _OF_OPERAND = {
     *("abs", "sign", "exp", "log", "tanh", "logistic", "erf"),
     *("sqrt", "rsqrt", "pow", "integer_pow", "square"),
@@ -58,7 +59,8 @@ class Probes:
         self._consts = tuple(map(jnp.asarray, program.consts))
         self.allowance = int(np.clip(_WORK / (work + 10 * size), 60, 100_000))
         self.is_long, self.differentiable = program.length > _LONG, program.length <= _MOST_DIFFERENTIATED
-        self._options = _UNFUSED if program.length > _MOST_FUSED else None
+        # On so little arithmetic, optimising the code takes longer than running it.
+        self._options = _UNFUSED if program.length > _MOST_FUSED else _HASTY if work < 1000 else None
 
         def value(consts: tuple[Any, ...], x: Any, walker: Walker | None = None) -> Any:
             return (walker or Walker()).run(Traced(program.jaxpr, consts), [x])[0]
