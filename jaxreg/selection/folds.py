@@ -39,7 +39,8 @@ class Scheme:
 
     def pairs(self, data: Data) -> list[Pair]:
         """Each fold's positions in `data`. Leaving out one row at a time is not listed this way."""
-        rows, folds = self.rows, self.folds
+        # A `PredefinedSplit` ignores the rows that it is shown, so it is a list of positions like any other.
+        rows, folds = self.rows, self.folds.split() if hasattr(self.folds, "test_fold") else self.folds
         groups, times, classes = (
             None if v is None else v[rows] for v in (self.groups, self.times, self.classes)
         )

@@ -50,21 +50,21 @@ class _Anchor(NamedTuple):
 
 def solve_folds(
     folds: list[Fold], loss: Loss, problems: Callable[[Columns], list[Problem]]
-) -> list[tuple[np.ndarray, np.ndarray]] | None:
-    """For each fold, the parameters of its `problems`, and which of them are final. None if none would be."""
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each fold, the parameters of its `problems`, and which are final. Empty if none would be."""
     parts = list(dict.fromkeys(part for fold in folds for part in fold.train))
     whole, terms = Problem.of(columns_of(parts, loss), loss), []
     for fold in folds:
         columns = columns_of(fold.train, loss)
         if columns.survey.lowest == columns.survey.highest:
-            return None
+            return []
         units = whole.frame.padded(whole.frame.scale / columns.frame.scale)
         terms.append([problem.penalty.rescaled(units) for problem in problems(columns)])
     # Only the general solver can tell that no minimum exists, or choose among many.
     unique = whole.columns.whitener is not None and np.sum(whole.columns.whitener**2) < 1e6
     held = np.array([(each.l2 > 1e-9) | (unique & (each.l1 + each.l2 > 0)) for each in terms[-1]])
     if len(safe := np.flatnonzero(held[:, whole.frame.intercept :].all(axis=1))) < 2:
-        return None
+        return []
     weights = [
         [part.surveyed(loss).moments.weight * (part in fold.train) for part in parts] for fold in folds
     ]

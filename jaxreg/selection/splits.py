@@ -193,9 +193,8 @@ def check_times(times: Any) -> None:
     if not isinstance(times, Categories) or times.kind != "text":
         return
     forms = {re.sub(r"\d", "0", label) for label in times.present}
-    if not (
-        all(form.startswith("0000-00") for form in forms) or (len(forms) == 1 and _SORTED.fullmatch(*forms))
-    ):
+    is_iso = all(form.startswith("0000-00") for form in forms)
+    if not (is_iso or (len(forms) == 1 and _SORTED.fullmatch(min(forms)))):
         raise ValueError(
             f"times holds text that may not sort in order of time, such as {times.present[0]!r}. "
             "Convert it to dates, numbers or an ordered category."

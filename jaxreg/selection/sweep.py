@@ -1,5 +1,6 @@
 """Fit many models that differ only in their penalty or their columns, on every fold."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -77,7 +78,7 @@ class Sweep:
             or not any_basis_will_do(None, self.bounds, self.solver)
         ):
             return self
-        if any(np.any(p.l1) or np.ndim(p.l2) or p.standardize for p in given):
+        if any(np.any(p.l1) or getattr(p.l2, "ndim", 0) or p.standardize for p in given):
             return self
         if not (ridges := [p.l2 for p in given if p.l2]):
             return self
@@ -121,11 +122,9 @@ class Sweep:
         done, share = 0, self.is_quadratic or self._is_smooth_path
         with self._naming_rows():
             for folds in batches(self.data, pairs, self.is_unconstrained, share):
-                guesses = (
-                    solve_folds(folds, self.loss, self.problems) if self._can_share_passes(folds) else None
-                )
-                fits = []
-                for fold, guess in zip(folds, guesses or [None] * len(folds), strict=True):
+                fits, together = [], self._can_share_passes(folds)
+                guesses = solve_folds(folds, self.loss, self.problems) if together else []
+                for fold, guess in itertools.zip_longest(folds, guesses):
                     fits.append(self._quadratic(fold) if self.is_quadratic else self._one_by_one(fold, guess))
                     progress.report("folds", done := done + 1)
                 yield from fits
@@ -185,15 +184,14 @@ class Sweep:
 
         def solve(j: int, problem: Problem) -> np.ndarray:
             nonlocal last
-            if j in fitted.alone:
+            if self._goes_alone(fitted, j, problems[j]):
                 return np.zeros(problem.size)
             minimum = self._solved(fitted, j, problem, last if self.narrower is None else None)
             last = Start(minimum.solution.point)
             return minimum.params
 
         for j, problem in enumerate(problems):
-            if self.lacks_digits(problem, j):
-                self._fit_alone(fitted, j)
+            self._goes_alone(fitted, j, problem)
         points = least_squares_points(problems, self.subsets, solve)
         fitted.params[:, not columns.intercept :] = columns.frame.to_user(points)
         return fitted
@@ -210,8 +208,7 @@ class Sweep:
         columns = self._posed(fold.training_data())
         for j in np.flatnonzero(~final).tolist():
             problem = Problem.of(columns, self.loss, self.penalty(j), self.bounds)
-            if self.lacks_digits(problem, j):
-                self._fit_alone(fitted, j)
+            if self._goes_alone(fitted, j, problem):
                 continue
             ridge = np.diag(problem.penalty.l2) if columns.full else None
             if j and final[j - 1]:
@@ -234,10 +231,17 @@ class Sweep:
             self._note(fitted, j, minimum)
         return minimum
 
-    def _fit_alone(self, fitted: Fitted, j: int) -> None:
+    def _goes_alone(self, fitted: Fitted, j: int, problem: Problem) -> bool:
+        """Fit a model alone if it is known to need that, as it does under a weaker kink than one that did."""
+        before = fitted.alone.get(j - 1) if problem.constrained and self.narrower is None else None
+        if j not in fitted.alone and (before is not None or self.lacks_digits(problem, j)):
+            self._fit_alone(fitted, j, before.params if before and self.loss.is_squared else None)
+        return j in fitted.alone
+
+    def _fit_alone(self, fitted: Fitted, j: int, start: np.ndarray | None = None) -> None:
         data = (self.data if self.narrower is None else self.narrower[j]).take(fitted.fold.pair[0])
-        data, problem, _ = prepared(data, self.loss, self.penalties[j], self.bounds, [self.solver], None)
-        data, minimum = restrained(data, problem, self._minimum(problem, None, bool(fitted.fold.test)))
+        data, problem, first = prepared(data, self.loss, self.penalties[j], self.bounds, [self.solver], start)
+        data, minimum = restrained(data, problem, self._minimum(problem, first, bool(fitted.fold.test)))
         fitted.alone[j] = Fit.of(minimum, data)
         self._note(fitted, j, minimum)
 

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from sklearn.linear_model import LinearRegression
 from sklearn.metrics import r2_score
-from sklearn.model_selection import KFold, ShuffleSplit, TimeSeriesSplit, cross_val_score
+from sklearn.model_selection import KFold, PredefinedSplit, ShuffleSplit, TimeSeriesSplit, cross_val_score
 
 import jaxreg
 from jaxreg import features, losses, penalties, selection
@@ -253,6 +253,8 @@ def test_dropped_rows_leave_groups_and_given_folds_aligned(frame):
     assert found.scores == pytest.approx(selection.cross_validate("y ~ x", complete, groups="site").scores)
     found = selection.cross_validate("y ~ x", frame, [(np.arange(60), np.arange(60, 90))], missing="drop")
     assert found.mean == pytest.approx(jaxreg.fit("y ~ x", complete[:57]).score(frame[60:], frame.y[60:]))
+    splitter = PredefinedSplit(np.repeat([-1, 0], [60, 30]))
+    assert selection.cross_validate("y ~ x", frame, splitter, missing="drop").mean == found.mean
 
 
 @pytest.mark.parametrize("function", [selection.cross_validate, selection.leave_one_out, selection.path])
