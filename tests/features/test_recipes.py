@@ -4,10 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from scipy.interpolate import make_lsq_spline
+from scipy.interpolate import BSpline, make_lsq_spline
 
 import jaxreg
 from jaxreg import features
+from jaxreg.features.functions import Spline
 
 FREQUENCY = 1.0
 
@@ -132,3 +133,19 @@ def test_a_feature_that_is_used_twice_is_made_once(curve, rng):
     assert alone.names == jaxreg.fit("y ~ x", frame, features=curve).names
     crossed = jaxreg.fit("y ~ x + arm", frame, features=[curve, arm, curve * arm])
     assert crossed.names == [*alone.names, "arm[T.b]", *(f"arm[T.b]*{name}" for name in alone.names[1:])]
+
+
+@pytest.mark.parametrize("degree", [0, 1, 3, 7])
+@pytest.mark.parametrize("count", [0, 4, 90])
+def test_splines_match_scipy_on_knots_between_them_and_beyond(rng, degree, count):
+    knots = np.sort(rng.uniform(0, 1, count + 2))
+    x = np.concatenate([knots, rng.uniform(knots[0] - 0.01, knots[-1] + 0.01, 200)])
+    expected = BSpline.design_matrix(x, np.pad(knots, degree, mode="edge"), degree, True).toarray()
+    np.testing.assert_allclose(Spline(tuple(knots), degree, 0)(x).T, expected, rtol=1e-11, atol=1e-14)
+
+
+def test_absurd_degrees_are_refused_at_once():
+    with pytest.raises(ValueError, match=r"over 1e.*limit is 20,000"):
+        jaxreg.fit(np.ones((2, 5000)), [1, 2], features=features.crosses(2500))
+    with pytest.raises(ValueError, match="limit is 1,000"):
+        features.splines(degree=10**6)

@@ -213,3 +213,12 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
         jaxreg.fit([1, 2, 3], [0, 0, 1]).save(path)
     assert jaxreg.load(path).params.tolist() == [1, 2]
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_fit_too_wide_for_a_covariance_is_saved_without_one(round_trip, rng):
+    frame = {"id": np.arange(42_000) % 21_000, "y": rng.normal(size=42_000)}
+    fit = jaxreg.fit("y ~ C(id)", frame, penalty=jaxreg.penalties.l2(0.1))
+    loaded = round_trip(fit)
+    assert_array_equal(loaded.predict(frame), fit.predict(frame))
+    with pytest.raises(ValueError, match="computed before saving"):
+        loaded.stderr()

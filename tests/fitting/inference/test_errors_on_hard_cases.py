@@ -262,3 +262,22 @@ def test_sparse_columns_and_streams_give_the_errors_of_arrays(rng, loss):
         assert_allclose(fit.influence().cooks_distance, plain.influence().cooks_distance, atol=1e-6)
         assert_allclose(fit.predict_interval(sparse.csr_array(X)), plain.predict_interval(X), atol=1e-5)
         assert fit.plot(Figure().subplots()).has_data()
+
+
+def test_a_robust_interval_counts_residuals_by_their_weights(rng):
+    x, quiet = rng.normal(size=4000), np.arange(4000) % 2
+    y = x + rng.normal(size=4000) * np.where(quiet, 1, 10)
+    fit = jaxreg.fit(x, y, loss=losses.huber(1), weights=np.where(quiet, 1, 1e-4))
+    assert_allclose(fit.predict_interval([0]), [[-1.96, 1.96]], rtol=0.1)
+    with pytest.raises(ValueError, match="leave weights out"):
+        fit.predict_interval([0], weights=2)
+
+
+def test_a_family_of_ones_own_is_not_taken_for_a_built_in_one(rng):
+    x = rng.normal(size=200)
+    family = losses.Family("poisson", lambda p, y: (p - jnp.log(y)) ** 2 / 2, np.exp, np.log)
+    y = np.exp(x + rng.normal(size=200))
+    fit = jaxreg.fit(x, y, loss=losses.Loss(family))
+    assert_allclose(fit.stderr(), jaxreg.fit(x, np.log(y)).stderr("HC1"), rtol=1e-8)
+    with pytest.raises(ValueError, match="mean=True"):
+        fit.predict_interval([0])
