@@ -24,7 +24,7 @@ from jaxreg.solvers.host import precise
 from jaxreg.solvers.host.minimum import Minimum, find_minimum
 
 _SMALL = 2**16  # Up to this many cells, extra precision costs a few milliseconds.
-_MOST_RESTRAINED = 500  # A step takes the cube of this many decimal operations.
+_MOST_RESTRAINED = 300  # A step takes the cube of this many decimal operations.
 
 
 class Reported(NamedTuple):
@@ -73,10 +73,11 @@ def restrained(data: Data, problem: Problem, minimum: Minimum) -> tuple[Data, Mi
             params = reported(unbounded, own).params
             if np.all((terms.low < params) & (params < terms.high)):
                 return own, unbounded
-    if problem.size > _MOST_RESTRAINED:
+    if problem.rows.n_columns > _MOST_RESTRAINED:
         failure = (
             "These powers are too nearly dependent for float64, and with an l1 penalty or bounds only "
-            f"{_MOST_RESTRAINED} columns can be solved in more digits. Centre x, or lower the degree."
+            f"{_MOST_RESTRAINED} columns can be solved in more digits. Centre x, lower the degree, or give "
+            "the penalty standardize=True."
         )
         return data, minimum._replace(solution=replace(minimum.solution, failure=failure))
     inner, found = precise.minimise_precisely(inner, terms, conversion.inverse(), minimum.params)

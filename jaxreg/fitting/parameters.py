@@ -1,8 +1,10 @@
 """Named parameters: any pytree of numbers, as one vector and back."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -32,6 +34,10 @@ def is_numbers(node: Any) -> bool:
     )
 
 
+def _dotted(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
 @dataclass(frozen=True)
 class Layout:
     """The structure of the parameters."""
@@ -43,10 +49,18 @@ class Layout:
     @classmethod
     def of(cls, params: Any) -> "Layout":
         pairs, tree = jax.tree.flatten_with_path(params)
-        paths = (jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in pairs)
-        return cls(tree, tuple(leaf.shape for _, leaf in pairs), tuple(paths))
+        return cls(tree, tuple(leaf.shape for _, leaf in pairs), tuple(_dotted(path) for path, _ in pairs))
 
-    @property
+    @cached_property
+    def edges(self) -> np.ndarray:
+        """Where each leaf's numbers start, and where the last one's end."""
+        return np.cumsum([0, *map(math.prod, self.shapes)])
+
+    @cached_property
+    def _leaves(self) -> dict[str, int]:
+        return {path: leaf for leaf, path in enumerate(self.paths)}
+
+    @cached_property
     def names(self) -> list[str]:
         """One per number, such as `rate`, `peak.width` or `heights[2]`."""
         return [
@@ -62,8 +76,7 @@ class Layout:
 
     def structured(self, points: Array) -> Any:
         """Vectors along the last axis, as pytrees whose leaves have the other axes first."""
-        ends = np.cumsum([int(np.prod(shape)) for shape in self.shapes])
-        parts = namespace(points).split(points, ends[:-1], axis=-1)
+        parts = namespace(points).split(points, self.edges[1:-1], axis=-1)
         return self.tree.unflatten(
             part.reshape(points.shape[:-1] + shape)[()]
             for part, shape in zip(parts, self.shapes, strict=True)
@@ -72,10 +85,11 @@ class Layout:
     def spread(self, argument: str, given: Any, absent: float) -> Array:
         """A value for each number, from one for all, a pytree like the parameters, or a dict of some."""
         pairs = jax.tree.flatten_with_path(given, is_leaf=lambda node: node is None)[0]
-        values: Array = np.full(len(self.names), absent, float)
+        values: Array = np.full(self.edges[-1], absent, float)
+        covered = 0
         for path, value in pairs:
-            name = jax.tree_util.keystr(path, simple=True, separator=".")
-            places = self.places(argument, name)
+            places = self.places(argument, name := _dotted(path))
+            covered += len(places)
             value = absent if value is None else value
             value = (
                 value.ravel()
@@ -90,10 +104,7 @@ class Layout:
                 values[places] = value
             else:
                 values = jnp.asarray(values).at[places].set(value)
-        if isinstance(given, list | tuple) and len(self.places(argument, "")) != sum(
-            len(self.places(argument, jax.tree_util.keystr(path, simple=True, separator=".")))
-            for path, _ in pairs
-        ):
+        if isinstance(given, list | tuple) and covered != self.edges[-1]:
             raise ValueError(
                 f"{argument} must have an entry for each of {listed(self.names)}; None leaves one open."
             )
@@ -101,13 +112,17 @@ class Layout:
 
     def places(self, argument: str, name: str) -> np.ndarray:
         """The positions of the numbers that a name covers. `heights.2` is `heights[2]`."""
+        if not name:
+            return np.arange(self.edges[-1])
+        if (leaf := self._leaves.get(name)) is not None:
+            return np.arange(*self.edges[leaf : leaf + 2])
         names, numbered = self.names, not self.paths or not self.paths[0][:1].strip("0123456789")
 
-        def dotted(text: str) -> str:
+        def plain(text: str) -> str:
             text = text.replace(", ", ".").replace("[", ".").replace("]", "") + "."
             return text.removeprefix("params.") if numbered else text
 
-        found = [i for i, own in enumerate(names) if not name or dotted(own).startswith(dotted(name))]
+        found = [i for i, own in enumerate(names) if plain(own).startswith(plain(name))]
         if not found:
             raise ValueError(f"{argument} names {name!r}, but the parameters are {listed(self.names)}.")
         return np.array(found)
@@ -130,7 +145,7 @@ class Layout:
             return self.spread(argument, given, 0) > 0
         if isinstance(given, Mapping) or not all(isinstance(leaf, str | int | np.integer) for leaf in leaves):
             raise TypeError(f'{argument} must list names, as in ["rate"]; the values come from start.')
-        mask = np.zeros(len(self.names), bool)
+        mask = np.zeros(self.edges[-1], bool)
         for name in leaves:
             mask[self.places(argument, str(name))] = True
         return mask

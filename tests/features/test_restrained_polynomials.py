@@ -140,3 +140,13 @@ def test_ridge_on_a_stream_and_beside_many_other_columns(rng):
     assert_allclose(stream.predict(x), expected, atol=1e-10)
     X, crushing = np.column_stack([x, others]), penalties.l2([1] * 12 + [1e14] * 120)
     assert_allclose(jaxreg.fit(X, y, penalty=crushing, **keywords).predict(X), expected, atol=1e-10)
+
+
+@pytest.mark.filterwarnings("ignore::jaxreg.RankWarning")
+def test_too_many_columns_to_solve_again_are_not_called_converged(rng):
+    X = np.column_stack([np.tile(YEARS, 10), rng.normal(size=(450, 300))])
+    with pytest.warns(jaxreg.ConvergenceWarning, match="too nearly dependent for float64"):
+        fit = jaxreg.fit(
+            X, np.tile(TARGETS, 10), features=features.polynomial(9, 0), penalty=penalties.l1(0.01)
+        )
+    assert not fit.converged

@@ -67,14 +67,12 @@ def is_doubtful(problem: Problem, found: Solution) -> bool:
     own, places = (columns, among) if columns.full else (columns.subset(among), np.arange(len(among)))
     dependence = own.dependence(places)
     _, spreads, turn = np.linalg.svd(own.factor.root[:, dependence.kept], full_matrices=False)
-    if spreads.min(initial=1) > 1e-5:
+    many = problem.size > _MOST_PLAIN[False]
+    # The interior point method keeps more digits, which spares many columns hundreds of slow steps.
+    keeps = many and problem.loss.slopes and not (found.failure or len(dependence.dropped))
+    if spreads.min(initial=1) > (1e-9 if keeps else 1e-5):
         return False
-    if (
-        found.failure
-        or found.gradient is None
-        or len(dependence.dropped)
-        or problem.size <= _MOST_PLAIN[False]
-    ):
+    if found.failure or found.gradient is None or len(dependence.dropped) or not many:
         return True
     # Many columns are slow to solve again, so the answer stands if it is level along these directions too.
     at = _evaluate(problem, found.point, None, hessian=False)
