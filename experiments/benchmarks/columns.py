@@ -51,7 +51,7 @@ def levels(loss: str, l1: float = 0, uneven: bool = False, n: int = 1_000_000) -
 
 
 def penalised(kind: str, loss: str, penalty: str, n: int, d: int) -> None:
-    """Iterative peers get a tolerance of 1e-8, since at their defaults they stop far from the optimum."""
+    """The peer keeps its default tolerance, or gets the first power of ten that brings it within 1e-6."""
     rng = np.random.default_rng(0)
     if kind == "dense":
         X, signal, _ = table(n, d)
@@ -63,22 +63,22 @@ def penalised(kind: str, loss: str, penalty: str, n: int, d: int) -> None:
         signal = X @ rng.normal(0, 0.35, d)
     y, (l1, l2) = _targets(loss, signal, rng), (10 / n, 0) if penalty == "l1" else (0, 1 / n)
     if loss == "squared":
-        peer = sk.Ridge(solver="lsqr", tol=1e-8)
+        peer = sk.Ridge(solver="lsqr")
     elif l1:
         peer = sk.LogisticRegression(C=0.1, l1_ratio=1, solver="liblinear")
     else:
-        peer = sk.LogisticRegression(solver="newton-cg", tol=1e-8)
+        peer = sk.LogisticRegression(solver="newton-cg")
 
     def objective(model: Any) -> float:
         predictions, coef = linear(model, X)
         return _VALUES[loss](predictions, y).mean() + l1 * abs(coef).sum() + l2 * coef @ coef / 2
 
-    contest(
-        f"{penalty} {loss}, {kind}, {n:,} x {d:,}",
-        partial(jaxreg.fit, X, y, loss=getattr(losses, loss), penalty=getattr(penalties, penalty)(l1 + l2)),
-        {f"scikit-learn {peer.solver}": partial(peer.fit, X, y)},
-        objective,
-    )
+    ours = partial(jaxreg.fit, X, y, loss=getattr(losses, loss), penalty=getattr(penalties, penalty)(l1 + l2))
+    least = ours().value
+    while objective(peer.fit(X, y)) > least * (1 + 1e-6) and peer.tol > 1e-10:
+        peer.tol /= 10
+    peers = {f"scikit-learn {peer.solver} (tol {peer.tol:.0e})": partial(peer.fit, X, y)}
+    contest(f"{penalty} {loss}, {kind}, {n:,} x {d:,}", ours, peers, objective)
 
 
 def wide_squared(l2: float, n: int, d: int) -> None:

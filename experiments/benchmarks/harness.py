@@ -66,7 +66,7 @@ def timed(call: Callable[[], Any], budget: float = 0.3, compiles: bool = True) -
     A slow first call is the only one, unless part of it may have gone on compiling.
     """
     times: list[float] = []
-    while len(times) < 2 or (sum(times[1:]) < budget and len(times) <= 100):
+    while len(times) < (2 if sum(times) > 3 else 4) or (sum(times[1:]) < budget and len(times) <= 100):
         began = time.perf_counter()
         result = call()
         times.append(time.perf_counter() - began)

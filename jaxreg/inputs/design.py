@@ -13,6 +13,7 @@ from jaxreg.errors import listed
 from jaxreg.inputs import expressions, lazy
 from jaxreg.inputs.categories import Categories, categories, refuse_if_disguised
 from jaxreg.inputs.frames import Column, Table, numeric
+from jaxreg.rows.sparse import SparseMatrix
 
 MAX_COLUMNS = 1_000_000
 _DENSE_COLUMNS, _DENSE_RATIO = 64, 6  # Up to this many columns, plus so many per entry, BLAS is faster.
@@ -166,14 +167,27 @@ class Design:
             return total
 
         shape = table.n_rows, self.edges[-1]
+        if not self.is_sparse:
+            return lazy.matrix(shape, make, times=times)
         return lazy.matrix(
-            shape, make, partial(self._sparse, values, shape) if self.is_sparse else None, times
+            shape,
+            make,
+            lambda: self._sparse(list(self._entries(values)), shape),
+            times,
+            partial(self._halves, values, shape),
         )
 
-    def _sparse(self, values: list[np.ndarray], shape: tuple[int, int]) -> Any:
+    def _halves(self, values: list[np.ndarray], shape: tuple[int, int]) -> SparseMatrix:
+        pieces = list(self._entries(values))
+        full = [piece for piece in pieces if piece[2] is None]
+        filled = np.array([j for start, stop, _, _ in full for j in range(start, stop)], int)
+        panel = np.concatenate([np.zeros((0, shape[0]))] + [numbers for *_, numbers in full]).T
+        cells = self._sparse([piece for piece in pieces if piece[2] is not None], shape)
+        return replace(SparseMatrix.plain(cells), filled=filled, panel=panel)
+
+    def _sparse(self, pieces: list[Any], shape: tuple[int, int]) -> Any:
         from scipy.sparse import csr_array
 
-        pieces = list(self._entries(values))
         count = sum(len(numbers) for *_, numbers in pieces)
         index = np.int32 if count * shape[0] < 2**31 else np.int64
         columns, cells = np.empty((shape[0], count), index), np.empty((shape[0], count))

@@ -22,6 +22,8 @@ class Lazy:
     """For a matrix that is mostly zeros, makes all of it as a SciPy CSR array."""
     times: Callable[[slice, np.ndarray], np.ndarray] | None = None
     """Gives `make(rows) @ vector` without making the rows."""
+    halves: Callable[[], Any] | None = None
+    """Makes the same as `sparse`, as a `SparseMatrix` whose columns of plain numbers are held dense."""
     ndim = 2
     dtype = np.dtype(np.float64)
 
@@ -49,10 +51,16 @@ class Lazy:
 
 
 def matrix(
-    shape: tuple[int, int], make: Callable[[Any], np.ndarray], sparse: Any = None, times: Any = None
+    shape: tuple[int, int],
+    make: Callable[[Any], np.ndarray],
+    sparse: Any = None,
+    times: Any = None,
+    halves: Any = None,
 ) -> Any:
     """An array where that is small, and otherwise a `Lazy`."""
-    return make(slice(None)) if shape[0] * shape[1] <= _KEPT_CELLS else Lazy(shape, make, sparse, times)
+    return (
+        make(slice(None)) if shape[0] * shape[1] <= _KEPT_CELLS else Lazy(shape, make, sparse, times, halves)
+    )
 
 
 @np.errstate(all="ignore")

@@ -61,7 +61,7 @@ class Dependence(NamedTuple):
         best = coef.copy()
         best[among] = (basis @ (basis.T @ own))[among]
         if np.any(best < low) or np.any(best > high):
-            best += _least_move(np.linalg.qr(self.null_space(size))[0], low - best, high - best)
+            best += least_move(np.linalg.qr(self.null_space(size))[0], low - best, high - best)
         # Recover the kept entries from the dropped ones, so that rounding cannot reach the predictions.
         best[self.kept] -= self.shift(best - coef)
         if np.all((low <= best) & (best <= high)):
@@ -99,7 +99,7 @@ def dependence(root: np.ndarray, noise: np.ndarray, columns: np.ndarray) -> Depe
     return Dependence(columns[order[:rank]], columns[order[rank:]], relation)
 
 
-def _least_move(basis: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+def least_move(basis: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
     """The shortest `basis @ t` within the limits: Lawson and Hanson's least-distance programme."""
     from scipy.optimize import nnls
 

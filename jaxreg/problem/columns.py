@@ -111,8 +111,10 @@ class Columns:
             refuse_if_too_wide(self.rows.n_columns)
             return Columns(self.rows, self.intercept).gram
         scale, residue = self._scale[:-1], self._residue[:-1]
-        products = self._moments.scatter / (self.weight * scale)[:, None] / scale[None]
-        return products + residue[:, None] * residue[None]
+        products = self._moments.scatter / (self.weight * scale)[:, None]
+        products /= scale[None]
+        products += residue[:, None] * residue[None]
+        return products
 
     @cached_property
     def cross(self) -> Array:
@@ -132,6 +134,7 @@ class Columns:
         if not self.full:
             return None
         inverse = triangular_inverse(self._cholesky)
+        inverse.flags.writeable = False
         inflation = np.einsum("ij,ij->i", inverse, inverse)
         clear = np.all(inflation * self.noise**2 * len(inverse) < 0.01)
         return inverse if clear and inflation.sum() < _CONDITION_LIMIT else None

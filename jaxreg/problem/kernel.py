@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
 
 from jaxreg.linalg.dense import cholesky, cholesky_solve
 from jaxreg.problem.linear import Problem
@@ -51,11 +51,12 @@ def kernel(problem: Problem, least_squares: bool) -> Kernel | None:
         return None
     block = collect(problem.rows)
     rows = frame._replace(scale=frame.scale * lengths).standardized(block.x)
-    products = rows @ rows.T
+    # SciPy's BLAS, like the factorisation's: NumPy's threads would still be spinning during that.
+    products = blas.dsyrk(1, rows.T, trans=1) if rows.flags.c_contiguous else blas.dsyrk(1, rows)
     ridge = problem.weight / block.weights * (least_squares and not bare)
     # Centred rows sum to zero. A constant column, which the intercept makes idle, restores their rank.
     products += frame.intercept * np.trace(products) / count**2
     products[np.diag_indices(count)] += ridge
-    root = cholesky(products)
+    root = cholesky(products.T)
     sound = np.isfinite(root[-1, -1]) and lapack.dpocon(root, np.trace(products))[0] > 1e-11
     return Kernel(block, rows, lengths, root, ridge) if sound else None

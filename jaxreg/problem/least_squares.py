@@ -11,15 +11,16 @@ from jaxreg.rows.products import Frame
 
 
 def cheaply(problem: Problem, point: np.ndarray) -> Evaluation:
-    """From the Gram matrix where it is at hand; otherwise from the rows, without a Hessian."""
-    return from_gram(problem, point) if problem.columns.full else from_rows(problem, point, hessian=False)
+    """Without a Hessian: from the Gram matrix where it is at hand, and otherwise from the rows."""
+    known = problem.columns.full or not point[problem.frame.intercept :].any()
+    return (from_gram if known else from_rows)(problem, point, hessian=False)
 
 
-def from_gram(problem: Problem, point: np.ndarray) -> Evaluation:
+def from_gram(problem: Problem, point: np.ndarray, hessian: bool = True) -> Evaluation:
     """No pass over the rows. The value loses digits where the fit is nearly perfect."""
     columns, skip = problem.columns, int(problem.frame.intercept)
     coef, miss = point[skip:], point[:skip] - columns.response_center
-    pulls = columns.gram @ coef - columns.cross
+    pulls = (columns.gram @ coef if coef.any() else 0) - columns.cross
     level = miss + (columns.residues @ coef - columns.response_residue)
     squares = max(
         columns.response_spread**2 + coef @ (pulls - columns.cross) + miss @ (2 * level - miss), 0.0
@@ -27,7 +28,10 @@ def from_gram(problem: Problem, point: np.ndarray) -> Evaluation:
     pulls += miss.sum() * columns.residues
     size = np.sqrt(coef @ coef + miss @ miss) + columns.response_spread
     bare = _evaluation(
-        squares, np.concatenate([level, pulls]), columns.metric, size + abs(columns.response_center)
+        squares,
+        np.concatenate([level, pulls]),
+        columns.metric if hessian else None,
+        size + abs(columns.response_center),
     )
     return problem.penalised(point, bare._replace(rounding=4 * EPS * size**2))
 

@@ -19,7 +19,7 @@ def whitening(problem: Problem, curvature: float = 1.0) -> np.ndarray:
         basis = (
             triangular_inverse(cholesky(columns.gram + np.diag(ridge))) if ridge.any() else columns.whitener
         )
-        return basis / np.sqrt(curvature)
+        return basis if curvature == 1 else basis / np.sqrt(curvature)
     size, lengths = len(ridge), np.sqrt(np.where(ridge > 0, ridge, 1))
     kept = columns.dependence(np.flatnonzero(ridge == 0)).kept
     free = np.zeros((size, len(kept)))

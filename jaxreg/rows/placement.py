@@ -47,7 +47,8 @@ def rows_of(data: Block) -> Rows:
     if isinstance(data.x, Shards):
         return ShardedRows(data)
     if getattr(data.x, "sparse", None) is not None:
-        return SparseRows(data._replace(x=SparseMatrix.plain(data.x.sparse())))
+        x = data.x.halves() if data.x.halves else SparseMatrix.plain(data.x.sparse())
+        return SparseRows(data._replace(x=x))
     return SparseRows(data) if isinstance(data.x, SparseMatrix) else HostRows(data)
 
 

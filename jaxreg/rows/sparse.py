@@ -64,26 +64,24 @@ class SparseMatrix(Matrix):
         return cls.plain(x.sparse()) if getattr(x, "sparse", None) else cls.of(np.asarray(x))
 
     def split(self) -> "SparseMatrix":
-        """A copy of plain cells, with their well-filled columns moved to the panel."""
-        cells, level = self.cells, np.zeros(self.shape[1])
-        few = cells[:: 1 + len(self) // 4096]
-        is_filled = np.bincount(few.indices[few.data != 0], minlength=len(level)) > _FILLED * few.shape[0]
-        filled, others = np.flatnonzero(is_filled), np.flatnonzero(~is_filled)
-        rest, panel = cells[:, others], np.empty((len(self), len(filled)), order="F")
-        for span in even_spans(len(self), 16384) if len(filled) else ():
-            panel[span] = self.rows(span).cells[:, filled].toarray()
-        rest = type(cells)(
-            (rest.data, others.astype(rest.indices.dtype)[rest.indices], rest.indptr), self.shape
-        )
+        """The same unshifted columns, with the well-filled ones in the panel and the distant ones shifted."""
+        cells, filled, panel, level = self.cells, self.filled, self.panel, np.zeros(self.shape[1])
+        few = cells[np.arange(0, len(self), 1 + len(self) // 4096)]
+        is_full = np.bincount(few.indices[few.data != 0], minlength=len(level)) > _FILLED * few.shape[0]
+        if len(full := np.flatnonzero(is_full)):
+            panel = np.empty((len(self), len(filled) + len(full)), order="F")
+            for span in even_spans(len(self), 16384):
+                panel[span] = np.hstack([self.panel[span], self.rows(span).cells[:, full].toarray()])
+            others, filled = np.flatnonzero(~is_full).astype(cells.indices.dtype), np.append(filled, full)
+            rest = cells[:, others]
+            cells = type(cells)((rest.data, others[rest.indices], rest.indptr), self.shape)
         if len(panel):
             # Subtracting a nearby number is exact, so the cells can be had back as they were.
             low, middle, high = np.quantile(
                 panel[:: 1 + len(panel) // 64], [0.02, 0.5, 0.98], 0, method="lower"
             )
-            level[filled] = np.where(high - low < np.abs(middle) / 2, -middle, 0)
-        if level.any():
-            panel += level[filled]
-        return SparseMatrix(rest, level, self.scale, filled, panel)
+            level[filled] = np.where(high - low < np.abs(middle) / 20, -middle, 0)
+        return SparseMatrix(cells, level, self.scale, filled, panel + level[filled] if level.any() else panel)
 
     def dense(self) -> np.ndarray:
         x = self.cells.toarray()
@@ -99,7 +97,7 @@ class SparseMatrix(Matrix):
             start, stop, _ = chosen.indices(len(self))
             edges = self.cells.indptr[start : max(start, stop) + 1]
             parts = (part[edges[0] : edges[-1]] for part in (self.cells.data, self.cells.indices))
-            cells = type(self.cells)((*parts, edges - edges[0]), (len(edges) - 1, self.shape[1]))
+            cells = type(self.cells)((*parts, edges - edges[0]), (len(edges) - 1, self.shape[1]), copy=True)
             return replace(self, cells=cells, panel=self.panel[chosen])
         return replace(self, cells=self.cells[chosen], panel=self.panel[chosen])
 
@@ -131,10 +129,9 @@ class SparseMatrix(Matrix):
         return (self._sums(left) - np.multiply.outer(left.sum(axis=-1), self.level)) / self.scale
 
     def gram(self, weights: np.ndarray) -> np.ndarray:
-        weighted = self._with(self.cells.data * np.repeat(weights, np.diff(self.cells.indptr))).T
-        products, strip = self._products(weights, weighted), weighted @ self.panel
-        for span in even_spans(len(self), 4096) if len(self.filled) else ():
-            strip[self.filled] += (self.panel[span].T * weights[span]) @ self.panel[span]
+        products, strip = self._products(weights), np.zeros((self.shape[1], len(self.filled)))
+        for span in even_spans(len(self), 32768) if len(self.filled) else ():
+            strip += self.rows(span)._sums(self.panel[span].T * weights[span]).T
         products[self.filled], products[:, self.filled] = strip.T, strip
         pair = np.array([self.level, self._sums(weights) - weights.sum() / 2 * self.level])
         if pair[0].any():
@@ -162,11 +159,12 @@ class SparseMatrix(Matrix):
     def _with(self, values: np.ndarray) -> Any:
         return type(self.cells)((values, self.cells.indices, self.cells.indptr), self.shape)
 
-    def _products(self, weights: np.ndarray, weighted: Any) -> np.ndarray:
+    def _products(self, weights: np.ndarray) -> np.ndarray:
         """The Gram matrix of `cells`. Where all rows have equally few entries, it is summed pair by pair."""
         cells, width, each = self.cells, self.shape[1], self.cells.nnz // max(len(self), 1)
         if not (0 < each <= _SHORT and np.all(np.diff(cells.indptr) == each)):
-            return (weighted.tocsr() @ cells).toarray()
+            weighted = self._with(cells.data * np.repeat(weights, np.diff(cells.indptr)))
+            return (weighted.T.tocsr() @ cells).toarray()
         products = np.zeros(width**2)
         for span in even_spans(len(self), 32768):
             columns = cells.indices.reshape(-1, each)[span].T.astype(np.intp, order="C")

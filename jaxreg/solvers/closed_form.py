@@ -68,7 +68,7 @@ def _by_columns(problem: Problem) -> tuple[np.ndarray, float]:
     growth = EPS * (sensitivity / sizes).max()
 
     if trusted and costly:
-        at = least_squares.from_gram(problem, point)
+        at = least_squares.from_gram(problem, point, hessian=False)
         # Both bounds are generous, and on a stream or a device a second pass would double the time.
         allowed = 3e-9 if problem.rows.streamed else 1e-9 if isinstance(problem.rows, ShardedRows) else 1e-10
         if growth * size < allowed and at.rounding < allowed * at.value:

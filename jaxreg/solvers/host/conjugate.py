@@ -57,15 +57,8 @@ def minimise(problem: Problem, start: Start | None, tol: float, max_steps: int, 
     first = first_finite(problem, start, partial(_Model, problem))[1]
     full, length, previous = problem.columns.full, reach(problem, first.at), np.inf
     # About what the other method would cost, in products.
-    budget = (
-        np.inf
-        if is_needed(problem)
-        else 100
-        if full
-        else 500
-        if problem.rows.sparse
-        else problem.n_rows // 12
-    )
+    budget = 100.0 if full else 3000 if problem.rows.sparse else problem.n_rows // 12
+    budget = np.inf if is_needed(problem) else budget
 
     def gives_up(model: _Model, step: Step) -> bool:
         nonlocal budget, previous
@@ -81,7 +74,7 @@ def minimise(problem: Problem, start: Start | None, tol: float, max_steps: int, 
         2 * _WORTH_A_HESSIAN if full else min(budget, 2000),
     )
     method = Truncated(penalty, tol, length, int(most), stretch=not (full or problem.constrained))
-    found, last = method.run(first, min(max_steps, 20 if full else 200), gives_up)
+    found, last = method.run(first, min(max_steps, 20 if full else 500), gives_up)
     assert isinstance(last, _Model)
     # Rows that are nearly flat, or curve downwards, can hide a direction of escape or a saddle.
     if full and not found.failure and not last.least_curvature() > 1e-6 * last.at.curvature:

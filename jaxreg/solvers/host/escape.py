@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jaxreg.backend import Array
+from jaxreg.linalg.rank import least_move
 from jaxreg.losses import Loss
 from jaxreg.problem import Problem
 from jaxreg.problem.derivatives import row_terms
@@ -132,18 +133,25 @@ def _confirmed(problem: Problem, point: np.ndarray, step: np.ndarray, among: Arr
         here = frame.predict(block, point)[rows]
         return len(rows) > 0 and _never_settles(problem.loss, here, block.y[rows], np.sign(change[rows]), far)
 
-    for _ in range(12):
-        free &= ~(((step > 0) & np.isfinite(penalty.high)) | ((step < 0) & np.isfinite(penalty.low)))
+    # A coefficient can escape only on a side where it has no bound.
+    low, high = (np.where(np.isfinite(end), 0, end) for end in (penalty.low, penalty.high))
+    free &= low < high
+    for number in range(12):
+        free &= (low <= step) & (step <= high) if number else True
         step = np.where(free, step, 0)
         if not step.any():
             return None
         tried.append(step)
         basis = still_directions(problem, lambda block: ~may_move(block), np.flatnonzero(free[skip:]))
         if basis is None:
-            break
+            if np.all((low <= step) & (step <= high)):
+                break
+            continue
         if not len(basis):
             return None
         exact = np.linalg.lstsq(basis.T, step)[0] @ basis
+        if np.any(exact < low - 1e-9 * abs(exact).max()) or np.any(exact > high + 1e-9 * abs(exact).max()):
+            exact += least_move(np.linalg.qr(basis.T)[0], low - exact, high - exact)
         if np.linalg.norm(exact) < 0.01 * np.linalg.norm(step):
             return None
         if len(tried) > 1 and np.linalg.norm(exact - step) <= 1e-11 * np.linalg.norm(step):
