@@ -13,6 +13,8 @@ from jaxreg.convexity.jaxprs import traced
 from jaxreg.convexity.report import CONVEX, NOT_CONVEX, UNKNOWN, Report
 from jaxreg.convexity.rolling import rolled
 
+_MOST_VARIABLES = 2**21  # The search holds about a kilobyte for each.
+
 
 def check(
     fn: Callable[..., Any],
@@ -37,7 +39,7 @@ def check(
     from jaxreg.convexity.proof.attempt import prove
     from jaxreg.convexity.search.stages import Search
 
-    low, high, layout = resolve(box, like)
+    low, high, layout = resolve(box, like, _MOST_VARIABLES)
     free = np.flatnonzero(low < high)
 
     def restore(point: np.ndarray) -> Any:

@@ -81,7 +81,7 @@ def _depth(tree: Any) -> int:
     return max(len(path) for path, _ in jax.tree.leaves_with_path(tree))
 
 
-def resolve(box: Box | None, like: Any) -> tuple[np.ndarray, np.ndarray, Layout]:
+def resolve(box: Box | None, like: Any, most: int) -> tuple[np.ndarray, np.ndarray, Layout]:
     """The flat ends and the input's layout, from whichever of the two the user gave."""
     if box is None and like is None:
         raise TypeError("Give the domain as Box(low, high), or an example input as like=.")
@@ -90,9 +90,18 @@ def resolve(box: Box | None, like: Any) -> tuple[np.ndarray, np.ndarray, Layout]
             f"The domain must be a Box, not {type(box).__name__}. For an example input, write like=."
         )
     low, high, layout = (Box() if box is None else box).flatten(like)
+    refuse_if_large(len(low), most)
     if np.all(low == high):
         raise ValueError("The box is a single point, so there is nothing to check.")
     return low, high, layout
+
+
+def refuse_if_large(size: int, most: int) -> None:
+    """Stop before the memory for an input of this many numbers is taken."""
+    if size > most:
+        raise ValueError(
+            f"The input has {size:,} numbers, and the limit here is {most:,}. Pass a function of fewer."
+        )
 
 
 def _as_pytree(value: Any) -> Any:

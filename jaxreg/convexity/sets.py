@@ -13,6 +13,7 @@ from jaxreg.convexity.report import NOT_CONVEX, UNKNOWN, paragraphs, show
 from jaxreg.convexity.search.sampling import Sampler
 
 _BATCH, _ROUNDS, _BISECTIONS = 2048, 4, 14
+_MOST_VARIABLES = 2**17  # The search holds hundreds of points, several times over.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,7 +62,7 @@ def check_set(
     """
     if not callable(contains):
         raise TypeError(f"contains must be a function, not {type(contains).__name__}.")
-    low, high, layout = resolve(box, like)
+    low, high, layout = resolve(box, like, _MOST_VARIABLES)
     sampler, segments = Sampler(low, high, seed), 0
     with jax.enable_x64(True), np.errstate(all="ignore"):
         inside, batch = _vectorised(contains, layout)

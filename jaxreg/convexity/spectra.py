@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxreg.backend import EPS
-from jaxreg.convexity.domain import flat_function, flatten
+from jaxreg.convexity.domain import flat_function, flatten, refuse_if_large
 from jaxreg.tracing import fresh_jaxpr
+
+_MOST_VARIABLES = 20_000  # Their Hessian takes 3.2 GB.
 
 
 def hessian_eigenvalues(fn: Callable[..., Any], x: Any, args: tuple[Any, ...] = ()) -> np.ndarray:
@@ -140,6 +142,7 @@ def _derivative(
     transform: Callable[..., Any], fn: Callable[..., Any], x: Any, args: tuple[Any, ...]
 ) -> np.ndarray:
     point, layout = flatten(x)
+    refuse_if_large(len(point), _MOST_VARIABLES)
     if not np.isfinite(point).all():
         raise ValueError("x holds NaN or infinite entries.")
     with jax.enable_x64(True):

@@ -1,6 +1,7 @@
 """`path`: a penalty's strengths from strong to weak, and the best of them by cross-validation."""
 
 import itertools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +23,7 @@ from jaxreg.selection.estimates import Estimate, over_folds, over_rows
 from jaxreg.selection.grid import default_strengths
 from jaxreg.selection.scoring import Fitted
 from jaxreg.selection.splits import Pair
-from jaxreg.selection.study import Study
+from jaxreg.selection.study import MAX_MODELS, Study
 from jaxreg.selection.sweep import Sweep
 from jaxreg.solvers.skeleton import Start
 
@@ -133,6 +134,8 @@ def path(
     given = strengths is not None and not isinstance(strengths, int | np.integer)
     if not given and count is not None and count < 2:
         raise ValueError(f"strengths must be a list, or a count of at least 2, not {count!r}.")
+    if (operator.length_hint(strengths) if given else count or 0) > MAX_MODELS:
+        raise ValueError(f"A path has at most {MAX_MODELS:,} strengths. A hundred are usually enough.")
     pairs = [] if scheme.leaves_one_out else scheme.pairs(data)
     with working(data.rows.n_columns, study.progress):
         grid = _checked(strengths) if given else None

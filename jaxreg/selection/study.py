@@ -1,6 +1,7 @@
 """What every selection function shares: the data, the folds, the candidates and their scores."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -17,6 +18,9 @@ from jaxreg.selection.folds import Scheme
 from jaxreg.selection.splits import Pair, check_times
 from jaxreg.selection.sweep import Sweep
 from jaxreg.vector_losses import VectorLoss
+
+MAX_MODELS = 100_000
+"""The most combinations of candidates, or strengths of a path."""
 
 
 @dataclass(frozen=True)
@@ -196,7 +200,10 @@ def _choices(candidates: Any) -> list[dict[str, Any]]:
         for name, values in candidates.items():
             if isinstance(values, str) or not isinstance(values, Iterable):
                 raise TypeError(f"candidates[{name!r}] must be a list of values to try, not {values!r}.")
-        candidates = [dict(zip(candidates, v, strict=True)) for v in itertools.product(*candidates.values())]
+        lists = [list(itertools.islice(values, MAX_MODELS + 1)) for values in candidates.values()]
+        if math.prod(map(len, lists)) > MAX_MODELS:
+            raise ValueError(f"candidates combine to over {MAX_MODELS:,} models, which is the limit.")
+        candidates = [dict(zip(candidates, each, strict=True)) for each in itertools.product(*lists)]
     if not isinstance(candidates, Sequence) or not all(isinstance(each, Mapping) for each in candidates):
         raise TypeError('candidates must look like {"degree": [1, 2, 3]} or [{"degree": 1}, {"degree": 2}].')
     if not candidates:

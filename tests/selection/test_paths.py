@@ -145,6 +145,16 @@ def test_a_path_over_powers_of_calendar_years_reports_what_fit_does(rng, penalty
     assert found.best.predict(x) == pytest.approx(fits[found.best_strength].predict(x))
 
 
+def test_too_many_models_are_refused():
+    x = np.arange(10.0)
+    for strengths in 10**9, range(10**9):
+        with pytest.raises(ValueError, match="at most 100,000 strengths"):
+            selection.path(x, x, strengths=strengths)
+    for candidates in {"degree": range(10**9)}, {"degree": range(400), "intercept": [True] * 400}:
+        with pytest.raises(ValueError, match="over 100,000 models"):
+            selection.search(x, x, candidates)
+
+
 def test_a_constant_target_has_an_empty_path(rng):
     for penalty in (penalties.l1, penalties.l2):
         found = selection.path(rng.random((20, 2)), np.full(20, 4.0), penalty)
