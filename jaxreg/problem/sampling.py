@@ -84,9 +84,11 @@ def sampling_error(problem: Problem, part: Problem, point: np.ndarray) -> np.nda
 
     Its slopes are nearly linear in prediction and target, and the first pass has that part's exact sum.
     """
-    block, frame, columns = collect(part.rows), problem.frame, problem.columns
-    if problem.loss.family.link is None or not (frame.intercept and columns.full):
+    frame, columns, there = problem.frame, problem.columns, isinstance(part.rows, ShardedRows)
+    # A device would take longer to send its sample than to read all rows again.
+    if there or problem.loss.family.link is None or not (frame.intercept and columns.full):
         return 0 * point
+    block = collect(part.rows)
     fitted, shares = frame.predict(block._replace(offset=None), np.append(0, point[1:])), block.weights
     slopes = row_slopes(problem.loss, point[0] + fitted + (block.y - block.response), block.y)
     known = np.array([np.ones(len(fitted)), fitted, block.response - columns.response_center])
