@@ -175,7 +175,8 @@ class Columns:
         """The same columns beside another target, sharing what has been worked out from them alone."""
         other = Columns(rows, self.intercept, self.full, survey)
         shared = (Columns.gram, Columns.metric, Columns.whitener, Columns._cholesky, Columns._dependence)
-        vars(other).update({p.attrname: vars(self)[p.attrname] for p in shared if p.attrname in vars(self)})
+        names = {str(part.attrname) for part in shared}
+        vars(other).update({name: value for name, value in vars(self).items() if name in names})
         return other
 
     def subset(self, among: np.ndarray) -> "Columns":

@@ -19,7 +19,7 @@ Kernel = Callable[..., tuple[Any, ...]]
 _MOST_STEPS = 100  # Beyond, XLA's fused loop is faster.
 _MOST_ROWS = 65536
 _ROWS = 1009  # In the trace: a length that no constant is likely to have.
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint"}
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
 _IDLE = {"broadcast_in_dim", "copy", "stop_gradient"}  # NumPy broadcasts by itself.
 _RENAMED = {
     "add_any": "add",

@@ -79,7 +79,7 @@ class Solution:
     slopes: np.ndarray | None = field(default=None, repr=False)
     """Each row's weighted slope in that balance, from the interior point method."""
     flat: bool = False
-    """Whether the curvature has all but vanished along some unpenalised direction."""
+    """Whether the curvature is faint along some unpenalised direction."""
     dependent: np.ndarray | None = None
     """The columns that the objective does not determine, where the point is already the shortest answer."""
 

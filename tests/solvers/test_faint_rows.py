@@ -13,7 +13,9 @@ def groups(count, n=600):
     return group, np.eye(count)[group][:, 1:], rng
 
 
-@pytest.mark.parametrize("means", [(1, 1e-9), (1, 1e-14), (1e-14, 1), (1e-30, 1, 3), (1e15, 1, 1e-12, 2)])
+@pytest.mark.parametrize(
+    "means", [(1, 3e-7), (1, 1e-9), (1, 1e-14), (1e-14, 1), (1e-30, 1, 3), (1e15, 1, 1e-12, 2)]
+)
 @pytest.mark.parametrize("form", ["array", "stream"])
 def test_poisson_fits_each_group_its_mean_however_small(means, form):
     group, X, rng = groups(len(means))

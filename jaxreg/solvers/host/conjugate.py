@@ -25,23 +25,26 @@ def is_needed(problem: Problem) -> bool:
 
 
 def is_worth_a_try(problem: Problem) -> bool:
-    """Whether many rows have more columns than suit a square matrix, all penalised, under a gentle loss."""
-    rows, family, (l1, l2, _, _) = (
-        problem.rows,
-        problem.loss.family,
-        problem.penalty.take(slice(problem.frame.intercept, None)),
-    )
-    if (
-        problem.columns.full
-        or rows.streamed
-        or problem.n_rows < 1000
-        or not (family.smooth and family.convex)
-    ):
-        return False
-    if rows.sparse:
-        return bool((l1 + l2).all())
+    """Whether this method may well beat one that forms a square matrix over a subset or a basis."""
+    if not _is_gentle(problem) or problem.rows.sparse:
+        return _is_gentle(problem)
     # Dense columns are quick in a working set, and slow here unless the penalty weighs about equally on all.
-    return rows.plain and not problem.constrained and bool(l2.max() < 100 * l2.min())
+    l2 = problem.penalty.l2[problem.frame.intercept :]
+    return not problem.constrained and bool(l2.max() < 100 * l2.min())
+
+
+def suits_working_set(problem: Problem, size: int) -> bool:
+    """The same for a working set of dense columns, too large for a sample of the rows to serve."""
+    many = size > max(250, problem.n_rows / 120)
+    return many and problem.rows.plain and not problem.loss.is_squared and _is_gentle(problem)
+
+
+def _is_gentle(problem: Problem) -> bool:
+    """Whether many rows in memory have no Gram matrix, a smooth convex loss, and a penalty on each column."""
+    rows, family, terms = problem.rows, problem.loss.family, problem.penalty
+    if problem.columns.full or problem.n_rows < 1000 or rows.streamed or not (rows.plain or rows.sparse):
+        return False
+    return bool(family.smooth and family.convex and (terms.l1 + terms.l2)[problem.frame.intercept :].all())
 
 
 def is_cheaper(problem: Problem) -> bool:
@@ -57,12 +60,12 @@ def minimise(problem: Problem, start: Start | None, tol: float, max_steps: int, 
     first = first_finite(problem, start, partial(_Model, problem))[1]
     full, length, previous = problem.columns.full, reach(problem, first.at), np.inf
     # About what the other method would cost, in products.
-    budget = 100.0 if full else 3000 if problem.rows.sparse else problem.n_rows // 12
+    budget = 100.0 if full else 3000 if problem.rows.sparse else min(problem.n_rows // 12, problem.size // 4)
     budget = np.inf if is_needed(problem) else budget
 
     def gives_up(model: _Model, step: Step) -> bool:
         nonlocal budget, previous
-        if step.number == 20:
+        if step.number == 20 and is_needed(problem):
             lookout.check(problem, model.point, step.move)
         # A steady rate near the end is the mark of a kink, or of an objective without a minimum.
         steady = step.number > 2 and 0.2 * previous < step.decrement < 1e-3 * model.at.slope * length
@@ -73,7 +76,13 @@ def minimise(problem: Problem, start: Start | None, tol: float, max_steps: int, 
         problem.penalty if problem.constrained else None,
         2 * _WORTH_A_HESSIAN if full else min(budget, 2000),
     )
-    method = Truncated(penalty, tol, length, int(most), stretch=not (full or problem.constrained))
+    method = Truncated(
+        penalty,
+        max(tol, 0.03 * bool(start and start.rough)),
+        length,
+        int(most),
+        stretch=not (full or problem.constrained),
+    )
     found, last = method.run(first, min(max_steps, 20 if full else 500), gives_up)
     assert isinstance(last, _Model)
     # Rows that are nearly flat, or curve downwards, can hide a direction of escape or a saddle.

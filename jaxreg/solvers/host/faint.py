@@ -16,7 +16,8 @@ from jaxreg.rows import Block, thrifty
 from jaxreg.solvers.host.escape import EscapeError
 from jaxreg.solvers.skeleton import Solution, Start, Visit, stacked
 
-_FAINT = 1e-6
+FAINT = 1e-4
+"""A share of the usual weight or curvature."""
 
 
 def with_faint_rows(problem: Problem, found: Solution, run: Callable[[Problem, Start], Solution]) -> Solution:
@@ -28,7 +29,7 @@ def with_faint_rows(problem: Problem, found: Solution, run: Callable[[Problem, S
 
     def matters(block: Block) -> np.ndarray:
         _, slopes, curvatures = row_terms(problem.loss, frame.predict(block, point), block.y)
-        shares = block.weights / (_FAINT * usual)
+        shares = block.weights / (10 * FAINT * usual)
         felt = (shares * abs(slopes) >= max(at.slope, at.curvature)) | (
             shares * abs(curvatures) >= at.curvature
         )
@@ -57,7 +58,7 @@ def with_faint_rows(problem: Problem, found: Solution, run: Callable[[Problem, S
 
 def _light_rows_decide(problem: Problem) -> bool:
     """Whether rows of tiny weight hold enough leverage to have a direction to themselves."""
-    columns, limit = problem.columns, _FAINT * problem.weight / problem.n_rows
+    columns, limit = problem.columns, FAINT * problem.weight / problem.n_rows
     if columns.survey.lightest >= limit or columns.whitener is None:
         return bool(columns.survey.lightest < limit)
 

@@ -186,21 +186,24 @@ def _on_subset(
         return block._replace(x=narrow.lightly(block.x.take(among, axis=1)), offset=offset)
 
     rows = HostRows(collect(problem.rows, pick)) if problem.rows.plain else problem.rows.map(pick, len(among))
-    columns = Columns(rows, frame.intercept)
-    inner = replace(Problem.with_terms(columns, problem.loss, problem.penalty.take(chosen)), constrained=True)
+    terms, begun = problem.penalty.take(chosen), start.point[chosen]
 
-    def lift(inner_point: np.ndarray) -> np.ndarray:
-        whole = held.copy()
-        whole[chosen] = inner.frame.to_user(inner_point)
-        return whole
+    def attempt(full: bool) -> tuple[Solution, np.ndarray]:
+        columns = Columns(rows, frame.intercept, full)
+        inner = replace(Problem.with_terms(columns, problem.loss, terms), constrained=True)
 
-    found = _pinned(
-        inner,
-        start._replace(point=inner.frame.from_user(start.point[chosen])),
-        engine,
-        lookout.through(problem, lift),
-    )
-    return replace(found, value=found.value + problem.penalty.value(held)), lift(found.point)
+        def lift(inner_point: np.ndarray) -> np.ndarray:
+            whole = held.copy()
+            whole[chosen] = inner.frame.to_user(inner_point)
+            return whole
+
+        first, watch = start._replace(point=inner.frame.from_user(begun)), lookout.through(problem, lift)
+        found = _pinned(inner, first, engine, watch) if full else engine(inner, first, watch)
+        return replace(found, value=found.value + problem.penalty.value(held)), lift(found.point)
+
+    if conjugate.suits_working_set(problem, len(among)) and not (quick := attempt(full=False))[0].failure:
+        return quick
+    return attempt(full=True)
 
 
 def _gradient(problem: Problem, point: np.ndarray, found: Solution | None) -> tuple[float, np.ndarray, float]:

@@ -19,6 +19,7 @@ from jaxreg.solvers.device.smooth import descend_there
 from jaxreg.solvers.drivers import Watch, on_host
 from jaxreg.solvers.host import conjugate
 from jaxreg.solvers.host.escape import EscapeError, Lookout
+from jaxreg.solvers.host.faint import FAINT
 from jaxreg.solvers.host.opening import first_finite, sensible
 from jaxreg.solvers.host.quasi_newton import QuasiNewton
 from jaxreg.solvers.host.recording import recorder, solution_of
@@ -31,15 +32,13 @@ def minimise_smooth(
     problem: Problem, start: Start | None, tol: float, max_steps: int, lookout: Lookout, rounds: int = 4
 ) -> Solution:
     """The engine for every loss but absolute and quantile. It may standardise anew up to `rounds` times."""
-    if conjugate.is_needed(problem) or conjugate.is_worth_a_try(problem):
+    if not problem.columns.full:
         return conjugate.minimise(problem, start, tol, max_steps, lookout)
     if problem.loss.is_squared:
         return _on_gram(problem, start, tol, max_steps)
     if _sample_size(problem) or not conjugate.is_cheaper(problem):
         return _by_matrices(problem, start, tol, max_steps, lookout, rounds)
-    first = conjugate.minimise(
-        problem, start, max(tol, 0.03 * bool(start and start.rough)), max_steps, lookout
-    )
+    first = conjugate.minimise(problem, start, tol, max_steps, lookout)
     if first.failure is None:
         return first
     left = max_steps - (len(first.trail.value) - 1)
@@ -79,10 +78,11 @@ def _by_matrices(
         solution = replace(
             solution, gradient=None, hessian=None, gap=float(state.at.slack), width=float(end.width)
         )
-    flat = _flat_part(problem, state.at.hessian, max(at.curvature, 0 if end.width else state.at.curvature))
+    curvature = max(at.curvature, 0 if end.width else state.at.curvature)
+    solution = replace(solution, flat=_flat_part(problem, state.at.hessian, FAINT * curvature) is not None)
+    flat = _flat_part(problem, state.at.hessian, 1e-7 * curvature) if solution.flat else None
     if flat is None and state.status == CONVERGED:
         return solution
-    solution = replace(solution, flat=flat is not None)
 
     # A long step can land where the slopes have underflowed, without the slow phase that the watcher sees.
     for suspect in (state.point - point, state.point, state.trial - state.point):
@@ -138,12 +138,12 @@ def _evaluator(problem: Problem, hessian: np.ndarray | None) -> Callable[[np.nda
     return QuasiNewton(problem, None, 1e-2) if problem.rows.streamed else QuasiNewton(problem, hessian)
 
 
-def _flat_part(problem: Problem, hessian: np.ndarray, curvature: float) -> np.ndarray | None:
-    """The projection on the unpenalised directions whose curvature has all but vanished, if there are any."""
+def _flat_part(problem: Problem, hessian: np.ndarray, least: float) -> np.ndarray | None:
+    """The projection on the unpenalised directions with less than this curvature, if there are any."""
     l1, l2, low, high = problem.penalty
     free = np.flatnonzero((l1 + l2 == 0) & (low < high))
     metric = problem.columns.metric[free][:, free] + 1e-12 * np.eye(len(free))
-    excess = hessian[free][:, free] - 1e-7 * curvature * metric
+    excess = hessian[free][:, free] - least * metric
     if np.isfinite(cholesky(excess).sum()) or not np.isfinite(excess.sum()):
         return None
     values, vectors = scipy.linalg.eigh(excess, metric)
