@@ -41,8 +41,13 @@ def weighted_median(
     )
 
 
-def bounded_median(rows: Rows, sizes: Callable[[Block], np.ndarray], weight: float, n_rows: int) -> float:
-    """Of `sizes(block)`, which are zero or more. Each pass narrows a range, until its values can be kept."""
+def bounded_median(
+    rows: Rows, sizes: Callable[[Block], np.ndarray], weight: float, n_rows: int, near: float | None = None
+) -> float:
+    """Of `sizes(block)`, which are zero or more. Each pass narrows a range, until its values can be kept.
+
+    The first range is around `near`, which should be all but exact, or else around a sample's median.
+    """
 
     @cache
     def tally(low: int, high: int) -> _Tally:
@@ -69,9 +74,13 @@ def bounded_median(rows: Rows, sizes: Callable[[Block], np.ndarray], weight: flo
         )
 
     halves, first = _halves(weight), (0, _TOP)
-    if rows.sample is not None and n_rows > len(rows.sample.y):
-        guess = tally(*(likely := _likely_range(rows.sample, sizes)))
-        first = likely if guess.below < halves[0] and halves[1] < guess.below + guess.bins.sum() else first
+    likely = first
+    if near is not None:
+        likely = _bits(near * (1 + min(1e-3 + 200 / n_rows, 0.5) * np.array([-1, 1])))
+    elif rows.sample is not None and n_rows > len(rows.sample.y):
+        likely = _likely_range(rows.sample, sizes)
+    guess = tally(*likely)
+    first = likely if guess.below < halves[0] and halves[1] < guess.below + guess.bins.sum() else first
     return float(np.mean([reaching(half, *first) for half in halves]))
 
 
@@ -97,5 +106,9 @@ def _likely_range(sample: Block, sizes: Callable[[Block], np.ndarray]) -> tuple[
     """Four standard errors either side of the sample's median."""
     values, shares = np.fmin(sizes(sample), np.inf), sample.weights / sample.weights.sum()
     levels = np.clip(0.5 + 2 * np.sqrt(shares @ shares) * np.array([-1, 1]), 0, 1)
-    low, high = np.quantile(values, levels, weights=shares, method="inverted_cdf").view(np.int64)
+    return _bits(np.quantile(values, levels, weights=shares, method="inverted_cdf"))
+
+
+def _bits(ends: np.ndarray) -> tuple[int, int]:
+    low, high = ends.view(np.int64)
     return int(low), int(high)

@@ -18,10 +18,10 @@ _LARGE_CELLS = 2**18  # From here, a block's fixed cost is less than that of cop
 class Stage:
     """Copies rows into a block, whose memory the next block takes over, since fresh memory is slow."""
 
-    def __init__(self, n_columns: int, spares: int) -> None:
+    def __init__(self, n_columns: int) -> None:
         self.size = min(rows_per_block(n_columns), max(_STAGED_CELLS // max(n_columns, 1), BLOCK_SIZES[1]))
         self.n_columns, self.count = n_columns, 0
-        self.buffers: deque[Any] = deque([None] * (spares + 1))
+        self.buffers: deque[Any] = deque([None])
         self.places: list[tuple[int, Any, int]] = []
         """Each part's `first`, `kept` and length."""
 
@@ -46,9 +46,9 @@ class Stage:
         (block,) = self.flushed()
         return block
 
-    def spare(self) -> None:
-        """Leave the last block as it is, until this has been called `spares` times more."""
-        self.buffers.rotate()
+    def spare(self, count: int) -> None:
+        """Leave the last block as it is. Of the blocks so left, the last `count` are still in use."""
+        self.buffers.appendleft(self.buffers.pop() if len(self.buffers) > count else None)
 
     def flushed(self) -> Iterator[Block]:
         """The rows so far, if there are any."""
@@ -87,7 +87,7 @@ class SparseStage(Stage):
     """Takes batches of any size, and keeps their zeros out."""
 
     def __init__(self, n_columns: int) -> None:
-        super().__init__(n_columns, 0)
+        super().__init__(n_columns)
         self.size = block_rows(n_columns) // 2
         self.parts: list[list[Any]] = []
 

@@ -46,8 +46,9 @@ class StreamRows(Rows):
         self, block_fn: Callable[..., T], args: Any, merge: Any, submit: Callable[..., Future[T]], depth: int
     ) -> Iterator[T]:
         """Each block's result, in order. At most `depth` blocks are with other threads."""
+        # With each result goes the memory that its thread reads: "stage", "source", "list", or "" for none.
         waiting: deque[tuple[Future[T], str]] = deque()
-        stage = SparseStage(self.n_columns) if self.sparse else Stage(self.n_columns, depth)
+        stage = SparseStage(self.n_columns) if self.sparse else Stage(self.n_columns)
 
         def work(rows: HostRows, span: slice) -> T:
             return block_fn(rows.block(span), *args)
@@ -76,7 +77,7 @@ class StreamRows(Rows):
                     else:
                         own = rows if staged else HostRows(stage.copy(batch, span), stage.size)
                         waiting.append((submit(work, own, own.spans[0]), "stage"))
-                        stage.spare()
+                        stage.spare(sum(place == "stage" for _, place in waiting))
             yield from finished(borrowed=True)
             del batch, rows  # Otherwise two batches would be in memory while the next is made.
         yield from (future.result() for future, _ in waiting)

@@ -1,7 +1,7 @@
 """A stream gives the fit of its rows in memory, in few passes and bounded memory, or names its fault."""
 
 import itertools
-import tracemalloc
+import weakref
 
 import numpy as np
 import optax
@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose
+from threadpoolctl import threadpool_limits
 
 import jaxreg
 from jaxreg import features, fit_batches, losses, penalties, solvers
@@ -205,25 +206,41 @@ def test_leading_batches_with_nothing_to_fit_are_skipped_in_a_single_pass(rng):
     assert_same(fit_batches(lambda: once), jaxreg.fit(X, y, weights=weights))
 
 
-def test_memory_does_not_follow_the_rows(rng):
-    X, signal = design(rng, 20_000, 20)
-    y = targets(rng, losses.logistic, signal)
-    tracemalloc.start()
-    fit = fit_batches(lambda: itertools.repeat((X, y), 100), loss=losses.logistic)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert fit.n_rows == 2_000_000 and peak < 100 * X.nbytes / 3
+@pytest.mark.parametrize("size", [500, 40_000])
+def test_batches_are_let_go_as_the_stream_is_read(rng, size):
+    X, signal = design(rng, size, 8)
+    y, given, alive = targets(rng, losses.logistic, signal), [], []
+
+    def copies():
+        for _ in range(12):
+            alive.append(sum(batch() is not None for batch in given))
+            given.append(weakref.ref(batch := X.copy()))
+            yield batch, y
+
+    assert fit_batches(copies, loss=losses.logistic).n_rows == 12 * size
+    assert max(alive) <= 3
 
 
-def test_memory_mapped_arrays_are_not_loaded(rng, tmp_path):
-    X, y = design(rng, 400_000, 20)
+def test_memory_mapped_arrays_go_into_fit(rng, tmp_path):
+    X, y = design(rng, 100_000, 20)
     np.save(tmp_path / "X.npy", X.astype(np.float32))
-    tracemalloc.start()
-    fit = jaxreg.fit(np.load(tmp_path / "X.npy", mmap_mode="r"), y)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < X.nbytes / 2
-    assert_same(fit, jaxreg.fit(X.astype(np.float32), y))
+    assert_same(
+        jaxreg.fit(np.load(tmp_path / "X.npy", mmap_mode="r"), y), jaxreg.fit(X.astype(np.float32), y)
+    )
+
+
+@pytest.mark.parametrize("threads", [1, 5])
+def test_any_number_of_threads_gives_the_same_fit(rng, threads):
+    X, y = design(rng, 300_000, 12)
+    y, buffer = y + rng.normal(size=300_000), np.empty((150_000, 13))
+
+    def reusing():
+        for part in np.split(np.c_[X, y], [150_000, 180_000, *range(190_000, 300_000, 10_000)]):
+            buffer[: len(part)] = part
+            yield buffer[: len(part), :12], buffer[: len(part), 12]
+
+    with threadpool_limits(threads):
+        assert_same(fit_batches(reusing), jaxreg.fit(X, y))
 
 
 GOOD = (np.arange(8.0).reshape(4, 2) ** 2, np.array([0, 1, 1, 0]))

@@ -7,7 +7,7 @@ from scipy.optimize import linprog
 
 import jaxreg
 from jaxreg import losses, penalties
-from jaxreg.solvers.host import band
+from jaxreg.solvers.host import band, locating
 
 N = 24_000
 
@@ -51,7 +51,7 @@ def least_value(X, y, l1):
 )
 def test_tied_rows_reach_the_linear_programs_value(rng, monkeypatch, kind, l1):
     # Less room, so that these few rows are treated as very many would be.
-    monkeypatch.setattr(band, "_AMPLE_CELLS", 2**13)
+    monkeypatch.setattr(locating, "_AMPLE_CELLS", 2**13)
     monkeypatch.setattr(band, "_BAND_CELLS", 2**15)
     X, y = tied_data(rng, kind)
     options, wanted = {"loss": losses.absolute, "penalty": penalties.l1(l1)}, least_value(X, y * 1.0, l1)

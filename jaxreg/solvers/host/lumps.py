@@ -9,7 +9,7 @@ from jaxreg.problem import Problem
 from jaxreg.problem.sampling import leverage
 from jaxreg.rows import Block
 from jaxreg.rows.host import joined
-from jaxreg.solvers.host.ties import Ties, distinct, on_plane
+from jaxreg.solvers.host.ties import Ties, distinct, on_plane, residuals
 
 
 class _Split(NamedTuple):
@@ -77,8 +77,8 @@ class Band:
             if self.ties is not None:
                 suspects |= on_plane(problem, block, self.ties.point) & ~on_plane(problem, block, point)
             block = block.take(np.flatnonzero(suspects))
-            (sides, tied), residuals = self._sides(block), self._residuals(block, point)
-            wrong = np.where(tied, abs(residuals), np.maximum(-sides * residuals, 0))
+            (sides, tied), misses = self._sides(block), residuals(self.problem, block, point)
+            wrong = np.where(tied, abs(misses), np.maximum(-sides * misses, 0))
             crossed = np.count_nonzero(wrong > rounding * np.where(tied, 100, 1))  # Ties began a little off.
             return np.array([(right - left) * (block.weights @ wrong), crossed])
 
@@ -90,28 +90,26 @@ class Band:
 
         It goes by a sample, each of whose rows stands for `costs` rows.
         """
-        before, after = self._residuals(drawn, self.center), self._residuals(drawn, point)
+        before, after = residuals(self.problem, drawn, self.center), residuals(self.problem, drawn, point)
         crossing = np.flatnonzero(self._sides(drawn)[0] * after < -1e-13 * self.problem.magnitude(point))
         shares = before[crossing] / (before - after)[crossing]
         order = np.argsort(shares)
         last = max(int(np.searchsorted(np.cumsum(costs[crossing][order]), count)), 3)
-        return self.center + shares[order[last]] * (point - self.center) if last < len(order) else None
+        if last >= len(order):
+            return None
+        return self.center + 1.001 * shares[order[last]] * (point - self.center)
 
     def _sides(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
         """The signs of the residuals that are lumped by their sign, else 0; and the rows lumped as ties."""
-        residuals, limit = self._residuals(block, self.center), self.limit
+        misses, limit = residuals(self.problem, block, self.center), self.limit
         if self.whitener is not None:
             limit = limit * np.sqrt(np.maximum(leverage(self.problem, block, self.whitener), 1))
-        sides = (residuals > limit).astype(float) - (residuals < -limit)
+        sides = (misses > limit).astype(float) - (misses < -limit)
+        tied = np.zeros(len(sides), bool) if self.ties is None else self.ties.among(block) & (sides == 0)
         for point in self.tried:
-            sides[sides * self._residuals(block, point) < 0] = 0
-        tied = np.zeros(len(sides), bool) if self.ties is None else sides == 0
-        for point in () if self.ties is None else (self.ties.point, *self.tried):
-            tied &= on_plane(self.problem, block, point)
+            sides[sides * residuals(self.problem, block, point) < 0] = 0
+            tied &= tied.any() and on_plane(self.problem, block, point)
         return sides, tied
-
-    def _residuals(self, block: Block, point: np.ndarray) -> np.ndarray:
-        return self.problem.frame.predict(block, point) - block.y
 
     def _merged(self, blocks: list[Block]) -> Block:
         block = joined(blocks)

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,18 +35,19 @@ def with_estimated_scale(
     `run` is the chosen solver, and `pilot` the default one, which makes the first fit. The problem that comes
     back holds the threshold; where the scale is zero it holds the absolute loss.
     """
-    convex, tuning = problem.loss.family.convex, _tuning(problem)
-    many = median is None and _is_long(problem)
-    guess = (
-        _from_sample(problem, pilot) if many and convex and not start and not problem.rows.sparse else None
+    # In memory, the passes that a sample and joint steps would spare cost less than they do.
+    convex, track = (
+        problem.loss.family.convex,
+        median is None and problem.rows.streamed and problem.columns.full,
     )
-    median = median or median_residual
+    median, guess = median or median_residual, None
+    if track and convex and start is None and problem.rows.sample is not None:
+        guess = _from_sample(problem, len(problem.rows.sample.y), pilot)
     if guess is None:
-        start = start or Start(
-            pilot(replace(problem, loss=losses.squared if convex else losses.absolute), None).point
-        )
-        guess = start, tuning * median(problem, start.point)
-    return _settled(problem, *guess, run, pilot, median, 1e-8, many)
+        first = replace(problem, loss=losses.squared if convex else losses.absolute)
+        start = start or Start(pilot(first, None).point)
+        guess = start, _tuning(problem) * median(problem, start.point)
+    return _settled(problem, *guess, run, pilot, median, 1e-8, track)
 
 
 def _settled(
@@ -73,13 +75,15 @@ def _settled(
                 return exact, fallback
             collapsed, tried = 1e-4 * threshold, []
         if track and len(tried) < 3:
-            start, threshold = tracked(problem, start, threshold, tuning)
+            point, threshold = tracked(problem, start.point, threshold, tuning)
+            start = Start(point)
         current = replace(problem, loss=losses.Loss(family, (float(threshold),)))
         found = run(current, start)
-        start, implied = Start(found.point, found.hessian), tuning * median(problem, found.point)
-        if found.failure or abs(implied - threshold) <= tol * threshold + 1e-14 * problem.magnitude(
-            found.point
-        ):
+        is_near = median is median_residual and tried and abs(tried[-1][1]) < 3e-3 * threshold
+        measure = partial(median_residual, near=threshold / tuning) if is_near else median
+        start, implied = Start(found.point, found.hessian), tuning * measure(problem, found.point)
+        allowed = tol * threshold + 1e-14 * problem.magnitude(found.point)
+        if found.failure or abs(implied - threshold) <= allowed:
             return current, found
         # A bracket that has closed on no root came from fits that have since become more exact.
         stale = bool(tried) and abs(threshold - tried[-1][0]) < tol * threshold / 100
@@ -92,42 +96,27 @@ def _tuning(problem: Problem) -> float:
     return (problem.loss.family.tuning or 0) / _NORMAL_MAD
 
 
-def _sample_size(problem: Problem) -> int:
-    ready = problem.rows.sample
-    return max(4000, 50 * problem.size, min(problem.n_rows // 64, 16_000) if ready is None else len(ready.y))
-
-
-def _is_long(problem: Problem) -> bool:
-    """Whether passes cost so much that a sample and a Hessian should spare some."""
-    rows = problem.rows
-    return problem.columns.full and (
-        rows.streamed or (rows.plain and problem.n_rows >= 4 * _sample_size(problem))
-    )
-
-
-def _from_sample(problem: Problem, pilot: Run) -> tuple[Start, float] | None:
+def _from_sample(problem: Problem, count: int, pilot: Run) -> tuple[Start, float] | None:
     """The point and the threshold that suit a sample, if its fit converges."""
-    part = sample(problem, _sample_size(problem)).problem
+    part = sample(problem, count).problem
     start = Start(problem.penalty.clip(least_squares_point(problem)))
-    threshold, tol = (
-        _tuning(problem) * median_residual(part, start.point),
-        2e-3 if part.n_rows < problem.n_rows else 1e-8,
-    )
+    threshold = _tuning(problem) * median_residual(part, start.point)
+    tol = 2e-3 if part.n_rows < problem.n_rows else 1e-8
     settled, found = _settled(part, start, threshold, pilot, pilot, median_residual, tol, False)
     threshold = 0.0 if settled.loss.slopes else settled.loss.parameters[0]
     return None if found.failure else (Start(found.point), threshold)
 
 
-def median_residual(problem: Problem, point: np.ndarray) -> float:
-    """The weighted median of `|r|`. Integer weights give the median of repeated rows."""
+def median_residual(problem: Problem, point: np.ndarray, near: float | None = None) -> float:
+    """The weighted median of `|r|`, which is quicker to find if it is known to be very `near` some value."""
 
     def sizes(block: Block) -> np.ndarray:
         return np.abs(problem.frame.predict(block, point) - block.y)
 
     if isinstance(problem.rows, ShardedRows):
         return devices.median_residual(problem, point)
-    if not problem.rows.plain:
-        return bounded_median(problem.rows, sizes, problem.weight, problem.n_rows)
+    if not problem.rows.plain or (near is not None and problem.n_rows > 2**17):
+        return bounded_median(problem.rows, sizes, problem.weight, problem.n_rows, near)
     found = problem.rows.reduce(lambda block: [(sizes(block), block.weight)], merge=operator.add)
     values, weights = zip(*found, strict=True)
     return weighted_median(np.concatenate(values), None if weights[0] is None else np.concatenate(weights))

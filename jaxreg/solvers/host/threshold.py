@@ -1,4 +1,4 @@
-"""Newton's method on a robust fit and its threshold together, one pass to a step.
+"""Newton's method on a robust fit and its threshold together, for streams: one pass to a step.
 
 The threshold is a multiple of the median `|r|`. So besides its derivatives, each pass keeps the rows whose
 `|r|` is near the expected median. They give the median at any nearby point without another pass.
@@ -15,7 +15,6 @@ from jaxreg.problem.derivatives import row_terms
 from jaxreg.rows import Block, add, thrifty
 from jaxreg.rows.median import weighted_median
 from jaxreg.solvers.continuation import newton_method
-from jaxreg.solvers.skeleton import Start
 
 _KEPT_ROWS, _KEPT_CELLS = 2**15, 2**21
 
@@ -24,7 +23,7 @@ class _Sums(NamedTuple):
     gradient: np.ndarray
     drift: np.ndarray
     """The gradient's derivative in the logarithm of the threshold."""
-    hessian: np.ndarray | None
+    hessian: np.ndarray
     below: float
     inside: float
     """The weight of the rows whose `|r|` is below the window, and in it."""
@@ -32,22 +31,18 @@ class _Sums(NamedTuple):
     """The number of rows in the window."""
 
 
-def tracked(problem: Problem, start: Start, threshold: float, tuning: float) -> tuple[Start, float]:
-    """A start and a threshold that all but solve `threshold = tuning * median(|r|)`, given fair guesses.
+def tracked(problem: Problem, point: np.ndarray, threshold: float, tuning: float) -> tuple[np.ndarray, float]:
+    """A point and a threshold that all but solve `threshold = tuning * median(|r|)`, given fair guesses.
 
     It has no safeguard but to stop where its steps do not shrink, so the caller must check the result.
     """
-    point, hessian, margin, last = start.point, None, 0.25, 1.0
+    margin, last = 0.25, 1.0
     for _ in range(8):
         current = replace(problem, loss=Loss(problem.loss.family, (float(threshold),)))
-        fresh = hessian is None or problem.rows.streamed or last > 0.05
-        sums, kept = _sweep(current, point, threshold / tuning, margin, fresh)
-        hessian = (
-            hessian if sums.hessian is None else sums.hessian / problem.weight + np.diag(problem.penalty.l2)
-        )
+        sums, kept = _sweep(current, point, threshold / tuning, margin)
         if not 0 < problem.weight / 2 - sums.below < sums.inside:
             break
-        move, turn = _steps(current, point, sums, hessian, margin / 100)
+        move, turn = _steps(current, point, sums, margin / 100)
         growth = _fixed_point(problem, sums, kept, move, turn, tuning / threshold)
         move += growth * turn
         error = np.sqrt(abs(move @ problem.columns.metric @ move)) / threshold + abs(growth)
@@ -55,15 +50,13 @@ def tracked(problem: Problem, start: Start, threshold: float, tuning: float) -> 
             break
         point, threshold = problem.penalty.clip(point + move), threshold * (1 + growth)
         noise = margin / np.sqrt(len(kept)) * (len(kept) < sums.count)
-        if error + 1e4 * noise < (2e-5 if fresh else 1e-7):
+        if noise + 10 * error**2 < 4e-9:
             break
         margin, last = min(max(error, 10 * noise, 200 / problem.n_rows), 0.25), error + 10 * noise
-    return Start(point, hessian), threshold
+    return point, threshold
 
 
-def _sweep(
-    problem: Problem, point: np.ndarray, median: float, margin: float, hessian: bool
-) -> tuple[_Sums, np.ndarray]:
+def _sweep(problem: Problem, point: np.ndarray, median: float, margin: float) -> tuple[_Sums, np.ndarray]:
     """One pass, and some or all rows in `median * (1 ± margin)`: their design, residual and weight."""
     room = max(min(_KEPT_ROWS, _KEPT_CELLS // problem.size), 2)
     stride = 1 + int(margin * problem.n_rows / room)
@@ -72,11 +65,9 @@ def _sweep(
     def sums(block: Block) -> tuple[_Sums, list[np.ndarray]]:
         near, frame = problem.frame.prepared(block)
         predictions, weights = frame.predict(near, point), block.weights
-        residuals, (_, slopes, curvatures) = (
-            predictions - block.y,
-            row_terms(problem.loss, predictions, block.y),
-        )
-        sizes, pulls, curvatures = abs(residuals), weights * slopes, weights * curvatures
+        residuals, terms = predictions - block.y, row_terms(problem.loss, predictions, block.y)[1:]
+        pulls, curvatures = terms if block.weight is None else (weights * term for term in terms)
+        sizes = abs(residuals)
         below = sizes < median * (1 - margin)
         inside = np.flatnonzero((sizes <= median * (1 + margin)) & ~below)
         step = max(stride, 1 + len(inside) // room)
@@ -86,7 +77,7 @@ def _sweep(
         )
         # A slope is of degree one in the residual and the threshold together, so Euler's identity applies.
         drift = frame.transposed(near.x, pulls - residuals * curvatures)
-        matrix = frame.gram(near.x, curvatures) if hessian else None
+        matrix = frame.gram(near.x, curvatures)
         gradient = frame.transposed(near.x, pulls)
         return _Sums(gradient, drift, matrix, weights @ below, weights[inside].sum(), len(inside)), [kept]
 
@@ -100,11 +91,10 @@ def _sweep(
     return total, np.concatenate(kept)
 
 
-def _steps(
-    problem: Problem, point: np.ndarray, sums: _Sums, hessian: np.ndarray | None, growth: float
-) -> tuple[np.ndarray, np.ndarray]:
+def _steps(problem: Problem, point: np.ndarray, sums: _Sums, growth: float) -> tuple[np.ndarray, np.ndarray]:
     """Newton's step at this threshold, and its rate of change as the threshold grows by a small share."""
     (threshold,), size, zero = problem.loss.parameters, problem.magnitude(point), np.float64(0)
+    hessian = sums.hessian / problem.weight + np.diag(problem.penalty.l2)
 
     def trial(total: np.ndarray) -> np.ndarray:
         gradient = total / problem.weight + problem.penalty.l2 * point

@@ -32,9 +32,13 @@ def distinct(block: Block) -> tuple[Block, np.ndarray]:
     return Block(table[starts, :-1], table[starts, -1], weights), np.diff(starts, append=len(y))
 
 
+def residuals(problem: Problem, block: Block, point: np.ndarray) -> np.ndarray:
+    return problem.frame.predict(block, point) - block.y
+
+
 def on_plane(problem: Problem, block: Block, point: np.ndarray) -> np.ndarray:
     """Which rows have no residual but rounding."""
-    return abs(problem.frame.predict(block, point) - block.y) <= 1e-13 * problem.magnitude(point)
+    return abs(residuals(problem, block, point)) <= 1e-13 * problem.magnitude(point)
 
 
 @dataclass(frozen=True)
@@ -59,15 +63,22 @@ class Ties:
         if len(rows) <= 1.5 * problem.size + 2:
             return None
         design = problem.frame.design(drawn.x[rows])
-        # A row that alone fixes some direction is on the plane by chance, as at any vertex.
-        shared = np.sum(design @ np.linalg.pinv(design.T @ design, 1e-12) * design, axis=1) < 0.999
+        # A few rows that alone fix some direction may be on the plane by chance, as they are at any vertex.
+        leverages = np.sum(design @ np.linalg.pinv(design.T @ design, 1e-12) * design, axis=1)
+        shared = leverages < np.clip(10 * leverages.mean(), 0.02, 0.999)
         design, rows = design[shared], rows[shared]
         free = null_space(design.T @ design, 1e-12)
-        # A nudge takes the plane off such rows, among all rows too.
-        point = vertex.point + 1e-10 * problem.magnitude(vertex.point) * free.sum(axis=1)
         variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(design.T)))
         pull = np.linalg.lstsq(design, vertex.slopes[rows] / drawn.weights[rows])[0]
-        return cls(problem, point, design, free, axes[:, variances >= 1e-9 * variances[-1]]).cut(pull)
+        return cls(problem, vertex.point, design, free, axes[:, variances >= 1e-9 * variances[-1]]).cut(pull)
+
+    def among(self, block: Block) -> np.ndarray:
+        """Which rows lie on the plane, and would stay there as it moves in the free directions."""
+        tied = on_plane(self.problem, block, self.point)
+        if self.free.size:
+            direction = self.free @ np.sqrt(np.arange(self.free.shape[1]) + 2)
+            tied &= abs(self.problem.frame.predict(block._replace(offset=None), direction)) < 1e-9
+        return tied
 
     def cut(self, direction: np.ndarray) -> "Ties":
         """With the lumps divided along one more direction."""
@@ -76,7 +87,12 @@ class Ties:
 
     def hold(self, point: np.ndarray) -> bool:
         """Whether nearly all of the sample's tied rows lie on this plane too."""
-        return np.mean(abs(self.design @ (point - self.point)) > 1e-9 * self.problem.magnitude(point)) < 0.02
+        size = self.problem.magnitude(point) + self.problem.magnitude(self.point)
+        return np.mean(abs(self.design @ (point - self.point)) > 1e-9 * size) < 0.02
+
+    def nearest(self, point: np.ndarray) -> np.ndarray:
+        """The nearest plane that they all lie on."""
+        return self.point + self.free @ ((point - self.point) @ self.free)
 
     def sums(self, block: Block) -> np.ndarray:
         """For each lump, the weighted sum of these tied rows' designs, and their weight."""
@@ -100,4 +116,5 @@ class Ties:
         """The mean rows, from all `sums` added up."""
         frame, sums = self.problem.frame, sums[sums[:, -1] > 0]
         x = sums[:, frame.intercept : -1] / sums[:, -1:] * frame.scale + frame.center
-        return Block(x, frame.design(x) @ self.point, sums[:, -1])
+        y = frame.design(x) @ self.point
+        return Block(x, y * (abs(y) > 1e-13 * self.problem.magnitude(self.point)), sums[:, -1])
