@@ -128,7 +128,8 @@ def launch(
     arrays = [leaf for leaf in leaves if not _is_flag(leaf)]
     shapes = tuple((array.shape, array.dtype) for array in arrays)
     with jax.enable_x64(True), jax.set_mesh(mesh):
-        result = _compiled(program, constants, tree, kinds, kept, mesh, shapes)(*arrays)
+        run = _compiled(program, constants, tree, kinds, kept, mesh, shapes)
+        result = run([array if array.size else None for array in arrays])
         return result if kept else jax.tree.map(_plain, jax.device_get(result))
 
 
@@ -141,12 +142,19 @@ def is_on_mesh(tree: Any) -> bool:
 def _compiled(program: Any, constants: Any, tree: Any, kinds: Any, kept: bool, mesh: Any, shapes: Any) -> Any:
     """`shapes` is part of the key, so that evicting an entry frees all that was compiled for it."""
 
-    def run(*arrays: Array) -> Any:
-        given = iter(arrays)
+    specs, outputs = [kind for kind in kinds if not _is_flag(kind)], jax.P(AXIS) if kept else jax.P()
+
+    # An empty operand of `shard_map` crashes the compiler of JAX 0.11. So empty arguments are made inside,
+    # and the inner `jit` keeps the program's constants from becoming operands.
+    @jax.jit
+    def run(arrays: list[Array]) -> Any:
+        given = (
+            jnp.zeros(jax.NamedSharding(mesh, spec).shard_shape(shape), dtype) if array is None else array
+            for array, spec, (shape, dtype) in zip(arrays, specs, shapes, strict=True)
+        )
         return program(*constants, *tree.unflatten(kind if _is_flag(kind) else next(given) for kind in kinds))
 
-    inputs, outputs = tuple(kind for kind in kinds if not _is_flag(kind)), jax.P(AXIS) if kept else jax.P()
-    return jax.jit(jax.shard_map(run, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False))
+    return jax.jit(jax.shard_map(run, mesh=mesh, in_specs=(specs,), out_specs=outputs, check_vma=False))
 
 
 def _folded(part: Callable[[Array], tuple[T, Array]], count: int, merge: Any) -> tuple[T, Array]:

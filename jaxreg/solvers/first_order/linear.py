@@ -75,7 +75,7 @@ def linear_walk(
 
     def evaluate(point: Array, hessian: bool) -> Evaluation:
         if squared and xp is np:
-            return least_squares.cheaply(problem, point)
+            return (least_squares.from_gram if hessian else least_squares.cheaply)(problem, point)
         return problem.evaluate(point, hessian=hessian)
 
     at = evaluate(null, False)

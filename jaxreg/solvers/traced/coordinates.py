@@ -29,7 +29,7 @@ class Coordinates(NamedTuple):
 
     def table(self, block: Block, intercept: bool) -> Table:
         z = Frame(*self.outer, intercept, False).standardized(block.x)
-        return table_of(
+        return standard_table(
             block, z if self.basis is None else z @ self.basis, Frame(*self.inner, intercept, False)
         )
 
@@ -123,7 +123,7 @@ def shares_of(block: Block) -> Array:
     return block.weights / block.weights.sum()
 
 
-def table_of(block: Block, x: Array, frame: Frame) -> Table:
+def standard_table(block: Block, x: Array, frame: Frame) -> Table:
     offset = jnp.zeros((), x.dtype) if block.offset is None else block.offset
     return Table(frame.design(x).T, block.y, shares_of(block), offset)
 

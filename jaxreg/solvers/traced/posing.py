@@ -13,7 +13,7 @@ from jaxreg.problem import Columns, Problem
 from jaxreg.problem.columns import Survey, block_survey
 from jaxreg.problem.resident import ResidentProblem
 from jaxreg.rows import Block, DeviceRows
-from jaxreg.solvers.traced.coordinates import Coordinates, in_blocks, shares_of, table_of
+from jaxreg.solvers.traced.coordinates import Coordinates, in_blocks, shares_of, standard_table
 
 
 def cast(tree: Any, dtype: Any) -> Any:
@@ -85,7 +85,7 @@ def posed(
         block, user = block._replace(x=x), user._replace(l2=user.l2.at[intercept:].set(strengths))
         columns = Columns(DeviceRows(block), intercept, survey=survey)
     problem = Problem.with_terms(columns, loss, user, constrained)
-    resident = ResidentProblem(**vars(problem), table=table_of(block, block.x, columns.frame))
+    resident = ResidentProblem(**vars(problem), table=standard_table(block, block.x, columns.frame))
     return resident, Coordinates(outer, basis, (columns.frame.center, columns.frame.scale), turned)
 
 
