@@ -9,6 +9,7 @@ PACKAGE = Path(__file__).parents[1] / "jaxreg"
 LAYERS = [
     "backend errors progress",
     "tracing linalg",
+    "jaxprs",
     "rows penalties loss_types vector_losses",
     "losses",
     "problem",

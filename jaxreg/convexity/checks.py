@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.convexity.domain import Box, flat_function, resolve
-from jaxreg.convexity.jaxprs import traced
 from jaxreg.convexity.report import CONVEX, NOT_CONVEX, UNKNOWN, Report
 from jaxreg.convexity.rolling import rolled
+from jaxreg.jaxprs import traced
 
 _MOST_VARIABLES = 2**21  # The search holds about a kilobyte for each.
 

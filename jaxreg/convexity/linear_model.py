@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.convexity.domain import Box, flat_function, flatten
-from jaxreg.convexity.jaxprs import traced
 from jaxreg.convexity.report import CONVEX, NOT_CONVEX, UNKNOWN, describe_chord, paragraphs
 from jaxreg.convexity.rolling import rolled
 from jaxreg.convexity.spectra import eigenvalues, equilibrate, is_positive_definite
+from jaxreg.jaxprs import traced
 
 if TYPE_CHECKING:
     from jaxreg.convexity.proof.attempt import Attempt

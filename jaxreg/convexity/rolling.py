@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.convexity.jaxprs import Traced, Walker, bind, traced
+from jaxreg.jaxprs import Traced, Walker, bind, traced
 from jaxreg.tracing import params_key as params_key
 
 _SHORT, _FEW_TERMS = 150, 8  # A program of so few equations, or a sum of so few terms, stays as written.

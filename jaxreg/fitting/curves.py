@@ -13,7 +13,8 @@ from jaxreg import losses
 from jaxreg.backend import Array, is_traced
 from jaxreg.errors import RankWarning, listed, warn
 from jaxreg.fitting.curve_results import CurveFit, SolvedCurve, model_input
-from jaxreg.fitting.history import History, warn_if_failed
+from jaxreg.fitting.history import History
+from jaxreg.fitting.notices import warn_if_failed
 from jaxreg.fitting.parameters import Layout, Unknowns, as_arrays
 from jaxreg.fitting.posing import working
 from jaxreg.inputs import arrays

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from jaxreg import losses
-from jaxreg.errors import RankWarning, listed, warn
 from jaxreg.features.basis import Conversion
-from jaxreg.fitting.history import warn_if_failed
 from jaxreg.fitting.many import asks_for_many, fit_many
 from jaxreg.fitting.monomials import restrained, steadied
+from jaxreg.fitting.notices import warn_if_failed, warn_of_dependence
 from jaxreg.fitting.posing import pose, starting, working
 from jaxreg.fitting.result import Fit
 from jaxreg.fitting.vector import fit_vector
@@ -139,7 +138,7 @@ def _result(data: Data, minimum: Minimum) -> Fit:
     warn_if_failed(minimum.solution)
     result = Fit.of(minimum, data)
     if result.dependent:
-        warn(_rank_message(minimum, result), RankWarning)
+        warn_of_dependence(minimum.problem.columns, minimum.dependent, result.dependent)
     return result
 
 
@@ -148,17 +147,3 @@ def any_basis_will_do(penalty: Any, bounds: Any, solver: Any) -> bool:
     weightless = isinstance(penalty, Penalty) and not (np.any(penalty.l1) or np.any(penalty.l2))
     unbounded = bounds is None or (isinstance(bounds, tuple | list) and all(end is None for end in bounds))
     return (penalty is None or weightless) and unbounded and getattr(solver, "rescales", True)
-
-
-def _rank_message(minimum: Minimum, result: Fit) -> str:
-    columns, among, names = minimum.problem.columns, minimum.dependent, result.encoder.names
-    constant = among[columns.spreads[among] <= columns.noise[among] * np.sqrt(len(names))]
-    many = len(result.dependent) > 1
-    message = f"Column{'s' * many} {listed(result.dependent)} "
-    message += "are linearly dependent" if many else "is constant"
-    if len(names) + columns.intercept > columns.n_rows:
-        message += f" (there are only {columns.n_rows} rows)"
-    message += ", so many coefficient vectors fit equally well; this is the shortest."
-    if columns.intercept and np.any(columns.frame.center[constant] != 0):
-        return f"{message} A constant column repeats the intercept: drop it, or pass intercept=False."
-    return f"{message} Drop a column, or add a penalty such as penalties.l2(1e-3)."

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.errors import ConvergenceWarning, warn
 from jaxreg.solvers.skeleton import Solution
 
 
@@ -37,9 +36,3 @@ class History:
 
     def __len__(self) -> int:
         return len(self.values)
-
-
-def warn_if_failed(solution: Solution) -> None:
-    """Warn that a run did not converge."""
-    if solution.failure and not solution.expected:
-        warn(solution.failure, ConvergenceWarning)

@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxreg.backend import is_traced
 from jaxreg.errors import whole
-from jaxreg.fitting.history import History, warn_if_failed
+from jaxreg.fitting.history import History
+from jaxreg.fitting.notices import warn_if_failed
 from jaxreg.fitting.parameters import Layout, as_arrays, is_numbers
 from jaxreg.fitting.posing import working
 from jaxreg.inputs import arrays

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from jaxreg import losses
-from jaxreg.errors import NoMinimumError, RankWarning, listed, warn
+from jaxreg.errors import NoMinimumError, listed
 from jaxreg.fitting.classes import VectorFit
-from jaxreg.fitting.history import History, warn_if_failed
+from jaxreg.fitting.history import History
 from jaxreg.fitting.many import has_columns
+from jaxreg.fitting.notices import warn_if_failed, warn_of_dependence
 from jaxreg.fitting.posing import pose, working
 from jaxreg.fitting.vector_errors import VectorErrors
 from jaxreg.inputs import arrays
@@ -64,11 +65,7 @@ def fit_vector(
         slopes = frame.gradient_to_user(solution.trail.gradient).reshape(len(solution.trail.value), -1)
     warn_if_failed(solution)
     if len(among := np.unique(np.concatenate(dependent))):
-        warn(
-            f"The columns {listed([names[j] for j in among])} are constant or linearly dependent, so many "
-            "coefficients fit equally well; these are the shortest. Drop a column, or add a penalty.",
-            RankWarning,
-        )
+        warn_of_dependence(linear.columns, among, [names[j] for j in among])
     found = "the global minimum" if loss.is_multinomial else "a local minimum, global if the loss is convex"
     return VectorFit(
         params,

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.linalg
 
 from jaxreg.backend import Array
-from jaxreg.linalg.dense import triangular_inverse
+from jaxreg.linalg.dense import cholesky, triangular_inverse
 
 _MOST_REFITS = 16  # Each costs a factorisation.
 
@@ -110,3 +110,17 @@ def least_move(basis: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarr
     target = np.eye(len(system))[-1]
     residual = system @ nnls(system, target, maxiter=100 * system.shape[1])[0] - target
     return basis @ residual[:-1] * (-unit / residual[-1])
+
+
+def flat_part(hessian: np.ndarray, metric: np.ndarray, least: float, free: np.ndarray) -> np.ndarray | None:
+    """The projection on the directions among the `free` unknowns with less than this curvature, if any."""
+    metric = metric.compress(free, 0).compress(free, 1) + 1e-12 * np.eye(free.sum())
+    excess = hessian.compress(free, 0).compress(free, 1) - least * metric
+    if np.isfinite(cholesky(excess).sum()) or not np.isfinite(excess.sum()):
+        return None
+    projection, flat = (
+        np.zeros_like(hessian),
+        scipy.linalg.eigh(excess, metric, subset_by_value=(-np.inf, 0))[1],
+    )
+    projection[np.ix_(free, free)] = flat @ (flat.T @ metric)
+    return projection

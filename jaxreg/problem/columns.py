@@ -174,9 +174,8 @@ class Columns:
     def with_target(self, rows: Rows, survey: Survey) -> "Columns":
         """The same columns beside another target, sharing what has been worked out from them alone."""
         other = Columns(rows, self.intercept, self.full, survey)
-        shared = (Columns.gram, Columns.metric, Columns.whitener, Columns._cholesky, Columns._dependence)
-        names = {str(part.attrname) for part in shared}
-        vars(other).update({name: value for name, value in vars(self).items() if name in names})
+        shared = ("gram", "metric", "whitener", "_cholesky", "_dependence")
+        vars(other).update({name: value for name, value in vars(self).items() if name in shared})
         return other
 
     def subset(self, among: np.ndarray) -> "Columns":

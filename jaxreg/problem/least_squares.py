@@ -10,10 +10,10 @@ from jaxreg.rows import Block, portable
 from jaxreg.rows.products import Frame
 
 
-def cheaply(problem: Problem, point: np.ndarray) -> Evaluation:
-    """Without a Hessian: from the Gram matrix where it is at hand, and otherwise from the rows."""
+def cheaply(problem: Problem, point: np.ndarray, hessian: bool = True) -> Evaluation:
+    """From the first pass's sums where they suffice. Without a Gram matrix there is no Hessian."""
     known = problem.columns.full or not point[problem.frame.intercept :].any()
-    return (from_gram if known else from_rows)(problem, point, hessian=False)
+    return (from_gram if known else from_rows)(problem, point, hessian and problem.columns.full)
 
 
 def from_gram(problem: Problem, point: np.ndarray, hessian: bool = True) -> Evaluation:

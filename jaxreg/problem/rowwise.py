@@ -4,14 +4,14 @@ Autodiff still writes the formulas. For the few dozen operations of a usual loss
 a call into XLA, and a new loss costs a trace instead of a compile. Any other function goes to XLA.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend import core
 
+from jaxreg.jaxprs import Traced, Walker
 from jaxreg.tracing import compiled, fresh_jaxpr
 
 Kernel = Callable[..., tuple[Any, ...]]
@@ -19,18 +19,11 @@ Kernel = Callable[..., tuple[Any, ...]]
 _MOST_STEPS = 100  # Beyond, XLA's fused loop is faster.
 _MOST_ROWS = 65536
 _ROWS = 1009  # In the trace: a length that no constant is likely to have.
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
-_IDLE = {"broadcast_in_dim", "copy", "stop_gradient"}  # NumPy broadcasts by itself.
-_RENAMED = {
-    "add_any": "add",
-    "sub": "subtract",
-    "mul": "multiply",
-    "neg": "negative",
-    "is_finite": "isfinite",
-}
+_CONTROL = {"cond", "scan", "while", "custom_linear_solve"}
+_RENAMED = {"add_any": "add", "sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative"}
 _RENAMED |= {"max": "maximum", "min": "minimum", "and": "bitwise_and", "or": "bitwise_or", "not": "invert"}
 _RENAMED |= {"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"}
-_RENAMED |= {"eq": "equal", "ne": "not_equal", "div": "divide"}
+_RENAMED |= {"eq": "equal", "ne": "not_equal", "is_finite": "isfinite"}
 _SAME = "add abs sign floor ceil square sqrt pow exp exp2 expm1 log log1p sinh cosh tanh asinh sin cos atan"
 _UFUNCS = {name: getattr(np, _RENAMED.get(name, name)) for name in (*_RENAMED, *_SAME.split())}
 
@@ -93,53 +86,39 @@ def _recipe(kernel: Kernel, tree: Any, types: tuple[Any, ...]) -> _Recipe | None
     row = jax.ShapeDtypeStruct((_ROWS,), np.float64)
     with jax.enable_x64(True):
         closed, _ = fresh_jaxpr(kernel, row, row, *tree.unflatten(jax.ShapeDtypeStruct(*t) for t in types))
-    writer = _Writer([np.dtype(np.float64)] * 2, len(types))
+    writer = _Writer(len(types))
     try:
-        recipe = writer.finished(writer.inlined(closed.jaxpr, range(2 + len(types))))
+        recipe = writer.finished(writer.run(Traced.of(closed), range(2 + len(types))))
     except NotImplementedError:
         return None
     return recipe if len(recipe.steps) <= _MOST_STEPS else None
 
 
-class _Writer:
+class _Writer(Walker):
     """Flattens a jaxpr to steps, with constants folded and each repeated step taken once."""
 
-    def __init__(self, rows: list[np.dtype], n_numbers: int) -> None:
-        self.values: list[Any] = [None] * (len(rows) + n_numbers)
-        self.rows = dict(enumerate(rows))
+    def __init__(self, n_numbers: int) -> None:
+        self.values: list[Any] = [None] * (2 + n_numbers)
+        self.rows = dict.fromkeys((0, 1), np.dtype(np.float64))
         """The dtype of each value that has an entry for every row."""
         self.steps: list[_Step] = []
         self.known: dict[Hashable, int] = {}
 
-    def inlined(self, jaxpr: Any, arguments: Sequence[int]) -> list[int]:
-        if jaxpr.constvars:
+    def equation(self, eqn: Any, operands: list[int]) -> list[int]:
+        plain = (
+            var.aval.shape in ((), (_ROWS,)) and var.aval.dtype in (float, bool, np.int32, np.int64)
+            for var in (*eqn.invars, *eqn.outvars)
+        )
+        if eqn.primitive.name in _CONTROL or not eqn.outvars or not all(plain):
             raise NotImplementedError
-        places = dict(zip(jaxpr.invars, arguments, strict=True))
+        return super().equation(eqn, operands)
 
-        def place(atom: Any) -> int:
-            if atom.aval.shape not in ((), (_ROWS,)) or atom.aval.dtype not in (
-                float,
-                bool,
-                np.int32,
-                np.int64,
-            ):
-                raise NotImplementedError
-            if isinstance(atom, core.Literal):
-                return self.constant(np.asarray(atom.val, atom.aval.dtype))
-            return places[atom]
-
-        for eqn in jaxpr.eqns:
-            name, inputs = eqn.primitive.name, [place(atom) for atom in eqn.invars]
-            if name in _CALLS:
-                results = self.inlined(next(core.jaxprs_in_params(eqn.params)), inputs)
-            else:
-                results = [self.translated(name, inputs, eqn.params, eqn.outvars[0].aval.dtype)]
-            places.update(zip(eqn.outvars, results, strict=True))
-        return [place(atom) for atom in jaxpr.outvars]
+    def primitive(self, eqn: Any, operands: list[int]) -> list[int]:
+        return [self.translated(eqn.primitive.name, operands, eqn.params, eqn.outvars[0].aval.dtype)]
 
     def translated(self, name: str, inputs: list[int], params: Any, dtype: np.dtype) -> int:
         first, one, step = inputs[0] if inputs else 0, self.constant(np.float64(1)), partial(self.step, dtype)
-        if name in _IDLE:
+        if name == "broadcast_in_dim":  # NumPy broadcasts by itself.
             return first
         if name == "mul" and one in inputs:
             return inputs[first == one]
@@ -163,6 +142,8 @@ class _Writer:
         raise NotImplementedError
 
     def constant(self, value: Any) -> int:
+        if (value := np.asarray(value, getattr(value, "dtype", None))).shape:
+            raise NotImplementedError
         return self._place((value.dtype, value.tobytes()), value[()])
 
     def step(self, dtype: np.dtype, function: Callable[..., Any], *inputs: int) -> int:

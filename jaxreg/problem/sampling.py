@@ -23,6 +23,16 @@ class Sample(NamedTuple):
     """Where rows had to be drawn by leverage, the matrix that measures it."""
 
 
+def sample_size(problem: Problem, n_parameters: int) -> int:
+    """How many rows to solve on first; zero where that would not pay."""
+    rows, count = problem.rows, max(4000, 30 * n_parameters, min(problem.n_rows // 32, 64_000))
+    if rows.sample is not None:
+        return max(count, len(rows.sample.y))
+    # A sample of sparse rows would be dense.
+    few = problem.n_rows < 4 * count or (problem.is_small and n_parameters == problem.size)
+    return 0 if rows.sparse or few else count
+
+
 def draw(problem: Problem, count: int, whitener: np.ndarray | None = None) -> Block:
     """About `count` rows, reweighted to stand for all: evenly, or with a `whitener` half by leverage.
 

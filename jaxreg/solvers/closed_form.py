@@ -39,7 +39,7 @@ class ClosedForm(Solver):
         points = np.array(
             [np.zeros(problem.size) if start is None else start.point, problem.frame.from_user(params)]
         )
-        first, last = (least_squares.cheaply(problem, point) for point in points)
+        first, last = (least_squares.cheaply(problem, point, hessian=False) for point in points)
         trail = Visit(points, np.array([first.value, value]), np.array([first.gradient, last.gradient]))
         dependent = None if wide is None or wide.ridge.any() else wide.dependent
         return Solution(points[1], value, trail, params=params, dependent=dependent)

@@ -174,13 +174,13 @@ class NewtonMethod:
         return diagonal + (diagonal == 0)
 
     def _push(self, point: Array, at: Evaluation) -> Array:
-        xp = namespace(point)
-        slope = (
-            at.gradient
-            if self.penalty is None
-            else least_subgradient(point, at.gradient, *self.penalty.kinks)
-        )
-        return xp.sqrt(slope @ (slope / self._units))
+        slope = steepest(self.penalty, point, at.gradient)
+        return namespace(point).sqrt(slope @ (slope / self._units))
+
+
+def steepest(penalty: Terms | None, point: Array, gradient: Array) -> Array:
+    """The least subgradient, given the gradient of all but the l1 term."""
+    return gradient if penalty is None else least_subgradient(point, gradient, *penalty.kinks)
 
 
 def default_tolerance(point: Array) -> float:

@@ -11,8 +11,8 @@ from jax.scipy import special
 
 from jaxreg.convexity import Box
 from jaxreg.convexity.domain import flat_function
-from jaxreg.convexity.jaxprs import traced
 from jaxreg.convexity.proof.attempt import prove
+from jaxreg.jaxprs import traced
 
 inf = np.inf
 A, b = np.random.default_rng(0).normal(size=(12, 3)), np.linspace(-1, 2, 12)

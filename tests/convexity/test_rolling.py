@@ -5,9 +5,9 @@ import pytest
 from jax import lax, nn
 from jax.scipy.special import log_ndtr
 
-from jaxreg.convexity.jaxprs import traced
 from jaxreg.convexity.proof.attempt import prove
 from jaxreg.convexity.rolling import rolled
+from jaxreg.jaxprs import traced
 
 A = np.random.default_rng(0).normal(size=(60, 4))
 

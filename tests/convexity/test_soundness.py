@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxreg.convexity.jaxprs import traced
 from jaxreg.convexity.proof.attempt import prove
+from jaxreg.jaxprs import traced
 
 NUMBERS = ["-2", "-1", "-0.5", "0.1", "0.5", "1", "1", "2", "3"]
 UNARY = [

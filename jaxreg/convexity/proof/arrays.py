@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from jaxreg.convexity.algebra.polynomials import GiveUp
-from jaxreg.convexity.jaxprs import bind
 from jaxreg.convexity.proof.graph import MOST_LANES, Graph, Node, minus_infinite, rows_matrix, spell
+from jaxreg.jaxprs import bind
 
 
 @dataclass(frozen=True)

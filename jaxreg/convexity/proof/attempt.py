@@ -10,7 +10,6 @@ import numpy as np
 from jaxreg.convexity.algebra.intervals import Interval
 from jaxreg.convexity.algebra.polynomials import DEAD_ENDS, GiveUp
 from jaxreg.convexity.algebra.signs import Budget
-from jaxreg.convexity.jaxprs import Traced
 from jaxreg.convexity.proof import wording
 from jaxreg.convexity.proof.arrays import Tensor, node_of
 from jaxreg.convexity.proof.combinations import Combination
@@ -20,6 +19,7 @@ from jaxreg.convexity.proof.lowering import Lowering
 from jaxreg.convexity.proof.prover import Prover
 from jaxreg.convexity.proof.quadratics import Products
 from jaxreg.convexity.spectra import eigenvalues
+from jaxreg.jaxprs import Traced
 
 # Each unit is about one interval operation on a small array.
 _BUDGET, _BUDGET_FOR_CONSTANTS = 60_000, 15_000

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.convexity.algebra.polynomials import GiveUp
-from jaxreg.convexity.jaxprs import Scan, Traced, Walker, traced
 from jaxreg.convexity.proof import arrays, library, primitives
 from jaxreg.convexity.proof.arrays import Tensor, Value, node_of
 from jaxreg.convexity.proof.graph import Graph, Node, spell
+from jaxreg.jaxprs import Scan, Traced, Walker, traced
 
 _MOST_EQUATIONS = 20_000
 _MAY_WRAP = {

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.convexity.jaxprs import Traced, Walker, bind
 from jaxreg.convexity.search.rounding import OFFSETS, Disturbed
+from jaxreg.jaxprs import Traced, Walker, bind
 
 _WORK, _MEMORY = 3e8, 2e6
 # In equations. XLA's fusion takes time that grows far faster than a chain of them does.

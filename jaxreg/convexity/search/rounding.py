@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreg.convexity.jaxprs import Traced, Walker, bind
+from jaxreg.jaxprs import Traced, Walker, bind
 
 OFFSETS = 509
 _ROUNDINGS = 32

@@ -5,12 +5,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from jaxreg.convexity.jaxprs import Traced
 from jaxreg.convexity.search import curvature, witnesses
 from jaxreg.convexity.search.curvature import Curvatures
 from jaxreg.convexity.search.probes import Probes
 from jaxreg.convexity.search.sampling import Sampler, rounded
 from jaxreg.convexity.search.witnesses import Violation
+from jaxreg.jaxprs import Traced
 
 T = TypeVar("T")
 Chords = tuple[np.ndarray, np.ndarray]

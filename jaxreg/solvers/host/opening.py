@@ -13,7 +13,7 @@ from jaxreg.rows import Block
 from jaxreg.solvers.host.escape import extent
 from jaxreg.solvers.skeleton import Start
 
-E = TypeVar("E", Evaluation, LocalModel)
+E = TypeVar("E", bound=Evaluation | LocalModel)
 
 
 def first_finite(

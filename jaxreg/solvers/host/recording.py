@@ -2,18 +2,16 @@
 
 import numpy as np
 
-from jaxreg.linalg.quadratic import least_subgradient
 from jaxreg.problem import Evaluation, Problem
 from jaxreg.solvers.drivers import Watch
-from jaxreg.solvers.newton import NewtonState
+from jaxreg.solvers.newton import NewtonState, steepest
 from jaxreg.solvers.skeleton import CONVERGED, RUNNING, Solution, Visit, stacked
 
 
 def _visit(problem: Problem, point: np.ndarray, at: Evaluation) -> Visit:
-    slope = (
-        least_subgradient(point, at.gradient, *problem.penalty.kinks) if problem.constrained else at.gradient
+    return Visit(
+        point, at.value, steepest(problem.penalty if problem.constrained else None, point, at.gradient)
     )
-    return Visit(point, at.value, slope)
 
 
 def recorder(problem: Problem, point: np.ndarray, at: Evaluation) -> tuple[list[Visit], Watch]:

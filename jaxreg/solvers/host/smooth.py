@@ -5,12 +5,11 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import scipy.linalg
 
-from jaxreg.linalg.dense import cholesky
+from jaxreg.linalg.rank import flat_part
 from jaxreg.problem import Columns, Evaluation, Problem, least_squares
 from jaxreg.problem.derivatives import row_terms
-from jaxreg.problem.sampling import sample, sampling_error
+from jaxreg.problem.sampling import sample, sample_size, sampling_error
 from jaxreg.problem.start import reach, starts
 from jaxreg.rows import Block
 from jaxreg.rows.shards import ShardedRows
@@ -25,8 +24,6 @@ from jaxreg.solvers.host.quasi_newton import QuasiNewton
 from jaxreg.solvers.host.recording import recorder, solution_of
 from jaxreg.solvers.skeleton import CONVERGED, RUNNING, Solution, Start, Visit, stacked
 
-_ROWS_PER_PARAMETER = 30
-
 
 def minimise_smooth(
     problem: Problem, start: Start | None, tol: float, max_steps: int, lookout: Lookout, rounds: int = 4
@@ -36,7 +33,7 @@ def minimise_smooth(
         return conjugate.minimise(problem, start, tol, max_steps, lookout)
     if problem.loss.is_squared:
         return _on_gram(problem, start, tol, max_steps)
-    if _sample_size(problem) or not conjugate.is_cheaper(problem):
+    if sample_size(problem, problem.size) or not conjugate.is_cheaper(problem):
         return _by_matrices(problem, start, tol, max_steps, lookout, rounds)
     first = conjugate.minimise(problem, start, tol, max_steps, lookout)
     if first.failure is None:
@@ -45,22 +42,10 @@ def minimise_smooth(
     return _by_matrices(problem, Start(first.point), tol, left, lookout, rounds).after(first)
 
 
-def _sample_size(problem: Problem) -> int:
-    """How many rows to solve on first; zero where that would not pay."""
-    rows, count = (
-        problem.rows,
-        max(4000, _ROWS_PER_PARAMETER * problem.size, min(problem.n_rows // 32, 64_000)),
-    )
-    # A sample of sparse rows would be dense.
-    if rows.sparse or problem.is_small or (rows.sample is None and problem.n_rows < 4 * count):
-        return 0
-    return count if rows.sample is None else max(count, len(rows.sample.y))
-
-
 def _by_matrices(
     problem: Problem, start: Start | None, tol: float, max_steps: int, lookout: Lookout, rounds: int
 ) -> Solution:
-    count = _sample_size(problem)
+    count = sample_size(problem, problem.size)
     found = _from_sample(problem, count, max_steps, lookout) if count and start is None else None
     if found is None:
         evaluate = _evaluator(problem, start.hessian if start else None) if count else _exact(problem)
@@ -79,8 +64,10 @@ def _by_matrices(
             solution, gradient=None, hessian=None, gap=float(state.at.slack), width=float(end.width)
         )
     curvature = max(at.curvature, 0 if end.width else state.at.curvature)
-    solution = replace(solution, flat=_flat_part(problem, state.at.hessian, FAINT * curvature) is not None)
-    flat = _flat_part(problem, state.at.hessian, 1e-7 * curvature) if solution.flat else None
+    l1, l2, low, high = problem.penalty
+    flatter = partial(flat_part, state.at.hessian, problem.columns.metric, free=(l1 + l2 == 0) & (low < high))
+    solution = replace(solution, flat=flatter(FAINT * curvature) is not None)
+    flat = flatter(1e-7 * curvature) if solution.flat else None
     if flat is None and state.status == CONVERGED:
         return solution
 
@@ -136,20 +123,6 @@ def _exact(problem: Problem) -> Callable[[np.ndarray], Evaluation]:
 def _evaluator(problem: Problem, hessian: np.ndarray | None) -> Callable[[np.ndarray], Evaluation]:
     """Gradients alone save arithmetic, and exact Hessians save passes."""
     return QuasiNewton(problem, None, 1e-2) if problem.rows.streamed else QuasiNewton(problem, hessian)
-
-
-def _flat_part(problem: Problem, hessian: np.ndarray, least: float) -> np.ndarray | None:
-    """The projection on the unpenalised directions with less than this curvature, if there are any."""
-    l1, l2, low, high = problem.penalty
-    free = np.flatnonzero((l1 + l2 == 0) & (low < high))
-    metric = problem.columns.metric[free][:, free] + 1e-12 * np.eye(len(free))
-    excess = hessian[free][:, free] - least * metric
-    if np.isfinite(cholesky(excess).sum()) or not np.isfinite(excess.sum()):
-        return None
-    values, vectors = scipy.linalg.eigh(excess, metric)
-    projection, flat = np.zeros_like(hessian), vectors[:, values <= 0]
-    projection[np.ix_(free, free)] = flat @ flat.T @ metric
-    return projection
 
 
 def _without_settled_rows(problem: Problem, point: np.ndarray) -> Problem | None:

@@ -9,11 +9,11 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 
 from jaxreg import progress
-from jaxreg.linalg.quadratic import is_inside, least_subgradient, room
+from jaxreg.linalg.quadratic import is_inside, room
 from jaxreg.penalties import Terms
 from jaxreg.problem import Evaluation
 from jaxreg.rows.threads import one_blas_thread
-from jaxreg.solvers.newton import slope_noise
+from jaxreg.solvers.newton import slope_noise, steepest
 from jaxreg.solvers.skeleton import Solution, Visit, stacked
 
 
@@ -62,7 +62,7 @@ class Truncated(NamedTuple):
 
     def run(self, model: Model, max_steps: int, gives_up: Callable[..., bool]) -> tuple[Solution, Model]:
         """The solution and the last model. `gives_up(model, step)` is asked before each step."""
-        visits = [Visit(model.point, model.at.value, self._push(model.point, model.at.gradient))]
+        visits = [Visit(model.point, model.at.value, steepest(self.penalty, model.point, model.at.gradient))]
         caution = 0.01
         for number in range(max_steps):
             at, push, kinks = model.at, visits[-1].gradient, self.penalty and self.penalty.kinks
@@ -81,14 +81,16 @@ class Truncated(NamedTuple):
             if solved and step.decrement <= allowed:
                 point = np.clip(model.point + move, *limits)
                 gradient = at.gradient + model.times(point - model.point)
-                trail = stacked([*visits, Visit(point, at.value, self._push(point, gradient))])
+                trail = stacked([*visits, Visit(point, at.value, steepest(self.penalty, point, gradient))])
                 return Solution(point, at.value, trail, gradient=gradient), model
             if gives_up(model, step) or (new := self._searched(model, push, move, limits)) is None:
                 break
             # More parameters may be moving than the rows can determine, and then long steps mislead.
             gained = (at.value - new.at.value + at.rounding) / step.decrement
             model, caution = new, caution * 10 if gained < 0.2 else max(caution / 2, 0.01)
-            visits.append(Visit(model.point, model.at.value, self._push(model.point, model.at.gradient)))
+            visits.append(
+                Visit(model.point, model.at.value, steepest(self.penalty, model.point, model.at.gradient))
+            )
             progress.report("solving", number + 1)
         failure = (
             f"Newton's method by conjugate gradients had not converged after {len(visits) - 1} steps. It "
@@ -97,9 +99,6 @@ class Truncated(NamedTuple):
         return Solution(
             model.point, model.at.value, stacked(visits), failure, gradient=model.at.gradient
         ), model
-
-    def _push(self, point: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        return gradient if self.penalty is None else least_subgradient(point, gradient, *self.penalty.kinks)
 
     def _solve(
         self, model: Model, push: np.ndarray, whitener: Whitener, damping: float, allowed: float

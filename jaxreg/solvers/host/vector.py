@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-import scipy.linalg
 
 from jaxreg.backend import Array
-from jaxreg.linalg.dense import cholesky
+from jaxreg.linalg.rank import flat_part
 from jaxreg.problem import Evaluation, Problem
 from jaxreg.problem.function import Function
-from jaxreg.problem.sampling import sample
+from jaxreg.problem.sampling import sample, sample_size
 from jaxreg.problem.vector_rows import HostVectorProblem
 from jaxreg.rows import collect
 from jaxreg.solvers.exact import Newton
@@ -61,7 +60,7 @@ def vector_minimum(
     solution = conditioned(linear, Start(start), engine) if linear.size else None
     if solution is None or not solved:
         raise ValueError("X has no column but zeros and there is no intercept, which leaves nothing to fit.")
-    return solution, solved[0]
+    return solution, solved[-1]
 
 
 def refuse_large_hessian(count: int, size: int) -> None:
@@ -95,9 +94,8 @@ def _minimum(problem: HostVectorProblem, solver: Solver, start: np.ndarray) -> S
 
 def _by_newton(problem: HostVectorProblem, solver: Newton, start: np.ndarray) -> Solution:
     linear = problem.table.linear
-    count = max(4000, 50 * len(start), min(linear.n_rows // 32, 64_000))
     if problem.constrained or not problem.loss.is_multinomial or len(start) < 150:
-        return _by_matrices(problem, solver, start, count)
+        return _by_matrices(problem, solver, start, sample_size(linear, len(start)))
     # Under such a penalty the minimum is sure to exist, so no Hessian is needed to rule out separation.
     sure = linear.penalty.l2[linear.frame.intercept :].all()
     if not sure:
@@ -108,18 +106,17 @@ def _by_newton(problem: HostVectorProblem, solver: Newton, start: np.ndarray) ->
     if sure and not (first.failure and formable):
         return first
     left = replace(solver, max_steps=max(solver.max_steps - (len(first.trail.value) - 1), 0))
-    rest = _by_matrices(problem, left, first.point, linear.n_rows, problem.evaluate(start, hessian=False))
+    rest = _by_matrices(problem, left, first.point, 0, problem.evaluate(start, hessian=False))
     return rest.after(first)
 
 
 def _by_matrices(
     problem: HostVectorProblem, solver: Newton, start: np.ndarray, count: int, first: Evaluation | None = None
 ) -> Solution:
-    """`count` rows make a sample. `first`, by default at the start, sets the scale of curvatures."""
+    """`count` rows make a sample, if any. `first`, by default at the start, sets the scale of curvatures."""
     linear = problem.table.linear
     refuse_large_hessian(problem.count, linear.size)
-    large = linear.n_rows >= 4 * count and not linear.rows.sparse
-    found = _from_sample(problem, solver, start, count) if large else None
+    found = _from_sample(problem, solver, start, count) if count else None
     point, at, evaluate = found or (start, problem.evaluate(start), problem.evaluate)
     if not np.isfinite(at.value + at.gradient.sum()):
         raise ValueError("loss is not finite at the start. Check the targets' range, or pass a start=.")
@@ -161,13 +158,8 @@ def _from_sample(
 def _flat(problem: HostVectorProblem, state: NewtonState, faint: float) -> np.ndarray | None:
     """The part of the point along free directions whose curvature is below `faint`, if there are any."""
     free = unchecked(problem, state.point) & ~np.isfinite(problem.penalty.high - problem.penalty.low)
-    metric = problem.columns.metric[np.ix_(free, free)] + 1e-12 * np.eye(free.sum())
-    excess = state.at.hessian[np.ix_(free, free)] - faint * metric
-    if np.isfinite(cholesky(excess).sum()) or not np.isfinite(excess.sum()):
-        return None
-    flat, part = scipy.linalg.eigh(excess, metric, subset_by_value=(-np.inf, 0))[1], 0 * state.point
-    part[free] = flat @ (state.point[free] @ metric @ flat)
-    return part
+    flat = flat_part(state.at.hessian, problem.columns.metric, faint, free)
+    return None if flat is None else flat @ state.point
 
 
 def _way_out(problem: HostVectorProblem, state: NewtonState, first: Evaluation) -> np.ndarray | None:

@@ -1,0 +1,32 @@
+"""The warnings that come with a result."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxreg.errors import ConvergenceWarning, RankWarning, listed, warn
+from jaxreg.problem import Columns
+from jaxreg.solvers.skeleton import Solution
+
+
+def warn_if_failed(solution: Solution) -> None:
+    """Warn that a run did not converge."""
+    if solution.failure and not solution.expected:
+        warn(solution.failure, ConvergenceWarning)
+
+
+def warn_of_dependence(columns: Columns, among: np.ndarray, names: Sequence[str]) -> None:
+    """Warn that the columns with these indices leave the coefficients with these names undetermined."""
+    width, many = columns.rows.n_columns, len(names) > 1
+    message = f"Column{'s' * many} {listed(names)} {'are linearly dependent' if many else 'is constant'}"
+    if width + columns.intercept > columns.n_rows:
+        message += f" (there are only {columns.n_rows} rows)"
+    message += ", so many coefficient vectors fit equally well; this is the shortest."
+    constant = among[columns.spreads[among] <= columns.noise[among] * np.sqrt(width)]
+    if columns.intercept and np.any(columns.frame.center[constant] != 0):
+        warn(
+            f"{message} A constant column repeats the intercept: drop it, or pass intercept=False.",
+            RankWarning,
+        )
+    else:
+        warn(f"{message} Drop a column, or add a penalty such as penalties.l2(1e-3).", RankWarning)
