@@ -129,7 +129,7 @@ def _diagonalised(monomials: np.ndarray, ridge: np.ndarray) -> tuple[np.ndarray,
         rest.remove(pivot := max(rest, key=form.diagonal().__getitem__))
         strengths[pivot], shares = form[pivot, pivot], form[pivot, rest] / form[pivot, pivot]
         used = np.flatnonzero(matrix[:, pivot])
-        matrix[np.ix_(used, rest)] -= np.outer(matrix[used, pivot], shares)
+        matrix[used[:, None], rest] -= np.outer(matrix[used, pivot], shares)
         form[np.ix_(rest, rest)] -= np.outer(form[rest, pivot], shares)
     return matrix, strengths
 

@@ -107,7 +107,7 @@ def test_random_problems_with_a_chosen_solver(solver):
     assert "optimum" in set(map(outcome, cases))
 
 
-@pytest.mark.parametrize("seed", [20104, 21000, 22400, 23927, 24278, 26198, 27663, 28144, 29372, 29769])
+@pytest.mark.parametrize("seed", [20104, 21000, 22400, 23927, 24278, 26198, 27663, 28144, 29769, 30790])
 def test_degenerate_linear_programmes(seed):
     """Wide data under l1 or one-sided bounds, and far columns without an intercept."""
     case = draw(seed, loss=["absolute", "quantile"][seed % 2], solver="default", form="array")
