@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 
 import jaxreg
 from jaxreg import losses, penalties, solvers
+from tests.random_problems import draw
 from tests.support import design, targets
 
 
@@ -271,3 +272,11 @@ def test_large_columns_are_solved_and_differentiated_in_blocks(rng, x64, loss):
         found, change = solved(x)
         assert_allclose(found, fitted(x, 0), rtol=1e-7)
         assert_allclose(change, (fitted(x, 0.01) - fitted(x, -0.01)) / 0.02, rtol=1e-3)
+
+
+def test_a_duplicate_column_beside_a_nearly_dependent_one_loses_no_direction(x64):
+    case = draw(201408, solver="default", form="array", n=40, d=5, loss="squared")
+    solved = jaxreg.solve(case.X, case.y)
+    with pytest.warns(jaxreg.RankWarning):
+        wanted = jaxreg.fit(case.X, case.y).predict(case.X)
+    assert_allclose(solved.intercept + case.X @ solved.coef, wanted, atol=1e-6 * np.std(case.y))

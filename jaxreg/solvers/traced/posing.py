@@ -112,9 +112,12 @@ def _whitening(rows: Array, ridge: Array, noise: Array, scale: Array) -> tuple[A
 
     # An entry that rounding alone could produce would tie in a column of very different units.
     null = turn.T @ jnp.where(kept[:, None], 0, turn)
-    null = jnp.where(abs(null) > 16 * eps * size**0.5, null, 0) / lengths[:, None]
+    # Nearly dependent columns magnify that rounding.
+    doubt = jnp.linalg.norm(basis, axis=1) * lengths * noise.min() * size**0.5
+    doubt = jnp.minimum(doubt[:, None] + doubt[None] + 16 * eps * size**0.5, eps**0.3)
+    null = jnp.where(abs(null) > doubt, null, 0) / lengths[:, None]
     null /= power_of_two(abs(null / scale[:, None]).max(axis=0))[None]
-    basis -= null @ jnp.linalg.lstsq(null / scale[:, None], basis / scale[:, None], rcond=64 * eps * size)[0]
+    basis -= null @ jnp.linalg.lstsq(null / scale[:, None], basis / scale[:, None], rcond=eps**0.3)[0]
 
     # The marks keep the zero columns from mixing with others that cost no penalty.
     charged = jnp.concatenate([jnp.sqrt(ridge)[:, None] * basis, jnp.diag(jnp.where(kept, 0, 2 + 0 * ridge))])
