@@ -130,5 +130,7 @@ class ResidentProblem(Problem):
         """Each row's value, slope and curvature."""
         return terms_at(self.loss, self.table.predict(point), self.table.y, self.magnitude(point), width)
 
-    def evaluate(self, point: Array, width: Array | None = None, hessian: bool = True) -> Evaluation:
+    def evaluate(
+        self, point: Array, width: Array | None = None, hessian: bool = True, kept: Any = None
+    ) -> Evaluation:
         return self.penalised(point, evaluation(self.table, self.terms(point, width), self.magnitude(point)))

@@ -83,9 +83,11 @@ class MeshRows(Rows):
 
     def _block(self, index: Array) -> Block:
         count, (blocks, size) = len(self.arrays[1]), self._layout
-        start = jnp.minimum(index * size, count - size)
-        parts = jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, start, size), self.arrays)
-        block = DeviceRows(Block(*jax.tree.map(lambda part: part.astype(np.float64), parts), start)).data
+        start: Array = jnp.minimum(index * size, count - size)
+        x, y, weight, offset = jax.tree.map(
+            lambda array: jax.lax.dynamic_slice_in_dim(array, start, size).astype(np.float64), self.arrays
+        )
+        block = DeviceRows(Block(x, y, weight, offset, start)).data
         if blocks * size * self.mesh.size > self.n_rows:
             rows = start + jnp.arange(size)
             block = block._replace(weight=block.weights * ((rows >= index * size) & self._is_real(rows)))

@@ -166,11 +166,9 @@ class ShardedRows(Rows):
         """A transform that is a `jax.tree_util.Partial` of a traceable function runs on the devices."""
         if not isinstance(transform, jax.tree_util.Partial):
             return super().map(transform, n_columns)
-        mapped, transforms = copy.copy(self), (*self.there.transforms, transform)
-        mapped.n_columns, mapped.there = (
-            n_columns,
-            replace(self.there, transforms=transforms, n_columns=n_columns),
-        )
+        mapped, there = copy.copy(self), self.there
+        mapped.n_columns = n_columns
+        mapped.there = replace(there, transforms=(*there.transforms, transform), n_columns=n_columns)
         return mapped
 
     def _span(self, index: int, span: slice) -> slice:
