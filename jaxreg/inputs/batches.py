@@ -90,7 +90,7 @@ class Batches:
             form = _form(batch)
             # Bare arrays of a form that came through unchanged before need no second look.
             if form and form == known and (len(batch) < 3 or batch[2] is None or _are_weights(batch[2])):
-                return _Reading(len(batch[1]), _mark(batch[1]), rows=Block(*batch)._replace(first=first))
+                return _Reading(len(batch[1]), _mark(batch[1]), rows=Block(*batch, first=first))
             reading = self._reading(encoder, transformed, batch, first)
             if (source := reading.rows) is None:
                 return reading
