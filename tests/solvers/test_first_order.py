@@ -177,6 +177,7 @@ def test_sparse_rows_too_large_to_be_made_dense(rng):
     fit, exact = jaxreg.fit(X, y, solver=GradientDescent(), **options), jaxreg.fit(X, y, **options)
     assert fit.converged
     assert_allclose(fit.coef, exact.coef, atol=1e-6)
+    assert_allclose(fit.history.params[-1], fit.params)  # A thinned history still ends on the last step.
 
 
 def test_sparse_mini_batches_take_the_steps_of_dense_ones(rng):
