@@ -68,6 +68,8 @@ class Factor(NamedTuple):
 class Columns:
     """The columns in standard coordinates. With `full=False`, their Gram matrix waits until it is needed."""
 
+    _last_subset: "tuple[np.ndarray, Columns] | None" = None
+
     def __init__(self, rows: Rows, intercept: bool, full: bool = True, survey: Survey | None = None) -> None:
         self.rows, self.intercept, self.full = rows, intercept, full
         self.survey = survey or rows.reduce(block_survey, full, merge=Survey.merge)
@@ -180,8 +182,12 @@ class Columns:
 
     def subset(self, among: np.ndarray) -> "Columns":
         """The columns with these indices alone."""
-        pick = thrifty(lambda block: block._replace(x=block.x[:, among]))
-        return Columns(self.rows.map(pick, len(among)), self.intercept)
+        # A finished fit asks for its columns in use more than once.
+        if self._last_subset is None or not np.array_equal(among, self._last_subset[0]):
+            refuse_if_too_wide(len(among))
+            pick = thrifty(lambda block: block._replace(x=block.x[:, among]))
+            self._last_subset = among, Columns(self.rows.map(pick, len(among)), self.intercept)
+        return self._last_subset[1]
 
     @property
     def rank(self) -> int:

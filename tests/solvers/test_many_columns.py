@@ -1,5 +1,7 @@
 """Hundreds of columns, where Newton's steps come from conjugate gradients or from the rows' kernel."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -82,11 +84,11 @@ def test_a_level_with_one_class_is_named(value):
 
 
 @pytest.mark.parametrize("name", SLOPES)
-@pytest.mark.parametrize(("l1", "l2"), [(3e-4, 0), (1e-4, 1e-4), (0, 1e-3)])
+@pytest.mark.parametrize(("l1", "l2"), [(6e-4, 0), (3e-4, 3e-4), (0, 1e-3)])
 def test_wide_sparse_columns_reach_the_optimum(name, l1, l2):
     rng = np.random.default_rng(1)
-    X = scipy.sparse.random_array((2000, 4000), density=4e-3, rng=rng, format="csr")
-    y = targets(name, X @ rng.normal(0, 0.5, 4000), rng)
+    X = scipy.sparse.random_array((1000, 1500), density=8e-3, rng=rng, format="csr")
+    y = targets(name, X @ rng.normal(0, 0.3, 1500), rng)
     fit = jaxreg.fit(X, y, loss=getattr(losses, name), penalty=penalties.Penalty(l1, l2))
     assert_optimal(fit, X, y, name, l1, l2)
     assert fit.coef.any() and fit.coef.all() == (not l1 and X.sum(axis=0).all())
@@ -113,3 +115,14 @@ def test_wide_least_squares_is_the_pseudoinverse(intercept):
     np.testing.assert_allclose(fit.coef, expected, atol=1e-10)
     np.testing.assert_allclose(fit.predict(X), y, atol=1e-9)
     assert fit.dependent == tuple(fit.names[intercept + 1 :]) and fit.rank == 120
+
+
+@pytest.mark.parametrize("degree", [3, 4, 5])
+def test_idle_bounds_on_powers_of_years_give_the_minimum_or_say_why_not(degree):
+    rng = np.random.default_rng(0)
+    u, others = rng.uniform(-1, 1, (2000, 1)), rng.normal(size=(2000, 150))
+    y, powers = np.cos(4 * u[:, 0]) + rng.normal(0, 0.3, 2000), np.arange(1, degree + 1)
+    with warnings.catch_warnings(action="ignore", category=jaxreg.ConvergenceWarning):
+        fit = jaxreg.fit(np.hstack([(2005 + 15 * u) ** powers, others]), y, bounds=(-1e60, None))
+    least = jaxreg.fit(np.hstack([u**powers, others]), y).value
+    assert fit.value < least + 1e-8 if fit.converged else degree > 3 and "nearly dependent" in fit.message

@@ -26,13 +26,22 @@ from jaxreg.solvers.skeleton import Solution, Start, Visit, stacked
 _MAX_STEPS, _NARROWING = 3000, 5
 # A step takes the cube of this many decimal operations, and a loss that may not be smooth takes hundreds.
 _MOST_PLAIN = {True: 120, False: 30}
+_TOO_MANY = (
+    "Some columns are too nearly dependent to find the minimum under an l1 penalty or bounds, and there are "
+    "too many to solve in more digits. Centre them, drop some, or add a small l2 penalty."
+)
 
 
 def mended(problem: Problem, found: Solution) -> Solution:
     """The solution, or a better one where nearly dependent columns hid it from a solver in float64."""
-    affordable = problem.size <= _MOST_PLAIN[problem.loss.family.smooth]
     # The interior point method has its own remedy.
-    if found.slopes is not None or not affordable or not is_doubtful(problem, found):
+    if found.slopes is not None:
+        return found
+    if problem.size > _MOST_PLAIN[problem.loss.family.smooth]:
+        return (
+            found if found.failure or not _hides_slope(problem, found) else replace(found, failure=_TOO_MANY)
+        )
+    if not is_doubtful(problem, found):
         return found
     frame, bare = problem.frame, Problem.of(problem.columns, problem.loss)
     same = decimals.of(np.eye(problem.size))
@@ -66,7 +75,7 @@ def is_doubtful(problem: Problem, found: Solution) -> bool:
         return False
     own, places = (columns, among) if columns.full else (columns.subset(among), np.arange(len(among)))
     dependence = own.dependence(places)
-    _, spreads, turn = np.linalg.svd(own.factor.root[:, dependence.kept], full_matrices=False)
+    spreads = scipy.linalg.svdvals(own.factor.root[:, dependence.kept])
     many = problem.size > _MOST_PLAIN[False]
     # The interior point method keeps more digits, which spares many columns hundreds of slow steps.
     keeps = many and problem.loss.slopes and not (found.failure or len(dependence.dropped))
@@ -75,10 +84,26 @@ def is_doubtful(problem: Problem, found: Solution) -> bool:
     if found.failure or found.gradient is None or len(dependence.dropped) or not many:
         return True
     # Many columns are slow to solve again, so the answer stands if it is level along these directions too.
-    at = _evaluate(problem, found.point, None, hessian=False)
+    return _hides_slope(problem, found)
+
+
+def _hides_slope(problem: Problem, found: Solution) -> bool:
+    """Whether the objective still slopes along a faint mix of the columns whose coefficients are free."""
+    columns, terms, skip = problem.columns, problem.penalty, int(problem.frame.intercept)
+    among = np.flatnonzero((is_inside(found.point, *terms.kinks) & (terms.l2 < 1e-10))[skip:])
+    if not problem.constrained or columns.whitener is not None or not 0 < len(among) < problem.n_rows:
+        return False
+    own, places = (columns, among) if columns.full else (columns.subset(among), np.arange(len(among)))
+    if own.whitener is not None or not len(kept := own.dependence(places).kept):
+        return False
+    at = _evaluate(problem, found.point, found.width, hessian=False)
     push = np.zeros(own.rows.n_columns)
     push[places] = least_subgradient(found.point, at.gradient, *terms.kinks)[skip + among]
-    return bool(np.linalg.norm(turn @ push[dependence.kept] / spreads) > 1e-6 * at.slope)
+    triangle = scipy.linalg.qr(own.factor.root[:, kept], mode="raw", check_finite=False)[1]
+    whitened = scipy.linalg.solve_triangular(triangle, push[kept], trans="T", check_finite=False)
+    rounding = 1e-12 * at.size * at.curvature * (found.width is None)
+    # Only a slope that whitening magnifies is hidden; the solver has judged the others.
+    return bool(np.linalg.norm(whitened) > max(1e-5 * at.slope, 1e4 * np.linalg.norm(push), rounding))
 
 
 def minimise_precisely(

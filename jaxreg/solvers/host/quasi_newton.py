@@ -26,7 +26,9 @@ class QuasiNewton:
         else:
             (before, old), move = self.last, point - self.last[0]
             length = (move @ problem.columns.metric @ move) ** 0.5
-            if 0 < length * old.curvature < 1e-4 * old.slope and length < 1e-3 * old.size:
+            short = 0 < length * old.curvature < 1e-4 * old.slope and length < 1e-3 * old.size
+            # A stiff penalty can fall by many orders over a step that changes no prediction.
+            if short and abs(old.gradient @ move) < 1e12 * old.rounding:
                 at = _nearby(problem, before, old, point)
             else:
                 at = problem.evaluate(point, hessian=not length * old.curvature < self.stride * old.slope)
