@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from jaxreg.features.functions import Function, Spline
-from jaxreg.linalg.exact import Pair, two_sum
+from jaxreg.linalg.compensated import Pair, two_sum
 
 Monomial: TypeAlias = tuple[tuple[int, int], ...]
 """Pairs of a variable and its power, by variable."""

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +14,13 @@ from jaxreg.fitting.history import History
 from jaxreg.fitting.posing import pose
 from jaxreg.inputs import lazy
 from jaxreg.inputs.data import Data
-from jaxreg.linalg import exact
+from jaxreg.linalg import compensated
 from jaxreg.linalg.dense import power_of_two
 from jaxreg.penalties import Penalty
 from jaxreg.problem import Problem
+from jaxreg.problem.least_squares import exact_sums
 from jaxreg.problem.whitening import whitening
+from jaxreg.rows import Block
 from jaxreg.solvers.closed_form import ClosedForm
 from jaxreg.solvers.exact import InteriorPoint, Newton
 from jaxreg.solvers.host import precise
@@ -108,7 +111,7 @@ def reported(minimum: Minimum, data: Data) -> Reported:
         cancels = np.mean(np.abs(matrix) @ np.abs(working) > 1e4 * sizes) > 0.02
     at_hand = data.source is not None and problem.rows.own is problem.rows
     if isinstance(solver, ClosedForm) and cancels and at_hand and data.encoder.expansion.mixing is None:
-        working, low = exact.two_sum(working, _correction(problem, data, working))
+        working, low = compensated.two_sum(working, _correction(problem, data, working))
     move = 0 * working
     if len(dependent):
         move, dependent = _shortening(problem, matrix, working)
@@ -126,20 +129,17 @@ def _correction(problem: Problem, data: Data, params: np.ndarray) -> np.ndarray:
     source, expansion, frame = data.resident, data.encoder.expansion, problem.frame
     assert expansion is not None
     expansion = replace(expansion, terms=((),) * frame.intercept + expansion.terms)
-    x, total = data.encoder.unexpanded(source.inputs), exact.Pair(0 * params, 0 * params)
-    for span in lazy.spans((x.shape[0], max(4 * len(params), 16))):
-        high, low = expansion.exactly(x[span])
-        units = power_of_two(np.abs(high).max(axis=1))
-        slices = exact.slices(high / units[:, None])
-        slices[2] += low / units[:, None]
-        y, weights, offset = (
-            np.array(absent, np.float64) if part is None else part[span].astype(np.float64)
-            for part, absent in ((source.y, 0), (source.weights, 1), (source.offset, 0))
+    x = data.encoder.unexpanded(source.inputs)
+
+    def sums(span: slice) -> compensated.Pair:
+        parts = (
+            part if part is None else part[span].astype(float)
+            for part in (source.y, source.weights, source.offset)
         )
-        predictions = exact.product(slices.transpose(0, 2, 1), exact.Pair(params * units, 0 * params))
-        pulls = predictions.plus(exact.two_sum(-y, offset)).times(weights)
-        total = total.plus(exact.product(slices, pulls).times(units))
-    gradient, skip = frame.gradient_from_user(sum(total) / problem.weight), int(frame.intercept)
+        return exact_sums(compensated.Pair(*expansion.exactly(x[span])), Block(None, *parts), params, 1)
+
+    total = reduce(compensated.Pair.plus, map(sums, lazy.spans((x.shape[0], max(4 * len(params), 16)))))
+    gradient, skip = frame.gradient_from_user(sum(total)[:-1] / problem.weight), int(frame.intercept)
     basis = whitening(problem)
     return frame.to_user(-np.append(gradient[:skip], basis @ (gradient[skip:] @ basis)))
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxreg.fitting import metrics
-from jaxreg.fitting.curvature import convexity_report
+from jaxreg.fitting.convexity import convexity_report
 from jaxreg.fitting.history import History
 from jaxreg.fitting.inference import Inference
 from jaxreg.fitting.monomials import reported

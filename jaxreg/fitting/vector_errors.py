@@ -1,14 +1,14 @@
 """Standard errors of a fit with a vector of predictions, with the meanings that they have for one."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
 
+from jaxreg.fitting.inference import clusters
 from jaxreg.fitting.inference.coordinates import Span
 from jaxreg.fitting.inference.covariance import NoErrorsError, checked_kind
-from jaxreg.fitting.inference.sandwich import _joined, _totals
 from jaxreg.fitting.posing import working
 from jaxreg.inputs.data import Data
 from jaxreg.linalg.dense import solve_where
@@ -58,8 +58,8 @@ class VectorErrors:
             elif groups is None:
                 meat = self._by_row() * (n_rows / left) ** (kind == "HC1")
             else:
-                meat, count = self._by_cluster(self.data.groups(groups))
-                meat, dof = meat * count / (count - 1) * (n_rows - 1) / left, count - 1
+                meat, count = clusters.meat(self._by_cluster(self.data.groups(groups)), n_rows, left)
+                dof = count - 1
             bread = solve_where(hessian, problem.spread(self._to_user), free).T / self.linear.weight
             covariance = bread @ meat @ bread.T
         aliased = np.tile(self._aliased, problem.count)
@@ -97,11 +97,9 @@ class VectorErrors:
             lambda block, frame: sum(scores.T @ scores for _, scores in self._scores(block, frame))
         )
 
-    def _by_cluster(self, codes: np.ndarray) -> tuple[np.ndarray, int]:
-        def totals(block: Block, frame: Frame) -> Any:
-            return _joined([_totals(codes[rows], scores) for rows, scores in self._scores(block, frame)])
+    def _by_cluster(self, codes: np.ndarray) -> clusters.Totals:
+        def totals(block: Block, frame: Frame) -> clusters.Totals:
+            parts = (clusters.totals(codes[rows], scores) for rows, scores in self._scores(block, frame))
+            return reduce(clusters.merge, parts)
 
-        groups, scores = self.solved.problem.table.reduce(totals, lambda a, b: _joined([a, b]))
-        if len(groups) < 2:
-            raise ValueError("groups puts every row in one cluster; clustered errors need at least two.")
-        return scores.T @ scores, len(groups)
+        return self.solved.problem.table.reduce(totals, clusters.merge)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxreg.backend import EPS, Array
-from jaxreg.linalg import exact
+from jaxreg.linalg import compensated
 from jaxreg.linalg.dense import power_of_two
 from jaxreg.problem.linear import Evaluation, Problem
 from jaxreg.rows import Block, portable
@@ -58,26 +58,40 @@ def exactly(problem: Problem, params: np.ndarray) -> Evaluation:
     """One pass in extra precision, at parameters in the user's units, which it takes as exact."""
     frame = problem.frame
 
-    def sums(block: Block) -> exact.Pair:
+    def sums(block: Block) -> compensated.Pair:
         table = np.empty((problem.size, len(block.y)))
         table[: frame.intercept], table[frame.intercept :] = 1, block.x.T
-        units = power_of_two(np.abs(table).max(axis=1))
-        table /= units[:, None]
-        slices = exact.slices(table)
-        wanted = exact.Pair(-block.y, 0.0) if block.offset is None else exact.two_sum(-block.y, block.offset)
-        residuals = exact.product(slices.transpose(0, 2, 1), exact.Pair(params * units, 0.0)).plus(wanted)
-        pulls = residuals if block.weight is None else residuals.times(block.weight)
-        high, low = exact.product(slices, pulls)
-        # Standardise now, by exact powers of two, so that extreme units cannot overflow.
-        units[frame.intercept :] /= frame.scale
-        return exact.Pair(np.append(high * units, pulls.high @ residuals.high), np.append(low * units, 0))
+        return exact_sums(compensated.Pair(table, None), block, params, frame.padded(frame.scale))
 
-    high, low = problem.rows.reduce(sums, merge=exact.Pair.plus)
+    high, low = problem.rows.reduce(sums, merge=compensated.Pair.plus)
     totals = (high + low) / problem.weight
     gradient, point = totals[:-1], frame.from_user(params)
     if frame.intercept:
         gradient[1:] -= gradient[0] * (frame.center / frame.scale)
     return problem.penalised(point, _evaluation(totals[-1], gradient, None, problem.magnitude(point)))
+
+
+def exact_sums(table: compensated.Pair, block: Block, params: np.ndarray, scale: Array) -> compensated.Pair:
+    """`table @ weighted residuals / scale`, then the weighted sum of their squares, in extra precision.
+
+    The table has a row for each parameter, and may have no low part. The scales are powers of two.
+    """
+    units = power_of_two(np.abs(table.high).max(axis=1))
+    slices = compensated.slices(table.high / units[:, None])
+    if table.low is not None:
+        slices[2] += table.low / units[:, None]
+    wanted = (
+        compensated.Pair(-block.y, 0.0)
+        if block.offset is None
+        else compensated.two_sum(-block.y, block.offset)
+    )
+    residuals = compensated.product(slices.transpose(0, 2, 1), compensated.Pair(params * units, 0.0)).plus(
+        wanted
+    )
+    pulls = residuals if block.weight is None else residuals.times(block.weight)
+    # The ratio comes first, so that extreme units cannot overflow.
+    (high, low), ratios = compensated.product(slices, pulls), units / scale
+    return compensated.Pair(np.append(high * ratios, pulls.high @ residuals.high), np.append(low * ratios, 0))
 
 
 def _evaluation(squares: float, gradient: np.ndarray, hessian: np.ndarray | None, size: float) -> Evaluation:

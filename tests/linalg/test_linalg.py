@@ -3,13 +3,13 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from jaxreg.linalg import exact
+from jaxreg.linalg import compensated
 from jaxreg.linalg.quadratic import minimise_quadratic
 
 
 def test_products_have_twenty_five_digits(rng):
     matrix, vector = rng.uniform(-1, 1, (2, 3000)), rng.standard_normal(3000)
-    high, low = exact.product(exact.slices(matrix), exact.Pair(vector, 0 * vector))
+    high, low = compensated.product(compensated.slices(matrix), compensated.Pair(vector, 0 * vector))
     for row, parts in zip(matrix, zip(high, low, strict=True), strict=True):
         truth = sum(Fraction(a) * Fraction(b) for a, b in zip(row, vector, strict=True))
         assert abs(sum(map(Fraction, parts)) - truth) < 1e-25 * np.abs(vector).sum()

@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 
 from jaxreg.backend import EPS
-from jaxreg.linalg.exact import two_sum
+from jaxreg.linalg.compensated import two_sum
 
 _HUGE = float(np.finfo(np.float64).max)
 _TINY = float(np.finfo(np.float64).tiny)

@@ -7,7 +7,7 @@ import numpy as np
 from jaxreg.backend import EPS
 from jaxreg.convexity.search.probes import Probes
 from jaxreg.convexity.search.sampling import Sampler, rounded
-from jaxreg.linalg.exact import two_sum
+from jaxreg.linalg.compensated import two_sum
 
 _RUNS = 8
 

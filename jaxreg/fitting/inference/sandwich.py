@@ -7,14 +7,13 @@ coordinates `H` is the identity, so only `M` is left to find.
 import numpy as np
 from scipy.linalg import lapack
 
+from jaxreg.fitting.inference import clusters
 from jaxreg.fitting.inference.covariance import Covariance, NoErrorsError
 from jaxreg.fitting.inference.curvature import Bread, Optimum
 from jaxreg.rows import Block, thrifty
 
 ALONE = 1 - 1e-9
 """A row of this leverage has a parameter to itself, and no residual."""
-
-_Totals = tuple[np.ndarray, np.ndarray]
 
 
 def covariance(optimum: Optimum, kind: str, codes: np.ndarray | None) -> Covariance:
@@ -32,8 +31,7 @@ def covariance(optimum: Optimum, kind: str, codes: np.ndarray | None) -> Covaria
     elif codes is None:
         meat = _by_row(optimum, bread, {"HC2": 1, "HC3": 2}.get(kind, 0)) * (n_rows / dof) ** (kind == "HC1")
     else:
-        meat, n_groups = _by_cluster(optimum, bread, codes)
-        meat *= n_groups / (n_groups - 1) * (n_rows - 1) / dof
+        meat, n_groups = clusters.meat(_by_cluster(optimum, bread, codes), n_rows, dof)
         label, reference = f"clustered in {n_groups:,} groups", n_groups - 1
     if not np.isfinite(meat).all():
         raise NoErrorsError(f"The derivatives of {optimum.loss} loss are not finite at this fit.")
@@ -78,36 +76,14 @@ def _by_row(optimum: Optimum, bread: Bread, power: int) -> np.ndarray:
     return whitened.finish(products) + mixed + mixed.T
 
 
-def _by_cluster(optimum: Optimum, bread: Bread, codes: np.ndarray) -> tuple[np.ndarray, int]:
-    """The squares of each cluster's summed scores (Liang and Zeger, 1986), and the number of clusters."""
+def _by_cluster(optimum: Optimum, bread: Bread, codes: np.ndarray) -> clusters.Totals:
     drift = _drift(optimum, bread)
 
-    def sums(block: Block) -> list[_Totals]:
+    def sums(block: Block) -> clusters.Totals:
         scores = bread.whitened.rows(block)
         scores *= (block.weights * optimum.derivatives(block)[0])[:, None]
         if drift.any():
             scores += np.outer(block.weights, drift)
-        return [_totals(codes[block.position(np.arange(len(block.y)))], scores)]
+        return clusters.totals(codes[block.position(np.arange(len(block.y)))], scores)
 
-    def merge(first: list[_Totals], second: list[_Totals]) -> list[_Totals]:
-        # Joining only when the parts have doubled keeps time linear, and memory in step with the clusters.
-        parts = first + second
-        return [_joined(parts)] if sum(len(part[0]) for part in parts) > 2 * len(parts[0][0]) else parts
-
-    groups, scores = _joined(optimum.rows.reduce(sums, merge=merge))
-    if len(groups) < 2:
-        raise ValueError("groups puts every row in one cluster; clustered errors need at least two.")
-    return scores.T @ scores, len(groups)
-
-
-def _totals(codes: np.ndarray, scores: np.ndarray) -> _Totals:
-    """The distinct codes, and the sum of each one's scores."""
-    from scipy.sparse import csc_array
-
-    groups, index = np.unique(codes, return_inverse=True)
-    members = csc_array((np.ones(len(index)), index, np.arange(len(index) + 1)), (len(groups), len(index)))
-    return groups, members @ scores
-
-
-def _joined(parts: list[_Totals]) -> _Totals:
-    return _totals(*map(np.concatenate, zip(*parts, strict=True)))
+    return optimum.rows.reduce(sums, merge=clusters.merge)
