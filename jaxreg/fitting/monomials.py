@@ -132,14 +132,19 @@ def _correction(problem: Problem, data: Data, params: np.ndarray) -> np.ndarray:
     x = data.encoder.unexpanded(source.inputs)
 
     def sums(span: slice) -> compensated.Pair:
-        parts = (
+        y, weights, offset = (
             part if part is None else part[span].astype(float)
             for part in (source.y, source.weights, source.offset)
         )
-        return exact_sums(compensated.Pair(*expansion.exactly(x[span])), Block(None, *parts), params, 1)
+        return exact_sums(
+            compensated.Pair(*expansion.exactly(x[span])), Block(None, y, weights, offset), params, 1
+        )
 
     total = reduce(compensated.Pair.plus, map(sums, lazy.spans((x.shape[0], max(4 * len(params), 16)))))
-    gradient, skip = frame.gradient_from_user(sum(total)[:-1] / problem.weight), int(frame.intercept)
+    gradient, skip = (
+        frame.gradient_from_user((total.high + total.low)[:-1] / problem.weight),
+        int(frame.intercept),
+    )
     basis = whitening(problem)
     return frame.to_user(-np.append(gradient[:skip], basis @ (gradient[skip:] @ basis)))
 

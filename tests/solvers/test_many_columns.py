@@ -126,3 +126,11 @@ def test_idle_bounds_on_powers_of_years_give_the_minimum_or_say_why_not(degree):
         fit = jaxreg.fit(np.hstack([(2005 + 15 * u) ** powers, others]), y, bounds=(-1e60, None))
     least = jaxreg.fit(np.hstack([u**powers, others]), y).value
     assert fit.value < least + 1e-8 if fit.converged else degree > 3 and "nearly dependent" in fit.message
+
+
+@pytest.mark.parametrize("penalty", [penalties.l1(1e-3), penalties.l2(1e-3)], ids=["l1", "l2"])
+@pytest.mark.parametrize(("name", "value"), [("logistic", 0), ("logistic", 1), ("poisson", 0)])
+def test_wide_sparse_columns_with_one_target_have_no_minimum(name, value, penalty):
+    X = scipy.sparse.random_array((1000, 1500), density=8e-3, rng=np.random.default_rng(0))
+    with pytest.raises(jaxreg.NoMinimumError, match="intercept"):
+        jaxreg.fit(X, np.full(1000, value), loss=getattr(losses, name), penalty=penalty)

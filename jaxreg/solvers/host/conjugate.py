@@ -59,13 +59,18 @@ def minimise(problem: Problem, start: Start | None, tol: float, max_steps: int, 
     """Unless this method `is_needed`, it leaves doubts to one that forms Hessians, by failing early."""
     first = first_finite(problem, start, partial(_Model, problem))[1]
     full, length, previous = problem.columns.full, reach(problem, first.at), np.inf
+    faded = 1e-3 * first.at.slope
     # About what the other method would cost, in products.
     budget = 100.0 if full else 3000 if problem.rows.sparse else min(problem.n_rows // 12, problem.size // 4)
     budget = np.inf if is_needed(problem) else budget
 
     def gives_up(model: _Model, step: Step) -> bool:
-        nonlocal budget, previous
-        if step.number == 20 and is_needed(problem):
+        nonlocal budget, previous, faded
+        # With every column penalised only the intercept can escape, and then all slopes fade together.
+        if not full and model.at.slope < faded:
+            faded = 1e-4 * model.at.slope
+            lookout.check(problem, model.point, step.move)
+        elif step.number == 20 and problem.loss.is_custom:
             lookout.check(problem, model.point, step.move)
         # A steady rate near the end is the mark of a kink, or of an objective without a minimum.
         steady = step.number > 2 and 0.2 * previous < step.decrement < 1e-3 * model.at.slope * length
