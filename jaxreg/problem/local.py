@@ -5,6 +5,7 @@ import numpy as np
 from jaxreg.problem.derivatives import off_kinks, row_terms
 from jaxreg.problem.linear import Kept, Problem
 from jaxreg.rows import Block, thrifty
+from jaxreg.rows.matrix import Matrix
 from jaxreg.rows.products import Frame
 
 
@@ -34,6 +35,20 @@ class LocalModel:
 
         self.n_products += 1
         return self.problem.rows.reduce(product) / self.problem.weight + self.problem.penalty.l2 * vector
+
+    def diagonal(self) -> np.ndarray:
+        """That of the loss's Hessian: one pass."""
+
+        @thrifty
+        def squares(block: Block) -> np.ndarray:
+            curvatures, z = (
+                abs(self._curvatures(block, self.problem.frame)),
+                self.problem.frame.lightly(block.x),
+            )
+            sums = z.squares(curvatures) if isinstance(z, Matrix) else curvatures @ z**2
+            return self.problem.frame.padded(np.maximum(sums, 0), curvatures.sum())
+
+        return self.problem.rows.reduce(squares) / self.problem.weight
 
     def least_curvature(self) -> float:
         """The least of the rows' curvatures. The Hessian is at least this multiple of the Gram matrix."""

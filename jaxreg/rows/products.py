@@ -81,6 +81,10 @@ class Frame(NamedTuple):
         products = z.T @ z / np.outer(late, late)
         return bordered(root @ root, root @ z / late, products) if self.intercept else products
 
+    def subset(self, among: np.ndarray) -> "Frame":
+        """For the columns with these indices."""
+        return self._replace(center=self.center[among], scale=self.scale[among])
+
     def padded(self, values: Array, first: float = 1.0) -> Array:
         """Values for the columns, after one for the intercept where there is one."""
         xp = namespace(values)

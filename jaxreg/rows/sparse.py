@@ -106,6 +106,17 @@ class SparseMatrix(Matrix):
         panel = self.panel[:, order[np.searchsorted(self.filled, chosen[filled], sorter=order)]]
         return SparseMatrix(self.cells[:, chosen], self.level[chosen], self.scale[chosen], filled, panel)
 
+    def beside(self, values: np.ndarray) -> "SparseMatrix":
+        """With these dense columns after the others."""
+        (length, width), new = self.shape, np.arange(values.shape[1])
+        cells = type(self.cells)(
+            (self.cells.data, self.cells.indices, self.cells.indptr), (length, width + len(new))
+        )
+        level, scale = np.append(self.level, 0 * new), np.append(self.scale, 0 * new + 1)
+        return SparseMatrix(
+            cells, level, scale, np.append(self.filled, width + new), np.hstack([self.panel, values])
+        )
+
     def standardized(self, center: np.ndarray, scale: np.ndarray) -> "SparseMatrix":
         level, scale = self.level + center * self.scale, self.scale * scale
         if np.all((scale > 1e-100) & (scale < 1e100)):

@@ -134,3 +134,25 @@ def test_wide_sparse_columns_with_one_target_have_no_minimum(name, value, penalt
     X = scipy.sparse.random_array((1000, 1500), density=8e-3, rng=np.random.default_rng(0))
     with pytest.raises(jaxreg.NoMinimumError, match="intercept"):
         jaxreg.fit(X, np.full(1000, value), loss=getattr(losses, name), penalty=penalty)
+
+
+@pytest.mark.parametrize(
+    ("width", "penalty"), [(1500, penalties.l2(1e-3)), (150, None)], ids=["wide", "tall"]
+)
+def test_start_and_end_times_beside_sparse_columns_act_as_a_duration(width, penalty):
+    rng = np.random.default_rng(0)
+    n = 1400 if penalty else 30_000
+    words = scipy.sparse.random_array((n, width), density=8 / width, rng=rng)
+    start, duration = 1.7e12 + 1e11 * rng.random(n), 1000 * rng.normal(size=n)
+    y = targets("logistic", duration / 1000 + words @ rng.normal(0, 0.3, width), rng)
+    fit, plain = (
+        jaxreg.fit(
+            scipy.sparse.hstack([np.column_stack([start, other]), words]),
+            y,
+            loss=losses.logistic,
+            penalty=penalty,
+        )
+        for other in (start + duration, (start + duration) - start)
+    )
+    assert fit.converged
+    np.testing.assert_allclose(fit.coef[1:], plain.coef[1:], rtol=1e-4, atol=1e-6)

@@ -97,22 +97,28 @@ def minimise(problem: Problem, start: Start | None, tol: float, max_steps: int, 
 
 
 class _Model(LocalModel):
-    """Preconditioned by a diagonal; or where one fits, by the Gram matrix, then a Hessian if that is slow."""
+    """Preconditioned by the Gram matrix or its diagonal, and by the Hessian's once that is slow."""
 
     matrix: np.ndarray | None = None
     factor: tuple[np.ndarray, np.ndarray] | None = None
     """Which parameters it covers, and the matrix's Cholesky factor among them."""
+    uneven = False
+    """Whether a step has been slow, so that the rows' own curvatures are worth a pass."""
 
     def moved(self, point: np.ndarray) -> "_Model":
-        slow = self.problem.columns.full and self.n_products > _WORTH_A_HESSIAN
-        new = _Model(self.problem, point, formed=slow)
+        full, slow = self.problem.columns.full, self.n_products > _WORTH_A_HESSIAN
+        new = _Model(self.problem, point, formed=full and slow)
         new.matrix, new.factor = (new.at.hessian, None) if slow else (self.matrix, self.factor)
+        new.uneven = self.uneven or slow
         return new
 
     def whitener(self, stiffness: float, moving: np.ndarray) -> Whitener:
         columns, l2 = self.problem.columns, self.problem.penalty.l2
         if not columns.full:
-            diagonal = stiffness * self.problem.frame.padded(columns.spreads**2) + l2
+            diagonal = stiffness * self.problem.frame.padded(columns.spreads**2)
+            if self.uneven and self.problem.rows.sparse and not self.problem.loss.is_squared:
+                diagonal = self.diagonal() + diagonal * (1 - self.at.curvature / stiffness)
+            diagonal += l2
             inverses = moving / np.sqrt(diagonal + np.finfo(float).tiny)
             return Whitener(inverses.__mul__, inverses.__mul__)
         if self.matrix is None:

@@ -18,7 +18,7 @@ from jaxreg.linalg.quadratic import is_inside, least_subgradient
 from jaxreg.penalties import Terms
 from jaxreg.problem import Columns, Evaluation, Problem, least_squares
 from jaxreg.problem.start import reach
-from jaxreg.problem.whitening import whitening
+from jaxreg.solvers.host.bases import whitened
 from jaxreg.solvers.host.scale import with_estimated_scale
 from jaxreg.solvers.newton import default_tolerance, is_finite
 from jaxreg.solvers.skeleton import Solution, Start, Visit, stacked
@@ -90,7 +90,9 @@ def is_doubtful(problem: Problem, found: Solution) -> bool:
 def _hides_slope(problem: Problem, found: Solution) -> bool:
     """Whether the objective still slopes along a faint mix of the columns whose coefficients are free."""
     columns, terms, skip = problem.columns, problem.penalty, int(problem.frame.intercept)
-    among = np.flatnonzero((is_inside(found.point, *terms.kinks) & (terms.l2 < 1e-10))[skip:])
+    # In its own units, a column of huge numbers has next to no l1 term to hold it at zero.
+    unheld = (terms.l1 > 0) & (terms.l1 < 1e-6 * terms.l1.max()) & (terms.low < 0) & (terms.high > 0)
+    among = np.flatnonzero(((is_inside(found.point, *terms.kinks) | unheld) & (terms.l2 < 1e-10))[skip:])
     if not problem.constrained or columns.whitener is not None or not 0 < len(among) < problem.n_rows:
         return False
     own, places = (columns, among) if columns.full else (columns.subset(among), np.arange(len(among)))
@@ -100,10 +102,10 @@ def _hides_slope(problem: Problem, found: Solution) -> bool:
     push = np.zeros(own.rows.n_columns)
     push[places] = least_subgradient(found.point, at.gradient, *terms.kinks)[skip + among]
     triangle = scipy.linalg.qr(own.factor.root[:, kept], mode="raw", check_finite=False)[1]
-    whitened = scipy.linalg.solve_triangular(triangle, push[kept], trans="T", check_finite=False)
+    magnified = scipy.linalg.solve_triangular(triangle, push[kept], trans="T", check_finite=False)
     rounding = 1e-12 * at.size * at.curvature * (found.width is None)
     # Only a slope that whitening magnifies is hidden; the solver has judged the others.
-    return bool(np.linalg.norm(whitened) > max(1e-5 * at.slope, 1e4 * np.linalg.norm(push), rounding))
+    return bool(np.linalg.norm(magnified) > max(1e-5 * at.slope, 1e4 * np.linalg.norm(push), rounding))
 
 
 def minimise_precisely(
@@ -129,12 +131,9 @@ def _whitened(problem: Problem) -> tuple[Problem, np.ndarray | None]:
     """The problem on independent, well-conditioned columns and the matrix that leads to new ones."""
     if problem.columns.whitener is not None:
         return problem, None
-    frame, root, basis = problem.frame, problem.columns.factor.root, whitening(problem)
-    rows = problem.rows.map(
-        lambda block: block._replace(x=frame.standardized(block.x) @ basis), basis.shape[1]
-    )
-    inner = Problem.of(Columns(rows, frame.intercept), problem.loss)
-    change = scipy.linalg.block_diag(np.eye(int(frame.intercept)), (root @ basis).T @ root)
+    basis = whitened(problem)
+    inner = Problem.of(Columns(basis.rows, problem.frame.intercept), problem.loss)
+    change = scipy.linalg.block_diag(np.eye(int(problem.frame.intercept)), basis.duals.T)
     return inner, inner.frame.from_user(change.T).T
 
 

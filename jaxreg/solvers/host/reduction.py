@@ -1,30 +1,23 @@
 """Bring any columns to a form that the engines handle well: few enough, and well conditioned."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
-from jax.tree_util import Partial
-from scipy.linalg import solve_triangular
 
 from jaxreg.linalg.quadratic import least_subgradient
-from jaxreg.penalties import Terms
 from jaxreg.problem import Columns, Problem, least_squares
 from jaxreg.problem.columns import refuse_if_too_wide
-from jaxreg.problem.kernel import Kernel, kernel
+from jaxreg.problem.kernel import kernel
 from jaxreg.problem.start import starts
-from jaxreg.problem.whitening import whitening
-from jaxreg.rows import Block, HostRows, Rows, collect, thrifty
-from jaxreg.rows.products import Frame
+from jaxreg.rows import Block, HostRows, collect, thrifty
 from jaxreg.rows.threads import one_blas_thread
 from jaxreg.solvers.host import conjugate, precise
+from jaxreg.solvers.host.bases import Engine, in_basis, partly_whitened, row_space, whitened
 from jaxreg.solvers.host.escape import Lookout
 from jaxreg.solvers.host.faint import with_faint_rows
-from jaxreg.solvers.skeleton import Solution, Start, Visit, nothing_to_fit, stacked
-
-Engine = Callable[[Problem, Start | None, Lookout], Solution]
+from jaxreg.solvers.skeleton import Solution, Start, Visit, stacked
 
 
 def reduced(problem: Problem, start: Start | None, engine: Engine) -> Solution:
@@ -35,28 +28,37 @@ def reduced(problem: Problem, start: Start | None, engine: Engine) -> Solution:
 
 def conditioned(problem: Problem, start: Start | None, engine: Engine) -> Solution:
     """Run the engine on the problem itself, on whitened columns, or on a growing subset of the columns."""
+    if problem.rows.sparse and (basis := partly_whitened(problem)) is not None:
+        return in_basis(problem, basis, start, partial(_by_size, engine), Lookout())
+    return _by_size(engine, problem, start, Lookout())
+
+
+def _by_size(engine: Engine, problem: Problem, start: Start | None, lookout: Lookout) -> Solution:
     if conjugate.is_needed(problem):
-        return engine(problem, start, Lookout())
+        return engine(problem, start, lookout)
     if not conjugate.is_worth_a_try(problem):
-        return _on_square(problem, start, engine)
-    first = engine(problem, start, Lookout())
-    return first if first.failure is None else _on_square(problem, Start(first.point), engine).after(first)
+        return _on_square(problem, start, engine, lookout)
+    if (first := engine(problem, start, lookout)).failure is None:
+        return first
+    if problem.constrained:  # An unfinished point has too many columns in use to be a working set.
+        return _on_square(problem, start, engine, lookout)
+    return _on_square(problem, Start(first.point), engine, lookout).after(first)
 
 
-def _on_square(problem: Problem, start: Start | None, engine: Engine) -> Solution:
+def _on_square(problem: Problem, start: Start | None, engine: Engine, lookout: Lookout) -> Solution:
     """In coordinates that are few enough for a square matrix over them."""
     if problem.constrained:
         run = _pinned if problem.columns.full else _working_set
         # On a small working set, BLAS's threads would only spin on the cores that the blocks need.
         with nullcontext() if problem.columns.full else one_blas_thread():
-            return run(problem, start, engine, Lookout())
+            return run(problem, start, engine, lookout)
     if problem.columns.stays_sparse and problem.columns.full:
-        return _pinned(problem, start, engine, Lookout())  # Whitened columns would be dense.
+        return _pinned(problem, start, engine, lookout)  # Whitened columns would be dense.
     whitener = problem.columns.whitener
     if whitener is not None and np.sum(whitener**2) < 1e6:
-        return engine(problem, start, Lookout())
+        return engine(problem, start, lookout)
     wide = kernel(problem, least_squares=False)
-    return _in_basis(problem, _whitened(problem) if wide is None else _row_space(wide), start, engine)
+    return in_basis(problem, whitened(problem) if wide is None else row_space(wide), start, engine, lookout)
 
 
 def _pinned(problem: Problem, start: Start | None, engine: Engine, lookout: Lookout) -> Solution:
@@ -75,66 +77,6 @@ def _pinned(problem: Problem, start: Start | None, engine: Engine, lookout: Look
         start,
         lookout,
     )
-
-
-class _Basis(NamedTuple):
-    """Other coordinates for the coefficients, in which the l2 penalty is still diagonal."""
-
-    vectors: np.ndarray
-    duals: np.ndarray
-    """This takes a gradient out of the basis, and its transpose takes a point into it."""
-    strengths: np.ndarray
-    rows: Rows
-
-
-def _whitened(problem: Problem) -> _Basis:
-    """A basis in which the columns are well conditioned."""
-    frame, basis, root = problem.frame, whitening(problem), problem.columns.factor.root
-    ridge, strengths = problem.penalty.l2[frame.intercept :], np.zeros(basis.shape[1])
-    if ridge.any() and basis.size:
-        penalised = len(problem.columns.dependence(np.flatnonzero(ridge)).kept)
-        charged = np.sqrt(ridge)[ridge > 0, None] * basis[ridge > 0]
-        _, sizes, turn = np.linalg.svd(np.linalg.qr(charged, mode="r"))
-        basis, strengths[:penalised] = basis @ turn.T, sizes[:penalised] ** 2
-    rows = problem.rows.map(Partial(_turned, frame, basis), basis.shape[1])
-    rows = rows if problem.columns.full else HostRows(collect(rows))
-    return _Basis(basis, root.T @ (root @ basis) + ridge[:, None] * basis, strengths, rows)
-
-
-def _turned(frame: Frame, basis: np.ndarray, block: Block) -> Block:
-    return block._replace(x=frame.standardized(block.x) @ basis)
-
-
-def _row_space(wide: Kernel) -> _Basis:
-    """A basis of the rows' span, in which the kernel's factor is the design."""
-    span, lengths = (
-        solve_triangular(wide.root, wide.rows, trans="T", check_finite=False).T,
-        wide.lengths[:, None],
-    )
-    # The factor includes the kernel's constant column, which shifts every row alike.
-    centred = wide.root.T - (wide.root.T[0] - wide.rows[0] @ span)
-    return _Basis(
-        span / lengths, span * lengths, np.ones(len(wide.root)), HostRows(wide.block._replace(x=centred))
-    )
-
-
-def _in_basis(problem: Problem, basis: _Basis, start: Start | None, engine: Engine) -> Solution:
-    skip = int(problem.frame.intercept)
-    zeros = np.zeros(skip + len(basis.strengths))
-    terms = Terms(zeros, np.append(zeros[:skip], basis.strengths), zeros - np.inf, zeros + np.inf)
-    inner = Problem.with_terms(Columns(basis.rows, problem.frame.intercept), problem.loss, terms)
-
-    def mapped(vectors: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-        return np.concatenate([vectors[..., :skip], vectors[..., skip:] @ matrix], axis=-1)
-
-    def lift(points: np.ndarray) -> np.ndarray:
-        return mapped(inner.frame.to_user(points), basis.vectors.T)
-
-    start = start and Start(inner.frame.from_user(mapped(start.point, basis.duals)))
-    found = engine(inner, start, Lookout().through(problem, lift)) if inner.size else nothing_to_fit(inner)
-    slopes = mapped(inner.frame.gradient_to_user(found.trail.gradient), basis.duals.T)
-    trail = Visit(lift(found.trail.point), found.trail.value, slopes)
-    return replace(found, point=lift(found.point), trail=trail, params=None, gradient=None, hessian=None)
 
 
 def _working_set(problem: Problem, start: Start | None, engine: Engine, lookout: Lookout) -> Solution:
@@ -177,7 +119,7 @@ def _on_subset(
     refuse_if_too_wide(len(among))
     held, narrow = (
         np.where(chosen, 0, start.point),
-        frame._replace(center=frame.center[among], scale=frame.scale[among]),
+        frame.subset(among),
     )
 
     @thrifty
