@@ -118,9 +118,7 @@ def flat_part(hessian: np.ndarray, metric: np.ndarray, least: float, free: np.nd
     excess = hessian.compress(free, 0).compress(free, 1) - least * metric
     if np.isfinite(cholesky(excess).sum()) or not np.isfinite(excess.sum()):
         return None
-    projection, flat = (
-        np.zeros_like(hessian),
-        scipy.linalg.eigh(excess, metric, subset_by_value=(-np.inf, 0))[1],
-    )
+    values, vectors = scipy.linalg.eigh(excess, metric)
+    projection, flat = np.zeros_like(hessian), vectors[:, values <= 0]
     projection[np.ix_(free, free)] = flat @ (flat.T @ metric)
     return projection

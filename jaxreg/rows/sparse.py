@@ -80,7 +80,7 @@ class SparseMatrix(Matrix):
             low, middle, high = np.quantile(
                 panel[:: 1 + len(panel) // 64], [0.02, 0.5, 0.98], 0, method="lower"
             )
-            level[filled] = np.where(high - low < np.abs(middle) / 20, -middle, 0)
+            level[filled] = np.where(high - low < np.abs(middle) / 2, -middle, 0)
         return SparseMatrix(cells, level, self.scale, filled, panel + level[filled] if level.any() else panel)
 
     def dense(self) -> np.ndarray:

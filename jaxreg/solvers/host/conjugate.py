@@ -24,6 +24,11 @@ def is_needed(problem: Problem) -> bool:
     return bool(problem.penalty.l2[problem.frame.intercept :].all())
 
 
+def is_alone(problem: Problem) -> bool:
+    """Whether it is needed, and the rows are too many to make dense should it fail."""
+    return is_needed(problem) and problem.n_rows * problem.size > 2**25
+
+
 def is_worth_a_try(problem: Problem) -> bool:
     """Whether this method may well beat one that forms a square matrix over a subset or a basis."""
     if not _is_gentle(problem) or problem.rows.sparse:
@@ -56,13 +61,13 @@ def is_cheaper(problem: Problem) -> bool:
 
 
 def minimise(problem: Problem, start: Start | None, tol: float, max_steps: int, lookout: Lookout) -> Solution:
-    """Unless this method `is_needed`, it leaves doubts to one that forms Hessians, by failing early."""
+    """Unless this method `is_alone`, it leaves doubts to one that forms Hessians, by failing early."""
     first = first_finite(problem, start, partial(_Model, problem))[1]
     full, length, previous = problem.columns.full, reach(problem, first.at), np.inf
     faded = 1e-3 * first.at.slope
     # About what the other method would cost, in products.
     budget = 100.0 if full else 3000 if problem.rows.sparse else min(problem.n_rows // 12, problem.size // 4)
-    budget = np.inf if is_needed(problem) else budget
+    budget = np.inf if is_alone(problem) else budget
 
     def gives_up(model: _Model, step: Step) -> bool:
         nonlocal budget, previous, faded

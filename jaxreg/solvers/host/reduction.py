@@ -34,9 +34,9 @@ def conditioned(problem: Problem, start: Start | None, engine: Engine) -> Soluti
 
 
 def _by_size(engine: Engine, problem: Problem, start: Start | None, lookout: Lookout) -> Solution:
-    if conjugate.is_needed(problem):
+    if conjugate.is_alone(problem):
         return engine(problem, start, lookout)
-    if not conjugate.is_worth_a_try(problem):
+    if not (conjugate.is_needed(problem) or conjugate.is_worth_a_try(problem)):
         return _on_square(problem, start, engine, lookout)
     if (first := engine(problem, start, lookout)).failure is None:
         return first
