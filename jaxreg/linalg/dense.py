@@ -39,8 +39,11 @@ def solve_where(matrix: Array, right: Array, free: Array) -> Array:
     xp = namespace(matrix)
     if xp is not np:
         return cholesky_solve(cholesky_where(matrix, free), xp.where(free, right, 0))
-    solution = np.zeros_like(right)
-    solution[free] = cholesky_solve(cholesky(matrix.compress(free, 0).compress(free, 1)), right[free])
+    solution, among = np.zeros_like(right), matrix.compress(free, 0).compress(free, 1)
+    if np.isnan((root := cholesky(among))[:1, :1]).any():
+        # Rounding can take a singular Gram matrix just below zero.
+        root = cholesky(among + np.diag(1e-12 * among.diagonal()))
+    solution[free] = cholesky_solve(root, right[free])
     return solution
 
 

@@ -148,19 +148,24 @@ class HostVectorProblem(VectorProblem):
         return self.evaluate(point, hessian=False).gradient
 
     def keeps_falling(self, point: np.ndarray, direction: np.ndarray) -> bool:
-        """Whether some row that the direction moves is still sloping its way."""
+        """Whether some row that the direction moves still slopes its way, and none, however light, rises."""
         rows, moves = (vector.reshape(self.count, -1) for vector in (point, direction))
 
-        def any_row(block: Block, frame: Frame) -> bool:
-            change, slopes = (
-                self.table.predictions(block, frame, moves),
-                self.table.terms(block, frame, rows).slopes,
+        def signs(block: Block, frame: Frame) -> np.ndarray:
+            change, here = self.table.predictions(block, frame, moves), self.table.terms(block, frame, rows)
+            # Where a row's slopes sum to zero, only its changes relative to each other count.
+            relative = abs(here.slopes.sum(axis=0)) <= 1e-12 * abs(here.slopes).sum(axis=0)
+            change = change - relative * np.take_along_axis(change, abs(here.slopes).argmax(axis=0)[None], 0)
+            change[abs(change) < 1e-6 * abs(moves).max()] = 0
+            rates, moved = here.slopes * change, abs(change).max(axis=0) > 1e-3 * abs(moves).max()
+            falls = (rates.sum(axis=0) < -1e-6 * abs(rates).sum(axis=0)) & moved
+            rises = self.table.terms(block, frame, rows + 10 * moves).values > here.values + 1 + abs(
+                here.values
             )
-            rates = slopes * change
-            moved = abs(change).max(axis=0) > 1e-3 * abs(moves).max()
-            return bool(np.any((rates.sum(axis=0) < -1e-6 * abs(rates).sum(axis=0)) & moved))
+            return np.array([falls.any(), rises.any()])
 
-        return self.table.reduce(any_row, max)
+        falls, rises = self.table.reduce(signs, np.logical_or)
+        return bool(falls and not rises)
 
 
 class _Autodiff(NamedTuple):

@@ -1,6 +1,7 @@
 """From the `folds` argument to training and held-out rows, cut into parts that folds can share."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -190,8 +191,13 @@ def _shared_parts(pairs: list[Pair], n_rows: int) -> tuple[np.ndarray, np.ndarra
 class _Chained(View):
     def __init__(self, pieces: list[Rows]) -> None:
         super().__init__(pieces[0])
-        self.pieces = pieces
-        self.n_rows = sum(piece.n_rows or 0 for piece in pieces)
+        *starts, self.n_rows = itertools.accumulate((piece.n_rows or 0 for piece in pieces), initial=0)
+        self.pieces = [
+            piece.map(
+                thrifty(lambda block, start=start: block._replace(first=block.first + start)), piece.n_columns
+            )
+            for piece, start in zip(pieces, starts, strict=True)
+        ]
 
     def reduce(self, block_fn: Callable[..., T], *args: Any, merge: Callable[[T, T], T] = add) -> T:
         return functools.reduce(merge, (piece.reduce(block_fn, *args, merge=merge) for piece in self.pieces))

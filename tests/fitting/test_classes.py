@@ -193,3 +193,13 @@ def test_constraints_on_dependent_columns(sample):
     )
     assert fit(twice, y, bounds=(-0.1, 0.1)).value == pytest.approx(fit(X, y, bounds=(-0.2, 0.2)).value)
     assert fit(1e4 * X[:, 0], y, bounds=(-1, 1)).value == pytest.approx(fit(X[:, 0], y).value)
+
+
+@pytest.mark.parametrize("n", [200, 20_000])
+def test_a_level_in_which_one_class_never_occurs_has_no_minimum(rng, n):
+    X = rng.normal(size=(n, 3))
+    y = (X @ rng.normal(size=(3, 4)) / 4 + rng.gumbel(size=(n, 4))).argmax(axis=1)
+    X[:, 1] = np.isin(np.arange(n), np.flatnonzero(y != 2)[:30])
+    with pytest.raises(jaxreg.NoMinimumError) as caught:
+        jaxreg.fit(X, y, loss=losses.multinomial)
+    assert caught.value.columns == ("x1",)

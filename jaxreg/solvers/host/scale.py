@@ -12,7 +12,7 @@ from jaxreg import losses
 from jaxreg.problem import Problem, devices
 from jaxreg.problem.sampling import sample
 from jaxreg.problem.start import least_squares_point
-from jaxreg.rows import Block
+from jaxreg.rows import Block, thrifty
 from jaxreg.rows.median import bounded_median, weighted_median
 from jaxreg.rows.shards import ShardedRows
 from jaxreg.solvers.host.threshold import next_threshold, tracked
@@ -71,7 +71,11 @@ def _settled(
                 return exact, fallback
             fallback = pilot(exact, None)
             start, threshold = Start(fallback.point), tuning * median(problem, fallback.point)
-            if threshold <= 1e-13 * problem.magnitude(start.point):
+            # A plane through many zeros is itself only rounding, and then the other targets set the scale.
+            if threshold <= 1e-13 * problem.magnitude(start.point) or (
+                threshold <= 1e-9 * collapsed
+                and threshold <= 1e-13 * problem.rows.reduce(_least_target, merge=min)
+            ):
                 return exact, fallback
             collapsed, tried = 1e-4 * threshold, []
         if track and len(tried) < 3:
@@ -90,6 +94,11 @@ def _settled(
         tried = [*([] if stale else tried), (threshold, implied - threshold)]
         threshold = next_threshold(tried, implied)
     return current, replace(found, failure=f"The scale of {problem.loss} did not settle; pass the threshold.")
+
+
+@thrifty
+def _least_target(block: Block) -> float:
+    return np.abs(block.y).min(where=block.y != 0, initial=np.inf)
 
 
 def _tuning(problem: Problem) -> float:

@@ -152,16 +152,11 @@ def _on_gram(problem: Problem, start: Start | None, tol: float, max_steps: int) 
     """Squared loss needs no more passes, unless the Gram matrix leaves too few digits."""
     point, method = start.point if start else starts(problem)[0], newton_method(problem, tol)
     visits, watch = recorder(problem, point, least_squares.from_gram(problem, point))
-    far = np.inf
     for source in (least_squares.from_gram, least_squares.from_rows):
         evaluate = partial(source, problem)
-        state = on_host(method, evaluate, method.init(point, evaluate(point), far), max_steps, watch)
+        state = on_host(method, evaluate, method.init(point, evaluate(point), np.inf), max_steps, watch)
         point, whitener = state.point, problem.columns.whitener
-        if state.status != CONVERGED:  # Rounding can leave a singular Gram matrix in need of damping.
-            far = 100 * problem.columns.response_spread
-        elif (
-            whitener is not None and np.sum(whitener**2) < 1e5 and state.at.rounding < 1e-10 * state.at.value
-        ):
+        if whitener is not None and np.sum(whitener**2) < 1e5 and state.at.rounding < 1e-10 * state.at.value:
             break
     return solution_of(problem, state, visits)
 

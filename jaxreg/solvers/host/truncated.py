@@ -69,6 +69,8 @@ class Truncated(NamedTuple):
             moving = (
                 np.ones(len(push), bool) if kinks is None else is_inside(model.point, *kinks) | (push != 0)
             )
+            if not moving.any():
+                return Solution(model.point, at.value, stacked(visits), gradient=at.gradient), model
             limits = (-np.inf, np.inf) if kinks is None else room(model.point, push, *kinks)
             # Damping that fades with the gradient bounds the step where no row has curvature.
             damping = np.abs(push).max() * caution / self.reach
