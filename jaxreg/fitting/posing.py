@@ -66,7 +66,7 @@ def _wants_gram(rows: Rows, loss: Loss, penalty: Any, bounds: Any) -> bool:
         # A working set takes many passes, and copies its columns where they are plain.
         few = rows.plain or (rows.sparse and length < 100 * width)
         return width <= min(500 if few else 3000, max(length, 100))
-    is_ridge = l2 is not None and np.all(l2) and bounds is None and not loss.slopes
+    is_ridge = l2 is not None and np.all(l2) and (bounds is None or loss.family.smooth) and not loss.slopes
     if rows.sparse and is_ridge and width > min(3000, max(length, 500)):
         return False
     if bounds is None or width <= length:

@@ -26,7 +26,7 @@ class Categories:
     codes: np.ndarray
     levels: tuple[Any, ...]
     kind: str = "text"
-    """Or "dates", "declared" by the column's type, or "asked" for in a formula."""
+    """Or "dates", "declared" by the column's type, "asked" for in a formula, or asked for but "rounded"."""
     reference: Any = None
 
     def __len__(self) -> int:
@@ -117,6 +117,10 @@ def categories(column: Any) -> Categories:
 
 def refuse_if_disguised(name: str, column: Categories, position: Any) -> None:
     """Stop dates, numbers held as text, and identifiers from becoming indicator columns."""
+    if column.kind == "rounded":
+        raise ValueError(
+            f"{name} has labels above 2**53, which floats can merge. Make it text, or int64 without gaps."
+        )
     if column.kind == "asked":
         return
     counts, way_out = (

@@ -162,11 +162,8 @@ class Evaluation:
 
 
 def _as_categories(name: str, column: Column, /, reference: Any = None, levels: Any = None) -> Categories:
-    if isinstance(column, np.ndarray) and may_be_rounded(column):
-        raise ValueError(
-            f"{name} has labels above 2**53, which floats can merge; make it text or int64 without gaps"
-        )
-    found = replace(categories(column), kind="asked", reference=reference)
+    rounded = isinstance(column, np.ndarray) and may_be_rounded(column)
+    found = replace(categories(column), kind="rounded" if rounded else "asked", reference=reference)
     return (
         found if levels is None else replace(found, codes=found.recoded(levels, name), levels=tuple(levels))
     )

@@ -1,6 +1,6 @@
 """The objective of a linear model, in standard coordinates."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -88,6 +88,13 @@ class Problem:
     def is_small(self) -> bool:
         """Whether the rows are few enough to copy, and to take exact Newton steps on from the start."""
         return isinstance(self.rows, HostRows) and self.rows.n_rows * self.size <= _CACHED_CELLS
+
+    @property
+    def at_hand(self) -> "Problem":
+        """The problem on a stream's sample, which costs no pass; otherwise itself."""
+        if (block := self.rows.sample) is None:
+            return self
+        return replace(self, rows=HostRows(block), n_rows=len(block.y), weight=block.weights.sum())
 
     @property
     def user_terms(self) -> Terms:

@@ -103,6 +103,10 @@ def sampling_error(problem: Problem, part: Problem, point: np.ndarray) -> np.nda
     slopes = row_slopes(problem.loss, point[0] + fitted + (block.y - block.response), block.y)
     known = np.array([np.ones(len(fitted)), fitted, block.response - columns.response_center])
     line = np.linalg.lstsq((known * shares) @ known.T, known @ (shares * slopes))[0]
+    # At far rows the slopes level off while the line goes on, which would add more error than it removes.
+    reaches = shares * np.square(frame.standardized(block.x)).sum(axis=1)
+    if not reaches @ (slopes - line @ known) ** 2 < 0.5 * reaches @ slopes**2:
+        return 0 * point
     exact = columns.metric @ np.append(line[0], line[1] * point[1:]) + line[2] * np.append(0, columns.cross)
     block, frame = frame.prepared(block)
     return frame.transposed(block.x, shares * (line @ known)) / part.weight - exact

@@ -16,6 +16,10 @@ def still_directions(
 
     `is_held` marks a block's chosen rows. Their weights play no part.
     """
+    # If a sample's held rows leave no direction, nor do all.
+    few = None if problem.rows.sample is None else still_directions(problem.at_hand, is_held, among)
+    if few is not None and not len(few):
+        return few
     frame, skip = problem.frame, int(problem.frame.intercept)
     anchors = problem.rows.reduce(thrifty(lambda block: _first(block, is_held)), merge=lambda a, b: a or b)
     if not anchors:

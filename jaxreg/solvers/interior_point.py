@@ -16,6 +16,7 @@ from jaxreg.linalg.dense import cholesky, cholesky_solve, least_norm_where, tria
 from jaxreg.problem import Problem
 from jaxreg.rows import Block
 from jaxreg.solvers.drivers import Watch, drive
+from jaxreg.solvers.edges import down_edges
 from jaxreg.solvers.skeleton import CONVERGED, RUNNING, STALLED
 
 _Solve = Callable[[Array], tuple[Array, Array]]
@@ -254,6 +255,12 @@ def _solve(
     off = least_norm_where(normals.T / lengths[:, None], method.residuals(state.trial) / lengths, on_kink)
     if xp is np and problem.penalty.l2.any():
         off += _along_kinks(method, state.trial - off, on_kink)
+    walked = False
+    if epsilon(start) > 1e-10:
+        reached, on_kink, walked = down_edges(
+            method.normals, method.targets, lefts, state.trial - off, on_kink, ~method.l2.any()
+        )
+        off = state.trial - reached
     held = kinks.owned & on_kink[None, count:]
     places = xp.where(held, kinks.places[None], -xp.inf).max(axis=1, initial=-xp.inf)
     snapped = xp.where(held.any(axis=1), places, start + (state.trial - off))
@@ -265,6 +272,7 @@ def _solve(
     )
     rounding = 8 * (epsilon(start) * size + xp.finfo(start.dtype).tiny ** 0.25) * problem.size**0.5
     point, gap = select(gaps[0] <= gaps[1] + method.enough + rounding, *zip(points, gaps, strict=True))
+    point = select(xp.asarray(walked), points[0], point)
     converged = method.balanced(state.imbalance / 10) & (gap <= 100 * method.enough + rounding)
     return Vertex(point, gap, converged, (lefts + state.duals[0])[:count] * spans)
 

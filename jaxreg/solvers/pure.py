@@ -76,6 +76,13 @@ def solve(
     >>> jax.grad(lambda y: solve(x, y).coef[0])(x).tolist()  # doctest: +NUMBER
     [-0.3, -0.1, 0.1, 0.3]
     """
+    if isinstance(X, jax.Array) and (mesh := jax.typeof(X).sharding.mesh).explicit_axes:
+        # On explicit axes, each slice and product would have to name its result's sharding.
+        rest = partial(solve, loss=loss, penalty=penalty, solver=solver, bounds=bounds, intercept=intercept)
+        with jax.sharding.use_abstract_mesh(mesh):
+            free = jax.sharding.auto_axes(lambda rows: rest(**rows), out_sharding=jax.P())
+            rows = {"X": X, "y": y, "weights": weights, "offset": offset}
+            return free({name: jnp.asarray(part) for name, part in rows.items() if part is not None})
     labels, (block, dtype) = y, _block(X, y, weights, offset)
     y, skip, working = block.y, bool(intercept), block.x.dtype
     if not skip + block.x.shape[1]:

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 
 import jaxreg
 from jaxreg import features, losses, penalties, selection, solvers
+from jaxreg.rows import placement
 from jaxreg.rows.shards import ShardedRows
 from tests.support import design, targets
 
@@ -204,3 +205,17 @@ def test_faults_are_named(rng):
     X[250, 1] = np.inf
     with pytest.raises(ValueError, match="infinity in row 250, column 1"):
         jaxreg.fit(sharded(X), y)
+
+
+def test_solve_takes_rows_on_explicit_axes(rng):
+    X = rng.normal(size=(400, 3)).astype(np.float32)
+    y, rows = X @ np.float32([1, 2, 3]), NamedSharding(jax.make_mesh((4,), ("rows",)), P("rows"))
+    assert_allclose(jaxreg.solve(*jax.device_put((X, y), rows)).coef, [1, 2, 3], rtol=1e-5)
+
+
+def test_one_device_alone_serves_as_a_gpu_would(rng, monkeypatch):
+    monkeypatch.setattr(placement, "_is_host", lambda devices: False)
+    X = rng.normal(size=(500, 3))
+    y = X[:, 0] + rng.logistic(size=500) > 0
+    wanted = jaxreg.fit(X, y, loss=losses.logistic)
+    assert_same(jaxreg.fit(X, y, loss=losses.logistic, device=jax.devices()[1]), wanted)

@@ -345,3 +345,12 @@ def test_the_bounded_median_is_exact(rng, monkeypatch, kind, sampled):
     rows.sample = Block(np.zeros((900, 1)), values[:900] * 1.0) if sampled else None
     found = median.bounded_median(rows, lambda block: block.y, weights.sum(), 9000)
     assert found == np.median(np.repeat(values, weights))
+
+
+@pytest.mark.parametrize("seed", [0, 4])
+def test_logistic_loss_on_skewed_columns_takes_few_passes(seed):
+    rng = np.random.default_rng(seed)
+    X = np.exp(2 * rng.normal(size=(200_000, 5)))
+    y = X @ [1, -0.5, 0.2, 0, 0.1] + rng.logistic(size=len(X)) > 0
+    fit = jaxreg.fit_batches(lambda: zip(np.split(X, 4), np.split(y, 4), strict=True), loss=losses.logistic)
+    assert fit.converged and fit.n_passes <= 8

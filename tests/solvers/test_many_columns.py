@@ -161,8 +161,8 @@ def test_start_and_end_times_beside_sparse_columns_act_as_a_duration(width, pena
 def test_a_path_from_the_empty_model_on_uneven_folds_matches_single_fits(rng):
     X = rng.normal(size=(7000, 125))
     y, options = targets("logistic", X[:, 0], rng), {"loss": losses.logistic, "intercept": False}
-    path = jaxreg.selection.path(X, y, penalties.l1, [1, 1e-3], folds=3, **options)
+    path = jaxreg.selection.path(X, y, penalties.l1, [1, 1e-2, 1e-4], folds=3, **options)
     assert not path.coefs[0].any() and path.cv_error[1] < path.cv_error[0]
     np.testing.assert_allclose(
-        path.coefs[1], jaxreg.fit(X, y, penalty=penalties.l1(1e-3), **options).coef, atol=1e-7
+        path.coefs[2], jaxreg.fit(X, y, penalty=penalties.l1(1e-4), **options).coef, atol=1e-7
     )

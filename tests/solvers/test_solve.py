@@ -280,3 +280,15 @@ def test_a_duplicate_column_beside_a_nearly_dependent_one_loses_no_direction(x64
     with pytest.warns(jaxreg.RankWarning):
         wanted = jaxreg.fit(case.X, case.y).predict(case.X)
     assert_allclose(solved.intercept + case.X @ solved.coef, wanted, atol=1e-6 * np.std(case.y))
+
+
+def test_a_float32_quantile_gradient_is_that_of_the_vertex():
+    loss = losses.quantile(0.31)
+    gradient = jax.jit(jax.grad(lambda y, X: jaxreg.solve(X, y, loss=loss).coef[0]))
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(120, 4)).astype(np.float32)
+        y = (X[:, 0] + rng.normal(size=120)).astype(np.float32)
+        touching, expected = np.argsort(abs(jaxreg.fit(X, y, loss=loss).residuals))[:5], np.zeros(120)
+        expected[touching] = np.linalg.inv(np.column_stack([np.ones(5), X[touching]]))[1]
+        np.testing.assert_allclose(gradient(y, X), expected, atol=1e-3 * abs(expected).max())

@@ -25,7 +25,7 @@ def with_faint_rows(problem: Problem, found: Solution, run: Callable[[Problem, S
     if found.failure or not problem.columns.full or not (found.flat or _light_rows_decide(problem)):
         return found
     frame, point, (l1, l2, low, high) = problem.frame, found.point, problem.penalty
-    at, usual = problem.evaluate(point, hessian=False), problem.weight / problem.n_rows
+    at, usual = problem.at_hand.evaluate(point, hessian=False), problem.weight / problem.n_rows
 
     def matters(block: Block) -> np.ndarray:
         _, slopes, curvatures = row_terms(problem.loss, frame.predict(block, point), block.y)

@@ -176,7 +176,8 @@ def _from_sample(
     if rough.status != CONVERGED:
         return None
     hessian = part.correction.T @ (rough.at.hessian - ridge) @ part.correction + ridge
-    gradient = rough.at.gradient - sampling_error(problem, part.problem, rough.point)
+    even = part.whitener is None
+    gradient = rough.at.gradient - (sampling_error(problem, part.problem, rough.point) if even else 0)
     model, evaluate = rough.at._replace(gradient=gradient, hessian=hessian), _evaluator(problem, hessian)
     point = newton_method(problem, 0).init(rough.point, model, 100 * reach(problem, model)).trial
     at = evaluate(point)
