@@ -314,8 +314,8 @@ class Judge:
         value = kind.conic(cp, self.z @ point + self.offset, self.y) @ self.weights
         value += case.l1 / self.scale @ cp.abs(u) + case.l2 / self.scale**2 @ cp.square(u) / 2
         near = np.abs([low, high]) < 1e7
-        limits = [u[near[0]] >= low[near[0]]] * bool(near[0].any())
-        limits += [u[near[1]] <= high[near[1]]] * bool(near[1].any())
+        limits = [u[near[0]] >= low[near[0]]] if near[0].any() else []
+        limits += [u[near[1]] <= high[near[1]]] if near[1].any() else []
         try:
             cp.Problem(cp.Minimize(value), limits).solve("CLARABEL")
         except cp.SolverError:
