@@ -75,7 +75,8 @@ def penalised(kind: str, loss: str, penalty: str, n: int, d: int) -> None:
 
     ours = partial(jaxreg.fit, X, y, loss=getattr(losses, loss), penalty=getattr(penalties, penalty)(l1 + l2))
     least = ours().value
-    while objective(peer.fit(X, y)) > least * (1 + 1e-6) and peer.tol > 1e-10:
+    # liblinear penalises the intercept, which no tolerance mends.
+    while not l1 and objective(peer.fit(X, y)) > least * (1 + 1e-6) and peer.tol > 2e-8:
         peer.tol /= 10
     peers = {f"scikit-learn {peer.solver} (tol {peer.tol:.0e})": partial(peer.fit, X, y)}
     contest(f"{penalty} {loss}, {kind}, {n:,} x {d:,}", ours, peers, objective)

@@ -67,14 +67,25 @@ def _least_squares(problem: ResidentProblem, solver: Newton, start: Array) -> En
     def evaluate(point: Array) -> Evaluation:
         return problem.evaluate(point)._replace(hessian=hessian)
 
-    if not problem.constrained:
-        columns, idle = problem.columns, hessian.diagonal() == 0
-        right = jnp.append(columns.response_center[None][: columns.intercept], columns.cross)
-        direct = cholesky_solve(cholesky_where(hessian, ~idle), right * ~idle)
-        start = jnp.where(jnp.isfinite(direct.sum()), direct, start)
-    method = newton_method(problem, solver.tolerance(start))
-    state = in_trace(method, evaluate, method.init(start, evaluate(start), jnp.inf), solver.max_steps)[0]
-    return Ending(state.point, state.status == CONVERGED, hessian=problem.columns.metric)
+    def refined(start: Array) -> tuple[Array, Array]:
+        method = newton_method(problem, solver.tolerance(start))
+        state = in_trace(method, evaluate, method.init(start, evaluate(start), jnp.inf), solver.max_steps)[0]
+        return state.point, state.status == CONVERGED
+
+    if problem.constrained:
+        return Ending(*refined(start), hessian=problem.columns.metric)
+    columns, idle = problem.columns, hessian.diagonal() == 0
+    right = jnp.append(columns.response_center[None][: columns.intercept], columns.cross)
+    root = cholesky_where(hessian, ~idle)
+    direct = cholesky_solve(root, right * ~idle)
+    start = jnp.where(jnp.isfinite(direct.sum()), direct, start)
+    if not isinstance(problem.table, LazyTable) or epsilon(start) > 1e-10:
+        return Ending(*refined(start), hessian=problem.columns.metric)
+    # As in `fit`, large columns are not read again where an error bound promises ten digits.
+    inflation = cholesky_solve(root, jnp.diag(1.0 * ~idle)).diagonal()
+    error = (epsilon(start) + abs(columns.residues).max()) * (inflation.max() * inflation.sum()) ** 0.5
+    found = rarely(~(error < 1e-13), lambda: refined(start), (start, jnp.isfinite(direct.sum())))
+    return Ending(*found, hessian=problem.columns.metric)
 
 
 def _newton(problem: ResidentProblem, solver: Newton, start: Array) -> Ending:
