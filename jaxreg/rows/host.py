@@ -14,7 +14,7 @@ from jaxreg.rows.threads import parallel_map
 
 T = TypeVar("T")
 
-BLOCK_SIZES = (1024, 4096, 16384, 65536)
+MIN_ROWS, MAX_ROWS = 4096, 65536
 _BLOCK_CELLS = 1_400_000
 MAX_GATHERED = 2**28
 
@@ -46,7 +46,9 @@ def rows_per_block(n_columns: int, n_rows: float = np.inf, copied: bool = False)
     if n_columns > n_rows:
         return max(fitting // 2, 16)
     # A block must cost far more to work on than to hand out and merge, yet be a small part of large data.
-    most = max(4096, min(fitting // 3, 32768), min(fitting // (3 if copied else 1), n_rows / 12, 65536))
+    most = max(
+        MIN_ROWS, min(fitting // 3, 32768), min(fitting // (3 if copied else 1), n_rows / 12, MAX_ROWS)
+    )
     if not most < n_rows < np.inf:
         return int(most)
     # An even number of blocks keeps pairs of cores equally busy.

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from jaxreg.rows.base import Block, Rows, add, is_portable
-from jaxreg.rows.host import BLOCK_SIZES, even_spans, merged
+from jaxreg.rows.host import MAX_ROWS, even_spans, merged
 from jaxreg.rows.mesh import AXIS, MeshRows, launch
 from jaxreg.rows.window import Window, fetched
 
@@ -157,7 +157,7 @@ class ShardedRows(Rows):
     def reduce(self, block_fn: Callable[..., T], *args: Any, merge: Callable[[T, T], T] = add) -> T:
         if is_portable(block_fn):
             return launch(_pass, self.there, args, constants=(block_fn, merge))
-        places = self.data.x.windows(min(_HOST_CELLS // (self.data.x.shape[1] + 1) + 1, BLOCK_SIZES[-1]))
+        places = self.data.x.windows(min(_HOST_CELLS // (self.data.x.shape[1] + 1) + 1, MAX_ROWS))
         if self.data.weight is not None:
             places = [place for place in places if self.data.weight[self._span(*place)].any()]
         return merged(lambda place: block_fn(self._block(*place), *args), places, merge)

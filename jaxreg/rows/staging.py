@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxreg.rows.base import Block
-from jaxreg.rows.host import BLOCK_SIZES, rows_per_block
+from jaxreg.rows.host import MIN_ROWS, rows_per_block
 from jaxreg.rows.shards import Shards
 from jaxreg.rows.sparse import SparseMatrix, block_rows, stacked
 
@@ -19,7 +19,7 @@ class Stage:
     """Copies rows into a block, whose memory the next block takes over, since fresh memory is slow."""
 
     def __init__(self, n_columns: int) -> None:
-        self.size = min(rows_per_block(n_columns), max(_STAGED_CELLS // max(n_columns, 1), BLOCK_SIZES[1]))
+        self.size = min(rows_per_block(n_columns), max(_STAGED_CELLS // max(n_columns, 1), MIN_ROWS))
         self.n_columns, self.count = n_columns, 0
         self.buffers: deque[Any] = deque([None])
         self.places: list[tuple[int, Any, int]] = []

@@ -31,8 +31,10 @@ def is_alone(problem: Problem) -> bool:
 
 def is_worth_a_try(problem: Problem) -> bool:
     """Whether this method may well beat one that forms a square matrix over a subset or a basis."""
-    if not _is_gentle(problem) or problem.rows.sparse:
-        return _is_gentle(problem)
+    if not _is_gentle(problem):
+        return False
+    if problem.rows.sparse:
+        return True
     # Dense columns are quick in a working set, and slow here unless the penalty weighs about equally on all.
     l2 = problem.penalty.l2[problem.frame.intercept :]
     return not problem.constrained and bool(l2.max() < 100 * l2.min())

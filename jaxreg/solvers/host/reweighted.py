@@ -8,7 +8,6 @@ from jaxreg.linalg.dense import cholesky, triangular_inverse
 from jaxreg.problem import Problem
 from jaxreg.problem.derivatives import row_terms
 from jaxreg.rows import Block
-from jaxreg.rows.host import BLOCK_SIZES
 from jaxreg.solvers.newton import default_tolerance
 
 _PAIR_CELLS = 2**25
@@ -80,9 +79,5 @@ class Reweighted:
         return np.where(settled[:, None], self.point + moves @ basis.T, np.nan)
 
     def _terms(self, predictions: np.ndarray) -> list[np.ndarray]:
-        flat, y, step = predictions.ravel(), np.tile(self.y, len(predictions)), BLOCK_SIZES[-1]
-        parts = [
-            row_terms(self.problem.loss, flat[i : i + step], y[i : i + step])[1:]
-            for i in range(0, len(y), step)
-        ]
-        return [np.concatenate(terms).reshape(predictions.shape) for terms in zip(*parts, strict=True)]
+        terms = row_terms(self.problem.loss, predictions.ravel(), np.tile(self.y, len(predictions)))
+        return [part.reshape(predictions.shape) for part in terms[1:]]
