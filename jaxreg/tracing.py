@@ -56,7 +56,9 @@ def trace(fn: Callable[..., Any], *args: Any) -> tuple[Program, tuple[Any, ...]]
     """
     program, constants = _values(fn, *args)
     rules = tuple(tuple(eqn.params.values()) for eqn in _equations(program.jaxpr) if _has_rule(eqn))
-    return replace(program, key=(program.key, _derivative(program, rules))) if rules else program, constants
+    if rules:
+        program = replace(program, key=(program.key, _derivative(program, _hashable(rules))))
+    return program, constants
 
 
 def trace_loss(loss: Callable[..., Any], prediction: Any, target: Any) -> tuple[Program, tuple[Any, ...]]:
@@ -224,6 +226,15 @@ def _value_key(value: Any) -> Hashable:
         return _array_key(value)
     if isinstance(value, tuple | list):
         return tuple(map(_value_key, value))
+    return _hashable(value)
+
+
+def _hashable(value: Any) -> Hashable:
+    """The value itself, or else a key that equals no other: what cannot be hashed may since have changed."""
+    try:
+        hash(value)
+    except TypeError:
+        return object()
     return value
 
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.ode import odeint
 from numpy.testing import assert_allclose
 
 import jaxreg
@@ -95,6 +96,26 @@ def with_reverse_rule(slope):
 def test_a_mended_derivative_rule_is_another_program(make):
     assert trace(make(2.0), 1.0)[0] == trace(make(2.0), 1.0)[0] != trace(make(3.0), 1.0)[0]
     assert trace(jax.jit(make(2.0)), 1.0)[0] != trace(jax.jit(make(3.0)), 1.0)[0]
+
+
+def test_an_ode_is_one_program_until_its_equation_changes():
+    def decay(power):
+        return lambda rate: odeint(lambda y, t, k: -k * y**power, 1.0, jnp.arange(2.0), rate)[1]
+
+    program, constants = trace(decay(1), 1.0)
+    assert program.reverse_only
+    assert program == trace(decay(1), 1.0)[0] != trace(decay(2), 1.0)[0]
+    assert_allclose(jax.grad(lambda rate: program(constants, rate))(1.3), -np.exp(-1.3), rtol=1e-4)
+
+
+def test_a_rule_with_an_unhashable_setting_is_read_again():
+    square = jax.custom_vjp(lambda settings, r: r**2, nondiff_argnums=(0,))
+    square.defvjp(lambda settings, r: (r**2, r), lambda settings, r, g: (settings["slope"] * r * g,))
+    settings = {"slope": 2.0}
+    before = trace(lambda r: square(settings, r), 1.0)[0]
+    assert trace(lambda r: square(settings, r), 1.0)[0] == before
+    settings["slope"] = 3.0
+    assert trace(lambda r: square(settings, r), 1.0)[0] != before
 
 
 def test_fresh_functions_that_use_the_rules_of_jax_are_one_program():
