@@ -125,10 +125,12 @@ def as_polynomial(problem):
 
 def assert_digits(fit, exact, parameter_digits=PARAMETER_DIGITS, stderr_digits=STDERR_DIGITS):
     assert digits(fit.params, exact.params) >= parameter_digits
-    if exact.stderr.any():
-        assert digits(fit.stderr(), exact.stderr) >= stderr_digits
+    # Where the data's rounding leaves the only residuals, NIST certifies errors of zero.
+    negligible = 10.0**-STDERR_DIGITS * np.abs(exact.params)
+    if np.all(exact.stderr <= negligible):
+        assert np.all(fit.stderr() <= negligible)
     else:
-        assert np.all(fit.stderr() <= 10.0**-parameter_digits * np.abs(exact.params))
+        assert digits(fit.stderr(), exact.stderr) >= stderr_digits
 
 
 every_seed = pytest.mark.parametrize("seed", range(4))
