@@ -27,6 +27,15 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def cast(tree: Any, dtype: Any) -> Any:
+    """The pytree with its real numbers in this dtype, and its integers and booleans as they are."""
+
+    def converted(leaf: Any) -> Any:
+        return jnp.asarray(leaf, dtype) if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) else leaf
+
+    return jax.tree.map(converted, tree)
+
+
 def epsilon(array: Array) -> float:
     """The rounding unit of the array's dtype."""
     return _epsilon(array.dtype)

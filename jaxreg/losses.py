@@ -47,13 +47,19 @@ FAMILIES: dict[str, Family] = {}
 
 
 class _BuiltIn(Family):
+    @property
+    def is_built_in(self) -> bool:
+        # A user's `dataclasses.replace` of a built-in family has this class too.
+        return FAMILIES.get(self.name) is self
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         # A built-in family is recognised by identity, so a copy or a pickle must give the same object.
-        is_listed = FAMILIES.get(self.name) is self
-        return (_built_in, (self.name,)) if is_listed else super().__reduce_ex__(protocol)
+        return (_built_in, (self.name,)) if self.is_built_in else super().__reduce_ex__(protocol)
 
 
 def _family(name: str, *args: Any, **facts: Any) -> Family:
+    """A built-in family: convex, smooth and with a minimum on any data, unless its `facts` say otherwise."""
+    facts = {"convex": True, "smooth": True, "attained": True} | facts
     return FAMILIES.setdefault(name, _BuiltIn(name, *args, **facts))
 
 

@@ -18,6 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from jaxreg.backend import cast
+
 _CACHE_SIZE = 128
 # Blocks already run one to a core, so XLA's own threads would only get in their way.
 _BLOCK_OPTIONS: Any = {
@@ -61,11 +63,13 @@ def trace(fn: Callable[..., Any], *args: Any) -> tuple[Program, tuple[Any, ...]]
     return program, constants
 
 
-def trace_loss(loss: Callable[..., Any], prediction: Any, target: Any) -> tuple[Program, tuple[Any, ...]]:
+def trace_loss(
+    loss: Callable[..., Any], prediction: Any, target: Any, *parameters: Any
+) -> tuple[Program, tuple[Any, ...]]:
     """`trace` for a loss on one row, whose value takes the prediction's dtype."""
 
-    def one_row(p: Any, y: Any) -> Any:
-        value = jnp.asarray(loss(p, y))
+    def one_row(p: Any, y: Any, *parameters: Any) -> Any:
+        value = jnp.asarray(loss(p, y, *cast(parameters, prediction.dtype)))
         if value.shape or not jnp.issubdtype(value.dtype, jnp.floating):
             raise ValueError(
                 f"loss must return one real number per row, but for one row it returned {value.dtype} "
@@ -74,7 +78,7 @@ def trace_loss(loss: Callable[..., Any], prediction: Any, target: Any) -> tuple[
         return value.astype(prediction.dtype)
 
     try:
-        program, constants = trace(one_row, prediction, target)
+        program, constants = trace(one_row, prediction, target, *parameters)
     except (TypeError, IndexError, ValueError) as error:
         error.add_note("loss(prediction, target) must work row by row, with jax.numpy and jnp.where.")
         raise
@@ -167,7 +171,7 @@ def _derivative(program: Program, _rules: Hashable) -> Hashable:
         return [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in variables]
 
     derived, own = _values(derivative, shapes(program.jaxpr.constvars), *shapes(program.jaxpr.invars))
-    return derived.key, tuple(object() if isinstance(c, jax.core.Tracer) else _array_key(c) for c in own)
+    return derived.key, tuple(map(_array_key, own))
 
 
 def _has_rule(eqn: Any) -> bool:
@@ -239,6 +243,8 @@ def _hashable(value: Any) -> Hashable:
 
 
 def _array_key(array: Any) -> Hashable:
+    if isinstance(array, jax.core.Tracer):
+        return object()  # Its value is not known, so it equals nothing.
     if isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
         array = jax.random.key_data(array)
     array = np.asarray(array)

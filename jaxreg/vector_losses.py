@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.backend import Array
+from jaxreg.snapshots import snapshot
 from jaxreg.tracing import trace_loss
 
 _STATIC = {"static": True}
@@ -51,6 +52,13 @@ class VectorLoss:
     def is_multinomial(self) -> bool:
         """:meta private:"""
         return self.formula is _multinomial
+
+    def frozen(self) -> "VectorLoss":
+        """With a user's function as it is at this moment, for a result to keep.
+
+        :meta private:
+        """
+        return replace(self, formula=snapshot(self.formula))
 
     def settled(self, size: int, targets: Array, dtype: Any) -> "VectorLoss":
         """With its size known, and a user's function as it behaves at this moment.

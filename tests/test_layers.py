@@ -7,7 +7,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "jaxreg"
 LAYERS = [
-    "backend errors progress",
+    "backend errors progress snapshots",
     "tracing linalg",
     "jaxprs",
     "rows penalties loss_types vector_losses",

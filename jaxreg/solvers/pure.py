@@ -10,7 +10,7 @@ import numpy as np
 from jax.lax import stop_gradient
 
 from jaxreg import losses
-from jaxreg.backend import Array, is_traced
+from jaxreg.backend import Array, cast, is_traced
 from jaxreg.losses import Loss
 from jaxreg.penalties import Penalty, Terms
 from jaxreg.rows import Block, DeviceRows
@@ -23,7 +23,6 @@ from jaxreg.solvers.traced.batching import in_groups
 from jaxreg.solvers.traced.coordinates import BareTable, Coordinates, LazyTable, is_large
 from jaxreg.solvers.traced.implicit import Contacts, attached, recalled, row_balance
 from jaxreg.solvers.traced.posing import (
-    cast,
     column_units,
     is_valid,
     posed,

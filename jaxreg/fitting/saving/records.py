@@ -11,13 +11,19 @@ from jaxreg import losses
 from jaxreg.features.basis import Conversion
 from jaxreg.fitting.history import History
 from jaxreg.fitting.inference.analysis import Analysis
-from jaxreg.fitting.inference.families import is_built_in
 from jaxreg.fitting.posing import working
 from jaxreg.fitting.saving import encoders, schema
 from jaxreg.fitting.saving.schema import check, shaped
 from jaxreg.inputs.missing import Dropped
-from jaxreg.losses import Loss
+from jaxreg.loss_types import Family, Loss
+from jaxreg.problem.derivatives import row_terms
+from jaxreg.snapshots import Lost, snapshot
 from jaxreg.vector_losses import VectorLoss
+
+_ABSENT = Lost("loss", "This needs your own loss: pass it again, as in jaxreg.load(path, loss=...).")
+# Of both signs and many sizes, so that a changed threshold or level shows in some pair.
+_PROBE_PREDICTIONS = np.outer([-1, 1], 1.3 * 10.0 ** np.arange(-6, 10, 3))
+_PROBE_TARGETS = np.array([-1, 0, 0.4, 1, 7])
 
 
 def to_record(fit: Any) -> dict[str, Any]:
@@ -69,9 +75,7 @@ def from_record(
         key = "working_params" if encoder.is_conditioned else "params"
         fields["working_params"] = shaped(record[key], key, *shape)
     if vector:
-        own = record["loss"].get("own")  # Nothing that a vector fit does needs its loss.
-        own_loss = losses.multinomial if own is None else VectorLoss(own, _absent)
-        return kind(classes=tuple(record["classes"]), loss=own_loss, **fields)
+        return kind(classes=tuple(record["classes"]), loss=_vector_loss(record["loss"], loss), **fields)
     if encoder.expansion is not None and encoder.is_conditioned:
         fields["basis"] = basis = Conversion(encoder.expansion, intercept).matrix
         # The shortest coefficients for dependent columns may lie far from those that predict.
@@ -110,17 +114,16 @@ def _agree(basis: np.ndarray, fields: dict[str, Any]) -> bool:
 
 def pickled(fit: Any) -> tuple[Any, ...]:
     """What `__reduce__` returns. Unlike a file, a pickle holds the user's functions and the whole history."""
-    loss, functions = _own_loss(fit.loss), encoders.own_functions(fit.encoder)
-    try:
-        packed_loss = _packed(loss)
-    except (pickle.PicklingError, TypeError):
-        packed_loss = _packed(None)  # Predictions and errors do not need it.
-    return _unpickled, (type(fit), to_record(fit), fit.history, packed_loss, _packed(functions))
+    functions = [snapshot(function) for function in encoders.own_functions(fit.encoder)]
+    record = to_record(fit)
+    if isinstance(fit.loss, Loss) and fit.loss.is_custom and not lacks_function(fit.loss):
+        record["loss"]["values"] = _probed(fit.loss)
+    return _unpickled, (type(fit), record, fit.history, _packed_loss(fit.loss), pickle.dumps(functions))
 
 
 def lacks_function(loss: Loss) -> bool:
-    """Whether this stands for a user's loss that was not passed to `load`."""
-    return _own_loss(loss) is _absent
+    """Whether this stands for a user's loss that was not passed to `load`, or that a pickle lost."""
+    return isinstance(loss.family.formula, Lost)
 
 
 def _unpickled(kind: Any, record: dict[str, Any], history: History, loss: bytes, functions: bytes) -> Any:
@@ -129,10 +132,24 @@ def _unpickled(kind: Any, record: dict[str, Any], history: History, loss: bytes,
     return fit
 
 
-def _packed(functions: Any) -> bytes:
-    import cloudpickle  # Plain pickle cannot hold a lambda.
+def _packed_loss(loss: Loss | VectorLoss) -> bytes:
+    try:
+        return pickle.dumps(loss.frozen() if isinstance(loss, VectorLoss) else loss)
+    except (pickle.PicklingError, TypeError):
+        return pickle.dumps(_without_formula(loss))  # Predictions and errors do not need it.
 
-    return cloudpickle.dumps(functions)
+
+def _without_formula(loss: Loss | VectorLoss) -> Any:
+    if isinstance(loss, VectorLoss):
+        return replace(loss, formula=_ABSENT)
+    return Loss(replace(loss.family, formula=_ABSENT), loss.parameters)
+
+
+def _probed(loss: Loss) -> np.ndarray:
+    """The loss on a grid of predictions and targets, by which to tell that it is still the same function."""
+    predictions, targets = np.meshgrid(_PROBE_PREDICTIONS, _PROBE_TARGETS)
+    with working():
+        return row_terms(loss, predictions.ravel(), targets.ravel())[0]
 
 
 def _built_in(name: str, parameters: Sequence[float]) -> Loss:
@@ -143,30 +160,30 @@ def _built_in(name: str, parameters: Sequence[float]) -> Loss:
     return loss
 
 
-def _own_loss(loss: Loss | VectorLoss) -> Any:
-    """The user's function or `Loss`; None where a pickle needs none."""
-    if isinstance(loss, VectorLoss):
-        return None
-    if loss.is_custom:
-        return loss.family.formula.function  # type: ignore[attr-defined]
-    return None if is_built_in(loss) else loss
-
-
 def _loss_record(loss: Loss | VectorLoss) -> dict[str, Any]:
     if isinstance(loss, VectorLoss):
         return {"name": loss.name} if loss.is_multinomial else {"own": loss.name}
-    if _own_loss(loss) is not None:
-        return {"own": loss.family.name}
+    if loss.is_custom:
+        return {"own": loss.family.name, "has_mean": loss.family.mean is not None}
     return {"name": loss.family.name, "parameters": [float(number) for number in loss.parameters]}
 
 
 def _loss(record: dict[str, Any], given: Any) -> Loss:
     if "own" not in record:
         return _built_in(record["name"], record["parameters"])
+    if given is None:
+        return Loss(Family(record["own"], _ABSENT, mean=_ABSENT if record.get("has_mean") else None))
+    if isinstance(given, Loss) and lacks_function(given):
+        return given
     with working():
-        loss = losses.as_loss(_absent if given is None else given)
+        loss = losses.as_loss(given)
+    # A snapshot shares classes, modules and large arrays with the function, and they may have changed.
+    if "values" in record and not np.allclose(_probed(loss), record["values"], 1e-9, 0, equal_nan=True):
+        return _without_formula(loss)
     return replace(loss, family=replace(loss.family, name=record["own"]))
 
 
-def _absent(prediction: Any, target: Any) -> Any:
-    return prediction * np.nan
+def _vector_loss(record: dict[str, Any], given: Any) -> VectorLoss:
+    if "own" not in record:
+        return losses.multinomial
+    return given if isinstance(given, VectorLoss) else VectorLoss(record["own"], _ABSENT)

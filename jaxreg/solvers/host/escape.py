@@ -46,8 +46,8 @@ class Lookout:
             return
         here = self.lift(point)
         original, step = self.original or problem, self.lift(point + step) - here
-        # A family that checks its targets is bounded below on them.
-        if problem.loss.family.targets is None and (direction := _unbounded(original, step)) is not None:
+        # A built-in loss is bounded below on the targets that it accepts.
+        if problem.loss.is_custom and (direction := _unbounded(original, step)) is not None:
             raise EscapeError(direction, unbounded=True)
         # Of many columns a few are usually to blame, such as levels without an event, and cost little to try.
         prominent = (abs(step) > 0.01 * abs(step).max()) | (np.arange(len(step)) < original.frame.intercept)

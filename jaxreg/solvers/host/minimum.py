@@ -95,14 +95,13 @@ def shortest(problem: Problem, solution: Solution, point: np.ndarray) -> tuple[n
 
 
 def _no_minimum(problem: Problem, names: list[str]) -> NoMinimumError:
-    targets = problem.loss.family.targets
     if not names:
         cause = (
             "the loss falls for ever as the intercept grows, as it does when every target is 0 or every one 1"
         )
         return NoMinimumError(f"No minimum exists: {cause}. Check y.", ["intercept"])
     many = len(names) > 1
-    if targets is None:
+    if problem.loss.is_custom:
         effect = f"let{'s' * (not many)} the loss fall for ever (as when classes are separated)"
     elif problem.loss.is_binary:
         effect = f"separate{'s' * (not many)} the classes"

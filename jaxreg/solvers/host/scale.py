@@ -61,7 +61,7 @@ def _settled(
     track: bool,
 ) -> tuple[Problem, Solution]:
     """Fit and take the median in turn. With `track`, the first rounds try to leap to the end."""
-    family, exact, tuning = problem.loss.family, replace(problem, loss=losses.absolute), _tuning(problem)
+    exact, tuning = replace(problem, loss=losses.absolute), _tuning(problem)
     tried: list[tuple[float, float]] = []
     # A scale on its way to zero may take the point with it, so a collapse is also judged by where it began.
     collapsed, fallback = 1e-4 * threshold, None
@@ -81,7 +81,7 @@ def _settled(
         if track and len(tried) < 3:
             point, threshold = tracked(problem, start.point, threshold, tuning)
             start = Start(point)
-        current = replace(problem, loss=losses.Loss(family, (float(threshold),)))
+        current = replace(problem, loss=replace(problem.loss, parameters=(float(threshold),)))
         found = run(current, start)
         is_near = median is median_residual and tried and abs(tried[-1][1]) < 3e-3 * threshold
         measure = partial(median_residual, near=threshold / tuning) if is_near else median

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.losses import Loss
 from jaxreg.problem import Evaluation, Problem
 from jaxreg.problem.derivatives import row_terms
 from jaxreg.rows import Block, add, thrifty
@@ -38,7 +37,7 @@ def tracked(problem: Problem, point: np.ndarray, threshold: float, tuning: float
     """
     margin, last = 0.25, 1.0
     for _ in range(8):
-        current = replace(problem, loss=Loss(problem.loss.family, (float(threshold),)))
+        current = replace(problem, loss=replace(problem.loss, parameters=(float(threshold),)))
         sums, kept = _sweep(current, point, threshold / tuning, margin)
         if not 0 < problem.weight / 2 - sums.below < sums.inside:
             break

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jaxreg.backend import Array, epsilon, rarely, select
+from jaxreg.backend import cast as cast
 from jaxreg.linalg.dense import cholesky, power_of_two
 from jaxreg.losses import Loss
 from jaxreg.penalties import Penalty, Terms, terms
@@ -14,16 +14,6 @@ from jaxreg.problem.columns import Survey, block_survey
 from jaxreg.problem.resident import ResidentProblem
 from jaxreg.rows import Block, DeviceRows
 from jaxreg.solvers.traced.coordinates import Coordinates, in_blocks, shares_of, standard_table
-
-
-def cast(tree: Any, dtype: Any) -> Any:
-    """The pytree with its real numbers in this dtype, and its integers and booleans as they are."""
-    return jax.tree.map(
-        lambda leaf: (
-            jnp.asarray(leaf, dtype) if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) else leaf
-        ),
-        tree,
-    )
 
 
 def is_valid(problem: Problem, block: Block, user: Terms) -> Array:
