@@ -6,23 +6,29 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 
 class NoMinimumError(ValueError):
     """The objective keeps falling along some direction, so no coefficients minimise it.
 
-    `columns` holds the names of the coefficients that grow without bound.
+    `columns` holds the names of the coefficients that grow without bound. `rows` holds the positions of the
+    rows that they fit perfectly in the limit; without those the fit has a minimum, if any rows are left.
+    It is empty for a loss of a vector, and for one with no lower bound.
 
     >>> import jaxreg
     >>> try:
-    ...     jaxreg.fit([1, 2, 3, 4], [0, 0, 1, 1], loss=jaxreg.losses.logistic)
+    ...     jaxreg.fit([0, 0, 1, 1], [0, 1, 1, 1], loss=jaxreg.losses.logistic)
     ... except jaxreg.NoMinimumError as error:
-    ...     error.columns
-    ('x0',)
+    ...     error.columns, error.rows
+    (('x0',), array([2, 3]))
     """
 
-    def __init__(self, message: str, columns: Sequence[str] = ()) -> None:
+    def __init__(self, message: str, columns: Sequence[str] = (), rows: ArrayLike = ()) -> None:
         super().__init__(message)
         self.columns = tuple(columns)
+        self.rows = np.asarray(rows, int)
 
 
 class ConvergenceWarning(UserWarning):

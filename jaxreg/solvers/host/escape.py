@@ -6,7 +6,7 @@ suspect. It is made exact, so that it moves no row whose loss would rise, and co
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -177,29 +177,3 @@ def _never_settles(loss: Loss, here: np.ndarray, y: np.ndarray, signs: np.ndarra
     values, slopes, curvatures = row_terms(loss, steep, y)
     onward = row_terms(loss, steep + signs * np.fmin(6 * abs(slopes / curvatures), reach), y)[1]
     return bool(np.any((last_slopes * signs < -faint) | ((onward * signs < 0) & (last_values < values))))
-
-
-def culprits(problem: Problem, direction: np.ndarray, run: Callable[[Problem], object]) -> np.ndarray:
-    """A few columns that are enough to leave no minimum; none when the intercept alone does.
-
-    `run` minimises a problem, and raises `EscapeError` when it cannot.
-    """
-    skip = int(problem.frame.intercept)
-    sizes = np.abs(direction[skip:]) * problem.columns.spreads
-    suspects = np.argsort(-sizes)[: np.sum(sizes > 1e-6 * np.abs(direction).max())]
-
-    def escapes(among: np.ndarray) -> bool:
-        columns = problem.columns.subset(among)
-        terms = problem.penalty.take(np.append(np.arange(skip), among + skip))
-        try:
-            run(replace(Problem.of(columns, problem.loss), penalty=terms, constrained=problem.constrained))
-        except EscapeError:
-            return True
-        return False
-
-    for count in (0, 1, 2, 3, 4, 8):
-        if count + skip > 0 and count < len(suspects) and escapes(suspects[:count]):
-            # Others may each escape on their own too, as several empty groups do.
-            alone = [column for column in suspects[count:8] if count and escapes(np.array([column]))]
-            return np.sort(np.append(suspects[:count], np.array(alone, int)))
-    return np.sort(suspects)

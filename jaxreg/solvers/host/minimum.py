@@ -12,8 +12,9 @@ from jaxreg.linalg.quadratic import is_inside
 from jaxreg.problem import Problem
 from jaxreg.solvers.choice import choose, default_solver
 from jaxreg.solvers.closed_form import ClosedForm
-from jaxreg.solvers.host.escape import EscapeError, culprits
+from jaxreg.solvers.host.escape import EscapeError
 from jaxreg.solvers.host.scale import with_estimated_scale
+from jaxreg.solvers.host.separation import Separation, separation
 from jaxreg.solvers.skeleton import Solution, Solver, Start, nothing_to_fit
 
 
@@ -50,8 +51,8 @@ def find_minimum(problem: Problem, solver: Any, start: Start | None, names: Sequ
                 "range that the loss expects; a log-loss needs 0 and 1.",
                 ["intercept"] * problem.frame.intercept + list(names),
             ) from None
-        among = culprits(problem, escape.direction, lambda part: _by_default(part, None))
-        raise _no_minimum(problem, [names[column] for column in among]) from None
+        found = separation(problem, escape.direction, lambda part: _by_default(part, None))
+        raise _no_minimum(problem, found, [names[column] for column in found.columns]) from None
     params, dependent = shortest(problem, solution, solution.point)
     return Minimum(problem, chosen, solution, params, dependent)
 
@@ -94,12 +95,12 @@ def shortest(problem: Problem, solution: Solution, point: np.ndarray) -> tuple[n
     return np.append(level + frame.center @ moved, best), dependence.involved
 
 
-def _no_minimum(problem: Problem, names: list[str]) -> NoMinimumError:
+def _no_minimum(problem: Problem, found: Separation, names: list[str]) -> NoMinimumError:
     if not names:
         cause = (
             "the loss falls for ever as the intercept grows, as it does when every target is 0 or every one 1"
         )
-        return NoMinimumError(f"No minimum exists: {cause}. Check y.", ["intercept"])
+        return NoMinimumError(f"No minimum exists: {cause}. Check y.", ["intercept"], found.rows)
     many = len(names) > 1
     if problem.loss.is_custom:
         effect = f"let{'s' * (not many)} the loss fall for ever (as when classes are separated)"
@@ -110,8 +111,16 @@ def _no_minimum(problem: Problem, names: list[str]) -> NoMinimumError:
     subject, coefficients = (
         ("columns", "their coefficients grow") if many else ("column", "its coefficient grows")
     )
+    if found.is_complete:
+        advice = "Every row is fitted perfectly in the limit. Add a penalty such as penalties.l2(1e-3)."
+    else:
+        rows = f"{len(found.rows):,} row{'s' * (len(found.rows) != 1)}"
+        advice = (
+            f"Drop the {rows} in this error's .rows, which say nothing about the other coefficients. "
+            "A penalty such as penalties.l2(1e-3) gives a minimum too, but changes the estimates."
+        )
     return NoMinimumError(
-        f"No minimum exists: {subject} {listed(names)} {effect}, so {coefficients} without bound. "
-        f"Drop the {subject}, or add a penalty such as penalties.l2(1e-3).",
+        f"No minimum exists: {subject} {listed(names)} {effect}, so {coefficients} without bound. {advice}",
         names,
+        found.rows,
     )
