@@ -1,6 +1,7 @@
 """What a loss is made of, and how a user's function becomes one. `losses` holds the built-in ones."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.backend import Array
+from jaxreg.runtime import without_mesh
 from jaxreg.snapshots import snapshot
 from jaxreg.tracing import Program, trace_loss
 
@@ -190,7 +192,8 @@ def as_loss(loss: Any, dtype: Any = None) -> Loss:
         return loss
     family = _untraced(loss).family
     parameters = (1.0,) if loss.needs_scale else loss.parameters
-    program, constants = trace_loss(family.formula, row, row, *parameters)
+    with without_mesh() if dtype is None else nullcontext():
+        program, constants = trace_loss(family.formula, row, row, *parameters)
     if any(eqn.params.get("axes") == () for eqn in program.jaxpr.eqns):
         raise ValueError(
             "loss must return one value per row, in the shape of its arguments, but it sums or averages "

@@ -17,6 +17,8 @@ import cloudpickle
 import jax
 import numpy as np
 
+from jaxreg.runtime import uncommitted
+
 # Larger arrays and lists are data, not settings, and a copy at every fit would cost time and memory.
 _MOST_ENTRIES = 100_000
 # Bytecode from another version of Python crashes the interpreter that runs it.
@@ -41,7 +43,8 @@ class Snapshot:
     """A function with its variables as they were. Snapshots of equal code and variables are equal.
 
     Classes, modules and large arrays are shared with the original, so changes to those do show. So does any
-    change to a function that cannot be pickled, such as one that holds a lock.
+    change to a function that cannot be pickled, such as one that holds a lock. JAX arrays are freed
+    from their devices.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -147,7 +150,7 @@ class _Unpickler(pickle.Unpickler):
         self.shared = shared
 
     def persistent_load(self, index: int) -> Any:
-        return self.shared[index]
+        return uncommitted(self.shared[index])
 
 
 def _is_shared(value: Any) -> bool:

@@ -6,11 +6,11 @@ reads a changed global goes stale. Here a function is traced anew on each use, a
 
 import threading
 import time
-import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
+from itertools import chain
 from typing import Any
 
 import jax
@@ -19,6 +19,10 @@ import numpy as np
 from jax.extend import core
 
 from jaxreg.backend import cast
+from jaxreg.closures import all_equations, inner_constants
+from jaxreg.closures import fresh_jaxpr as fresh_jaxpr
+from jaxreg.runtime import is_committed, require_xla, uncommitted, without_mesh
+from jaxreg.snapshots import Snapshot
 
 _CACHE_SIZE = 128
 # Blocks already run one to a core, so XLA's own threads would only get in their way.
@@ -28,7 +32,6 @@ _BLOCK_OPTIONS: Any = {
 }
 # These change what a function compiles to, so they are part of the key.
 _SETTINGS = (jax.enable_x64, jax.default_device, jax.default_matmul_precision)
-_NARROW = (np.float32, np.int32, np.uint32, np.complex64)
 _lock = threading.RLock()
 _compile_seconds = [0.0]
 
@@ -45,7 +48,7 @@ class Program:
     @cached_property
     def reverse_only(self) -> bool:
         """Whether it holds a `custom_vjp`, which forward-mode autodiff cannot pass."""
-        return any(eqn.primitive.name.startswith("custom_vjp") for eqn in _equations(self.jaxpr))
+        return any(eqn.primitive.name.startswith("custom_vjp") for eqn in all_equations(self.jaxpr))
 
     def __call__(self, constants: Any, *args: Any) -> Any:
         return self.outputs.unflatten(jax.core.eval_jaxpr(self.jaxpr, constants, *jax.tree.leaves(args)))
@@ -57,7 +60,12 @@ def trace(fn: Callable[..., Any], *args: Any) -> tuple[Program, tuple[Any, ...]]
     Its derivatives in the first argument are part of how it behaves.
     """
     program, constants = _values(fn, *args)
-    rules = tuple(tuple(eqn.params.values()) for eqn in _equations(program.jaxpr) if _has_rule(eqn))
+    equations = list(all_equations(program.jaxpr))
+    if any(map(is_committed, chain(constants, *inner_constants(equations)))):
+        # A sharding is part of an array's type, and so of the jaxpr. A snapshot has the arrays without it.
+        program, constants = _values(Snapshot(fn), *args)
+        constants, equations = tuple(map(uncommitted, constants)), list(all_equations(program.jaxpr))
+    rules = tuple(tuple(eqn.params.values()) for eqn in equations if _has_rule(eqn))
     if rules:
         program = replace(program, key=(program.key, _derivative(program, _hashable(rules))))
     return program, constants
@@ -86,42 +94,25 @@ def trace_loss(
     return program, tuple(np.array(c) if isinstance(c, np.ndarray) else c for c in constants)
 
 
-def fresh_jaxpr(fn: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
-    """`jax.make_jaxpr` with the result's shapes, on the arrays that `fn` closes over as they really are.
-
-    JAX converts a NumPy array once, and reuses the result in both 32-bit and 64-bit mode for as long as any
-    jaxpr holds it. So the user's traces could round ours, and ours could break the user's next `jit`.
-    """
-
-    def attempt() -> tuple[Any, Any]:
-        return jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
-
-    closed, shapes = attempt()
-    if jax.enable_x64.value and any(_is_rounded(c) for held in _constants(closed) for c in held):
-        # The original is out of reach, and the jaxpr that holds its copy may be in any of JAX's caches.
-        del closed
-        jax.clear_caches()
-        closed, shapes = attempt()
-    for held in _constants(closed):
-        held[:] = [np.asarray(c).view(type(c)) if isinstance(c, np.ndarray) else c for c in held]
-    return closed, shapes
-
-
 def compiled(fn: Callable[..., Any], *args: Any, device: Any = None) -> Callable[..., Any]:
-    """The executable of a `Program` or a module-level function, for arguments shaped like `args`.
+    """The executable of a `Program` or a module-level function, for arguments like `args`.
 
     `device` is the CPU, for a kernel on host blocks; by default it is JAX's own choice.
     """
+    require_xla()
     leaves, tree = jax.tree.flatten(args)
-    shapes: Any = tuple((np.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves)
-    with _lock:
-        return _compile(fn, tree, shapes, device, tuple([setting.value for setting in _SETTINGS]))
+    types = tuple(map(_leaf_type, leaves))
+    with _lock, without_mesh() if device else nullcontext():
+        settings = (*(setting.value for setting in _SETTINGS), _mesh())
+        return _compile(fn, tree, types, device, settings)
 
 
 def specialised(fn: Callable[..., Any], *args: Any) -> Callable[..., Any]:
     """`fn` compiled for what it computes now, so that a fresh but equal closure costs no compile."""
+    require_xla()
     program, constants = _values(fn, *args)
-    constants = jax.device_put(constants)
+    # Explicit axes are part of the jaxpr. On any others, XLA could shard the results that we feed back.
+    constants = jax.device_put([c if _has_explicit_axes(c) else uncommitted(c) for c in constants])
     executable = compiled(program, constants, jax.tree.leaves(args))
     return lambda *args: executable(constants, jax.tree.leaves(args))
 
@@ -132,11 +123,26 @@ def compile_seconds() -> float:
 
 
 @lru_cache(_CACHE_SIZE)
-def _compile(fn: Callable[..., Any], tree: Any, shapes: Any, device: Any, _settings: Hashable) -> Any:
-    args = tree.unflatten(jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in shapes)
+def _compile(fn: Callable[..., Any], tree: Any, types: Any, device: Any, _settings: Hashable) -> Any:
+    args = tree.unflatten(jax.ShapeDtypeStruct(shape, dtype, sharding=place) for shape, dtype, place in types)
     # JAX's own caches hold a function weakly, so a throwaway wrapper lets eviction free the executable.
     with _counted(), jax.default_device(device) if device else nullcontext():
         return jax.jit(partial(fn)).lower(*args).compile(_BLOCK_OPTIONS if device else None)
+
+
+def _leaf_type(leaf: Any) -> tuple[Any, ...]:
+    if isinstance(leaf, np.ndarray):
+        return leaf.shape, leaf.dtype, None
+    return np.shape(leaf), getattr(leaf, "dtype", type(leaf)), leaf.sharding if is_committed(leaf) else None
+
+
+def _mesh() -> Hashable:
+    """The mesh that the caller has set, with its devices."""
+    return None if jax.sharding.get_abstract_mesh().empty else jax.sharding.get_mesh()
+
+
+def _has_explicit_axes(constant: Any) -> bool:
+    return is_committed(constant) and bool(jax.typeof(constant).sharding.mesh.explicit_axes)
 
 
 @contextmanager
@@ -176,25 +182,6 @@ def _derivative(program: Program, _rules: Hashable) -> Hashable:
 
 def _has_rule(eqn: Any) -> bool:
     return bool(eqn.primitive.name.startswith(("custom_jvp", "custom_vjp")))
-
-
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    yield from jaxpr.eqns
-    for body in core.subjaxprs(jaxpr):
-        yield from _equations(body)
-
-
-def _constants(closed: Any) -> list[list[Any]]:
-    """The lists in which a jaxpr and those inside it hold their constants."""
-    params = (value for eqn in _equations(closed.jaxpr) for value in eqn.params.values())
-    parts = (part for value in params for part in (value if isinstance(value, tuple) else (value,)))
-    return [part.consts for part in (closed, *parts) if isinstance(part, core.ClosedJaxpr) and part.consts]
-
-
-def _is_rounded(constant: Any) -> bool:
-    """Whether this views a copy that JAX made. An array that it was given is a weak key of its cache."""
-    base = constant.base if isinstance(constant, np.ndarray) and constant.dtype in _NARROW else None
-    return isinstance(base, np.ndarray) and base.flags.owndata and not weakref.getweakrefcount(base)
 
 
 def _jaxpr_key(jaxpr: Any) -> Hashable:

@@ -68,7 +68,7 @@ class VectorLoss:
         if self.is_multinomial:
             return replace(self, size=size)
         row = jax.ShapeDtypeStruct((size,), dtype), jax.ShapeDtypeStruct(targets.shape[1:], targets.dtype)
-        program, constants = trace_loss(self, *row)
+        program, constants = trace_loss(self.formula if self.constants is None else self, *row)
         return VectorLoss(self.name, program, size, constants)
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "jaxreg"
 LAYERS = [
-    "backend errors progress snapshots",
+    "backend errors progress runtime closures",
+    "snapshots",
     "tracing linalg",
     "jaxprs",
     "rows penalties loss_types vector_losses",

@@ -130,3 +130,33 @@ def test_a_fit_keeps_its_loss_when_the_arrays_behind_it_change():
     fit = jaxreg.fit([1, 2, 3], [1, 2, 4], loss=lambda p, y: jnp.sum(scales * (p - y) ** 2))
     scales *= 10
     assert_allclose(fit.score([1, 2, 3], [1, 2, 4], metric="loss"), fit.value)
+
+
+@pytest.mark.parametrize("shape", [(), (2,)])
+@pytest.mark.parametrize("jitted", [False, True])
+def test_rounded_arrays_are_mended_without_clearing_the_users_caches(shape, jitted):
+    traces, target = [], np.full(shape, 0.1)
+
+    def distance(w):
+        return jnp.sum((w - target) ** 2)
+
+    unrelated, compiled = jax.jit(lambda x: traces.append(x)), jax.jit(distance)
+    for _ in range(2):
+        unrelated(1.0)
+        assert compiled(jnp.zeros(2)).dtype == np.float32
+        found = jaxreg.minimize(compiled if jitted else distance, np.zeros(2))
+        assert_allclose(found.params, 0.1, rtol=1e-12)
+    assert len(traces) == 1
+
+
+def test_a_closed_over_integer_is_cast_before_it_is_squared():
+    x, y, width = np.arange(20.0), 1e5 * np.cos(np.arange(20)), jnp.array(100_000)
+    fit = jaxreg.fit(x, y, loss=lambda p, y: jnp.sqrt(jnp.asarray(width, float) ** 2 + (p - y) ** 2))
+    assert_allclose(fit.value, np.hypot(1e5, fit.residuals).mean(), rtol=1e-12)
+
+
+def test_the_hessian_of_an_ode():
+    def end(rate):
+        return odeint(lambda y, t, k: -k * y, 1.0, jnp.arange(2.0), rate)[1]
+
+    assert_allclose(jaxreg.convexity.hessian_eigenvalues(end, 1.3), np.exp(-1.3), rtol=1e-5)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -12,6 +11,7 @@ from jaxreg.convexity.domain import Box, flat_function, resolve
 from jaxreg.convexity.report import CONVEX, NOT_CONVEX, UNKNOWN, Report
 from jaxreg.convexity.rolling import rolled
 from jaxreg.jaxprs import traced
+from jaxreg.runtime import using_xla
 
 _MOST_VARIABLES = 2**21  # The search holds about a kilobyte for each.
 
@@ -47,7 +47,7 @@ def check(
         whole[free] = point
         return layout.unflatten(whole)
 
-    with jax.enable_x64(True), np.errstate(all="ignore"):
+    with using_xla(), np.errstate(all="ignore"):
         flat = flat_function(fn, layout, args)
         written = traced(
             flat if len(free) == len(low) else lambda x: flat(jnp.array(low).at[free].set(x)), free.shape

@@ -15,6 +15,7 @@ from jaxreg.convexity.report import CONVEX, NOT_CONVEX, UNKNOWN, describe_chord,
 from jaxreg.convexity.rolling import rolled
 from jaxreg.convexity.spectra import eigenvalues, equilibrate, is_positive_definite
 from jaxreg.jaxprs import traced
+from jaxreg.runtime import using_xla
 
 if TYPE_CHECKING:
     from jaxreg.convexity.proof.attempt import Attempt
@@ -170,7 +171,7 @@ def _prove_loss(loss: Callable[[Any, Any], Any], targets: np.ndarray | Box) -> l
         if not ranges or not np.isfinite(ranges).all():
             raise ValueError("targets must hold at least one number, and only finite ones.")
     attempts, line, scalar = [], np.array([np.inf]), flatten(0.0)[1]
-    with jax.enable_x64(True):
+    with using_xla():
         program = traced(lambda p, y: flat_function(loss, scalar, (y,))(p), (1,), ())
         for target in ranges:
             attempts.append(prove(program, -line, line, target, name="p"))
@@ -193,7 +194,7 @@ def _refute(objective: Callable[..., Any], point: np.ndarray, hessian: np.ndarra
     scaled, scale = equilibrate(hessian)
     directions = np.vstack([np.linalg.eigh(scaled)[1].T[[0, -1]] / scale, np.eye(len(point))[:2]])
     everywhere = np.full(len(point), np.inf)
-    with jax.enable_x64(True), np.errstate(all="ignore"):
+    with using_xla(), np.errstate(all="ignore"):
         program = rolled(traced(_built(objective, point), point.shape))
         search = Search(program, -everywhere, everywhere, seed=0)
         return search.near(point, directions) or search.glance() or search.scour(())
@@ -208,7 +209,7 @@ def _curves_around(objective: Callable[..., Any], point: np.ndarray, hessian: np
     if not is_positive_definite(hessian):
         return False
     scaled, scale = equilibrate(hessian)
-    with jax.enable_x64(True):
+    with using_xla():
         evaluate = jax.jit(jax.value_and_grad(_built(objective, point)))
         value, gradient = map(np.asarray, evaluate(jnp.asarray(point)))
         length = 1e-6 * max(np.sqrt(abs(value)), 1e-3 * np.abs(scale * point).max(), 1e-100)

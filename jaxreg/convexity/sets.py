@@ -11,6 +11,8 @@ import numpy as np
 from jaxreg.convexity.domain import Box, Layout, resolve
 from jaxreg.convexity.report import NOT_CONVEX, UNKNOWN, paragraphs, show
 from jaxreg.convexity.search.sampling import Sampler
+from jaxreg.runtime import using_xla
+from jaxreg.tracing import specialised
 
 _BATCH, _ROUNDS, _BISECTIONS = 2048, 4, 14
 _MOST_VARIABLES = 2**17  # The search holds hundreds of points, several times over.
@@ -64,7 +66,7 @@ def check_set(
         raise TypeError(f"contains must be a function, not {type(contains).__name__}.")
     low, high, layout = resolve(box, like, _MOST_VARIABLES)
     sampler, segments = Sampler(low, high, seed), 0
-    with jax.enable_x64(True), np.errstate(all="ignore"):
+    with using_xla(), np.errstate(all="ignore"):
         inside, batch = _vectorised(contains, layout)
         points = sampler.points(_ROUNDS * batch)
         verdicts = inside(points)
@@ -107,10 +109,9 @@ def _vectorised(
             )
         return answer.reshape(())
 
-    compiled = jax.jit(jax.vmap(lambda point: one(point, jnp)))
     batch = max(64, min(_BATCH, 2**19 // layout.size))
     try:
-        compiled(np.zeros((batch, layout.size)))
+        compiled = specialised(jax.vmap(lambda point: one(point, jnp)), np.zeros((batch, layout.size)))
     except TypeError:
         return lambda points: np.array([one(point, np) for point in points], dtype=bool), batch // 4
 

@@ -5,13 +5,17 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy.linalg
 from numpy.typing import ArrayLike
 
 from jaxreg.backend import EPS
 from jaxreg.convexity.domain import flat_function, flatten, refuse_if_large
-from jaxreg.tracing import fresh_jaxpr
+from jaxreg.jaxprs import traced
+from jaxreg.runtime import using_xla
+from jaxreg.tracing import specialised
 
-_MOST_VARIABLES = 20_000  # Their Hessian takes 3.2 GB.
+_MOST_VARIABLES = 10_000  # Their Hessian takes 0.8 GB, and finding its eigenvalues five times that.
+_BATCH_CELLS = 2**23  # In the largest intermediate array of a batch of Hessian products: 64 MB.
 
 
 def hessian_eigenvalues(fn: Callable[..., Any], x: Any, args: tuple[Any, ...] = ()) -> np.ndarray:
@@ -22,7 +26,7 @@ def hessian_eigenvalues(fn: Callable[..., Any], x: Any, args: tuple[Any, ...] = 
     >>> hessian_eigenvalues(lambda w: w[0] ** 2 + 3 * w[1] ** 2, [0.0, 0.0]).round(6).tolist()
     [2.0, 6.0]
     """
-    return eigenvalues(_derivative(jax.hessian, fn, x, args))
+    return eigenvalues(_derivatives(fn, x, args)[1])
 
 
 def classify_stationary_point(
@@ -36,7 +40,7 @@ def classify_stationary_point(
     >>> classify_stationary_point(lambda w: w[0] ** 2 - w[1] ** 2, np.zeros(2))
     'saddle'
     """
-    gradient, hessian = _derivative(jax.grad, fn, x, args), _derivative(jax.hessian, fn, x, args)
+    gradient, hessian = _derivatives(fn, x, args)
     if np.any(np.abs(gradient) > np.abs(hessian) @ (tol * np.maximum(np.abs(flatten(x)[0]), 1))):
         return "not stationary"
     if is_positive_definite(hessian):
@@ -78,15 +82,22 @@ def eigenvalues(matrix: ArrayLike) -> np.ndarray:
     >>> eigenvalues([[1e20, 1e9], [1e9, 1.0]]).round(6).tolist()[0]
     0.99
     """
+    # The matrix may be large, so each copy is let go as soon as the next is made.
+    is_semidefinite = is_positive_semidefinite(matrix, tol=_default_tol(len(np.atleast_1d(matrix)), EPS))
     symmetric = _symmetric(matrix)
-    if not symmetric.any() or not is_positive_semidefinite(symmetric):
+    if not symmetric.any() or not is_semidefinite:
         # LAPACK keeps the small eigenvalues of a graded matrix best when the large entries come first.
         order = np.argsort(-np.abs(np.diag(symmetric)))
         return np.linalg.eigvalsh(symmetric[np.ix_(order, order)])
     scaled, scale = equilibrate(symmetric)
-    values, vectors = np.linalg.eigh(scaled)
+    del symmetric
+    values, vectors = scipy.linalg.eigh(scaled.T, overwrite_a=True, check_finite=False, driver="evd")
+    del scaled
     kept = values > _default_tol(len(values), EPS) * values[-1]
-    root = (vectors[:, kept] * np.sqrt(values[kept])) * scale[:, None]
+    root = vectors[:, kept]
+    del vectors
+    root *= np.sqrt(values[kept])
+    root *= scale[:, None]
     return np.concatenate([np.zeros(np.sum(~kept)), np.sort(_singular_values(root)) ** 2])
 
 
@@ -138,17 +149,39 @@ def _symmetric(matrix: ArrayLike) -> np.ndarray:
     return half + half.T
 
 
-def _derivative(
-    transform: Callable[..., Any], fn: Callable[..., Any], x: Any, args: tuple[Any, ...]
-) -> np.ndarray:
+def _derivatives(fn: Callable[..., Any], x: Any, args: tuple[Any, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """The gradient and the Hessian, whose rows are found in batches so that little else is in memory."""
     point, layout = flatten(x)
-    refuse_if_large(len(point), _MOST_VARIABLES)
+    size = len(point)
+    refuse_if_large(size, _MOST_VARIABLES)
     if not np.isfinite(point).all():
         raise ValueError("x holds NaN or infinite entries.")
-    with jax.enable_x64(True):
+    with using_xla():
         scalar = flat_function(fn, layout, args)
-        fresh_jaxpr(scalar, point)  # Makes JAX forget any rounded copies of the arrays that fn closes over.
-        result = np.array(jax.jit(transform(scalar))(point), dtype=np.float64)
-    if not np.isfinite(result).all():
+        largest = max(size, traced(scalar, point.shape).footprint()[0])
+        batch = int(np.clip(_BATCH_CELLS // largest, 1, size))
+        products = _hessian_products(scalar, point, np.eye(batch, size))
+        hessian = np.empty((size, size))
+        for first in range(0, size, batch):
+            gradient, rows = products(point, np.eye(batch, size, first))
+            hessian[first : first + batch] = np.asarray(rows)[: size - first]
+    if not (np.isfinite(gradient).all() and np.isfinite(hessian).all()):
         raise ValueError("The derivatives of fn are not finite at x: it is undefined there, or not smooth.")
-    return result
+    return np.asarray(gradient), hessian
+
+
+def _hessian_products(scalar: Callable[[Any], Any], *like: np.ndarray) -> Callable[..., Any]:
+    """A compiled function from a point and rows of vectors to the gradient and their Hessian products."""
+
+    def forward(point: Any, vectors: Any) -> tuple[Any, Any]:
+        gradient, along = jax.linearize(jax.grad(scalar), point)
+        return gradient, jax.vmap(along)(vectors)
+
+    def reverse(point: Any, vectors: Any) -> tuple[Any, Any]:
+        gradient, pull_back = jax.vjp(jax.grad(scalar), point)
+        return gradient, jax.vmap(pull_back)(vectors)[0]
+
+    try:
+        return specialised(forward, *like)
+    except (TypeError, NotImplementedError):  # An ODE's adjoint has reverse mode only.
+        return specialised(reverse, *like)

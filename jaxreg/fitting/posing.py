@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxreg import progress
@@ -20,6 +19,7 @@ from jaxreg.problem.devices import uncentred_survey
 from jaxreg.problem.rereading import checked
 from jaxreg.rows import Block, Rows, placed, portable, thrifty
 from jaxreg.rows.threads import one_blas_thread
+from jaxreg.runtime import own_settings
 from jaxreg.solvers.skeleton import Start
 
 
@@ -28,14 +28,14 @@ def working(n_columns: int = 0, show: bool | None = None) -> Iterator[None]:
     """The surroundings of host work: float64, a progress bar, and no noise from trials that overflow."""
     # Below this size, BLAS's threads would only spin on the cores that the blocks need.
     threads: Any = one_blas_thread() if n_columns <= 1000 else nullcontext()
-    with jax.enable_x64(True), np.errstate(all="ignore"), progress.showing(show), threads:
+    with own_settings(), np.errstate(all="ignore"), progress.showing(show), threads:
         yield
 
 
 def pose(data: Data, loss: Any, penalty: Penalty | None, bounds: Any, intercept: bool) -> Problem:
     """Read the rows once, check them, and state the objective."""
     loss, names = as_loss(loss), data.encoder.names
-    rows = placed(data.rows, data.device, loss.is_squared)
+    rows = placed(data.rows, data.device)
     full = _wants_gram(rows, loss, penalty, bounds)
     survey = _checked_survey(rows, data, loss, full)
     rows = checked(rows, survey) if rows.streamed else rows

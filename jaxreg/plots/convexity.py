@@ -11,6 +11,7 @@ from matplotlib.colors import SymLogNorm
 from jaxreg.convexity.domain import Box, flat_function, flatten
 from jaxreg.convexity.report import Report
 from jaxreg.plots.axes import axes
+from jaxreg.runtime import using_xla
 
 
 def plot_chord(report: Report, ax: Any = None, title: str | None = None) -> Any:
@@ -31,7 +32,7 @@ def plot_chord(report: Report, ax: Any = None, title: str | None = None) -> Any:
     (a, layout), (b, _) = flatten(report.witness[0]), flatten(report.witness[1])
     fractions = np.linspace(0, 1, 401 if len(a) <= 100 else 101)
     points = a + fractions[:, None] * (b - a)
-    with jax.enable_x64(True):
+    with using_xla():
         values = np.array(jax.lax.map(flat_function(report.function, layout, ()), points))
     along = points[:, 0] if len(a) == 1 else fractions
     first, middle, last = report.witness_values
@@ -80,7 +81,7 @@ def plot_min_eigenvalue(
     # The cells' centres stay clear of the ends, where the function may be undefined.
     xs, ys = (low + (np.arange(resolution)[:, None] + 0.5) / resolution * (high - low)).T
     points = np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 2)
-    with jax.enable_x64(True):
+    with using_xla():
         hessians = np.array(
             jax.lax.map(jax.hessian(flat_function(fn, layout, args)), points, batch_size=resolution)
         )

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxreg.jaxprs import Traced, Walker
+from jaxreg.runtime import host_device, own_settings, using_xla, without_mesh
 from jaxreg.tracing import compiled, fresh_jaxpr
 
 Kernel = Callable[..., tuple[Any, ...]]
@@ -42,14 +43,9 @@ def on_rows(kernel: Kernel, p: np.ndarray, y: np.ndarray, *args: Any) -> tuple[n
     # Padded to a few standard sizes, so that a new row count seldom compiles.
     pair = np.empty((2, max(1024, 1 << (len(p) - 1).bit_length())))
     pair[0, : len(p)], pair[0, len(p) :], pair[1, : len(p)], pair[1, len(p) :] = p, p[0], y, y[0]
-    with jax.enable_x64(True):
-        results = compiled(kernel, *pair, *args, device=_cpu())(*pair, *args)
+    with using_xla():
+        results = compiled(kernel, *pair, *args, device=host_device())(*pair, *args)
     return tuple([np.asarray(part)[: len(p)] for part in results])
-
-
-@cache
-def _cpu() -> Any:
-    return jax.local_devices(backend="cpu")[0]
 
 
 class _Step(NamedTuple):
@@ -84,7 +80,7 @@ class _Recipe(NamedTuple):
 @lru_cache(128)
 def _recipe(kernel: Kernel, tree: Any, types: tuple[Any, ...]) -> _Recipe | None:
     row = jax.ShapeDtypeStruct((_ROWS,), np.float64)
-    with jax.enable_x64(True):
+    with own_settings(), without_mesh():
         closed, _ = fresh_jaxpr(kernel, row, row, *tree.unflatten(jax.ShapeDtypeStruct(*t) for t in types))
     writer = _Writer(len(types))
     try:
@@ -127,7 +123,8 @@ class _Writer(Walker):
         if name == "select_n" and len(inputs) == 3:
             return step(np.where, first, inputs[2], inputs[1])
         if name == "convert_element_type":
-            return first if self.rows.get(first) == dtype else step(_converter(dtype), first)
+            is_already = first in self.rows and self.rows[first] == dtype
+            return first if is_already else step(_converter(dtype), first)
         if name == "integer_pow":
             size = abs(params["y"])
             power = (

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxreg.penalties import Terms
@@ -15,6 +14,7 @@ from jaxreg.rows import Block, HostRows, Rows, add, collect, thrifty
 from jaxreg.rows.host import even_spans
 from jaxreg.rows.matrix import Matrix
 from jaxreg.rows.products import Frame
+from jaxreg.runtime import using_xla
 from jaxreg.tracing import compiled
 from jaxreg.vector_losses import VectorLoss
 
@@ -180,7 +180,7 @@ class _Autodiff(NamedTuple):
         # Padded, so that a new row count compiles nothing.
         rows = np.minimum(np.arange(max(_part_rows(len(predictions)), len(y))), len(y) - 1)
         padded = loss, predictions.T[rows], y[rows]
-        with jax.enable_x64(True):
+        with using_xla():
             return cls(*(np.asarray(part)[: len(y)].T for part in compiled(vector_terms, *padded)(*padded)))
 
     @property

@@ -12,6 +12,7 @@ import numpy as np
 from jaxreg.backend import Array, select
 from jaxreg.rows.base import Block, Rows, add
 from jaxreg.rows.device import DeviceRows
+from jaxreg.runtime import using_xla
 
 T = TypeVar("T")
 
@@ -129,7 +130,7 @@ def launch(
     )
     arrays = [leaf for leaf in leaves if not _is_flag(leaf)]
     shapes = tuple((array.shape, array.dtype) for array in arrays)
-    with jax.enable_x64(True), jax.set_mesh(mesh):
+    with using_xla(), jax.set_mesh(mesh):
         run = _compiled(program, constants, tree, kinds, kept, mesh, shapes)
         result = run([array if array.size else None for array in arrays])
         return result if kept else jax.tree.map(_plain, jax.device_get(result))

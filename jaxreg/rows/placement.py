@@ -10,9 +10,7 @@ from jaxreg.rows.base import Block, Rows
 from jaxreg.rows.host import HostRows
 from jaxreg.rows.shards import DeviceVector, ShardedRows, Shards
 from jaxreg.rows.sparse import SparseMatrix, SparseRows
-
-_WORTH_MOVING = 2**27  # With fewer cells, the host is done long before a GPU has compiled.
-_WIDE = 500  # From about here, one Gram matrix on the host takes longer than sending the rows away.
+from jaxreg.runtime import require_xla, using_xla
 
 
 def held(name: str, values: Any) -> Any:
@@ -36,7 +34,7 @@ def beside(x: Any, values: Any) -> DeviceVector | None:
         return None
     if values.shape not in ((len(x),), (len(x), 1)) or values.dtype.kind not in "fiub":
         return None
-    with jax.enable_x64(True):
+    with using_xla():
         return DeviceVector(values.reshape(-1))
 
 
@@ -67,11 +65,17 @@ def devices_of(device: Any) -> list[Any]:
     return devices
 
 
-def placed(rows: Rows, device: Any, one_pass: bool = False) -> Rows:
-    """Resident rows, moved once to `device`. With None they stay, unless a GPU should repay the move."""
-    devices = _worthwhile(rows, one_pass) if device is None else devices_of(device)
-    if not devices or (_is_host(devices) and not isinstance(rows, ShardedRows)):
+def placed(rows: Rows, device: Any, _one_pass: bool = False) -> Rows:
+    """Resident rows, moved once to `device`. With None they stay where they are."""
+    if device is None:
         return rows
+    # The host needs no backend of JAX's, and `JAX_PLATFORMS` may have left out the CPU's.
+    devices = [] if isinstance(device, str) and device == "cpu" else devices_of(device)
+    if not devices or _is_host(devices):
+        if isinstance(rows, ShardedRows):
+            return HostRows(rows.data._replace(x=np.asarray(rows.data.x)))
+        return rows
+    require_xla()
     if not isinstance(rows, HostRows | ShardedRows):
         if rows.sparse:
             raise ValueError(f"Sparse columns are fitted on the host, so device cannot be {device!r}.")
@@ -79,24 +83,9 @@ def placed(rows: Rows, device: Any, one_pass: bool = False) -> Rows:
     x = rows.data.x
     if isinstance(x, Shards) and x.array.devices() == set(devices):
         return rows
-    if _is_host(devices):
-        return HostRows(rows.data._replace(x=np.asarray(x)))
     return ShardedRows(rows.data._replace(x=Shards.on(devices, x)))
 
 
 def _is_host(devices: list[Any]) -> bool:
     """One CPU device shares the host's memory, where BLAS is faster than XLA."""
     return len(devices) == 1 and devices[0].platform == "cpu"
-
-
-def _worthwhile(rows: Rows, one_pass: bool) -> list[Any]:
-    """The default device, if it is an accelerator with room, and there is enough arithmetic per byte sent."""
-    if not isinstance(rows, HostRows) or rows.n_rows * rows.n_columns < _WORTH_MOVING:
-        return []
-    chosen = jax.config.values["jax_default_device"]
-    device = jax.local_devices()[0] if chosen is None else devices_of(chosen)[0]
-    if device.platform != "gpu" or (one_pass and rows.n_columns < _WIDE):
-        return []
-    memory = device.memory_stats() or {}
-    room = memory.get("bytes_limit", 0) - memory.get("bytes_in_use", 0)
-    return [device] if 8 * rows.n_rows * (rows.n_columns + 3) + 2**31 < room else []

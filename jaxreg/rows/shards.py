@@ -17,6 +17,7 @@ from jaxreg.rows.base import Block, Rows, add, is_portable
 from jaxreg.rows.host import MAX_ROWS, even_spans, merged
 from jaxreg.rows.mesh import AXIS, MeshRows, launch
 from jaxreg.rows.window import Window, fetched
+from jaxreg.runtime import using_xla
 
 T = TypeVar("T")
 
@@ -41,7 +42,7 @@ class Shards:
         copies = {_place(shard): shard for shard in reversed(array.addressable_shards)}
         own = [copies[place] for place in sorted(copies)]
         pieces, width = [], array.shape[1] if array.ndim == 2 else 1
-        with jax.enable_x64(True), jax.set_mesh(None):
+        with using_xla(), jax.set_mesh(None):
             for _, run in itertools.groupby(own, lambda shard: shard.index[0].start):
                 first, *others = (shard.data if array.ndim == 2 else shard.data[:, None] for shard in run)
                 beside = [jax.device_put(other, first.sharding) for other in others]
@@ -107,7 +108,7 @@ class DeviceVector(NDArrayOperatorsMixin):
 
     @cached_property
     def _ends(self) -> np.ndarray:
-        with jax.enable_x64(True), jax.set_mesh(None):
+        with using_xla(), jax.set_mesh(None):
             return np.asarray(_ends(self.array))
 
     @cached_property
@@ -214,7 +215,7 @@ def _divided(values: Any, sharding: Any) -> jax.Array:
         rows = slice(start, stop) if stop <= count else np.minimum(np.arange(start, stop), count - 1)
         return np.asarray(values[rows])
 
-    with jax.enable_x64(True), jax.set_mesh(None):
+    with using_xla(), jax.set_mesh(None):
         if isinstance(values, jax.Array):
             if length == count:
                 return jax.device_put(values, sharding)

@@ -9,7 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
 from functools import cache, lru_cache
 from typing import Any, TypeVar
@@ -21,36 +21,41 @@ from threadpoolctl import ThreadpoolController
 T = TypeVar("T")
 
 
-class _Limit:
-    """BLAS's thread count is global, so fits in several threads share one limit."""
-
-    lock = threading.Lock()
-    holders = 0
-    counts: Sequence[int] = ()
+_allowed: list[int] = []
+"""For each holder of the limit, in any thread, the number of threads that BLAS had before it was held."""
 
 
 @cache
-def _blas() -> list[Any]:
-    return ThreadpoolController().select(user_api="blas").lib_controllers
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+@cache
+def _claim() -> Any:
+    """A limit on no library. Leaving it gives up this thread's claim to OpenBLAS, unless the user has one."""
+    return _blas().select(user_api=[]).limit()
 
 
 @contextmanager
 def one_blas_thread() -> Iterator[int]:
-    """Hold BLAS to one thread, and yield the number that it was allowed before."""
-    with _Limit.lock:
-        if not _Limit.holders:
-            _Limit.counts = [library.get_num_threads() for library in _blas()]
-            for library in _blas():
+    """Hold BLAS to one thread, and yield the number that it was allowed before.
+
+    The thread that lowers a count is the one that restores it. MKL has a count for each thread, and
+    threadpoolctl lets only one thread at a time change OpenBLAS's, so no other could.
+    """
+    counts = {library: library.get_num_threads() for library in _blas().lib_controllers}
+    allowed = max([*counts.values(), *_allowed], default=os.cpu_count() or 1)
+    with ExitStack() as stack:
+        _allowed.append(allowed)
+        stack.callback(_allowed.remove, allowed)
+        if any(count > 1 for count in counts.values()):
+            stack.enter_context(_claim())
+        for library, count in counts.items():
+            if count > 1:
                 library.set_num_threads(1)
-        _Limit.holders += 1
-    try:
-        yield max(_Limit.counts, default=os.cpu_count() or 1)
-    finally:
-        with _Limit.lock:
-            _Limit.holders -= 1
-            if not _Limit.holders:
-                for library, count in zip(_blas(), _Limit.counts, strict=True):
-                    library.set_num_threads(count)
+                if library.get_num_threads() == 1:  # Otherwise another thread has the claim.
+                    stack.callback(library.set_num_threads, count)
+        yield allowed
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxreg.backend import Array
 from jaxreg.rows.matrix import Matrix
+from jaxreg.runtime import using_xla
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +66,7 @@ class Window(Matrix):
 
     def _run(self, product: Callable[..., Array], operand: np.ndarray | None) -> np.ndarray:
         present = None if self.kept is None else self._spread(np.ones(len(self.kept), bool))
-        with jax.enable_x64(True), jax.set_mesh(None):
+        with using_xla(), jax.set_mesh(None):
             placed = (self.shard, self.start, self.center, self.scale, present)
             return np.array(_product(product, self.size, *placed, operand))
 
@@ -110,7 +111,7 @@ def fetched(shard: jax.Array, rows: np.ndarray) -> np.ndarray:
     """Some rows, on the host. Their number is padded to a power of four, so that few gathers are compiled."""
     padded = np.zeros(max(4 ** -(-len(rows).bit_length() // 2), 64), np.int64)
     padded[: len(rows)] = rows
-    with jax.enable_x64(True), jax.set_mesh(None):
+    with using_xla(), jax.set_mesh(None):
         return np.asarray(_gather(shard, padded))[: len(rows)].astype(np.float64)
 
 

@@ -61,3 +61,15 @@ def test_a_bad_matrix_is_refused(matrix):
 def test_a_hessian_that_is_not_finite_is_refused():
     with pytest.raises(ValueError, match="not finite"):
         hessian_eigenvalues(jnp.sqrt, -1.0)
+
+
+def test_a_hessian_is_the_same_in_batches(rng, monkeypatch):
+    A = rng.normal(size=(20, 7))
+    monkeypatch.setattr("jaxreg.convexity.spectra._BATCH_CELLS", 60)
+    found = hessian_eigenvalues(lambda w: ((A @ w) ** 2).sum() / 2, np.zeros(7))
+    np.testing.assert_allclose(found, np.linalg.eigvalsh(A.T @ A), rtol=1e-12)
+
+
+def test_a_hessian_too_large_to_decompose_is_refused():
+    with pytest.raises(ValueError, match=r"12,490 numbers, and the limit here is 10,000"):
+        hessian_eigenvalues(lambda w: w @ w, np.zeros(12_490))

@@ -56,18 +56,23 @@ def test_a_device_that_is_not_there_is_refused():
         jaxreg.fit([1, 2, 3], [1, 2, 4], device=0)
 
 
-@pytest.mark.parametrize(
-    ("shape", "one_pass", "moves"),
-    [
-        ((10**4, 100), False, False),
-        ((10**6, 200), False, True),
-        ((10**6, 200), True, False),
-        ((10**5, 2000), True, True),
-        ((10**8, 100), False, False),
-    ],
-)
-def test_rows_go_to_a_gpu_only_with_enough_work_and_room(monkeypatch, shape, one_pass, moves):
-    gpu = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 16e9, "bytes_in_use": 0})
+def test_large_host_rows_stay_on_the_host_beside_a_gpu(monkeypatch):
+    gpu = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 80e9, "bytes_in_use": 0})
     monkeypatch.setattr(jax, "local_devices", lambda: [gpu])
-    rows = HostRows(Block(np.broadcast_to(0.0, shape), np.broadcast_to(0.0, shape[:1])))
-    assert placement._worthwhile(rows, one_pass) == [gpu] * moves
+    rows = HostRows(Block(np.broadcast_to(0.0, (10**6, 2000)), np.broadcast_to(0.0, 10**6)))
+    assert placement.placed(rows, None) is rows
+
+
+def test_no_cpu_backend_is_needed(rng, monkeypatch):
+    def only_default(process_index=None, backend=None):
+        if backend == "cpu":
+            raise RuntimeError("Unknown backend cpu. Available backends are ['cuda']")
+        return jax.devices()
+
+    x = rng.normal(size=100)
+    y = x + rng.normal(size=100) > 0
+    expected = jaxreg.fit(x, y, loss=jaxreg.losses.probit).params
+    monkeypatch.setattr(jax, "local_devices", only_default)
+    for device in (None, "cpu"):
+        fit = jaxreg.fit(x, y, loss=jaxreg.losses.probit, device=device)
+        np.testing.assert_allclose(fit.params, expected, rtol=1e-12)

@@ -3,12 +3,12 @@
 from abc import abstractmethod
 from dataclasses import dataclass, field, replace
 
-import jax
 import numpy as np
 
 from jaxreg.backend import EPS
 from jaxreg.problem import Problem, least_squares
 from jaxreg.problem.function import Function
+from jaxreg.runtime import using_xla
 from jaxreg.solvers.exact import Newton
 from jaxreg.solvers.first_order.general import function_walk
 from jaxreg.solvers.first_order.linear import linear_walk
@@ -118,7 +118,7 @@ class FirstOrderSolver(Solver):
             most = 1 if walk.quadratic or n_rows <= 20_000 else min(n_rows // size, self.max_steps // 20) or 1
             per_step = max(count for count in range(1, most + 1) if self.max_steps % count == 0)
             batches = Batches(size, per_step, np.int64(n_rows), np.int64(self.seed))
-        with jax.enable_x64(True):
+        with using_xla():
             method = FirstOrderMethod(walk.surface, self.rule(walk, size), np.float64(self.tol), batches)
             state, trail, steps = run_in_stretches(method, walk, self.max_steps, type(self).__name__)
         best, taken = state.best, int(state.count) * (batches.per_step if batches else 1)

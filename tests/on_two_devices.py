@@ -1,0 +1,72 @@
+"""Run by `test_runtime.py`, in a process that has two CPU devices."""
+
+from contextlib import nullcontext
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxreg
+from jaxreg import convexity, losses
+
+X = np.linspace(-1, 1, 40)
+Y = 1 + 2 * X + np.cos(40 * X)
+LINE = np.polyfit(X, Y, 1)[::-1]
+EXPLICIT = jax.make_mesh((2,), ("rows",))
+AUTO = jax.make_mesh((2,), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
+PLACES = {
+    "second device": (jax.devices()[1], None),
+    "auto": (jax.NamedSharding(AUTO, jax.P("rows")), None),
+    "explicit": (jax.NamedSharding(EXPLICIT, jax.P("rows")), None),
+    "inside a mesh": (jax.NamedSharding(EXPLICIT, jax.P("rows")), EXPLICIT),
+}
+
+
+@pytest.fixture(params=PLACES)
+def halves(request):
+    place, mesh = PLACES[request.param]
+    with jax.set_mesh(mesh) if mesh else nullcontext():
+        yield jax.device_put(np.array([0.5, 0.5], np.float32), place)
+
+
+def test_a_loss(halves):
+    def loss(p, y):
+        return jnp.sum(jnp.where(halves > 0, halves, p) * (p - y) ** 2)
+
+    assert_allclose(jaxreg.fit(X, Y, loss=loss).params, LINE, rtol=1e-9)
+    vector = losses.vector(lambda p, y: loss(p[0], y), size=1)
+    assert_allclose(jaxreg.fit(X, Y, loss=vector).params[0], LINE, rtol=1e-9)
+
+
+def test_a_feature(halves):
+    assert_allclose(jaxreg.fit(X, Y, features=lambda x: jnp.sum(halves * x)).params, LINE, rtol=1e-9)
+
+
+def test_a_curve(halves):
+    curve = jaxreg.fit_curve(lambda p, x: p[0] + p[1] * x * halves.sum(), X, Y, np.ones(2))
+    assert_allclose(curve.predict([1.0]), LINE.sum(), rtol=1e-9)
+
+
+def test_an_objective(halves):
+    def objective(w):
+        return jnp.sum((w - halves) ** 2)
+
+    assert_allclose(jaxreg.minimize(objective, 0.0).params, 0.5, rtol=1e-9)
+    assert_allclose(convexity.hessian_eigenvalues(objective, 0.0), 4)
+
+
+def test_an_optax_fit_inside_and_then_outside_a_mesh():
+    with jax.set_mesh(EXPLICIT):
+        inside = jaxreg.fit(X, Y, solver=optax.sgd(0.5))
+    assert_allclose([inside.params, jaxreg.fit(X, Y, solver=optax.sgd(0.5)).params], [LINE, LINE], rtol=1e-4)
+
+
+def test_an_objective_may_use_the_callers_mesh():
+    def objective(w):
+        return jnp.sum(jax.lax.with_sharding_constraint(w[0] + w[1] * X - Y, jax.P("rows")) ** 2)
+
+    with jax.set_mesh(AUTO):
+        assert_allclose(jaxreg.minimize(objective, np.zeros(2)).params, LINE, rtol=1e-9)
