@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 
-from jaxreg.backend import Array, epsilon, namespace
+from jaxreg.backend import EPS, Array, epsilon, namespace
 from jaxreg.linalg.dense import cholesky, power_of_two, triangular_inverse
 from jaxreg.linalg.rank import Dependence, dependence
 from jaxreg.problem.remainders import sparse_factor
@@ -97,8 +97,8 @@ class Columns:
         """Each standardised column's root mean square: between 1/2 and 1, or 0."""
         self.response_center, self.response_spread = (center * unit)[-1], (spread * unit)[-1]
         self._response_scale = (scale * unit)[-1]
-        eps = epsilon(mean)
-        self.noise = 2 * eps * xp.abs(center / scale)[:-1] * (self.spreads > 0) + 64 * eps
+        # Float32 data counts as exact, as it does once `fit` has widened it: centring loses none of it.
+        self.noise = 2 * float(EPS) * xp.abs(center / scale)[:-1] * (self.spreads > 0) + 64 * epsilon(mean)
         """How well each standardised column is known, given the rounding of the data and of our sums."""
 
     @property

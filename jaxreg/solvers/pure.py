@@ -14,6 +14,7 @@ from jaxreg.backend import Array, cast, is_traced
 from jaxreg.losses import Loss
 from jaxreg.penalties import Penalty, Terms
 from jaxreg.rows import Block, DeviceRows
+from jaxreg.runtime import require_xla
 from jaxreg.solvers.choice import as_solver, choose
 from jaxreg.solvers.exact import Newton
 from jaxreg.solvers.first_order.solver import FirstOrderSolver
@@ -21,7 +22,7 @@ from jaxreg.solvers.skeleton import Solver
 from jaxreg.solvers.traced import engines
 from jaxreg.solvers.traced.batching import in_groups
 from jaxreg.solvers.traced.coordinates import BareTable, Coordinates, LazyTable, is_large
-from jaxreg.solvers.traced.implicit import Contacts, attached, recalled, row_balance
+from jaxreg.solvers.traced.implicit import Contacts, attached, nan_derivative_unless, recalled, row_balance
 from jaxreg.solvers.traced.posing import (
     column_units,
     is_valid,
@@ -66,7 +67,8 @@ def solve(
     It runs under `jit`, `vmap` and `scan`. Derivatives in the data, weights, offset, strengths, bounds and
     the loss's own numbers come from the optimality conditions. A wrong shape raises. A wrong value cannot:
     data that is not finite, a target outside the loss's range or a negative weight gives NaN and
-    `converged=False`. Separated classes give `converged=False`. Several columns in `y`, a list of losses
+    `converged=False`. Separated classes give `converged=False`. Without convergence the derivatives are NaN.
+    Several columns in `y`, a list of losses
     or a vector loss give `coef` a first axis, as in `fit`.
 
     >>> x = jnp.arange(4.0)
@@ -75,6 +77,7 @@ def solve(
     >>> jax.grad(lambda y: solve(x, y).coef[0])(x).tolist()  # doctest: +NUMBER
     [-0.3, -0.1, 0.1, 0.3]
     """
+    require_xla()
     if isinstance(X, jax.Array) and (mesh := jax.typeof(X).sharding.mesh).explicit_axes:
         # On explicit axes, each slice and product would have to name its result's sharding.
         rest = partial(solve, loss=loss, penalty=penalty, solver=solver, bounds=bounds, intercept=intercept)
@@ -200,7 +203,8 @@ def _solve(
     inputs = _Inputs(rows, loss, user.l2, coordinates, contacts, hessian)
     kinks = stretched(user if constrained else stop_gradient(user), unit * coordinates.inner[1]).kinks
     point = attached(partial(_gradient, intercept), partial(_hessian, intercept), point, inputs, kinks)
-    return coordinates.to_user(point, intercept) * jnp.where(valid, 1, jnp.nan), converged & valid
+    params = nan_derivative_unless(converged, coordinates.to_user(point, intercept))
+    return params * jnp.where(valid, 1, jnp.nan), converged & valid
 
 
 def _search(

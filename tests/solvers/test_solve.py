@@ -292,3 +292,28 @@ def test_a_float32_quantile_gradient_is_that_of_the_vertex():
         touching, expected = np.argsort(abs(jaxreg.fit(X, y, loss=loss).residuals))[:5], np.zeros(120)
         expected[touching] = np.linalg.inv(np.column_stack([np.ones(5), X[touching]]))[1]
         np.testing.assert_allclose(gradient(y, X), expected, atol=1e-3 * abs(expected).max())
+
+
+@pytest.mark.parametrize("span", [600, 86_400], ids=["ten minutes", "a day"])
+def test_float32_timestamps_give_the_slopes_of_fit(rng, span):
+    start, duration = rng.uniform(0, span, 500), rng.uniform(0, 600, 500)
+    X = np.column_stack([1.7e9 + start, 1.7e9 + start + duration]).astype(np.float32)
+    y = (0.01 * duration + 6 * start / span + rng.normal(size=500)).astype(np.float32)
+    solved = jaxreg.solve(X, y)
+    assert solved.converged
+    assert_allclose(solved.coef, jaxreg.fit(X, y).coef, rtol=1e-3)
+
+
+def test_only_derivatives_that_need_an_unconverged_result_are_nan():
+    x = jnp.arange(6.0)
+    overlapping_and_separated = jnp.array([[0, 1, 0, 1, 0, 1], [0, 0, 0, 1, 1, 1]]).T
+
+    def slopes(scale):
+        return jaxreg.solve(scale * x, overlapping_and_separated, loss=losses.logistic).coef[:, 0]
+
+    def derivatives(scale):
+        return slopes(scale), jax.jacfwd(slopes)(scale), jax.jacrev(slopes)(scale)
+
+    values, forward, reverse = jax.jit(derivatives)(1.0)
+    assert np.isfinite(values).all()
+    assert_allclose([forward, reverse], [[-values[0], np.nan]] * 2, rtol=1e-4)

@@ -91,6 +91,28 @@ def _root_jvp(gradient: Any, hessian: Any, tree: Any, primals: Any, tangents: An
         return point, shift - _solve_free(matrix, pull + matrix @ shift, free)
 
 
+@jax.custom_jvp
+def nan_derivative_unless(converged: Array, params: Array) -> Array:
+    """`params`. Short of a minimum the optimality conditions do not hold, so there its derivative is NaN."""
+    return params
+
+
+@nan_derivative_unless.defjvp
+def _nan_derivative_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    converged = primals[0]
+
+    def forward(_: Any, tangent: Array) -> Array:
+        return jnp.where(converged, tangent, jnp.nan)
+
+    def backward(_: Any, cotangent: Array) -> Array:
+        # A result that the caller has masked, or does not use, must not spoil the gradient of the others.
+        return jnp.where(converged | (cotangent == 0), cotangent, jnp.nan)
+
+    # A product with NaN would not spare zeros. This is the one linear map whose transpose we may write.
+    tangent = jax.lax.custom_linear_solve(lambda same: same, tangents[1], forward, backward)
+    return nan_derivative_unless(*primals), tangent
+
+
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def recalled(fn: Callable[..., Array], known: Array, *args: Any) -> Array:
     """`fn(*args)`, which is `known` already. Only a derivative runs `fn`."""

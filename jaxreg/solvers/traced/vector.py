@@ -17,7 +17,7 @@ from jaxreg.solvers.exact import Newton
 from jaxreg.solvers.skeleton import CONVERGED
 from jaxreg.solvers.traced.batching import in_groups
 from jaxreg.solvers.traced.coordinates import Coordinates
-from jaxreg.solvers.traced.implicit import attached
+from jaxreg.solvers.traced.implicit import attached, nan_derivative_unless
 from jaxreg.solvers.traced.posing import is_valid, posed, stretched
 from jaxreg.solvers.vector import minimise_vector, unchecked
 from jaxreg.vector_losses import VectorLoss
@@ -55,7 +55,7 @@ def solve_vector(
     )
     params = jax.vmap(partial(coordinates.to_user, intercept=intercept))(point.reshape(loss.size, -1))
     params = params.at[:, :intercept].add(-gauge[0] * params[:, :intercept].mean(axis=0, keepdims=True))
-    return params * jnp.where(valid, 1, jnp.nan), converged & valid
+    return nan_derivative_unless(converged, params) * jnp.where(valid, 1, jnp.nan), converged & valid
 
 
 def _problem(intercept: bool, inputs: _Inputs, coordinates: Coordinates, gauge: Array) -> VectorProblem:
