@@ -124,8 +124,11 @@ def _gamma(p: Array, y: Array) -> Array:
 
 def _tweedie(p: Array, y: Array, power: Array) -> Array:
     # A zero target drops its term, which must not become zero times an overflow.
-    falling = y * jnp.exp((1 - power) * jnp.where(y > 0, p, 0)) / (power - 1)
-    return jnp.exp((2 - power) * p) / (2 - power) + falling
+    used = jnp.where(y > 0, p, 0)
+    # At a power of 1 the term's limit, less an infinite constant, is linear.
+    is_poisson = power == 1
+    falling = jnp.where(is_poisson, -used, jnp.exp((1 - power) * used) / jnp.where(is_poisson, 1, power - 1))
+    return jnp.exp((2 - power) * p) / (2 - power) + y * falling
 
 
 def _negative_binomial(p: Array, y: Array, alpha: Array) -> Array:
@@ -244,13 +247,14 @@ def tukey(c: float | None = None) -> Loss:
 def tweedie(power: float = 1.5) -> Loss:
     """`exp((2 - power) p) / (2 - power) + y exp((1 - power) p) / (power - 1)`: variance `mean**power`.
 
-    The power runs from 1 (`poisson`) to 2 (`gamma`); between them targets may be exactly zero.
+    The power runs from 1 to 2, which is `gamma`; below 2, targets may be exactly zero. A power of 1 is
+    quasi-Poisson: the fit of `poisson`, with a dispersion that is estimated.
 
     >>> float(tweedie(1.5)(0.0, 1.0))
     4.0
     """
     if not isinstance(power, jax.core.Tracer) and power in (1, 2):
-        return poisson if power == 1 else gamma
+        return Loss(_TWEEDIE, (1.0,)) if power == 1 else gamma
     return Loss(_TWEEDIE, (_number("tweedie's power", power, above=1, below=2),))
 
 

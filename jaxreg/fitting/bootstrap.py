@@ -11,6 +11,9 @@ import numpy as np
 from jaxreg import losses, progress
 from jaxreg.errors import ConvergenceWarning, NoMinimumError, warn, whole
 from jaxreg.fitting.fit import fit_data
+from jaxreg.fitting.inference.cases import Cases
+from jaxreg.fitting.inference.covariance import NoErrorsError
+from jaxreg.fitting.inference.reference import Reference, covers
 from jaxreg.fitting.posing import pose, working
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import Data, read
@@ -23,6 +26,10 @@ from jaxreg.solvers.host.reweighted import Reweighted
 from jaxreg.solvers.skeleton import Start
 
 _GROUP_CELLS, _MAX_CELLS = 2**18, 2**27
+_BIASED = (
+    "The penalty shrinks every draw toward zero, so the draws' percentiles are no confidence intervals; "
+    "params and stderr() give their spread. For intervals, leave the penalty out."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +45,8 @@ class Bootstrap:
     """On the rows as they were given."""
     params: np.ndarray = field(repr=False)
     """One row per draw; NaN where the draw had no unique minimum."""
+    _reference: Reference | str = field(repr=False)
+    """How the estimates over their errors are distributed; or the reason that no interval is valid."""
 
     @property
     def converged(self) -> np.ndarray:
@@ -45,22 +54,36 @@ class Bootstrap:
         return np.isfinite(self.params).all(axis=1)
 
     def stderr(self) -> np.ndarray:
-        """Each parameter's standard deviation over the draws.
+        """Each parameter's standard deviation over the draws; NaN if too few rows or groups bear on it.
 
         >>> bootstrap([0, 0, 1, 1] * 25, [0, 2, 5, 7] * 25).stderr().round(1)
         array([0.1, 0.2])
         """
-        return self.params[self.converged].std(axis=0, ddof=1)
+        errors = self.params[self.converged].std(axis=0, ddof=1)
+        if isinstance(self._reference, str):
+            return errors
+        return np.where(np.isnan(self._reference.scale), np.nan, errors)
 
     def conf_int(self, level: float = 0.95) -> np.ndarray:
         """A row `(low, high)` of percentiles for each parameter.
+
+        Where few rows or groups bear on a parameter, percentiles are too narrow and Student's t is used.
+
+        Raises:
+            NoErrorsError: A penalty biases the estimates.
 
         >>> bootstrap([0, 0, 1, 1] * 25, [0, 2, 5, 7] * 25).conf_int(0.9)[1].round(1)
         array([4.7, 5.3])
         """
         if not 0 < level < 1:
             raise ValueError(f"level must be between 0 and 1, not {level!r}.")
-        return np.quantile(self.params[self.converged], [(1 - level) / 2, (1 + level) / 2], axis=0).T
+        if isinstance(self._reference, str):
+            raise NoErrorsError(self._reference)
+        percentiles = np.quantile(self.params[self.converged], [(1 - level) / 2, (1 + level) / 2], axis=0).T
+        student = self.fit.params[:, None] + np.outer(
+            self.stderr() * self._reference.critical(level), [-1, 1]
+        )
+        return np.where(covers(Reference(np.inf), self._reference)[:, None], percentiles, student)
 
 
 def bootstrap(
@@ -106,10 +129,12 @@ def bootstrap(
     fit = fit_data(data, loss=loss, penalty=penalty, bounds=bounds, progress=progress)
     if fit.dependent:
         raise ValueError("The columns are linearly dependent, so no draw would determine their coefficients.")
-    labels = None
+    codes, labels = None, None
     if groups is not None:
-        labels = data.groups(groups)[slice(None) if data.weights is None else data.weights > 0]
-        labels = np.unique(labels, return_inverse=True)[1]
+        codes = data.groups(groups)
+        labels = np.unique(codes if data.weights is None else codes[data.weights > 0], return_inverse=True)[1]
+        if not labels.any():
+            raise NoErrorsError("groups puts every row in one group, so every draw would be the same.")
     assert fit.problem is not None
     with working(data.rows.n_columns, progress):
         if fit.basis is not None and (bounds is not None or getattr(penalty, "l1", None) is not None):
@@ -121,7 +146,7 @@ def bootstrap(
             problem = replace(fit.problem, loss=loss) if getattr(loss, "needs_scale", False) else fit.problem
             params = _resampled(problem, fit.working_params, labels, draws, seed)
             params = params if fit.basis is None else params @ fit.basis.T
-    found = Bootstrap(fit, params)
+    found = Bootstrap(fit, params, _reference(fit, codes))
     failed = int(draws - found.converged.sum())
     cause = "had no unique minimum, as when a rare category is left out or the classes are separated"
     if failed > draws - 2:
@@ -132,6 +157,25 @@ def bootstrap(
         )
         warn(message, ConvergenceWarning)
     return found
+
+
+def _reference(fit: Fit, codes: np.ndarray | None) -> Reference | str:
+    """The draws vary as the plain sandwich says, which is too little where few rows or groups count."""
+    assert fit.problem is not None
+    if fit._analysis.penalised and _is_biased(fit):
+        return _BIASED
+    cases = Cases(fit.problem, None)
+    with working(fit.problem.size):
+        support = cases.row_support() if codes is None else cases.cluster_support(codes, factor=1.0)
+        parameters = np.eye(len(fit.params)) if fit.basis is None else fit.basis
+        return support.reference(fit.problem.frame.gradient_from_user(parameters), np.inf)
+
+
+def _is_biased(fit: Fit) -> bool:
+    try:
+        return fit._analysis.covariance().is_biased
+    except NoErrorsError:
+        return True
 
 
 def counts(seed: int, draw: int, size: int) -> np.ndarray:

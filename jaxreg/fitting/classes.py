@@ -7,10 +7,9 @@ import numpy as np
 
 from jaxreg.errors import ConvergenceWarning, warn
 from jaxreg.fitting.history import History
-from jaxreg.fitting.inference.covariance import Covariance
 from jaxreg.fitting.metrics import is_linear
 from jaxreg.fitting.saving import Saving
-from jaxreg.fitting.vector_errors import VectorErrors
+from jaxreg.fitting.vector_errors import VectorCovariance, VectorErrors
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.vector_losses import VectorLoss
 
@@ -97,14 +96,15 @@ class VectorFit(Saving):
         >>> float((contrast @ fit.covariance() @ contrast).round(6))
         3.0
         """
-        return self._covariance(kind, groups)[0]
+        return self._covariance(kind, groups).matrix
 
     def stderr(self, kind: str | None = None, groups: Any = None) -> np.ndarray:
         """The standard error of each of `params`.
 
         Args:
             kind: `"classical"`, which takes the loss for a negative log-likelihood and is the default for
-                `multinomial`; `"HC0"`; `"HC1"`, the default for your own loss; or `"cluster"`.
+                unweighted `multinomial`; `"sandwich"`, the default otherwise; `"HC0"`, `"HC1"` or
+                `"cluster"`.
             groups: For clustered errors, one label per row, or a column's name.
 
         >>> import jaxreg
@@ -113,7 +113,7 @@ class VectorFit(Saving):
         array([[0.612, 0.866],
                [0.612, 0.866]])
         """
-        return self._spread(kind, groups)[0]
+        return self._stderr(self._covariance(kind, groups))
 
     def conf_int(self, kind: str | None = None, groups: Any = None, *, level: float = 0.95) -> np.ndarray:
         """`(low, high)` for each of `params`, along a last axis.
@@ -123,19 +123,18 @@ class VectorFit(Saving):
         >>> fit.conf_int()[1, 1].round(2)
         array([-1.  ,  2.39])
         """
-        errors, dof = self._spread(kind, groups)
-        reach = errors * Covariance(errors, "", dof, dof, 1.0).critical(level)
+        covariance = self._covariance(kind, groups)
+        reach = self._stderr(covariance) * covariance.reference().critical(level)
         return np.stack([self.params - reach, self.params + reach], axis=-1)
 
     def __repr__(self) -> str:
         state = "converged" if self.converged else "not converged"
         return f"VectorFit({self.loss}, {self.n_rows} rows, {state}: params of shape {self.params.shape})"
 
-    def _spread(self, kind: str | None, groups: Any) -> tuple[np.ndarray, float]:
-        covariance, dof = self._covariance(kind, groups)
-        return np.sqrt(np.maximum(covariance.diagonal(), 0)).reshape(self.params.shape), dof
+    def _stderr(self, covariance: VectorCovariance) -> np.ndarray:
+        return np.sqrt(np.maximum(covariance.matrix.diagonal(), 0)).reshape(self.params.shape)
 
-    def _covariance(self, kind: str | None, groups: Any) -> tuple[np.ndarray, float]:
+    def _covariance(self, kind: str | None, groups: Any) -> VectorCovariance:
         if self._errors is None:
             raise ValueError("A saved or pickled fit drops its rows, and these standard errors need them.")
         if not self.converged:

@@ -1,14 +1,19 @@
 """Standard errors of a fit with a vector of predictions, with the meanings that they have for one."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.linalg
 
-from jaxreg.fitting.inference import clusters
+from jaxreg.fitting.inference import clusters, leverage, shrinkage
+from jaxreg.fitting.inference.cases import Cases
 from jaxreg.fitting.inference.coordinates import Span
 from jaxreg.fitting.inference.covariance import NoErrorsError, checked_kind
+from jaxreg.fitting.inference.reference import Reference, clustered_reference
+from jaxreg.fitting.inference.sandwich import ROUNDING
 from jaxreg.fitting.posing import working
 from jaxreg.inputs.data import Data
 from jaxreg.linalg.dense import solve_where
@@ -19,8 +24,17 @@ from jaxreg.rows.host import even_spans
 from jaxreg.rows.products import Frame
 from jaxreg.solvers.host.vector import Solved
 
-_KINDS = ("classical", "HC0", "HC1", "cluster")
+_KINDS = ("classical", "sandwich", "HC0", "HC1", "cluster")
 _MOST_PARAMETERS = 5000
+_NO_CURVATURE = 1e-10
+"""The loss's share of the curvature in a direction that it ignores, such as a shift of all classes alike."""
+
+
+class VectorCovariance(NamedTuple):
+    matrix: np.ndarray
+    """Of the user's parameters, end to end."""
+    reference: Callable[[], Reference]
+    """For each parameter of one prediction. It raises where a penalty leaves no valid intervals."""
 
 
 @dataclass(frozen=True)
@@ -31,10 +45,47 @@ class VectorErrors:
     solved: Solved
     value: float
 
-    def covariance(self, kind: Any, groups: Any) -> tuple[np.ndarray, float]:
-        """Of the user's parameters, end to end, and the degrees of freedom for intervals."""
-        problem, n_rows = self.solved.problem, self.linear.n_rows
-        kind = checked_kind(kind, groups) or ("classical" if problem.loss.is_multinomial else "HC1")
+    def covariance(self, kind: Any, groups: Any) -> VectorCovariance:
+        problem, cases = self.solved.problem, self._cases
+        kind = self._checked_kind(kind, groups)
+        with working():
+            hessian, free = self._hessian(), problem.penalty.low < problem.penalty.high
+            fitted = hessian - problem.penalty_hessian
+            spare = cases.n_rows - np.trace(solve_where(hessian, fitted, free))
+            if kind != "classical" and spare <= 1e-6:
+                raise NoErrorsError(
+                    "There are no more rows than parameters, which leaves no noise to measure."
+                )
+            if kind == "classical":
+                meat, reference = fitted * self.linear.weight, Reference(np.inf)
+            elif kind == "sandwich":
+                meat, reference = self._corrected_for_leverage(spare)
+            elif kind == "cluster":
+                meat, reference = self._by_cluster(self.data.groups(groups), spare)
+            else:
+                meat = self._by_row(np.ones(len(self.data.y))) * (
+                    cases.n_rows / spare if kind == "HC1" else 1
+                )
+                reference = Reference(np.inf)
+            bread = solve_where(hessian, problem.spread(self._to_user), free).T / self.linear.weight
+            covariance = bread @ meat @ bread.T
+            unknown = np.tile(self._aliased, problem.count)
+            if kind == "cluster":
+                by_row = np.einsum("ij,ij->i", bread @ self._by_row(np.ones(len(self.data.y))), bread)
+                unknown |= covariance.diagonal() < ROUNDING**2 * by_row
+        covariance[unknown] = covariance[:, unknown] = np.nan
+
+        def checked_reference() -> Reference:
+            if self.linear.penalty.l2.any() and self._is_biased(hessian, fitted, meat, free):
+                raise NoErrorsError(shrinkage.BIASED)
+            return reference
+
+        return VectorCovariance(covariance, checked_reference)
+
+    def _checked_kind(self, kind: Any, groups: Any) -> str:
+        problem = self.solved.problem
+        is_likelihood = problem.loss.is_multinomial and self.data.weights is None
+        kind = checked_kind(kind, groups) or ("classical" if is_likelihood else "sandwich")
         if kind not in _KINDS:
             raise ValueError(f"With {problem.loss} loss, kind must be one of {_KINDS}, not {kind!r}.")
         if self.linear.constrained:
@@ -45,26 +96,16 @@ class VectorErrors:
             raise NoErrorsError(
                 f"Standard errors of {problem.loss} loss take up to {_MOST_PARAMETERS:,} parameters."
             )
-        with working():
-            hessian, free = self._hessian(), problem.penalty.low < problem.penalty.high
-            fitted = hessian - problem.penalty_hessian
-            dof, left = np.inf, n_rows - np.trace(solve_where(hessian, fitted, free))
-            if kind != "classical" and left <= 1e-6:
-                raise NoErrorsError(
-                    "There are no more rows than parameters, which leaves no noise to measure."
-                )
-            if kind == "classical":
-                meat = fitted * self.linear.weight
-            elif groups is None:
-                meat = self._by_row() * (n_rows / left) ** (kind == "HC1")
-            else:
-                meat, count = clusters.meat(self._by_cluster(self.data.groups(groups)), n_rows, left)
-                dof = count - 1
-            bread = solve_where(hessian, problem.spread(self._to_user), free).T / self.linear.weight
-            covariance = bread @ meat @ bread.T
-        aliased = np.tile(self._aliased, problem.count)
-        covariance[aliased] = covariance[:, aliased] = np.nan
-        return covariance, dof
+        return kind
+
+    @cached_property
+    def _cases(self) -> Cases:
+        return Cases(self.linear, None)
+
+    @cached_property
+    def _contrasts(self) -> np.ndarray:
+        """The user's parameters of one prediction, in the columns' frame."""
+        return self.linear.frame.gradient_from_user(np.eye(self.linear.size))
 
     @cached_property
     def _to_user(self) -> np.ndarray:
@@ -73,8 +114,7 @@ class VectorErrors:
 
     @cached_property
     def _aliased(self) -> np.ndarray:
-        contrasts = self.linear.frame.gradient_from_user(np.eye(self.linear.size))
-        return ~Span.of(self.linear).determines(contrasts)
+        return ~Span.of(self.linear).determines(self._contrasts)
 
     def _hessian(self) -> np.ndarray:
         at = self.solved.problem.evaluate(self.solved.point)
@@ -86,20 +126,66 @@ class VectorErrors:
 
     def _scores(self, block: Block, frame: Frame) -> Any:
         """Each row's share of the gradient, in runs of rows, each with the rows' numbers."""
-        problem, rows = self.solved.problem, self.solved.point.reshape(self.solved.problem.count, -1)
+        problem, rows = self.solved.problem, self._point
         slopes, drift = problem.table.terms(block, frame, rows).slopes.T, problem.pull(rows)
         for span in even_spans(len(slopes), max(2**19 // rows.size, 256)):
             scores = slopes[span, :, None] * frame.design(np.asarray(block.x[span]))[:, None] + drift
             yield block.y[span].astype(np.intp), scores.reshape(-1, rows.size) * block.weights[span, None]
 
-    def _by_row(self) -> np.ndarray:
-        return self.solved.problem.table.reduce(
-            lambda block, frame: sum(scores.T @ scores for _, scores in self._scores(block, frame))
-        )
+    def _by_row(self, factors: np.ndarray) -> np.ndarray:
+        """The squares of the cases' scores, each times its row's factor."""
+        frequencies = self._cases.frequencies
+        roots = np.sqrt(factors if frequencies is None else factors / frequencies)
 
-    def _by_cluster(self, codes: np.ndarray) -> clusters.Totals:
+        def squares(block: Block, frame: Frame) -> Any:
+            scaled = (scores * roots[rows, None] for rows, scores in self._scores(block, frame))
+            return sum(part.T @ part for part in scaled)
+
+        return self.solved.problem.table.reduce(squares)
+
+    def _corrected_for_leverage(self, spare: float) -> tuple[np.ndarray, Reference]:
+        """As in `robust.sandwich`, but with the leverages of least squares, which serve all predictions."""
+        cases, table = self._cases, self.solved.problem.table
+        leverages, counts, weights = np.zeros((3, len(self.data.y)))
+
+        def note(block: Block) -> float:
+            rows = block.y.astype(np.intp)
+            leverages[rows], counts[rows] = np.minimum(cases.design_leverage(block), 1), cases.cases(block)
+            weights[rows] = cases.case_weights(block)
+            return 0.0
+
+        def pooled_sums(block: Block, frame: Frame) -> tuple[np.ndarray, np.ndarray]:
+            rows, slopes = block.y.astype(np.intp), table.terms(block, frame, self._point).slopes
+            # The fit absorbs a row's noise by its leverage, and the pooled noise makes up that share of it.
+            lost = counts[rows] * (weights[rows] * leverages[rows]) ** 2
+            return (slopes * counts[rows]) @ slopes.T, frame.gram(block.x, lost)
+
+        cases.rows.reduce(cases.whitened.sparingly(note))
+        slope_squares, lost_products = table.reduce(pooled_sums)
+        shares = leverage.residual_share(leverages, weights * cases.n_rows / self.linear.weight)
+        meat = self._by_row(1 / shares) + np.kron(slope_squares / spare, lost_products)
+        support = replace(cases.row_support(), retained=np.ones(self.linear.size))
+        return meat, support.reference(self._contrasts, spare)
+
+    def _by_cluster(self, codes: np.ndarray, spare: float) -> tuple[np.ndarray, Reference]:
         def totals(block: Block, frame: Frame) -> clusters.Totals:
             parts = (clusters.totals(codes[rows], scores) for rows, scores in self._scores(block, frame))
             return reduce(clusters.merge, parts)
 
-        return self.solved.problem.table.reduce(totals, clusters.merge)
+        scores = clusters.sums(self.solved.problem.table.reduce(totals, clusters.merge))
+        factor = clusters.correction(len(scores), self._cases.n_rows, spare)
+        support = self._cases.cluster_support(codes, factor)
+        return scores.T @ scores * factor, clustered_reference(support, self._contrasts, len(scores) - 1)
+
+    def _is_biased(self, hessian: np.ndarray, fitted: np.ndarray, meat: np.ndarray, free: np.ndarray) -> bool:
+        among, weight = np.ix_(free, free), self.linear.weight
+        shares, axes = scipy.linalg.eigh(fitted[among], hessian[among])
+        curved = shares > _NO_CURVATURE
+        axes = axes[:, curved] / np.sqrt(weight)
+        gradient = weight * self.solved.problem.pull(self._point).ravel()[free] @ axes
+        return shrinkage.is_biased(np.diag(shares[curved]), gradient, axes.T @ meat[among] @ axes)
+
+    @property
+    def _point(self) -> np.ndarray:
+        """A row of the solver's parameters for each prediction."""
+        return self.solved.point.reshape(self.solved.problem.count, -1)

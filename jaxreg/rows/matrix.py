@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+_DENSE_CELLS = 2**22
+
 
 class Matrix(NDArrayOperatorsMixin, ABC):
     """A block's columns, held sparse or on a device.
@@ -45,6 +47,12 @@ class Matrix(NDArrayOperatorsMixin, ABC):
     def squares(self, weights: np.ndarray) -> np.ndarray:
         """The diagonal of `gram`."""
         return weights @ self.dense() ** 2
+
+    def quadratic_forms(self, matrix: np.ndarray) -> np.ndarray:
+        """Each row's `row @ matrix @ row`, for a symmetric matrix."""
+        step = max(_DENSE_CELLS // max(self.shape[1], 1), 1)
+        parts = (np.asarray(self[first : first + step]) for first in range(0, len(self), step))
+        return np.concatenate([np.einsum("ij,ij->i", part @ matrix, part) for part in parts])
 
     def largest(self) -> np.ndarray:
         """Each column's largest size, or a little more."""

@@ -156,6 +156,28 @@ class SparseMatrix(Matrix):
         squares[self.filled] = np.einsum("i,ij,ij->j", weights, self.panel, self.panel)
         return (squares + self.level * (weights.sum() * self.level - 2 * self._sums(weights))) / self.scale**2
 
+    def quadratic_forms(self, matrix: np.ndarray) -> np.ndarray:
+        matrix = matrix / self.scale / self.scale[:, None]
+        toward_level = matrix @ self.level
+        # A row is its cells, plus its panel, less the level. These are the products of the three, in pairs.
+        forms = self._cell_forms(matrix) - 2 * (self.cells @ toward_level) + self.level @ toward_level
+        crossed = 2 * (self.cells @ matrix[:, self.filled] - toward_level[self.filled])
+        crossed += self.panel @ matrix[np.ix_(self.filled, self.filled)]
+        return forms + np.einsum("ij,ij->i", crossed, self.panel)
+
+    def _cell_forms(self, matrix: np.ndarray) -> np.ndarray:
+        """`quadratic_forms` of `cells`. Each entry is paired with its row's first, second, and so on."""
+        cells, counts = self.cells, np.diff(self.cells.indptr)
+        rows, forms = np.repeat(np.arange(len(self)), counts), np.zeros(len(self))
+        entries = np.arange(cells.nnz)
+        for place in range(counts.max(initial=0)):
+            entries = entries[counts[rows[entries]] > place]
+            partners = cells.indptr[rows[entries]] + place
+            products = matrix[cells.indices[entries], cells.indices[partners]]
+            products *= cells.data[entries] * cells.data[partners]
+            forms += np.bincount(rows[entries], products, len(self))
+        return forms
+
     def largest(self) -> np.ndarray:
         sizes = np.zeros(self.shape[1])
         np.maximum.at(sizes, self.cells.indices, np.abs(self.cells.data))

@@ -13,6 +13,7 @@ from jaxreg.fitting.inference.coordinates import Span
 from jaxreg.fitting.inference.covariance import Covariance, NoErrorsError, checked_kind
 from jaxreg.fitting.inference.curvature import Optimum
 from jaxreg.fitting.inference.goodness import Goodness, goodness
+from jaxreg.fitting.inference.weighting import Weighting
 from jaxreg.fitting.posing import working
 from jaxreg.losses import Loss
 from jaxreg.penalties import Terms
@@ -24,11 +25,21 @@ NOISE_SCORES = np.linspace(-4, 4, 161)
 """The normal scores at which the residuals' quantiles are kept."""
 
 
-def default_kind(loss: Loss) -> str:
-    """Classical errors need the loss to be the targets' likelihood; the sandwich needs only a minimum."""
+def default_kind(loss: Loss, weighted: bool) -> str:
+    """Classical errors need the targets to vary as the loss says; the sandwich needs only a minimum.
+
+    Counts seldom vary as their loss says, and weights may be of any kind.
+    """
+    likelihood = families.distribution(loss)
+    if weighted or likelihood is None:
+        return "sandwich"
+    return "classical" if likelihood.dispersed or loss.is_binary else "sandwich"
+
+
+def _default_kind_of_version_1(loss: Loss) -> str:
+    """A file of that version does not name the default among the errors that it holds."""
     if families.distribution(loss):
         return "classical"
-    # A quantile's slopes have a known variance, which needs no allowance for the parameters fitted.
     return "HC1" if loss.slopes is None else "HC0"
 
 
@@ -45,12 +56,14 @@ class Analysis:
         """Whether a square matrix is too costly to make only for the sake of storing the fit."""
         if fit.problem is None:
             self.refusal, self.penalised = fit.stored["refusal"], fit.stored["penalised"]
+            self.default_kind = fit.stored.get("default") or _default_kind_of_version_1(fit.loss)
             self._results = _read(fit.stored, fit.has_intercept, len(fit.params))
             return
+        self.default_kind = default_kind(fit.loss, fit.has_weights)
         kinked = fit.loss.slopes is not None or (fit.loss.is_custom and fit.gap is not None)
         restraint = fit.encoder.expansion and fit.encoder.expansion.restraint
         value = fit.value - (restraint.value(fit.params) if restraint else 0)
-        self._optimum = Optimum(fit.problem, fit.working_params, value, kinked)
+        self._optimum = Optimum(fit.problem, fit.working_params, value, kinked, fit.basis, None)
         terms, point = (restraint, fit.params) if restraint else (fit.problem.penalty, self._optimum.point)
         self.refusal = _refusal(terms, point, fit.names, fit.has_intercept, exact=bool(restraint))
         """Why no kind of standard error is valid, if so."""
@@ -67,10 +80,10 @@ class Analysis:
             return compute(self._optimum)
 
     def covariance(self, kind: Any = None, groups: Any = None) -> Covariance:
-        kind = checked_kind(kind, groups) or default_kind(self.loss)
+        kind = checked_kind(kind, groups) or self.default_kind
         if self.refusal:
             raise NoErrorsError(self.refusal)
-        if kind == "classical" and self.weighted and default_kind(self.loss) != kind:
+        if kind == "classical" and self.weighted and not families.distribution(self.loss):
             raise ValueError(f"With weights, {self.loss} loss has no classical errors; leave kind out.")
 
         def compute(optimum: Optimum) -> Covariance:
@@ -110,9 +123,20 @@ class Analysis:
 
         return self._kept("noise", compute)
 
+    @property
+    def weighting(self) -> Weighting | None:
+        """None without weights, where they say nothing of a target's noise, and in a file of version 1."""
+        if not (self.weighted and families.distribution(self.loss)) or self.loss.is_binary:
+            return None
+        if self._optimum is None and "weighting" not in self._results:
+            return None
+        return self._kept(
+            "weighting", lambda optimum: Weighting.of(optimum, getattr(self.data, "weights_column", None))
+        )
+
     def record(self) -> dict[str, Any]:
         """Everything so far and what the default methods need, as JSON."""
-        default, lost, absent = f"{default_kind(self.loss)} errors", [], {}
+        default, lost, absent = f"{self.default_kind} errors", [], {}
         needs: dict[str, Callable[[], Any]] = {"goodness": lambda: self.goodness}
         if self.is_large and not self.refusal and default not in self._results:
             absent[default] = _TOO_MANY
@@ -122,6 +146,7 @@ class Analysis:
                 self.covariance(),
                 self.span,
                 families.is_robust(self.loss) and self.noise,
+                self.weighting,
             )
         for name, need in needs.items() if self._optimum is not None else ():
             try:
@@ -135,7 +160,8 @@ class Analysis:
             warn(f"This fit is stored without its {wanted}. {_LOST} Its predictions are whole.", UserWarning)
         absent |= dict.fromkeys(lost, f"This was not stored with the fit. {_LOST}")
         results = absent | {name: _written(result) for name, result in self._results.items()}
-        return {"refusal": self.refusal, "penalised": self.penalised, "results": results}
+        facts = {"refusal": self.refusal, "penalised": self.penalised, "default": self.default_kind}
+        return facts | {"results": results}
 
     def _kept(self, name: str, compute: Callable[[Optimum], Any]) -> Any:
         """A result, or the reason that it does not exist, which is kept likewise."""
@@ -152,7 +178,12 @@ class Analysis:
 _STORED = 2500
 _TOO_MANY = f"Past {_STORED:,} parameters, errors are stored only if they were computed before saving."
 _LOST = "The data had changed since the fit, which keeps no copy: save before you change it, or fit a copy."
-_WANTED = {"span": "standard errors", "goodness": "measures of fit", "noise": "prediction intervals"}
+_WANTED = {
+    "span": "standard errors",
+    "goodness": "measures of fit",
+    "noise": "prediction intervals",
+    "weighting": "prediction intervals",
+}
 
 
 def _refusal(
@@ -175,7 +206,7 @@ def _refusal(
 
 
 def _written(result: Any) -> Any:
-    if isinstance(result, Goodness):
+    if isinstance(result, Goodness | Weighting):
         return asdict(result)
     if isinstance(result, np.ndarray):
         return result.tolist()
@@ -186,6 +217,7 @@ def _read(record: dict[str, Any], intercept: bool, size: int) -> dict[str, Any]:
     readers: dict[str, Callable[[Any], Any]] = {
         "span": lambda saved: Span.from_json(saved, intercept, size - intercept),
         "goodness": lambda saved: Goodness(**saved),
+        "weighting": lambda saved: Weighting(**saved),
         "noise": lambda saved: np.array(saved, float).reshape(NOISE_SCORES.shape),
     }
     return {

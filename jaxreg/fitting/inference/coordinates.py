@@ -5,19 +5,27 @@ where the columns are orthonormal, and a covariance is kept as a square root in 
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 import scipy.linalg
 
 from jaxreg.problem import Problem
 from jaxreg.problem.whitening import whitening
-from jaxreg.rows import Block
+from jaxreg.rows import Block, thrifty
+from jaxreg.rows.host import even_spans
+from jaxreg.rows.matrix import Matrix
 from jaxreg.rows.products import Frame
+
+T = TypeVar("T")
 
 # Products of the plain columns lose about the digits of their inflation. Whitening the rows first loses
 # half as many, but is dense work, so small problems keep 12 digits, and large ones 8.
 _SMALL_WORK, _INFLATION_LIMITS = 1e9, (1e4, 1e8)
+_OUTSIZE = 1e6
+"""A row that outweighs nine in ten of the others by this much would cost their products six digits."""
+_DENSE_CELLS = 2**22
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,37 @@ class Whitened:
     def then(self, change: np.ndarray) -> "Whitened":
         return replace(self, basis=self.basis @ change)
 
+    @cached_property
+    def axes(self) -> np.ndarray:
+        """For each parameter in the frame, the unit vector whose product with a row is its influence."""
+        return self.basis / np.maximum(lengths(self.basis), np.finfo(float).tiny)[:, None]
+
+    @cached_property
+    def influences(self) -> "Whitened":
+        """Rows seen as their products with `axes`."""
+        return self.then(self.axes.T)
+
+    def sparingly(self, block_fn: T) -> T:
+        """Mark a pass that never calls `rows` on a whole block as thrifty, where that makes it so."""
+        return block_fn if self.delicate else thrifty(block_fn)
+
+    def squared_lengths(self, block: Block) -> np.ndarray:
+        """Each row's `z @ z`. Sparse rows pay for their speed with the digits that `products` loses."""
+        if isinstance(block.x, Matrix) and not self.delicate:
+            return self._quadratic_forms(self.frame.lightly(block.x))
+        z = self.rows(block)
+        return np.einsum("ij,ij->i", z, z)
+
+    def _quadratic_forms(self, x: Matrix) -> np.ndarray:
+        """`squared_lengths` for standardised columns that must not be made dense."""
+        form, first = self._form, int(self.frame.intercept)
+        lengths = x.quadratic_forms(form[first:, first:])
+        return lengths + form[0, 0] + 2 * (x @ form[0, 1:]) if first else lengths
+
+    @cached_property
+    def _form(self) -> np.ndarray:
+        return self.basis @ self.basis.T
+
     def rows(self, block: Block) -> np.ndarray:
         if self.delicate:
             return self.frame.design(block.x) @ self.basis
@@ -61,10 +100,24 @@ class Whitened:
             z = self.rows(block)
             return z.T @ (z * weights[:, None])
         block, frame = self.frame.prepared(block)
-        return frame.gram(block.x, weights)
+        if not isinstance(block.x, Matrix) or not len(heavy := _outsize(weights)):
+            return frame.gram(block.x, weights)
+        light = weights.copy()
+        light[heavy] = 0
+        parts = (heavy[span] for span in even_spans(len(heavy), _DENSE_CELLS // len(self.basis) + 1))
+        dense = sum(frame.gram(np.asarray(block.x[rows]), weights[rows]) for rows in parts)
+        return frame.gram(block.x, light) + dense
 
     def finish(self, products: np.ndarray) -> np.ndarray:
         return products if self.delicate else self.basis.T @ products @ self.basis
+
+
+def _outsize(weights: np.ndarray) -> np.ndarray:
+    """The rows to make dense. Sparse rows are centred after their product, where these would cancel."""
+    sizes = np.abs(weights)
+    if sizes.max() <= _OUTSIZE * sizes.min():
+        return np.zeros(0, int)
+    return np.flatnonzero(sizes > _OUTSIZE * np.quantile(sizes[sizes > 0], 0.9, method="lower"))
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
-"""A covariance of the parameters, and the distribution that tests and intervals refer to."""
+"""A covariance of the parameters, with what intervals and tests need to know of it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from jaxreg.fitting.inference.coordinates import as_rows
+from jaxreg.fitting.inference.reference import Reference, Support, clustered_reference
 
-KINDS = ("classical", "HC0", "HC1", "HC2", "HC3", "cluster")
+KINDS = ("classical", "sandwich", "HC0", "HC1", "HC2", "HC3", "cluster")
 
 
 class NoErrorsError(ValueError):
@@ -29,33 +30,36 @@ class Covariance:
     root: np.ndarray
     label: str
     dof: float
-    """Of Student's t; infinite for the normal distribution."""
+    """The conventional degrees of freedom of Student's t; infinite for the normal distribution."""
     residual_dof: float
     dispersion: float
     """The variance of a row of weight 1, as a multiple of what the loss assumes."""
     n_groups: int | None = None
+    support: Support | None = None
+    """None where `dof` serves every estimate."""
+    unmeasured: tuple[int, ...] = ()
+    """The user's parameters whose variance the residuals show only as rounding noise."""
+    is_biased: bool = False
+    """Whether a penalty moves the estimates by so much of an error that no interval would cover."""
 
-    def critical(self, level: float) -> float:
-        """How many standard errors an interval reaches to each side."""
-        from scipy.special import ndtri, stdtrit
-
-        if not 0 < level < 1:
-            raise ValueError(f"level must lie between 0 and 1, as in 0.95, not {level!r}.")
-        tail = (1 - level) / 2
-        return -float(stdtrit(self.dof, tail) if self.dof < np.inf else ndtri(tail))
-
-    def p_values(self, ratios: np.ndarray) -> np.ndarray:
-        """Two-sided, for estimates over their standard errors."""
-        from scipy.special import ndtr, stdtr
-
-        return 2 * (stdtr(self.dof, -np.abs(ratios)) if self.dof < np.inf else ndtr(-np.abs(ratios)))
+    def reference(self, contrasts: np.ndarray) -> Reference:
+        """For each row of contrasts in the columns' frame."""
+        if self.support is None:
+            return Reference(self.dof)
+        if self.n_groups is None:
+            return self.support.reference(contrasts, self.dof)
+        return clustered_reference(self.support, contrasts, self.dof)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"root": self.root.tolist()}
+        support = self.support and self.support.to_json()
+        return vars(self) | {"root": self.root.tolist(), "support": support}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any], size: int) -> "Covariance":
         fields: dict[str, Any] = saved | {"root": as_rows(saved["root"], size)}
+        fields["unmeasured"] = tuple(np.arange(size)[list(saved.get("unmeasured", ()))].tolist())
+        if saved.get("support") is not None:
+            fields["support"] = Support.from_json(saved["support"], size)
         return cls(**fields)
 
 

@@ -1,5 +1,6 @@
 """The objective's Hessian at the minimum, from each row's derivatives: the bread of the sandwich."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,13 +8,12 @@ import numpy as np
 import scipy.linalg
 
 from jaxreg.fitting.inference import families, kinks
+from jaxreg.fitting.inference.cases import Cases, positions
 from jaxreg.fitting.inference.coordinates import Whitened
 from jaxreg.fitting.inference.covariance import NoErrorsError
 from jaxreg.linalg.dense import cholesky, triangular_inverse
 from jaxreg.problem import Problem
-from jaxreg.problem.columns import refuse_if_too_wide
 from jaxreg.problem.derivatives import off_kinks, row_terms
-from jaxreg.problem.rereading import reread
 from jaxreg.rows import Block, collect, thrifty
 
 _SAMPLE_CELLS, _GOLDEN = 2**21, (5**0.5 - 1) / 2
@@ -31,20 +31,53 @@ class Bread:
     """The ratio of the slopes' variance to the curvature."""
     curvature: float
     """The rows' weighted mean curvature."""
+    drift: np.ndarray
+    """The penalty's gradient."""
 
 
-class Optimum:
-    """A problem at its minimum. Each pass over the rows checks that they have not changed."""
+class Optimum(Cases):
+    """A problem at its minimum."""
 
-    def __init__(self, problem: Problem, params: np.ndarray, value: float, kinked: bool) -> None:
-        self.problem, self.rows, self.loss = problem, reread(problem).rows, problem.loss
-        self.point, self._kinked = problem.frame.from_user(params), kinked
+    def __init__(
+        self,
+        problem: Problem,
+        params: np.ndarray,
+        value: float,
+        is_kinked: bool,
+        basis: np.ndarray | None,
+        frequencies: np.ndarray | None,
+    ) -> None:
+        """`basis` leads from `params` to the user's, where they differ."""
+        super().__init__(problem, frequencies)
+        self.loss, self.basis = problem.loss, basis
+        self.point, self.is_kinked = problem.frame.from_user(params), is_kinked
+        self.is_penalised = bool(problem.penalty.l2.any())
         self.total_loss = float((value - problem.penalty.value(self.point)) * problem.weight)
         self.distribution = families.distribution(problem.loss)
 
     def predictions(self, block: Block) -> np.ndarray:
         block, frame = self.problem.frame.prepared(block)
         return frame.predict(block, self.point)
+
+    def residuals(self, block: Block) -> np.ndarray:
+        """On the linear scale."""
+        return block.y - self.predictions(block)
+
+    def to_user(self, directions: np.ndarray) -> np.ndarray:
+        """Columns that are directions in the frame, as directions of the user's parameters."""
+        working = self.problem.frame.to_user(directions.T).T
+        return working if self.basis is None else self.basis @ working
+
+    def bias(self, bread: Bread) -> np.ndarray:
+        """The Newton step that the penalty holds back, in the bread's coordinates."""
+        return self.problem.weight * bread.drift
+
+    def rounding(self, residuals: np.ndarray) -> float:
+        """Below this size, one of a sample's residuals is zero."""
+        frame = self.problem.frame
+        levers = np.abs(frame.center / frame.scale)
+        terms = self.problem.magnitude(self.point) + levers @ np.abs(self.point[frame.intercept :])
+        return 1e-13 * terms + 1e-7 * np.median(np.abs(residuals))
 
     def derivatives(self, block: Block, expected: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """Each row's slope and curvature; with `expected`, the curvature that classical errors assume."""
@@ -53,7 +86,7 @@ class Optimum:
             return predictions - block.y, np.ones_like(predictions)
         if self.window is not None:
             z = self.whitened.rows(block)
-            leverage = np.einsum("ij,ij->i", z, z) * block.weights / self.problem.weight
+            leverage = np.einsum("ij,ij->i", z, z) * self.case_weights(block) / self.problem.weight
             curvatures = self.window.curvatures(z, predictions, block.y, leverage)
             return self.window.slopes(predictions, block.y), curvatures
         slopes, curvatures = self._exact(predictions, block.y)
@@ -67,33 +100,29 @@ class Optimum:
         sides = self.loss.slopes
         return slopes**2 if sides is None else np.full_like(slopes, -sides[0] * sides[1])
 
-    @cached_property
-    def whitened(self) -> Whitened:
-        refuse_if_too_wide(min(self.problem.size, self.problem.n_rows))
-        return Whitened.of(self.problem)
-
     def sample(self) -> Block:
-        """All rows, or many that are spread evenly, with no period, however the rows are batched."""
-        share = max(_SAMPLE_CELLS // (self.problem.size + 8), 8 * self.problem.size) / self.problem.n_rows
+        """All cases, or many that are spread evenly, with no period, however the rows are batched."""
+        share = min(max(_SAMPLE_CELLS // (self.problem.size + 8), 8 * self.problem.size) / self.n_rows, 1)
 
         def pick(block: Block) -> Block:
-            return block.take(np.flatnonzero(block.position(np.arange(len(block.y))) * _GOLDEN % 1 < share))
+            copies = np.ceil(share * self.cases(block) - positions(block) * _GOLDEN % 1)
+            if self.frequencies is not None:
+                block = block._replace(weight=self.case_weights(block))
+            return block.take(np.repeat(np.arange(len(copies)), copies.astype(int)))
 
         return collect(self.rows, pick)
 
     @cached_property
     def window(self) -> kinks.Window | None:
         """For a loss that has kinks, or bends too sharply for these rows to tell the difference."""
-        if self.distribution or not (self._kinked or self._bends_sharply()):
+        if self.distribution or not (self.is_kinked or self._bends_sharply()):
             return None
-        sample, frame = self.sample(), self.problem.frame
-        predictions, levers = self.predictions(sample), np.abs(frame.center / frame.scale)
-        if not (self._kinked or kinks.follows_residual(self.loss, predictions, sample.y)):
+        sample = self.sample()
+        predictions = self.predictions(sample)
+        if not (self.is_kinked or kinks.follows_residual(self.loss, predictions, sample.y)):
             return None
-        terms = self.problem.magnitude(self.point) + levers @ np.abs(self.point[frame.intercept :])
-        rounding = 1e-13 * terms + 1e-7 * np.median(np.abs(sample.y - predictions))
-        z = self.whitened.rows(sample)
-        return kinks.Window.of(self.loss, z, predictions, sample.y, self.problem.n_rows, rounding)
+        z, rounding = self.whitened.rows(sample), self.rounding(sample.y - predictions)
+        return kinks.Window.of(self.loss, z, predictions, sample.y, self.n_rows, rounding)
 
     @property
     def is_thrifty(self) -> bool:
@@ -103,10 +132,10 @@ class Optimum:
     def _bends_sharply(self) -> bool:
         def sums(block: Block) -> np.ndarray:
             sizes = np.abs(self._exact(self.predictions(block), block.y)[1])
-            return np.array([sizes.sum(), sizes @ sizes])
+            return np.array([sizes, sizes**2]) @ self.cases(block)
 
         total, squares = self.rows.reduce(sums)
-        return kinks.too_few(total**2 / squares if squares else 0, self.problem.n_rows, self.problem.size)
+        return kinks.too_few(total**2 / squares if squares else 0, self.n_rows, self.problem.size)
 
     def _exact(self, predictions: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
         if self.loss.is_custom:
@@ -124,6 +153,17 @@ class Optimum:
     def expected(self) -> Bread:
         """From the curvatures that classical errors assume."""
         return self.observed if self.loss.is_squared else self._from_rows(expected=True)
+
+    def bread_from(self, row_curvatures: Callable[[Block], np.ndarray]) -> Bread:
+        """From curvatures that are estimated otherwise. Its dispersion is unknown."""
+        whitened = self.whitened
+
+        def sums(block: Block) -> tuple[np.ndarray, float]:
+            information = block.weights * row_curvatures(block)
+            return whitened.products(block, information), information.sum()
+
+        products, total = self.rows.reduce(whitened.sparingly(sums))
+        return self._bread(whitened.finish(products), np.nan, total / self.problem.weight)
 
     @cached_property
     def _gram(self) -> np.ndarray:
@@ -150,9 +190,6 @@ class Optimum:
 
         totals, products = self.rows.reduce(thrifty(sums) if self.is_thrifty else sums)
         squares, (curvature, curvature_squares) = totals[0], totals[1:] / self.problem.weight
-        if likelihood and not likelihood.dispersed:
-            # Weights that count identical cases would otherwise pass for excess variance.
-            squares /= max(self.problem.weight / self.problem.n_rows, 1)
         if not alike:
             return self._bread(
                 whitened.finish(np.asarray(products)),
@@ -161,7 +198,7 @@ class Optimum:
             )
         # Huber's (1981) allowance for the chance variation of the curvatures.
         variation = curvature_squares / curvature**2 - 1 if self.window is None else 0
-        allowance = 1 + len(self._gram) / self.problem.n_rows * variation
+        allowance = 1 + len(self._gram) / self.n_rows * variation
         return self._bread(curvature * self._gram, allowance**2 * squares / curvature, curvature)
 
     def _bread(self, hessian: np.ndarray, squares: float, curvature: float) -> Bread:
@@ -175,6 +212,8 @@ class Optimum:
                 f"{self.loss} loss has curvature."
             )
         share = inverse.T @ hessian @ inverse if len(shrunk) else np.eye(len(inverse))
-        dof = float(problem.n_rows - 2 * np.trace(share) + np.sum(share**2))
+        dof = float(self.n_rows - 2 * np.trace(share) + np.sum(share**2))
         dispersion = float(squares / dof) if dof > 0 else np.nan
-        return Bread(self.whitened.then(inverse), share, dof, dispersion, curvature)
+        whitened = self.whitened.then(inverse)
+        drift = (problem.penalty.l2 * self.point) @ whitened.basis
+        return Bread(whitened, share, dof, dispersion, curvature, drift)

@@ -24,6 +24,8 @@ class Distribution:
     """`quantile(probability, mean, variance)` of a new target."""
     discrete: Callable[..., Any] | None = None
     """`discrete(mean, *parameters)`: SciPy's distribution, where the targets are whole numbers."""
+    rate_constant: Callable[..., Any] | None = None
+    """`constant` for a target that is a count over its weight, where that has a likelihood."""
 
     def pearson(self, loss: Loss, mean: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Each squared residual over its variance. Both round to zero where a prediction is certain."""
@@ -99,6 +101,12 @@ def _count_quantile(probability: float, mean: np.ndarray, variance: np.ndarray) 
     return np.where(mean == 0, 0, _stats().nbinom.ppf(probability, mean / excess, 1 / (1 + excess)))
 
 
+def rate_quantile(probability: float, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """Of a Poisson count over an unknown exposure, which is taken to be the one that gives this variance."""
+    exposure = mean / variance
+    return _count_quantile(probability, mean * exposure, mean * exposure) / exposure
+
+
 def _gamma_quantile(probability: float, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
     from scipy.special import gammaincinv
 
@@ -117,6 +125,7 @@ _DISTRIBUTIONS = {
         lambda y, weight: -weight * _log_gamma(y + 1),
         quantile=_count_quantile,
         discrete=lambda mean: _stats().poisson(mean),
+        rate_constant=lambda y, exposure: y * exposure * np.log(exposure) - _log_gamma(y * exposure + 1),
     ),
     "negative_binomial": Distribution(
         lambda mean, alpha: mean + alpha * mean**2,

@@ -8,6 +8,7 @@ import numpy as np
 from jaxreg.errors import listed
 from jaxreg.fitting.inference import families, influence, intervals
 from jaxreg.fitting.inference.covariance import NoErrorsError
+from jaxreg.fitting.inference.reference import Reference
 from jaxreg.inputs.categories import Categories
 from jaxreg.inputs.frames import Table
 
@@ -139,15 +140,15 @@ def _bands(
     if x is None:
         constant, slopes = np.split(covariance.root, [int(fit.has_intercept)])
         spread = np.sum(constant**2) + np.sum((columns.factor.root @ slopes) ** 2)
-        errors = np.full(len(linear), np.sqrt(spread))
+        critical = Reference(covariance.dof).critical(level)
+        mean = intervals.MeanErrors(np.full(len(linear), np.sqrt(spread)), np.full(len(linear), critical))
     else:
-        errors = intervals.prediction_errors(x, estimates.span, covariance)
+        mean = intervals.mean_errors(x, estimates.span, covariance, level)
     if intervals.covers_targets(fit.loss) and fit.loss.family.name != "quantile":
-        weight = np.full(len(linear), columns.weight / columns.n_rows)
-        band = intervals.target_interval(analysis, covariance, linear, errors, weight, level)
+        band = intervals.target_interval(analysis, covariance, linear, mean, None, level)
         bands[f"{100 * level:g}% of new targets"] = band
-    if x is not None:
-        band = intervals.mean_interval(fit.loss, linear, covariance.critical(level) * errors)
+    if x is not None and not covariance.is_biased:
+        band = intervals.mean_interval(fit.loss, linear, mean.reach)
         bands[f"{100 * level:g}% interval of the fit"] = band
     return bands
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxreg.fitting.inference import families
 from jaxreg.fitting.inference.curvature import Optimum
+from jaxreg.fitting.inference.weighting import kind_of_targets
 from jaxreg.problem import Columns, Problem
 from jaxreg.problem.whitening import whitening
 from jaxreg.rows import Block
@@ -53,7 +54,7 @@ def goodness(optimum: Optimum, n_free: int | None, weighted: bool) -> Goodness:
     log_likelihood = None
     if n_free is not None and likelihood is not None and likelihood.constant is not None:
         # Least squares takes the variance that maximises the likelihood, and the others Pearson's.
-        dof = problem.n_rows - (0 if optimum.loss.is_squared else n_free)
+        dof = optimum.n_rows - (0 if optimum.loss.is_squared else n_free)
         dispersion = (pearson / dof if dof else 0.0) if likelihood.dispersed else 1.0
         log_likelihood = _log_likelihood(optimum, likelihood, dispersion, weighted) if dispersion else np.inf
     return Goodness(r2, constant, n_free, deviance, pseudo_r2, log_likelihood)
@@ -88,16 +89,24 @@ def _null_loss(problem: Problem, constant: bool) -> float:
 
 def _log_likelihood(
     optimum: Optimum, likelihood: families.Distribution, dispersion: float, weighted: bool
-) -> float:
-    def constants(y: np.ndarray, weights: np.ndarray) -> float:
-        assert likelihood.constant is not None
-        return float(likelihood.constant(y, weights / dispersion, *optimum.loss.parameters).sum())
+) -> float | None:
+    """None for weighted counts that are neither whole numbers nor whole numbers over their weights."""
+    loss, constant = optimum.loss, likelihood.constant
+    if weighted and likelihood.discrete and not loss.is_binary:
+        constants = {"counts": constant, "rates": likelihood.rate_constant, "amounts": None}
+        constant = constants[kind_of_targets(optimum)]
+    if constant is None:
+        return None
 
-    if (optimum.loss.is_squared and not weighted) or optimum.loss.is_binary:
-        constant = optimum.problem.n_rows * constants(np.zeros(1), np.ones(1))
+    def block_total(block: Block) -> float:
+        precisions = optimum.case_weights(block) / dispersion
+        return optimum.cases(block) @ constant(block.y, precisions, *loss.parameters)
+
+    if (loss.is_squared and not weighted) or loss.is_binary:
+        total = optimum.n_rows * constant(0.0, 1 / dispersion)
     else:
-        constant = optimum.rows.reduce(lambda block: constants(block.y, block.weights))
-    return constant - optimum.total_loss / dispersion
+        total = optimum.rows.reduce(block_total)
+    return float(total - optimum.total_loss / dispersion)
 
 
 def _explained(left: float, total: float) -> float:

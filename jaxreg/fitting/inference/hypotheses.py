@@ -14,6 +14,11 @@ from jaxreg.fitting.inference.covariance import Covariance, NoErrorsError
 from jaxreg.inputs import arrays
 from jaxreg.linalg.dense import power_of_two
 
+UNMEASURED = (
+    "It rests on too few clusters or rows for their residuals to show its variance, as does a cluster's own "
+    "level, or a treatment given to one cluster."
+)
+
 
 @dataclass(frozen=True)
 class WaldTest:
@@ -33,9 +38,9 @@ class WaldTest:
     """None for a chi-squared test."""
 
     def __str__(self) -> str:
-        name = (
-            f"chi2({self.dof})" if self.residual_dof is None else f"F({self.dof}, {self.residual_dof:.10g})"
-        )
+        name = f"chi2({self.dof})"
+        if self.residual_dof is not None:
+            name = f"F({self.dof}, {round(self.residual_dof, 1):.10g})"
         chance = "< 1e-300" if self.p_value < 1e-300 else f"= {self.p_value:.3g}"
         return f"{name} = {self.statistic:.5g}, p {chance}"
 
@@ -55,11 +60,21 @@ def wald(contrasts: np.ndarray, values: np.ndarray, point: np.ndarray, covarianc
             f"These {count} restrictions cannot be tested together, since their covariance is singular: "
             "there are too few clusters or rows, or the fit is perfect."
         )
-    squares = float(np.sum(scipy.linalg.solve_triangular(root, misses, trans="T") ** 2))
+    reference = covariance.reference(contrasts)
+    if np.isnan(reference.scale).any():
+        raise NoErrorsError(f"This hypothesis cannot be tested. {UNMEASURED}")
+    squares = np.sum(scipy.linalg.solve_triangular(root, misses, trans="T") ** 2)
+    squares = float(squares / np.mean(np.square(reference.scale)))
     if covariance.dof == np.inf:
         return WaldTest(squares, float(chdtrc(count, squares)), count, None)
-    statistic = squares / count
-    return WaldTest(statistic, float(fdtrc(count, covariance.dof, statistic)), count, covariance.dof)
+    statistic, dof = squares / count, _joint_dof(reference.dof)
+    return WaldTest(statistic, float(fdtrc(count, dof, statistic)), count, dof)
+
+
+def _joint_dof(dofs: Any) -> float:
+    """The harmonic mean, which the least supported restrictions govern; exact where all are equal."""
+    least = np.min(dofs)
+    return float(least / np.mean(least / dofs))
 
 
 def restrictions(hypothesis: Any, value: Any, names: list[str]) -> tuple[np.ndarray, np.ndarray]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.fitting.inference import families
+from jaxreg.fitting.inference.cases import positions
 from jaxreg.fitting.inference.curvature import Optimum
 from jaxreg.fitting.inference.sandwich import ALONE
 from jaxreg.rows import Block
@@ -38,7 +39,10 @@ class Fitted(NamedTuple):
 
 
 def fitted(optimum: Optimum) -> Fitted:
-    return Fitted(*_per_row(optimum, lambda block: [optimum.predictions(block), block.y, block.weights]))
+    def columns(block: Block) -> list[np.ndarray]:
+        return [optimum.predictions(block), block.y, optimum.case_weights(block)]
+
+    return Fitted(*_per_row(optimum, columns))
 
 
 def measure_influence(optimum: Optimum) -> Influence:
@@ -50,11 +54,11 @@ def measure_influence(optimum: Optimum) -> Influence:
         slopes, curvatures = optimum.derivatives(block, expected=True)
         if robust:
             curvatures = np.full_like(slopes, bread.curvature)
-        z = bread.whitened.rows(block)
-        reach = block.weights * np.einsum("ij,ij->i", z, z)
+        z, weights = bread.whitened.rows(block), optimum.case_weights(block)
+        reach = weights * np.einsum("ij,ij->i", z, z)
         leverage = reach * curvatures
         rest = np.where(leverage > ALONE, np.nan, 1 - leverage)
-        pulls = -slopes * np.sqrt(block.weights / dispersion / rest)
+        pulls = -slopes * np.sqrt(weights / dispersion / rest)
         usual = np.where(curvatures > 0, curvatures, bread.curvature)
         # A robust loss caps its slopes, which would hide the very outliers that one is looking for.
         sizes = (block.y - optimum.predictions(block)) / np.sqrt(rest) if robust else pulls / np.sqrt(usual)
@@ -68,7 +72,5 @@ def measure_influence(optimum: Optimum) -> Influence:
 
 def _per_row(optimum: Optimum, columns: Callable[[Block], list[np.ndarray]]) -> list[np.ndarray]:
     """The rows' positions, then the columns."""
-    parts = optimum.rows.reduce(
-        lambda block: [[block.position(np.arange(len(block.y))), *columns(block)]], merge=operator.add
-    )
+    parts = optimum.rows.reduce(lambda block: [[positions(block), *columns(block)]], merge=operator.add)
     return [np.concatenate(column) for column in zip(*parts, strict=True)]

@@ -1,6 +1,6 @@
 """Intervals around predictions."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,20 +8,34 @@ from jaxreg.fitting.inference import families
 from jaxreg.fitting.inference.analysis import NOISE_SCORES, Analysis
 from jaxreg.fitting.inference.coordinates import Span, lengths
 from jaxreg.fitting.inference.covariance import Covariance
+from jaxreg.fitting.inference.reference import Reference
 from jaxreg.losses import Loss
 
 _BLOCK_CELLS = 2**18
 
 
-def prediction_errors(x: Any, span: Span, covariance: Covariance) -> np.ndarray:
-    """Each row's standard error on the linear scale; NaN where aliased columns leave it undetermined."""
-    errors, step = np.empty(x.shape[0]), max(_BLOCK_CELLS // max(x.shape[1], 1), 64)
+class MeanErrors(NamedTuple):
+    """On the linear scale, for each row."""
+
+    errors: np.ndarray
+    """The standard errors; NaN where aliased columns leave the prediction undetermined."""
+    critical: np.ndarray
+    """How many of them the confidence interval extends to each side."""
+
+    @property
+    def reach(self) -> np.ndarray:
+        return self.errors * self.critical
+
+
+def mean_errors(x: Any, span: Span, covariance: Covariance, level: float) -> MeanErrors:
+    errors, critical = np.empty(x.shape[0]), np.empty(x.shape[0])
+    step = max(_BLOCK_CELLS // max(x.shape[1], 1), 64)
     for first in range(0, len(errors), step):
-        design = span.frame.design(np.asarray(x[first : first + step], float))
-        errors[first : first + step] = np.where(
-            span.determines(design), lengths(design @ covariance.root), np.nan
-        )
-    return errors
+        rows = slice(first, first + step)
+        design = span.frame.design(np.asarray(x[rows], float))
+        errors[rows] = np.where(span.determines(design), lengths(design @ covariance.root), np.nan)
+        critical[rows] = covariance.reference(design).critical(level)
+    return MeanErrors(errors, critical)
 
 
 def mean_interval(loss: Loss, linear: np.ndarray, reach: np.ndarray) -> np.ndarray:
@@ -39,36 +53,56 @@ def target_interval(
     analysis: Analysis,
     covariance: Covariance,
     linear: np.ndarray,
-    errors: np.ndarray,
-    weights: np.ndarray,
+    mean: MeanErrors,
+    weights: np.ndarray | None,
     level: float,
 ) -> np.ndarray:
-    """For a new target: its own noise, widened by the uncertainty of its mean."""
-    from scipy.special import ndtri
+    """For a new target: its own noise, widened by the uncertainty of its mean.
 
-    loss, critical = analysis.loss, covariance.critical(level)
-    likelihood, tails = families.distribution(loss), np.array([1 - level, 1 + level]) / 2
-    if loss.is_squared:
-        return mean_interval(
-            loss, linear, critical * np.hypot(errors, np.sqrt(covariance.dispersion / weights))
-        )
-    if families.is_robust(loss):
-        if np.any(weights != 1):
-            raise ValueError(f"Under {loss} loss a weight says nothing of a row's noise; leave weights out.")
-        # The fit has drawn the residuals in; for least squares these factors would undo that exactly.
-        low, middle, high = np.interp([-critical, 0, critical], NOISE_SCORES, analysis.noise)
-        stretch = np.sqrt(analysis.n_rows / max(covariance.residual_dof, 1e-6))
-        sides = np.hypot(stretch * np.array([middle - low, high - middle]), critical * errors[:, None])
-        return (linear + middle)[:, None] + sides * [-1, 1]
-    if likelihood is None or likelihood.quantile is None:
+    Without `weights`, the new rows are taken to be as noisy as the fitted ones are on average.
+    """
+    loss, critical = analysis.loss, Reference(covariance.dof).critical(level)
+    if not covers_targets(loss):
         raise ValueError(
             f"{loss} loss does not say how a new target is distributed. "
             "Pass mean=True for the confidence interval of the prediction itself."
         )
+    if families.is_robust(loss):
+        if weights is not None and np.any(weights != 1):
+            raise ValueError(f"Under {loss} loss a weight says nothing of a row's noise; leave weights out.")
+        # The fit has drawn the residuals in; for least squares these factors would undo that exactly.
+        low, middle, high = np.interp([-critical, 0, critical], NOISE_SCORES, analysis.noise)
+        stretch = np.sqrt(analysis.n_rows / max(covariance.residual_dof, 1e-6))
+        sides = np.hypot(stretch * np.array([middle - low, high - middle]), mean.reach[:, None])
+        return (linear + middle)[:, None] + sides * [-1, 1]
+    dispersion = _dispersion(analysis, covariance, weights)
+    if loss.is_squared:
+        return mean_interval(loss, linear, np.hypot(mean.reach, critical * np.sqrt(dispersion)))
+
+    likelihood, normal = families.distribution(loss), Reference(np.inf).critical(level)
+    assert likelihood is not None and likelihood.quantile is not None
     # On a log link the mean's error is relative. The noise keeps its family and takes the total variance.
-    mean, doubt = loss.mean(linear), np.expm1(errors**2)
-    # Counts often vary more than their loss assumes, and an interval that ignored it would be far too narrow.
-    dispersion = covariance.dispersion if likelihood.dispersed else np.fmax(covariance.dispersion, 1)
-    variance = dispersion / weights * likelihood.variance(mean, *loss.parameters) + doubt * mean**2
-    variance *= (critical / ndtri(tails[1])) ** 2
-    return np.column_stack([likelihood.quantile(tail, mean, variance) for tail in tails])
+    center = loss.mean(linear)
+    variance = dispersion * likelihood.variance(center, *loss.parameters) * (critical / normal) ** 2
+    variance += np.expm1(mean.errors**2) * (center * mean.critical / normal) ** 2
+    quantile, targets = likelihood.quantile, analysis.weighting and analysis.weighting.targets
+    if targets == "rates" and weights is not None:
+        counts = (center * weights, variance * weights**2)
+        return np.column_stack([quantile(tail, *counts) / weights for tail in _tails(level)])
+    if targets in ("rates", "amounts") and likelihood.discrete:
+        quantile = families.rate_quantile
+    return np.column_stack([quantile(tail, center, variance) for tail in _tails(level)])
+
+
+def _dispersion(analysis: Analysis, covariance: Covariance, weights: np.ndarray | None) -> Any:
+    """The new rows' variances, as multiples of what the loss assumes."""
+    weighting, likelihood = analysis.weighting, families.distribution(analysis.loss)
+    if weighting is not None:
+        return weighting.typical_dispersion if weights is None else covariance.dispersion / weights
+    # Counts often vary more than their loss assumes, but less only by chance.
+    least = 0 if likelihood is not None and likelihood.dispersed else 1
+    return np.fmax(covariance.dispersion, least) / (1 if weights is None else weights)
+
+
+def _tails(level: float) -> tuple[float, float]:
+    return (1 - level) / 2, (1 + level) / 2

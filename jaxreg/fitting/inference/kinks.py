@@ -15,6 +15,8 @@ from jaxreg.losses import Loss
 from jaxreg.problem.derivatives import row_slopes, row_terms
 
 _PRIOR_ROWS = 2
+_PAST_ROUNDING = 1 + 1e-9
+"""An edge that falls on a row must hold that row, however its residual is rounded."""
 
 
 @dataclass(frozen=True)
@@ -58,32 +60,14 @@ class Window:
         cls, loss: Loss, z: np.ndarray, predictions: np.ndarray, y: np.ndarray, n_rows: int, rounding: float
     ) -> "Window":
         """From a sample of the rows. A residual below `rounding` is zero."""
-        sizes, pinned = np.abs(y - predictions), round(z.shape[1] * len(y) / n_rows)
-        below = np.mean(y < predictions) if loss.slopes is None else level(loss)
-        share = 2 * _hall_sheather(float(np.clip(below, 0.5 / n_rows, 1 - 0.5 / n_rows)), n_rows)
-        share, ties = min(max(share, 4 / len(y)), 0.9), np.sum(sizes <= rounding)
-        if not (ties or follows_residual(loss, predictions, y)):
-            raise NoErrorsError(
-                f"The errors of {loss} loss depend on how many rows lie near its kinks, and that can be "
-                "estimated only where the loss is a function of the residual. Use a bootstrap."
-            )
-        if ties - pinned > share / 2 * len(y) or max(ties, pinned) > len(y) - 2:
-            raise NoErrorsError(
-                "Too many rows lie exactly on the fit, as happens when the target takes few values, so the "
-                f"residuals have no density there, and the errors of {loss} loss depend on it."
-            )
-        if loss.slopes is not None and n_rows * min(below, 1 - below) < 2:
-            raise NoErrorsError(
-                f"With {n_rows} rows, too few lie beyond this quantile to show how sure it is."
-            )
-        # The fit is drawn through one row per parameter, and those say nothing of the density.
-        nearest = max(rounding, np.sort(sizes)[pinned - 1] * (1 + 1e-9) if pinned else 0)
-        z, predictions, y, sizes = (part[sizes > nearest] for part in (z, predictions, y, sizes))
+        refuse_without_density(loss, predictions, y, z.shape[1], n_rows, rounding)
+        sizes, share = np.abs(y - predictions), window_share(loss, y - predictions, n_rows)
+        on_fit = nearest(sizes, z.shape[1], n_rows, rounding)
+        z, predictions, y, sizes = (part[sizes > on_fit] for part in (z, predictions, y, sizes))
         spread = Spread.of(z, sizes, n_rows)
-        width = np.quantile(sizes / spread(z), share) * (1 + 1e-9)
-        return cls(
-            loss, spread, width, share, _turns(loss, predictions, y, width * spread(z)).mean(), nearest
-        )
+        width = half_width(sizes / spread(z), share)
+        pooled = slope_changes(loss, predictions, y, width * spread(z)).mean()
+        return cls(loss, spread, width, share, pooled, on_fit)
 
     def slopes(self, predictions: np.ndarray, y: np.ndarray) -> np.ndarray:
         """A row on a kink gets the mean of the two slopes."""
@@ -95,12 +79,56 @@ class Window:
         """Each row's secant, drawn toward the pooled value where few rows are like it, as in a rare level."""
         widths = self.width * self.spread(z)
         trust = self.share / (self.share + _PRIOR_ROWS * leverage) * (np.abs(y - predictions) > self.nearest)
-        turns = self.pooled + trust * (_turns(self.loss, predictions, y, widths) - self.pooled)
+        turns = self.pooled + trust * (slope_changes(self.loss, predictions, y, widths) - self.pooled)
         return turns / (2 * widths)
 
 
-def _turns(loss: Loss, predictions: np.ndarray, y: np.ndarray, widths: np.ndarray) -> np.ndarray:
+def slope_changes(loss: Loss, predictions: np.ndarray, y: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    """Across each row's window."""
     return row_slopes(loss, predictions + widths, y) - row_slopes(loss, predictions - widths, y)
+
+
+def window_share(loss: Loss, residuals: np.ndarray, n_rows: int) -> float:
+    """The share of the rows that a window should hold, from the residuals of a sample."""
+    below = np.mean(residuals < 0) if loss.slopes is None else level(loss)
+    share = 2 * _hall_sheather(float(np.clip(below, 0.5 / n_rows, 1 - 0.5 / n_rows)), n_rows)
+    return min(max(share, 4 / len(residuals)), 0.9)
+
+
+def half_width(sizes: np.ndarray, share: float) -> float:
+    """Of the window that holds this share of residuals of these sizes."""
+    return np.quantile(sizes, share) * _PAST_ROUNDING
+
+
+def nearest(sizes: np.ndarray, rank: int, n_rows: int, rounding: float) -> float:
+    """The largest residual on the fit. It is drawn through one row per parameter, which shows no density."""
+    pinned = _pinned(len(sizes), rank, n_rows)
+    return max(rounding, np.sort(sizes)[pinned - 1] * _PAST_ROUNDING if pinned else 0)
+
+
+def refuse_without_density(
+    loss: Loss, predictions: np.ndarray, y: np.ndarray, rank: int, n_rows: int, rounding: float
+) -> None:
+    """Raise unless a sample's residuals can show their density at the kinks."""
+    ties, pinned = np.sum(np.abs(y - predictions) <= rounding), _pinned(len(y), rank, n_rows)
+    if not (ties or follows_residual(loss, predictions, y)):
+        raise NoErrorsError(
+            f"The errors of {loss} loss depend on how many rows lie near its kinks, and that can be "
+            "estimated only where the loss is a function of the residual. Use a bootstrap."
+        )
+    half_window = window_share(loss, y - predictions, n_rows) / 2 * len(y)
+    if ties - pinned > half_window or max(ties, pinned) > len(y) - 2:
+        raise NoErrorsError(
+            "Too many rows lie exactly on the fit, as happens when the target takes few values, so the "
+            f"residuals have no density there, and the errors of {loss} loss depend on it."
+        )
+    if loss.slopes is not None and n_rows * min(level(loss), 1 - level(loss)) < 2:
+        raise NoErrorsError(f"With {n_rows} rows, too few lie beyond this quantile to show how sure it is.")
+
+
+def _pinned(n_sampled: int, rank: int, n_rows: int) -> int:
+    """How many of a sample's rows the fit is drawn through."""
+    return round(rank * n_sampled / n_rows)
 
 
 def too_few(carriers: float, n_rows: int, size: int) -> bool:

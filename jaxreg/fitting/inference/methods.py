@@ -22,11 +22,11 @@ class Errors:
     """Standard errors, intervals, tests and measures of fit. Nothing is computed until it is asked for."""
 
     def stderr(self: Any, kind: str | None = None, groups: Any = None) -> np.ndarray:
-        """The standard error of each of `params`; NaN for one whose column is aliased.
+        """The standard error of each of `params`; NaN for one that is aliased, or is a cluster's own mean.
 
         Args:
-            kind: `"classical"`, `"HC0"` to `"HC3"`, or `"cluster"`. By default, classical for a loss that
-                is a likelihood, such as squared or logistic loss, and a sandwich for any other.
+            kind: `"classical"`, `"sandwich"`, `"HC0"` to `"HC3"`, or `"cluster"`. By default, classical for
+                unweighted squared, logistic, probit, gamma and Tweedie loss, and otherwise the sandwich.
             groups: For clustered errors, one label per row, or a column's name.
 
         Raises:
@@ -98,7 +98,7 @@ class Errors:
         level: float = 0.95,
         mean: bool = False,
         offset: Any = None,
-        weights: Any = 1.0,
+        weights: Any = None,
     ) -> np.ndarray:
         """A row `(low, high)` for each row of `X`, in which a new target falls with probability `level`.
 
@@ -106,8 +106,9 @@ class Errors:
             mean: Give the confidence interval of `predict(X)` instead. That is what a binary target
                 always gets.
             offset: As in `predict`.
-            weights: The new rows' precisions, on the scale of the fit's weights, or a column's name. Robust
-                and quantile losses take none.
+            weights: The new rows' precisions, on the scale of the fit's weights, or a column's name. By
+                default, the column that weighted the fit, if `X` has it; otherwise the new rows are as
+                noisy as the fitted ones are on average. Robust and quantile losses take none.
 
         >>> import jaxreg
         >>> fit = jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10])
@@ -115,18 +116,13 @@ class Errors:
         (array([[4.45, 9.55]]), array([[5.96, 8.04]]))
         """
         estimates, (x, linear) = self._estimates(kind, groups), self.linear(X, offset)
-        covariance, count = estimates.covariance, len(linear)
-        if np.ndim(weights) == 0 and not isinstance(weights, str):
-            weights = sources.per_row(None, np.full(count, weights), "weights", count)
-        else:
-            sheet = frames.Sheet(X) if frames.is_frame(X) else None
-            weights = sources.per_row(sheet, weights, "weights", count)
-        for row in np.flatnonzero(~(weights > 0))[:1]:
-            raise ValueError(f"weights must be above zero, but row {row} has {weights[row]}.")
+        covariance = estimates.covariance
         with np.errstate(all="ignore"):
-            errors = intervals.prediction_errors(x, estimates.span, covariance)
+            errors = intervals.mean_errors(x, estimates.span, covariance, level)
             if mean or self.loss.is_binary:
-                return intervals.mean_interval(self.loss, linear, covariance.critical(level) * errors)
+                estimates.require_unbiased()
+                return intervals.mean_interval(self.loss, linear, errors.reach)
+            weights = self._new_weights(X, weights, len(linear))
             return intervals.target_interval(self._analysis, covariance, linear, errors, weights, level)
 
     def summary(self: Any, kind: str | None = None, groups: Any = None, *, level: float = 0.95) -> Summary:
@@ -217,6 +213,20 @@ class Errors:
     @cached_property
     def _analysis(self) -> Analysis:
         return Analysis(self)
+
+    def _new_weights(self, X: Any, weights: Any, count: int) -> np.ndarray | None:
+        """The weights of new rows; None where they have none."""
+        sheet, weighting = frames.Sheet(X) if frames.is_frame(X) else None, self._analysis.weighting
+        if weights is None and sheet is not None and weighting and weighting.column in sheet.names:
+            weights = weighting.column
+        if weights is None:
+            return None
+        if not isinstance(weights, str) and np.ndim(weights) == 0:
+            weights = np.full(count, weights)
+        weights = sources.per_row(sheet, weights, "weights", count)
+        for row in np.flatnonzero(~(weights > 0))[:1]:
+            raise ValueError(f"weights must be above zero, but row {row} has {weights[row]}.")
+        return weights
 
     def _criterion(self: Any, price: float) -> float | None:
         found = self._analysis.goodness

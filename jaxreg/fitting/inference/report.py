@@ -10,6 +10,7 @@ from jaxreg.fitting.inference import families
 from jaxreg.fitting.inference.analysis import Analysis
 from jaxreg.fitting.inference.covariance import Covariance, NoErrorsError
 from jaxreg.fitting.inference.estimates import Estimates
+from jaxreg.fitting.inference.shrinkage import BIASED
 from jaxreg.fitting.inference.summary import Summary
 
 _MOST_TESTED = 500  # Beyond it, a test of all slopes would take longer than the rest of the summary.
@@ -28,9 +29,11 @@ def summarise(fit: Any, estimates: Estimates | str, analysis: Analysis, level: f
     if isinstance(estimates, str):
         return Summary(title, facts, table, [*notes, estimates], level, "t")
 
-    covariance, (low, high) = estimates.covariance, estimates.intervals(level).T
-    table |= {"stderr": estimates.errors, "statistic": estimates.ratios, "p_value": estimates.p_values}
-    table |= {"low": low, "high": high}
+    covariance = estimates.covariance
+    table["stderr"] = estimates.errors
+    if not covariance.is_biased:
+        low, high = estimates.intervals(level).T
+        table |= {"statistic": estimates.ratios, "p_value": estimates.p_values, "low": low, "high": high}
     if _is_dispersed(fit):
         name, power = ("Residual s.d.", 0.5) if fit.loss.is_squared else ("Dispersion", 1)
         facts[name] = (
@@ -41,7 +44,7 @@ def summarise(fit: Any, estimates: Estimates | str, analysis: Analysis, level: f
             slopes = np.eye(len(fit.params))[fit.has_intercept :]
             facts["All slopes zero"] = str(estimates.wald(slopes, np.zeros(len(slopes))))
     facts["Standard errors"] = covariance.label
-    notes += _cautions(fit, covariance, np.isnan(estimates.errors), penalised)
+    notes += _withheld(fit, estimates) + _cautions(fit, covariance)
     return Summary(title, facts, table, notes, level, "t" if covariance.dof < np.inf else "z")
 
 
@@ -64,36 +67,52 @@ def _measures(fit: Any, constant: bool) -> dict[str, str]:
     return facts
 
 
-def _cautions(fit: Any, covariance: Covariance, aliased: np.ndarray, penalised: bool) -> list[str]:
-    notes, classical = [], covariance.label == "classical"
+def _withheld(fit: Any, estimates: Estimates) -> list[str]:
+    """Why the table has blanks, or intervals that are wider than its errors suggest."""
+
+    def names(chosen: np.ndarray) -> str:
+        return listed([fit.names[j] for j in np.flatnonzero(chosen)])
+
+    notes, covariance, aliased = [], estimates.covariance, estimates.aliased
     if aliased.any():
-        names = listed([fit.names[j] for j in np.flatnonzero(aliased)])
         notes.append(
-            f"No errors are given for {names}: their columns are linearly dependent (aliased), so other "
-            "values would fit equally well."
+            f"No errors are given for {names(aliased)}: their columns are linearly dependent (aliased), so "
+            "other values would fit equally well."
         )
-    if penalised:
+    if covariance.is_biased:
+        return [*notes, BIASED]
+    reference = estimates.reference
+    unmeasured = np.isnan(estimates.errors * reference.scale) & ~aliased
+    if unmeasured.any():
         notes.append(
-            "The l2 penalty shrinks the estimates toward zero. The errors give their spread around the "
-            "shrunken values; intervals and p-values make no allowance for that bias."
+            f"No intervals are given for {names(unmeasured)}: they rest on too few clusters or rows for the "
+            "residuals to show their variance."
         )
+    widened = (reference.scale != 1) & ~unmeasured & ~aliased
+    if covariance.n_groups is not None and widened.any():
+        notes.append(f"Few clusters bear on {names(widened)}, so their intervals are widened to match.")
+    return notes
+
+
+def _cautions(fit: Any, covariance: Covariance) -> list[str]:
+    notes, classical = [], covariance.label == "classical"
     if fit.has_weights:
         meaning = "precisions (inverse variances)" if _is_dispersed(fit) else "counts of identical cases"
         notes.append(
-            f"These errors take the weights as {meaning}. For sampling weights, use kind='HC1'."
+            f"These errors take the weights as {meaning}. Sandwich errors hold for any weights."
             if classical
-            else "These errors take each row as one observation, whatever its weight."
+            else "These errors take each row as one observation, whatever its weight. For rows that stand "
+            "for several identical cases, pass frequencies=."
         )
     counts = fit.loss.family.targets is not None and not (_is_dispersed(fit) or fit.loss.is_binary)
     if (
         classical
         and counts
+        and not fit.has_weights
         and covariance.dispersion > 1.2 + 3 * np.sqrt(2 / max(covariance.residual_dof, 1))
     ):
         notes.append(
             f"The counts vary {covariance.dispersion:.1f} times as much as {fit.loss} loss assumes, so "
-            "classical errors are too small. Use kind='HC1'."
+            "classical errors are too small. Sandwich errors allow for that."
         )
-    if (covariance.n_groups or np.inf) < 30:
-        notes.append(f"With only {covariance.n_groups} clusters, these errors tend to be too small.")
     return notes

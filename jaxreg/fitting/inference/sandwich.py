@@ -1,43 +1,72 @@
 """Covariances of the form `inverse(H) M inverse(H)`, where `M` is the variance of the summed scores.
 
-A row's score is `weight * (slope * z + drift)`, where `drift` is the penalty's gradient. In the bread's
-coordinates `H` is the identity, so only `M` is left to find.
+In the bread's coordinates `H` is the identity, so only the meat `M` is left to find.
 """
 
 import numpy as np
 from scipy.linalg import lapack
 
-from jaxreg.fitting.inference import clusters
+from jaxreg.fitting.inference import clusters, robust, shrinkage
+from jaxreg.fitting.inference.cases import positions
+from jaxreg.fitting.inference.coordinates import lengths
 from jaxreg.fitting.inference.covariance import Covariance, NoErrorsError
 from jaxreg.fitting.inference.curvature import Bread, Optimum
+from jaxreg.fitting.inference.reference import Support
+from jaxreg.fitting.inference.scores import ScoreSums
 from jaxreg.rows import Block, thrifty
 
 ALONE = 1 - 1e-9
 """A row of this leverage has a parameter to itself, and no residual."""
+_NO_SPARE_ROWS = 1e-6
+ROUNDING = 1e-6
+"""Scores that cancel leave the solver's tolerance. An error this far below the pooled one is only that."""
+_LEVERAGE_POWERS = {"HC0": 0, "HC1": 0, "HC2": 1, "HC3": 2}
 
 
 def covariance(optimum: Optimum, kind: str, codes: np.ndarray | None) -> Covariance:
     """`codes` give each row's cluster, by position."""
-    bread = optimum.expected if kind == "classical" else optimum.observed
-    n_rows, dof, n_groups = optimum.problem.n_rows, bread.residual_dof, None
-    known = optimum.distribution is not None and not optimum.distribution.dispersed
-    if dof <= 1e-6 and not (known and kind == "classical"):
-        raise NoErrorsError(
-            "The fit passes through every row, which leaves nothing to estimate the noise from."
-        )
-    label, reference = kind, np.inf if known else dof
+    is_dispersion_known = optimum.distribution is not None and not optimum.distribution.dispersed
+    support, n_groups, label = None, None, kind
     if kind == "classical":
-        meat = bread.hessian * (1 if known else bread.dispersion)
+        bread = optimum.expected
+        meat = bread.hessian * (1 if is_dispersion_known else bread.dispersion)
+    elif kind == "sandwich":
+        bread, meat, support = robust.sandwich(optimum)
+        label = "sandwich (HC2, Bell-McCaffrey)"
     elif codes is None:
-        meat = _by_row(optimum, bread, {"HC2": 1, "HC3": 2}.get(kind, 0)) * (n_rows / dof) ** (kind == "HC1")
+        bread, meat = optimum.observed, _by_row(optimum, kind)
     else:
-        meat, n_groups = clusters.meat(_by_cluster(optimum, bread, codes), n_rows, dof)
-        label, reference = f"clustered in {n_groups:,} groups", n_groups - 1
+        bread, (meat, support, n_groups) = optimum.observed, _by_cluster(optimum, codes)
+        label = f"clustered in {n_groups:,} groups"
+    if bread.residual_dof <= _NO_SPARE_ROWS and not (is_dispersion_known and kind == "classical"):
+        way_out = " kind='classical' takes the noise to be what the loss says." * is_dispersion_known
+        raise NoErrorsError(
+            f"The fit passes through every row, which leaves nothing to estimate the noise from.{way_out}"
+        )
     if not np.isfinite(meat).all():
         raise NoErrorsError(f"The derivatives of {optimum.loss} loss are not finite at this fit.")
+    if kind != "sandwich" and optimum.window is not None:
+        label += ", kernel density"
+
+    dof = bread.residual_dof
+    if n_groups is not None:
+        dof = n_groups - 1
+    elif is_dispersion_known and kind != "sandwich":
+        dof = np.inf
     root = bread.whitened.basis @ _square_root(meat)
-    label += ", kernel density" * (optimum.window is not None)
-    return Covariance(root, label, float(reference), dof, bread.dispersion, n_groups)
+    unmeasured = () if kind in ("classical", "sandwich") else _unmeasured(optimum, bread, root)
+    is_biased = optimum.is_penalised and shrinkage.is_biased(bread.hessian, optimum.bias(bread), meat)
+    return Covariance(
+        root,
+        label,
+        float(dof),
+        bread.residual_dof,
+        bread.dispersion,
+        n_groups,
+        support,
+        unmeasured,
+        is_biased,
+    )
 
 
 def _square_root(matrix: np.ndarray) -> np.ndarray:
@@ -49,41 +78,48 @@ def _square_root(matrix: np.ndarray) -> np.ndarray:
     return np.tril(triangle)[np.argsort(order), : max(rank, 1)]
 
 
-def _drift(optimum: Optimum, bread: Bread) -> np.ndarray:
-    return (optimum.problem.penalty.l2 * optimum.point) @ bread.whitened.basis
+def _unmeasured(optimum: Optimum, bread: Bread, root: np.ndarray) -> tuple[int, ...]:
+    """The parameters whose scores cancel within each cluster or row, as a cluster's own mean's do."""
+    errors = lengths(optimum.to_user(root))
+    pooled = lengths(optimum.to_user(bread.whitened.basis)) * np.sqrt(bread.dispersion)
+    return tuple(np.flatnonzero(errors < ROUNDING * pooled).tolist())
 
 
-def _by_row(optimum: Optimum, bread: Bread, power: int) -> np.ndarray:
-    """The scores' squares, each divided by `(1 - leverage)**power` (MacKinnon and White, 1985)."""
-    whitened, drift = bread.whitened, _drift(optimum, bread)
+def _by_row(optimum: Optimum, kind: str) -> np.ndarray:
+    """The scores' squares, each divided by a power of `1 - leverage` (MacKinnon and White, 1985)."""
+    bread, power = optimum.observed, _LEVERAGE_POWERS[kind]
 
-    def sums(block: Block) -> tuple[np.ndarray, np.ndarray, float]:
-        (slopes, curvatures), weights = optimum.derivatives(block), block.weights
-        factors, alone = weights**2, np.zeros(len(weights), bool)
+    def sums(block: Block) -> ScoreSums:
+        (slopes, curvatures), weights = optimum.derivatives(block), optimum.case_weights(block)
+        factors, alone = block.weights * weights, np.zeros(len(weights), bool)
         if power:
-            z = whitened.rows(block)
+            z = bread.whitened.rows(block)
             leverage = weights * curvatures * np.einsum("ij,ij->i", z, z)
             alone = leverage > ALONE
             factors /= np.where(alone, 1, 1 - leverage) ** power
         squares = factors * optimum.slope_variances(slopes)
         # Such a row's own estimate would be 0 / 0, so it gets the variance of the others.
         squares[alone] = bread.dispersion * weights[alone] * curvatures[alone]
-        products = whitened.products(block, squares)
-        return products, whitened.sums(block, factors * slopes) if drift.any() else drift, factors.sum()
+        return ScoreSums.of(bread, block, factors, slopes, squares)
 
-    products, pulls, total = optimum.rows.reduce(thrifty(sums) if optimum.is_thrifty and not power else sums)
-    mixed = np.outer(pulls + total * drift / 2, drift)
-    return whitened.finish(products) + mixed + mixed.T
+    meat = optimum.rows.reduce(thrifty(sums) if optimum.is_thrifty and not power else sums).meat(bread)
+    return meat * np.divide(optimum.n_rows, bread.residual_dof) if kind == "HC1" else meat
 
 
-def _by_cluster(optimum: Optimum, bread: Bread, codes: np.ndarray) -> clusters.Totals:
-    drift = _drift(optimum, bread)
+def _by_cluster(optimum: Optimum, codes: np.ndarray) -> tuple[np.ndarray, Support, int]:
+    """The meat, what it rests on, and the number of clusters."""
+    bread = optimum.observed
 
-    def sums(block: Block) -> clusters.Totals:
-        scores = bread.whitened.rows(block)
-        scores *= (block.weights * optimum.derivatives(block)[0])[:, None]
-        if drift.any():
-            scores += np.outer(block.weights, drift)
-        return clusters.totals(codes[block.position(np.arange(len(block.y)))], scores)
+    def sums(block: Block) -> tuple[clusters.Totals, clusters.Totals]:
+        (slopes, curvatures), z = optimum.derivatives(block), bread.whitened.rows(block)
+        design = clusters.design_columns(bread.whitened, z, block.weights * np.maximum(curvatures, 0))
+        z *= (block.weights * slopes)[:, None]
+        if bread.drift.any():
+            z += np.outer(block.weights, bread.drift)
+        members = codes[positions(block)]
+        return clusters.totals(members, z), clusters.totals(members, design)
 
-    return optimum.rows.reduce(sums, merge=clusters.merge)
+    parts = optimum.rows.reduce(sums, merge=lambda first, second: tuple(map(clusters.merge, first, second)))
+    scores, design_sums = map(clusters.sums, parts)
+    factor = clusters.correction(len(scores), optimum.n_rows, np.float64(bread.residual_dof))
+    return scores.T @ scores * factor, clusters.support(bread.whitened, design_sums, factor), len(scores)

@@ -127,6 +127,9 @@ _COVARIANCE = {
     "residual_dof": _numbers(),
     "dispersion": _REAL,
     "n_groups": _optional(_whole(2)),
+    "support?": _optional({"variance": _numbers(1), "retained": _numbers(1), "dof": _numbers(1, above=0)}),
+    "unmeasured?": [_whole()],
+    "is_biased?": bool,
 }
 _RESULTS = {
     "span?": {
@@ -138,6 +141,7 @@ _RESULTS = {
     "goodness?": {"r2": _REAL, "constant": bool, "n_free": _optional(_whole())}
     | dict.fromkeys(("deviance", "pseudo_r2", "log_likelihood"), _optional(_REAL)),
     "noise?": _numbers(1),
+    "weighting?": {"column": str | None, "typical_dispersion": _REAL, "targets": str},
     ...: _COVARIANCE,
 }
 
@@ -180,6 +184,7 @@ FIT |= {
     "inference": {
         "refusal": str | None,
         "penalised": bool,
+        "default?": str,
         # A result that does not exist is stored as the reason.
         "results": {name: _unless(str, schema) for name, schema in _RESULTS.items()},
     },

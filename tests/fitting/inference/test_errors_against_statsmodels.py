@@ -53,8 +53,10 @@ def test_an_analysis_of_real_data_from_frame_to_saved_fit(reference_data, name, 
     for ours, theirs in kinds:
         peer, table = model.fit(use_t=True, **theirs), fit.summary(**ours).to_frame()
         assert_allclose(table["stderr"], peer.bse.iloc[order], rtol=1e-7)
-        assert_allclose(table["p_value"], peer.pvalues.iloc[order], rtol=1e-4, atol=1e-300)
-        assert_allclose(table[["low", "high"]], peer.conf_int().iloc[order], rtol=1e-6)
+        # Five rows in three clusters are too few for the conventional interval.
+        usual = ~(table["name"].str.contains("ISLAND") & ("groups" in ours)).to_numpy()
+        assert_allclose(table["p_value"][usual], peer.pvalues.iloc[order][usual], rtol=1e-4, atol=1e-300)
+        assert_allclose(table[["low", "high"]][usual], peer.conf_int().iloc[order][usual], rtol=1e-6)
     assert_allclose(
         [fit.r2, fit.adjusted_r2, fit.log_likelihood, fit.aic, fit.bic],
         [plain.rsquared, plain.rsquared_adj, plain.llf, plain.aic, plain.bic],
@@ -103,14 +105,14 @@ def test_weighted_least_squares_with_an_offset(rng, intercept):
     design_matrix = sm.add_constant(X) if intercept else X
     model = sm.WLS(y - offset, design_matrix, weights)
     plain = model.fit()
-    assert_allclose(fit.covariance(), plain.cov_params(), rtol=1e-8)
+    assert_allclose(fit.covariance("classical"), plain.cov_params(), rtol=1e-8)
     for kind in ROBUST:
         assert_allclose(fit.covariance(kind), model.fit(cov_type=kind).cov_params(), rtol=1e-8)
     clustered = model.fit(cov_type="cluster", cov_kwds={"groups": groups})
     assert_allclose(fit.stderr(groups=[f"firm {g}" for g in groups]), clustered.bse, rtol=1e-8)
     assert_allclose([fit.r2, fit.adjusted_r2, fit.bic], [plain.rsquared, plain.rsquared_adj, plain.bic])
     expected = plain.get_prediction(design_matrix[:9], weights=weights[:9]).conf_int(obs=True)
-    assert_allclose(fit.predict_interval(X[:9], offset=0, weights=weights[:9]), expected)
+    assert_allclose(fit.predict_interval(X[:9], "classical", offset=0, weights=weights[:9]), expected)
 
 
 def test_r2_is_centred_where_the_columns_span_a_constant(rng):
@@ -142,8 +144,8 @@ def test_generalised_linear_models(rng, loss, family):
         {"atol": 0, "rtol": 1e-12, "tol_criterion": "params"},
     )
     plain = model.fit(use_t=dispersed, **tight)
-    assert_allclose(fit.stderr(), plain.bse, rtol=1e-7)
-    assert_allclose(fit.conf_int(), plain.conf_int(), rtol=1e-6)
+    assert_allclose(fit.stderr("classical"), plain.bse, rtol=1e-7)
+    assert_allclose(fit.conf_int("classical"), plain.conf_int(), rtol=1e-6)
     assert_allclose(fit.deviance, plain.deviance)
     null = sm.GLM(y, ones[:, :1], family, offset=offset, var_weights=weights).fit(**tight)
     assert_allclose(fit.pseudo_r2, 1 - plain.deviance / null.deviance)
@@ -153,7 +155,8 @@ def test_generalised_linear_models(rng, loss, family):
         assert_allclose([fit.log_likelihood, fit.aic, fit.bic], [plain.llf, plain.aic, plain.bic_llf])
     if not dispersed:
         expected = plain.get_prediction(ones[:5], offset=offset[:5]).conf_int()
-        assert_allclose(fit.predict_interval(X[:5], mean=True, offset=offset[:5]), expected, rtol=1e-6)
+        found = fit.predict_interval(X[:5], "classical", mean=True, offset=offset[:5])
+        assert_allclose(found, expected, rtol=1e-6)
     assert_allclose(fit.stderr("HC0"), model.fit(cov_type="HC0", **tight).bse, rtol=1e-7)
     clustered = sm.GLM(y, ones, family).fit(cov_type="cluster", cov_kwds={"groups": groups}, **tight)
     assert_allclose(jaxreg.fit(X, y, loss=loss).stderr(groups=groups), clustered.bse, rtol=1e-7)
@@ -175,8 +178,8 @@ def test_poisson_on_the_rand_experiment_notes_its_overdispersion():
     frame = sm.datasets.randhie.load_pandas().data
     fit = jaxreg.fit(frame, "mdvis", loss=losses.poisson)
     assert fit.log_likelihood == pytest.approx(-62419.589, abs=1e-3)
-    assert "vary 6.3 times as much" in " ".join(fit.summary().notes)
-    assert fit.summary("HC1").notes == []
+    assert "vary 6.3 times as much" in " ".join(fit.summary("classical").notes)
+    assert fit.summary().notes == [] and "sandwich" in fit.summary().facts["Standard errors"]
 
 
 def test_classical_huber_errors_are_hubers_own():
@@ -200,7 +203,8 @@ def test_a_users_likelihood_gets_the_sandwich(rng):
     y = targets(rng, losses.logistic, signal)
     fit = jaxreg.fit(X, y, loss=lambda p, y: jnp.maximum(p, 0) - y * p + jnp.log1p(jnp.exp(-abs(p))))
     peer = sm.Logit(y, sm.add_constant(X)).fit(cov_type="HC0", disp=0)
-    assert_allclose(fit.stderr(), peer.bse * np.sqrt(200 / 196), rtol=1e-7)
+    assert_allclose(fit.stderr("HC1"), peer.bse * np.sqrt(200 / 196), rtol=1e-7)
+    assert_allclose(fit.stderr(), jaxreg.fit(X, y, loss=losses.logistic).stderr("sandwich"), rtol=1e-7)
     assert fit.log_likelihood is None
 
 

@@ -174,12 +174,12 @@ def test_changed_arrays_are_noticed(rng, change):
     (X, y), weights = example(rng, n=9000), np.ones(9000)
     expected, fit = jaxreg.fit(X.copy(), y.copy()).stderr(), jaxreg.fit(X, y, weights=weights)
     CHANGES[change](X, y, weights)
-    assert_allclose(fit.stderr(), expected)
+    assert_allclose(fit.stderr("classical"), expected)
     for call in (lambda: fit.stderr("HC1"), lambda: fit.stderr(groups=np.arange(9000) % 50), fit.plot_qq):
         with pytest.raises(ValueError, match="changed since the fit"):
             call()
     with pytest.warns(UserWarning, match="stored without its measures of fit"):
-        assert_allclose(pickle.loads(pickle.dumps(fit)).stderr(), expected)
+        assert_allclose(pickle.loads(pickle.dumps(fit)).stderr("classical"), expected)
 
 
 def test_saving_after_the_arrays_changed_says_what_is_lost(rng, tmp_path):
@@ -278,6 +278,6 @@ def test_a_family_of_ones_own_is_not_taken_for_a_built_in_one(rng):
     family = losses.Family("poisson", lambda p, y: (p - jnp.log(y)) ** 2 / 2, np.exp, np.log)
     y = np.exp(x + rng.normal(size=200))
     fit = jaxreg.fit(x, y, loss=losses.Loss(family))
-    assert_allclose(fit.stderr(), jaxreg.fit(x, np.log(y)).stderr("HC1"), rtol=1e-8)
+    assert_allclose(fit.stderr(), jaxreg.fit(x, np.log(y)).stderr("sandwich"), rtol=1e-8)
     with pytest.raises(ValueError, match="mean=True"):
         fit.predict_interval([0])

@@ -1,0 +1,24 @@
+"""Whether an l2 penalty biases the estimates by enough to spoil their intervals."""
+
+import numpy as np
+
+BIASED = (
+    "The l2 penalty biases the estimates toward zero, so intervals and tests around them would not hold; "
+    "stderr() gives only their spread. For intervals, fit without the penalty."
+)
+_MOST_BIAS = 0.25
+"""In standard errors. With that much, a 95% interval still covers 94% of the time."""
+_MOST_SHRINKAGE = 0.05
+"""The bias is estimated from the fit itself, which is precise only while little of the fit is shrunk away."""
+
+
+def is_biased(loss_hessian: np.ndarray, penalty_gradient: np.ndarray, meat: np.ndarray) -> bool:
+    """All three are in coordinates where the whole objective's Hessian is the identity.
+
+    There the bias is the penalty's gradient, to first order, and the covariance is the meat.
+    """
+    if np.linalg.eigvalsh(loss_hessian).min(initial=1.0) < 1 - _MOST_SHRINKAGE:
+        return True
+    # No contrast has a larger ratio of bias to error than this Mahalanobis length.
+    squared_length = penalty_gradient @ np.linalg.pinv(meat, hermitian=True) @ penalty_gradient
+    return bool(squared_length > _MOST_BIAS**2)
