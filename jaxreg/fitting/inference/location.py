@@ -6,6 +6,7 @@ expects: residuals of one shape, whose size is log-linear in the columns (Harvey
 """
 
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -98,6 +99,8 @@ class LocationScale:
     """A row whose residual is no larger lies on the fit."""
     table: Expectations
     """At `_LOG_SIZES`."""
+    tail: float
+    """The deviation of the normal noise whose 95% interval holds 95% of the residuals of typical size."""
 
     @classmethod
     def of(cls, optimum: Optimum) -> "LocationScale | None":
@@ -121,7 +124,8 @@ class LocationScale:
         spread = Spread.of(optimum, sample, nearest)
         shape = residuals[off_fit] / np.exp(spread.log_sizes(sample))
         width = kinks.half_width(np.abs(shape), kinks.window_share(loss, residuals, optimum.n_rows))
-        return cls(optimum, spread, width, nearest, _tabulated(loss, shape, width))
+        tail = np.quantile(np.abs(shape), 0.95) / NormalDist().inv_cdf(0.975)
+        return cls(optimum, spread, width, nearest, _tabulated(loss, shape, width), tail)
 
     def expected(self, block: Block) -> Expectations:
         sizes, table = self.spread(block), self.table

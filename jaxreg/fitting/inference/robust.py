@@ -23,7 +23,7 @@ class RowTerms(NamedTuple):
     pooled: np.ndarray
     """The squared slope that the other rows lead one to expect."""
     cautious: np.ndarray
-    """The same, whether or not weights are precisions. It stands in for an absorbed row's own."""
+    """What stands in for an absorbed row's own: no less, whether or not weights are precisions."""
 
 
 def sandwich(optimum: Optimum) -> tuple[Bread, np.ndarray, Support]:
@@ -42,11 +42,12 @@ def sandwich(optimum: Optimum) -> tuple[Bread, np.ndarray, Support]:
         leverages = np.minimum(information * whitened.squared_lengths(block), 1)
         squares = optimum.slope_variances(terms.slopes)
         factors = cases * weights**2
+        # A quantile's slopes have a known variance, which needs no correction.
         if optimum.loss.slopes is None:
             shares = leverage.residual_share(leverages, weights / mean_weight)
             factors /= shares
             squares = np.maximum(squares, leverages * terms.pooled * shares)
-            squares = np.where(leverage.is_absorbed(leverages), terms.cautious, squares)
+        squares = np.where(leverage.is_absorbed(leverages), terms.cautious, squares)
         scores = ScoreSums.of(bread, block, factors, terms.slopes, factors * squares)
         return scores, leverage.Concentration.of(whitened, block, information, leverages, cases)
 
@@ -57,9 +58,10 @@ def sandwich(optimum: Optimum) -> tuple[Bread, np.ndarray, Support]:
 def _location_terms(model: LocationScale) -> Callable[[Block], RowTerms]:
     def terms(block: Block) -> RowTerms:
         expected = model.expected(block)
-        return RowTerms(
-            model.slopes(block), expected.curvature, expected.squared_slope, expected.squared_slope
-        )
+        # An absorbed row passes its noise on whole, tails and all, which the loss would otherwise cap.
+        uncapped = (expected.curvature * model.tail * model.spread(block)) ** 2
+        cautious = np.maximum(expected.squared_slope, uncapped)
+        return RowTerms(model.slopes(block), expected.curvature, expected.squared_slope, cautious)
 
     return terms
 
