@@ -117,14 +117,34 @@ class Terms(NamedTuple):
         return Terms(*(part[indices] for part in self))
 
 
-def terms(
-    penalty: Penalty | None, bounds: tuple[Any, Any] | None, deviations: Array, intercept: bool
-) -> Terms:
-    """The terms in the user's units, for columns with these standard deviations."""
+def check_penalty(penalty: Any) -> None:
+    """Refuse anything but None or a penalty that its strengths describe, since solvers read those alone."""
     if not isinstance(penalty, Penalty | None):
         raise TypeError(f"penalty must come from jaxreg.penalties, as in penalties.l2(0.1), not {penalty!r}.")
-    if bounds is not None and not (isinstance(bounds, tuple | list) and len(bounds) == 2):
-        raise TypeError("bounds must be a pair (low, high); each is None, a number or one per coefficient.")
+    if penalty is not None and type(penalty).__call__ is not Penalty.__call__:
+        raise TypeError(
+            f"{type(penalty).__name__} overrides Penalty.__call__, but a fit reads only a penalty's l1 and "
+            "l2 strengths. For another penalty, add it to jaxreg.objective(X, y) and call jaxreg.minimize."
+        )
+
+
+def is_by_position(penalty: Penalty | None, bounds: Any) -> bool:
+    """Whether strengths or bounds are given for each coefficient, and so rest on one list of columns."""
+    strengths: list[Any] = [penalty.l1, penalty.l2] if isinstance(penalty, Penalty) else []
+    limits = list(bounds) if isinstance(bounds, tuple | list) else []
+    return any(isinstance(item, tuple | list) or np.ndim(item) > 0 for item in strengths + limits)
+
+
+def wants_every_level(penalty: Penalty | None, bounds: Any) -> bool:
+    """Whether each level of a category gets a column. A penalty would spare one that had none."""
+    if not isinstance(penalty, Penalty) or is_by_position(penalty, bounds):
+        return False
+    return bool(penalty.l1 or penalty.l2)
+
+
+def terms(penalty: Penalty | None, bounds: Any, deviations: Array, intercept: bool) -> Terms:
+    """The terms in the user's units, for columns with these standard deviations."""
+    check_penalty(penalty)
     xp, size, penalty = namespace(deviations), len(deviations), penalty or Penalty()
 
     def per_parameter(name: str, values: Any, absent: float, factor: Array = 1) -> Array:
@@ -141,10 +161,40 @@ def terms(
         return xp.concatenate([xp.full(int(intercept), absent, deviations.dtype), values])
 
     unit = deviations if penalty.standardize else 1
-    low, high = bounds or (None, None)
+    low, high = _sides(bounds, size)
     return Terms(
         per_parameter("The penalty's strength", penalty.l1, 0, unit),
         per_parameter("The penalty's strength", penalty.l2, 0, unit * unit),
         per_parameter("The lower bound", low, -np.inf),
         per_parameter("The upper bound", high, np.inf),
     )
+
+
+def _sides(bounds: Any, size: int) -> tuple[Any, Any]:
+    """The lower and the upper bounds on `size` coefficients, from `(low, high)` or SciPy's list of pairs."""
+    if bounds is None:
+        return None, None
+    pairs = [item for item in bounds if _is_pair(item)] if isinstance(bounds, list) else []
+    # Two pairs could be the two sides as well, so only tuples pass for SciPy's.
+    if pairs and size == len(bounds) == 2 and not all(isinstance(item, tuple) for item in bounds):
+        raise ValueError(
+            f"bounds={bounds!r} can be read in two ways. Write a tuple (low, high), or a list with a tuple "
+            "(low, high) for each coefficient."
+        )
+    if pairs and len(pairs) == len(bounds):
+        if len(pairs) != size:
+            raise ValueError(
+                f"bounds must list a pair for each of {size} coefficients, and none for the intercept, "
+                f"but it has {len(pairs)}."
+            )
+        return [low for low, _ in pairs], [high for _, high in pairs]
+    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
+        raise TypeError(
+            "bounds must be a pair (low, high), each None, a number or one per coefficient; or a list with "
+            "a pair for each coefficient."
+        )
+    return bounds[0], bounds[1]
+
+
+def _is_pair(item: Any) -> bool:
+    return len(item) == 2 if isinstance(item, tuple | list) else np.shape(item) == (2,)

@@ -47,7 +47,7 @@ class _Linear(BaseEstimator):
         *,
         features: Any = None,
         solver: Any = None,
-        bounds: tuple[Any, Any] | None = None,
+        bounds: Any = None,
         intercept: bool = True,
     ) -> None:
         self.loss, self.penalty, self.features = loss, penalty, features
@@ -126,7 +126,7 @@ class Classifier(ClassifierMixin, _Linear):
         *,
         features: Any = None,
         solver: Any = None,
-        bounds: tuple[Any, Any] | None = None,
+        bounds: Any = None,
         intercept: bool = True,
         class_weight: Any = None,
     ) -> None:

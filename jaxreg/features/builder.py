@@ -13,6 +13,18 @@ from jaxreg.features.functions import Function
 _STEP = 16384
 
 
+def as_list(columns: Any) -> list[Any]:
+    return [columns] if np.ndim(columns) == 0 else list(columns)
+
+
+def is_position(column: Any, count: int) -> bool:
+    return (
+        isinstance(column, int | np.integer)
+        and not isinstance(column, bool)
+        and -count <= int(column) < count
+    )
+
+
 class Builder:
     """`x` and `weights` are the rows to learn from, and `groups` gives each category's indicator columns."""
 
@@ -38,8 +50,9 @@ class Builder:
                 raise ValueError("features found no numeric column to expand; name some in columns=.")
         else:
             named = {self.name(term): term for term in among}
-            columns = [columns] if np.ndim(columns) == 0 else columns
-            chosen = self.distinct(term for column in columns for term in self._find(among, named, column))
+            chosen = self.distinct(
+                term for column in as_list(columns) for term in self._find(among, named, column)
+            )
         self.used.update(chosen)
         return chosen
 
@@ -88,7 +101,7 @@ class Builder:
     def _find(self, among: list[Monomial], named: dict[str, Monomial], column: Any) -> list[Monomial]:
         if isinstance(column, bool | np.bool_):
             raise TypeError("columns must hold names or positions, not booleans.")
-        if isinstance(column, int | np.integer) and -len(among) <= column < len(among):
+        if is_position(column, len(among)):
             return [among[column]]
         if column in named:
             return [named[column]]

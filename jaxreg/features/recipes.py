@@ -3,13 +3,13 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from jaxreg.errors import whole
-from jaxreg.features.builder import Builder
+from jaxreg.features.builder import Builder, as_list, is_position
 from jaxreg.features.expansion import Derived, Expansion, Monomial, product
 from jaxreg.features.functions import Function, Spline, knots
 
@@ -75,6 +75,29 @@ class Features:
         """
         inner = [fn for part in self.arguments if isinstance(part, Features) for fn in part.functions]
         return [self.arguments[0]] if self.kind == "apply" else inner
+
+    @property
+    def chosen(self) -> list[Any]:
+        """The names and positions in its `columns`, and in those of its parts.
+
+        :meta private:
+        """
+        inner = [column for part in self.arguments if isinstance(part, Features) for column in part.chosen]
+        return inner if self.columns is None else as_list(self.columns)
+
+    def by_name(self, names: Sequence[str]) -> "Features":
+        """The same recipe, with these names in place of positions among the input columns.
+
+        :meta private:
+        """
+        if self.kind == "then":
+            return self.arguments[0].by_name(names).then(self.arguments[1])
+        if self.kind in ("+", "*"):
+            return replace(self, arguments=tuple(part.by_name(names) for part in self.arguments))
+        if self.columns is None:
+            return self
+        columns = [names[column] if is_position(column, len(names)) else column for column in self.chosen]
+        return replace(self, columns=columns)
 
     def terms(self, builder: Builder, among: list[Monomial]) -> list[Monomial]:
         """The columns that it makes of `among`.

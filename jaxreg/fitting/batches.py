@@ -18,7 +18,7 @@ from jaxreg.inputs.data import Data, encoded
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.scouting import needs_scouting, scout, together
 from jaxreg.inputs.sources import Source
-from jaxreg.penalties import Penalty
+from jaxreg.penalties import Penalty, wants_every_level
 from jaxreg.rows import Rows, placed, rows_of
 from jaxreg.rows.processes import ProcessRows, exchange, is_distributed, shared_faults
 from jaxreg.rows.shards import Shards
@@ -38,7 +38,7 @@ def fit_batches(
     start: Any = None,
     weights: Any = None,
     offset: Any = None,
-    bounds: tuple[Any, Any] | None = None,
+    bounds: Any = None,
     intercept: bool = True,
     missing: str = "raise",
     device: Any = None,
@@ -120,7 +120,8 @@ def _fit(
 ) -> Fit:
     if isinstance(solving["loss"], VectorLoss | tuple | list):
         raise ValueError("Batches and many processes take one target and one loss of a single prediction.")
-    model, outline = _model(batches, shared, intercept, features)
+    every_level = wants_every_level(solving["penalty"], solving["bounds"])
+    model, outline = _model(batches, shared, intercept, features, every_level)
     if shared:
         _require_alike(exchange(_settings(model.encoder, model.intercept, outline, solving), "the settings"))
 
@@ -132,6 +133,7 @@ def _fit(
 
     data = BatchData(
         *(rows_for(model.encoder), model.encoder, outline.has_offset, model.intercept, None, features),
+        every_level=model.every_level,
         batches=batches,
         target=outline.target,
         shared=shared,
@@ -155,7 +157,9 @@ def _fit(
     return fit
 
 
-def _model(batches: Batches, shared: bool, intercept: bool, features: Any) -> tuple[Data, _Outline]:
+def _model(
+    batches: Batches, shared: bool, intercept: bool, features: Any, every_level: bool
+) -> tuple[Data, _Outline]:
     """A few rows with the encoder for all, and what the first batch shows of the stream."""
 
     def everyone(value: Any, step: str) -> list[Any]:
@@ -175,7 +179,7 @@ def _model(batches: Batches, shared: bool, intercept: bool, features: Any) -> tu
         sources = (source for _, source in batches.sources(None, True)) if any(wanted) else [one]
         own = scout(sources), _Outline.of(first)
     findings, outlines = zip(*filter(None, everyone(own, "learning the columns")), strict=True)
-    model = encoded(together(list(findings)).source, intercept, features)
+    model = encoded(together(list(findings)).source, intercept, features, every_level=every_level)
     outline = own[1] if own else outlines[0]._replace(is_empty=True)
     return replace(model, encoder=replace(model.encoder, by_name=outline.by_name)), outline
 

@@ -14,7 +14,7 @@ from jaxreg.fitting.minimize import minimize_function, posed_function
 from jaxreg.fitting.posing import working
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import read
-from jaxreg.penalties import Penalty
+from jaxreg.penalties import Penalty, wants_every_level
 from jaxreg.problem import Problem
 from jaxreg.solvers import GradientDescent
 from jaxreg.solvers.choice import as_solver, choose
@@ -135,7 +135,17 @@ def _race_linear(
     missing: str = "raise",
     device: Any = None,
 ) -> Race:
-    data = read(X, y, weights, offset, intercept=intercept, features=features, missing=missing, device=device)
+    data = read(
+        X,
+        y,
+        weights,
+        offset,
+        intercept=intercept,
+        features=features,
+        missing=missing,
+        device=device,
+        every_level=wants_every_level(penalty, bounds),
+    )
     with working(data.rows.n_columns, progress):
         data, problem, first = prepared(data, loss, penalty, bounds, list(solvers.values()), start)
         for solver in solvers.values():

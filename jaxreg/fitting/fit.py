@@ -15,7 +15,7 @@ from jaxreg.fitting.posing import pose, starting, working
 from jaxreg.fitting.result import Fit
 from jaxreg.fitting.vector import fit_vector
 from jaxreg.inputs.data import Data, read
-from jaxreg.penalties import Penalty
+from jaxreg.penalties import Penalty, wants_every_level
 from jaxreg.problem import Problem
 from jaxreg.rows.processes import is_distributed
 from jaxreg.solvers.host.minimum import Minimum, find_minimum
@@ -34,7 +34,7 @@ def fit(
     start: Any = None,
     weights: Any = None,
     offset: Any = None,
-    bounds: tuple[Any, Any] | None = None,
+    bounds: Any = None,
     intercept: bool = True,
     missing: str = "raise",
     device: Any = None,
@@ -49,13 +49,15 @@ def fit(
         y: One target per row, or after a formula the frame. With a frame, `y`, `weights` and `offset` may
             each be the name of a column.
         loss: From `jaxreg.losses`, or any JAX function `loss(prediction, target)` of one row.
-        penalty: From `jaxreg.penalties`.
+        penalty: From `jaxreg.penalties`. Under one strength for all, every level of a category has a
+            coefficient.
         features: From `jaxreg.features`. The fit remembers them, so `predict` takes raw inputs.
         solver: From `jaxreg.solvers`, or an optax optimiser. By default, an exact one that suits the loss.
         start: The first parameters: the intercept, where there is one, then the coefficients.
         weights: One per row, zero or more. An integer weight acts as repeating the row.
         offset: A known part of each prediction.
         bounds: `(low, high)` for the coefficients; each is None, a number, or one per coefficient.
+            Or, as in SciPy, a list with a pair for each coefficient.
         intercept: Whether to fit a constant term. A formula's `- 1` also removes it.
         missing: "raise", or "drop" to leave out rows with a missing value and list them in `fit.dropped`.
         device: "cpu", "gpu", a JAX device, or a list of them to share the rows. By default a `jax.Array` is
@@ -76,6 +78,7 @@ def fit(
     """
     reading: dict[str, Any] = {"weights": weights, "offset": offset, "intercept": intercept}
     reading |= {"features": features, "missing": missing, "device": device}
+    reading["every_level"] = wants_every_level(penalty, bounds)
     solving: dict[str, Any] = {"penalty": penalty, "solver": solver, "start": start, "bounds": bounds}
     solving["progress"] = progress
     if distributed and is_distributed():
@@ -96,7 +99,7 @@ def fit_data(
     penalty: Penalty | None = None,
     solver: Any = None,
     start: Any = None,
-    bounds: tuple[Any, Any] | None = None,
+    bounds: Any = None,
     progress: bool | None = None,
     pose: Callable[..., Problem] = pose,
 ) -> Fit:
@@ -122,6 +125,7 @@ def prepared(
     problem = pose(data, loss, penalty, bounds, data.intercept)
     if all(any_basis_will_do(None, bounds, one) for one in solvers):
         data, problem = steadied(data, problem)
+    start = data.padded(start)
     first = starting(problem, start)
     if first is not None and data.encoder.expansion is not None and data.encoder.is_conditioned:
         params = np.ravel(start).astype(np.float64)

@@ -8,12 +8,14 @@ import numpy as np
 
 from jaxreg.fitting import metrics
 from jaxreg.fitting.convexity import convexity_report
+from jaxreg.fitting.estimability import beyond_coding, fitted_encoder
 from jaxreg.fitting.history import History
 from jaxreg.fitting.inference import Inference
 from jaxreg.fitting.monomials import reported
 from jaxreg.fitting.posing import pose, working
 from jaxreg.fitting.saving import Saving, records
 from jaxreg.inputs import frames, lazy, sources
+from jaxreg.inputs.alignment import check_aligned
 from jaxreg.inputs.data import Data, read_like
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.missing import Dropped
@@ -82,6 +84,11 @@ class Fit(Inference, Saving):
     """The rows that `missing="drop"` left out."""
     n_passes: int | None = None
     """How many times the batches were read; None for data in memory."""
+    is_unique: bool = False
+    """Whether no columns are dependent, not even the levels of one category.
+
+    :meta private:
+    """
     problem: Problem | None = None
     """:meta private:"""
     data: Data | None = None
@@ -119,11 +126,12 @@ class Fit(Inference, Saving):
             type(solver).__name__,
             problem.n_rows,
             solution.gap,
-            data.encoder,
+            fitted_encoder(problem, data),
             data.has_offset,
-            tuple(data.encoder.names[j] for j in dependent),
+            tuple(data.encoder.names[j] for j in beyond_coding(problem, data, dependent)),
             working_params,
             basis,
+            is_unique=not len(dependent),
             problem=problem,
             data=data,
             **described,
@@ -159,6 +167,7 @@ class Fit(Inference, Saving):
         """Predictions on the target's scale, such as a probability, or with `scale="linear"` before the link.
 
         `X` is raw input, as `fit` took it. A frame's columns are matched by name, and `offset` may name one.
+        A row in a cell that the fitted rows do not determine, such as an empty one, is refused.
 
         >>> import jaxreg
         >>> fit = jaxreg.fit({"a": [0, 1, 0], "b": [0, 0, 1]}, [0, 10, 1])
@@ -176,6 +185,7 @@ class Fit(Inference, Saving):
             raise ValueError("This fit had an offset, so predict needs one too; pass offset=0 for none.")
         x = self.encoder(X)
         if offset is not None:
+            check_aligned({"X": X, "offset": offset})
             sheet = frames.Sheet(X) if frames.is_frame(X) else None
             offset = sources.per_row(sheet, offset, "offset", x.shape[0])
         return x, self.encoder.linear(X, x, self.working_params if params is None else params, offset)
@@ -214,8 +224,10 @@ class Fit(Inference, Saving):
 
         :meta private:
         """
-        linear = lazy.linear(self.encoder.matrix(data.resident.inputs), self.working_params, data.offset)
-        return metrics.on_scale(self.loss, linear, scale)
+        source = data.resident
+        x = self.encoder.matrix(source.inputs)
+        self.encoder.refuse_inestimable(x, lambda: source.inputs, source.position)
+        return metrics.on_scale(self.loss, lazy.linear(x, self.working_params, data.offset), scale)
 
     def score_data(self, data: Data, metric: Any = "mse") -> float:
         """`score` for rows that have been read.
@@ -260,7 +272,7 @@ class Fit(Inference, Saving):
                 problem = pose(self.data.plain(), self.loss, ridge, None, self.has_intercept)
                 if expansion.restraint is not None:
                     problem = Problem.with_terms(problem.columns, self.loss, expansion.restraint)
-        return convexity_report(problem, self.params, not self.dependent, self.converged)
+        return convexity_report(problem, self.params, self.is_unique, self.converged)
 
     def __repr__(self) -> str:
         shown = ", ".join(

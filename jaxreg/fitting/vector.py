@@ -8,6 +8,7 @@ import numpy as np
 from jaxreg import losses
 from jaxreg.errors import NoMinimumError, listed
 from jaxreg.fitting.classes import VectorFit
+from jaxreg.fitting.estimability import beyond_coding, fitted_encoder
 from jaxreg.fitting.history import History
 from jaxreg.fitting.many import has_columns
 from jaxreg.fitting.notices import warn_if_failed, warn_of_dependence
@@ -51,7 +52,7 @@ def fit_vector(
         linear = _posed(data, count, penalty, bounds)
         targets, frame = _targets(data, loss, counted and not several), linear.frame
         usual = _usual_start(data, linear, loss, targets, count)
-        first = usual if start is None else frame.from_user(_checked_start(start, usual.shape))
+        first = usual if start is None else frame.from_user(_checked_start(data.padded(start), usual.shape))
         try:
             solution, solved = vector_minimum(
                 linear, targets, loss.settled(count, targets, np.float64), solver, first
@@ -63,8 +64,10 @@ def fit_vector(
         if frame.intercept and solved.problem.gauge[0]:
             params[:, 0] -= params[:, 0].mean()
         slopes = frame.gradient_to_user(solution.trail.gradient).reshape(len(solution.trail.value), -1)
+        among = beyond_coding(linear, data, np.unique(np.concatenate(dependent)))
+        encoder = fitted_encoder(linear, data)
     warn_if_failed(solution)
-    if len(among := np.unique(np.concatenate(dependent))):
+    if len(among):
         warn_of_dependence(linear.columns, among, [names[j] for j in among])
     found = "the global minimum" if loss.is_multinomial else "a local minimum, global if the loss is convex"
     return VectorFit(
@@ -76,7 +79,7 @@ def fit_vector(
         data.classes if data.classes and len(data.classes) == count else tuple(range(count)),
         loss,
         linear.n_rows,
-        data.encoder,
+        encoder,
         VectorErrors(data, linear, solved, float(solution.value)),
     )
 

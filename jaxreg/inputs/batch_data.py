@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxreg.inputs import frames
-from jaxreg.inputs.batches import Batches
+from jaxreg.inputs.batches import Batches, check_batch_aligned
 from jaxreg.inputs.categories import Categories, categories
 from jaxreg.inputs.data import Data
 from jaxreg.inputs.encoder import Encoder
@@ -34,6 +34,9 @@ class BatchData(Data):
     def plain(self) -> "BatchData":
         return self._like(self.model.plain())
 
+    def padded(self, start: Any) -> Any:
+        return self.model.padded(start)
+
     def _like(self, model: Data) -> "BatchData":
         if model is self.model:
             return self
@@ -59,13 +62,18 @@ class BatchData(Data):
         batches.in_order = True
         if isinstance(values, str):
             places: dict[Any, int] = {}
+            spellings: dict[Any, Any] = {}
             codes = np.zeros(batches.n_given or 0, np.intp)
             for first, source in batches.sources(self.encoder, False):
                 own = categories(named(source.sheet, values, name, True))
-                known = [places.setdefault(level, len(places)) for level in own.levels]
+                known = [places.setdefault(own.key(level), len(places)) for level in own.levels]
+                spellings.update(zip(known, own.levels, strict=True))
                 codes[first : first + len(own)] = np.array([*known, -1])[own.codes]
-            labels = Categories(codes, tuple(places))
+            labels = Categories(codes, tuple(spellings.values()))
         else:
+            if hasattr(values, "iloc") and self.encoder.by_name:
+                for first, source in batches.sources(self.encoder, False):
+                    check_batch_aligned({name: values}, first, source)
             labels = categories(frames.column(name, values, True))
         if len(labels) != batches.n_given:
             raise ValueError(f"{name} has {len(labels)} rows, but the batches have {batches.n_given}.")

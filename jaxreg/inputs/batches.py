@@ -12,7 +12,8 @@ import numpy as np
 
 from jaxreg.errors import listed
 from jaxreg.inputs import arrays, frames
-from jaxreg.inputs.categories import Categories
+from jaxreg.inputs.alignment import check_aligned
+from jaxreg.inputs.categories import is_labels
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.missing import Dropped, unmasked
 from jaxreg.inputs.sources import Source, source_of
@@ -48,9 +49,10 @@ class Batches:
         self.open_batches, self.formula, self.missing = open_batches, formula, missing
         self.streamed = streamed
         """False for the one batch of a process's own arrays, which has no number."""
+        self._keywords = {"weights": weights, "offset": offset}
         self.extras = {
             name: arrays.numbers(name, self._unmasked(values)) if _is_vector(values) else values
-            for name, values in (("weights", weights), ("offset", offset))
+            for name, values in self._keywords.items()
         }
         self.passes, self.starts, self.dropped = 0, [0], Dropped()
         self.n_given: int | None = None
@@ -170,6 +172,7 @@ class Batches:
             extras.append(shared if given is None else given)
         source = source_of(X, y, extras[0], extras[1], "one", encoder)
         self._check_alike(source)
+        check_batch_aligned(self._keywords, first, source)
         return source
 
     def _unmasked(self, values: Any) -> Any:
@@ -186,7 +189,7 @@ class Batches:
 
     def _check_labels(self, source: Source) -> None:
         columns = source.inputs.columns if isinstance(source.inputs, frames.Table) else {}
-        labelled = {name for name, values in columns.items() if isinstance(values, Categories)}
+        labelled = {name for name, values in columns.items() if is_labels(values)}
         self._labelled = labelled if self._labelled is None else self._labelled
         for name in sorted(labelled ^ self._labelled):
             now, then = ("labels", "numbers") if name in labelled else ("numbers", "labels")
@@ -221,6 +224,13 @@ class Batches:
                 raise
             kind = ValueError if isinstance(error, ValueError) else TypeError
             raise kind(f"In batch {number}: {error}") from error
+
+
+def check_batch_aligned(arguments: Mapping[str, Any], first: int, source: Source) -> None:
+    """`check_aligned` for one batch, and its part of arguments that have a value for each row of all."""
+    rows = slice(first, first + source.n_given)
+    parts = {name: values.iloc[rows] for name, values in arguments.items() if hasattr(values, "iloc")}
+    check_aligned(parts, source.indexes)
 
 
 def _is_vector(values: Any) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxreg.errors import listed
+from jaxreg.inputs.labels import level_key, places_among
 
 _NUMBER = re.compile(r"\s*\(?[-+\u2212]?[$€£¥]?\s*[-+]?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s*[%$€£¥)]?\s*")
 _QUANTITY = re.compile(_NUMBER.pattern + r"([^\W\d]|[/°²³]){0,6}")
@@ -26,7 +27,8 @@ class Categories:
     codes: np.ndarray
     levels: tuple[Any, ...]
     kind: str = "text"
-    """Or "dates", "declared" by the column's type, "asked" for in a formula, or asked for but "rounded"."""
+    """Or "dates"; "boolean" with gaps; "declared" by the column's type; "asked" for in a formula; or asked
+    for but "rounded"."""
     reference: Any = None
 
     def __len__(self) -> int:
@@ -44,12 +46,15 @@ class Categories:
         """The levels that some row has."""
         return tuple(level for level, count in zip(self.levels, self.counts, strict=True) if count)
 
+    def key(self, level: Any) -> Any:
+        """What a level has in common with its other spellings, such as the same date in another unit."""
+        return level_key(level) if self.kind == "dates" else level
+
     def recoded(self, levels: Sequence[Any], name: str) -> np.ndarray:
         """Each row's position among other levels, which must include its own."""
         if tuple(levels) == self.levels:
             return self.codes
-        places = {level: i for i, level in enumerate(levels)}
-        codes = np.array([places.get(level, -2) for level in self.levels] + [-1])[self.codes]
+        codes = np.array([*places_among(self.levels, levels), -1])[self.codes]
         if codes.min(initial=0) == -2:
             row = int(codes.argmin())
             raise ValueError(
@@ -59,13 +64,31 @@ class Categories:
         return codes
 
 
-def coded(codes: np.ndarray, distinct: Sequence[Any], declared: bool = False, exact: bool = False) -> Any:
-    """A column from its distinct values: numbers where all are, and otherwise sorted labels.
+def is_labels(column: Any) -> bool:
+    """Whether it holds labels, and not numbers or booleans."""
+    return isinstance(column, Categories) and column.kind != "boolean"
+
+
+def booleans(codes: np.ndarray) -> Any:
+    """A column from 0, 1, and -1 for a missing value, which an array of booleans could not hold."""
+    return codes == 1 if codes.min(initial=0) >= 0 else Categories(codes, (False, True), "boolean")
+
+
+def declared(codes: np.ndarray, distinct: Sequence[Any]) -> Categories:
+    """A column whose type says that it holds labels, and in which order."""
+    values = _python_values(distinct)
+    return Categories(codes, tuple(values if _are_plain(values) else map(str, values)), "declared")
+
+
+def coded(codes: np.ndarray, distinct: Sequence[Any], exact: bool = False) -> Any:
+    """A column from its distinct values: booleans or numbers where all are, and otherwise sorted labels.
 
     With `exact`, numbers that no array could hold without rounding are labels too.
     """
-    values = [value.item() if isinstance(value, np.generic) else value for value in distinct]
-    if not declared and all(hasattr(value, "__float__") for value in values):
+    values = _python_values(distinct)
+    if values and all(isinstance(value, bool) for value in values):
+        return booleans(np.array([*values, -1], np.intp)[codes])
+    if all(hasattr(value, "__float__") for value in values):
         numbers = np.array([*values, np.nan], np.float64)
         if not may_be_rounded(numbers) or np.isinf(numbers).any() or any(value % 1 for value in values):
             return numbers[codes]
@@ -73,10 +96,8 @@ def coded(codes: np.ndarray, distinct: Sequence[Any], declared: bool = False, ex
         if codes.min() >= 0 and np.nanmax(abs(numbers)) < 2**63:
             return np.array(values, np.int64)[codes]
         return _ranked(codes, values, values, "declared") if exact else numbers[codes]
-    plain = all(isinstance(value, str) for value in values) or all(isinstance(v, int | float) for v in values)
+    plain = _are_plain(values)
     labels = values if plain else [str(value) for value in values]
-    if declared:
-        return Categories(codes, tuple(labels), "declared")
     dated = not plain and any(
         isinstance(value, _TIMES) or type(value).__name__ == "Period" for value in values
     )
@@ -85,6 +106,15 @@ def coded(codes: np.ndarray, distinct: Sequence[Any], declared: bool = False, ex
         with suppress(TypeError):
             return _ranked(codes, values, labels, "dates")
     return _ranked(codes, labels, labels, "dates" if dated else "text")
+
+
+def _python_values(distinct: Sequence[Any]) -> list[Any]:
+    return [value.item() if isinstance(value, np.generic) else value for value in distinct]
+
+
+def _are_plain(values: list[Any]) -> bool:
+    """Whether they can be labels as they are: all text, or all numbers."""
+    return all(isinstance(value, str) for value in values) or all(isinstance(v, int | float) for v in values)
 
 
 def _ranked(codes: np.ndarray, keys: list[Any], labels: list[Any], kind: str) -> Categories:
@@ -102,6 +132,8 @@ def categories(column: Any) -> Categories:
     """Any column as labels."""
     if isinstance(column, Categories):
         return column
+    if column.dtype == bool:
+        return Categories(column.astype(np.intp), (False, True), "declared")
     if column.dtype.kind in "iu" and len(column) and 0 <= column.min() <= column.max() < len(column):
         # Counting is many times faster than sorting.
         present = np.bincount(numbers := column.astype(np.intp, copy=False)) > 0

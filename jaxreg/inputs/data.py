@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxreg.features import basis
 from jaxreg.features.expansion import Expansion
-from jaxreg.features.recipes import expand
+from jaxreg.features.recipes import as_features, expand
 from jaxreg.inputs import arrays, frames
 from jaxreg.inputs.categories import categories
 from jaxreg.inputs.design import Design
@@ -30,6 +30,8 @@ class Data:
     """None for a stream."""
     features: Any = None
     device: Any = None
+    every_level: bool = False
+    """Whether categories have a column for their first level too, as a penalty needs."""
 
     @property
     def resident(self) -> Source:
@@ -83,11 +85,31 @@ class Data:
             encoder = _expanded(replace(encoder, design=design), source, self.features, self.intercept)
         return self._with(source, encoder)
 
-    def with_features(self, features: Any) -> "Data":
-        """The same rows under other features."""
-        source = self.resident.weighty()
-        encoder = _expanded(self.encoder, source, features, self.intercept)
-        return replace(self._with(source, encoder), features=features)
+    def with_columns(self, features: Any, every_level: bool) -> "Data":
+        """The same rows under other features, and with or without reference levels."""
+        every_level = every_level and bool(self.encoder.categories)
+        if features is None and self.features is None and every_level == self.every_level:
+            return self
+        source, encoder = self.resident.weighty(), self.encoder
+        if every_level or self.every_level:
+            design, features, every_level = _design(source, self.intercept, features, every_level)
+            encoder = replace(encoder, design=design)
+        encoder = _expanded(encoder, source, features, self.intercept)
+        return replace(self._with(source, encoder), features=features, every_level=every_level)
+
+    def padded(self, start: Any) -> Any:
+        """A start that has no entries for reference levels, with zeros for them. Any other stays as it is."""
+        if start is None or not self.every_level:
+            return start
+        params, names = arrays.numbers("start", start), self.encoder.parameter_names(self.intercept)
+        if params.shape[-1:] in ((), (len(names),)):
+            return start
+        given = self.with_columns(self.features, False).encoder.parameter_names(self.intercept)
+        if params.shape[-1] != len(given):
+            return start
+        places = {name.replace("[T.", "["): j for j, name in enumerate(given)}
+        sources = np.array([places.get(name.replace("[True]", ""), places.get(name, -1)) for name in names])
+        return np.where(sources >= 0, params[..., sources], 0.0)
 
     def with_target(self, y: np.ndarray, name: str | None = None) -> "Data":
         """The same rows with another target."""
@@ -152,27 +174,41 @@ def read(
     device: Any = None,
     targets: str = "one",
     aside: Any = None,
+    every_level: bool = False,
 ) -> Data:
     """The rows of a fit, from `(X, y)` or `(formula, frame)`. `targets` may also be "many" or "labels"."""
     if missing == "drop":
         X, y, weights, offset = map(unmasked, (X, y, weights, offset))
     return encoded(
-        source_of(X, y, weights, offset, targets, aside=aside), intercept, features, missing, device
+        source_of(X, y, weights, offset, targets, aside=aside),
+        intercept,
+        features,
+        missing,
+        device,
+        every_level,
     )
 
 
 def encoded(
-    source: Source, intercept: bool, features: Any, missing: str = "raise", device: Any = None
+    source: Source,
+    intercept: bool,
+    features: Any,
+    missing: str = "raise",
+    device: Any = None,
+    every_level: bool = False,
 ) -> Data:
     """A source's rows, with the encoder that they teach."""
     intercept = bool(intercept) and (source.formula is None or source.formula.intercept)
     labelled = isinstance(source.inputs, frames.Table)
     source = _cleaned(source, missing, labelled or features is not None)
-    design = source.design(intercept) if labelled else None
+    design = None
+    if labelled:
+        design, features, every_level = _design(source, intercept, features, every_level)
     encoder = Encoder(source.names, source.sheet is not None, design, None, source.formula is None)
     encoder = _expanded(encoder, source, features, intercept) if labelled or features is not None else encoder
     rows = _rows(source, encoder.matrix(source.inputs))
-    return Data(rows, encoder, source.offset is not None, intercept, source, features, device)
+    every_level = every_level and bool(encoder.categories)
+    return Data(rows, encoder, source.offset is not None, intercept, source, features, device, every_level)
 
 
 def read_like(
@@ -195,6 +231,20 @@ def _cleaned(source: Source, missing: str, transformed: bool) -> Source:
     elif transformed:
         source.gaps().refuse()
     return (source.weighty() if transformed else source).checked()
+
+
+def _design(source: Source, intercept: bool, features: Any, every_level: bool) -> tuple[Design, Any, bool]:
+    """The design, the features as they apply to it, and whether it has every level after all.
+
+    Features count the columns as they are without a penalty. One that picks `zone[T.west]` needs a reference.
+    """
+    if not every_level or features is None or not (recipe := as_features(features)).chosen:
+        return source.design(intercept, every_level), features, every_level
+    design = source.design(intercept)
+    recipe = recipe.by_name(design.names)
+    if any("[T." in str(column) for column in recipe.chosen):
+        return design, features, False
+    return source.design(intercept, every_level), recipe, True
 
 
 def _expanded(encoder: Encoder, source: Source, features: Any, intercept: bool) -> Encoder:

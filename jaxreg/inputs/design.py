@@ -2,20 +2,24 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jaxreg.errors import listed
-from jaxreg.inputs import expressions, lazy
-from jaxreg.inputs.categories import Categories, categories, refuse_if_disguised
+from jaxreg.inputs import coding, expressions, lazy
+from jaxreg.inputs.categories import Categories, categories, is_labels, refuse_if_disguised
+from jaxreg.inputs.coding import Part
 from jaxreg.inputs.frames import Column, Table, numeric
+from jaxreg.inputs.labels import places_among
 from jaxreg.rows.sparse import SparseMatrix
 
 MAX_COLUMNS = 1_000_000
+MAX_CROSSED = 12
+"""The most categories in one term. The coding visits every subset of them."""
 _DENSE_COLUMNS, _DENSE_RATIO = 64, 6  # Up to this many columns, plus so many per entry, BLAS is faster.
 
 
@@ -30,7 +34,10 @@ class Factor:
     width: int | None = None
     """For an expression that gives several columns."""
     is_flag: bool = False
+    """Whether it is boolean. It then has `levels` only where a column of 0 and 1 would not do."""
     learned: tuple[dict[str, Any], ...] = ()
+    bitwise: bool = True
+    """False in a file of format 1, whose `&`, `|` and `~` took any number but zero for True."""
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -47,7 +54,7 @@ class Factor:
     def value(self, table: Table) -> Column:
         if not self.is_expression:
             return table.columns[self.name]
-        return expressions.Evaluation(self.name, table.columns, self.learned).value
+        return expressions.Evaluation(self.name, table.columns, self.learned, self.bitwise).value
 
     def encoded(self, value: Column) -> np.ndarray:
         """Positions among the levels, or numbers with one column to a row."""
@@ -58,21 +65,20 @@ class Factor:
             raise ValueError(f"The term {self.name!r} gives {len(numbers)} columns, not {self.width or 1}.")
         return numbers
 
+    def codes(self, table: Table) -> np.ndarray:
+        """For a category or a boolean, each row's position among the levels."""
+        encoded = self.encoded(self.value(table))
+        return encoded if self.levels is not None else (encoded[0] != 0).astype(np.intp)
+
     def labels(self, full: bool) -> list[str]:
+        if self.is_flag and not full:
+            return [self.name]
         if self.levels is not None:
             return [f"{self.name}[{'T.' * (not full)}{level}]" for level in self.levels[not full :]]
         return [self.name] if self.width is None else [f"{self.name}[{k + 1}]" for k in range(self.width)]
 
     def size(self, full: bool) -> int:
         return (self.width or 1) if self.levels is None else len(self.levels) - (not full)
-
-
-class Part(NamedTuple):
-    """A factor's place in a term."""
-
-    factor: int
-    full: bool
-    """Whether a category has a column for its reference level too."""
 
 
 @dataclass(frozen=True)
@@ -82,14 +88,44 @@ class Design:
 
     @classmethod
     def of(
-        cls, terms: Sequence[Sequence[Factor]], table: Table, intercept: bool, position: Callable[[int], int]
+        cls,
+        terms: Sequence[Sequence[Factor]],
+        table: Table,
+        intercept: bool,
+        position: Callable[[int], int],
+        *,
+        from_formula: bool,
+        every_level: bool,
     ) -> "Design":
-        """The design with its levels and transforms learned from a table. `position` gives a row's number."""
+        """The design with its levels and transforms learned from a table. `position` gives a row's number.
+
+        Only in a formula is a boolean a category. With `every_level`, a category has a reference level only
+        where the formula names one.
+        """
         places = {factor: i for i, factor in enumerate(dict.fromkeys(itertools.chain(*terms)))}
-        factors = tuple(_described(*factor.learn(table), position) for factor in places)
-        design = cls(
-            factors, tuple(_coded([[places[f] for f in term] for term in terms], factors, intercept))
-        )
+        learned = [factor.learn(table) for factor in places]
+        factors = [_described(factor, value, position) for factor, value in learned]
+        numbered = [[places[factor] for factor in term] for term in terms]
+        labelled = {i for i, factor in enumerate(factors) if factor.levels is not None}
+        flags = {i for i, factor in enumerate(factors) if factor.is_flag and from_formula}
+        unreferenced = {i for i in labelled if learned[i][1].reference is None}
+
+        def always_full(term: list[int]) -> set[int]:
+            if not every_level:
+                return set()
+            # Beside an intercept, one column already treats True and False alike: only its sign differs.
+            return set(term) & (unreferenced if intercept and len(term) == 1 else unreferenced | flags)
+
+        full = [always_full(term) for term in numbered]
+        levelled_flags = coding.flags_without_margins(
+            numbered, labelled, flags, intercept
+        ) | flags & set().union(*full)
+        for i in levelled_flags:
+            factors[i] = replace(factors[i], levels=(False, True))
+        labelled |= levelled_flags
+        if (crossed := max((len(labelled.intersection(term)) for term in numbered), default=0)) > MAX_CROSSED:
+            raise ValueError(f"A term crosses {crossed} categories, and the limit is {MAX_CROSSED}.")
+        design = cls(tuple(factors), tuple(coding.parts(numbered, labelled, intercept, full)))
         if design.edges[-1] > MAX_COLUMNS:
             raise ValueError(
                 f"The terms make {design.edges[-1]:,} columns, and the limit is {MAX_COLUMNS:,}."
@@ -130,6 +166,31 @@ class Design:
             for term, span in zip(self.terms, itertools.pairwise(self.edges), strict=True)
             if any(self.factors[i].levels is not None or self.factors[i].is_flag for i, _ in term)
         }
+
+    def columns_with(self, factors: Set[int]) -> np.ndarray:
+        """Which columns belong to a term that has one of these factors."""
+        chosen = [any(i in factors for i, _ in term) for term in self.terms]
+        return np.repeat(np.array(chosen, bool), np.diff(self.edges))
+
+    def reference_columns(self) -> np.ndarray:
+        """Which columns stand for the first level of some category."""
+        found = np.zeros(self.edges[-1], bool)
+        for term, (start, stop) in zip(self.terms, itertools.pairwise(self.edges), strict=True):
+            stride = 1
+            for i, full in term:
+                size = self.factors[i].size(full)
+                if full and self.factors[i].levels is not None:
+                    found[start:stop] |= np.arange(stop - start) // stride % size == 0
+                stride *= size
+        return found
+
+    def cell(self, factors: Sequence[int], row: Table) -> str:
+        """One row's levels of these categories and booleans, for a message."""
+        chosen = [self.factors[i] for i in factors]
+        levels = [(factor.levels or (False, True))[factor.codes(row)[0]] for factor in chosen]
+        return " and ".join(
+            f"{factor.name} = {level!r}" for factor, level in zip(chosen, levels, strict=True)
+        )
 
     def monomials(self) -> list[tuple[int, int]]:
         """Each column as a power of a column: of itself, or for a term such as `I(x**3)`, of `x`."""
@@ -228,35 +289,13 @@ def _crossed(operation: np.ufunc, slow: np.ndarray, fast: np.ndarray) -> np.ndar
 
 
 def _described(factor: Factor, value: Column, position: Callable[[int], int]) -> Factor:
-    if not isinstance(value, Categories):
-        return replace(factor, is_flag=bool(value.dtype == bool))
+    if not is_labels(value):
+        return replace(factor, is_flag=isinstance(value, Categories) or bool(value.dtype == bool))
     refuse_if_disguised(factor.name, value, position)
     levels = value.present
-    if value.reference is not None and value.reference not in levels:
+    if value.reference is None:
+        return replace(factor, levels=levels)
+    (place,) = places_among([value.reference], levels)
+    if place < 0:
         raise ValueError(f"In {factor.name!r}, the reference must be one of {listed(levels)}.")
-    return replace(factor, levels=tuple(sorted(levels, key=lambda level: level != value.reference)))
-
-
-def _coded(terms: list[list[int]], factors: Sequence[Factor], intercept: bool) -> Iterator[tuple[Part, ...]]:
-    """Leave out the reference levels that earlier terms already span, by patsy's rule.
-
-    A term spans one piece for each subset of its categories. The new pieces are kept, and two that differ by
-    one category join into one where that category has all its levels.
-    """
-    spanned = {frozenset[int]()} if intercept else set()
-    for term in terms:
-        labelled = [i for i in term if factors[i].levels is not None]
-        numbers = frozenset(term) - set(labelled)
-        subsets = (s for size in range(len(labelled) + 1) for s in itertools.combinations(labelled, size))
-        pieces = [dict.fromkeys(subset, False) for subset in subsets if numbers.union(subset) not in spanned]
-        spanned.update(numbers.union(piece) for piece in pieces)
-        while pair := next((p for p in itertools.combinations(pieces, 2) if _joinable(*p)), None):
-            short, long = pair
-            long.update(dict.fromkeys(long.keys() - short.keys(), True))
-            pieces.remove(short)
-        for piece in pieces:
-            yield tuple(Part(i, piece.get(i, True)) for i in term if i in piece or i in numbers)
-
-
-def _joinable(short: dict[int, bool], long: dict[int, bool]) -> bool:
-    return len(long) == len(short) + 1 and short.items() <= long.items()
+    return replace(factor, levels=(levels[place], *levels[:place], *levels[place + 1 :]))

@@ -1,8 +1,9 @@
 """How a fit's input becomes columns, so that `predict` can do the same."""
 
 import math
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ class Encoder:
     expansion: Expansion | None = None
     ordered: bool = True
     """Whether the user gave the inputs in this order, so that an array may stand for them."""
+    null_direction: np.ndarray | None = field(default=None, compare=False)
+    """In a fit's encoder: parameters whose prediction is over 1 in size where a row is not estimable."""
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -53,7 +56,30 @@ class Encoder:
 
     def plain(self) -> "Encoder":
         """With the columns that `names` shows."""
-        return replace(self, expansion=self.expansion and self.expansion.plain())
+        return replace(self, expansion=self.expansion and self.expansion.plain(), null_direction=None)
+
+    @cached_property
+    def categories(self) -> tuple[int, ...]:
+        """Which of the design's factors are categories. A boolean is one only in a formula."""
+        factors = self.design.factors if self.design else ()
+        return tuple(
+            i for i, f in enumerate(factors) if f.levels is not None or (f.is_flag and not self.ordered)
+        )
+
+    @property
+    def category_terms(self) -> list[tuple[int, ...]]:
+        """The combinations of categories that the terms have."""
+        terms = self.design.terms if self.design else ()
+        combinations = (tuple(i for i, _ in term if i in self.categories) for term in terms)
+        return list(dict.fromkeys(filter(None, combinations)))
+
+    def category_columns(self) -> np.ndarray:
+        """Which columns depend on a category."""
+        return self._built_on(lambda design: design.columns_with(set(self.categories)))
+
+    def reference_columns(self) -> np.ndarray:
+        """Which columns stand for the first level of some category."""
+        return self._built_on(Design.reference_columns)
 
     def __call__(self, X: Any) -> Any:
         """New input as the columns that were fitted: an array, or a `Lazy` where that would be large."""
@@ -70,7 +96,30 @@ class Encoder:
             if self.by_name:
                 self.refuse_missing(self.read(X))
             arrays.check_finite(HostRows(Block(x, np.zeros(len(linear)), None, offset)), self.names)
+        self.refuse_inestimable(x, lambda: self.read(X))
         return linear
+
+    def refuse_inestimable(
+        self, x: Any, inputs: Callable[[], Any], position: Callable[[Any], int] = int
+    ) -> None:
+        """Name the first row of `x = self.matrix(inputs())` whose prediction the fitted rows leave open."""
+        if self.null_direction is None or self.design is None:
+            return
+        rows = np.flatnonzero(np.abs(lazy.linear(x, self.null_direction)) > 1)
+        if not len(rows):
+            return
+        moved = self.null_direction[-len(self.names) :] != 0
+        involved = [
+            i
+            for i in self.categories
+            if moved[self._built_on(partial(Design.columns_with, factors={i}))].any()
+        ]
+        raise ValueError(
+            f"The fitted rows do not determine a prediction for row {position(rows[0])}, where "
+            f"{self.design.cell(involved, inputs()[rows[:1]])}: none of them is in that cell, or those that "
+            "are cannot tell its coefficients apart. Drop such rows, simplify the terms, or add a penalty "
+            "such as penalties.l2(0.01)."
+        )
 
     def read(self, X: Any, sheet: frames.Sheet | None = None) -> Any:
         """New input as the fit's own was held: a table for a design, and otherwise a matrix.
@@ -120,6 +169,16 @@ class Encoder:
 
     def refuse_missing(self, inputs: Any) -> None:
         missing.find(inputs, self.inputs, {}).refuse("Fill or drop those rows.")
+
+    def _built_on(self, marked: Callable[[Design], np.ndarray]) -> np.ndarray:
+        """Which columns have a factor among the marked columns of the design."""
+        if self.design is None:
+            return np.zeros(len(self.names), bool)
+        mask = marked(self.design)
+        if self.expansion is None:
+            return mask
+        variables = set(np.flatnonzero(mask).tolist())
+        return np.array([any(v in variables for v, _ in term) for term in self.expansion.terms], bool)
 
     def _sheet(self, X: Any) -> frames.Sheet | None:
         if frames.is_series(X):

@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 from jaxreg.features.functions import KNOWN
-from jaxreg.inputs import transforms
+from jaxreg.inputs import bits, quoting, transforms
 from jaxreg.inputs.categories import Categories, categories, may_be_rounded
 from jaxreg.inputs.frames import Column, numeric
+from jaxreg.inputs.labels import places_among
 
 MAX_DEPTH = 250
 _FUNCTIONS: dict[str, tuple[int, Callable[..., Any]]] = {
@@ -27,20 +28,18 @@ _FUNCTIONS: dict[str, tuple[int, Callable[..., Any]]] = {
 _OPERATORS: dict[type, Callable[..., Any]] = {
     **{ast.Add: np.add, ast.Sub: np.subtract, ast.Mult: np.multiply, ast.Div: np.divide},
     **{ast.Pow: np.power, ast.Mod: np.mod, ast.FloorDiv: np.floor_divide},
-    **{ast.BitAnd: np.logical_and, ast.BitOr: np.logical_or, ast.Invert: np.logical_not},
     **{ast.USub: np.negative, ast.UAdd: np.positive, ast.Eq: np.equal, ast.NotEq: np.not_equal},
     **{ast.Lt: np.less, ast.LtE: np.less_equal, ast.Gt: np.greater, ast.GtE: np.greater_equal},
 }
 _CONSTANTS = {"pi": np.pi, "e": np.e}
 _MODULE = re.compile(r"^(np|numpy|jnp|math)\.")
 _SPECIAL = ("I", "C", "Treatment", "contr.treatment")
-_QUOTED = re.compile(r"""('[^']*'|"[^"]*")|`([^`]*)`""")
 
 
 @lru_cache(1024)
 def _parse(text: str) -> ast.expr:
     try:
-        return ast.parse(_QUOTED.sub(lambda m: m[1] or f"Q({m[2]!r})", text).strip(), mode="eval").body
+        return ast.parse(quoting.as_python(text).strip(), mode="eval").body
     except (SyntaxError, RecursionError, MemoryError) as error:
         raise ValueError(f"The formula's term {text!r} is not an expression.") from error
 
@@ -67,6 +66,8 @@ def inputs(text: str) -> tuple[str, ...]:
                 parts = [left, right]
             case ast.UnaryOp(sign, operand) if type(sign) in _OPERATORS:
                 parts = [operand]
+            case _ if bits.is_operation(node):
+                parts = bits.operands(node)
             case ast.List(items) | ast.Tuple(items):
                 parts = items
             case _:
@@ -95,8 +96,10 @@ def as_power(text: str) -> tuple[str, int] | None:
 class Evaluation:
     """An expression's value on some columns. Without `learned`, its transforms learn from these rows."""
 
-    def __init__(self, text: str, columns: Mapping[str, Column], learned: Any = None) -> None:
-        self.columns, self._given = columns, learned
+    def __init__(
+        self, text: str, columns: Mapping[str, Column], learned: Any = None, bitwise: bool = True
+    ) -> None:
+        self.columns, self._given, self._bitwise = columns, learned, bitwise
         self.learned: list[dict[str, Any]] = []
         if not inputs(text):
             raise ValueError(f"The formula's term {text!r} uses no column.")
@@ -113,6 +116,8 @@ class Evaluation:
             return constant
         if (name := _column_name(node)) is not None:
             return self.columns[name]
+        if bits.is_operation(node):
+            return bits.evaluate(node, self._bits)
         match node:
             case ast.Constant(value):
                 return value
@@ -127,15 +132,25 @@ class Evaluation:
             case ast.List(items) | ast.Tuple(items):
                 return [self._visit(item) for item in items]
 
+    def _exact(self, node: ast.expr) -> np.ndarray:
+        return np.asarray(numeric(_column_name(node) or ast.unparse(node), self._visit(node)))
+
     def _number(self, node: ast.expr) -> np.ndarray:
         """In floating point, so that integer powers cannot wrap around."""
-        return np.asarray(numeric(_column_name(node) or ast.unparse(node), self._visit(node)), np.float64)
+        return np.asarray(self._exact(node), np.float64)
+
+    def _bits(self, node: ast.expr) -> np.ndarray:
+        values = self._exact(node)
+        if values.dtype.kind not in "fiub":
+            raise ValueError(f"&, | and ~ take booleans or whole numbers of 64 bits, not {ast.unparse(node)}")
+        return values if self._bitwise else values != 0
 
     def _has_label(self, node: ast.expr, label: str) -> np.ndarray:
         column = categories(self._visit(node))
-        if self._given is None and label not in column.levels:
+        places = places_among(column.levels, [label])
+        if self._given is None and 0 not in places:
             raise ValueError(f"no row has the label {label!r}")
-        return np.array([level == label for level in column.levels] + [False])[column.codes]
+        return np.array([*places, -1])[column.codes] == 0
 
     def _call(self, name: str, args: list[ast.expr], keywords: dict[str, Any]) -> Any:
         if name in _FUNCTIONS:

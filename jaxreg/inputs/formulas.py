@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 from jaxreg.inputs import expressions
 from jaxreg.inputs.design import Factor
+from jaxreg.inputs.quoting import Placeholders
 
 MAX_TERMS = 20_000
+_COLUMN_ONE = "`1`"  # formulaic cannot tell a column named 1 from the intercept.
 
 
 class Formula(NamedTuple):
@@ -26,9 +28,9 @@ def parse(text: str, available: Sequence[str]) -> Formula:
     from formulaic.parser import DefaultFormulaParser
 
     parser = DefaultFormulaParser(feature_flags={"twosided"})
-    context: dict[str, Any] = {"__formulaic_variables_available__": available}
+    context: dict[str, Any] = {"__formulaic_variables_available__": list(map(_disguised, available))}
     try:
-        tokens = parser.get_tokens_from_formula(text, context=context)
+        tokens = _tokens(parser, text, context)
         tree = parser.get_ast_from_tokens(tokens, context=context)
         if _symbol(tree) != "~" or len(tree.args) != 2:
             raise ValueError(f"A formula has the form 'y ~ a + b', but this is {text!r}.")
@@ -36,7 +38,7 @@ def parse(text: str, available: Sequence[str]) -> Formula:
         left = walk.terms(tree.args[0])
         if len(left) != 1 or len(left[0]) != 1:
             walk.refuse("its left side must be one target", "a + b")
-        context["__formulaic_variables_used_lhs__"] = left[0][0].inputs
+        context["__formulaic_variables_used_lhs__"] = list(map(_disguised, left[0][0].inputs))
         right = walk.terms(tree.args[1], outermost=True)
     except RecursionError:
         raise ValueError(
@@ -52,6 +54,22 @@ def parse(text: str, available: Sequence[str]) -> Formula:
     if any(target in term for term in terms):
         raise ValueError(f"The formula {text!r} has its target {target.name!r} on both sides.")
     return Formula(text, target, tuple(terms), () in right, tuple(walk.nests))
+
+
+def _tokens(parser: Any, text: str, context: dict[str, Any]) -> list[Any]:
+    """formulaic's tokens, with each name and label as the user wrote it."""
+    placeholders = Placeholders(text)
+    tokens = list(parser.get_tokens_from_formula(placeholders.text, context=context))
+    for token in tokens:
+        if token.kind is token.Kind.NAME:
+            token.token = _disguised(placeholders.name(token.token))
+        else:
+            token.token = placeholders.restored(token.token)
+    return tokens
+
+
+def _disguised(name: str) -> str:
+    return _COLUMN_ONE if name == "1" else name
 
 
 def refuse_division(formula: Formula, categorical: Sequence[str]) -> None:
@@ -106,7 +124,7 @@ class _Walk:
         elif set(numbers) - {"1"} or (numbers and not (outermost and symbol in "+-")):
             self.refuse(f"{numbers[-1]} is not a term", f"x {symbol} {numbers[-1]}")
         else:
-            count = 0 if symbol in "+-" else len(left) * len(right)
+            count = _most_terms(symbol, len(left), len(right))
         if symbol == "-" and (absent := [term for term in right if term not in left and _factors(term)]):
             self.refuse(f"'-' removes a term, and {absent[0]} is not there to remove", "a - b")
         if symbol in ("*", ":") and len(left) == 1 and left == right:
@@ -115,10 +133,22 @@ class _Walk:
             outer = left if symbol == "/" else right
             self.nests.append(tuple(factor for term in outer for factor in _factors(term)))
         if count > MAX_TERMS:
-            raise ValueError(
-                f"The formula {self.text!r} crosses {count:,} terms; the limit is {MAX_TERMS:,}."
-            )
-        return node.operator.to_terms(*sides, context=self.context)
+            self._refuse_count(count)
+        terms = node.operator.to_terms(*sides, context=self.context)
+        # Crossings that each keep within the limit may pass it together.
+        if len(terms) > MAX_TERMS and (count := sum(len(term.factors) > 1 for term in terms)) > MAX_TERMS:
+            self._refuse_count(count)
+        return terms
+
+    def _refuse_count(self, count: int) -> None:
+        raise ValueError(f"The formula {self.text!r} crosses {count:,} terms; the limit is {MAX_TERMS:,}.")
+
+
+def _most_terms(symbol: str, left: int, right: int) -> int:
+    """How many terms an operator can make by crossing sides with these many."""
+    if symbol in ("+", "-"):
+        return 0
+    return left * right + (left + right if symbol == "*" else 0)
 
 
 def _symbol(node: Any) -> str:
@@ -131,6 +161,7 @@ def _factors(term: Any) -> tuple[Factor, ...]:
     for factor in term.factors:
         if factor.eval_method.value == "python":
             expressions.inputs(factor.expr)
-        if factor.eval_method.value != "literal":
-            factors.append(Factor(factor.expr, is_expression=factor.eval_method.value == "python"))
+            factors.append(Factor(factor.expr, is_expression=True))
+        elif factor.eval_method.value != "literal":
+            factors.append(Factor("1" if factor.expr == _COLUMN_ONE else factor.expr))
     return tuple(factors)

@@ -11,13 +11,23 @@ import numpy as np
 
 from jaxreg.errors import listed
 from jaxreg.inputs import lazy
-from jaxreg.inputs.categories import Categories, categories, coded, may_be_rounded, not_numbers
+from jaxreg.inputs.alignment import check_aligned
+from jaxreg.inputs.categories import (
+    Categories,
+    booleans,
+    categories,
+    coded,
+    declared,
+    may_be_rounded,
+    not_numbers,
+)
 
 Column: TypeAlias = Any
 """A NumPy vector, with NaN where a value is missing, or `Categories`."""
 
 _SMALL_CELLS = 2**18  # Up to here, copying a frame whole costs less than visiting each column.
 _PLAIN_TYPES = ("Float64", "Float32", "Int64", "Int32")
+_SERIES_TYPES = ("Series", "ChunkedArray", "Categorical", "CategoricalIndex", "DictionaryArray")
 
 
 @dataclass(frozen=True)
@@ -31,7 +41,14 @@ class Table:
         return self.n_rows
 
     def __getitem__(self, rows: np.ndarray) -> "Table":
-        return Table({name: column[rows] for name, column in self.columns.items()}, len(rows))
+        return Table({name: _taken(column, rows) for name, column in self.columns.items()}, len(rows))
+
+
+def _taken(values: Column, rows: np.ndarray) -> Column:
+    """Some rows of a column. Booleans become an array again once their gaps are gone."""
+    if isinstance(values, Categories) and values.kind == "boolean":
+        return booleans(values.codes[rows])
+    return values[rows]
 
 
 class Labelled(dict[str, np.ndarray]):
@@ -54,7 +71,10 @@ def is_frame(value: Any) -> bool:
 
 
 def is_series(value: Any) -> bool:
-    return type(value).__name__ in ("Series", "ChunkedArray")
+    """Whether it is one column with a type of its own, which NumPy might lose."""
+    if type(value).__name__ in _SERIES_TYPES:
+        return True
+    return type(value).__name__ == "ArrowExtensionArray" and _is_dictionary(value.dtype.pyarrow_dtype)
 
 
 class Sheet:
@@ -71,6 +91,7 @@ class Sheet:
         self._frame = None
         if isinstance(frame, Mapping):
             self.native, labels, self.n_rows = dict(frame), list(frame), _common_length(frame)
+            check_aligned({"X": frame})
         elif _is_pandas(frame):  # Wrapping it would cost a tenth of a small fit.
             self.native, labels, self.n_rows = frame.copy(deep=False), frame.columns.tolist(), len(frame)
         else:
@@ -181,11 +202,15 @@ def column(name: str, values: Any, exact: bool = False) -> Column:
     if is_series(values):
         import narwhals.stable.v2 as nw
 
+        if (labels := _declared_categories(values)) is not None:
+            return labels
         return _from_series(name, nw.from_native(values, series_only=True), exact)
     array = np.asarray(values)
     array = array[:, 0] if array.shape[1:] == (1,) else array
     if array.ndim != 1:
         raise ValueError(f"{name} must have one value per row, but has shape {array.shape}.")
+    if array.dtype == bool and np.ma.is_masked(values):
+        return booleans(np.where(values.mask.ravel(), -1, array))
     if array.dtype.kind in "fiub":
         numbers = np.where(values.mask.ravel(), np.nan, array) if np.ma.is_masked(values) else array
         converted = not hasattr(values, "dtype") or values.dtype != numbers.dtype
@@ -198,42 +223,70 @@ def column(name: str, values: Any, exact: bool = False) -> Column:
         raise TypeError(f"Column {name!r} holds complex numbers; it must be real.")
     # NumPy would turn a NaN among strings into the string "nan".
     cells = np.asarray(values, object).ravel().tolist()
-    places: dict[Any, int] = {}
     try:
-        codes = [-1 if _is_missing(cell) else places.setdefault(cell, len(places)) for cell in cells]
+        codes, distinct = _factorized(cells)
     except (TypeError, ValueError) as error:
         raise TypeError(f"Column {name!r} must hold one number or label in each row.") from error
-    return coded(np.array(codes, np.intp), list(places), exact=exact)
+    return coded(codes, distinct, exact=exact)
+
+
+def _declared_categories(values: Any) -> Categories | None:
+    """A pandas categorical or an Arrow dictionary, whatever holds it; None for any other series."""
+    dtype = getattr(values, "dtype", None)
+    if type(dtype).__name__ == "CategoricalDtype":
+        categorical = getattr(values, "array", values)
+        return declared(categorical.codes.astype(np.intp), categorical.categories.tolist())
+    arrow_type = getattr(values, "type", None) if dtype is None else getattr(dtype, "pyarrow_dtype", None)
+    if not _is_dictionary(arrow_type):
+        return None
+    arrow = values if dtype is None else sys.modules["pyarrow"].array(values)
+    codes = [np.zeros(0, np.intp)]
+    entries: list[Any] = []
+    # Arrow cannot unify dictionaries that hold a null, so they are set end to end.
+    for chunk in getattr(arrow, "chunks", [arrow]):
+        indices = chunk.indices.cast("int64").fill_null(-1).to_numpy()
+        codes.append(np.where(indices < 0, -1, indices + len(entries)))
+        entries += chunk.dictionary.to_pylist()
+    places, distinct = _factorized(entries)
+    return declared(np.append(places, -1)[np.concatenate(codes)], distinct)
+
+
+def _is_dictionary(arrow_type: Any) -> bool:
+    return type(arrow_type).__name__ == "DictionaryType"
 
 
 def _from_series(name: str, series: Any, exact: bool) -> Column:
     import narwhals.stable.v2 as nw
 
     dtype, native = series.dtype, series.to_native()
+    if (labels := _declared_categories(native)) is not None:
+        return labels
     if dtype.is_numeric() or dtype == nw.Boolean:
         values = None if dtype in (nw.Int128, nw.UInt128) else series.to_numpy()
         if values is None or values.dtype.kind not in "fiub":
             values = series.cast(nw.Float64).to_numpy()
+        if dtype == nw.Boolean and values.dtype != bool:
+            return booleans(np.nan_to_num(values, nan=-1).astype(np.intp))
         rounded = exact and not dtype.is_float() and may_be_rounded(values)
         return column(name, series.to_list(), exact) if rounded else values
     if dtype in (nw.String, nw.Categorical, nw.Enum):
         if series.implementation.is_pandas_like():
             # pandas hashes text many times faster than it joins, which is how narwhals would recode it.
-            if hasattr(native, "cat"):
-                return coded(
-                    native.cat.codes.to_numpy(np.intp), native.cat.categories.tolist(), declared=True
-                )
             codes, distinct = native.factorize()
             return coded(codes, distinct.tolist(), exact=exact)
-        if series.implementation.is_pyarrow() and dtype != nw.String:
-            whole = native.unify_dictionaries().combine_chunks()
-            codes = whole.indices.cast("int64").fill_null(-1).to_numpy()
-            return coded(codes, whole.dictionary.to_pylist(), declared=True)
         text = series.cast(nw.String)
         levels = list(dtype.categories) if dtype == nw.Enum else text.drop_nulls().unique().sort().to_list()
         codes = text.replace_strict(levels, range(len(levels)), default=-1, return_dtype=nw.Int64)
-        return coded(codes.fill_null(-1).to_numpy(), levels, declared=dtype != nw.String)
+        codes = codes.fill_null(-1).to_numpy()
+        return coded(codes, levels) if dtype == nw.String else declared(codes, levels)
     return column(name, series.to_numpy(), exact)
+
+
+def _factorized(cells: list[Any]) -> tuple[np.ndarray, list[Any]]:
+    """Each cell's position among the distinct ones, or -1 where it is missing; and those, as they come."""
+    places: dict[Any, int] = {}
+    codes = [-1 if _is_missing(cell) else places.setdefault(cell, len(places)) for cell in cells]
+    return np.array(codes, np.intp), list(places)
 
 
 def _are_records(rows: list[Any]) -> bool:

@@ -114,7 +114,7 @@ def _thinned(found: Findings, rate: float) -> Findings:
             chosen[value.argmin(axis=-1)] = chosen[value.argmax(axis=-1)] = True
     few = source.take(np.flatnonzero(chosen))
     inputs = few.inputs if isinstance(few.inputs, Table) else np.asarray(few.inputs)
-    bare = replace(few, inputs=inputs, offset=None, sheet=None, kept=None, companions={})
+    bare = replace(few, inputs=inputs, offset=None, sheet=None, kept=None, companions={}, indexes={})
     return Findings(bare, found.keys[chosen], found.seen)
 
 
@@ -135,7 +135,11 @@ def _joined(name: str, parts: list[Column]) -> Column:
         return np.concatenate(parts)
     if not all(isinstance(part, Categories) for part in parts):
         raise ValueError(f"Column {name!r} holds numbers on some processes and labels on others.")
-    levels = united([part.levels for part in parts])
+    # Batches may spell one date in several units. The first spelling names the level.
+    spellings: dict[Any, Any] = {}
+    levels = united(
+        [tuple(spellings.setdefault(part.key(level), level) for level in part.levels) for part in parts]
+    )
     codes = np.concatenate([categories(part).recoded(levels, name) for part in parts])
     return replace(parts[0], codes=codes, levels=levels)
 

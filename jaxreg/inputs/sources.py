@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxreg.errors import listed
 from jaxreg.inputs import arrays, formulas, frames, missing
+from jaxreg.inputs.alignment import Indexes, check_aligned
 from jaxreg.inputs.categories import Categories, categories, not_numbers
 from jaxreg.inputs.design import Design, Factor
 from jaxreg.inputs.encoder import Encoder
@@ -32,6 +33,8 @@ class Source:
     dropped: missing.Dropped = field(default_factory=missing.Dropped)
     companions: dict[str, Column] = field(default_factory=dict)
     """The columns behind the target, the weights and the offset, whose gaps count as missing values."""
+    indexes: Indexes = field(default_factory=dict)
+    """Those of the pandas arguments, which later ones such as groups must line up with."""
 
     def position(self, row: Any) -> int:
         """A row's number in the user's input."""
@@ -80,11 +83,19 @@ class Source:
         classes = self.y.present
         return replace(self, y=np.maximum(self.y.recoded(classes, self.target), 0), classes=classes)
 
-    def design(self, intercept: bool) -> Design:
-        terms = [[Factor(name)] for name in self.names] if self.formula is None else self.formula.terms
-        design = Design.of(terms, self.inputs, intercept, self.position)
-        if self.formula is not None:
-            formulas.refuse_division(self.formula, [f.name for f in design.factors if f.levels is not None])
+    def design(self, intercept: bool, every_level: bool = False) -> Design:
+        formula = self.formula
+        terms = [[Factor(name)] for name in self.names] if formula is None else formula.terms
+        design = Design.of(
+            terms,
+            self.inputs,
+            intercept,
+            self.position,
+            from_formula=formula is not None,
+            every_level=every_level,
+        )
+        if formula is not None:
+            formulas.refuse_division(formula, [f.name for f in design.factors if f.levels or f.is_flag])
         return design
 
     def aligned(self, values: Any, name: str) -> Column:
@@ -92,14 +103,14 @@ class Source:
         by_name = isinstance(values, str)
         found = named(self.sheet, values, name, True) if by_name else frames.column(name, values, True)
         if len(found) == self.n_given:
-            check_index(self.sheet, values, name)
+            check_aligned({name: values}, self.indexes)
             return found if self.kept is None else found[self.kept]
         if len(found) != len(self.y):
             raise ValueError(
                 f"{name} has {len(found)} rows, but X has {self.n_given}. "
                 "Pass one label for each row, or the name of one column."
             )
-        check_index(self.sheet, values, name, self.kept)
+        check_aligned({name: values}, {key: index[self.kept] for key, index in self.indexes.items()})
         return found
 
 
@@ -111,6 +122,8 @@ def source_of(
     A column so named, `aside` included, is an input only where a formula spells it out.
     """
     formula, sheet = None, None
+    given = {"frame": y} if isinstance(X, str) else {"X": X, "y": y}
+    indexes = check_aligned(given | {"weights": weights, "offset": offset})
     if isinstance(X, str):
         if not frames.is_frame(y):
             raise TypeError(
@@ -145,7 +158,6 @@ def source_of(
             )
         companions |= table.columns
     else:
-        check_index(sheet, y, "y")
         target = y if isinstance(y, str) else _series_name(y, "y")
         if like is None and sheet is not None and target in names and _is_column(y, sheet, target):
             raise ValueError(f"X holds the target, {target!r}. Drop it from X, or pass y={target!r}.")
@@ -162,8 +174,20 @@ def source_of(
             companions[values if isinstance(values, str) else name] = extras[-1]
     if like is None and sheet is not None:
         sheet.detach(() if isinstance(inputs, Table) else names)
+    weights, offset = extras
     return Source(
-        inputs, names, y, extras[0], extras[1], target, sheet, formula, classes, n_rows, companions=companions
+        inputs,
+        names,
+        y,
+        weights,
+        offset,
+        target,
+        sheet,
+        formula,
+        classes,
+        n_rows,
+        companions=companions,
+        indexes=indexes,
     )
 
 
@@ -171,7 +195,7 @@ def per_row(sheet: Sheet | None, values: Any, name: str, n_rows: int) -> np.ndar
     """Numbers from an array or a column's name. An offset may also be one number for all."""
     if isinstance(values, str):
         return frames.numeric(values, named(sheet, values, name))
-    check_index(sheet, values, name)
+    check_aligned({"X": sheet and sheet.native, name: values})
     alike = name == "offset" and not frames.is_series(values) and np.ndim(values) == 0
     return arrays.vector(name, np.full(n_rows, values) if alike else values, n_rows)
 
@@ -184,21 +208,6 @@ def named(sheet: Sheet | None, column: str, name: str, exact: bool = False) -> C
     if "~" in column and column not in sheet.names:
         raise TypeError(f"A formula comes before its frame, as in fit({column!r}, frame).")
     return sheet.column(column, exact)
-
-
-def check_index(sheet: Sheet | None, values: Any, name: str, kept: np.ndarray | None = None) -> None:
-    """Rows are matched by position, which is wrong if pandas holds the same rows in two orders."""
-    if sheet is None or not hasattr(values, "iloc"):
-        return
-    first = next(iter(sheet.native.values()), None) if isinstance(sheet.native, dict) else sheet.native
-    if first is None or not hasattr(first, "iloc"):
-        return
-    index = first.index if kept is None else first.index[kept]
-    if len(index) == len(values) and not index.equals(values.index) and index.isin(values.index).all():
-        raise ValueError(
-            f"{name} has the same pandas index as X, but in another order. Align it with "
-            f"{name}.loc[X.index], or pass {name}.to_numpy() to match the rows by position."
-        )
 
 
 def _targets(y: Any, name: str, n_rows: int, kind: str) -> tuple[Any, tuple[str, ...] | None]:

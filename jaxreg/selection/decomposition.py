@@ -144,6 +144,7 @@ def _out_of_bag(study: Study, models: list[Model], repeats: int) -> tuple[np.nda
             if draws.any() and not draws.all():
                 yield np.repeat(rows, draws), rows[draws == 0]
 
+    study.check_levels(models, resamples())
     sums = np.zeros((3, len(models), len(y)))
     for members, sweep in study.sweeps(models):
         for fitted in sweep.run(resamples()):

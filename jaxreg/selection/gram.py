@@ -15,13 +15,20 @@ from jaxreg.problem import Columns, Problem
 from jaxreg.rows import Block, HostRows
 from jaxreg.rows.moments import Moments
 
+CLEAR_CURVATURE = 1e-6
+"""A standardised curvature above this leaves the Gram matrix ten digits."""
+
 
 def least_squares_points(
-    problems: Sequence[Problem], subsets: Sequence[np.ndarray], solve: Callable[[int, Problem], np.ndarray]
+    problems: Sequence[Problem],
+    subsets: Sequence[np.ndarray],
+    solve: Callable[[int, Problem], np.ndarray],
+    gram_suffices: Sequence[bool],
 ) -> np.ndarray:
     """The minimiser of each problem, with the coefficients outside its subset at zero. All share columns.
 
     Direct methods go first. What they cannot do, or leave short of optimal, goes to `solve(j, problem)`.
+    `gram_suffices` says for each problem whether the Gram matrix has the digits to solve it.
     """
     columns, skip = problems[0].columns, int(problems[0].frame.intercept)
     terms = [problem.penalty.take(slice(skip, None)) for problem in problems]
@@ -29,13 +36,13 @@ def least_squares_points(
     plain = all(len(among) == coefs.shape[1] for among in subsets) and not any(
         p.constrained for p in problems
     )
-    if plain and len(terms) > 2 and (columns.whitener is None or coefs.shape[1] > 200):
+    if plain and len(terms) > 2 and (not any(gram_suffices) or coefs.shape[1] > 200):
         coefs = _ridge_path(columns, np.array([each.l2 for each in terms]))
 
     small, previous = None, np.zeros(coefs.shape[1])
     for j, (problem, each, among, coef) in enumerate(zip(problems, terms, subsets, coefs, strict=True)):
         done = _is_optimal(columns, each, among, coef)
-        if not done and columns.whitener is not None:
+        if not done and gram_suffices[j]:
             coef[:] = 0
             coef[among] = _from_gram(columns, each.take(among), among, previous[among])
             done = _is_optimal(columns, each, among, coef)
@@ -45,6 +52,11 @@ def least_squares_points(
             coef[among] = _in_general(problem, small, among, partial(solve, j))
         previous = coef
     return np.hstack([np.full((len(coefs), skip), columns.response_center), coefs])
+
+
+def clear_rank(columns: Columns) -> int:
+    """How many columns are independent by a wide margin, from a pivoted Cholesky factorisation."""
+    return int(scipy.linalg.lapack.dpstrf(columns.gram, tol=CLEAR_CURVATURE)[2])
 
 
 def mean_squared_errors(moments: Moments, params: np.ndarray) -> np.ndarray | None:
@@ -70,6 +82,9 @@ def proportions(ridges: np.ndarray) -> np.ndarray | None:
 
 def _from_gram(columns: Columns, terms: Terms, among: np.ndarray, start: np.ndarray) -> np.ndarray:
     hessian, cross = columns.gram[among][:, among] + np.diag(terms.l2), columns.cross[among]
+    if columns.whitener is None:
+        # As in Newton's method, a floor at the level of rounding keeps a singular matrix solvable.
+        hessian += np.diag(8 * EPS * np.sqrt(len(among)) * hessian.diagonal())
     if not terms.constrained.any():
         return cholesky_solve(cholesky(hessian), cross)
     start = terms.clip(start)

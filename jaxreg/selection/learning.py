@@ -78,6 +78,7 @@ def learning_curve(X: Any, y: Any, sizes: Any = None, folds: Any = 5, **keywords
         (_interleaved(rng.permutation(train), scheme.classes), test)
         for train, test in scheme.pairs(study.data)
     ]
+    study.check_levels([model], pairs)
     counts = _counts(sizes, min(len(train) for train, _ in pairs), model.expand(study.data).rows.n_columns)
     with working(study.data.rows.n_columns, study.progress):
         found = [study.estimate([model], [(np.sort(a[:count]), b) for a, b in pairs]) for count in counts]

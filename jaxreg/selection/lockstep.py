@@ -49,20 +49,28 @@ class _Anchor(NamedTuple):
 
 
 def solve_folds(
-    folds: list[Fold], loss: Loss, problems: Callable[[Columns], list[Problem]]
+    folds: list[Fold],
+    loss: Loss,
+    problems: Callable[[Columns], list[Problem]],
+    predicts_uniquely: Callable[[Columns], bool],
 ) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each fold, the parameters of its `problems`, and which are final. Empty if none would be."""
+    """For each fold, the parameters of its `problems`, and which are final. Empty if none would be.
+
+    `predicts_uniquely` says of dependent columns whether all their minimisers predict alike.
+    """
     parts = list(dict.fromkeys(part for fold in folds for part in fold.train))
     whole, terms = Problem.of(columns_of(parts, loss), loss), []
-    for fold in folds:
-        columns = columns_of(fold.train, loss)
+    fold_columns = [columns_of(fold.train, loss) for fold in folds]
+    for columns in fold_columns:
         if columns.survey.lowest == columns.survey.highest:
             return []
         units = whole.frame.padded(whole.frame.scale / columns.frame.scale)
         terms.append([problem.penalty.rescaled(units) for problem in problems(columns)])
     # Only the general solver can tell that no minimum exists, or choose among many.
     unique = whole.columns.whitener is not None and np.sum(whole.columns.whitener**2) < 1e6
-    held = np.array([(each.l2 > 1e-9) | (unique & (each.l1 + each.l2 > 0)) for each in terms[-1]])
+    tied = not unique and all(map(predicts_uniquely, fold_columns))
+    ridged = np.array([each.l2 > 1e-9 for each in terms[-1]])
+    held = ridged | ((unique or tied) & np.array([each.l1 + each.l2 > 0 for each in terms[-1]]))
     if len(safe := np.flatnonzero(held[:, whole.frame.intercept :].all(axis=1))) < 2:
         return []
     weights = [
@@ -72,6 +80,9 @@ def solve_folds(
     points, passed = np.zeros((len(folds), *held.shape)), np.zeros((len(folds), len(held)), bool)
     rows, terms = [part.data.rows for part in parts], [[row[j] for j in safe] for row in terms]
     points[:, safe], passed[:, safe] = _minimise(whole, rows, np.array(weights), terms, tol)
+    if tied:
+        # Any minimiser gives a fold its scores, but the coefficients of a fit to all rows are reported.
+        passed[[not fold.test for fold in folds]] &= ridged[:, whole.frame.intercept :].all(axis=1)
     return list(zip(whole.frame.to_user(points), passed, strict=True))
 
 

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from jaxreg.fitting.posing import pose, working
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs import arrays
 from jaxreg.inputs.data import Data
-from jaxreg.penalties import Penalty
+from jaxreg.penalties import Penalty, check_penalty
 from jaxreg.problem import Columns, Problem
 from jaxreg.selection.estimates import Estimate, over_folds, over_rows
 from jaxreg.selection.grid import default_strengths
@@ -130,7 +130,8 @@ def path(
     """
     at = _as_function(penalty)
     study, _, (model,) = Study.of(X, y, folds=folds, **keywords).among([{}])
-    data, scheme, count = model.expand(study.data), study.scheme, strengths
+    data = replace(model, penalty=at(1.0)).expand(study.data)
+    scheme, count = study.scheme, strengths
     given = strengths is not None and not isinstance(strengths, int | np.integer)
     if not given and count is not None and count < 2:
         raise ValueError(f"strengths must be a list, or a count of at least 2, not {count!r}.")
@@ -206,6 +207,7 @@ def _reported(whole: Fitted) -> np.ndarray:
 
 def _as_function(penalty: Any) -> Callable[[float], Penalty]:
     if isinstance(penalty, Penalty):
+        check_penalty(penalty)
         return lambda strength: jax.tree.map(lambda part: strength * part, penalty)
     if not callable(penalty) or not isinstance(penalty(1.0), Penalty):
         raise TypeError(

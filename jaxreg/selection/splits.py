@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxreg.errors import whole
 from jaxreg.inputs import frames, sources
+from jaxreg.inputs.alignment import check_aligned
 from jaxreg.inputs.categories import Categories, categories
 
 Pair = tuple[np.ndarray, np.ndarray]
@@ -49,6 +50,8 @@ def split(
     lengths = [_length(table) for table in tables]
     if len(set(lengths)) > 1:
         raise ValueError(f"Everything to split must have equally many rows, not {lengths}.")
+    numbered = {f"argument {i + 1}": table for i, table in enumerate(tables)}
+    check_aligned(numbered | {"groups": groups, "stratify": stratify})
     frame = next(filter(frames.is_frame, tables), None)
     groups, stratify = _labels(frame, groups, "groups"), _labels(frame, stratify, "stratify")
     sets = split_rows(lengths[0], test, validation, seed, shuffle, groups, stratify)
@@ -203,11 +206,10 @@ def check_times(times: Any) -> None:
 
 def _labels(frame: Any, labels: Any, name: str) -> Any:
     """Labels as they were given, or those of the column that they name."""
-    if not (isinstance(labels, str) or frames.is_series(labels)):
+    if not isinstance(labels, str):
         return labels
     sheet = None if frame is None else frames.Sheet(frame)
-    sources.check_index(sheet, labels, name)
-    return categories(sources.named(sheet, labels, name, True)) if isinstance(labels, str) else labels
+    return categories(sources.named(sheet, labels, name, True))
 
 
 def _length(table: Any) -> int:

@@ -12,9 +12,10 @@ from jaxreg import features, losses
 from jaxreg.fitting.metrics import check_metric, measure
 from jaxreg.inputs.data import Data, read
 from jaxreg.losses import Loss, as_loss
-from jaxreg.penalties import Penalty
+from jaxreg.penalties import Penalty, check_penalty, wants_every_level
 from jaxreg.selection.estimates import Estimate, over_folds, over_rows
 from jaxreg.selection.folds import Scheme
+from jaxreg.selection.levels import refuse_unseen_levels
 from jaxreg.selection.splits import Pair, check_times
 from jaxreg.selection.sweep import Sweep
 from jaxreg.vector_losses import VectorLoss
@@ -35,11 +36,15 @@ class Model:
     degree: int | None = None
     """Short for `features=features.polynomial(degree)`."""
 
+    @property
+    def wants_every_level(self) -> bool:
+        return wants_every_level(self.penalty, self.bounds)
+
     def expand(self, data: Data) -> Data:
         if self.degree is not None and self.features is not None:
             raise ValueError("degree stands for features=features.polynomial(degree); pass only one of them.")
         wanted = self.features if self.degree is None else features.polynomial(self.degree)
-        return data if wanted is None else data.with_features(wanted)
+        return data.with_columns(wanted, self.wants_every_level)
 
 
 _CHOICES = [each.name for each in fields(Model)]
@@ -103,8 +108,7 @@ class Study:
         choices = _choices(candidates)
         models = [replace(self.base, **choice) for choice in choices]
         for model in models:
-            if not isinstance(model.penalty, Penalty | None):
-                raise TypeError(f"penalty must be one such as penalties.l2(0.1), not {model.penalty!r}.")
+            check_penalty(model.penalty)
         distinct = list({id(model.loss): model.loss for model in models}.values())
         first = distinct[0]
         same = all(isinstance(loss, Loss) and loss == first for loss in distinct[1:])
@@ -132,7 +136,7 @@ class Study:
             columns = (
                 ("nested", model.penalty is None) if nests(model) else (model.degree, id(model.features))
             )
-            return (*columns, id(model.loss), id(model.bounds), id(model.solver))
+            return (*columns, model.wants_every_level, id(model.loss), id(model.bounds), id(model.solver))
 
         kinds: dict[Any, list[int]] = {}
         for position, model in enumerate(models):
@@ -157,10 +161,16 @@ class Study:
             yield from self._swept(highest, models)
             yield from self._swept([m for m in members if m not in highest], models)
 
+    def check_levels(self, models: Sequence[Model], pairs: Iterable[Pair]) -> None:
+        """Refuse folds that hold out whole levels, unless a penalty gives each a coefficient all the same."""
+        if not all(_strength(model.penalty) for model in models):
+            refuse_unseen_levels(self.data, pairs)
+
     def estimate(self, models: Sequence[Model], pairs: list[Pair] | None = None) -> Estimate:
         """Every model's scores, on these folds or the study's own. Call it inside `working`."""
         if pairs is None and not self.scheme.leaves_one_out:
             pairs = self.scheme.pairs(self.data)
+            self.check_levels(models, pairs)
         positions: list[int] = []
         found = []
         for members, sweep in self.sweeps(models):

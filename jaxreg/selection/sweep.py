@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 from jaxreg import penalties, progress
 from jaxreg.errors import ConvergenceWarning, NoMinimumError, listed, warn
 from jaxreg.features.expansion import degree
+from jaxreg.fitting.estimability import null_direction
 from jaxreg.fitting.fit import any_basis_will_do, prepared
 from jaxreg.fitting.monomials import restrained, steadied
 from jaxreg.fitting.posing import pose
@@ -19,10 +20,10 @@ from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import Data
 from jaxreg.linalg.dense import cholesky
 from jaxreg.losses import Loss
-from jaxreg.penalties import RESCUE_STRENGTH, Penalty
+from jaxreg.penalties import RESCUE_STRENGTH, Penalty, is_by_position
 from jaxreg.problem import Columns, Problem
 from jaxreg.selection.folds import Fold, batches, columns_of
-from jaxreg.selection.gram import least_squares_points
+from jaxreg.selection.gram import CLEAR_CURVATURE, clear_rank, least_squares_points
 from jaxreg.selection.lockstep import solve_folds
 from jaxreg.selection.scoring import Fitted
 from jaxreg.selection.splits import Pair
@@ -39,7 +40,8 @@ class Sweep:
     """Models with one loss. `penalties` run from strongest to weakest, so that each starts the next.
 
     They share one set of columns. A polynomial model for which those are too nearly dependent is fitted
-    alone, in the basis that `fit` finds for it.
+    alone, in the basis that `fit` finds for it. So is a model whose predictions in some fold would depend on
+    which levels are the references; it then has a column for every level.
     """
 
     data: Data
@@ -123,7 +125,11 @@ class Sweep:
         with self._naming_rows():
             for folds in batches(self.data, pairs, self.is_unconstrained, share):
                 fits, together = [], self._can_share_passes(folds)
-                guesses = solve_folds(folds, self.loss, self.problems) if together else []
+                guesses = (
+                    solve_folds(folds, self.loss, self.problems, self._is_tied_by_coding_alone)
+                    if together
+                    else []
+                )
                 for fold, guess in itertools.zip_longest(folds, guesses):
                     fits.append(self._quadratic(fold) if self.is_quadratic else self._one_by_one(fold, guess))
                     progress.report("folds", done := done + 1)
@@ -192,9 +198,31 @@ class Sweep:
 
         for j, problem in enumerate(problems):
             self._goes_alone(fitted, j, problem)
-        points = least_squares_points(problems, self.subsets, solve)
+        points = least_squares_points(problems, self.subsets, solve, self._gram_suffices(fold, problems))
         fitted.params[:, not columns.intercept :] = columns.frame.to_user(points)
         return fitted
+
+    def _gram_suffices(self, fold: Fold, problems: list[Problem]) -> list[bool]:
+        columns = problems[0].columns
+        if columns.whitener is not None or not self._is_tied_by_coding_alone(columns):
+            return [columns.whitener is not None] * len(problems)
+        # Any minimiser will do for scores. Coefficients are reported, and only a ridge makes them unique.
+        ridges = (problem.penalty.l2[columns.intercept :].min() for problem in problems)
+        return [bool(fold.test) or ridge > CLEAR_CURVATURE for ridge in ridges]
+
+    def _is_tied_by_coding_alone(self, columns: Columns) -> bool:
+        """Whether the columns are dependent only because every level has one.
+
+        All minimisers then predict alike, on any row.
+        """
+        return self.data.every_level and columns.full and clear_rank(columns) == self._rank_of_terms
+
+    @cached_property
+    def _rank_of_terms(self) -> int | None:
+        """The number of columns with reference levels; None where features pick a level by its own name."""
+        with suppress(ValueError):
+            return self.data.with_columns(self.data.features, False).rows.n_columns
+        return None
 
     def _one_by_one(self, fold: Fold, guess: tuple[np.ndarray, np.ndarray] | None) -> Fitted:
         """The general solver on each model that is not yet final, started from the model before."""
@@ -224,8 +252,11 @@ class Sweep:
 
     def _solved(self, fitted: Fitted, j: int, problem: Problem, start: Start | None) -> Minimum:
         """One model on the shared columns, and alone as well if those may have hidden its minimum."""
-        minimum = self._minimum(problem, start, may_rescue=bool(fitted.fold.test))
-        if self._has_powers and is_doubtful(minimum.problem, minimum.solution):
+        minimum = self._minimum(self.data, problem, start, may_rescue=bool(fitted.fold.test))
+        was_rescued = not np.array_equal(minimum.problem.penalty.l2, problem.penalty.l2)
+        if was_rescued and self._may_take_every_level(j):
+            self._fit_alone(fitted, j, every_level=True)
+        elif self._has_powers and is_doubtful(minimum.problem, minimum.solution):
             self._fit_alone(fitted, j)
         else:
             self._note(fitted, j, minimum)
@@ -233,16 +264,37 @@ class Sweep:
 
     def _goes_alone(self, fitted: Fitted, j: int, problem: Problem) -> bool:
         """Fit a model alone if it is known to need that, as it does under a weaker kink than one that did."""
+        if j in fitted.alone:
+            return True
         before = fitted.alone.get(j - 1) if problem.constrained and self.narrower is None else None
-        if j not in fitted.alone and (before is not None or self.lacks_digits(problem, j)):
+        if self._leaves_levels_open(fitted.fold, problem):
+            self._fit_alone(fitted, j, every_level=self._may_take_every_level(j))
+        elif before is not None or self.lacks_digits(problem, j):
             self._fit_alone(fitted, j, before.params if before and self.loss.is_squared else None)
         return j in fitted.alone
 
-    def _fit_alone(self, fitted: Fitted, j: int, start: np.ndarray | None = None) -> None:
-        data = (self.data if self.narrower is None else self.narrower[j]).take(fitted.fold.pair[0])
+    def _leaves_levels_open(self, fold: Fold, problem: Problem) -> bool:
+        """Whether the training rows do not determine the prediction in some cell, as if they lack a level."""
+        return (
+            bool(fold.test) and not self.data.every_level and null_direction(problem, fold.source) is not None
+        )
+
+    def _may_take_every_level(self, j: int) -> bool:
+        has_references = bool(self.data.encoder.categories) and not self.data.every_level
+        return has_references and not is_by_position(self.penalties[j], self.bounds)
+
+    def _fit_alone(
+        self, fitted: Fitted, j: int, start: np.ndarray | None = None, every_level: bool = False
+    ) -> None:
+        data = self.data if self.narrower is None else self.narrower[j]
+        data = data.with_columns(data.features, True) if every_level else data
+        data = data.take(fitted.fold.pair[0])
         data, problem, first = prepared(data, self.loss, self.penalties[j], self.bounds, [self.solver], start)
-        data, minimum = restrained(data, problem, self._minimum(problem, first, bool(fitted.fold.test)))
-        fitted.alone[j] = Fit.of(minimum, data)
+        data, minimum = restrained(data, problem, self._minimum(data, problem, first, bool(fitted.fold.test)))
+        fit = Fit.of(minimum, data)
+        # With every level, the shortest coefficients treat an absent one as the average of the others, as a
+        # vanishing ridge would. With references they do not, and the fit goes on refusing it.
+        fitted.alone[j] = replace(fit, encoder=data.encoder) if data.every_level else fit
         self._note(fitted, j, minimum)
 
     def _note(self, fitted: Fitted, j: int, minimum: Minimum) -> None:
@@ -250,9 +302,11 @@ class Sweep:
         if minimum.solution.failure and not minimum.solution.expected:
             self.troubles["unfinished"] = f"Some fits did not converge. {minimum.solution.failure}"
 
-    def _minimum(self, problem: Problem, start: Start | None, may_rescue: bool = False) -> Minimum:
+    def _minimum(
+        self, data: Data, problem: Problem, start: Start | None, may_rescue: bool = False
+    ) -> Minimum:
         try:
-            return find_minimum(problem, self.solver, start, self.data.encoder.names)
+            return find_minimum(problem, self.solver, start, data.encoder.names)
         except NoMinimumError as error:
             if not may_rescue:
                 raise
@@ -269,4 +323,4 @@ class Sweep:
             problem.columns, self.loss, penalties.l2(RESCUE_STRENGTH, standardize=True)
         ).penalty
         eased = problem.penalty._replace(l2=problem.penalty.l2 + extra.l2)
-        return self._minimum(replace(problem, penalty=eased), None)
+        return self._minimum(data, replace(problem, penalty=eased), None)

@@ -202,6 +202,8 @@ def search(
     study, choices, models = Study.of(X, y, folds=folds, **keywords).among(candidates)
     rows, *held = _set_aside(study, test, validation)
     pairs = [(rows, held[0])] if validation else None
+    for held_out in held:
+        study.check_levels(models, [(rows, held_out)])
     rows, test_rows = np.union1d(rows, held[0]) if validation else rows, held[-1] if test else rows[:0]
     curve = _curve(replace(study, scheme=replace(study.scheme, rows=rows)), choices, models, pairs)
 
@@ -209,7 +211,13 @@ def search(
     data = winner.expand(study.data)
     keys = {name: getattr(winner, name) for name in ("loss", "penalty", "bounds", "solver")}
     best = fit_data(data.take(rows) if test else data, progress=study.progress, **keys)
-    score = best.score_data(data.take(test_rows, like=best.encoder), study.metric) if test else None
+    score = None
+    if test and best.encoder.null_direction is None:
+        score = best.score_data(data.take(test_rows, like=best.encoder), study.metric)
+    elif test:
+        # A rare level may occur in the test rows alone. The fit would refuse it, where a fold does not.
+        with working(data.rows.n_columns, study.progress):
+            score = study.estimate([winner], [(rows, test_rows)]).mean.item()
     return Search(
         choices[curve.best_index],
         best,

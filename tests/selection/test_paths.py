@@ -102,7 +102,8 @@ def test_the_default_grid_suits_housing(reference_data):
     found = selection.path(X, y)
     assert not found.coefs[0].any()
     assert found.coefs[1].any()
-    assert found.coefs[-1] == pytest.approx(jaxreg.fit(X, y).coef, rel=0.01)
+    numbers, levels = np.split(found.coefs[-1], [8])
+    assert np.append(numbers, levels[1:] - levels[0]) == pytest.approx(jaxreg.fit(X, y).coef, rel=0.01)
     assert found.cv_error.min() <= selection.cross_validate(X, y).mean * 1.0001
 
 

@@ -1,7 +1,7 @@
 """An encoder as plain values, and back."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from jaxreg.features.functions import KNOWN, Function, Spline
 from jaxreg.features.recipes import MAX_SPLINE_DEGREE
 from jaxreg.fitting.saving.schema import check, shaped
 from jaxreg.inputs import design
-from jaxreg.inputs.design import Design, Factor, Part
+from jaxreg.inputs.coding import Part
+from jaxreg.inputs.design import Design, Factor
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.frames import Table
 
@@ -26,6 +27,7 @@ def to_record(encoder: Encoder) -> dict[str, Any]:
     return record | {
         "design": encoder.design and asdict(encoder.design),
         "expansion": encoder.expansion and _expansion_record(encoder.expansion),
+        "null_direction": None if encoder.null_direction is None else encoder.null_direction.tolist(),
     }
 
 
@@ -36,7 +38,13 @@ def from_record(record: dict[str, Any], functions: Sequence[Callable[[Any], Any]
     check(plan is None or set(plan.inputs) <= set(inputs), "a term uses an unknown column")
     count = len(inputs) if plan is None else plan.edges[-1]
     expansion = record["expansion"] and _expansion(record["expansion"], count, functions)
-    return Encoder(inputs, record["by_name"], plan, expansion, record["ordered"])
+    encoder = Encoder(inputs, record["by_name"], plan, expansion, record["ordered"])
+    if record.get("null_direction") is None:
+        return encoder
+    direction = np.array(record["null_direction"], np.float64)
+    size = len(encoder.names)
+    check(direction.shape in ((size,), (size + 1,)), "null_direction does not match the columns")
+    return replace(encoder, null_direction=direction)
 
 
 def own_functions(encoder: Encoder) -> list[Callable[[Any], Any]]:
@@ -61,7 +69,15 @@ def _factor(fields: dict[str, Any]) -> Factor:
     most = len(name) + MAX_SPLINE_DEGREE + 2
     check(all(len(state.get("knots", ())) <= most for state in learned), f"{name!r} has too many knots")
     levels = None if levels is None else tuple(levels)
-    factor = Factor(name, fields["is_expression"], levels, fields["width"], fields["is_flag"], learned)
+    factor = Factor(
+        name,
+        fields["is_expression"],
+        levels,
+        fields["width"],
+        fields["is_flag"],
+        learned,
+        fields.get("bitwise", False),
+    )
     if levels is None and "C(" not in name:
         # One made-up row shows whether what was learned suits the expression.
         factor.encoded(factor.value(Table(dict.fromkeys(factor.inputs, np.ones(1)), 1)))

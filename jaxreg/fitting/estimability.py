@@ -1,0 +1,63 @@
+"""What dependent columns mean where some of them stand for categories."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from jaxreg.inputs.data import Data
+from jaxreg.inputs.encoder import Encoder
+from jaxreg.problem import Problem
+
+# A row's product with a unit null vector, in standard coordinates, is rounding up to here. It is about 1 in
+# an empty cell.
+_ROUNDING = 1e-8
+
+
+def fitted_encoder(problem: Problem, data: Data) -> Encoder:
+    """The data's encoder, made to refuse the rows that are not estimable."""
+    direction = null_direction(problem, data)
+    return data.encoder if direction is None else replace(data.encoder, null_direction=direction)
+
+
+def null_direction(problem: Problem, data: Data) -> np.ndarray | None:
+    """A change of the parameters that moves the prediction of each row that is not estimable by over 1.
+
+    Such a row lies outside the span of the fitted ones, as in an empty cell, and the shortest coefficients
+    would predict whatever the order of the levels makes them. A dependence among numeric columns alone has no
+    such order, and is passed over. None where every row is estimable.
+    """
+    columns, frame = problem.columns, problem.frame
+    if not data.encoder.categories or columns.whitener is not None:
+        return None
+    expansion = data.encoder.expansion
+    if expansion is not None and expansion.mixing is not None:
+        return None
+    terms = expansion.restraint if expansion and expansion.restraint else problem.penalty
+    l1, l2, low, high = terms.take(slice(int(frame.intercept), None))
+    is_free = (l1 == 0) & (l2 == 0) & (low < high)
+    of_categories = data.encoder.category_columns()
+    if not (is_free & of_categories).any():
+        return None
+    dependence = columns.dependence(np.flatnonzero(is_free))
+    null = dependence.null_space(len(is_free))
+    null = null[:, null[of_categories].any(axis=0)]
+    if not null.size:
+        return None
+    # A row is orthogonal to every null vector if it is to a random sum of them, as in Freivalds' check.
+    shares = np.random.default_rng(0).uniform(1, 2, null.shape[1])
+    direction = null @ (shares / np.linalg.norm(null, axis=0))
+    # The columns' own rounding adds to the product, as on timestamps.
+    allowed = _ROUNDING * np.linalg.norm(direction) + 4 * columns.noise @ np.abs(direction)
+    return frame.to_user(np.append(np.zeros(int(frame.intercept)), direction / allowed))
+
+
+def beyond_coding(problem: Problem, data: Data, dependent: np.ndarray) -> np.ndarray:
+    """The dependent columns, less those that are so only because every level has a column.
+
+    An l1 penalty is the same for many ways to share a category's effect among its levels. The shortest is
+    taken, and there is nothing for the user to mend.
+    """
+    if not data.every_level or not len(dependent):
+        return dependent
+    others = dependent[~data.encoder.reference_columns()[dependent]]
+    return problem.columns.dependence(others).involved
