@@ -1,7 +1,6 @@
-"""Things that must not change a fit, and random problems that must end in the optimum."""
+"""Things that must not change a fit."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,8 @@ from numpy.testing import assert_allclose
 
 import jaxreg
 from jaxreg import losses, penalties
-from tests.random_problems import FIRST_ORDER, FORMS, KINDS, SOLVERS, Judge, draw, fitted, outcome
+from tests.judge.calls import fitted
+from tests.judge.cases import draw
 from tests.support import design, targets
 
 LOSSES = [
@@ -91,36 +91,6 @@ def test_fits_in_several_threads(rng):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda _: jaxreg.fit(X, y, loss=losses.logistic).params, range(4)))
     assert_allclose(results, [jaxreg.fit(X, y, loss=losses.logistic).params] * 4, rtol=1e-13)
-
-
-@pytest.mark.parametrize("loss", KINDS)
-def test_random_problems_end_in_the_optimum_in_every_form(loss):
-    first = 100 * list(KINDS).index(loss)
-    cases = [draw(seed, loss=loss, form=form, solver="default") for seed, form in enumerate(FORMS, first)]
-    assert set(map(outcome, cases)) - {"no minimum"} == {"optimum"}
-
-
-@pytest.mark.parametrize("solver", list(SOLVERS)[1:])
-def test_random_problems_with_a_chosen_solver(solver):
-    kinds = ["squared", "quantile", "logistic"] * (1 if solver in FIRST_ORDER else 8)
-    cases = [draw(seed, loss=loss, solver=solver, n=40, d=2) for seed, loss in enumerate(kinds)]
-    assert "optimum" in set(map(outcome, cases))
-
-
-@pytest.mark.parametrize("seed", [20104, 21000, 22400, 23927, 24278, 26198, 27663, 28144, 29769, 30790])
-def test_degenerate_linear_programmes(seed):
-    """Wide data under l1 or one-sided bounds, and far columns without an intercept."""
-    case = draw(seed, loss=["absolute", "quantile"][seed % 2], solver="default", form="array")
-    assert outcome(case) == "optimum"
-
-
-@pytest.mark.filterwarnings("ignore::jaxreg.RankWarning")
-@pytest.mark.parametrize("loss", ["squared", "quantile", "poisson", "own expectile"])
-def test_the_judge_rejects_a_fit_that_is_slightly_off(loss):
-    case = replace(draw(3, loss=loss, solver="default", form="array", n=200, d=2), intercept=True)
-    off = fitted(replace(case, y=case.y * 1.01))
-    with pytest.raises(AssertionError):
-        Judge(case).check(off)
 
 
 @pytest.mark.filterwarnings("ignore::jaxreg.RankWarning")

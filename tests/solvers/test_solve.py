@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 
 import jaxreg
 from jaxreg import losses, penalties, solvers
-from tests.random_problems import draw
+from tests.judge.cases import draw
 from tests.support import design, targets
 
 
