@@ -35,13 +35,15 @@ class VectorProblem:
     """The l1 terms and bounds on one row."""
     gauge: Array
     """1 for each parameter that may change alike in all rows at no cost. Its sum is held at 0."""
+    shiftable: Array = False
+    """What `is_shiftable` found."""
 
     @classmethod
     def of(cls, table: Table, loss: VectorLoss, ridge: Array, kinks: Terms) -> "VectorProblem":
         shiftable = loss.is_multinomial or cls.is_shiftable(
             lambda probes, y: vector_terms(loss, probes, y)[1], loss, table.y, ridge
         )
-        return cls(table, loss, ridge, kinks, (shiftable & ~kinks.constrained).astype(ridge.dtype))
+        return cls(table, loss, ridge, kinks, (shiftable & ~kinks.constrained).astype(ridge.dtype), shiftable)
 
     @staticmethod
     def is_shiftable(

@@ -123,7 +123,8 @@ class HostVectorProblem(VectorProblem):
         shiftable = loss.is_multinomial or cls.is_shiftable(
             lambda probes, y: _Autodiff.of(loss, probes.T, y).slopes.T, loss, targets, l2
         )
-        return cls(table, loss, ridge, linear.penalty, 1.0 * (shiftable & ~linear.penalty.constrained))
+        gauge = 1.0 * (shiftable & ~linear.penalty.constrained)
+        return cls(table, loss, ridge, linear.penalty, gauge, shiftable)
 
     @property
     def constrained(self) -> bool:

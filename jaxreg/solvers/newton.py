@@ -152,7 +152,10 @@ class NewtonMethod:
     def longest_unchecked(self, at: Evaluation) -> Array:
         """How far a last step may change the predictions."""
         # At a point next to zero, the rows' own steps give the scale.
-        size = at.size + self.tol * at.slope / (at.curvature + (at.curvature == 0))
+        row_step = at.slope / (at.curvature + (at.curvature == 0))
+        # On straight tails those are endless, but no step can be longer than it takes to lose the value.
+        descent = abs(at.value) / (at.slope + (at.slope == 0))
+        size = at.size + self.tol * namespace(at.gradient).minimum(row_step, 2 * descent)
         return (at.curvature > 0) * (self.tol + epsilon(at.gradient)) ** 0.5 * size
 
     def _leave_saddle(self, state: NewtonState, stay: tuple[Array, ...]) -> tuple[Array, ...]:

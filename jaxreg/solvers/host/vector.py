@@ -122,7 +122,7 @@ def _by_matrices(
         raise ValueError("loss is not finite at the start. Check the targets' range, or pass a start=.")
     visits, watch = recorder(problem, point, at)  # type: ignore[arg-type]
     state = _descend(problem, solver, point, at, evaluate, watch)
-    if (direction := _way_out(problem, state, first or at)) is not None:
+    if (direction := _way_out(*_without_idle_bounds(problem, state), first or at)) is not None:
         raise EscapeError(direction)
     return solution_of(problem, state, visits)  # type: ignore[arg-type]
 
@@ -160,6 +160,21 @@ def _flat(problem: HostVectorProblem, state: NewtonState, faint: float) -> np.nd
     free = unchecked(problem, state.point) & ~np.isfinite(problem.penalty.high - problem.penalty.low)
     flat = flat_part(state.at.hessian, problem.columns.metric, faint, free)
     return None if flat is None else flat @ state.point
+
+
+def _without_idle_bounds(
+    problem: HostVectorProblem, state: NewtonState
+) -> tuple[HostVectorProblem, NewtonState]:
+    """A one-sided bound cannot stop separation where adding one number to all classes meets it for free."""
+    l1, l2, low, high = kinks = problem.kinks
+    idle = problem.shiftable & (l1 + l2 == 0) & (np.isfinite(low) != np.isfinite(high))
+    if not idle.any():
+        return problem, state
+    kinks = kinks._replace(low=np.where(idle, -np.inf, low), high=np.where(idle, np.inf, high))
+    loose = replace(problem, kinks=kinks, gauge=problem.gauge + idle)
+    rows = state.point.reshape(problem.count, -1)
+    centred = (rows - idle * rows.mean(axis=0)).ravel()
+    return loose, state._replace(point=centred, at=loose.evaluate(centred))
 
 
 def _way_out(problem: HostVectorProblem, state: NewtonState, first: Evaluation) -> np.ndarray | None:

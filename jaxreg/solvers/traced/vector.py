@@ -74,6 +74,9 @@ def _search(solver: Newton, intercept: bool, constrained: bool, inputs: _Inputs)
     # On separated classes the run ends where some direction has next to no curvature left.
     free = unchecked(problem, state.point) & (problem.spread(metric).diagonal() > 0)
     margin = state.at.hessian - epsilon(start) ** 0.6 * first.curvature * problem.spread(metric)
+    # Adding one number to all classes is flat too, and is no separation. Bounds keep it out of the gauge.
+    shifts = problem.shiftable & free.reshape(problem.count, -1).all(axis=0)
+    margin += first.curvature * jnp.tile(jnp.diag(shifts), (problem.count, problem.count))
     curved = cholesky_where(margin, free)
     converged = (state.status == CONVERGED) & jnp.isfinite(curved.sum())
     valid = is_valid(linear, block, user) & jnp.isfinite(first.value)
