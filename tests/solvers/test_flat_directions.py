@@ -38,3 +38,12 @@ def test_solve_tells_a_shift_of_all_classes_from_separation():
     options = {"loss": losses.multinomial, "bounds": (-100, None)}
     assert jaxreg.solve(np.arange(9.0), np.array(overlapping), **options).converged
     assert not jaxreg.solve(np.arange(9.0), np.array(separated), **options).converged
+
+
+@pytest.mark.parametrize("weight", [1e-9, 1e-12, 1e-30])
+def test_a_separated_group_of_tiny_weight_leaves_no_minimum(rng, weight):
+    in_group, y = np.arange(200) < 12, np.arange(200) % 3
+    X, weights = np.column_stack([rng.normal(size=200), in_group]), np.where(in_group, weight, 1)
+    assert jaxreg.fit(X, y, loss=losses.multinomial, weights=weights).converged
+    with pytest.raises(jaxreg.NoMinimumError, match="column 'x1'"):
+        jaxreg.fit(X, np.where(in_group, 1, y), loss=losses.multinomial, weights=weights)

@@ -22,7 +22,7 @@ FAINT = 1e-4
 
 def with_faint_rows(problem: Problem, found: Solution, run: Callable[[Problem, Start], Solution]) -> Solution:
     """The solution, moved to the best point along the directions that change no other row's prediction."""
-    if found.failure or not problem.columns.full or not (found.flat or _light_rows_decide(problem)):
+    if found.failure or not problem.columns.full or not (found.flat or light_rows_decide(problem)):
         return found
     frame, point, (l1, l2, low, high) = problem.frame, found.point, problem.penalty
     at, usual = problem.at_hand.evaluate(point, hessian=False), problem.weight / problem.n_rows
@@ -56,7 +56,7 @@ def with_faint_rows(problem: Problem, found: Solution, run: Callable[[Problem, S
     return replace(found, point=point, trail=trail, params=None, failure=best.failure)
 
 
-def _light_rows_decide(problem: Problem) -> bool:
+def light_rows_decide(problem: Problem) -> bool:
     """Whether rows of tiny weight hold enough leverage to have a direction to themselves."""
     columns, limit = problem.columns, FAINT * problem.weight / problem.n_rows
     if columns.survey.lightest >= limit or columns.whitener is None:

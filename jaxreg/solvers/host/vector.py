@@ -9,13 +9,14 @@ import numpy as np
 
 from jaxreg.backend import Array
 from jaxreg.linalg.rank import flat_part
-from jaxreg.problem import Evaluation, Problem
+from jaxreg.problem import Columns, Evaluation, Problem
 from jaxreg.problem.function import Function
 from jaxreg.problem.sampling import sample, sample_size
 from jaxreg.problem.vector_rows import HostVectorProblem
-from jaxreg.rows import collect
+from jaxreg.rows import collect, thrifty
 from jaxreg.solvers.exact import Newton
 from jaxreg.solvers.host.escape import EscapeError, Lookout
+from jaxreg.solvers.host.faint import light_rows_decide
 from jaxreg.solvers.host.quasi_newton import QuasiNewton
 from jaxreg.solvers.host.recording import recorder, solution_of
 from jaxreg.solvers.host.reduction import conditioned
@@ -43,6 +44,8 @@ def vector_minimum(
     linear: Problem, targets: np.ndarray, loss: VectorLoss, solver: Solver, start: np.ndarray
 ) -> tuple[Solution, Solved]:
     """`linear` is as `VectorRows` takes it. The start and the solution have a row for each prediction."""
+    if loss.is_multinomial and linear.columns.full and light_rows_decide(linear):
+        _check_separation_unweighted(linear, targets, loss)
     solved: list[Solved] = []
 
     def engine(inner: Problem, start: Start | None, lookout: Lookout) -> Solution:
@@ -61,6 +64,16 @@ def vector_minimum(
     if solution is None or not solved:
         raise ValueError("X has no column but zeros and there is no intercept, which leaves nothing to fit.")
     return solution, solved[-1]
+
+
+def _check_separation_unweighted(linear: Problem, targets: np.ndarray, loss: VectorLoss) -> None:
+    """Weights have no effect on separation, but tiny ones hide it in the objective's rounding."""
+    rows = linear.rows.map(thrifty(lambda block: block._replace(weight=None)), linear.rows.n_columns)
+    even = Problem.with_terms(Columns(rows, linear.frame.intercept), linear.loss, linear.user_terms)
+    try:
+        vector_minimum(even, targets, loss, Newton(), np.zeros((loss.size or 0, linear.size)))
+    except EscapeError as escape:
+        raise EscapeError(linear.frame.from_user(even.frame.to_user(escape.direction))) from None
 
 
 def refuse_large_hessian(count: int, size: int) -> None:
