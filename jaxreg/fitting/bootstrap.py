@@ -17,7 +17,7 @@ from jaxreg.fitting.inference.reference import Reference, covers
 from jaxreg.fitting.posing import pose, working
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import Data, read
-from jaxreg.penalties import Penalty
+from jaxreg.penalties import Penalty, wants_every_level
 from jaxreg.problem import Columns, Problem
 from jaxreg.rows import Block, HostRows, collect
 from jaxreg.rows.threads import parallel_map
@@ -123,6 +123,7 @@ def bootstrap(
         missing=missing,
         device=device,
         aside=groups,
+        every_level=wants_every_level(penalty, bounds),
     )
     if draws * (data.rows.n_columns + 1) > _MAX_CELLS:
         raise ValueError(f"{draws:,} draws would hold over {_MAX_CELLS:,} parameters in all. Ask for fewer.")
@@ -217,7 +218,9 @@ def _alone(problem: Problem, block: Block, start: np.ndarray) -> np.ndarray:
         minimum = find_minimum(drawn, None, Start(drawn.frame.from_user(start)), [""] * problem.size)
     except NoMinimumError:
         return np.nan * start
-    return np.nan * start if minimum.solution.failure or len(minimum.dependent) else minimum.params
+    # Of the ways in which l1 lets columns share an effect, as a category's levels do, the shortest counts.
+    is_determined = problem.penalty.l1[problem.frame.intercept + minimum.dependent].all()
+    return minimum.params if is_determined and not minimum.solution.failure else np.nan * start
 
 
 def _refitted(

@@ -11,7 +11,7 @@ from jaxreg import losses
 from jaxreg.backend import Array
 from jaxreg.fitting.posing import pose, working
 from jaxreg.inputs.data import read
-from jaxreg.penalties import Penalty
+from jaxreg.penalties import Penalty, wants_every_level
 from jaxreg.problem import Problem
 from jaxreg.rows import collect
 
@@ -36,7 +36,16 @@ def objective(
     >>> jax.grad(objective([1, 2], [2, 4], intercept=False))(jnp.zeros(1))
     Array([-5.], dtype=float32)
     """
-    data = read(X, y, weights, offset, intercept=intercept, features=features, missing=missing)
+    data = read(
+        X,
+        y,
+        weights,
+        offset,
+        intercept=intercept,
+        features=features,
+        missing=missing,
+        every_level=wants_every_level(penalty, None),
+    )
     with working():
         return pure_objective(pose(data, loss, penalty, None, data.intercept), loss)
 

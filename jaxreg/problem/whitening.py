@@ -3,8 +3,26 @@
 import numpy as np
 import scipy.linalg
 
+from jaxreg.backend import EPS
 from jaxreg.linalg.dense import cholesky, triangular_inverse
 from jaxreg.problem.linear import Problem
+
+_MOST_INFLATION = 1e6  # It leaves ten digits.
+
+
+def ridge_whitener(problem: Problem) -> np.ndarray | None:
+    """The triangle `T` with `T' (gram + diag(l2)) T = I`, if a ridge on every column makes that accurate.
+
+    It spares dependent columns, such as all the levels of a category, the pass and the QR of `whitening`.
+    """
+    columns = problem.columns
+    ridge = problem.penalty.l2[columns.intercept :]
+    if not (columns.full and len(ridge) and ridge.all()):
+        return None
+    basis = triangular_inverse(cholesky(columns.gram + np.diag(ridge)))
+    inflation = np.einsum("ij,ij->i", basis, basis)
+    is_clear = np.all(inflation * columns.noise**2 < EPS)  # Else the ridge would magnify rounding.
+    return basis if is_clear and inflation.max() < _MOST_INFLATION else None
 
 
 def whitening(problem: Problem, curvature: float = 1.0) -> np.ndarray:

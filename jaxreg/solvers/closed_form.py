@@ -8,7 +8,7 @@ from jaxreg.backend import EPS
 from jaxreg.linalg.dense import cholesky_solve
 from jaxreg.problem import Evaluation, Problem, least_squares
 from jaxreg.problem.kernel import Kernel, kernel
-from jaxreg.problem.whitening import whitening
+from jaxreg.problem.whitening import ridge_whitener, whitening
 from jaxreg.rows.shards import ShardedRows
 from jaxreg.solvers.skeleton import Solution, Solver, Start, Visit
 
@@ -48,7 +48,9 @@ class ClosedForm(Solver):
 def _by_columns(problem: Problem) -> tuple[np.ndarray, float]:
     """The parameters in the user's units and the value, from a factor of the columns."""
     columns, frame, skip = problem.columns, problem.frame, int(problem.frame.intercept)
-    basis, trusted = whitening(problem), columns.whitener is not None
+    by_ridge = ridge_whitener(problem) if columns.whitener is None else None
+    basis = whitening(problem) if by_ridge is None else by_ridge
+    trusted = columns.whitener is not None or by_ridge is not None
     coef = basis @ (
         columns.cross @ basis if trusted else columns.factor.target @ (columns.factor.root @ basis)
     )

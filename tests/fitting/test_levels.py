@@ -67,6 +67,8 @@ PENALISED = {
     "compare": lambda f, p: (
         jaxreg.compare(f, "y", penalty=p, solvers={"n": jaxreg.solvers.Newton()}).fits["n"].predict(f)
     ),
+    "bootstrap": lambda f, p: jaxreg.bootstrap("y ~ x + a + b", f, penalty=p, draws=5).params[:, :2],
+    "objective": lambda f, p: jaxreg.objective("y ~ a", f, penalty=p)(np.ones(5)),
     "folds": lambda f, p: selection.cross_validate("y ~ a*b", f, penalty=p).scores,
     "folds by level": lambda f, p: (
         selection.cross_validate("y ~ x + a + b", f, 4, groups="a", penalty=p).mean

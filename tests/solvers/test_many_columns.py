@@ -48,8 +48,8 @@ def levels(name, spread=0.3, n=30_000):
     return frame, targets(name, signal, rng)
 
 
-def dummies(frame):
-    return pd.get_dummies(frame, drop_first=True).to_numpy(float)
+def dummies(frame, drop_first=True):
+    return pd.get_dummies(frame, drop_first=drop_first).to_numpy(float)
 
 
 @pytest.mark.parametrize(("name", "spread"), [("logistic", 0.3), ("poisson", 0.3), ("poisson", 1.6)])
@@ -59,7 +59,7 @@ def test_levels_reach_the_optimum(name, spread, l1, l2, low):
     fit = jaxreg.fit(
         frame, y, loss=getattr(losses, name), penalty=penalties.Penalty(l1, l2), bounds=(low, None)
     )
-    assert_optimal(fit, dummies(frame), y, name, l1, l2, low)
+    assert_optimal(fit, dummies(frame, drop_first=not (l1 or l2)), y, name, l1, l2, low)
     assert np.all(np.diff(fit.history.values) <= 1e-13) and not fit.history.params[0, 1:].any()
 
 

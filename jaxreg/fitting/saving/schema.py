@@ -112,6 +112,7 @@ _FACTOR = {
     "width": _optional(_whole(0, MAX_COLUMNS)),
     "is_flag": bool,
     "learned": [_LEARNED],
+    "bitwise?": bool,
 }
 _EXPANSION = {
     "names": [str],
@@ -172,6 +173,7 @@ VECTOR_FIT = SHARED | {
         "ordered": bool,
         "design": _optional({"factors": [_FACTOR], "terms": [[(_whole(), bool)]]}),
         "expansion": _optional(_EXPANSION),
+        "null_direction?": _optional(_numbers(1)),
     },
     "classes?": [_LABEL],
 }

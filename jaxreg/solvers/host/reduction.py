@@ -11,6 +11,7 @@ from jaxreg.problem import Columns, Problem, least_squares
 from jaxreg.problem.columns import refuse_if_too_wide
 from jaxreg.problem.kernel import kernel
 from jaxreg.problem.start import starts
+from jaxreg.problem.whitening import ridge_whitener
 from jaxreg.rows import Block, HostRows, collect, thrifty
 from jaxreg.rows.threads import one_blas_thread
 from jaxreg.solvers.host import conjugate, precise
@@ -55,6 +56,8 @@ def _on_square(problem: Problem, start: Start | None, engine: Engine, lookout: L
     if problem.columns.stays_sparse and problem.columns.full:
         return _pinned(problem, start, engine, lookout)  # Whitened columns would be dense.
     whitener = problem.columns.whitener
+    if whitener is None:
+        whitener = ridge_whitener(problem)
     if whitener is not None and np.sum(whitener**2) < 1e6:
         return engine(problem, start, lookout)
     wide = kernel(problem, least_squares=False)

@@ -7,6 +7,7 @@ import numpy as np
 from jaxreg.linalg.dense import cholesky, triangular_inverse
 from jaxreg.problem import Problem
 from jaxreg.problem.derivatives import row_terms
+from jaxreg.problem.whitening import ridge_whitener
 from jaxreg.rows import Block
 from jaxreg.solvers.newton import default_tolerance
 
@@ -39,7 +40,7 @@ class Reweighted:
             problem.constrained
             or large
             or not (family.smooth and family.convex)
-            or problem.columns.whitener is None
+            or (problem.columns.whitener is None and ridge_whitener(problem) is None)
         ):
             return None
         basis, design = (
