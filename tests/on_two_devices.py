@@ -15,10 +15,10 @@ from jaxreg import convexity, losses
 X = np.linspace(-1, 1, 40)
 Y = 1 + 2 * X + np.cos(40 * X)
 LINE = np.polyfit(X, Y, 1)[::-1]
-EXPLICIT = jax.make_mesh((2,), ("rows",))
-AUTO = jax.make_mesh((2,), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
+EXPLICIT = jax.make_mesh((jax.device_count(),), ("rows",))
+AUTO = jax.make_mesh((jax.device_count(),), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
 PLACES = {
-    "second device": (jax.devices()[1], None),
+    "last device": (jax.devices()[-1], None),
     "auto": (jax.NamedSharding(AUTO, jax.P("rows")), None),
     "explicit": (jax.NamedSharding(EXPLICIT, jax.P("rows")), None),
     "inside a mesh": (jax.NamedSharding(EXPLICIT, jax.P("rows")), EXPLICIT),

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from jaxreg.backend import Array, epsilon
+from jaxreg.backend import Array, cast, epsilon
 from jaxreg.problem.resident import ResidentProblem
 from jaxreg.solvers.drivers import in_trace
 from jaxreg.solvers.first_order.linear import linear_walk
@@ -10,7 +10,6 @@ from jaxreg.solvers.first_order.method import Batches, FirstOrderMethod
 from jaxreg.solvers.first_order.solver import FirstOrderSolver
 from jaxreg.solvers.first_order.surface import Walk
 from jaxreg.solvers.traced.coordinates import Coordinates
-from jaxreg.solvers.traced.posing import cast
 
 
 def best_of(solver: FirstOrderSolver, walk: Walk) -> tuple[Array, Array]:
