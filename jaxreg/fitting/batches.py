@@ -37,6 +37,7 @@ def fit_batches(
     solver: Any = None,
     start: Any = None,
     weights: Any = None,
+    frequencies: Any = None,
     offset: Any = None,
     bounds: Any = None,
     intercept: bool = True,
@@ -51,7 +52,8 @@ def fit_batches(
         open_batches: A function that returns a fresh iterable of batches, of any sizes. A batch is
             `(X, y)` as `fit` takes them, `(X, y, weights)` or `(X, y, weights, offset)`. Or a formula.
         open_frames: After a formula, a function that returns a fresh iterable of frames.
-        weights: A column's name, or one number for each row of all batches; likewise `offset`.
+        weights: A column's name, or one number for each row of all batches; likewise `offset` and
+            `frequencies`, which are held in memory.
 
     The other keywords are those of `fit`.
 
@@ -73,7 +75,7 @@ def fit_batches(
                 "fit_batches takes a function that returns a fresh iterable of batches, such as "
                 f"lambda: zip(Xs, ys), since it may read them more than once; not {type(opener).__name__}."
             )
-        batches = Batches(opener, formula, weights, offset, missing)
+        batches = Batches(opener, formula, weights, offset, frequencies, missing)
         return _fit(batches, shared, solving, intercept, features, device, progress)
 
 
@@ -81,7 +83,8 @@ def fit_across_processes(X: Any, y: Any, reading: dict[str, Any], progress: Any,
     """`fit` on the rows of all processes, of which these are this one's."""
     with shared_faults():
         batch = [X, *map(_own, (y, reading["weights"], reading["offset"]))]
-        batches = Batches(lambda: [batch], None, None, None, reading["missing"], streamed=False)
+        frequencies = _own(reading["frequencies"])
+        batches = Batches(lambda: [batch], None, None, None, frequencies, reading["missing"], streamed=False)
         return _fit(
             batches, True, solving, reading["intercept"], reading["features"], reading["device"], progress
         )
@@ -108,7 +111,7 @@ class _Outline(NamedTuple):
 
     @classmethod
     def of(cls, first: Source) -> "_Outline":
-        given = first.weights is not None, first.offset is not None
+        given = first.has_weights, first.offset is not None
         formula = first.formula.text if first.formula else None
         return cls(
             *given, first.target, formula, first.sheet is not None, isinstance(first.inputs, SparseMatrix)
@@ -123,7 +126,9 @@ def _fit(
     every_level = wants_every_level(solving["penalty"], solving["bounds"])
     model, outline = _model(batches, shared, intercept, features, every_level)
     if shared:
-        _require_alike(exchange(_settings(model.encoder, model.intercept, outline, solving), "the settings"))
+        settings = _settings(model.encoder, model.intercept, outline, solving)
+        settings["use of frequencies"] = [batches.frequencies is not None]
+        _require_alike(exchange(settings, "the settings"))
 
     def rows_for(encoder: Encoder) -> Rows:
         rows: Any = (

@@ -15,6 +15,7 @@ from jaxreg.fitting.inference.cases import Cases
 from jaxreg.fitting.inference.covariance import NoErrorsError
 from jaxreg.fitting.inference.reference import Reference, covers
 from jaxreg.fitting.posing import pose, working
+from jaxreg.fitting.resampling import Resampling
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import Data, read
 from jaxreg.penalties import Penalty, wants_every_level
@@ -97,6 +98,7 @@ def bootstrap(
     penalty: Penalty | None = None,
     bounds: Any = None,
     weights: Any = None,
+    frequencies: Any = None,
     offset: Any = None,
     intercept: bool = True,
     features: Any = None,
@@ -123,6 +125,7 @@ def bootstrap(
         missing=missing,
         device=device,
         aside=groups,
+        frequencies=frequencies,
         every_level=wants_every_level(penalty, bounds),
     )
     if draws * (data.rows.n_columns + 1) > _MAX_CELLS:
@@ -130,22 +133,18 @@ def bootstrap(
     fit = fit_data(data, loss=loss, penalty=penalty, bounds=bounds, progress=progress)
     if fit.dependent:
         raise ValueError("The columns are linearly dependent, so no draw would determine their coefficients.")
-    codes, labels = None, None
-    if groups is not None:
-        codes = data.groups(groups)
-        labels = np.unique(codes if data.weights is None else codes[data.weights > 0], return_inverse=True)[1]
-        if not labels.any():
-            raise NoErrorsError("groups puts every row in one group, so every draw would be the same.")
+    codes = None if groups is None else data.groups(groups)
+    resampling = Resampling.of(data, codes, seed)
     assert fit.problem is not None
     with working(data.rows.n_columns, progress):
         if fit.basis is not None and (bounds is not None or getattr(penalty, "l1", None) is not None):
             # The fit's working basis knows nothing of these terms.
             params = _refitted(
-                data, loss, pose(data, loss, penalty, bounds, data.intercept), labels, draws, seed
+                data, loss, pose(data, loss, penalty, bounds, data.intercept), resampling, draws
             )
         else:
             problem = replace(fit.problem, loss=loss) if getattr(loss, "needs_scale", False) else fit.problem
-            params = _resampled(problem, fit.working_params, labels, draws, seed)
+            params = _resampled(problem, fit.working_params, resampling, draws)
             params = params if fit.basis is None else params @ fit.basis.T
     found = Bootstrap(fit, params, _reference(fit, codes))
     failed = int(draws - found.converged.sum())
@@ -162,10 +161,10 @@ def bootstrap(
 
 def _reference(fit: Fit, codes: np.ndarray | None) -> Reference | str:
     """The draws vary as the plain sandwich says, which is too little where few rows or groups count."""
-    assert fit.problem is not None
+    assert fit.problem is not None and fit.data is not None
     if fit._analysis.penalised and _is_biased(fit):
         return _BIASED
-    cases = Cases(fit.problem, None)
+    cases = Cases(fit.problem, fit.data.frequencies, fit.n_rows)
     with working(fit.problem.size):
         support = cases.row_support() if codes is None else cases.cluster_support(codes, factor=1.0)
         parameters = np.eye(len(fit.params)) if fit.basis is None else fit.basis
@@ -179,20 +178,12 @@ def _is_biased(fit: Fit) -> bool:
         return True
 
 
-def counts(seed: int, draw: int, size: int) -> np.ndarray:
-    """How often a draw picks each of `size` rows or groups."""
-    return np.bincount(np.random.default_rng([seed, draw]).integers(size, size=size), minlength=size)
-
-
-def _resampled(
-    problem: Problem, params: np.ndarray, labels: np.ndarray | None, draws: int, seed: int
-) -> np.ndarray:
+def _resampled(problem: Problem, params: np.ndarray, resampling: Resampling, draws: int) -> np.ndarray:
     block, point = collect(problem.rows), problem.frame.from_user(params)
-    size = len(block.y) if labels is None else labels.max() + 1
     together, length = Reweighted.of(problem, block, point), max(1, _GROUP_CELLS // len(block.y))
 
     def weights(draw: int) -> np.ndarray:
-        return counts(seed, draw, size)[slice(None) if labels is None else labels] * block.weights
+        return resampling.factors(draw) * block.weights
 
     def some(together: Reweighted, first: int) -> np.ndarray:
         return together.minima(np.array([weights(draw) for draw in range(first, min(first + length, draws))]))
@@ -223,17 +214,15 @@ def _alone(problem: Problem, block: Block, start: np.ndarray) -> np.ndarray:
     return minimum.params if is_determined and not minimum.solution.failure else np.nan * start
 
 
-def _refitted(
-    data: Data, loss: Any, problem: Problem, labels: np.ndarray | None, draws: int, seed: int
-) -> np.ndarray:
+def _refitted(data: Data, loss: Any, problem: Problem, resampling: Resampling, draws: int) -> np.ndarray:
     """Each draw as a fit of its own, under the problem's penalty and bounds."""
     l1, l2, low, high = problem.user_terms.take(slice(data.intercept, None))
-    labels = np.arange(problem.n_rows) if labels is None else labels
     found = np.full((draws, problem.size), np.nan)
     for draw in range(draws):
-        rows = np.repeat(np.arange(len(labels)), counts(seed, draw, labels.max() + 1)[labels])
+        weights = np.ones(len(data.y)) if data.weights is None else np.array(data.weights, float)
+        weights[weights > 0] *= resampling.factors(draw)
         with suppress(NoMinimumError), warnings.catch_warnings(action="ignore"):
-            drawn = data.take(rows, like=data.encoder)
+            drawn = data.reweighted(weights).take(weights > 0, like=data.encoder)
             fit = fit_data(drawn, loss=loss, penalty=Penalty(l1, l2), bounds=(low, high), progress=False)
             found[draw] = fit.params if fit.converged and not fit.dependent else np.nan
         progress.report("resampling", draw, draws)

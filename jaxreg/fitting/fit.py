@@ -33,6 +33,7 @@ def fit(
     solver: Any = None,
     start: Any = None,
     weights: Any = None,
+    frequencies: Any = None,
     offset: Any = None,
     bounds: Any = None,
     intercept: bool = True,
@@ -46,15 +47,16 @@ def fit(
     Args:
         X: An array, a sparse matrix or a frame with one row per case; a vector is one column. It is never
             changed, and seldom copied. Or a formula, such as `"y ~ a + log(b)"`.
-        y: One target per row, or after a formula the frame. With a frame, `y`, `weights` and `offset` may
-            each be the name of a column.
+        y: One target per row, or after a formula the frame. With a frame, `y`, `weights`,
+            `frequencies` and `offset` may each be the name of a column.
         loss: From `jaxreg.losses`, or any JAX function `loss(prediction, target)` of one row.
         penalty: From `jaxreg.penalties`. Under one strength for all, every level of a category has a
             coefficient.
         features: From `jaxreg.features`. The fit remembers them, so `predict` takes raw inputs.
         solver: From `jaxreg.solvers`, or an optax optimiser. By default, an exact one that suits the loss.
         start: The first parameters: the intercept, where there is one, then the coefficients.
-        weights: One per row, zero or more. An integer weight acts as repeating the row.
+        weights: One per row, zero or more: precisions, sampling weights or exposures. Their scale is free.
+        frequencies: How many identical cases each row stands for. Every result is that of the repeated rows.
         offset: A known part of each prediction.
         bounds: `(low, high)` for the coefficients; each is None, a number, or one per coefficient.
             Or, as in SciPy, a list with a pair for each coefficient.
@@ -76,8 +78,8 @@ def fit(
     >>> fit([[1, 0], [2, 1], [3, 0], [4, 1]], [3, 8, 7, 12]).params
     array([1., 2., 3.])
     """
-    reading: dict[str, Any] = {"weights": weights, "offset": offset, "intercept": intercept}
-    reading |= {"features": features, "missing": missing, "device": device}
+    reading: dict[str, Any] = {"weights": weights, "frequencies": frequencies, "offset": offset}
+    reading |= {"intercept": intercept, "features": features, "missing": missing, "device": device}
     reading["every_level"] = wants_every_level(penalty, bounds)
     solving: dict[str, Any] = {"penalty": penalty, "solver": solver, "start": start, "bounds": bounds}
     solving["progress"] = progress

@@ -55,7 +55,7 @@ class Fit(Inference, Saving):
     solver: str
     """The name of the solver that ran."""
     n_rows: int
-    """The rows of positive weight."""
+    """The rows of positive weight, each counted as often as its frequency."""
     gap: float | None
     """For a kinked loss, a duality gap: `value` is at most this far above the least."""
     encoder: Encoder
@@ -113,7 +113,7 @@ class Fit(Inference, Saving):
         message = solution.failure or f"Converged to {unsure if convex is None else found[convex]}."
         described: dict[str, Any] = {"has_weights": bool(problem.weight != problem.n_rows)}
         if source is not None:
-            described = {"has_weights": source.weights is not None, "target": source.target}
+            described = {"has_weights": source.has_weights, "target": source.target}
             described |= {"formula": source.formula and source.formula.text, "dropped": source.dropped}
             message += f" {source.dropped}" if source.dropped else ""
         return cls(
@@ -124,7 +124,7 @@ class Fit(Inference, Saving):
             history,
             problem.loss,
             type(solver).__name__,
-            problem.n_rows,
+            data.count_cases(problem.n_rows),
             solution.gap,
             fitted_encoder(problem, data),
             data.has_offset,

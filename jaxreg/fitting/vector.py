@@ -78,7 +78,7 @@ def fit_vector(
         History.of(solution, frame.to_user(solution.trail.point), slopes),
         data.classes if data.classes and len(data.classes) == count else tuple(range(count)),
         loss,
-        linear.n_rows,
+        data.count_cases(linear.n_rows),
         encoder,
         VectorErrors(data, linear, solved, float(solution.value)),
     )

@@ -84,7 +84,7 @@ class VectorErrors:
 
     def _checked_kind(self, kind: Any, groups: Any) -> str:
         problem = self.solved.problem
-        is_likelihood = problem.loss.is_multinomial and self.data.weights is None
+        is_likelihood = problem.loss.is_multinomial and not self.data.resident.has_weights
         kind = checked_kind(kind, groups) or ("classical" if is_likelihood else "sandwich")
         if kind not in _KINDS:
             raise ValueError(f"With {problem.loss} loss, kind must be one of {_KINDS}, not {kind!r}.")
@@ -100,7 +100,7 @@ class VectorErrors:
 
     @cached_property
     def _cases(self) -> Cases:
-        return Cases(self.linear, None)
+        return Cases(self.linear, self.data.frequencies, self.data.count_cases(self.linear.n_rows))
 
     @cached_property
     def _contrasts(self) -> np.ndarray:

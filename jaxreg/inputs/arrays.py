@@ -13,6 +13,9 @@ from jaxreg.rows.matrix import Matrix
 MAX_INPUTS = 2**25
 """Each column takes a name and some sums, even if it is empty."""
 
+_MOST_CASES = 2**53
+"""Beyond it, float64 skips whole numbers."""
+
 
 def numbers(name: str, values: Any) -> np.ndarray:
     """`values` as a real array, without a copy where it already is one."""
@@ -93,6 +96,16 @@ def check_weights(weights: np.ndarray, position: Callable[[Any], int] = int) -> 
         row = np.argmin((weights >= 0) & (weights < np.inf))
         raise ValueError(
             f"weights must be finite and not negative, but row {position(row)} has {weights[row]}."
+        )
+
+
+def check_frequencies(frequencies: np.ndarray, position: Callable[[Any], int] = int) -> None:
+    """`position` gives a row's number in the user's input."""
+    is_count = (frequencies >= 0) & (frequencies <= _MOST_CASES) & (frequencies == np.round(frequencies))
+    for row in np.flatnonzero(~is_count)[:1]:
+        raise ValueError(
+            f"frequencies must be whole numbers from 0 to 2**53, but row {position(row)} has "
+            f"{frequencies[row]}. For precisions or sampling weights, pass weights=."
         )
 
 

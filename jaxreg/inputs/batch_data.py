@@ -28,6 +28,20 @@ class BatchData(Data):
     """The few rows that taught the encoder."""
     rows_for: Callable[[Encoder], Rows] = field(kw_only=True)
 
+    @property
+    def frequencies(self) -> np.ndarray | None:
+        return self.batches.frequencies
+
+    @property
+    def weights_column(self) -> str | None:
+        return self.model.weights_column
+
+    def count_cases(self, n_rows: int) -> int:
+        if self.frequencies is None:
+            return n_rows
+        own = int(self.frequencies.sum())
+        return sum(exchange(own, "counting the cases")) if self.shared else own
+
     def conditioned(self, *args: Any, **options: Any) -> "BatchData":
         return self._like(self.model.conditioned(*args, **options))
 

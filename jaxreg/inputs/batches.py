@@ -30,6 +30,8 @@ class _Reading(NamedTuple):
     dropped: Dropped = _NONE_DROPPED
     rows: Any = None
     """A `Source` or a `Block`. None for a batch with nothing to fit, which is no fault of the stream."""
+    frequencies: np.ndarray | None = None
+    """One for each given row, if any row counts."""
 
 
 class Batches:
@@ -41,6 +43,7 @@ class Batches:
         formula: str | None,
         weights: Any,
         offset: Any,
+        frequencies: Any,
         missing: str,
         streamed: bool = True,
     ) -> None:
@@ -49,7 +52,7 @@ class Batches:
         self.open_batches, self.formula, self.missing = open_batches, formula, missing
         self.streamed = streamed
         """False for the one batch of a process's own arrays, which has no number."""
-        self._keywords = {"weights": weights, "offset": offset}
+        self._keywords = {"weights": weights, "offset": offset, "frequencies": frequencies}
         self.extras = {
             name: arrays.numbers(name, self._unmasked(values)) if _is_vector(values) else values
             for name, values in self._keywords.items()
@@ -58,7 +61,9 @@ class Batches:
         self.n_given: int | None = None
         self.lasting = False
         """Whether this pass's batches all exist at once, so that none can share another's buffer."""
-        self.in_order = False
+        self.frequencies = None if frequencies is None else np.zeros(0)
+        """By position, once a pass has ended."""
+        self.in_order = frequencies is not None
         """Whether a pass must keep the first one's order, because values were matched to rows by position."""
         self._order = 0
         self._first: Any = None
@@ -120,6 +125,7 @@ class Batches:
         """The rows that `read` makes of each batch, given its first position."""
         batches, self._begun = self._begun or self._open(), None
         self.starts, order, gaps, counts = [0], 0, [np.zeros(0, int)], Counter[str]()
+        frequencies = [np.zeros(0)]
         for batch in batches:
             first, number = self.starts[-1], len(self.starts) - 1
             own = batch if isinstance(batch, _Reading) else self._named(number, read, batch, first)
@@ -128,12 +134,16 @@ class Batches:
             if own.dropped:
                 gaps.append(first + own.dropped.rows)
                 counts.update(own.dropped.counts)
+            if self.frequencies is not None and self.n_given is None:
+                frequencies.append(np.zeros(own.n_given) if own.frequencies is None else own.frequencies)
             if own.rows is not None:
                 yield own.rows
             del batch, own  # Otherwise two batches would be in memory while the next is made.
         if self.n_given is None:
             self.n_given, self._order = self.starts[-1], order
             self.dropped = Dropped(np.concatenate(gaps), dict(counts))
+            if self.frequencies is not None:
+                self.frequencies = np.concatenate(frequencies)
         self._check_pass(self.starts[-1], order)
 
     def _check_pass(self, count: int, order: int) -> None:
@@ -144,7 +154,7 @@ class Batches:
             )
         if self.in_order and order != self._order:
             raise ValueError(
-                "groups are matched to rows by position, so every pass must give the same batches."
+                "groups and frequencies go by position, so every pass must give the same batches."
             )
         for name, values in self.extras.items():
             if _is_vector(values) and len(values) != count:
@@ -170,7 +180,7 @@ class Batches:
             if _is_vector(shared):
                 given = shared[first : first + (count or 0)]
             extras.append(shared if given is None else given)
-        source = source_of(X, y, extras[0], extras[1], "one", encoder)
+        source = source_of(X, y, extras[0], extras[1], "one", encoder, frequencies=extras[2])
         self._check_alike(source)
         check_batch_aligned(self._keywords, first, source)
         return source
@@ -179,7 +189,7 @@ class Batches:
         return unmasked(values) if self.missing == "drop" else values
 
     def _check_alike(self, source: Source) -> None:
-        layout = (source.weights is None, source.offset is None, source.formula and source.formula.text)
+        layout = (source.has_weights, source.offset is None, source.formula and source.formula.text)
         names = source.names if source.sheet is None or source.formula else source.sheet.names
         wanted, first = self._first = self._first or (layout, names)
         if layout != wanted:
@@ -213,7 +223,12 @@ class Batches:
             return reading
         if encoder is None:
             self._check_labels(source)
-        return reading._replace(rows=(source.weighty() if transformed else source).checked())
+        source = (source.weighty() if transformed else source).checked()
+        if source.frequencies is None:
+            return reading._replace(rows=source)
+        frequencies = np.zeros(source.n_given)
+        frequencies[slice(None) if source.kept is None else source.kept] = source.frequencies
+        return reading._replace(rows=source, frequencies=frequencies)
 
     def _named(self, number: int, read: Callable[[Any, int], _Reading], batch: Any, first: int) -> _Reading:
         """`read(batch, first)`, with the batch's number on any fault."""

@@ -48,6 +48,19 @@ class Data:
         return self.resident.weights
 
     @property
+    def frequencies(self) -> np.ndarray | None:
+        """By the rows' positions."""
+        return self.resident.frequencies
+
+    @property
+    def weights_column(self) -> str | None:
+        return self.resident.weights_column
+
+    def count_cases(self, n_rows: int) -> int:
+        """What `n_rows`, the rows of positive weight, would be if each were repeated by its frequency."""
+        return n_rows if self.frequencies is None else int(self.frequencies.sum())
+
+    @property
     def offset(self) -> np.ndarray | None:
         return self.resident.offset
 
@@ -110,6 +123,10 @@ class Data:
         places = {name.replace("[T.", "["): j for j, name in enumerate(given)}
         sources = np.array([places.get(name.replace("[True]", ""), places.get(name, -1)) for name in names])
         return np.where(sources >= 0, params[..., sources], 0.0)
+
+    def reweighted(self, weights: np.ndarray) -> "Data":
+        """The same rows and columns under other weights."""
+        return self._with(replace(self.resident, weights=weights, frequencies=None), self.encoder)
 
     def with_target(self, y: np.ndarray, name: str | None = None) -> "Data":
         """The same rows with another target."""
@@ -174,13 +191,14 @@ def read(
     device: Any = None,
     targets: str = "one",
     aside: Any = None,
+    frequencies: Any = None,
     every_level: bool = False,
 ) -> Data:
     """The rows of a fit, from `(X, y)` or `(formula, frame)`. `targets` may also be "many" or "labels"."""
     if missing == "drop":
-        X, y, weights, offset = map(unmasked, (X, y, weights, offset))
+        X, y, weights, offset, frequencies = map(unmasked, (X, y, weights, offset, frequencies))
     return encoded(
-        source_of(X, y, weights, offset, targets, aside=aside),
+        source_of(X, y, weights, offset, targets, aside=aside, frequencies=frequencies),
         intercept,
         features,
         missing,

@@ -43,11 +43,11 @@ class Factor:
     def inputs(self) -> tuple[str, ...]:
         return expressions.inputs(self.name) if self.is_expression else (self.name,)
 
-    def learn(self, table: Table) -> tuple["Factor", Column]:
+    def learn(self, table: Table, frequencies: np.ndarray | None = None) -> tuple["Factor", Column]:
         """The factor with its transforms learned from these rows, and its value on them."""
         if not self.is_expression:
             return self, table.columns[self.name]
-        evaluation = expressions.Evaluation(self.name, table.columns)
+        evaluation = expressions.Evaluation(self.name, table.columns, frequencies=frequencies)
         width = len(evaluation.value) if getattr(evaluation.value, "ndim", 1) == 2 else None
         return replace(self, width=width, learned=tuple(evaluation.learned)), evaluation.value
 
@@ -96,6 +96,7 @@ class Design:
         *,
         from_formula: bool,
         every_level: bool,
+        frequencies: np.ndarray | None,
     ) -> "Design":
         """The design with its levels and transforms learned from a table. `position` gives a row's number.
 
@@ -103,7 +104,7 @@ class Design:
         where the formula names one.
         """
         places = {factor: i for i, factor in enumerate(dict.fromkeys(itertools.chain(*terms)))}
-        learned = [factor.learn(table) for factor in places]
+        learned = [factor.learn(table, frequencies) for factor in places]
         factors = [_described(factor, value, position) for factor, value in learned]
         numbered = [[places[factor] for factor in term] for term in terms]
         labelled = {i for i, factor in enumerate(factors) if factor.levels is not None}

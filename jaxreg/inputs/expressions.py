@@ -97,9 +97,15 @@ class Evaluation:
     """An expression's value on some columns. Without `learned`, its transforms learn from these rows."""
 
     def __init__(
-        self, text: str, columns: Mapping[str, Column], learned: Any = None, bitwise: bool = True
+        self,
+        text: str,
+        columns: Mapping[str, Column],
+        learned: Any = None,
+        bitwise: bool = True,
+        frequencies: np.ndarray | None = None,
     ) -> None:
         self.columns, self._given, self._bitwise = columns, learned, bitwise
+        self._frequencies = frequencies
         self.learned: list[dict[str, Any]] = []
         if not inputs(text):
             raise ValueError(f"The formula's term {text!r} uses no column.")
@@ -165,7 +171,8 @@ class Evaluation:
             if self._given is not None:
                 state = self._given[len(self.learned)]
             elif np.isfinite(x).all():
-                state = transforms.LEARN[name](x, *map(self._visit, args[1:]), **keywords)
+                sample = transforms.Sample(x, self._frequencies)
+                state = transforms.LEARN[name](sample, *map(self._visit, args[1:]), **keywords)
             else:
                 raise ValueError(f"{ast.unparse(args[0])} is not finite in row {np.argmin(np.isfinite(x))}")
             self.learned.append(state)

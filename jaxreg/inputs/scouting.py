@@ -83,7 +83,8 @@ def together(parts: list[Findings]) -> Findings:
         inputs = Table({name: _joined(name, [own[name] for own in tables]) for name in first.names}, count)
         inputs = inputs if isinstance(first.inputs, Table) else np.asarray(stacked(inputs))
     weights = None if first.weights is None else np.concatenate([source.weights for source in sources])
-    source = replace(first, inputs=inputs, y=np.zeros(count), weights=weights)
+    frequencies = None if first.frequencies is None else np.concatenate([s.frequencies for s in sources])
+    source = replace(first, inputs=inputs, y=np.zeros(count), weights=weights, frequencies=frequencies)
     keys = np.concatenate([part.keys for part in parts])
     return _thinned(Findings(source, keys, seen), min(_size(first) / seen, 1))
 

@@ -23,6 +23,7 @@ class Source:
     names: tuple[str, ...]
     y: Any
     weights: Any = None
+    """Those given, times the frequencies."""
     offset: Any = None
     target: str = "y"
     sheet: Sheet | None = None
@@ -35,17 +36,20 @@ class Source:
     """The columns behind the target, the weights and the offset, whose gaps count as missing values."""
     indexes: Indexes = field(default_factory=dict)
     """Those of the pandas arguments, which later ones such as groups must line up with."""
+    frequencies: np.ndarray | None = None
+    """How many identical cases each row stands for; none if its weight is zero."""
+    has_weights: bool = False
+    """Whether weights were given, and not frequencies alone."""
+    weights_column: str | None = None
 
     def position(self, row: Any) -> int:
         """A row's number in the user's input."""
         return int(row if self.kept is None else self.kept[row])
 
     def take(self, rows: np.ndarray) -> "Source":
-        y, weights, offset = (
-            None if part is None else part[rows] for part in (self.y, self.weights, self.offset)
-        )
-        kept = rows if self.kept is None else self.kept[rows]
-        return replace(self, inputs=self.inputs[rows], y=y, weights=weights, offset=offset, kept=kept)
+        parts = {name: getattr(self, name) for name in ("inputs", "y", "weights", "offset", "frequencies")}
+        taken = {name: part[rows] for name, part in parts.items() if part is not None}
+        return replace(self, **taken, kept=rows if self.kept is None else self.kept[rows])
 
     def gaps(self) -> missing.Dropped:
         """The missing values, in the user's row numbers. A row of weight zero may hold anything."""
@@ -72,10 +76,13 @@ class Source:
         return self.take(np.flatnonzero(self.weights))
 
     def checked(self) -> "Source":
+        if self.frequencies is not None:
+            arrays.check_frequencies(self.frequencies, self.position)
         if self.weights is not None:
             arrays.check_weights(self.weights, self.position)
             if not self.weights.any():
-                raise ValueError("weights are all zero, which leaves no rows to fit.")
+                name = "weights" if self.has_weights else "frequencies"
+                raise ValueError(f"{name} are all zero, which leaves no rows to fit.")
         if not isinstance(self.y, Categories):
             return self
         if self.y.codes.min() < 0:
@@ -93,6 +100,7 @@ class Source:
             self.position,
             from_formula=formula is not None,
             every_level=every_level,
+            frequencies=self.frequencies,
         )
         if formula is not None:
             formulas.refuse_division(formula, [f.name for f in design.factors if f.levels or f.is_flag])
@@ -115,7 +123,14 @@ class Source:
 
 
 def source_of(
-    X: Any, y: Any, weights: Any, offset: Any, targets: str, like: Encoder | None = None, aside: Any = None
+    X: Any,
+    y: Any,
+    weights: Any,
+    offset: Any,
+    targets: str,
+    like: Encoder | None = None,
+    aside: Any = None,
+    frequencies: Any = None,
 ) -> Source:
     """Read `(X, y)` or `(formula, frame)`. With a frame, the other arguments may name its columns.
 
@@ -123,14 +138,14 @@ def source_of(
     """
     formula, sheet = None, None
     given = {"frame": y} if isinstance(X, str) else {"X": X, "y": y}
-    indexes = check_aligned(given | {"weights": weights, "offset": offset})
+    indexes = check_aligned(given | {"weights": weights, "offset": offset, "frequencies": frequencies})
     if isinstance(X, str):
         if not frames.is_frame(y):
             raise TypeError(
                 f"A formula needs a frame, or a dict of columns, after it, not {type(y).__name__}."
             )
         sheet = Sheet(y)
-        formula = formulas.parse(X, _others(sheet, weights, offset, aside))
+        formula = formulas.parse(X, _others(sheet, weights, offset, frequencies, aside))
     if like is not None:
         sheet = sheet or (Sheet(X) if frames.is_frame(X) else None)
         names, inputs = like.inputs, like.read(X if formula is None else y, sheet)
@@ -140,7 +155,7 @@ def source_of(
         inputs = sheet.table(names)
     elif frames.is_frame(X) or frames.is_series(X):
         sheet = Sheet(X if frames.is_frame(X) else {_series_name(X, "x0"): X})
-        names = _others(sheet, y, weights, offset, aside)
+        names = _others(sheet, y, weights, offset, frequencies, aside)
         inputs = sheet.read(names)
     else:
         inputs = arrays.matrix("X", X)
@@ -166,29 +181,42 @@ def source_of(
     y, classes = _targets(y, target, n_rows, targets) if there is None else (there, None)
     if formula is None:
         companions[target] = y
-    extras = []
-    for name, values in (("weights", weights), ("offset", offset)):
-        there = beside(inputs, values)
-        extras.append(per_row(sheet, values, name, n_rows) if there is None and values is not None else there)
-        if values is not None:
-            companions[values if isinstance(values, str) else name] = extras[-1]
+    extras: dict[str, Any] = {}
+    for name, values in {"weights": weights, "offset": offset, "frequencies": frequencies}.items():
+        if values is None:
+            continue
+        # Frequencies are looked up on the host, and multiply the weights there.
+        there = beside(inputs, values) if frequencies is None or name == "offset" else None
+        extras[name] = per_row(sheet, values, name, n_rows) if there is None else there
+        companions[values if isinstance(values, str) else name] = extras[name]
     if like is None and sheet is not None:
         sheet.detach(() if isinstance(inputs, Table) else names)
-    weights, offset = extras
+    if frequencies is not None:
+        extras |= _with_frequencies(extras.get("weights"), extras["frequencies"])
     return Source(
         inputs,
         names,
         y,
-        weights,
-        offset,
-        target,
-        sheet,
-        formula,
-        classes,
-        n_rows,
+        target=target,
+        sheet=sheet,
+        formula=formula,
+        classes=classes,
+        n_given=n_rows,
         companions=companions,
         indexes=indexes,
+        has_weights=weights is not None,
+        weights_column=weights if isinstance(weights, str) else None,
+        **extras,
     )
+
+
+def _with_frequencies(weights: np.ndarray | None, frequencies: np.ndarray) -> dict[str, np.ndarray]:
+    """The weights that the solver sees, and the frequencies of the rows that count. Both are copies."""
+    frequencies = frequencies.astype(np.float64)
+    if weights is None:
+        return {"weights": frequencies, "frequencies": frequencies}
+    frequencies[weights == 0] = 0
+    return {"weights": np.where(frequencies == 0, 0, weights) * frequencies, "frequencies": frequencies}
 
 
 def per_row(sheet: Sheet | None, values: Any, name: str, n_rows: int) -> np.ndarray:

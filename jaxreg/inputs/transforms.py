@@ -1,11 +1,11 @@
 """The transforms of a formula that learn from the fitted rows.
 
-Each is called with a column and the formula's arguments, and gives plain numbers. `APPLY` turns those numbers
+Each is called with a `Sample` and the formula's arguments, and gives plain numbers. `APPLY` turns those
 and any rows into columns, one to a row, so that predictions and saved fits repeat the transform exactly.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,33 +14,59 @@ from jaxreg.features import functions
 _MOST_COLUMNS = 1000
 
 
-def _center(x: np.ndarray) -> dict[str, Any]:
+class Sample(NamedTuple):
+    """A column's values, each as often as its frequency."""
+
+    values: np.ndarray
+    frequencies: np.ndarray | None
+
+    @property
+    def size(self) -> float:
+        return len(self.values) if self.frequencies is None else self.frequencies.sum()
+
+    def total(self, per_row: np.ndarray) -> float:
+        return float(per_row.sum() if self.frequencies is None else per_row @ self.frequencies)
+
+    def quantiles(self, shares: np.ndarray, low: float, high: float) -> np.ndarray:
+        """Of the values from `low` to `high`, interpolated as NumPy and R do."""
+        inside = (low <= self.values) & (self.values <= high)
+        values = self.values[inside]
+        if self.frequencies is None:
+            return np.quantile(values, shares)
+        order = np.argsort(values)
+        ends = np.cumsum(self.frequencies[inside][order])
+        ranks = shares * (ends[-1] - 1)
+        below, above = values[order[np.searchsorted(ends, [np.floor(ranks), np.ceil(ranks)], "right")]]
+        return below + ranks % 1 * (above - below)
+
+
+def _center(x: Sample) -> dict[str, Any]:
     return _scale(x, scale=False)
 
 
-def _scale(x: np.ndarray, center: bool = True, scale: bool = True, ddof: float = 1) -> dict[str, Any]:
-    mean = float(x.mean()) if center else 0.0
-    spread = float(np.sqrt(np.sum((x - mean) ** 2) / (len(x) - ddof))) if scale else 1.0
+def _scale(x: Sample, center: bool = True, scale: bool = True, ddof: float = 1) -> dict[str, Any]:
+    mean = x.total(x.values) / x.size if center else 0.0
+    spread = float(np.sqrt(np.divide(x.total((x.values - mean) ** 2), x.size - ddof))) if scale else 1.0
     return {"kind": "scale", "mean": mean, "spread": spread or 1.0}
 
 
-def _standardize(x: np.ndarray, center: bool = True, rescale: bool = True, ddof: float = 0) -> dict[str, Any]:
+def _standardize(x: Sample, center: bool = True, rescale: bool = True, ddof: float = 0) -> dict[str, Any]:
     return _scale(x, center, rescale, ddof)
 
 
-def _poly(x: np.ndarray, degree: float = 1, raw: bool = False) -> dict[str, Any]:
+def _poly(sample: Sample, degree: float = 1, raw: bool = False) -> dict[str, Any]:
     """Polynomials that are orthonormal over the rows, as in R, by their three-term recurrence."""
-    count = _count("degree", degree, 1)
+    x, count = sample.values, _count("degree", degree, 1)
     if raw:
         return {"kind": "powers", "degree": count}
     if len(np.unique(x)) <= count:
         raise ValueError(f"its degree must be below the number of distinct values, {len(np.unique(x))}")
-    first = len(x) ** -0.5
+    first = float(sample.size**-0.5)
     before, last, steps = np.zeros(len(x)), np.full(len(x), first), [[0.0, 0.0]]
     for _ in range(count):
-        shift = float(x @ last**2)
+        shift = sample.total(x * last**2)
         column = (x - shift) * last - steps[-1][1] * before
-        steps.append([shift, float(np.linalg.norm(column))])
+        steps.append([shift, sample.total(column**2) ** 0.5])
         before, last = last, column / steps[-1][1]
     return {"kind": "orthogonal", "first": first, "steps": steps[1:]}
 
@@ -54,7 +80,7 @@ def _orthogonal(x: np.ndarray, first: float, steps: list[list[float]]) -> np.nda
 
 
 def _bs(
-    x: np.ndarray,
+    x: Sample,
     df: float | None = None,
     knots: list[float] | None = None,
     degree: float = 3,
@@ -72,7 +98,7 @@ def _bs(
 
 
 def _ns(
-    x: np.ndarray,
+    x: Sample,
     df: float | None = None,
     knots: list[float] | None = None,
     lower_bound: float | None = None,
@@ -93,10 +119,11 @@ def _natural(x: np.ndarray, knots: list[float]) -> np.ndarray:
     return spline(inside) + spline(inside, 1) * (x - inside)
 
 
-def _knots(x: np.ndarray, count: int, given: Any, low: Any, high: Any) -> list[float]:
-    low, high = x.min() if low is None else low, x.max() if high is None else high
+def _knots(x: Sample, count: int, given: Any, low: Any, high: Any) -> list[float]:
+    low = x.values.min() if low is None else low
+    high = x.values.max() if high is None else high
     if given is None:
-        given = np.quantile(x[(low <= x) & (x <= high)], np.linspace(0, 1, count + 2)[1:-1])
+        given = x.quantiles(np.linspace(0, 1, count + 2)[1:-1], low, high)
     return list(functions.knots("its column", given, low, high))
 
 

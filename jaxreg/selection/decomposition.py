@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxreg.errors import whole
-from jaxreg.fitting.bootstrap import counts
 from jaxreg.fitting.posing import working
+from jaxreg.fitting.resampling import counts
 from jaxreg.inputs import frames
 from jaxreg.selection import wording
 from jaxreg.selection.neighbours import neighbours

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import jaxreg
 from jaxreg import losses, penalties
-from jaxreg.fitting.bootstrap import counts
+from jaxreg.fitting.resampling import counts
 from tests.support import design, targets
 
 

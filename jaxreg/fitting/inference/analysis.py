@@ -63,7 +63,9 @@ class Analysis:
         kinked = fit.loss.slopes is not None or (fit.loss.is_custom and fit.gap is not None)
         restraint = fit.encoder.expansion and fit.encoder.expansion.restraint
         value = fit.value - (restraint.value(fit.params) if restraint else 0)
-        self._optimum = Optimum(fit.problem, fit.working_params, value, kinked, fit.basis, None)
+        self._optimum = Optimum(
+            fit.problem, fit.working_params, value, kinked, fit.basis, fit.data.frequencies, fit.n_rows
+        )
         terms, point = (restraint, fit.params) if restraint else (fit.problem.penalty, self._optimum.point)
         self.refusal = _refusal(terms, point, fit.names, fit.has_intercept, exact=bool(restraint))
         """Why no kind of standard error is valid, if so."""
@@ -130,9 +132,7 @@ class Analysis:
             return None
         if self._optimum is None and "weighting" not in self._results:
             return None
-        return self._kept(
-            "weighting", lambda optimum: Weighting.of(optimum, getattr(self.data, "weights_column", None))
-        )
+        return self._kept("weighting", lambda optimum: Weighting.of(optimum, self.data.weights_column))
 
     def record(self) -> dict[str, Any]:
         """Everything so far and what the default methods need, as JSON."""

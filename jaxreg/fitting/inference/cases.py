@@ -16,11 +16,10 @@ from jaxreg.rows import Block
 class Cases:
     """A row stands for as many identical cases as its frequency. Each pass checks that no row has changed."""
 
-    def __init__(self, problem: Problem, frequencies: np.ndarray | None) -> None:
-        """`frequencies` go by the rows' positions; None for one case to a row."""
+    def __init__(self, problem: Problem, frequencies: np.ndarray | None, n_rows: int) -> None:
+        """`frequencies` go by position, and are None for one case to a row. `n_rows` counts the cases."""
         self.problem, self.rows, self.frequencies = problem, reread(problem).rows, frequencies
-        self.n_rows = problem.n_rows if frequencies is None else int(frequencies.sum())
-        """As if each row were repeated by its frequency."""
+        self.n_rows = n_rows
 
     def cases(self, block: Block) -> np.ndarray:
         """How many identical cases each row stands for."""

@@ -46,9 +46,10 @@ class Optimum(Cases):
         is_kinked: bool,
         basis: np.ndarray | None,
         frequencies: np.ndarray | None,
+        n_rows: int,
     ) -> None:
         """`basis` leads from `params` to the user's, where they differ."""
-        super().__init__(problem, frequencies)
+        super().__init__(problem, frequencies, n_rows)
         self.loss, self.basis = problem.loss, basis
         self.point, self.is_kinked = problem.frame.from_user(params), is_kinked
         self.is_penalised = bool(problem.penalty.l2.any())

@@ -14,6 +14,10 @@ from jaxreg.fitting.inference.covariance import Covariance, NoErrorsError
 from jaxreg.inputs import arrays
 from jaxreg.linalg.dense import power_of_two
 
+_IDENTITY = 1e-12
+"""A combination whose error is this small, relative to the largest, varies by rounding alone."""
+_MET = 1e-6
+"""Relative to the parameters. A weak penalty settles such a combination to about this."""
 UNMEASURED = (
     "It rests on too few clusters or rows for their residuals to show its variance, as does a cluster's own "
     "level, or a treatment given to one cluster."
@@ -50,10 +54,13 @@ def wald(contrasts: np.ndarray, values: np.ndarray, point: np.ndarray, covarianc
     from scipy.special import chdtrc, fdtrc
 
     # The same hypothesis in orthonormal form: the coefficients of powers of x are almost collinear.
-    count, used = len(contrasts), contrasts.any(axis=0)
+    used = contrasts.any(axis=0)
     axes, triangle = np.linalg.qr(contrasts[:, used].T)
     misses = point[used] @ axes - scipy.linalg.solve_triangular(triangle, values, trans="T")
-    root: Any = np.linalg.qr(covariance.root[used].T @ axes, mode="r")
+    root: Any = covariance.root[used].T @ axes
+    if covariance.n_groups is None:
+        root, misses = _without_identities(root, misses, float(np.linalg.norm(point[used])))
+    count, root = len(misses), np.linalg.qr(root, mode="r")
     spreads = np.abs(root.diagonal())
     if min(len(root), (covariance.n_groups or np.inf) - 1) < count or spreads.min() <= 1e-14 * spreads.max():
         raise NoErrorsError(
@@ -69,6 +76,16 @@ def wald(contrasts: np.ndarray, values: np.ndarray, point: np.ndarray, covarianc
         return WaldTest(squares, float(chdtrc(count, squares)), count, None)
     statistic, dof = squares / count, _joint_dof(reference.dof)
     return WaldTest(statistic, float(fdtrc(count, dof, statistic)), count, dof)
+
+
+def _without_identities(root: np.ndarray, misses: np.ndarray, size: float) -> tuple[np.ndarray, np.ndarray]:
+    """Leave out the restrictions that every fit meets, as all levels of a category sum to zero under l2."""
+    _, spreads, turns = np.linalg.svd(root, full_matrices=len(root) < len(misses))
+    varying = turns[: np.count_nonzero(spreads > _IDENTITY * spreads.max(initial=0))]
+    is_met = np.linalg.norm(misses - varying.T @ (varying @ misses)) <= _MET * size
+    if is_met and 0 < len(varying) < len(misses):
+        return root @ varying.T, varying @ misses
+    return root, misses
 
 
 def _joint_dof(dofs: Any) -> float:

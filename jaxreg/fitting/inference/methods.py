@@ -15,6 +15,7 @@ from jaxreg.fitting.inference.influence import Influence, measure_influence
 from jaxreg.fitting.inference.report import summarise
 from jaxreg.fitting.inference.summary import Summary
 from jaxreg.inputs import frames, sources
+from jaxreg.inputs.alignment import check_aligned
 from jaxreg.problem.columns import refuse_if_too_wide
 
 
@@ -223,6 +224,7 @@ class Errors:
             return None
         if not isinstance(weights, str) and np.ndim(weights) == 0:
             weights = np.full(count, weights)
+        check_aligned({"X": X, "weights": weights})
         weights = sources.per_row(sheet, weights, "weights", count)
         for row in np.flatnonzero(~(weights > 0))[:1]:
             raise ValueError(f"weights must be above zero, but row {row} has {weights[row]}.")

@@ -15,7 +15,8 @@ def test_the_weights_of_new_rows_may_be_named(frame):
     fit = jaxreg.fit("y ~ x", frame, weights="w")
     named = fit.predict_interval(frame, weights="w")
     np.testing.assert_array_equal(named, fit.predict_interval(frame, weights=frame["w"].to_numpy()))
-    assert np.all(np.diff(named) < np.diff(fit.predict_interval(frame)))
+    np.testing.assert_array_equal(named, fit.predict_interval(frame))
+    assert np.all(np.diff(named) < np.diff(fit.predict_interval(frame, weights=1)))
 
 
 def test_groups_for_the_kept_rows_must_be_in_their_order(frame):

@@ -221,3 +221,11 @@ def test_many_sparse_levels_give_the_default_errors_of_dense_ones(rng):
     y = rng.poisson(30, 900)
     dense, thin = (jaxreg.fit(columns, y, loss=losses.poisson) for columns in (X, sparse.csr_array(X)))
     assert_allclose(np.diff(thin.conf_int()), np.diff(dense.conf_int()), rtol=1e-6)
+
+
+@pytest.mark.parametrize("loss", [losses.squared, losses.poisson], ids=str)
+def test_a_category_can_be_tested_under_a_slight_penalty(rng, loss):
+    frame = {"g": rng.choice([*"abcd"], 300), "x": rng.normal(size=300), "y": rng.poisson(4, 300)}
+    found = jaxreg.fit("y ~ g + x", frame, loss=loss, penalty=penalties.l2(1e-7)).wald_test("g")
+    expected = jaxreg.fit("y ~ g + x", frame, loss=loss).wald_test("g")
+    assert (found.dof, found.statistic) == pytest.approx((3, expected.statistic), rel=1e-4)
