@@ -23,11 +23,14 @@ SLOW = {
 KNOWN_FAULTS = {
     ("every_form", 64): "moving to the shortest coefficients costs digits that `value` does not show",
     ("anything", 2712): "on wide data with one-sided bounds, the interior point method runs off",
-    ("solve", 83): "log-cosh loss under bounds converges far from the minimum when targets are large",
-    ("solve", 193): "a vector loss under bounds reaches the minimum, but is not called converged",
     ("vector", 107): "a vector loss that bends sharply beside its targets stalls above the minimum",
-    ("vector", 232): "a one-sided bound hides that classes are separated",
+    ("vector", 150): "a one-sided bound hides that classes are separated",
+    ("vector", 368): "classes that are separated but for ties are called converged",
+    ("vector", 479): "a vector loss with straight tails is said to have no minimum",
+    ("sampling", 43): "the Hessian of a wild, rejected trial lets a later point pass the optimality test",
 }
+# Cases that once found a fault.
+MENDED = [("solve", 83), ("solve", 193), ("vector", 232)]
 
 
 def pairs(seeds_by_suite):
@@ -36,7 +39,7 @@ def pairs(seeds_by_suite):
 
 def cases():
     quick = pairs(QUICK)
-    for pair in dict.fromkeys([*quick, *pairs(SLOW), *KNOWN_FAULTS]):
+    for pair in dict.fromkeys([*quick, *pairs(SLOW), *MENDED, *KNOWN_FAULTS]):
         marks = [] if pair in quick else [pytest.mark.slow]
         if pair in KNOWN_FAULTS:
             marks.append(pytest.mark.xfail(reason=KNOWN_FAULTS[pair], raises=WrongAnswerError, strict=True))

@@ -34,6 +34,8 @@ FLOAT32 = Accuracy(value=1e-5, slope=1e-3, prediction=1e-6, eps=np.finfo(np.floa
 _AGREEMENT = 1e-6
 # Gradient descent gains 2 / condition a step, so its 10,000 steps give nine digits up to about this.
 _HARD_CONDITION = 1000
+# A Gram matrix with this condition number leaves float64 fewer than three digits.
+_HOPELESS_CONDITION = 1e13
 
 
 def verdict(case, reply):
@@ -70,12 +72,27 @@ def _verdict(case, reply):
         if case.loss == "scaled huber":
             claim.check_huber_threshold()
         return Outcome.OPTIMUM
-    if not objective.has_minimum(farthest=FAR_BOUND):
-        # Only a far bound stops the fall, and float64 cannot follow the loss that far.
+    if _is_beyond_float64(case, claim):
         return Outcome.OUT_OF_REACH
     require(case.solver in FIRST_ORDER, "not converged, though a minimum exists")
     claim.check_out_of_reach()
     return Outcome.OUT_OF_REACH
+
+
+def _is_beyond_float64(case, claim):
+    objective = claim.objective
+    if not objective.has_minimum(farthest=FAR_BOUND):
+        return True  # Only a far bound stops the fall, and the loss underflows on the way there.
+    # An l1 penalty or bounds rule out a better basis. docs/limits.md says when more digits make up for that.
+    most_columns = 30 if objective.formula.targets == "real" and case.loss != "squared" else 120
+    if case.loss in ("absolute", "quantile") or not case.is_constrained or case.X.shape[1] <= most_columns:
+        return False
+    in_use = objective.design[:, np.atleast_2d(claim.point).any(axis=0)]
+    if not in_use.any():
+        return False
+    values = np.linalg.svd(in_use, compute_uv=False)
+    least = values[np.linalg.matrix_rank(in_use) - 1]
+    return (values[0] / least) ** 2 > _HOPELESS_CONDITION
 
 
 def solver_suits(case):
