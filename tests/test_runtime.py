@@ -60,7 +60,9 @@ def test_debugging_settings_change_no_result(setting):
 
 
 def blas_threads():
-    return {library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas"}
+    """Of the libraries that have threads: cvxpy's solvers bring one that has none."""
+    libraries = [library for library in threadpool_info() if library["user_api"] == "blas"]
+    return {library["num_threads"] for library in libraries if library.get("threading_layer") != "disabled"}
 
 
 @pytest.fixture

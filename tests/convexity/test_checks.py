@@ -196,7 +196,7 @@ def test_too_many_variables_are_refused():
         check(jnp.sum, like=np.zeros(2**21 + 1))
     with pytest.raises(ValueError, match="limit here is 131,072"):
         check_set(lambda x: x[0] > 0, like=np.zeros(2**17 + 1))
-    with pytest.raises(ValueError, match="limit here is 20,000"):
+    with pytest.raises(ValueError, match="limit here is 10,000"):
         hessian_eigenvalues(jnp.sum, np.zeros(100_000))
 
 
