@@ -47,6 +47,7 @@ def test_debugging_settings_change_no_result(setting):
     def results():
         return [
             *jaxreg.fit(X, Y, loss=losses.probit).params,
+            *jaxreg.fit(X, Y, features=lambda x: x**3).params,
             *jaxreg.minimize(lambda w: jnp.sum(w - jnp.log(w)), np.full(2, 9.0)).params,
             *jaxreg.fit_curve(lambda p, x: jnp.exp(p[0] * x), X, np.exp(2 * X), np.ones(1)).params,
             *jaxreg.convexity.hessian_eigenvalues(lambda w: w**4, 1.0),

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg.runtime import using_xla
+from jaxreg.snapshots import snapshot
 from jaxreg.tracing import compiled, trace
 
 KNOWN: dict[str, np.ufunc] = {
@@ -31,6 +33,8 @@ class Function:
 
     def __init__(self, source: Callable[[Any], Any], name: str | None = None) -> None:
         self.source = source
+        self.kept = snapshot(source)
+        """What a pickle holds."""
         self.known = next((key for key, fn in KNOWN.items() if source in (fn, getattr(jnp, key))), None)
         own = getattr(source, "__name__", "")
         self.name = name or self.known or (own if own.isidentifier() else "f")
@@ -89,7 +93,7 @@ def _compiled(fn: Callable[[Any], Any], name: str) -> Callable[[np.ndarray], np.
             raise ValueError(f"The feature {name!r} must give one real number for each number.")
         return value.astype(float)
 
-    with jax.enable_x64(True):
+    with using_xla():
         try:
             program, constants = trace(one_row, np.float64(1))
         except (TypeError, IndexError) as error:
@@ -101,7 +105,7 @@ def _compiled(fn: Callable[[Any], Any], name: str) -> Callable[[np.ndarray], np.
 
     def evaluate(x: np.ndarray) -> np.ndarray:
         chunks = np.resize(x, (-(-len(x) // _CHUNK) or 1, _CHUNK))
-        with jax.enable_x64(True):
+        with using_xla():
             return np.concatenate([executable(constants, chunk) for chunk in chunks])[: len(x)]
 
     return evaluate

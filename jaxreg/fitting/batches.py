@@ -193,7 +193,7 @@ def _own_rows(batches: Batches, encoder: Encoder, outline: _Outline, loss: Any, 
     one_pass = loss is losses.squared
     if not batches.streamed:
         (block,) = batches.blocks(encoder)
-        return placed(rows_of(block), device, one_pass)
+        return placed(rows_of(block), device)
     sparse = encoder.expansion is None and (encoder.design.is_sparse if encoder.design else outline.sparse)
     blocks = partial(batches.blocks, encoder)
     return StreamRows(blocks, len(encoder.names), sparse, not one_pass, device, lambda: batches.lasting)
@@ -203,7 +203,7 @@ def _settings(encoder: Encoder, intercept: bool, outline: _Outline, solving: Any
     """What must be the same on every process, in a form that can be sent and compared."""
     loss, penalty = losses.as_loss(solving["loss"]), solving["penalty"]
     numbers = {
-        "loss": loss.parameters,
+        "loss": loss,
         "penalty": vars(penalty) if isinstance(penalty, Penalty) else None,
         "start": solving["start"],
         "bounds": solving["bounds"],

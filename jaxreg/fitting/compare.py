@@ -16,6 +16,7 @@ from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import read
 from jaxreg.penalties import Penalty, wants_every_level
 from jaxreg.problem import Problem
+from jaxreg.runtime import require_xla
 from jaxreg.solvers import GradientDescent
 from jaxreg.solvers.choice import as_solver, choose
 from jaxreg.solvers.first_order.solver import FirstOrderSolver
@@ -173,6 +174,7 @@ def _race_function(
     reference: Any = None,
     progress: bool | None = None,
 ) -> Race:
+    require_xla()
     with working(show=progress):
         function, point = posed_function(fn, start, args)
         runs = {name: _timed(minimize_function, function, point, solver) for name, solver in solvers.items()}

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxreg import losses
+from jaxreg.errors import NoMinimumError
 from jaxreg.features.basis import Conversion
 from jaxreg.fitting.many import asks_for_many, fit_many
 from jaxreg.fitting.monomials import restrained, steadied
@@ -63,7 +64,7 @@ def fit(
         intercept: Whether to fit a constant term. A formula's `- 1` also removes it.
         missing: "raise", or "drop" to leave out rows with a missing value and list them in `fit.dropped`.
         device: "cpu", "gpu", a JAX device, or a list of them to share the rows. By default a `jax.Array` is
-            fitted where it lies, and large host data goes to a GPU if there is one.
+            fitted where it lies, and host data on the host.
         distributed: Under `jax.distributed`, whether to fit the rows of all processes, which must then all
             make this call. With False, only this one's.
         progress: Whether to show a progress bar; by default on long work in a terminal or notebook.
@@ -108,7 +109,12 @@ def fit_data(
     """`fit`, for rows that have been read."""
     with working(data.rows.n_columns, progress):
         data, problem, first = prepared(data, loss, penalty, bounds, [solver], start, pose)
-        minimum = find_minimum(problem, solver, first, data.encoder.names)
+        try:
+            minimum = find_minimum(problem, solver, first, data.encoder.names)
+        except NoMinimumError as error:
+            if data.source is not None and data.kept is not None:
+                error.rows = data.kept[error.rows]  # As numbered before missing rows were dropped.
+            raise
         return _result(*restrained(data, problem, minimum))
 
 

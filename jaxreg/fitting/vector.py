@@ -77,7 +77,7 @@ def fit_vector(
         solution.failure or f"Converged to {found}.",
         History.of(solution, frame.to_user(solution.trail.point), slopes),
         data.classes if data.classes and len(data.classes) == count else tuple(range(count)),
-        loss,
+        loss.frozen(),
         data.count_cases(linear.n_rows),
         encoder,
         VectorErrors(data, linear, solved, float(solution.value)),

@@ -10,8 +10,8 @@ from jaxreg.losses import Loss
 from jaxreg.rows import Block, Rows, held, thrifty
 from jaxreg.rows.matrix import Matrix
 
-MAX_INPUTS = 2**25
-"""Each column takes a name and some sums, even if it is empty."""
+MAX_INPUTS = 2**23
+"""A fit takes up to 600 bytes for each column, even an empty one: 5 GB at this limit."""
 
 _MOST_CASES = 2**53
 """Beyond it, float64 skips whole numbers."""
@@ -55,7 +55,10 @@ def matrix(name: str, values: Any) -> Any:
     """A table of numbers; a vector is one column. It stays sparse, or on its devices."""
     shape: Any = getattr(values, "shape", ())
     if len(shape) == 2 and shape[1] > MAX_INPUTS:
-        raise ValueError(f"{name} has {shape[1]:,} columns, and the limit is {MAX_INPUTS:,}.")
+        raise ValueError(
+            f"{name} has {shape[1]:,} columns, and the limit is {MAX_INPUTS:,}. "
+            "Leave out the empty columns, or hash into fewer."
+        )
     if type(values) is not np.ndarray and (kept := held(name, values)) is not None:
         return kept
     array = numbers(name, values)

@@ -65,7 +65,7 @@ def devices_of(device: Any) -> list[Any]:
     return devices
 
 
-def placed(rows: Rows, device: Any, _one_pass: bool = False) -> Rows:
+def placed(rows: Rows, device: Any) -> Rows:
     """Resident rows, moved once to `device`. With None they stay where they are."""
     if device is None:
         return rows

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxreg.backend import Array
@@ -18,6 +17,7 @@ from jaxreg.penalties import Terms
 from jaxreg.problem import Columns, Evaluation, Problem
 from jaxreg.problem.derivatives import exact_terms
 from jaxreg.rows import Block, Rows
+from jaxreg.runtime import host_device, using_xla
 from jaxreg.selection.folds import Fold, columns_of
 from jaxreg.solvers import Newton
 from jaxreg.solvers.continuation import newton_method
@@ -190,10 +190,8 @@ def _gradient_sums(block: Block, problem: Problem, points: np.ndarray) -> np.nda
     (count, size), (height, width) = points.shape, _TILE
     tiles = np.resize(points, (-(-count // height), height, size))
     sums, predictions, targets = np.zeros(tiles.shape), np.zeros(_TILE), np.full(width, block.y[0])
-    with jax.enable_x64(True):
-        kernel = compiled(
-            _slopes, problem.loss, predictions, targets, device=jax.local_devices(backend="cpu")[0]
-        )
+    with using_xla():
+        kernel = compiled(_slopes, problem.loss, predictions, targets, device=host_device())
         for first in range(0, len(block.y), width):
             rows = slice(first, first + width)
             design = problem.frame.design(block.x[rows])

@@ -133,3 +133,8 @@ def test_far_more_columns_than_a_matrix_could_hold(rng):
         jaxreg.fit(X, y)
     with pytest.raises(jaxreg.NoMinimumError):
         jaxreg.fit(X[:300], np.zeros(300), loss=losses.logistic, penalty=penalties.l2(1))
+
+
+def test_columns_too_many_for_memory_are_refused():
+    with pytest.raises(ValueError, match="the limit is 8,388,608"):
+        jaxreg.fit(sp.eye_array(50, 2**25, format="csr"), np.arange(50), penalty=penalties.l2(1))

@@ -65,3 +65,8 @@ def test_complete_separation_advises_a_penalty_alone(rng):
     error = refusal(jaxreg.fit, X, X[:, 1] > 0, loss=losses.logistic)
     assert error.columns == ("x1",) and len(error.rows) == 100
     assert "Drop" not in str(error)
+
+
+def test_rows_are_numbered_as_the_user_gave_them():
+    x, y = [np.nan, 0, 0, 1, 1], [1, 2, 3, 0, 0]
+    assert_array_equal(refusal(jaxreg.fit, x, y, loss=losses.poisson, missing="drop").rows, [3, 4])

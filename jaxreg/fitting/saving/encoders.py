@@ -48,9 +48,9 @@ def from_record(record: dict[str, Any], functions: Sequence[Callable[[Any], Any]
 
 
 def own_functions(encoder: Encoder) -> list[Callable[[Any], Any]]:
-    """The user's functions that the encoder applies."""
+    """The user's functions that the encoder applies, as they were at the fit."""
     transforms = [derived.transform for derived in encoder.expansion.derived] if encoder.expansion else []
-    return list(dict.fromkeys(t.source for t in transforms if isinstance(t, Function) and not t.known))
+    return list(dict.fromkeys(t.kept for t in transforms if isinstance(t, Function) and not t.known))
 
 
 def _design(record: dict[str, Any]) -> Design:
