@@ -9,7 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-FORMAT, VERSION = "jaxreg.fit", 1
+FORMAT, VERSION = "jaxreg.fit", 2
+_READABLE = (1, 2)
+"""Version 2 only adds keys. The reader of each gives a file without it the meaning that it had."""
 
 
 def write(path: str | os.PathLike[str], record: dict[str, Any]) -> None:
@@ -68,10 +70,10 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         ) from None
     if not isinstance(record, dict) or record.get("format") != FORMAT:
         raise ValueError(f'{name} is not a saved fit: it lacks "format": "{FORMAT}".')
-    if (version := record.get("version")) != VERSION:
+    if (version := record.get("version")) not in _READABLE:
         newer = isinstance(version, int | float) and version > VERSION
         raise ValueError(
-            f"{name} has format version {version!r}, and this jaxreg reads version {VERSION}."
+            f"{name} has format version {version!r}, and this jaxreg reads versions 1 to {VERSION}."
             + " The file is newer; upgrade jaxreg." * newer
         )
     return record
