@@ -184,7 +184,7 @@ def test_own_functions_are_passed_again_and_checked(path, monkeypatch):
         (lambda text: text[: len(text) // 2], "truncated"),
         (lambda text: "", "truncated"),
         (lambda text: "[1, 2]", "not a saved fit"),
-        (lambda text: text.replace('"version": 2', '"version": 3'), "version 3.*upgrade"),
+        (lambda text: text.replace('"version": 1', '"version": 3'), "version 3.*upgrade"),
         (lambda text: text.replace('"params": [', '"params": [1, ', 1), "shape"),
         (lambda text: re.sub(r'"params": \[[^,]*', '"params": [NaN', text, count=1), "should be finite"),
         (lambda text: text.replace('"encoder"', '"other"'), "lacks 'encoder'"),
