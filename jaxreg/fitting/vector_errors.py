@@ -169,7 +169,10 @@ class VectorErrors:
 
     def _by_cluster(self, codes: np.ndarray, spare: float) -> tuple[np.ndarray, Reference]:
         def totals(block: Block, frame: Frame) -> clusters.Totals:
-            parts = (clusters.totals(codes[rows], scores) for rows, scores in self._scores(block, frame))
+            parts = (
+                clusters.totals(codes[rows], (np.ones(len(rows)), scores))
+                for rows, scores in self._scores(block, frame)
+            )
             return reduce(clusters.merge, parts)
 
         scores = clusters.sums(self.solved.problem.table.reduce(totals, clusters.merge))

@@ -53,8 +53,8 @@ class Cases:
 
         def sums(block: Block) -> clusters.Totals:
             information = block.weights / self.problem.weight
-            columns = clusters.design_columns(self.whitened, self.whitened.rows(block), information)
-            return clusters.totals(codes[positions(block)], columns)
+            tables = clusters.design_tables(self.whitened, self.whitened.rows(block), information)
+            return clusters.totals(codes[positions(block)], *tables)
 
         design_sums = clusters.sums(self.rows.reduce(sums, merge=clusters.merge))
         return clusters.support(self.whitened, design_sums, factor)

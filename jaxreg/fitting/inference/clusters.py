@@ -8,15 +8,18 @@ from jaxreg.fitting.inference.reference import Support
 
 Totals = list[tuple[np.ndarray, np.ndarray]]
 """Parts, each with distinct codes and the sum of each one's scores."""
-ONE_CLUSTER = "groups puts every row in one cluster; clustered errors need at least two."
+Weighted = tuple[np.ndarray, np.ndarray]
+"""A weight for each row, and a table of the rows."""
 
 
-def totals(codes: np.ndarray, scores: np.ndarray) -> Totals:
+def totals(codes: np.ndarray, *tables: Weighted) -> Totals:
+    """The clusters' weighted sums of each table, side by side."""
     from scipy.sparse import csc_array
 
     groups, index = np.unique(codes, return_inverse=True)
-    members = csc_array((np.ones(len(index)), index, np.arange(len(index) + 1)), (len(groups), len(index)))
-    return [(groups, members @ scores)]
+    starts, shape = np.arange(len(index) + 1), (len(groups), len(index))
+    found = [csc_array((weights, index, starts), shape) @ table for weights, table in tables]
+    return [(groups, np.hstack(found))]
 
 
 def merge(first: Totals, second: Totals) -> Totals:
@@ -29,7 +32,7 @@ def sums(parts: Totals) -> np.ndarray:
     """A row for each cluster."""
     [(groups, scores)] = _joined(parts)
     if len(groups) < 2:
-        raise NoErrorsError(ONE_CLUSTER)
+        raise NoErrorsError("groups puts every row in one cluster; clustered errors need at least two.")
     return scores
 
 
@@ -38,15 +41,15 @@ def correction(n_groups: int, n_rows: int, residual_dof: float) -> float:
     return n_groups / (n_groups - 1) * (n_rows - 1) / residual_dof
 
 
-def design_columns(whitened: Whitened, z: np.ndarray, information: np.ndarray) -> np.ndarray:
+def design_tables(whitened: Whitened, z: np.ndarray, information: np.ndarray) -> list[Weighted]:
     """What `support` needs summed within clusters, for rows `z` in coordinates where the Hessian is 1."""
-    columns = np.column_stack([np.ones(len(z)), z, (z @ whitened.axes.T) ** 2])
-    columns *= information[:, None]
-    return columns
+    squared_influences = z @ whitened.axes.T
+    squared_influences **= 2
+    return [(information, table) for table in (np.ones((len(z), 1)), z, squared_influences)]
 
 
 def support(whitened: Whitened, design_sums: np.ndarray, factor: float) -> Support:
-    """From the clusters' sums of `design_columns`. `factor` is the correction that the covariance has had.
+    """From the clusters' sums of `design_tables`. `factor` is the correction that the covariance has had.
 
     A cluster's share of a parameter's variance comes from its mean and from the contrasts within it. The fit
     absorbs the first by the mean's leverage, and the second by at least that part's own size.
@@ -64,4 +67,5 @@ def support(whitened: Whitened, design_sums: np.ndarray, factor: float) -> Suppo
 
 
 def _joined(parts: Totals) -> Totals:
-    return totals(*map(np.concatenate, zip(*parts, strict=True)))
+    codes, table = map(np.concatenate, zip(*parts, strict=True))
+    return totals(codes, (np.ones(len(codes)), table))

@@ -110,16 +110,15 @@ def _by_cluster(optimum: Optimum, codes: np.ndarray) -> tuple[np.ndarray, Suppor
     """The meat, what it rests on, and the number of clusters."""
     bread = optimum.observed
 
-    def sums(block: Block) -> tuple[clusters.Totals, clusters.Totals]:
+    def sums(block: Block) -> clusters.Totals:
         (slopes, curvatures), z = optimum.derivatives(block), bread.whitened.rows(block)
-        design = clusters.design_columns(bread.whitened, z, block.weights * np.maximum(curvatures, 0))
-        z *= (block.weights * slopes)[:, None]
-        if bread.drift.any():
-            z += np.outer(block.weights, bread.drift)
-        members = codes[positions(block)]
-        return clusters.totals(members, z), clusters.totals(members, design)
+        weights = block.weights
+        design = clusters.design_tables(bread.whitened, z, weights * np.maximum(curvatures, 0))
+        ones = np.ones((len(z), 1))
+        return clusters.totals(codes[positions(block)], (weights, ones), (weights * slopes, z), *design)
 
-    parts = optimum.rows.reduce(sums, merge=lambda first, second: tuple(map(clusters.merge, first, second)))
-    scores, design_sums = map(clusters.sums, parts)
+    found = clusters.sums(optimum.rows.reduce(sums, merge=clusters.merge))
+    weights, loss_scores, design_sums = np.split(found, [1, 1 + len(bread.drift)], axis=1)
+    scores = loss_scores + weights * bread.drift
     factor = clusters.correction(len(scores), optimum.n_rows, np.float64(bread.residual_dof))
     return scores.T @ scores * factor, clusters.support(bread.whitened, design_sums, factor), len(scores)
