@@ -88,6 +88,15 @@ def test_a_false_report(change, complaint):
         verdict(case, change(ask(case)))
 
 
+@pytest.mark.parametrize("loss", ["squared", "absolute"])
+def test_huge_coefficients_that_cancel_to_noise(loss):
+    case = plain(loss)
+    case = replace(case, X=case.X[:, [0, 0]], l1=np.zeros(2), l2=np.zeros(2), low=-np.inf, high=np.inf)
+    wrong = Answer(np.array([1e16, -1e16]) / case.X.std(), np.zeros(()), converged=True)
+    with pytest.raises(WrongAnswerError, match="reaches"):
+        verdict(case, wrong)
+
+
 def test_a_broken_bound():
     case = plain("squared")
     right = ask(case)

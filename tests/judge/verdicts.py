@@ -132,25 +132,33 @@ class Claim:
         self.predictions = (X.astype(np.longdouble) @ coef.T + answer.intercept + objective.offset).astype(
             float
         )
-        terms = abs(X) @ abs(coef.T) + abs(answer.intercept) + abs(self.predictions).max()
         self.typical_target = np.median(abs(y)) + 1
         # Under a link, predictions are logarithms or the like, whose unit is 1.
         unit = self.typical_target if objective.formula.targets in ("real", "points") else 1
         self.least_blur = accuracy.prediction * unit
-        self.blur = 16 * accuracy.eps * terms + self.least_blur
+        self.blur = self._blur(coef, self.predictions)
 
         losses = objective.formula.value(self.predictions, y)
         self.value = objective.weights @ losses + objective.penalty(self.point)
         self.size = objective.weights @ abs(losses) + objective.penalty(self.point)
-        self.noise = self._change_within_blur(objective.formula.value) + 1e-11 * self.typical_target
+        self.noise = self._noise(self.blur)
 
-    def _change_within_blur(self, row_function):
+    def _blur(self, coef, predictions):
+        """How far rounding may move each prediction. An intercept is no larger than these terms."""
+        terms = abs(self.objective.X) @ abs(coef.T) + abs(predictions).max()
+        return 32 * self.accuracy.eps * terms + self.least_blur
+
+    def _noise(self, blur):
+        """How far it may move the objective."""
+        return self._change_within(blur, self.objective.formula.value) + 1e-11 * self.typical_target
+
+    def _change_within(self, blur, row_function):
         """How far a function of a row may move as each of its predictions is blurred, on average."""
         objective, total = self.objective, 0
         here = row_function(self.predictions, objective.y)
         for direction in np.eye(objective.y[0].size):
             for sign in (-1, 1):
-                there = row_function(self.predictions + sign * direction * self.blur, objective.y)
+                there = row_function(self.predictions + sign * direction * blur, objective.y)
                 total += np.max(objective.weights @ abs(there - here))
         return total
 
@@ -170,13 +178,20 @@ class Claim:
             require(residual <= allowed, f"a slope of {residual:.1e} is left, where {allowed:.1e} is allowed")
         agreement = max(_AGREEMENT, self.accuracy.value) * self.size + self.noise + 1e-8 * self.typical_target
         reached = {}
-        for name, _, value in self._rival_answers():
-            is_as_low = self.value <= value + self.accuracy.value * self.size + self.noise
+        for name, point, value in self._rival_answers():
+            is_as_low = self.value <= value + self.accuracy.value * self.size + self._noise_beside(point)
             require(is_as_low, f"the objective is {self.value}, but {name} reaches {value}")
             if value <= self.value + agreement:
                 return
             reached[name] = value
         raise UndecidedError(f"no rival confirms the objective of {self.value}; they reach {reached}")
+
+    def _noise_beside(self, rival_point):
+        """Needlessly large coefficients do not get to excuse their own rounding."""
+        objective = self.objective
+        coef = rival_point[..., int(objective.has_intercept) :] / objective.scale
+        needed = self._blur(coef, objective.predict(rival_point))
+        return self._noise(np.minimum(self.blur, 100 * needed))
 
     def _rival_answers(self):
         objective = self.objective
@@ -192,7 +207,7 @@ class Claim:
         objective, accuracy = self.objective, self.accuracy
         slopes = objective.formula.slope(self.predictions, objective.y)
         typical = np.sqrt(np.max(objective.weights @ slopes**2))
-        allowed = accuracy.slope * typical + self._change_within_blur(objective.formula.slope) + 1e-12
+        allowed = accuracy.slope * typical + self._change_within(self.blur, objective.formula.slope) + 1e-12
         slack = 16 * accuracy.eps * abs(self.point) + self.least_blur
         return objective.kkt_residual(self.point, self.predictions, slack), allowed
 
