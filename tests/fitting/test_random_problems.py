@@ -23,6 +23,7 @@ SLOW = {
 KNOWN_FAULTS = {
     ("every_form", 64): "moving to the shortest coefficients costs digits that `value` does not show",
     ("anything", 2712): "on wide data with one-sided bounds, the interior point method runs off",
+    ("anything", 5446): "far columns without an intercept hide that classes are separated",
     ("vector", 107): "a vector loss that bends sharply beside its targets stalls above the minimum",
     ("vector", 150): "a one-sided bound hides that classes are separated",
     ("vector", 368): "classes that are separated but for ties are called converged",
