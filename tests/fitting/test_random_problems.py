@@ -28,10 +28,9 @@ KNOWN_FAULTS = {
     ("vector", 150): "a one-sided bound hides that classes are separated",
     ("vector", 368): "classes that are separated but for ties are called converged",
     ("vector", 479): "a vector loss with straight tails is said to have no minimum",
-    ("sampling", 43): "the Hessian of a wild, rejected trial lets a later point pass the optimality test",
 }
 # Cases that once found a fault.
-MENDED = [("solve", 83), ("solve", 193), ("vector", 232)]
+MENDED = [("solve", 83), ("solve", 193), ("vector", 232), ("sampling", 43)]
 
 
 def pairs(seeds_by_suite):

@@ -13,7 +13,7 @@ from jaxreg.problem.devices import packed
 from jaxreg.rows.mesh import launch
 from jaxreg.solvers.continuation import Descent, descend
 from jaxreg.solvers.drivers import Watch
-from jaxreg.solvers.host.quasi_newton import bfgs
+from jaxreg.solvers.host.quasi_newton import MOST_MISSES, bfgs
 from jaxreg.solvers.newton import NewtonState
 from jaxreg.solvers.skeleton import CONVERGED
 
@@ -77,22 +77,20 @@ def _descend(
 
 
 def _quasi(problem: Problem, start: Array, first: Evaluation) -> Callable[[Array], Evaluation]:
-    """Exact gradients, and an exact Hessian only after BFGS has foreseen a change in gradient badly."""
-    memory = [jax.new_ref(value) for value in (start, first.gradient, first.hessian, jnp.array([0, 0]))]
+    """As `QuasiNewton`: an exact Hessian only where BFGS has foreseen the change in gradient badly."""
+    memory = [jax.new_ref(value) for value in (start, first.gradient, first.hessian, jnp.zeros((), int))]
 
     def evaluate(point: Array) -> Evaluation:
-        before, gradient, hessian, (missed, misses) = (value[...] for value in memory)
+        before, gradient, hessian, misses = (value[...] for value in memory)
 
         def updated() -> tuple[Evaluation, Array]:
             at = problem.evaluate(point, hessian=False)
             matrix, trusted = bfgs(hessian, point - before, at.gradient - gradient)
-            return at._replace(hessian=matrix), (~trusted).astype(int)
+            return at._replace(hessian=matrix), trusted
 
-        at, missed = jax.lax.cond(
-            (missed > 0) | (misses >= 3), lambda: (problem.evaluate(point), 0 * missed), updated
-        )
-        latest = point, at.gradient, at.hessian, jnp.stack([missed, misses + missed])
-        for value, new in zip(memory, latest, strict=True):
+        guess, trusted = jax.lax.cond(misses < MOST_MISSES, updated, lambda: (first, jnp.asarray(False)))
+        at = jax.lax.cond(trusted, lambda: guess, lambda: problem.evaluate(point))
+        for value, new in zip(memory, (point, at.gradient, at.hessian, misses + ~trusted), strict=True):
             value[...] = new
         return at
 

@@ -6,11 +6,17 @@ from jaxreg.backend import Array, cond, namespace
 from jaxreg.linalg.dense import cholesky, cholesky_solve
 from jaxreg.problem import Evaluation, Problem
 
+MOST_MISSES = 3
+"""After this many bad predictions BFGS wastes more passes than it spares, and every Hessian is exact."""
+
 
 class QuasiNewton:
     """Evaluates exact gradients, with a Hessian kept up by BFGS and recomputed when it predicts badly.
 
     It is also recomputed after a move of more than `stride`, in units of the rows' own Newton steps.
+
+    One that predicted badly is never handed out. It may come from a wild start or a rejected trial, and be
+    too large by many orders, which would make any point pass the optimality test.
     """
 
     def __init__(self, problem: Problem, hessian: np.ndarray | None, stride: float = np.inf) -> None:
@@ -18,26 +24,33 @@ class QuasiNewton:
         self.last: tuple[np.ndarray, Evaluation] | None = None
 
     def __call__(self, point: np.ndarray) -> Evaluation:
-        problem, trusted = self.problem, True
         if self.last is None:
             at = self._first(point)
-        elif self.hessian is None:
-            at = problem.evaluate(point)
+        elif self.misses < MOST_MISSES:
+            at = self._updated(*self.last, point)
         else:
-            (before, old), move = self.last, point - self.last[0]
-            length = (move @ problem.columns.metric @ move) ** 0.5
-            short = 0 < length * old.curvature < 1e-4 * old.slope and length < 1e-3 * old.size
-            # A stiff penalty can fall by many orders over a step that changes no prediction.
-            if short and abs(old.gradient @ move) < 1e12 * old.rounding:
-                at = _nearby(problem, before, old, point)
-            else:
-                at = problem.evaluate(point, hessian=not length * old.curvature < self.stride * old.slope)
-            if self.stride and (at.hessian is None or at.hessian is old.hessian):
-                hessian, trusted = bfgs(self.hessian, move, at.gradient - old.gradient)
-                at = at._replace(hessian=hessian)
-        self.misses += not trusted
-        self.hessian, self.last = at.hessian if trusted and self.misses < 3 else None, (point, at)
+            at = self.problem.evaluate(point)
+        self.last = point, at
         return at
+
+    def _updated(self, before: np.ndarray, old: Evaluation, point: np.ndarray) -> Evaluation:
+        problem, move = self.problem, point - before
+        length = (move @ problem.columns.metric @ move) ** 0.5
+        short = 0 < length * old.curvature < 1e-4 * old.slope and length < 1e-3 * old.size
+        # A stiff penalty can fall by many orders over a step that changes no prediction.
+        if short and abs(old.gradient @ move) < 1e12 * old.rounding:
+            at = _nearby(problem, before, old, point)
+        elif length * old.curvature < self.stride * old.slope:
+            at = problem.evaluate(point, hessian=False)
+        else:
+            return problem.evaluate(point)
+        if not self.stride:
+            return at
+        hessian, trusted = bfgs(old.hessian, move, at.gradient - old.gradient)
+        if trusted:
+            return at._replace(hessian=hessian)
+        self.misses += 1
+        return problem.evaluate(point)
 
     def _first(self, point: np.ndarray) -> Evaluation:
         problem, columns = self.problem, self.problem.columns
