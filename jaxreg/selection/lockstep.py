@@ -43,9 +43,8 @@ class _Anchor(NamedTuple):
     point: np.ndarray
     at: Evaluation
     """Of the loss alone, on all rows."""
-    gradients: np.ndarray
-    hessians: np.ndarray
-    """One of each per training set."""
+    sets: Evaluation
+    """The same on each training set, stacked."""
 
 
 def solve_folds(
@@ -136,7 +135,11 @@ def _walk(
         ]
         stack: Any = Evaluation(*map(np.array, zip(*each, strict=True)))
         at = Evaluation(*(np.tensordot(totals / totals.sum(), field, 1) for field in stack))
-        return _Anchor(point, at, shares @ stack.gradient, np.tensordot(shares, stack.hessian, 1))
+        return _Anchor(point, at, Evaluation(*(np.tensordot(shares, field, 1) for field in stack)))
+
+    def is_descent(problem: Problem, old: _Anchor, new: _Anchor) -> bool:
+        before, after = (problem.penalised(each.point, each.at) for each in (old, new))
+        return bool(after.value <= before.value + before.rounding)
 
     last = anchor(rough.run(problems[0], None).point)
     found = [(last.point, last, last)]
@@ -147,7 +150,10 @@ def _walk(
         distance = np.sqrt(move @ at.hessian @ move * at.curvature) / at.slope
         if problem is problems[-1] or not distance <= _SPACING:
             # An anchor need only be near the path, which the guess is unless the grid is coarse.
-            new = anchor(guess if distance <= 3 * _SPACING else rough.run(problem, Start(last.point)).point)
+            new = anchor(guess) if distance <= 3 * _SPACING else None
+            # A far row can overshoot even then, and its huge slope and curvature would let any fit pass.
+            if new is None or not is_descent(problem, last, new):
+                new = anchor(rough.run(problem, Start(last.point)).point)
             found += [(point, last, new) for point in [*waiting, new.point]]
             last, waiting = new, []
         else:
@@ -160,12 +166,13 @@ def _interpolated(whole: Problem, point: np.ndarray, a: _Anchor, b: _Anchor) -> 
     line = b.point - a.point
     pull = whole.columns.metric @ line
     t = np.clip((point - a.point) @ pull / (line @ pull or 1), 0, 1)
-    bend_a, bend_b, rise = a.hessians @ line, b.hessians @ line, b.gradients - a.gradients
-    along = a.gradients + t * rise + t * (1 - t) * ((1 - t) * (bend_a - rise) - t * (bend_b - rise))
-    hessians = (1 - t) * a.hessians + t * b.hessians
+    first, second = a.sets, b.sets
+    bend_a, bend_b, rise = first.hessian @ line, second.hessian @ line, second.gradient - first.gradient
+    along = first.gradient + t * rise + t * (1 - t) * ((1 - t) * (bend_a - rise) - t * (bend_b - rise))
+    hessians = (1 - t) * first.hessian + t * second.hessian
     gradients = along + hessians @ (point - a.point - t * line)
-    at = (a if t < 0.5 else b).at
-    return [at._replace(gradient=g, hessian=h) for g, h in zip(gradients, hessians, strict=True)]
+    stack = (first if t < 0.5 else second)._replace(gradient=gradients, hessian=hessians)
+    return [Evaluation(*fields) for fields in zip(*stack, strict=True)]
 
 
 def _with(whole: Problem, terms: Terms) -> Problem:

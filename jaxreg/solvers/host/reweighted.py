@@ -58,7 +58,8 @@ class Reweighted:
         shares, upper = weights / weights.sum(axis=1, keepdims=True), np.triu_indices(size)
         moves, hessians = np.zeros((len(shares), size)), np.empty((len(shares), size, size))
         slopes, curvatures = self.slopes, self.curvatures
-        enough = default_tolerance(self.point) ** 2 * np.mean(slopes**2) / np.mean(curvatures)
+        # Each weighting has its own scale: the huge slope of a light or absent row must not loosen its test.
+        enough = (default_tolerance(self.point) * (shares @ abs(slopes))) ** 2 / (shares @ curvatures)
         for turn in range(8):
             hessians[:, upper[0], upper[1]] = hessians[:, upper[1], upper[0]] = (
                 shares * curvatures
