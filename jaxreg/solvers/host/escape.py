@@ -17,9 +17,13 @@ from jaxreg.problem import Problem
 from jaxreg.problem.derivatives import row_terms
 from jaxreg.problem.start import starts
 from jaxreg.problem.stillness import still_directions
-from jaxreg.rows import Block
+from jaxreg.rows import Block, thrifty
 from jaxreg.solvers.drivers import Watch
 from jaxreg.solvers.newton import NewtonState
+
+_LEAST_SHARE = 1e-8  # Of the largest change in a prediction. Directions are exact to about 1e-11.
+_NOISE_MARGIN = 100  # Rows that a direction holds still may move by several times their columns' noise.
+_CLEAR_CHANGE = 1e-6  # Along a unit direction, such a change counts however noisy the columns are.
 
 
 class EscapeError(Exception):
@@ -89,6 +93,21 @@ def extent(problem: Problem) -> float:
     return 1 + max(-survey.lowest, survey.highest) + problem.magnitude(np.zeros(0))
 
 
+def least_change(problem: Problem, direction: np.ndarray) -> float:
+    """Along this direction, a smaller change in a prediction is rounding.
+
+    The direction's length is no guide: on nearly dependent columns a long one moves the predictions little.
+    """
+
+    @thrifty
+    def largest(block: Block) -> float:
+        return abs(problem.frame.predict(block._replace(offset=None), direction)).max()
+
+    rounding = _NOISE_MARGIN * problem.columns.noise @ abs(direction[problem.frame.intercept :])
+    least = max(_LEAST_SHARE * problem.rows.reduce(largest, merge=max), rounding)
+    return min(least, _CLEAR_CHANGE * float(np.linalg.norm(direction)))
+
+
 def _unbounded(problem: Problem, step: np.ndarray) -> np.ndarray | None:
     """The direction, if the objective still falls at a steady rate far beyond every target."""
     l1, l2, low, high = problem.penalty
@@ -130,7 +149,7 @@ def _confirmed(problem: Problem, point: np.ndarray, step: np.ndarray, among: Arr
     def has_witness(block: Block) -> bool:
         change = moves(block, step) * may_move(block)
         rows = np.argsort(-np.abs(change))[:64]
-        rows = rows[np.abs(change[rows]) > 1e-6 * np.sqrt(step @ step)]
+        rows = rows[np.abs(change[rows]) > least]
         here = frame.predict(block, point)[rows]
         return len(rows) > 0 and _never_settles(problem.loss, here, block.y[rows], np.sign(change[rows]), far)
 
@@ -160,6 +179,7 @@ def _confirmed(problem: Problem, point: np.ndarray, step: np.ndarray, among: Arr
         step = exact
     else:
         return None
+    least = least_change(problem, tried[0])
     return step if problem.rows.reduce(has_witness, merge=max) else None
 
 

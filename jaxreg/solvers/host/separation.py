@@ -14,13 +14,11 @@ import numpy as np
 
 from jaxreg.problem import Columns, Problem
 from jaxreg.rows import Block, thrifty
-from jaxreg.solvers.host.escape import EscapeError
+from jaxreg.solvers.host.escape import EscapeError, least_change
 
 Run = Callable[[Problem], object]
 """Minimises a problem, and raises `EscapeError` when it cannot."""
 
-# Along a unit direction, a smaller change in a prediction is rounding: directions are exact to about 1e-11.
-_LEAST_CHANGE = 1e-8
 # A column with a smaller share of a direction's largest entry takes no part in it.
 _LEAST_SHARE = 1e-6
 _TRIED_COUNTS = (0, 1, 2, 3, 4, 8)
@@ -36,13 +34,15 @@ class Separation(NamedTuple):
 
 
 class _Recession(NamedTuple):
-    """A unit direction of recession, in the coordinates of the problem in which it was found."""
+    """A direction of recession, in the coordinates of the problem in which it was found."""
 
     problem: Problem
     direction: np.ndarray
+    least_change: float
 
     def moves(self, block: Block) -> np.ndarray:
-        return abs(self.problem.frame.predict(block._replace(offset=None), self.direction)) > _LEAST_CHANGE
+        changes = self.problem.frame.predict(block._replace(offset=None), self.direction)
+        return abs(changes) > self.least_change
 
     def shares(self) -> np.ndarray:
         """Each column's part in it."""
@@ -73,7 +73,7 @@ def _recessions(problem: Problem, direction: np.ndarray, run: Run) -> tuple[list
     recessions, rest = [], problem
     # Each direction lowers the rank of the remaining rows.
     for _ in range(problem.size):
-        recessions.append(_Recession(rest, direction / np.linalg.norm(direction)))
+        recessions.append(_Recession(rest, direction, least_change(rest, direction)))
         if (remaining := _remaining(problem, tuple(recessions))) is None:
             return recessions, True
         try:
