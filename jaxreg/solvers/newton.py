@@ -163,12 +163,14 @@ class NewtonMethod:
         xp, point, at = namespace(state.point), state.point, state.at
         free = xp.ones_like(point) if self.penalty is None else is_inside(point, *self.penalty.kinks)
         units = free / xp.sqrt(self._units)
-        values, vectors = xp.linalg.eigh(at.hessian * units[:, None] * units[None])
+        direction = units * xp.linalg.eigh(at.hessian * units[:, None] * units[None])[1][:, 0]
+        # Beside a huge penalty the least eigenvalue is all rounding, but the Rayleigh quotient is not.
+        least = direction @ at.hessian @ direction
         length = at.slope / (at.curvature + state.damping)
-        trial = point + length * units * vectors[:, 0]
+        trial = point + length * direction
         trial = trial if self.penalty is None else self.penalty.clip(trial)
-        fall = -values[0] * length**2
-        is_saddle = (values[0] < -(epsilon(point) ** 0.5) * at.curvature) & (fall > at.rounding)
+        fall = -least * length**2
+        is_saddle = (least < -(epsilon(point) ** 0.5) * at.curvature) & (fall > at.rounding)
         return select(is_saddle, (trial, fall, ~is_saddle), stay)
 
     @property

@@ -23,8 +23,13 @@ def minimise_vector(
 ) -> NewtonState:
     """Minimise from `start`, whose evaluation is `first`. `metric` is the Gram matrix of the design."""
     xp, penalty = namespace(start), problem.penalty if constrained else None
+    # No smoothing eases a loss that bends sharply beside its targets, so it may need many rejections.
     method = NewtonMethod(
-        penalty, problem.spread(metric), solver.tolerance(start), problem.loss.is_multinomial
+        penalty,
+        problem.spread(metric),
+        solver.tolerance(start),
+        convex=problem.loss.is_multinomial,
+        patience=solver.max_steps // 10 + 60,
     )
 
     def floored(point: Array) -> Evaluation:

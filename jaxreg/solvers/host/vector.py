@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from jaxreg.backend import Array
-from jaxreg.linalg.rank import flat_part
 from jaxreg.problem import Columns, Evaluation, Problem
 from jaxreg.problem.function import Function
 from jaxreg.problem.sampling import sample, sample_size
@@ -21,9 +20,10 @@ from jaxreg.solvers.host.quasi_newton import QuasiNewton
 from jaxreg.solvers.host.recording import recorder, solution_of
 from jaxreg.solvers.host.reduction import conditioned
 from jaxreg.solvers.host.softmax import by_products
+from jaxreg.solvers.host.vector_escape import has_flat_direction, way_out
 from jaxreg.solvers.newton import NewtonState
 from jaxreg.solvers.skeleton import CONVERGED, Solution, Solver, Start, Visit
-from jaxreg.solvers.vector import minimise_vector, unchecked
+from jaxreg.solvers.vector import minimise_vector
 from jaxreg.vector_losses import VectorLoss
 
 Evaluate = Callable[[np.ndarray], Evaluation]
@@ -73,7 +73,9 @@ def _check_separation_unweighted(linear: Problem, targets: np.ndarray, loss: Vec
     try:
         vector_minimum(even, targets, loss, Newton(), np.zeros((loss.size or 0, linear.size)))
     except EscapeError as escape:
-        raise EscapeError(linear.frame.from_user(even.frame.to_user(escape.direction))) from None
+        # In the weighted frame a light column shrinks, and the others' rounding would take the blame.
+        direction = escape.direction * (abs(escape.direction) > 1e-6 * abs(escape.direction).max())
+        raise EscapeError(linear.frame.from_user(even.frame.to_user(direction))) from None
 
 
 def refuse_large_hessian(count: int, size: int) -> None:
@@ -135,7 +137,7 @@ def _by_matrices(
         raise ValueError("loss is not finite at the start. Check the targets' range, or pass a start=.")
     visits, watch = recorder(problem, point, at)  # type: ignore[arg-type]
     state = _descend(problem, solver, point, at, evaluate, watch)
-    if (direction := _way_out(*_without_idle_bounds(problem, state), first or at)) is not None:
+    if (direction := way_out(problem, state, first or at)) is not None:
         raise EscapeError(direction)
     return solution_of(problem, state, visits)  # type: ignore[arg-type]
 
@@ -160,46 +162,9 @@ def _from_sample(
     part = replace(problem, table=replace(problem.table, linear=drawn.problem))
     first, rough_solver = part.evaluate(start), Newton(max_steps=min(solver.max_steps, 12), tol=1e-2)
     rough = _descend(part, rough_solver, start, first, part.evaluate)
-    if rough.status != CONVERGED or _flat(part, rough, 1e-4 * first.curvature) is not None:
+    if rough.status != CONVERGED or has_flat_direction(part, rough, 1e-4 * first.curvature):
         return None
     correction, fixed = problem.spread(drawn.correction), problem.penalty_hessian
     evaluate = QuasiNewton(problem, correction.T @ (rough.at.hessian - fixed) @ correction + fixed)  # type: ignore[arg-type]
     at = evaluate(rough.point)
     return (rough.point, at, evaluate) if at.slope <= 3 * rough.at.slope and np.isfinite(at.value) else None
-
-
-def _flat(problem: HostVectorProblem, state: NewtonState, faint: float) -> np.ndarray | None:
-    """The part of the point along free directions whose curvature is below `faint`, if there are any."""
-    free = unchecked(problem, state.point) & ~np.isfinite(problem.penalty.high - problem.penalty.low)
-    flat = flat_part(state.at.hessian, problem.columns.metric, faint, free)
-    return None if flat is None else flat @ state.point
-
-
-def _without_idle_bounds(
-    problem: HostVectorProblem, state: NewtonState
-) -> tuple[HostVectorProblem, NewtonState]:
-    """A one-sided bound cannot stop separation where adding one number to all classes meets it for free."""
-    l1, l2, low, high = kinks = problem.kinks
-    idle = problem.shiftable & (l1 + l2 == 0) & (np.isfinite(low) != np.isfinite(high))
-    if not idle.any():
-        return problem, state
-    kinks = kinks._replace(low=np.where(idle, -np.inf, low), high=np.where(idle, np.inf, high))
-    loose = replace(problem, kinks=kinks, gauge=problem.gauge + idle)
-    rows = state.point.reshape(problem.count, -1)
-    centred = (rows - idle * rows.mean(axis=0)).ravel()
-    return loose, state._replace(point=centred, at=loose.evaluate(centred))
-
-
-def _way_out(problem: HostVectorProblem, state: NewtonState, first: Evaluation) -> np.ndarray | None:
-    """A direction along which the objective falls for ever, if the run was following one.
-
-    Such a run ends with next to no curvature in some directions, having come a long way along them.
-    """
-    direction, penalty = _flat(problem, state, 1e-7 * first.curvature), problem.penalty
-    if direction is None or not direction.any():
-        return None
-    far = problem.evaluate(penalty.clip(state.point + 10 * direction), hessian=False)
-    level = far.value <= state.at.value + 1e-9 * (abs(first.value) + abs(state.at.value))
-    moving = abs(direction) > 1e-6 * abs(direction).max()
-    held = np.any(moving & np.isfinite(np.where(direction > 0, penalty.high, penalty.low)))
-    return direction if level and not held and problem.keeps_falling(state.point, direction) else None
