@@ -23,6 +23,8 @@ NEED_XLA = {
     "feature": lambda: jaxreg.fit(X, Y, features=lambda x: x**3),
     "solve": lambda: jaxreg.solve(X, Y),
     "convexity": lambda: jaxreg.convexity.check(lambda w: w**2, like=0.0),
+    "curve": lambda: jaxreg.fit_curve(lambda p, x: p[0] * x, X, Y, np.ones(1)),
+    "minimize": lambda: jaxreg.minimize(lambda w: w**2, 1.0),
     "compare": lambda: jaxreg.compare(X, Y),
     "fit's convexity": lambda: jaxreg.fit(X, Y, loss=lambda p, y: jnp.cosh(p - y)).convexity(),
 }

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,25 +11,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.backend import Array
-from jaxreg.errors import RankWarning
+from jaxreg.errors import RankWarning, listed
+from jaxreg.fitting import metrics
+from jaxreg.fitting.curve_posing import CurveData, model_input
 from jaxreg.fitting.fit import fit
 from jaxreg.fitting.history import History
-from jaxreg.fitting.parameters import Unknowns, as_arrays
+from jaxreg.fitting.inference.covariance import NoErrorsError
+from jaxreg.fitting.inference.summary import Summary
+from jaxreg.fitting.parameters import named_leaves
 from jaxreg.fitting.posing import working
 from jaxreg.fitting.result import Fit
-from jaxreg.inputs import frames
-from jaxreg.losses import Loss
+from jaxreg.inputs.alignment import check_aligned
+from jaxreg.losses import Loss, as_loss
 from jaxreg.problem.curve import CurveProblem
+from jaxreg.problem.indexing import check_indices
+from jaxreg.runtime import require_xla
+from jaxreg.tracing import fresh_jaxpr
 
-
-def model_input(x: Any, dtype: Any) -> Any:
-    """`x` as JAX arrays of this dtype. In a container, integers stay integers, since they may be indices."""
-    if frames.is_frame(x) and not isinstance(x, dict):
-        x = {name: x[name] for name in frames.Sheet(x).names}
-    x = as_arrays("x", x)
-    if isinstance(x, np.ndarray | jax.Array):
-        return jnp.asarray(x, dtype)
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, None if leaf.dtype.kind in "iub" else dtype), x)
+_SHARED_FACTS = ("Log-likelihood", "Residual s.d.", "Dispersion", "Standard errors")
+"""The lines of the linearised fit's summary that hold for the curve too."""
 
 
 class SolvedCurve(NamedTuple):
@@ -52,7 +52,7 @@ class SolvedCurve(NamedTuple):
     """What `stderr` returns; None unless the loss is squared."""
 
     def stderr(self) -> Any:
-        """The classical standard errors, for squared loss.
+        """For squared loss, the errors that `CurveFit.stderr` gives by default; NaN where that would raise.
 
         >>> import jaxreg
         >>> slopes = jax.vmap(lambda y: jaxreg.fit_curve(lambda a, x: a * x, [1, 2], y, 1.0))
@@ -85,57 +85,76 @@ class CurveFit:
     history: History
     """The accepted steps."""
     model: Callable[[Any, Any], Array]
-    """The function that was fitted."""
-    unknowns: Unknowns
+    """The function that was fitted, with the variables that it reads as they were then."""
+    loss: Loss
+    """As it was minimised: for `huber()`, with the estimated threshold in `loss.parameters`."""
+    data: CurveData
     """:meta private:"""
-    problem: CurveProblem
+    problem: InitVar[CurveProblem]
     """:meta private:"""
-    shape: tuple[int, ...]
-    """That of `y`."""
 
-    @property
-    def loss(self) -> Loss:
-        """As it was minimised: for `huber()`, with the estimated threshold in `loss.parameters`."""
-        return self.problem.loss
+    def __post_init__(self, problem: CurveProblem) -> None:
+        vars(self)["_problem"] = problem
 
     @property
     def names(self) -> list[str]:
-        """The free parameters not on a bound: the rows of `covariance`, `conf_int` and `summary`."""
-        return [name for name, inside in zip(self.unknowns.names, self._inside, strict=True) if inside]
+        """The parameters that are not fixed: the rows of `covariance`, `conf_int` and `summary`."""
+        return self.data.unknowns.names
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of `y`."""
+        return tuple(self.data.y.shape)
 
     @property
     def residuals(self) -> np.ndarray:
         """Each target less its predicted mean; NaN where the weight is zero."""
-        with working():
-            curve = self.problem.curve
-            misses = np.asarray(curve.targets) - self.loss.mean(self.problem.predict(self._point))
-            return np.where(np.asarray(curve.shares) > 0, misses, np.nan).reshape(self.shape)
+        misses = np.ravel(np.asarray(self.data.y)) - metrics.on_scale(self.loss, self._fitted, "mean")
+        return np.where(self._weights > 0, misses, np.nan).reshape(self.shape)
 
-    def predict(self, x: Any) -> np.ndarray:
-        """`model(params, x)`, in float64.
+    @property
+    def r2(self) -> float:
+        """The share of the targets' weighted variance that the curve explains. It can be negative.
+
+        >>> import jaxreg
+        >>> line = jaxreg.fit_curve(lambda p, x: p[0] + p[1] * x, [1, 2, 3, 4, 5], [3, 5, 8, 9, 10], [0, 0])
+        >>> round(line.r2, 4)
+        0.9529
+        """
+        used = self._weights > 0
+        y, weights = np.ravel(np.asarray(self.data.y))[used], self._weights[used]
+        total = weights @ (y - np.average(y, weights=weights)) ** 2
+        return float(1 - weights @ self.residuals.ravel()[used] ** 2 / total) if np.ptp(y) else np.nan
+
+    def predict(self, x: Any, scale: str = "mean") -> np.ndarray:
+        """Predictions on the target's scale, or with `scale="linear"` the model's values before any link.
 
         >>> import jaxreg
         >>> line = jaxreg.fit_curve(lambda p, x: p[0] + p[1] * x, [1, 2, 3, 4, 5], [3, 5, 8, 9, 10], [0, 0])
         >>> line.predict([0, 10]).round(9)
         array([ 1.6, 19.6])
         """
+        require_xla()
+        check_aligned(named_leaves("x", x))
         with working():
-            return np.array(self.model(jax.tree.map(jnp.asarray, self.params), model_input(x, jnp.float64)))
+            self._check_unchanged()
+            x = model_input(x, jnp.float64)
+            closed = fresh_jaxpr(lambda params: self.model(params, x), self.params)[0]
+            check_indices("model", closed.jaxpr, [*closed.consts, *jax.tree.leaves(self.params)])
+            return metrics.on_scale(self.loss, self._model_at(x), scale)
 
     def stderr(self, kind: str | None = None, groups: Any = None) -> Any:
         """Standard errors in the structure of `params`, of the kinds that `Fit.stderr` has.
 
-        A fixed parameter has 0. One that is on a bound, or that the data does not determine, has NaN.
+        A fixed parameter has 0, and one that the data does not determine has NaN. A fit that ends on a
+        bound, or that did not converge, raises `NoErrorsError`.
 
         >>> import jaxreg
         >>> line = jaxreg.fit_curve(lambda p, x: p[0] + p[1] * x, [1, 2, 3, 4, 5], [3, 5, 8, 9, 10], [0, 0])
         >>> line.stderr().round(3)
         array([0.766, 0.231])
         """
-        errors = np.full(len(self._point), np.nan)
-        if self._inside.any():
-            errors[self._inside] = self._linearised.stderr(kind, groups)
-        return self.unknowns.params(errors, 0)
+        return self.data.unknowns.params(self._linearised.stderr(kind, groups), 0)
 
     def covariance(self, kind: str | None = None, groups: Any = None) -> np.ndarray:
         """The covariance matrix of the parameters in `names`.
@@ -157,51 +176,107 @@ class CurveFit:
         """
         return self._linearised.conf_int(kind, groups, level=level)
 
-    def summary(self, kind: str | None = None, groups: Any = None, *, level: float = 0.95) -> Any:
-        """A table of the parameters in `names`, with their errors and intervals.
+    def summary(self, kind: str | None = None, groups: Any = None, *, level: float = 0.95) -> Summary:
+        """A table of the parameters in `names`, with their errors and intervals, or the reason for none.
 
         >>> import jaxreg
         >>> line = jaxreg.fit_curve(lambda p, x: p[0] + p[1] * x, [1, 2, 3, 4, 5], [3, 5, 8, 9, 10], [0, 0])
         >>> "params[1]" in str(line.summary())
         True
         """
-        return self._linearised.summary(kind, groups, level=level)
+        title, facts = f"{self.loss} loss", {"Rows": f"{np.count_nonzero(self._weights):,}"}
+        facts["R squared"] = f"{self.r2:z.4f}"
+        if not self.loss.is_squared:
+            facts["Objective"] = f"{self.value:.6g}"
+        if self._refusal:
+            return Summary(
+                title, facts, {"name": self.names, "estimate": self._point}, [self._refusal], level, "t"
+            )
+        linear = self._linearised.summary(kind, groups, level=level)
+        facts |= {name: text for name, text in linear.facts.items() if name in _SHARED_FACTS}
+        return replace(linear, title=title, facts=facts)
 
     def __repr__(self) -> str:
-        layout, state = self.unknowns.layout, "converged" if self.converged else "not converged"
+        layout, state = self.data.unknowns.layout, "converged" if self.converged else "not converged"
         pairs = [
             f"{name}={value:.6g}" for name, value in zip(layout.names, layout.flat(self.params), strict=True)
         ]
         shown = ", ".join(pairs[:6] + ["..."] * (len(pairs) > 6))
-        return f"CurveFit({self.loss}, {np.prod(self.shape)} points, {state}: {shown})"
+        return f"CurveFit({self.loss}, {self.data.y.size} points, {state}: {shown})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A traced model cannot be pickled, so it is traced again when it is needed."""
+        state = {name: part for name, part in vars(self).items() if not name.startswith("_")}
+        # JAX would round its own arrays to float32 as they are read.
+        x, y, weights = jax.tree.map(np.array, (self.data.x, self.data.y, self.data.weights))
+        return state | {"data": replace(self.data, x=x, y=y, weights=weights), "_fitted": self._fitted}
 
     @property
     def _point(self) -> np.ndarray:
-        return self.unknowns.layout.flat(self.params)[self.unknowns.free]
+        unknowns = self.data.unknowns
+        return unknowns.layout.flat(self.params)[unknowns.free]
 
     @property
-    def _inside(self) -> np.ndarray:
-        return (self._point > self.unknowns.low) & (self._point < self.unknowns.high)
+    def _weights(self) -> np.ndarray:
+        return np.ones(self.data.y.size) if self.data.weights is None else np.asarray(self.data.weights)
+
+    @cached_property
+    def _problem(self) -> CurveProblem:
+        require_xla()
+        with working():
+            self._check_unchanged()
+            return self.data.posed(self.model, as_loss(self.loss))[0]
+
+    @cached_property
+    def _fitted(self) -> np.ndarray:
+        """The model's values on the fitted rows, flat."""
+        with working():
+            return self._problem.predict(self._point)
+
+    def _model_at(self, x: Any) -> np.ndarray:
+        return np.array(self.model(*jax.tree.map(jnp.asarray, (self.params, x))))
+
+    def _check_unchanged(self) -> None:
+        """A snapshot of the model shares classes, modules and large arrays with it, and those can change."""
+        used = self._weights > 0
+        then, now = self._fitted[used], self._model_at(self.data.x).ravel()[used]
+        # Compiled code rounds in another order, which a solver of ODEs or a cancelling sum can magnify.
+        if not np.allclose(now, then, rtol=0, atol=1e-6 * abs(then).max()):
+            raise ValueError(
+                "The model no longer gives its fitted values: something that it reads has changed since the "
+                "fit. Restore that, or fit again."
+            )
+
+    @property
+    def _refusal(self) -> str | None:
+        """Why no kind of standard error is valid, if so."""
+        if not self.converged:
+            return f"Standard errors hold only at a minimum. {self.message}"
+        point, unknowns = self._point, self.data.unknowns
+        room = np.minimum(point - unknowns.low, unknowns.high - point)
+        if held := [self.names[j] for j in np.flatnonzero(room <= 1e-9 * abs(point))]:
+            return (
+                f"A bound holds {listed(held)}, so no standard errors are valid: an estimate on a bound is "
+                "not normally distributed, and it moves the others. Relax the bound, or if the value is "
+                "known, hold it with fixed=."
+            )
+        return None
 
     @cached_property
     def _linearised(self) -> Fit:
         """The linear fit on the Jacobian's columns, which has the same minimum."""
-        if not self.converged:
-            raise ValueError(f"Standard errors hold only at a minimum. {self.message}")
+        if self._refusal:
+            raise NoErrorsError(self._refusal)
         with working(), warnings.catch_warnings():
             warnings.simplefilter("ignore", RankWarning)
-            design, y, _, predictions = self.problem.table(self._point)
-            design, point, weights = (
-                design[self._inside],
-                self._point[self._inside],
-                self.problem.curve.weights,
-            )
-            keywords = {"loss": self.loss, "weights": weights, "offset": predictions - point @ design}
+            design, y, _, predictions = self._problem.table(self._point)
             return fit(
                 dict(zip(self.names, design, strict=True)),
                 y,
-                start=point,
+                loss=self.loss,
+                weights=None if self.data.weights is None else self._weights,
+                offset=predictions - self._point @ design,
+                start=self._point,
                 intercept=False,
                 distributed=False,
-                **keywords,
             )

@@ -7,30 +7,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import subjaxprs
 
 from jaxreg import losses
-from jaxreg.backend import Array, is_traced
+from jaxreg.backend import Array, cast, is_traced
 from jaxreg.errors import RankWarning, listed, warn
-from jaxreg.fitting.curve_results import CurveFit, SolvedCurve, model_input
+from jaxreg.fitting.curve_posing import CurveData, as_array
+from jaxreg.fitting.curve_results import CurveFit, SolvedCurve
 from jaxreg.fitting.history import History
 from jaxreg.fitting.notices import warn_if_failed
 from jaxreg.fitting.parameters import Layout, Unknowns, as_arrays
 from jaxreg.fitting.posing import working
 from jaxreg.inputs import arrays
-from jaxreg.penalties import Terms
-from jaxreg.problem.curve import Curve, CurveProblem
+from jaxreg.problem.curve import CurveProblem
 from jaxreg.problem.derivatives import row_terms
+from jaxreg.runtime import require_xla
+from jaxreg.snapshots import snapshot
 from jaxreg.solvers import Newton
 from jaxreg.solvers.choice import as_solver
 from jaxreg.solvers.host.curve import find_curve_minimum
 from jaxreg.solvers.newton import is_finite
 from jaxreg.solvers.traced.curve import solve_curve
-from jaxreg.solvers.traced.posing import cast
-from jaxreg.tracing import trace
-
-_MAX_CELLS, _MAX_PARAMETERS = 2**29, 5000
-_STEEP = {"pow", "sqrt", "rsqrt", "cbrt", "log", "log1p", "asin", "acos", "acosh", "atanh"}
 
 
 def fit_curve(
@@ -58,8 +54,8 @@ def fit_curve(
         start: The first parameters: any pytree of numbers, such as a dict.
         loss: From `jaxreg.losses`, or any JAX function `loss(prediction, target)`.
         weights: One per target or per row, zero or more. For known errors, pass `1 / sigma**2`.
-        bounds: A dict of pairs, as `{"rate": (0, None)}`, or a pair `(low, high)`, each None, a number or
-            a pytree like `start`.
+        bounds: A dict of pairs, as `{"rate": (0, None)}`; a tuple `(low, high)`, each None, a number or
+            a pytree like `start`; or a list with a pair for each parameter, as in SciPy's `minimize`.
         fixed: The names, or positions, of parameters to hold at their starting values.
         solver: `solvers.Newton(...)` for other limits, `solvers.GradientDescent()`, or an optax optimiser.
         progress: Whether to show a progress bar; by default on long work in a terminal or notebook.
@@ -68,100 +64,48 @@ def fit_curve(
     >>> found
     CurveFit(squared, 3 points, converged: a=2, b=2)
     """
+    require_xla()
     if not callable(model):
         raise TypeError(f"model must be a function model(params, x), not {type(model).__name__}.")
-    start, y = as_arrays("start", start), _array("y", y)
-    layout, solver = Layout.of(start), Newton(max_steps=1000) if solver is None else as_solver(solver)
-    unknowns = Unknowns.of(layout, start, fixed, bounds)
-    weights = None if weights is None else _array("weights", weights)
+    start = as_arrays("start", start)
+    unknowns = Unknowns.of(Layout.of(start), start, fixed, bounds)
+    solver = Newton(max_steps=1000) if solver is None else as_solver(solver)
     # Under `jit` even a constant is traced, which shows a trace in which every argument is known.
     if not is_traced((x, y, weights, unknowns.start, unknowns.low, unknowns.high, jax.device_put(0))):
         with working(show=progress):
-            problem = _posed(model, x, y, unknowns, losses.as_loss(loss), weights, jnp.float64)
+            data = CurveData.of(x, y, weights, unknowns, jnp.float64)
+            problem, _ = data.posed(model, losses.as_loss(loss))
             if not is_traced((problem.curve, problem.loss)):
-                return _on_host(model, problem, unknowns, solver, y.shape)
+                return _on_host(model, data, problem, solver)
 
-    dtype = jnp.promote_types(jnp.result_type(y, float), jnp.float32)
-    problem = _posed(model, x, y, unknowns, losses.as_loss(loss, dtype), weights, dtype)
+    dtype = jnp.promote_types(jnp.result_type(as_array("y", y), float), jnp.float32)
+    # On a GPU, a float32 product is otherwise rounded to ten bits. That holds for the model's own too.
+    with jax.default_matmul_precision("highest"):
+        data = CurveData.of(x, y, weights, unknowns, dtype)
+        return _in_trace(*data.posed(model, losses.as_loss(loss, dtype)), unknowns, solver)
+
+
+def _in_trace(problem: CurveProblem, in_range: Array, unknowns: Unknowns, solver: Any) -> SolvedCurve:
     if problem.loss.needs_scale or not isinstance(solver, Newton):
         raise ValueError(
             "Under jit, vmap or grad, fit_curve needs solvers.Newton and a loss's own threshold."
         )
     # No value can be looked at here, so the model's operations tell whether it may have an infinite slope.
-    inputs = (
-        replace(problem.curve, singular=_may_be_steep(problem.curve.model.jaxpr)),
-        problem.loss,
-        (unknowns.start[unknowns.free], problem.penalty),
-    )
-    with jax.default_matmul_precision("highest"):
-        point, value, converged, errors = solve_curve(*cast(inputs, dtype), solver, problem.constrained)
+    curve = replace(problem.curve, y=jnp.where(in_range, problem.curve.y, jnp.nan), singular=problem.mends)
+    inputs = cast((curve, problem.loss, (unknowns.start[unknowns.free], problem.penalty)), curve.y.dtype)
+    point, value, converged, errors = solve_curve(*inputs, solver, problem.constrained)
     errors = unknowns.params(errors, 0) if problem.loss.is_squared else None
     return SolvedCurve(unknowns.params(point), value, converged, errors)
 
 
-def _may_be_steep(jaxpr: Any) -> bool:
-    """Whether an operation in it has an infinite slope somewhere in its domain."""
-    own = any(equation.primitive.name in _STEEP for equation in jaxpr.eqns)
-    return own or any(map(_may_be_steep, subjaxprs(jaxpr)))
-
-
-def _array(name: str, values: Any) -> Array:
-    return jnp.asarray(values) if is_traced(values) else arrays.numbers(name, values)
-
-
-def _posed(
-    model: Callable[..., Array], x: Any, y: Array, unknowns: Unknowns, loss: Any, weights: Array, dtype: Any
-) -> CurveProblem:
-    """The model, traced as it behaves now, with every shape checked."""
-    shape = tuple(length for length in y.shape if length != 1)
-    if not y.size:
-        raise ValueError("y has no values.")
-    if y.size * len(unknowns.free) > _MAX_CELLS or len(unknowns.free) > _MAX_PARAMETERS:
-        raise ValueError(
-            f"The Jacobian would hold {y.size:,} x {len(unknowns.free):,} numbers, and the limit is "
-            f"{_MAX_CELLS:,} in all, for {_MAX_PARAMETERS:,} parameters at most. Write the objective for "
-            "jaxreg.minimize, which needs no matrix."
-        )
-    x, held = model_input(x, dtype), jnp.asarray(unknowns.start, dtype)
-
-    def predict(point: Array) -> Array:
-        predictions = jnp.asarray(model(unknowns.params(point, held), x))
-        if predictions.squeeze().shape != shape or jnp.iscomplexobj(predictions):
-            raise ValueError(
-                f"model returns {predictions.dtype} of shape {predictions.shape}, but y has shape {y.shape}. "
-                "It must return one real prediction for each value of y."
-            )
-        return predictions.ravel().astype(dtype)
-
-    try:
-        program, constants = trace(predict, jax.ShapeDtypeStruct(unknowns.free.shape, dtype))
-    except (TypeError, KeyError, IndexError) as error:
-        error.add_note("model(params, x) gets params in the structure of start, and must use jax.numpy.")
-        raise
-    stand_in = None
-    if weights is not None:
-        if weights.squeeze().shape not in (shape, shape[:1]):
-            raise ValueError(f"weights has shape {weights.shape}, but y has shape {y.shape}.")
-        weights = jnp.asarray(weights.ravel().repeat(y.size // weights.size), dtype)
-        stand_in = weights.argmax()
-    zeros, low, high = np.zeros(len(unknowns.free)), unknowns.low, unknowns.high
-    curve = Curve(program, jax.device_put(constants), jnp.asarray(y.ravel(), dtype), weights, stand_in)
-    return CurveProblem(curve, loss, Terms(zeros, zeros, low, high), unknowns.bounded)
-
-
-def _on_host(
-    model: Callable[..., Array],
-    problem: CurveProblem,
-    unknowns: Unknowns,
-    solver: Any,
-    shape: tuple[int, ...],
-) -> CurveFit:
+def _on_host(model: Callable[..., Array], data: CurveData, problem: CurveProblem, solver: Any) -> CurveFit:
+    unknowns = data.unknowns
     start, names = problem.penalty.clip(unknowns.start[unknowns.free]), unknowns.names
     plain = replace(problem, loss=losses.absolute) if problem.loss.needs_scale else problem
     _check_targets(plain)
     if not is_finite(plain.evaluate(start)):
-        problem = replace(problem, curve=replace(problem.curve, singular=True))
-        _check_start(replace(plain, curve=problem.curve), start, names)
+        problem = replace(problem, mends=True)
+        _check_start(replace(plain, mends=True), start, names)
     problem, solution, dependent = find_curve_minimum(problem, solver, start, names)
     warn_if_failed(solution)
     if len(dependent) and not solution.failure:
@@ -176,10 +120,10 @@ def _on_host(
         solution.failure is None,
         solution.failure or "Converged to a local minimum.",
         History.of(solution, unknowns.params(solution.trail.point), solution.trail.gradient),
-        model,
-        unknowns,
+        snapshot(model),
+        problem.loss,
+        data,
         problem,
-        shape,
     )
 
 

@@ -11,13 +11,18 @@ from jaxreg.backend import is_traced
 from jaxreg.errors import whole
 from jaxreg.fitting.history import History
 from jaxreg.fitting.notices import warn_if_failed
-from jaxreg.fitting.parameters import Layout, as_arrays, is_numbers
+from jaxreg.fitting.parameters import Layout, as_arrays, is_numbers, named_leaves
 from jaxreg.fitting.posing import working
 from jaxreg.inputs import arrays
+from jaxreg.inputs.alignment import check_aligned
 from jaxreg.problem.function import Derivatives, Function
+from jaxreg.runtime import require_xla
 from jaxreg.solvers import Newton
 from jaxreg.solvers.choice import as_solver
-from jaxreg.solvers.host.stationary import SADDLE, Stationary, examine
+from jaxreg.solvers.first_order.general import promised_tolerance
+from jaxreg.solvers.optimality.functions import certify_function
+from jaxreg.solvers.optimality.messages import SADDLE, function_failure
+from jaxreg.solvers.optimality.verdict import Finding
 from jaxreg.solvers.skeleton import Solution
 
 
@@ -74,6 +79,7 @@ def minimize(
     >>> round(float(found.params["a"]), 9), found.kind
     (-3.0, 'minimum')
     """
+    require_xla()
     with working(show=progress):
         function, point = posed_function(fn, start, args)
         if starts is None:
@@ -89,6 +95,7 @@ def posed_function(fn: Callable[..., Any], start: Any, args: Any) -> tuple[Funct
         raise TypeError(f"args must be a tuple, as in args=(X, y), not {type(args).__name__}.")
     if is_traced((start, args)):
         raise TypeError("minimize cannot run under jit, vmap or grad; solve and fit_curve can.")
+    check_aligned(named_leaves("args", tuple(args)))
     args = jax.tree.map(
         lambda leaf: arrays.numbers("args", leaf) if np.ndim(leaf) else leaf, tuple(args), is_leaf=is_numbers
     )
@@ -125,17 +132,25 @@ def _best_of(function: Function, points: list[np.ndarray], solver: Any) -> Minim
 
 
 def _run(function: Function, start: np.ndarray, solver: Any) -> tuple[Minimized, Solution]:
-    solution = (Newton() if solver is None else as_solver(solver)).run_function(function, start)
-    found = Stationary("saddle" if solution.failure == SADDLE else "unknown", solution.failure)
-    if solution.failure is None:
-        found = examine(Derivatives(function, start), solution.point, start)
-        solution = replace(solution, failure=found.failure)
+    solver = Newton() if solver is None else as_solver(solver)
+    solution = solver.run_function(function, start)
+    # Newton's method has taken the test already, so as to go on where it fails.
+    if solution.failure is None and not isinstance(solver, Newton):
+        derivatives, tol = Derivatives(function, start), promised_tolerance(solver)
+        _, verdict = certify_function(derivatives, solution.point, solution.trail.point, tol)
+        solution = replace(
+            solution, failure=function_failure(verdict), flat=bool(verdict.finding == Finding.FLAT)
+        )
+    if solution.failure:
+        kind, message = "saddle" if solution.failure == SADDLE else "unknown", solution.failure
+    elif solution.flat:
+        kind, message = "flat", "Converged to a local minimum, but a flat one: points nearby are as low."
+    else:
+        kind, message = "minimum", "Converged to a local minimum."
     layout = _layout(function, start)
     history = History.of(solution, layout.structured(solution.trail.point), solution.trail.gradient)
-    flat = ", but a flat one: points nearby are as low" * (found.kind == "flat")
-    message = found.failure or f"Converged to a local minimum{flat}."
     params = layout.structured(solution.point)
-    return Minimized(params, float(solution.value), not found.failure, found.kind, message, history), solution
+    return Minimized(params, float(solution.value), not solution.failure, kind, message, history), solution
 
 
 def _layout(function: Function, point: np.ndarray) -> Layout:

@@ -34,6 +34,16 @@ def is_numbers(node: Any) -> bool:
     )
 
 
+def named_leaves(name: str, tree: Any) -> dict[str, Any]:
+    """Each leaf under the name by which a message calls it, such as `x['dose']`."""
+    pairs = jax.tree.flatten_with_path(tree, is_leaf=is_numbers)[0]
+    return {name + jax.tree_util.keystr(path): leaf for path, leaf in pairs}
+
+
+def _is_pair(item: Any) -> bool:
+    return len(item) == 2 if isinstance(item, tuple | list) else getattr(item, "shape", None) == (2,)
+
+
 def _dotted(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
@@ -128,15 +138,35 @@ class Layout:
         return np.array(found)
 
     def bounds(self, bounds: Any) -> tuple[Array, Array]:
-        """From a pair `(low, high)`, or a dict with such a pair for some names."""
+        """From a tuple `(low, high)`, a dict with such a pair for some names, or SciPy's list of pairs."""
+        if isinstance(bounds, list) and bounds and all(map(_is_pair, bounds)):
+            bounds = self._by_name(bounds)
         pairs = bounds.values() if isinstance(bounds, Mapping) else [bounds]
         if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
             raise TypeError(
-                'bounds must be a pair (low, high), or a dict of pairs such as {"rate": (0, None)}.'
+                "bounds must be a tuple (low, high), a list of pairs, or a dict of pairs such as "
+                '{"rate": (0, None)}.'
             )
         if isinstance(bounds, Mapping):
             bounds = [{name: pair[side] for name, pair in bounds.items()} for side in (0, 1)]
         return self.spread("bounds", bounds[0], -np.inf), self.spread("bounds", bounds[1], np.inf)
+
+    def _by_name(self, pairs: list[Any]) -> dict[str, Any]:
+        """A pair for each number in turn, as a dict."""
+        way_out = "Write a tuple (low, high), or a dict of pairs."
+        if not all(path.replace(".", "").isdigit() for path in self.paths if path) and len(self.names) > 1:
+            raise ValueError(f"A list of pairs does not say which name each is for. {way_out}")
+        if len(pairs) != len(self.names):
+            raise ValueError(
+                f"bounds lists {len(pairs)} pairs, but there are {len(self.names)} parameters. {way_out}"
+            )
+        # Two pairs could be the two sides as well, so only tuples pass for SciPy's.
+        if len(pairs) == 2 and not all(isinstance(pair, tuple) for pair in pairs):
+            raise ValueError(
+                f"bounds={pairs!r} can be read in two ways. Write a tuple (low, high), or a list with a "
+                "tuple (low, high) for each parameter."
+            )
+        return dict(zip(self.names, map(tuple, pairs), strict=True))
 
     def chosen(self, argument: str, given: Any) -> np.ndarray:
         """Which numbers are meant by a name or position, a list of them, or a pytree of booleans."""

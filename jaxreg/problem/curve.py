@@ -10,13 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.backend import Array, epsilon, namespace, rarely
+from jaxreg.jaxprs import Traced
 from jaxreg.losses import Loss, squared
 from jaxreg.penalties import Terms
 from jaxreg.problem.linear import Evaluation
 from jaxreg.problem.resident import Table, evaluation, terms_at
+from jaxreg.problem.rewriting import Response, response
 from jaxreg.tracing import Program, compiled
 
-_FEW = 6
+FEW = 6
+"""Up to this many parameters, an evaluation stores no Jacobian."""
+_BATCH_CELLS = 2**24
+"""Each row or column of the Jacobian takes a copy of the model's largest array, so only some go at a time."""
 
 
 @jax.tree_util.register_dataclass
@@ -61,17 +66,19 @@ class Curve:
         """The predictions, and their derivative in each parameter: a list if there are few, else an array."""
         units = np.eye(len(point), dtype=point.dtype)
         if self.model.reverse_only:
-            predictions, columns = self.predict(point), jax.jacrev(self.predict)(point).T
+            predictions, columns = self._reverse_columns(point)
         else:
             predictions, along = jax.linearize(self.predict, point)
-            columns = list(map(along, units)) if len(point) <= _FEW else jax.vmap(along)(units)
+            columns = list(map(along, units)) if len(point) <= FEW else self._in_batches(along, units)
         if not self.singular:
             return predictions, columns
         exact = jnp.asarray(columns)
 
         def mended() -> Array:
             steps = epsilon(point) ** (1 / 3) * jnp.where(point == 0, 1, abs(point))[:, None]
-            ahead, behind = (jax.vmap(self.predict)(point[None] + side * steps * units) for side in (1, -1))
+            ahead, behind = (
+                self._in_batches(self.predict, point[None] + side * steps * units) for side in (1, -1)
+            )
             return jnp.where(jnp.isfinite(exact), exact, (ahead - behind) / (2 * steps))
 
         return predictions, rarely(~jnp.isfinite(exact.sum()), mended, exact)
@@ -80,6 +87,19 @@ class Curve:
         """The Jacobian as a design, and the predictions as its offset."""
         predictions, columns = self.columns(point)
         return Table(jnp.asarray(columns), self.targets, self.shares, predictions)
+
+    def _reverse_columns(self, point: Array) -> tuple[Array, Array]:
+        predictions, pull_back = jax.vjp(self.predict, point)
+        rows = jnp.arange(len(predictions))
+
+        def gradient(row: Array) -> Array:
+            return pull_back((rows == row).astype(predictions.dtype))[0]
+
+        return predictions, self._in_batches(gradient, rows).T
+
+    def _in_batches(self, fn: Callable[[Array], Array], rows: Array) -> Array:
+        batch_size = max(_BATCH_CELLS // Traced(self.model.jaxpr).footprint()[0], 1)
+        return jax.vmap(fn)(rows) if batch_size >= len(rows) else jax.lax.map(fn, rows, batch_size=batch_size)
 
     def _filled(self, values: Array) -> Array:
         return values if self.weights is None else jnp.where(self.weights > 0, values, values[self.stand_in])
@@ -103,28 +123,55 @@ class CurveProblem:
     constrained: bool
     columns: Spreads | None = None
     """As measured at some point, by `measured`."""
+    mends: bool = False
+    """Whether the host turns to the `singular` curve where autodiff fails. If not, it steps back."""
+    moving: Array | None = None
+    """If given, the other parameters get no derivatives, which holds them still."""
 
     def evaluate(self, point: Array, width: Array | None = None) -> Evaluation:
-        if namespace(point) is jnp or width is not None:
-            return Evaluation(*_run(_evaluate, point, self.curve, self.loss, width))
+        if namespace(point) is jnp:
+            at = Evaluation(*_evaluate(point, self.curve, self.loss, width))
+        else:
+            at = self._on_host(point, width)
+        if self.moving is None:
+            return at
+        return at._replace(
+            gradient=at.gradient * self.moving, hessian=at.hessian * self.moving * self.moving[:, None]
+        )
+
+    def _on_host(self, point: np.ndarray, width: float | None) -> Evaluation:
         # The checks before and after a descent ask about the same points as it does.
-        if self._last.get("point") != point.tobytes():
-            at = Evaluation(*_run(_evaluate, point, self.curve, self.loss, None))
-            self._last.update(point=point.tobytes(), at=at)
+        if self._last.get("key") != (point.tobytes(), width):
+            at = Evaluation(*_run(_evaluate, point, self.curve, self.loss, width))
+            if self.mends and np.isfinite(at.value) and not np.isfinite(at.gradient).all():
+                at = Evaluation(*_run(_evaluate, point, self._singular, self.loss, width))
+            self._last.update(key=(point.tobytes(), width), at=at)
         return self._last["at"]
 
     @cached_property
     def _last(self) -> dict[str, Any]:
         return {}
 
+    @property
+    def _singular(self) -> Curve:
+        """The host compiles this form only once autodiff has failed at some point."""
+        return replace(self.curve, singular=True)
+
     def table(self, point: Array) -> Table:
-        return Table(*_run(_table, point, self.curve))
+        table = Table(*_run(_table, point, self.curve))
+        if namespace(point) is np and not np.isfinite(table.design.sum()):
+            return Table(*_run(_table, point, self._singular))
+        return table
 
     def predict(self, point: Array) -> Array:
         return _run(_predict, point, self.curve)[0]
 
+    def response(self, point: Array, direction: Array, yardstick: Array) -> Response:
+        """How the value would vary along the direction, if nothing underflowed or saturated."""
+        return Response(*_run(_response, point, self.curve, self.loss, direction, yardstick))
+
     def magnitude(self, point: Array) -> Array:
-        return replace(self, loss=squared).evaluate(point).size
+        return replace(self, loss=squared, mends=True).evaluate(point).size
 
     def measured(self, point: Array) -> Spreads:
         design, y, shares, _ = self.table(point)
@@ -149,6 +196,13 @@ def _table(point: Array, curve: Curve) -> tuple[Array, ...]:
 
 def _predict(point: Array, curve: Curve) -> tuple[Array, ...]:
     return (curve.predict(point),)
+
+
+def _response(point: Array, curve: Curve, loss: Loss, direction: Array, yardstick: Array) -> Response:
+    def value(point: Array) -> Array:
+        return curve.shares @ loss(curve.predict(point), curve.targets)
+
+    return response(value, point, direction, yardstick)
 
 
 def _run(kernel: Callable[..., Any], point: Array, *args: Any) -> tuple[Array, ...]:

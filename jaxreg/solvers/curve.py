@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 from jaxreg import losses
-from jaxreg.backend import Array, namespace
+from jaxreg.backend import Array, epsilon, namespace
 from jaxreg.problem.curve import CurveProblem
 from jaxreg.solvers.continuation import Descent, descend
 from jaxreg.solvers.drivers import Watch, drive
+from jaxreg.solvers.loops import each
 from jaxreg.solvers.marquardt import MarquardtMethod, first_metric
 
 
@@ -32,6 +33,21 @@ def descend_curve(
     reach = xp.where(at.slope * at.curvature > 0, at.slope / at.curvature, 1) * (1 if even else 30)
     state = drive(method, problem.evaluate, method.init(start, at, reach), max_steps, watch)
     return Descent(state, 0 * reach, start, 0 * state.count)
+
+
+def linear_parameters(problem: CurveProblem, point: Array) -> Array:
+    """Which parameters move the predictions along a straight line, as a height or a baseline does.
+
+    While those are far off, the other parameters' slopes mislead. So a second attempt fits them alone first.
+    """
+    xp = namespace(point)
+
+    def is_linear(j: Array) -> Array:
+        move = (xp.arange(len(point)) == j) * xp.where(point == 0, 1, point) / 2
+        behind, here, ahead = each(problem.predict, xp.stack([point - move, point, point + move]))
+        return abs(ahead - 2 * here + behind).max() < epsilon(point) ** 0.5 * abs(ahead - behind).max()
+
+    return each(is_linear, xp.arange(len(point)))
 
 
 def pilot(problem: CurveProblem) -> CurveProblem | None:

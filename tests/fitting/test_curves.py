@@ -78,7 +78,7 @@ def test_weights_and_errors_match_scipy(rng, y):
         decay, np.append(X, np.nan), np.append(y, np.inf), START, weights=np.append(sigma**-2, 0)
     )
     assert_allclose(values(found.params), expected, rtol=1e-6)
-    assert_allclose(found.covariance(), covariance, rtol=1e-5)
+    assert_allclose(found.covariance("classical"), covariance, rtol=1e-5)
     assert_allclose(found.residuals[:-1], y - found.predict(X), atol=1e-12)
     assert "rate" in str(found.summary())
 
@@ -90,7 +90,10 @@ def test_a_bound_that_binds_acts_as_a_fixed_value(y):
     for found in (bounded, held):
         assert_allclose(values(found.params), [*linear.params[::-1], 1], rtol=1e-8)
     assert_allclose(values(held.stderr()), [*linear.stderr()[::-1], 0], rtol=1e-8)
-    assert np.isnan(bounded.stderr()["rate"]) and bounded.names == ["height", "level"]
+    for method in (bounded.stderr, bounded.conf_int, bounded.covariance):
+        with pytest.raises(jaxreg.NoErrorsError, match="A bound holds 'rate'"):
+            method()
+    assert "A bound holds 'rate'" in str(bounded.summary())
 
 
 def test_robust_losses_ignore_outliers(y):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.judge.cases import draw
-from tests.judge.outcomes import Outcome, WrongAnswerError
+from tests.judge.outcomes import Outcome
 from tests.judge.suites import CASES_PER_PROGRAM, LARGE, SUITES, trial
 
 QUICK = {
@@ -11,26 +11,25 @@ QUICK = {
     "chosen_solver": range(12),
     "vector": range(32),
     "solve": range(2 * CASES_PER_PROGRAM),
+    "curve": range(7),
+    "function": range(10),
 }
 SLOW = {
     "anything": range(100),
     "chosen_solver": range(12, 36),
     "solve": range(2 * CASES_PER_PROGRAM, 4 * CASES_PER_PROGRAM),
-    **{suite.__name__: range(6) for suite in LARGE[:-1]},
+    "curve": range(7, 35),
+    "function": range(10, 40),
+    **{suite.__name__: range(6) for suite in LARGE},
 }
 
-# Faults in jaxreg. Each of these cases must fail until its fault is mended, and then leave this table.
-KNOWN_FAULTS = {
-    ("every_form", 64): "moving to the shortest coefficients costs digits that `value` does not show",
-    ("anything", 2712): "on wide data with one-sided bounds, the interior point method runs off",
-    ("anything", 5446): "far columns without an intercept hide that classes are separated",
-    ("vector", 107): "a vector loss that bends sharply beside its targets stalls above the minimum",
-    ("vector", 150): "a one-sided bound hides that classes are separated",
-    ("vector", 368): "classes that are separated but for ties are called converged",
-    ("vector", 479): "a vector loss with straight tails is said to have no minimum",
-}
 # Cases that once found a fault.
-MENDED = [("solve", 83), ("solve", 193), ("vector", 232), ("sampling", 43)]
+MENDED = {
+    "anything": [2712, 5446],
+    "sampling": [43],
+    "solve": [83, 193],
+    "vector": [107, 150, 232, 329, 368, 479, 542, 1305, 1425, 1755],
+}
 
 
 def pairs(seeds_by_suite):
@@ -39,11 +38,8 @@ def pairs(seeds_by_suite):
 
 def cases():
     quick = pairs(QUICK)
-    for pair in dict.fromkeys([*quick, *pairs(SLOW), *MENDED, *KNOWN_FAULTS]):
-        marks = [] if pair in quick else [pytest.mark.slow]
-        if pair in KNOWN_FAULTS:
-            marks.append(pytest.mark.xfail(reason=KNOWN_FAULTS[pair], raises=WrongAnswerError, strict=True))
-        yield pytest.param(*pair, marks=marks)
+    for pair in dict.fromkeys([*quick, *pairs(SLOW), *pairs(MENDED)]):
+        yield pytest.param(*pair, marks=[] if pair in quick else [pytest.mark.slow])
 
 
 @pytest.mark.parametrize(("suite", "seed"), list(cases()))

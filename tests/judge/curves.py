@@ -163,7 +163,11 @@ def _check_minimum(case, params):
     columns = jacobian(case.predict, params) * sizes
     require(np.isfinite(columns).all(), "the model has no derivative at the answer")
     inside = (case.low < params) & (params < case.high)
-    _, values, directions = np.linalg.svd(columns[:, inside], full_matrices=False)
+    # A height of zero on its bound switches other parameters off. Such a minimum is truly flat.
+    off_the_bounds = np.where(inside, params, case.truth)
+    switched_off = ~columns.any(axis=0) & jacobian(case.predict, off_the_bounds).any(axis=0)
+    free = inside & ~switched_off
+    _, values, directions = np.linalg.svd(columns[:, free], full_matrices=False)
     is_determined = np.all(values > _LEAST_SINGULAR_VALUE * np.linalg.norm(case.y) / len(case.y))
     require(is_determined, "a plateau: the curve does not respond to some direction")
 
@@ -178,7 +182,7 @@ def _check_minimum(case, params):
     value = case.value(params)
     for direction in (*directions, *-directions):
         nearby = params.copy()
-        nearby[inside] += 1e-3 * direction * abs(params[inside])
+        nearby[free] += 1e-3 * direction * abs(params[free])
         is_lower = (
             case.value(np.clip(nearby, case.low, case.high)) < value - ACCURACY.value * abs(value) - 1e-12
         )

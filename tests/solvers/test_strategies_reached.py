@@ -21,6 +21,7 @@ WITNESSES = {
     "sparse_conjugate_gradients": "jaxreg.solvers.host.truncated.Truncated.run",
     "vector_sampling": "jaxreg.solvers.host.vector._from_sample",
     "vector_conjugate_gradients": "jaxreg.solvers.host.truncated.Truncated.run",
+    "function_conjugate_gradients": "jaxreg.solvers.host.general.conjugate_gradients",
 }
 
 

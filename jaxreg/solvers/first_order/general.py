@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxreg.backend import Array
 from jaxreg.problem.function import MAX_DENSE, Derivatives, Function
+from jaxreg.problem.rewriting import STEEP
 from jaxreg.solvers.first_order.surface import Surface, Walk, yardstick
 
 
@@ -30,9 +31,22 @@ class _General(Surface):
         return self.function.unravel(u)
 
 
+def promised_tolerance(solver: Any) -> float:
+    """The relative step that the optimality test should allow a solver other than Newton's.
+
+    A first-order solver stops on an estimate of it, so it gets some leeway.
+    """
+    return 10 * getattr(solver, "enough", 1e-7)
+
+
 def function_walk(function: Function, start: np.ndarray, standardize: bool) -> Walk:
     """The walk for any objective. It is rescaled where its Hessian at the start describes it well."""
     derivatives, fits = Derivatives(function, start), len(start) <= MAX_DENSE
+    # The compiled loop cannot turn to guarded derivatives only when it needs them, as the host does.
+    if derivatives.is_singular(start):
+        function = function.guarded()
+    elif function.primitives & STEEP:
+        function = function.guarded(STEEP)
     # The Hessian costs a gradient per parameter; unless it sets the scales, it can wait for a rough pass.
     dense = fits and (standardize or len(start) <= 50)
 

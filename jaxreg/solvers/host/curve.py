@@ -1,5 +1,6 @@
-"""A curve's minimum on the host: descend, look hard at the result, and try again where it is doubtful."""
+"""A curve's minimum on the host: descend, take the optimality test, and try again where there is doubt."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,20 +10,30 @@ import numpy as np
 
 from jaxreg import losses
 from jaxreg.backend import Array
-from jaxreg.errors import listed
 from jaxreg.linalg.dense import cholesky
 from jaxreg.linalg.quadratic import is_inside
 from jaxreg.problem import Columns, Problem
 from jaxreg.problem.curve import CurveProblem
 from jaxreg.problem.function import Function
+from jaxreg.problem.rewriting import primitives
 from jaxreg.problem.whitening import whitening
 from jaxreg.rows import Block, HostRows
 from jaxreg.rows.median import weighted_median
-from jaxreg.solvers.curve import descend_curve, pilot
+from jaxreg.solvers.curve import descend_curve, linear_parameters, pilot
 from jaxreg.solvers.exact import Newton
+from jaxreg.solvers.first_order.general import promised_tolerance
 from jaxreg.solvers.host.recording import failure, recorder
 from jaxreg.solvers.host.scale import with_estimated_scale
-from jaxreg.solvers.skeleton import Solution, Solver, Start, Visit, stacked
+from jaxreg.solvers.newton import is_finite
+from jaxreg.solvers.optimality.curves import CurveObjective, allowance, certify_curve
+from jaxreg.solvers.optimality.messages import curve_failure
+from jaxreg.solvers.optimality.verdict import Finding, Verdict
+from jaxreg.solvers.skeleton import STALLED, Solution, Solver, Start, Visit, stacked
+
+_STEPS_FOR_RETRIES = 100
+"""A user who allows fewer steps wants a quick answer, and gets one attempt."""
+_MOST_DESCENTS = 6
+"""From one start. Each goes on from a lower point that the optimality test came upon."""
 
 
 class CurveMinimum(NamedTuple):
@@ -43,7 +54,8 @@ def find_curve_minimum(
             point = start if warm is None else warm.point
             if isinstance(solver, Newton):
                 return _best_descent(problem, solver, point, warm is not None, names)
-            return _judged(problem, _first_order(problem, solver, point), point, names)
+            found = _first_order(problem, solver, point)
+            return _certified(problem, found, point, solver, names)[0]
 
         return run
 
@@ -59,48 +71,133 @@ def find_curve_minimum(
         return CurveMinimum(problem, solution, ())
     free = np.flatnonzero(_inside(problem, solution.point))
     dependent = _linear(problem, solution.point).columns.dependence(free).involved.tolist()
-    gone = [j for j in dependent if abs(solution.point[j]) > 1e5 * (abs(start[j]) or 1)]
-    if gone and len(_linear(problem, start).columns.dependence(free).involved) < len(dependent):
-        cause = f"The fit keeps improving as {listed([names[j] for j in gone])} grow without bound."
-        solution = replace(
-            solution, failure=f"{cause} Start nearer the data, set bounds, or simplify the model."
-        )
     return CurveMinimum(problem, solution, dependent)
 
 
 def _best_descent(
     problem: CurveProblem, solver: Newton, start: np.ndarray, warm: bool, names: Sequence[str]
 ) -> Solution:
-    def attempt(point: np.ndarray, even: bool = False, before: Solution | None = None) -> Solution:
-        found = _judged(
-            problem, _refined(problem, solver, _descent(problem, solver, point, even)), start, names
-        )
-        return found if before is None else replace(found, trail=stacked([before.trail, found.trail]))
+    def descent(point: np.ndarray, even: bool = False) -> Solution:
+        # A step into overflow is best refused, unless the start itself lies there.
+        here = problem if is_finite(problem.evaluate(point)) else replace(problem, mends=True)
+        return _refined(here, solver, _descent(here, solver, point, even))
 
     def better(old: Solution, new: Solution) -> Solution:
-        margin = 1e-9 * abs(old.value) + problem.evaluate(old.point).rounding
-        wins = new.value < old.value + (margin if old.failure and not new.failure else -margin)
+        """Of a tested solution and an untested one. The test can be dear, so a sure loser is spared it."""
+        margin = 1e-9 * abs(old.value) + np.nan_to_num(problem.evaluate(old.point).rounding)
+        if not old.failure and not new.value < old.value - margin:
+            return old
+        new = _pursued(problem, solver, new, start, names)
+        # Where the values tie, a flat minimum is likely to be the same asymptote, only farther out.
+        surer = old.failure and not new.failure and not _is_doubtful(new.hessian, 1e-14)
+        wins = new.value < old.value + (margin if surer else -margin)
         return new if wins or not np.isfinite(old.value) else old
 
-    best, rough = attempt(start), None if warm else pilot(problem)
-    if rough is not None:
+    def is_suspect(found: Solution, limit: float) -> bool:
+        return bool(found.failure) or _is_doubtful(found.hessian, limit)
+
+    best = _pursued(problem, solver, descent(start), start, names)
+    if warm:
+        return best
+    if (rough := pilot(problem)) is not None:
         first = _best_descent(rough, solver, start, False, names)
-        best = better(best, attempt(first.point, before=first))
-    if (best.failure or _is_doubtful(best.hessian)) and not warm and solver.max_steps >= 100:
-        best = better(best, attempt(start, even=True))
+        second = descent(first.point)
+        best = better(best, replace(second, trail=stacked([first.trail, second.trail])))
+    if solver.max_steps < _STEPS_FOR_RETRIES:
+        return best
+    if is_suspect(best, 1e-11) or _fits_poorly(problem, best, start):
+        best = better(best, descent(start, even=True))
+        linear = linear_parameters(problem, start)
+        if linear.any() and not linear.all():
+            fitted = descend_curve(replace(problem, moving=linear), start, 1e-3, 30).state.point
+            best = better(best, descent(fitted))
+    if is_suspect(best, 1e-14):
         # Equal or zero starting values can hold the steps on a ridge of symmetry; a nudge breaks it.
         for nudge in np.random.default_rng(0).standard_normal((3, len(start))):
-            if best.failure or _is_doubtful(best.hessian, 1e-14):
-                point = problem.penalty.clip(start + 0.1 * nudge * np.where(start == 0, 1, start))
-                if np.isfinite(problem.evaluate(point).value):
-                    best = better(best, attempt(point))
+            point = problem.penalty.clip(start + 0.1 * nudge * np.where(start == 0, 1, start))
+            if is_suspect(best, 1e-14) and np.isfinite(problem.evaluate(point).value):
+                best = better(best, descent(point))
     return best
+
+
+def _fits_poorly(problem: CurveProblem, found: Solution, start: np.ndarray) -> bool:
+    """Whether the fit looks like a local minimum that a long step reached, as across a pole of the model."""
+    if not problem.loss.is_squared:
+        return False
+    y, weights = np.asarray(problem.curve.y), problem.curve.weights
+    if weights is not None:
+        y, weights = np.asarray(problem.curve.targets), np.asarray(weights)
+    elif len(y) > 10_000:
+        y = y[:: len(y) // 5000]  # A rough variance will do.
+    unexplained = 2 * found.value / np.cov(y, aweights=weights, ddof=0)
+    changed_sign = np.any(found.point * start < 0)
+    return bool((0.1 if changed_sign else 1) < unexplained < np.inf)
+
+
+def _pursued(
+    problem: CurveProblem, solver: Newton, found: Solution, start: np.ndarray, names: Sequence[str]
+) -> Solution:
+    """Take the optimality test, and descend again from any lower point that it comes upon."""
+    trails, run_off = [], None
+    for descents in itertools.count(1):
+        found, verdict = _certified(problem, found, start, solver, names)
+        trails.append(found.trail)
+        if run_off and verdict is not None and verdict.finding in (Finding.FLAT, Finding.ASYMPTOTE):
+            # Far enough down an endless slope, rounding makes it look flat.
+            return replace(found, trail=stacked(trails), failure=run_off)
+        steps_left = solver.max_steps - len(found.trail.value)
+        if verdict is None or verdict.passed or steps_left < 1 or descents == _MOST_DESCENTS:
+            break
+        if not verdict.least < problem.evaluate(found.point, found.width).value:
+            break
+        # The minimum may lie beyond a point where autodiff overflows.
+        problem, solver = replace(problem, mends=True), replace(solver, max_steps=steps_left)
+        origin, run_off = verdict.lowest, found.failure if verdict.runs_off(found.point) else None
+        if verdict.blocked.any():
+            held = _descent(replace(problem, moving=~verdict.blocked), solver, origin)
+            trails.append(held.trail)
+            origin = held.point
+        found = _refined(problem, solver, _descent(problem, solver, origin))
+    return replace(found, trail=stacked(trails))
 
 
 def _descent(problem: CurveProblem, solver: Newton, start: np.ndarray, even: bool = False) -> Solution:
     visits, watch = recorder(problem, start, problem.evaluate(start))  # type: ignore[arg-type]
-    state = descend_curve(problem, start, solver.tolerance(start), solver.max_steps, watch, even).state
-    return Solution(state.point, state.at.value, stacked(visits), failure(state), hessian=state.at.hessian)
+    end = descend_curve(problem, start, solver.tolerance(start), solver.max_steps, watch, even)
+    state = end.state
+    if not np.isfinite(problem.evaluate(state.point, end.width or None).value):
+        # The last step is taken unchecked, and may have crossed an edge.
+        state = state._replace(point=visits[-1].point)
+    # Where a smooth descent can get no lower, it is for the optimality test to say whether that will do.
+    stalled = state.status == STALLED and problem.loss.family.smooth and np.isfinite(state.at.hessian).all()
+    trouble, width = None if stalled else failure(state), end.width or None
+    return Solution(
+        state.point, state.at.value, stacked(visits), trouble, hessian=state.at.hessian, width=width
+    )
+
+
+def _certified(
+    problem: CurveProblem, found: Solution, start: np.ndarray, solver: Solver, names: Sequence[str]
+) -> tuple[Solution, Verdict | None]:
+    """The solution with the test's result and the Jacobian's Gram matrix; and the verdict, if any."""
+    point, family = found.point, problem.loss.family
+    at = problem.evaluate(point, found.width)
+    if not is_finite(at):
+        problem = replace(problem, mends=True)
+        at = problem.evaluate(point, found.width)
+    gram = at.hessian / at.curvature if family.smooth and family.convex else problem.table(point).gram(1)
+    if found.failure:
+        return replace(found, hessian=gram), None
+    if isinstance(solver, Newton):
+        tolerance = allowance(at, solver.tolerance(point))
+    else:
+        tol = promised_tolerance(solver)
+        tolerance = allowance(at, tol) + tol**2 * (abs(at.hessian.diagonal()) @ point**2)
+    verdict = certify_curve(CurveObjective(problem, found.width), point, at, start, tolerance)
+    if verdict.finding == Finding.FLAT and np.any(verdict.lowest != point):
+        # It is flat because a height is zero, so the result should say zero.
+        found, gram = replace(found, point=verdict.lowest), problem.table(verdict.lowest).gram(1)
+    return replace(found, hessian=gram, failure=curve_failure(verdict, names)), verdict
 
 
 def _refined(problem: CurveProblem, solver: Newton, found: Solution) -> Solution:
@@ -115,7 +212,9 @@ def _refined(problem: CurveProblem, solver: Newton, found: Solution) -> Solution
             break
         basis, origin = np.eye(len(inside))[:, inside] @ whitener, np.zeros(whitener.shape[1])
         curve = replace(problem.curve, basis=basis, origin=found.point, bulk=problem.magnitude(found.point))
-        inner = CurveProblem(curve, problem.loss, linear.penalty.take(slice(len(origin))), False)
+        inner = CurveProblem(
+            curve, problem.loss, linear.penalty.take(slice(len(origin))), False, mends=problem.mends
+        )
         onward = _descent(inner, solver, origin)
         points = found.point + onward.trail.point @ basis.T
         point = found.point + basis @ onward.point
@@ -125,36 +224,10 @@ def _refined(problem: CurveProblem, solver: Newton, found: Solution) -> Solution
         trail = stacked(
             [found.trail, Visit(points, onward.trail.value, onward.trail.gradient @ np.linalg.pinv(basis))]
         )
-        found = Solution(point, at.value, trail, onward.failure, hessian=at.hessian)
+        found = Solution(point, at.value, trail, onward.failure, hessian=at.hessian, width=onward.width)
         if not _is_doubtful(onward.hessian):
             break
     return found
-
-
-def _judged(problem: CurveProblem, found: Solution, start: np.ndarray, names: Sequence[str]) -> Solution:
-    """The solution, failed if it lies on a plateau: there the gradient is zero, yet it is no minimum."""
-    at = problem.evaluate(found.point)
-    smooth = problem.loss.family.smooth and problem.loss.family.convex
-    gram = at.hessian / at.curvature if smooth else problem.table(found.point).gram(1)
-    found, effects = replace(found, hessian=gram), np.sqrt(gram.diagonal())
-    faint = effects * np.maximum(abs(found.point), abs(start)) <= 1e-9 * at.size
-    # A factor that a bound holds at zero leaves others idle, and rightly so.
-    inside = _inside(problem, found.point)
-    faint &= inside & np.all(inside | (found.point != 0))
-    if not faint.any():
-        return found
-    # A parameter near zero looks faint too, but a step of a Jacobian's length then does what it foretells.
-    design, y, shares, predictions = problem.table(found.point)
-    miss, idle = np.sqrt(shares @ (predictions - y) ** 2), []
-    for j in np.flatnonzero(faint & (miss > 1e-12 * at.size)).tolist():
-        move = 1e-6 * max(miss, 1e-3 * at.size) / effects[j]
-        change = problem.predict(found.point + np.where(np.arange(len(start)) == j, move, 0)) - predictions
-        if not shares @ (change / move - design[j]) ** 2 < (effects[j] / 2) ** 2:
-            idle.append(names[j])
-    if not idle:
-        return found
-    cause = f"The model does not respond to {listed(idle)} where the fit ended, so this may be no minimum."
-    return replace(found, failure=f"{cause} Start nearer the data, or hold what is unused with fixed=.")
 
 
 def _first_order(problem: CurveProblem, solver: Solver, start: np.ndarray) -> Solution:
@@ -174,7 +247,8 @@ def _first_order(problem: CurveProblem, solver: Solver, start: np.ndarray) -> So
 
     units = jnp.asarray([unit])  # As an array, so that a new value compiles nothing.
     rows = [jnp.arange(len(curve.y)), curve.targets, curve.shares * len(curve.y)]
-    found = solver.run_function(Function(rows, flat, lambda u: u), start / scale)
+    function = Function(rows, flat, lambda u: u, primitives(curve.model.jaxpr))
+    found = solver.run_function(function, start / scale)
     trail = Visit(found.trail.point * scale, found.trail.value * unit, found.trail.gradient * unit / scale)
     return replace(found, point=found.point * scale, value=found.value * unit, trail=trail)
 

@@ -10,55 +10,104 @@ from jaxreg import progress
 from jaxreg.backend import EPS
 from jaxreg.problem import Evaluation
 from jaxreg.problem.function import Derivatives, Function
+from jaxreg.problem.rewriting import STEEP
 from jaxreg.solvers.drivers import on_host
+from jaxreg.solvers.host.krylov import conjugate_gradients, equilibrated
 from jaxreg.solvers.host.recording import failure
-from jaxreg.solvers.host.stationary import (
-    DENSE,
-    FADING,
-    UNBOUNDED,
-    conjugate_gradients,
-    equilibrated,
-    examine,
-    fades,
-)
 from jaxreg.solvers.marquardt import MarquardtMethod
 from jaxreg.solvers.newton import NewtonMethod, NewtonState
-from jaxreg.solvers.skeleton import CONVERGED, RUNNING, STALLED, Solution, Visit, stacked
+from jaxreg.solvers.optimality.functions import DENSE, certify_function
+from jaxreg.solvers.optimality.messages import FADING, KINKED, UNBOUNDED, function_failure
+from jaxreg.solvers.optimality.verdict import Finding, Verdict
+from jaxreg.solvers.skeleton import RUNNING, Solution, Visit, stacked
 
 _ABYSS = 1e100
 _HISTORY_CELLS = 2**24
-_KINKED = (
-    "The objective has a kink near the result, as abs and maximum do, and Newton's method makes no headway "
-    "there. Smooth it, or use fit or fit_curve, which handle kinked losses exactly."
-)
+_MOST_DESCENTS = 12
+_LOOK_EVERY = 50
+# Only these make a kink. Rounding can make the slope of a smooth function jump too.
+_PIECEWISE = STEEP | {"abs", "max", "min", "clamp", "sign", "select_n", "cond", "sort", "top_k", "rem"}
+_PIECEWISE |= {
+    "reduce_max",
+    "reduce_min",
+    "cummax",
+    "cummin",
+    "floor",
+    "ceil",
+    "round",
+    "gt",
+    "ge",
+    "lt",
+    "le",
+}
+_STEP_SHARE = 1e-3
+"""Of `tol`. A step is measured against the parameters' whole effect, which ill-conditioning inflates."""
 
 
 def minimise_function(function: Function, start: np.ndarray, tol: float, max_steps: int) -> Solution:
-    """Descend to a stationary point, and on from there for as long as it proves to be a saddle."""
-    run, point = _Run(Derivatives(function, start), start, tol), start
-    while True:
-        state = (run.dense if len(start) <= DENSE else run.matrix_free)(point, max_steps)
-        found = examine(run.derivatives, state.point, start) if state.status == CONVERGED else None
-        if found is None or found.lower is None or run.count >= max_steps:
-            break
-        point, run.count = found.lower, run.count + 1
-        run.record(point, *run.derivatives.value_and_gradient(point))
-    value = run.derivatives.value_and_gradient(state.point)[0]
-    trouble = failure(state._replace(count=run.count)) if found is None else found.failure
+    """Descend, and again from any lower point that the optimality test comes upon."""
+    run = _Run(Derivatives(function, start), start, _STEP_SHARE * tol)
+    point, trouble, flat = _pursued(run, max_steps)
+    value, gradient = run.derivatives.value_and_gradient(point)
+    if not np.array_equal(point, run.visits[-1][1].point):
+        run.record(point, value, gradient)
     steps, visits = zip(*run.visits, strict=True)
-    return Solution(
-        state.point, value, stacked(list(visits)), trouble and (run.escape or trouble), steps=np.array(steps)
-    )
+    return Solution(point, value, stacked(list(visits)), trouble, steps=np.array(steps), flat=flat)
+
+
+def _pursued(run: "_Run", max_steps: int) -> tuple[np.ndarray, str | None, bool]:
+    """The last point, why it is no minimum if it is none, and whether it is a flat one."""
+    origin, ran_off = run.start, False
+    for descents in itertools.count(1):
+        state = run.descend(origin, max_steps)
+        if run.escape or (state.status == RUNNING and not run.spent):
+            return state.point, run.escape or failure(state._replace(count=run.count)), False
+        point, verdict = run.certify(state.point)
+        if ran_off and verdict.finding in (Finding.FLAT, Finding.ASYMPTOTE):
+            # Far enough down an endless slope, rounding makes it look flat.
+            plunged = state.at.value < -(_ABYSS**0.1) * (1 + abs(run.first))
+            return point, UNBOUNDED if plunged else FADING, False
+        if verdict.passed or np.array_equal(verdict.lowest, point):
+            return point, function_failure(verdict), bool(verdict.finding == Finding.FLAT)
+        if descents == _MOST_DESCENTS:
+            break
+        origin, ran_off = verdict.lowest, verdict.runs_off(point)
+        run.count += 1
+        run.record(origin, *run.derivatives.value_and_gradient(origin))
+    if verdict.finding == Finding.SADDLE:
+        # A saddle is left in one descent. What wears out so many is a valley.
+        verdict = verdict._replace(finding=Finding.SHORT)
+    return point, function_failure(verdict), False
 
 
 class _Run:
-    """One descent, and its history."""
+    """The descents from one start, and their history."""
 
     def __init__(self, derivatives: Derivatives, start: np.ndarray, tol: float) -> None:
         self.derivatives, self.start, self.tol = derivatives, start, tol
         self.first, gradient = derivatives.value_and_gradient(start)
         self.visits, self.count, self.moves, self.stride = [(0, Visit(start, self.first, gradient))], 0, 0, 1
         self.looked, self.escape = (0, start, self.first), ""
+        self.origin, self.height = start, self.first
+        self.spent = False
+        """Whether the last descent was stopped because its steps had ceased to gain anything."""
+        self.tested_at = 0
+
+    def descend(self, origin: np.ndarray, max_steps: int) -> NewtonState:
+        """One descent, in scales that are taken afresh at `origin`."""
+        self.origin, self.height = origin, self.derivatives.value_and_gradient(origin)[0]
+        self.spent = False
+        # A step into overflow is best refused at first, but the minimum may lie beyond it.
+        derivatives = self.derivatives
+        steep = bool(derivatives.function.primitives & STEEP)
+        derivatives.mends = steep or self.count > 0 or derivatives.is_singular(origin)
+        state = (self.dense if len(origin) <= DENSE else self.matrix_free)(origin, max_steps)
+        derivatives.mends = True
+        return state
+
+    def certify(self, point: np.ndarray) -> tuple[np.ndarray, Verdict]:
+        visited = np.array([visit.point for _, visit in self.visits])
+        return certify_function(self.derivatives, point, visited, self.tol)
 
     def record(self, point: np.ndarray, value: float, gradient: np.ndarray) -> None:
         """Keep the last point, and of the others every second one each time that they fill the memory."""
@@ -70,41 +119,69 @@ class _Run:
             self.visits, self.stride = self.visits[::2], 2 * self.stride
 
     def going(self, state: NewtonState, max_steps: int) -> bool:
-        """Whether to take another step. Now and then it looks far ahead, in case there is no minimum."""
+        """Whether to take another step. Now and then it looks whether more steps would be wasted."""
         point, value = state.point, state.at.value
         if value < -_ABYSS * (1 + abs(self.first)):
             self.escape = UNBOUNDED
-        elif abs(point).max() > _ABYSS**0.5 * (1 + abs(self.start).max()) and self.count > 150:
+        elif abs(point).max() > _ABYSS**0.5 * (1 + abs(self.start).max()) and self.count > 3 * _LOOK_EVERY:
             self.escape = FADING
-        elif self.count >= self.looked[0] + 50 or state.status == STALLED:
+        elif self.count >= self.looked[0] + _LOOK_EVERY:
             move, gain = point - self.looked[1], self.looked[2] - value
             self.looked = (self.count, point, value)
             falls = [value - self.derivatives.value_and_gradient(point + t * move)[0] for t in (1, 1e6, 1e30)]
             if falls[0] > 0 and falls[1] > 1e5 * falls[0] and falls[2] > 1e29 * falls[0]:
                 self.escape = UNBOUNDED
-            elif fades(self.derivatives, point, 0.3 * move, value, far=1e6):
-                self.escape = FADING
             elif gain <= 1e-4 * min(abs(value), self.first - value) and self._straddles_kink():
-                self.escape = _KINKED
-        return bool(state.status == RUNNING and self.count < max_steps and not self.escape)
+                self.escape = KINKED
+            elif gain <= state.at.rounding + EPS * (self.first - value):
+                self.spent = not move.any() or self._is_on_asymptote(point)
+        return bool(state.status == RUNNING and self.count < max_steps and not (self.escape or self.spent))
+
+    def _is_on_asymptote(self, point: np.ndarray) -> bool:
+        """Under a large constant, steps that gain nothing visible may still be on their way to a minimum."""
+        if self.count < 2 * self.tested_at:
+            return False
+        self.tested_at = self.count
+        return self.certify(point)[1].finding in (Finding.ASYMPTOTE, Finding.PLATEAU)
 
     def _straddles_kink(self) -> bool:
-        """Whether the slope turns, within a few of the last steps, far more than the Hessian foretells."""
+        """Whether the slope jumps within a few of the last steps.
+
+        Bisection closes in on the sharpest turn. That of a smooth function shrinks with the interval.
+        """
+        if not self.derivatives.function.primitives & _PIECEWISE:
+            return False
         points = [visit.point for _, visit in self.visits[-2:]]
         point, move = points[-1], 8 * (points[-1] - points[0])
-        ahead, behind = (self.derivatives.value_and_gradient(point + side * move)[1] for side in (1, -1))
-        return bool((ahead - behind) @ move > 1e3 * abs(move @ self.derivatives.hessian_times(point, move)))
+
+        def slope(share: float) -> float:
+            value, gradient = self.derivatives.value_and_gradient(point + share * move)
+            return gradient @ move if np.isfinite(value) else np.nan
+
+        low, high = -1.0, 1.0
+        low_slope, high_slope = slope(low), slope(high)
+        whole_turn = high_slope - low_slope
+        if not whole_turn > 1e3 * abs(move @ self.derivatives.hessian_times(point, move)):
+            return False
+        for _ in range(40):
+            middle = (low + high) / 2
+            middle_slope = slope(middle)
+            if middle_slope - low_slope > high_slope - middle_slope:
+                high, high_slope = middle, middle_slope
+            else:
+                low, low_slope = middle, middle_slope
+        return bool(high_slope - low_slope > whole_turn / 100)
 
     def evaluation(self, point: np.ndarray, diagonal: np.ndarray) -> Evaluation:
         """The value and gradient, with the sizes that a linear model would take from its rows.
 
-        The optimality test then asks that Newton's step be tiny beside both the parameters and the values.
+        The descent then stops once Newton's step is tiny beside both the parameters and the values.
         """
         value, gradient = self.derivatives.value_and_gradient(point)
-        extent = np.hypot(point, 1e-3 * self.start)
+        extent = np.hypot(point, 1e-3 * self.origin)
         squares = abs(diagonal) @ extent**2
-        energy = min(squares, 1e6 * (abs(value) + abs(self.first - value))) + 1e-6 * abs(value)
-        rounding = 8 * EPS * (abs(value) + abs(gradient) @ extent)
+        energy = min(squares, 1e12 * (abs(value) + abs(self.height - value))) + 1e-6 * abs(value)
+        rounding = 8 * EPS * (abs(value) + abs(gradient) @ abs(point))
         size = np.sqrt(abs(diagonal) @ point**2)
         return Evaluation(value, gradient, None, np.sqrt(energy), np.float64(1), size, rounding, 0)
 

@@ -1,75 +1,184 @@
 """A curve's minimum inside a trace, with its derivatives."""
 
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from jaxreg.backend import Array, epsilon
-from jaxreg.linalg.dense import cholesky_solve, cholesky_where
+from jaxreg.backend import Array, epsilon, rarely, select
+from jaxreg.linalg.dense import cholesky, cholesky_solve
 from jaxreg.linalg.quadratic import is_inside
 from jaxreg.losses import Loss
 from jaxreg.penalties import Terms
 from jaxreg.problem.curve import Curve, CurveProblem
-from jaxreg.problem.resident import terms_at
-from jaxreg.solvers.curve import descend_curve, pilot
+from jaxreg.problem.resident import Table, terms_at
+from jaxreg.solvers.curve import descend_curve, linear_parameters, pilot
 from jaxreg.solvers.exact import Newton
-from jaxreg.solvers.skeleton import CONVERGED
+from jaxreg.solvers.newton import is_finite
+from jaxreg.solvers.optimality.curves import CurveObjective, allowance, certify_curve
+from jaxreg.solvers.skeleton import CONVERGED, STALLED
 from jaxreg.solvers.traced.batching import in_groups
-from jaxreg.solvers.traced.implicit import Contacts, attached, row_balance, secant_contacts
+from jaxreg.solvers.traced.implicit import (
+    Contacts,
+    attached,
+    nan_derivative_unless,
+    row_balance,
+    secant_contacts,
+)
+
+_LEAST_RESIDUAL = 1e-3
+"""A row whose residual keeps less of its variance than this is absorbed by the fit."""
+_MOST_ATTEMPTS = 10
+"""They share the solver's steps."""
+
+
+class _Result(NamedTuple):
+    point: Array
+    value: Array
+    converged: Array
+    width: Array
+    """Of the secants on which it ended."""
+
+
+class _Attempt(NamedTuple):
+    result: _Result
+    steps: Array
+    onward: Array
+    """Whether to go on, from `lowest` and with the `blocked` parameters held."""
+    lowest: Array
+    blocked: Array
+
+
+class _Plan(NamedTuple):
+    """The best result so far, and the next attempt."""
+
+    best: _Result
+    start: Array
+    held: Array
+    restarted: Array
+    attempts_left: Array
+    steps_left: Array
 
 
 @partial(jax.jit, static_argnums=(3, 4))
 def solve_curve(
     curve: Curve, loss: Loss, setting: tuple[Array, Terms], solver: Newton, constrained: bool
 ) -> tuple[Array, Array, Array, Array]:
-    """From a start and bounds: the point, its value, whether it converged, and its classical errors."""
+    """From a start and bounds: the point, its value, whether it converged, and its least-squares errors."""
     search = in_groups(jax.jit(partial(_search, solver, constrained)))
     point, converged, contacts = search(*stop_gradient((curve, loss, *setting)))
     point = attached(_gradient, jax.jacfwd(_gradient), point, (curve, loss, contacts), setting[1].kinks)
-    table, free = curve.linearised(point), is_inside(point, *setting[1].kinks)
+    point = nan_derivative_unless(converged, point)
+    table = curve.linearised(point)
     value = table.shares @ loss(table.offset, table.y)
-
-    eye, spare = jnp.eye(len(point), dtype=point.dtype), (table.shares > 0).sum() - free.sum()
-    inverse = cholesky_solve(cholesky_where(table.gram(1), free), eye)
-    errors = jnp.where(free, jnp.sqrt(inverse.diagonal() * 2 * value / spare), jnp.nan)
+    converged &= jnp.isfinite(value)
+    # An estimate on a bound is not normally distributed, and it moves the others.
+    valid = converged & is_inside(point, *setting[1].kinks).all()
+    errors = jnp.where(valid, _standard_errors(table, curve.weights is not None), jnp.nan)
     return point * jnp.where(jnp.isfinite(value), 1, jnp.nan), value, converged, errors
 
 
+def _standard_errors(table: Table, weighted: bool) -> Array:
+    """Those of a linear fit by default: classical, or with weights the sandwich of `inference/robust.py`."""
+    design, shares, squares = table.design, table.shares, (table.offset - table.y) ** 2
+    inverse = cholesky_solve(cholesky(table.gram(1)), jnp.eye(len(design), dtype=design.dtype))
+    used = shares > 0
+    spare_rows = jnp.where(used.sum() > len(design), used.sum() - len(design), jnp.nan).astype(design.dtype)
+    dispersion = shares @ squares / spare_rows
+    if not weighted:
+        return jnp.sqrt(inverse.diagonal() * dispersion)
+
+    influences = inverse @ design
+    leverages = shares * (influences * design).sum(axis=0)
+    absorbed = leverages > 1 - _LEAST_RESIDUAL
+    rest = jnp.where(absorbed, 1, 1 - leverages)
+    kept = rest * (rest + leverages / jnp.maximum(shares * used.sum(), 1))
+    pooled = shares * dispersion
+    own = jnp.maximum(shares**2 * squares / kept, leverages * pooled)
+    cautious = jnp.maximum(pooled, shares**2 * (used * squares).sum() / spare_rows)
+    return jnp.sqrt(influences**2 @ jnp.where(absorbed, cautious, own))
+
+
+# `vmap` traces this again, after the caller's setting has ended.
+@jax.default_matmul_precision("highest")
 def _search(
     solver: Newton, constrained: bool, curve: Curve, loss: Loss, start: Array, bounds: Terms
 ) -> tuple[Array, Array, Contacts | None]:
+    problem = CurveProblem(curve, loss, bounds, constrained)
+    best = _best_attempt(problem, solver, _piloted(problem, solver, bounds.clip(start)))
+    converged = best.converged & jnp.all(curve.shares >= 0) & jnp.all(bounds.low <= bounds.high)
+    if loss.family.smooth:
+        return best.point, converged, None
+    at, predictions = problem.evaluate(best.point), curve.predict(best.point)
+    terms = partial(terms_at, loss, predictions, curve.targets, at.size)
+    unit = curve.shares @ abs(predictions - curve.targets)
+    return best.point, converged, secant_contacts(terms, best.width, at.slope, unit)
+
+
+def _piloted(problem: CurveProblem, solver: Newton, start: Array) -> Array:
+    """The start, or the minimum under a gentler loss where that is better."""
+    rough = pilot(problem)
+    if rough is None:
+        return start
+    point = descend_curve(rough, _piloted(rough, solver, start), 1e-3, min(solver.max_steps, 200)).state.point
+    return jnp.where(problem.evaluate(point).value < problem.evaluate(start).value, point, start)
+
+
+def _best_attempt(problem: CurveProblem, solver: Newton, start: Array) -> _Result:
+    """After a doubtful end, go on from a lower point, or else start again with the linear parameters."""
+    curve = problem.curve
+    variance = curve.shares @ (curve.targets - curve.shares @ curve.targets) ** 2
+
+    def advance(plan: _Plan) -> _Plan:
+        attempt = _attempt(problem, solver, plan, start)
+        old, new = plan.best, attempt.result
+        tied = new.value <= old.value + epsilon(start) ** 0.5 * abs(old.value)
+        best = select((new.value < old.value) | (tied & new.converged & ~old.converged), new, old)
+        # Such a fit may have stepped across a pole of the model.
+        worse_than_constant = problem.loss.is_squared & (2 * best.value > variance) & (variance > 0)
+        doubtful = (~best.converged | worse_than_constant) & jnp.isfinite(best.value)
+        steps_left = plan.steps_left - attempt.steps
+        onward = attempt.onward & (plan.restarted | (plan.attempts_left > _MOST_ATTEMPTS // 2))
+        restart = doubtful & ~onward & ~plan.restarted & (steps_left > 0)
+        going = restart | (doubtful & onward & (steps_left > 0))
+        return _Plan(
+            best,
+            jnp.where(restart, start, attempt.lowest),
+            rarely(restart, lambda: ~linear_parameters(problem, start), attempt.blocked),
+            plan.restarted | restart,
+            jnp.where(going, plan.attempts_left - 1, 0),
+            steps_left,
+        )
+
+    zero, no = jnp.zeros((), start.dtype), jnp.asarray(False)
+    nothing = _Result(start, zero + jnp.inf, no, zero)
+    first = _Plan(nothing, start, jnp.zeros(len(start), bool), no, _MOST_ATTEMPTS, solver.max_steps)
+    return jax.lax.while_loop(lambda plan: plan.attempts_left > 0, advance, first).best
+
+
+def _attempt(problem: CurveProblem, solver: Newton, plan: _Plan, first: Array) -> _Attempt:
+    smooth = problem.loss.family.smooth
     # Gauss-Newton steps gain the last digits slowly. This leaves an error far below a standard error.
-    tol = solver.tol if solver.tol is not None else max(solver.tolerance(start), 1e-5 * loss.family.smooth)
-
-    def started(problem: CurveProblem) -> Array:
-        rough = pilot(problem)
-        if rough is None:
-            return start
-        point = descend_curve(rough, started(rough), 1e-3, min(solver.max_steps, 200)).state.point
-        return jnp.where(problem.evaluate(point).value < problem.evaluate(start).value, point, start)
-
-    problem, start = CurveProblem(curve, loss, bounds, constrained), bounds.clip(start)
-    end = descend_curve(problem, started(problem), tol, solver.max_steps)
-    point, at, eps = end.state.point, end.state.at, epsilon(start)
-    table = curve.linearised(point) if not (loss.family.smooth and loss.family.convex) else None
-    effects = at.hessian.diagonal() / at.curvature if table is None else table.design**2 @ table.shares
-    # On a plateau the gradient is zero too. A parameter near zero is faint without being idle.
-    reach = jnp.maximum(jnp.maximum(abs(point), abs(start)), jnp.where(start == 0, jnp.inf, 0))
-    idle = ~(jnp.sqrt(effects) * jnp.maximum(reach, eps**0.5) > eps * at.size) & (at.slope > 0)
-    inside = is_inside(point, *bounds.kinks)
-    valid = jnp.all(curve.shares >= 0) & jnp.all(bounds.low <= bounds.high)
-    converged = (
-        (end.state.status == CONVERGED) & valid & ~((idle & inside).any() & (inside | (point != 0)).all())
-    )
-    if table is None or loss.family.smooth:
-        return point, converged, None
-    terms = partial(terms_at, loss, table.offset, table.y, at.size)
-    unit = table.shares @ abs(table.offset - table.y)
-    return point, converged, secant_contacts(terms, end.width, at.slope, unit)
+    tol = solver.tol if solver.tol is not None else max(solver.tolerance(first), 1e-5 * smooth)
+    end = descend_curve(replace(problem, moving=~plan.held), plan.start, tol, plan.steps_left)
+    point, at, status = end.state.point, end.state.at, end.state.status
+    width = None
+    if not smooth:
+        # A trace cannot choose between the two kinds of derivative, and secants this narrow are as exact.
+        width = jnp.where(end.width > 0, end.width, epsilon(first) ** 0.5 * at.size)
+        at = problem.evaluate(point, width)
+    stopped = (status == CONVERGED) | (smooth & (status == STALLED) & is_finite(at))
+    tested = stopped & ~plan.held.any()
+    verdict = certify_curve(CurveObjective(problem, width), point, at, first, allowance(at, tol), tested)
+    onward = plan.held.any() | (tested & jnp.any(verdict.lowest != point) & ~verdict.runs_off(point))
+    found = _Result(point, at.value, tested & verdict.passed, end.width)
+    return _Attempt(found, end.state.count, onward, verdict.lowest, verdict.blocked)
 
 
+@jax.default_matmul_precision("highest")
 def _gradient(point: Array, inputs: tuple[Curve, Loss, Contacts | None]) -> Array:
     curve, loss, contacts = inputs
     table = curve.linearised(point)

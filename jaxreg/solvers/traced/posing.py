@@ -5,7 +5,6 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxreg.backend import Array, epsilon, rarely, select
-from jaxreg.backend import cast as cast
 from jaxreg.linalg.dense import cholesky, power_of_two
 from jaxreg.losses import Loss
 from jaxreg.penalties import Penalty, Terms, terms

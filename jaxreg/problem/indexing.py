@@ -1,0 +1,99 @@
+"""Find indices past the end of an array. JAX reads the last entry instead, without a word."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal, jaxprs_in_params
+
+from jaxreg.backend import Array, is_traced
+from jaxreg.jaxprs import Traced, Walker
+from jaxreg.problem.rewriting import primitives
+
+_READS = frozenset({"gather", "dynamic_slice"})
+
+
+def check_indices(subject: str, jaxpr: Any, known: Sequence[Any]) -> Array:
+    """Raise if the jaxpr reads past an end. Of traced indices, return whether they are all in range.
+
+    `known` holds its constants and then its inputs, with None for those that vary, as the parameters do.
+    """
+    in_range: Array = True
+    if not primitives(jaxpr) & _READS:
+        return in_range
+    with jax.ensure_compile_time_eval():
+        for starts, width, length in _Values(jaxpr, known).reads():
+            if is_traced(starts):
+                in_range &= ((starts >= 0) & (starts + width <= length)).all()
+                continue
+            starts = np.asarray(starts).ravel()
+            for place in np.flatnonzero((starts < 0) | (starts + width > length))[:1]:
+                # JAX has already added the length to a negative index.
+                index = starts[place] - length if starts[place] < 0 else starts[place] + width - 1
+                where = f" (entry {place} of an array of indices)" if len(starts) > 1 else ""
+                raise BadIndexError(
+                    f"{subject} reads index {index}{where} of an axis of length {length}. "
+                    "Check that start holds every parameter, and that indices count from 0."
+                )
+    return in_range
+
+
+class BadIndexError(IndexError, ValueError):
+    """An `IndexError`, as from NumPy, and a `ValueError`, as for other bad input."""
+
+
+class _Values:
+    """The values in a jaxpr that follow from the known ones. Each is computed only if it is asked for."""
+
+    def __init__(self, jaxpr: Any, known: Sequence[Any], outer: "_Values | None" = None) -> None:
+        """With `outer`, the inputs in `known` are variables of that jaxpr."""
+        self.jaxpr, self.outer = jaxpr, outer
+        self.given = dict(zip([*jaxpr.constvars, *jaxpr.invars], known, strict=True))
+        self.makers = {var: index for index, eqn in enumerate(jaxpr.eqns) for var in eqn.outvars}
+        self.results = cache(self._results)
+
+    def value(self, var: Any) -> Any:
+        if isinstance(var, Literal):
+            return var.val
+        if var not in self.given:
+            results = self.results(self.makers[var])
+            return results and results[self.jaxpr.eqns[self.makers[var]].outvars.index(var)]
+        if self.outer is not None and var in self.jaxpr.invars:
+            return self.outer.value(self.given[var])
+        return self.given[var]
+
+    def reads(self) -> Iterator[tuple[Array, int, int]]:
+        """For each axis that is read at known places: those, the width of a read, and the axis's length."""
+        for eqn in self.jaxpr.eqns:
+            if eqn.primitive.name in _READS:
+                yield from self._reads_of(eqn)
+            elif (call := Traced.called_by(eqn)) is not None:
+                yield from _Values(call.jaxpr, [*call.consts, *eqn.invars], self).reads()
+            else:
+                for body in jaxprs_in_params(eqn.params):
+                    inner = Traced.of(body).jaxpr
+                    yield from _Values(inner, [None] * len([*inner.constvars, *inner.invars])).reads()
+
+    def _reads_of(self, eqn: Any) -> Iterator[tuple[Array, int, int]]:
+        lengths, widths = eqn.invars[0].aval.shape, eqn.params["slice_sizes"]
+        if eqn.primitive.name == "dynamic_slice":
+            starts = dict(enumerate(map(self.value, eqn.invars[1:])))
+        elif eqn.params["mode"] == jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS:
+            indices, axes = self.value(eqn.invars[1]), eqn.params["dimension_numbers"].start_index_map
+            starts = {} if indices is None else {axis: indices[..., i] for i, axis in enumerate(axes)}
+        else:
+            return  # The user has asked for clipping, or gets NaN.
+        for axis, start in starts.items():
+            if start is not None:
+                yield start, widths[axis], lengths[axis]
+
+    def _results(self, index: int) -> list[Any] | None:
+        eqn = self.jaxpr.eqns[index]
+        operands = []
+        for var in eqn.invars:
+            operands.append(self.value(var))
+            if operands[-1] is None:
+                return None
+        return Walker().equation(eqn, operands)

@@ -1,0 +1,126 @@
+"""Whether a point is a local minimum of a curve's loss or of a function, whichever solver found it.
+
+The test uses only the point, and the scales that hold there. A small gradient proves nothing: it is as small
+on an asymptote, or on a plateau. So the test asks for evidence that a minimum lies close by:
+
+1. Most minima are regular. The Hessian is positive definite, the Newton decrement is negligible, and the
+   quadratic model holds over many Newton steps. Then a minimum is near, as in Kantorovich's theorem.
+2. Otherwise the objective is profiled along each doubtful direction. It must rise on both sides, or be level
+   for a true reason: a redundant parameter or a hinge, and not underflow, saturation or a fading tail.
+
+The second part is in `directions.py`. Shapes are fixed, so the test also runs in a trace.
+There it leaves out the closer look of `onsets.py`.
+"""
+
+import numpy as np
+
+from jaxreg.backend import Array, namespace, rarely
+from jaxreg.linalg.dense import cholesky_solve, cholesky_where
+from jaxreg.solvers.loops import fold
+from jaxreg.solvers.optimality.directions import verdict_along
+from jaxreg.solvers.optimality.model import (
+    Candidate,
+    Model,
+    Objective,
+    dense_model,
+    least_curvature,
+    parameter_scales,
+)
+from jaxreg.solvers.optimality.verdict import Finding, Verdict
+
+_PROBE_STEPS = 10
+"""The quadratic model must hold over this many of the longest Newton steps that count as negligible."""
+_MOST_AXES = 16
+"""Of more parameters, only those whose curvature changes fastest are profiled one by one."""
+_TURN_LEEWAY = 16
+"""Gauss-Newton's Hessian lacks a term, so the gradient need turn as it foretells only within this factor."""
+
+
+def certify(objective: Objective, candidate: Candidate, hessian: Array, wanted: Array = True) -> Verdict:
+    """The verdict, given the Hessian at the candidate or its Gauss-Newton approximation.
+
+    A trace cannot skip the call, so it says whether the verdict is `wanted`.
+    """
+    xp, point, gradient = namespace(candidate.point), candidate.point, candidate.at.gradient
+    low, high = objective.bounds
+    free = ~((point <= low) & (gradient > 0) | (point >= high) & (gradient < 0) | (low == high))
+
+    def by_profiles() -> Verdict:
+        model = dense_model(candidate, hessian, free)
+        dead = free & (gradient == 0) & ~xp.any(hessian != 0, axis=0)
+        axes = xp.eye(len(point), dtype=point.dtype) * free
+        if len(point) > _MOST_AXES:
+            axes = axes[xp.argsort(-curvature_changes(objective, candidate, model) * free)[:_MOST_AXES]]
+        return examine(objective, candidate, model, axes, dead, free)
+
+    regular = _is_regular(objective, candidate, hessian, free)
+    return rarely(wanted & ~regular, by_profiles, Verdict.clear(point, candidate.at.value))
+
+
+def _is_regular(objective: Objective, candidate: Candidate, hessian: Array, free: Array) -> Array:
+    """The first part of the test, at the cost of one evaluation."""
+    xp, point, at = namespace(candidate.point), candidate.point, candidate.at
+    root = cholesky_where(hessian, free)
+    definite = xp.all(~free | (root.diagonal() ** 2 > least_curvature(point) * candidate.diagonal))
+    if xp is np and not definite:
+        return definite
+
+    # The inverse of the root's transpose. In these coordinates the Hessian is the identity.
+    whitener = root @ cholesky_solve(root, xp.diag(free * xp.ones_like(point)))
+    slopes = whitener @ at.gradient
+    decrement = slopes @ slopes
+    radius = _probe_radius(candidate, xp.minimum(decrement, 2 * candidate.slack))
+    downhill = xp.where(slopes > 0, -radius, radius)
+    probe = xp.clip(point + downhill @ whitener, *objective.bounds)
+    move = probe - point
+    there, expected = objective.sample(probe, move), hessian @ move
+    steady = abs(whitener @ (there.product - expected)).max() <= radius / 2
+    turn, expected_turn = (there.gradient - at.gradient) @ move, expected @ move
+    turns = (_TURN_LEEWAY * turn >= expected_turn) & (turn <= _TURN_LEEWAY * expected_turn)
+    # Derivatives that are all noise can agree by chance, but not with the values too.
+    quiet = abs(there.value - at.value) <= _TURN_LEEWAY * expected_turn + 100 * candidate.slack
+    return definite & (decrement <= 2 * candidate.slack) & steady & turns & quiet
+
+
+def _probe_radius(candidate: Candidate, decrement: Array) -> Array:
+    negligible = decrement + candidate.tolerance + candidate.resolution
+    return _PROBE_STEPS * negligible**0.5
+
+
+def curvature_changes(objective: Objective, candidate: Candidate, model: Model) -> Array:
+    """For each parameter, by what share the curvature changes over a small move of all of them."""
+    xp, point, scales = namespace(candidate.point), candidate.point, parameter_scales(candidate)
+    radius = _probe_radius(candidate, abs(candidate.at.gradient @ model.newton_step))
+    # A saturated parameter would be thrown so far that it upset all the others.
+    lengths = xp.minimum(radius * scales, xp.where(point == 0, xp.inf, abs(point) / 2))
+    lengths = lengths * (candidate.diagonal > 0)
+    probe = xp.clip(point + xp.where(candidate.at.gradient > 0, -lengths, lengths), *objective.bounds)
+    change = objective.sample(probe, probe - point).product - model.times(probe - point)
+    return xp.nan_to_num(abs(change) * scales**2 / xp.where(lengths > 0, lengths, xp.inf), nan=xp.inf)
+
+
+def examine(
+    objective: Objective, candidate: Candidate, model: Model, axes: Array, dead: Array, free: Array
+) -> Verdict:
+    """The second part of the test. `dead` parameters have neither slope nor curvature."""
+    xp, point = namespace(candidate.point), candidate.point
+    rng = np.random.default_rng(0)
+    all_dead = dead * parameter_scales(candidate) * rng.uniform(1, 2, len(point)).astype(point.dtype)
+    # A fall of third order, as in `x * y * z`, shows only where the weak directions are mixed.
+    weak = xp.asarray([model.is_weak(candidate, direction) for direction in model.weakest])
+    mixture = (weak * rng.uniform(-1, 1, len(weak)).astype(point.dtype)) @ model.weakest
+    others = xp.stack([all_dead, model.newton_step, point * free, mixture * (weak.sum() > 1)])
+    directions = xp.concatenate([axes, others, model.weakest])
+
+    def with_direction(verdict: Verdict, direction: Array) -> Verdict:
+        return rarely(
+            xp.any(direction != 0) & xp.isfinite(direction.sum()),
+            lambda: verdict.combined(verdict_along(objective, candidate, model, dead, direction)),
+            verdict,
+        )
+
+    verdict = Verdict.clear(point, candidate.at.value)
+    if xp is np and dead.all() and objective.response(point, all_dead, all_dead).has_slope:
+        # Nothing here shows the way, and a blind search would end anywhere.
+        return verdict._replace(finding=Finding.PLATEAU, direction=dead * 1.0)
+    return fold(with_direction, verdict, directions)

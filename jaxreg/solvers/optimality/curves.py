@@ -1,0 +1,76 @@
+"""The optimality test on a curve, with the Gauss-Newton Hessian."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxreg.backend import Array, namespace
+from jaxreg.problem import Evaluation
+from jaxreg.problem.curve import CurveProblem
+from jaxreg.problem.rewriting import Response
+from jaxreg.solvers.newton import is_finite
+from jaxreg.solvers.optimality.certify import certify
+from jaxreg.solvers.optimality.model import VANISHED, Candidate, Sample
+from jaxreg.solvers.optimality.verdict import Verdict
+
+_LEEWAY = 10
+"""A solver tests a damped step, or stops on a duality gap. The test's own measure may be this much larger."""
+
+
+@dataclass(frozen=True)
+class CurveObjective:
+    problem: CurveProblem
+    width: Array | None
+    """For a loss with kinks, the half-width of the secants that stand for its derivatives."""
+
+    @property
+    def bounds(self) -> tuple[Array, Array]:
+        return self.problem.penalty.low, self.problem.penalty.high
+
+    def sample(self, point: Array, vector: Array) -> Sample:
+        return _sample(self.problem.evaluate(point, self.width), vector)
+
+    def response(self, point: Array, direction: Array, yardstick: Array) -> Response:
+        return self.problem.response(point, direction, yardstick)
+
+
+def allowance(at: Evaluation, tol: float) -> Array:
+    """How far above the minimum Levenberg-Marquardt may stop.
+
+    Its `tol` bounds the cosine between the rows' slopes and the Jacobian's columns: for least squares, the
+    relative offset of Bates and Watts (1981).
+    """
+    curvature = namespace(at.gradient).where(at.curvature > 0, at.curvature, np.inf)
+    return _LEEWAY * ((tol * at.slope) ** 2 / curvature + at.slack)
+
+
+def certify_curve(
+    objective: CurveObjective,
+    point: Array,
+    at: Evaluation,
+    start: Array,
+    tolerance: Array,
+    wanted: Array = True,
+) -> Verdict:
+    """The verdict at a point that was reached from `start`, and whose evaluation is `at`."""
+    candidate = Candidate(point, _sample(at, point), abs(at.hessian.diagonal()), tolerance)
+    if namespace(point) is np:
+        candidate = _with_true_zeros(objective, candidate, start)
+        at = objective.problem.evaluate(candidate.point, objective.width)
+    return certify(objective, candidate, at.hessian, wanted).unless_run_off(point, start)
+
+
+def _with_true_zeros(objective: CurveObjective, candidate: Candidate, start: np.ndarray) -> Candidate:
+    """A height that is zero but for rounding leaves its shape's parameters truly idle, and not just faint."""
+    point, problem = candidate.point, objective.problem
+    vanished = abs(point) <= VANISHED * np.where(start == 0, 1, abs(start))
+    vanished &= candidate.diagonal * point**2 <= candidate.resolution
+    zeroed = problem.penalty.clip(np.where(vanished, 0, point))
+    at = problem.evaluate(zeroed, objective.width)
+    if not (is_finite(at) and at.value <= candidate.at.value + candidate.slack):
+        return candidate
+    return Candidate(zeroed, _sample(at, zeroed), abs(at.hessian.diagonal()), candidate.tolerance)
+
+
+def _sample(at: Evaluation, vector: Array) -> Sample:
+    return Sample(at.value, at.gradient, at.hessian @ vector, at.rounding)

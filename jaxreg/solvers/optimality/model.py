@@ -1,0 +1,113 @@
+"""What the optimality test reads of an objective, and its quadratic model at the point under test."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from jaxreg.backend import Array, epsilon, namespace
+from jaxreg.problem.rewriting import Response
+
+VANISHED = 1e-4
+"""A parameter that has shrunk to this share of its largest size may be on its way to zero."""
+
+_MOST_EIGENVECTORS = 6
+
+
+class Sample(NamedTuple):
+    """An objective at one point."""
+
+    value: Array
+    gradient: Array
+    product: Array
+    """Of the Hessian with the vector that was asked about."""
+    rounding: Array
+    """How far rounding may have moved the value."""
+
+
+class Objective(Protocol):
+    """A curve's loss or a user's function, on NumPy or on traced arrays."""
+
+    @property
+    def bounds(self) -> tuple[Array, Array]: ...
+
+    def sample(self, point: Array, vector: Array) -> Sample: ...
+
+    def response(self, point: Array, direction: Array, yardstick: Array) -> Response: ...
+
+
+class Candidate(NamedTuple):
+    """A solver's answer."""
+
+    point: Array
+    at: Sample
+    diagonal: Array
+    """The sizes of the Hessian's diagonal entries, or estimates. They scale the parameters."""
+    tolerance: Array
+    """How far above the minimum the solver was allowed to stop."""
+
+    def energy(self, vector: Array) -> Array:
+        """The squared length of a vector of parameters, in units of the objective."""
+        return self.diagonal @ vector**2
+
+    @property
+    def resolution(self) -> Array:
+        """The change of value that comes from the last quarter of the parameters' digits."""
+        floor = float(np.finfo(self.point.dtype).tiny) ** 0.75
+        return epsilon(self.point) ** 1.5 * self.energy(self.point) + floor
+
+    @property
+    def slack(self) -> Array:
+        """A point that is lower by less than this is as good."""
+        return self.tolerance + self.at.rounding + self.resolution
+
+
+class Model(NamedTuple):
+    """A quadratic model, split into directions of strong and of weak curvature."""
+
+    newton_step: Array
+    weakest: Array
+    """Directions of least curvature, one to a row, with the least first."""
+    times: Callable[[Array], Array]
+    """The Hessian's product with a vector."""
+    corrector: Callable[[Array], Array]
+    """From a gradient, Newton's step among the directions of strong curvature."""
+
+    def is_weak(self, candidate: Candidate, direction: Array) -> Array:
+        return direction @ self.times(direction) <= weak_curvature(direction) * candidate.energy(direction)
+
+
+def dense_model(candidate: Candidate, hessian: Array, free: Array) -> Model:
+    """From the eigenvectors of the Hessian of the `free` parameters, scaled to a unit diagonal."""
+    xp, point = namespace(hessian), candidate.point
+    scales = free * parameter_scales(candidate)
+    scaled = hessian * scales[:, None] * scales[None] + xp.diag(~free * xp.ones_like(point))
+    values, vectors = xp.linalg.eigh(xp.nan_to_num(scaled, posinf=0, neginf=0))
+    vectors = vectors * scales[:, None]
+    slopes = candidate.at.gradient @ vectors
+    newton_step = -vectors @ (slopes / xp.maximum(abs(values), least_curvature(point)))
+    strong_inverse = (values > weak_curvature(point)) / xp.maximum(values, weak_curvature(point))
+    return Model(
+        newton_step,
+        vectors.T[:_MOST_EIGENVECTORS],
+        lambda vector: hessian @ vector,
+        lambda gradient: -vectors @ (strong_inverse * (gradient @ vectors)),
+    )
+
+
+def parameter_scales(candidate: Candidate) -> Array:
+    """The change in each parameter that has unit energy. One without curvature goes by its own size."""
+    xp, point, curved = namespace(candidate.point), candidate.point, candidate.diagonal > 0
+    whole = candidate.energy(point) + abs(candidate.at.value)
+    by_size = xp.where(point == 0, 1, abs(point)) / xp.sqrt(xp.where(whole > 0, whole, 1))
+    return xp.where(curved, 1 / xp.sqrt(xp.where(curved, candidate.diagonal, 1)), by_size)
+
+
+def weak_curvature(like: Array) -> float:
+    """Below this eigenvalue of the scaled Hessian, a valley's bend can outweigh it. About 1e-6 in float64."""
+    return epsilon(like) ** 0.4
+
+
+def least_curvature(like: Array) -> float:
+    """An eigenvalue of the scaled Hessian that is below this may be all rounding."""
+    return 100 * epsilon(like)

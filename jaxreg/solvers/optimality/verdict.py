@@ -1,0 +1,73 @@
+"""What the optimality test can find."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from jaxreg.backend import Array, namespace, select
+
+_MOST_GROWTH = 1e15
+"""Beside a parameter that has grown by this factor, numbers of its first size are lost in rounding."""
+_RUN_OFF = 3
+"""A fall that never turns, and carries a parameter this many times farther out, seems endless."""
+
+
+class Finding(IntEnum):
+    """The first two pass. Where directions differ, the later finding is the one reported."""
+
+    MINIMUM = 0
+    FLAT = 1
+    """A minimum, with other points nearby that are as low."""
+    ROUGH = 2
+    """Values and slopes disagree, as in noise or at a jump."""
+    SHORT = 3
+    """The solver stopped short of lower points."""
+    ASYMPTOTE = 4
+    PLATEAU = 5
+    """Level only through underflow or saturation."""
+    WALL = 6
+    """At the edge of where the objective is finite."""
+    SADDLE = 7
+
+
+class Verdict(NamedTuple):
+    finding: Array
+    direction: Array
+    """Along which the finding was made, in scaled parameters."""
+    lowest: Array
+    """The lowest point seen. If it is not the candidate, a solver can go on from it."""
+    least: Array
+    """The value there."""
+    blocked: Array
+    """The parameters whose slope promises a fall that does not come, as at a kink. They stall a solver."""
+
+    @classmethod
+    def clear(cls, point: Array, value: Array) -> "Verdict":
+        """The verdict where nothing was found."""
+        xp = namespace(point)
+        return cls(xp.zeros((), int), xp.zeros_like(point), point, value, xp.zeros(len(point), bool))
+
+    @property
+    def passed(self) -> Array:
+        return self.finding <= int(Finding.FLAT)
+
+    def combined(self, other: "Verdict") -> "Verdict":
+        graver = select(other.finding > self.finding, other, self)
+        lower = select(other.least < self.least, other, self)
+        blocked = self.blocked | other.blocked
+        return Verdict(graver.finding, graver.direction, lower.lowest, lower.least, blocked)
+
+    def runs_off(self, point: Array) -> Array:
+        """Whether the way from the candidate to the lowest point looks like a fall without end."""
+        farther = (point != 0) & (abs(self.lowest) > _RUN_OFF * abs(point))
+        endless = (self.finding == int(Finding.ASYMPTOTE)) | (self.finding == int(Finding.PLATEAU))
+        return endless & farther.any()
+
+    def unless_run_off(self, point: Array, start: Array) -> "Verdict":
+        """Fail a flat verdict on parameters that have grown until the data is lost in their rounding.
+
+        So far out, no number at the point itself can tell an asymptote from a redundancy.
+        """
+        run_off = (start != 0) & (abs(point) > _MOST_GROWTH * abs(start))
+        finding = 0 * self.finding + int(Finding.ASYMPTOTE)
+        failed = self._replace(finding=finding, direction=run_off.astype(point.dtype))
+        return select((self.finding == int(Finding.FLAT)) & run_off.any(), failed, self)
