@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array, is_traced
+from jaxreg.backend import Array, is_traced, namespace
 from jaxreg.fitting.parameters import Unknowns, as_arrays, named_leaves
 from jaxreg.inputs import arrays, frames
 from jaxreg.inputs.alignment import check_aligned
@@ -55,20 +55,29 @@ class CurveData:
     x: Any
     y: Array
     weights: Array | None
-    """Flat, with one for each target."""
+    frequencies: Array | None
+    """Both are flat, with one for each target."""
     unknowns: Unknowns
 
     @classmethod
-    def of(cls, x: Any, y: Any, weights: Any, unknowns: Unknowns, dtype: Any) -> "CurveData":
-        check_aligned(named_leaves("x", x) | {"y": y, "weights": weights})
+    def of(
+        cls, x: Any, y: Any, weights: Any, frequencies: Any, unknowns: Unknowns, dtype: Any
+    ) -> "CurveData":
+        check_aligned(named_leaves("x", x) | {"y": y, "weights": weights, "frequencies": frequencies})
         y = as_array("y", y)
         _check_size(y.size, len(unknowns.free))
-        if weights is not None:
-            weights, shape = as_array("weights", weights), y.squeeze().shape
-            if weights.squeeze().shape not in (shape, shape[:1]):
-                raise ValueError(f"weights has shape {weights.shape}, but y has shape {y.shape}.")
-            weights = jnp.array(weights.ravel().repeat(y.size // weights.size), dtype)
-        return cls(model_input(x, dtype), jnp.array(y, dtype), weights, unknowns)
+        if frequencies is not None and not is_traced(frequencies):
+            arrays.check_frequencies(as_array("frequencies", frequencies).ravel())
+        weights = _for_each_target("weights", weights, y, dtype)
+        frequencies = _for_each_target("frequencies", frequencies, y, dtype)
+        return cls(model_input(x, dtype), jnp.array(y, dtype), weights, frequencies, unknowns)
+
+    @property
+    def total_weights(self) -> Array | None:
+        """The weight of all the cases that each target stands for; None if all count alike."""
+        if self.weights is None or self.frequencies is None:
+            return self.frequencies if self.weights is None else self.weights
+        return namespace(self.weights).where(self.frequencies > 0, self.weights * self.frequencies, 0)
 
     def posed(self, model: Callable[[Any, Any], Array], loss: Loss) -> tuple[CurveProblem, Array]:
         """The problem, with the model as it behaves now, and whether any traced indices are in range."""
@@ -93,12 +102,22 @@ class CurveData:
         in_range = check_indices("model", program.jaxpr, [*constants, None])
         # On a CPU, JAX shares memory with the NumPy arrays that it is given.
         constants = jax.device_put(tuple(np.array(c) if isinstance(c, np.ndarray) else c for c in constants))
-        weights = None if self.weights is None else jnp.asarray(self.weights)
+        weights = jax.tree.map(jnp.asarray, self.total_weights)
         stand_in = None if weights is None else weights.argmax()
         curve = Curve(program, constants, jnp.ravel(y), weights, stand_in)
         zeros, mends = np.zeros(len(unknowns.free)), bool(primitives(program.jaxpr) & _INFINITELY_STEEP)
         bounds = Terms(zeros, zeros, unknowns.low, unknowns.high)
         return CurveProblem(curve, loss, bounds, unknowns.bounded, mends=mends), in_range
+
+
+def _for_each_target(name: str, values: Any, y: Array, dtype: Any) -> Array | None:
+    """A flat copy of numbers that were given for each target, or for each row of targets."""
+    if values is None:
+        return None
+    values, shape = as_array(name, values), y.squeeze().shape
+    if values.squeeze().shape not in (shape, shape[:1]):
+        raise ValueError(f"{name} has shape {values.shape}, but y has shape {y.shape}.")
+    return jnp.array(values.ravel().repeat(y.size // values.size), dtype)
 
 
 def _check_size(n_targets: int, n_parameters: int) -> None:

@@ -184,7 +184,10 @@ class CurveFit:
         >>> "params[1]" in str(line.summary())
         True
         """
-        title, facts = f"{self.loss} loss", {"Rows": f"{np.count_nonzero(self._weights):,}"}
+        cases = (
+            np.ones(self.data.y.size) if self.data.frequencies is None else np.asarray(self.data.frequencies)
+        )
+        title, facts = f"{self.loss} loss", {"Rows": f"{cases[self._weights > 0].sum():,.0f}"}
         facts["R squared"] = f"{self.r2:z.4f}"
         if not self.loss.is_squared:
             facts["Objective"] = f"{self.value:.6g}"
@@ -208,8 +211,8 @@ class CurveFit:
         """A traced model cannot be pickled, so it is traced again when it is needed."""
         state = {name: part for name, part in vars(self).items() if not name.startswith("_")}
         # JAX would round its own arrays to float32 as they are read.
-        x, y, weights = jax.tree.map(np.array, (self.data.x, self.data.y, self.data.weights))
-        return state | {"data": replace(self.data, x=x, y=y, weights=weights), "_fitted": self._fitted}
+        parts = {name: getattr(self.data, name) for name in ("x", "y", "weights", "frequencies")}
+        return state | {"data": replace(self.data, **jax.tree.map(np.array, parts)), "_fitted": self._fitted}
 
     @property
     def _point(self) -> np.ndarray:
@@ -218,7 +221,9 @@ class CurveFit:
 
     @property
     def _weights(self) -> np.ndarray:
-        return np.ones(self.data.y.size) if self.data.weights is None else np.asarray(self.data.weights)
+        weights, frequencies = jax.tree.map(np.asarray, (self.data.weights, self.data.frequencies))
+        total = replace(self.data, weights=weights, frequencies=frequencies).total_weights
+        return np.ones(self.data.y.size) if total is None else total
 
     @cached_property
     def _problem(self) -> CurveProblem:
@@ -274,7 +279,8 @@ class CurveFit:
                 dict(zip(self.names, design, strict=True)),
                 y,
                 loss=self.loss,
-                weights=None if self.data.weights is None else self._weights,
+                weights=jax.tree.map(np.asarray, self.data.weights),
+                frequencies=jax.tree.map(np.asarray, self.data.frequencies),
                 offset=predictions - self._point @ design,
                 start=self._point,
                 intercept=False,

@@ -37,6 +37,7 @@ def fit_curve(
     *,
     loss: Any = losses.squared,
     weights: Any = None,
+    frequencies: Any = None,
     bounds: Any = None,
     fixed: Any = None,
     solver: Any = None,
@@ -54,6 +55,7 @@ def fit_curve(
         start: The first parameters: any pytree of numbers, such as a dict.
         loss: From `jaxreg.losses`, or any JAX function `loss(prediction, target)`.
         weights: One per target or per row, zero or more. For known errors, pass `1 / sigma**2`.
+        frequencies: How many identical cases each target, or row of targets, stands for.
         bounds: A dict of pairs, as `{"rate": (0, None)}`; a tuple `(low, high)`, each None, a number or
             a pytree like `start`; or a list with a pair for each parameter, as in SciPy's `minimize`.
         fixed: The names, or positions, of parameters to hold at their starting values.
@@ -70,10 +72,11 @@ def fit_curve(
     start = as_arrays("start", start)
     unknowns = Unknowns.of(Layout.of(start), start, fixed, bounds)
     solver = Newton(max_steps=1000) if solver is None else as_solver(solver)
+    given = (x, y, weights, frequencies)
     # Under `jit` even a constant is traced, which shows a trace in which every argument is known.
-    if not is_traced((x, y, weights, unknowns.start, unknowns.low, unknowns.high, jax.device_put(0))):
+    if not is_traced((given, unknowns.start, unknowns.low, unknowns.high, jax.device_put(0))):
         with working(show=progress):
-            data = CurveData.of(x, y, weights, unknowns, jnp.float64)
+            data = CurveData.of(*given, unknowns, jnp.float64)
             problem, _ = data.posed(model, losses.as_loss(loss))
             if not is_traced((problem.curve, problem.loss)):
                 return _on_host(model, data, problem, solver)
@@ -81,19 +84,26 @@ def fit_curve(
     dtype = jnp.promote_types(jnp.result_type(as_array("y", y), float), jnp.float32)
     # On a GPU, a float32 product is otherwise rounded to ten bits. That holds for the model's own too.
     with jax.default_matmul_precision("highest"):
-        data = CurveData.of(x, y, weights, unknowns, dtype)
-        return _in_trace(*data.posed(model, losses.as_loss(loss, dtype)), unknowns, solver)
+        data = CurveData.of(*given, unknowns, dtype)
+        return _in_trace(*data.posed(model, losses.as_loss(loss, dtype)), data, solver)
 
 
-def _in_trace(problem: CurveProblem, in_range: Array, unknowns: Unknowns, solver: Any) -> SolvedCurve:
+def _in_trace(problem: CurveProblem, in_range: Array, data: CurveData, solver: Any) -> SolvedCurve:
     if problem.loss.needs_scale or not isinstance(solver, Newton):
         raise ValueError(
             "Under jit, vmap or grad, fit_curve needs solvers.Newton and a loss's own threshold."
         )
+    unknowns = data.unknowns
     # No value can be looked at here, so the model's operations tell whether it may have an infinite slope.
     curve = replace(problem.curve, y=jnp.where(in_range, problem.curve.y, jnp.nan), singular=problem.mends)
     inputs = cast((curve, problem.loss, (unknowns.start[unknowns.free], problem.penalty)), curve.y.dtype)
-    point, value, converged, errors = solve_curve(*inputs, solver, problem.constrained)
+    point, value, converged, errors = solve_curve(
+        *inputs,
+        data.frequencies,
+        solver=solver,
+        constrained=problem.constrained,
+        weighted=data.weights is not None,
+    )
     errors = unknowns.params(errors, 0) if problem.loss.is_squared else None
     return SolvedCurve(unknowns.params(point), value, converged, errors)
 

@@ -169,6 +169,28 @@ def test_traced_errors_follow_the_hosts(rng):
     assert np.isnan(traced[2]).all()
 
 
+@pytest.mark.parametrize("loss", [losses.squared, losses.huber()])
+@pytest.mark.parametrize("weights", [None, 1 + X])
+def test_frequencies_stand_for_repeated_rows(loss, weights):
+    counts = np.arange(len(X)) % 4
+    rows = np.repeat(np.arange(len(X)), counts)
+    short = fit_curve(decay, X, Y, [1, 1], loss=loss, weights=weights, frequencies=counts)
+    long = fit_curve(
+        decay, X[rows], Y[rows], [1, 1], loss=loss, weights=None if weights is None else weights[rows]
+    )
+    assert_allclose(short.conf_int(), long.conf_int(), rtol=1e-6)
+    assert short.summary().facts == long.summary().facts
+    if loss is losses.squared:
+        with jax.enable_x64(True):
+            traced = jax.jit(lambda f: fit_curve(decay, X, Y, [1, 1], weights=weights, frequencies=f))(counts)
+            assert_allclose(traced.stderr(), long.stderr(), rtol=1e-4)
+
+
+def test_frequencies_are_whole_numbers():
+    with pytest.raises(ValueError, match=r"whole numbers.*row 1 "):
+        fit_curve(decay, X, Y, [1, 1], frequencies=X)
+
+
 def test_no_traced_product_is_rounded_on_a_gpu():
     basis = np.vander(X, 2)
 

@@ -9,18 +9,18 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 
 from jaxreg.backend import Array, epsilon, rarely, select
-from jaxreg.linalg.dense import cholesky, cholesky_solve
 from jaxreg.linalg.quadratic import is_inside
 from jaxreg.losses import Loss
 from jaxreg.penalties import Terms
 from jaxreg.problem.curve import Curve, CurveProblem
-from jaxreg.problem.resident import Table, terms_at
+from jaxreg.problem.resident import terms_at
 from jaxreg.solvers.curve import descend_curve, linear_parameters, pilot
 from jaxreg.solvers.exact import Newton
 from jaxreg.solvers.newton import is_finite
 from jaxreg.solvers.optimality.curves import CurveObjective, allowance, certify_curve
 from jaxreg.solvers.skeleton import CONVERGED, STALLED
 from jaxreg.solvers.traced.batching import in_groups
+from jaxreg.solvers.traced.errors import least_squares_errors
 from jaxreg.solvers.traced.implicit import (
     Contacts,
     attached,
@@ -29,8 +29,6 @@ from jaxreg.solvers.traced.implicit import (
     secant_contacts,
 )
 
-_LEAST_RESIDUAL = 1e-3
-"""A row whose residual keeps less of its variance than this is absorbed by the fit."""
 _MOST_ATTEMPTS = 10
 """They share the solver's steps."""
 
@@ -63,11 +61,20 @@ class _Plan(NamedTuple):
     steps_left: Array
 
 
-@partial(jax.jit, static_argnums=(3, 4))
+@partial(jax.jit, static_argnames=("solver", "constrained", "weighted"))
 def solve_curve(
-    curve: Curve, loss: Loss, setting: tuple[Array, Terms], solver: Newton, constrained: bool
+    curve: Curve,
+    loss: Loss,
+    setting: tuple[Array, Terms],
+    frequencies: Array | None,
+    solver: Newton,
+    constrained: bool,
+    weighted: bool,
 ) -> tuple[Array, Array, Array, Array]:
-    """From a start and bounds: the point, its value, whether it converged, and its least-squares errors."""
+    """From a start and bounds: the point, its value, whether it converged, and its least-squares errors.
+
+    The curve's weights include the `frequencies`. `weighted` says whether they are more than that.
+    """
     search = in_groups(jax.jit(partial(_search, solver, constrained)))
     point, converged, contacts = search(*stop_gradient((curve, loss, *setting)))
     point = attached(_gradient, jax.jacfwd(_gradient), point, (curve, loss, contacts), setting[1].kinks)
@@ -77,29 +84,8 @@ def solve_curve(
     converged &= jnp.isfinite(value)
     # An estimate on a bound is not normally distributed, and it moves the others.
     valid = converged & is_inside(point, *setting[1].kinks).all()
-    errors = jnp.where(valid, _standard_errors(table, curve.weights is not None), jnp.nan)
+    errors = jnp.where(valid, least_squares_errors(table, frequencies, weighted), jnp.nan)
     return point * jnp.where(jnp.isfinite(value), 1, jnp.nan), value, converged, errors
-
-
-def _standard_errors(table: Table, weighted: bool) -> Array:
-    """Those of a linear fit by default: classical, or with weights the sandwich of `inference/robust.py`."""
-    design, shares, squares = table.design, table.shares, (table.offset - table.y) ** 2
-    inverse = cholesky_solve(cholesky(table.gram(1)), jnp.eye(len(design), dtype=design.dtype))
-    used = shares > 0
-    spare_rows = jnp.where(used.sum() > len(design), used.sum() - len(design), jnp.nan).astype(design.dtype)
-    dispersion = shares @ squares / spare_rows
-    if not weighted:
-        return jnp.sqrt(inverse.diagonal() * dispersion)
-
-    influences = inverse @ design
-    leverages = shares * (influences * design).sum(axis=0)
-    absorbed = leverages > 1 - _LEAST_RESIDUAL
-    rest = jnp.where(absorbed, 1, 1 - leverages)
-    kept = rest * (rest + leverages / jnp.maximum(shares * used.sum(), 1))
-    pooled = shares * dispersion
-    own = jnp.maximum(shares**2 * squares / kept, leverages * pooled)
-    cautious = jnp.maximum(pooled, shares**2 * (used * squares).sum() / spare_rows)
-    return jnp.sqrt(influences**2 @ jnp.where(absorbed, cautious, own))
 
 
 # `vmap` traces this again, after the caller's setting has ended.
