@@ -27,7 +27,7 @@ from jaxreg.solvers.host.scale import with_estimated_scale
 from jaxreg.solvers.newton import is_finite
 from jaxreg.solvers.optimality.curves import CurveObjective, allowance, certify_curve
 from jaxreg.solvers.optimality.messages import curve_failure
-from jaxreg.solvers.optimality.verdict import Finding, Verdict
+from jaxreg.solvers.optimality.verdict import Finding, Pursuit, Verdict
 from jaxreg.solvers.skeleton import STALLED, Solution, Solver, Start, Visit, stacked
 
 _STEPS_FOR_RETRIES = 100
@@ -138,13 +138,12 @@ def _pursued(
     problem: CurveProblem, solver: Newton, found: Solution, start: np.ndarray, names: Sequence[str]
 ) -> Solution:
     """Take the optimality test, and descend again from any lower point that it comes upon."""
-    trails, run_off = [], None
+    trails, pursuit, last_failure = [], Pursuit(), None
     for descents in itertools.count(1):
         found, verdict = _certified(problem, found, start, solver, names)
         trails.append(found.trail)
-        if run_off and verdict is not None and verdict.finding in (Finding.FLAT, Finding.ASYMPTOTE):
-            # Far enough down an endless slope, rounding makes it look flat.
-            return replace(found, trail=stacked(trails), failure=run_off)
+        if verdict is not None and pursuit.is_endless(verdict):
+            return replace(found, trail=stacked(trails), failure=last_failure)
         steps_left = solver.max_steps - len(found.trail.value)
         if verdict is None or verdict.passed or steps_left < 1 or descents == _MOST_DESCENTS:
             break
@@ -152,7 +151,7 @@ def _pursued(
             break
         # The minimum may lie beyond a point where autodiff overflows.
         problem, solver = replace(problem, mends=True), replace(solver, max_steps=steps_left)
-        origin, run_off = verdict.lowest, found.failure if verdict.runs_off(found.point) else None
+        origin, pursuit, last_failure = verdict.lowest, pursuit.after(found.point, verdict), found.failure
         if verdict.blocked.any():
             held = _descent(replace(problem, moving=~verdict.blocked), solver, origin)
             trails.append(held.trail)

@@ -18,7 +18,7 @@ from jaxreg.solvers.marquardt import MarquardtMethod
 from jaxreg.solvers.newton import NewtonMethod, NewtonState
 from jaxreg.solvers.optimality.functions import DENSE, certify_function
 from jaxreg.solvers.optimality.messages import FADING, KINKED, UNBOUNDED, function_failure
-from jaxreg.solvers.optimality.verdict import Finding, Verdict
+from jaxreg.solvers.optimality.verdict import Finding, Pursuit, Verdict
 from jaxreg.solvers.skeleton import RUNNING, Solution, Visit, stacked
 
 _ABYSS = 1e100
@@ -57,21 +57,20 @@ def minimise_function(function: Function, start: np.ndarray, tol: float, max_ste
 
 def _pursued(run: "_Run", max_steps: int) -> tuple[np.ndarray, str | None, bool]:
     """The last point, why it is no minimum if it is none, and whether it is a flat one."""
-    origin, ran_off = run.start, False
+    origin, pursuit = run.start, Pursuit()
     for descents in itertools.count(1):
         state = run.descend(origin, max_steps)
         if run.escape or (state.status == RUNNING and not run.spent):
             return state.point, run.escape or failure(state._replace(count=run.count)), False
         point, verdict = run.certify(state.point)
-        if ran_off and verdict.finding in (Finding.FLAT, Finding.ASYMPTOTE):
-            # Far enough down an endless slope, rounding makes it look flat.
+        if pursuit.is_endless(verdict):
             plunged = state.at.value < -(_ABYSS**0.1) * (1 + abs(run.first))
             return point, UNBOUNDED if plunged else FADING, False
         if verdict.passed or np.array_equal(verdict.lowest, point):
             return point, function_failure(verdict), bool(verdict.finding == Finding.FLAT)
         if descents == _MOST_DESCENTS:
             break
-        origin, ran_off = verdict.lowest, verdict.runs_off(point)
+        origin, pursuit = verdict.lowest, pursuit.after(point, verdict)
         run.count += 1
         run.record(origin, *run.derivatives.value_and_gradient(origin))
     if verdict.finding == Finding.SADDLE:

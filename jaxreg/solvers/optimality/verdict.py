@@ -9,6 +9,8 @@ _MOST_GROWTH = 1e15
 """Beside a parameter that has grown by this factor, numbers of its first size are lost in rounding."""
 _RUN_OFF = 3
 """A fall that never turns, and carries a parameter this many times farther out, seems endless."""
+_CRAWL = 1.5
+"""Falls that carried a parameter this far out and then became flat were a tail. A hinge ends close by."""
 
 
 class Finding(IntEnum):
@@ -56,9 +58,9 @@ class Verdict(NamedTuple):
         blocked = self.blocked | other.blocked
         return Verdict(graver.finding, graver.direction, lower.lowest, lower.least, blocked)
 
-    def runs_off(self, point: Array) -> Array:
+    def runs_off(self, point: Array, growth: float = _RUN_OFF) -> Array:
         """Whether the way from the candidate to the lowest point looks like a fall without end."""
-        farther = (point != 0) & (abs(self.lowest) > _RUN_OFF * abs(point))
+        farther = (point != 0) & (abs(self.lowest) > growth * abs(point))
         endless = (self.finding == int(Finding.ASYMPTOTE)) | (self.finding == int(Finding.PLATEAU))
         return endless & farther.any()
 
@@ -71,3 +73,29 @@ class Verdict(NamedTuple):
         finding = 0 * self.finding + int(Finding.ASYMPTOTE)
         failed = self._replace(finding=finding, direction=run_off.astype(point.dtype))
         return select((self.finding == int(Finding.FLAT)) & run_off.any(), failed, self)
+
+
+class Pursuit(NamedTuple):
+    """What the verdicts of successive descents have shown of a fall without end.
+
+    Far enough down such a slope rounding makes it look flat, so the last verdict alone would pass.
+    """
+
+    first: Array | None = None
+    """The point at which the present run of falls began."""
+    leapt: bool = False
+    """Whether the last fall alone looked endless."""
+    crept: bool = False
+    """Whether the run of them does."""
+
+    def after(self, point: Array, verdict: Verdict) -> "Pursuit":
+        if verdict.finding not in (Finding.ASYMPTOTE, Finding.PLATEAU):
+            return Pursuit()
+        first = point if self.first is None else self.first
+        return Pursuit(first, bool(verdict.runs_off(point)), bool(verdict.runs_off(first, _CRAWL)))
+
+    def is_endless(self, verdict: Verdict) -> bool:
+        """Given the verdict after one more descent."""
+        if verdict.finding == Finding.FLAT:
+            return self.leapt or self.crept
+        return self.leapt and bool(verdict.finding == Finding.ASYMPTOTE)
