@@ -175,6 +175,9 @@ def _tabulated(loss: Loss, shape: np.ndarray, width: float) -> Expectations:
     normal *= np.median(np.abs(shape)) / ndtri(0.75)
     own = _expectations(loss, shape, width, np.ones(1))
     table = _expectations(loss, normal, width, np.exp(_LOG_SIZES))
+    if not own.curvature > 0:
+        # Under a redescending loss that is much narrower than the noise, chance can make it so.
+        return table
     return Expectations(*(part / part[_TYPICAL] * anchor for part, anchor in zip(table, own, strict=True)))
 
 
