@@ -55,6 +55,7 @@ def solve_folds(
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     """For each fold, the parameters of its `problems`, and which are final. Empty if none would be.
 
+    Parameters that are not final are NaN, or else a minimiser that may not be the shortest.
     `predicts_uniquely` says of dependent columns whether all their minimisers predict alike.
     """
     parts = list(dict.fromkeys(part for fold in folds for part in fold.train))
@@ -79,6 +80,7 @@ def solve_folds(
     points, passed = np.zeros((len(folds), *held.shape)), np.zeros((len(folds), len(held)), bool)
     rows, terms = [part.data.rows for part in parts], [[row[j] for j in safe] for row in terms]
     points[:, safe], passed[:, safe] = _minimise(whole, rows, np.array(weights), terms, tol)
+    points[~passed] = np.nan
     if tied:
         # Any minimiser gives a fold its scores, but the coefficients of a fit to all rows are reported.
         passed[[not fold.test for fold in folds]] &= ridged[:, whole.frame.intercept :].all(axis=1)

@@ -239,7 +239,9 @@ class Sweep:
             if self._goes_alone(fitted, j, problem):
                 continue
             ridge = np.diag(problem.penalty.l2) if columns.full else None
-            if j and final[j - 1]:
+            if guess is not None and np.isfinite(found[j]).all():
+                start = Start(problem.penalty.clip(columns.frame.from_user(found[j])))
+            elif j and final[j - 1]:
                 start = Start(problem.penalty.clip(columns.frame.from_user(params[j - 1])))
             elif start is not None and start.hessian is not None:
                 start = Start(start.point, start.hessian + ridge)
