@@ -12,6 +12,7 @@ from jaxreg import losses, progress
 from jaxreg.errors import ConvergenceWarning, NoMinimumError, warn, whole
 from jaxreg.fitting.fit import fit_data
 from jaxreg.fitting.inference.cases import Cases
+from jaxreg.fitting.inference.cluster_support import ClusteredDesign
 from jaxreg.fitting.inference.covariance import NoErrorsError
 from jaxreg.fitting.inference.reference import Reference, covers
 from jaxreg.fitting.posing import pose, working
@@ -27,6 +28,10 @@ from jaxreg.solvers.host.reweighted import Reweighted
 from jaxreg.solvers.skeleton import Start
 
 _GROUP_CELLS, _MAX_CELLS = 2**18, 2**27
+_BOUNDED = (
+    "A bound holds the fit and its draws, so their percentiles are no confidence intervals; params and "
+    "stderr() give their spread. For intervals, relax the bound."
+)
 _BIASED = (
     "The penalty shrinks every draw toward zero, so the draws' percentiles are no confidence intervals; "
     "params and stderr() give their spread. For intervals, leave the penalty out."
@@ -71,7 +76,7 @@ class Bootstrap:
         Where few rows or groups bear on a parameter, percentiles are too narrow and Student's t is used.
 
         Raises:
-            NoErrorsError: A penalty biases the estimates.
+            NoErrorsError: A penalty biases the estimates, or a bound holds them.
 
         >>> bootstrap([0, 0, 1, 1] * 25, [0, 2, 5, 7] * 25).conf_int(0.9)[1].round(1)
         array([4.7, 5.3])
@@ -164,9 +169,15 @@ def _reference(fit: Fit, codes: np.ndarray | None) -> Reference | str:
     assert fit.problem is not None and fit.data is not None
     if fit._analysis.penalised and _is_biased(fit):
         return _BIASED
+    if fit._analysis.refusal:
+        return _BOUNDED
     cases = Cases(fit.problem, fit.data.frequencies, fit.n_rows)
     with working(fit.problem.size):
-        support = cases.row_support() if codes is None else cases.cluster_support(codes, factor=1.0)
+        if codes is None:
+            support = cases.row_support()
+        else:
+            design = ClusteredDesign.of(cases, codes)
+            support = design.support(*design.sums(), factor=1.0)
         parameters = np.eye(len(fit.params)) if fit.basis is None else fit.basis
         return support.reference(fit.problem.frame.gradient_from_user(parameters), np.inf)
 

@@ -131,6 +131,7 @@ def _race_linear(
     intercept: bool = True,
     progress: bool | None = None,
     weights: Any = None,
+    frequencies: Any = None,
     offset: Any = None,
     features: Any = None,
     missing: str = "raise",
@@ -145,6 +146,7 @@ def _race_linear(
         features=features,
         missing=missing,
         device=device,
+        frequencies=frequencies,
         every_level=wants_every_level(penalty, bounds),
     )
     with working(data.rows.n_columns, progress):

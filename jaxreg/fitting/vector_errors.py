@@ -10,6 +10,7 @@ import scipy.linalg
 
 from jaxreg.fitting.inference import clusters, leverage, shrinkage
 from jaxreg.fitting.inference.cases import Cases
+from jaxreg.fitting.inference.cluster_support import ClusteredDesign
 from jaxreg.fitting.inference.coordinates import Span
 from jaxreg.fitting.inference.covariance import NoErrorsError, checked_kind
 from jaxreg.fitting.inference.reference import Reference, clustered_reference
@@ -19,6 +20,7 @@ from jaxreg.inputs.data import Data
 from jaxreg.linalg.dense import solve_where
 from jaxreg.problem import Problem
 from jaxreg.problem.rereading import ChangedRowsError
+from jaxreg.problem.vector_rows import hessian_blocks
 from jaxreg.rows import Block
 from jaxreg.rows.host import even_spans
 from jaxreg.rows.products import Frame
@@ -26,6 +28,8 @@ from jaxreg.solvers.host.vector import Solved
 
 _KINDS = ("classical", "sandwich", "HC0", "HC1", "cluster")
 _MOST_PARAMETERS = 5000
+_POOLING = 3
+"""The curvature of this many rows or fewer that share a parameter is not trusted at all."""
 _NO_CURVATURE = 1e-10
 """The loss's share of the curvature in a direction that it ignores, such as a shift of all classes alike."""
 
@@ -60,6 +64,8 @@ class VectorErrors:
                 meat, reference = fitted * self.linear.weight, Reference(np.inf)
             elif kind == "sandwich":
                 meat, reference = self._corrected_for_leverage(spare)
+                if not problem.loss.is_multinomial:
+                    hessian = hessian + self._pooling()
             elif kind == "cluster":
                 meat, reference = self._by_cluster(self.data.groups(groups), spare)
             else:
@@ -84,7 +90,12 @@ class VectorErrors:
 
     def _checked_kind(self, kind: Any, groups: Any) -> str:
         problem = self.solved.problem
-        is_likelihood = problem.loss.is_multinomial and not self.data.resident.has_weights
+        # Several trials to a row may vary more than the loss assumes, as other counts do.
+        targets = problem.table.targets
+        is_one_trial = targets.ndim == 1 or np.all(
+            np.isin(targets, (0, 1)) & (targets.sum(axis=1) <= 1)[:, None]
+        )
+        is_likelihood = problem.loss.is_multinomial and is_one_trial and not self.data.resident.has_weights
         kind = checked_kind(kind, groups) or ("classical" if is_likelihood else "sandwich")
         if kind not in _KINDS:
             raise ValueError(f"With {problem.loss} loss, kind must be one of {_KINDS}, not {kind!r}.")
@@ -143,16 +154,39 @@ class VectorErrors:
 
         return self.solved.problem.table.reduce(squares)
 
+    @cached_property
+    def _row_facts(self) -> np.ndarray:
+        """For each row by its number: a case's leverage, the count of cases, and a case's weight."""
+        cases, facts = self._cases, np.zeros((3, len(self.data.y)))
+
+        def note(block: Block) -> float:
+            leverages = np.minimum(cases.design_leverage(block), 1)
+            facts[:, block.y.astype(np.intp)] = leverages, cases.cases(block), cases.case_weights(block)
+            return 0.0
+
+        cases.rows.reduce(cases.whitened.sparingly(note))
+        return facts
+
+    def _pooling(self) -> np.ndarray:
+        """The change in the Hessian as each row's curvature is drawn toward the mean, by its leverage.
+
+        The fit draws a row of high leverage to where a robust loss bends most.
+        """
+        table, leverages = self.solved.problem.table, self._row_facts[0]
+
+        def sums(block: Block, frame: Frame) -> tuple[np.ndarray, ...]:
+            terms, rows = table.terms(block, frame, self._point), block.y.astype(np.intp)
+            drawn = block.weights * np.minimum(_POOLING * leverages[rows], 1)
+            own = hessian_blocks(terms, block._replace(weight=drawn), frame)
+            return own, frame.gram(block.x, drawn), terms.hessians @ block.weights
+
+        own, gram, curvature = (part / self.linear.weight for part in table.reduce(sums))
+        return np.kron(curvature, gram) - own.reshape(self._point.size, -1)
+
     def _corrected_for_leverage(self, spare: float) -> tuple[np.ndarray, Reference]:
         """As in `robust.sandwich`, but with the leverages of least squares, which serve all predictions."""
         cases, table = self._cases, self.solved.problem.table
-        leverages, counts, weights = np.zeros((3, len(self.data.y)))
-
-        def note(block: Block) -> float:
-            rows = block.y.astype(np.intp)
-            leverages[rows], counts[rows] = np.minimum(cases.design_leverage(block), 1), cases.cases(block)
-            weights[rows] = cases.case_weights(block)
-            return 0.0
+        leverages, counts, weights = self._row_facts
 
         def pooled_sums(block: Block, frame: Frame) -> tuple[np.ndarray, np.ndarray]:
             rows, slopes = block.y.astype(np.intp), table.terms(block, frame, self._point).slopes
@@ -160,7 +194,6 @@ class VectorErrors:
             lost = counts[rows] * (weights[rows] * leverages[rows]) ** 2
             return (slopes * counts[rows]) @ slopes.T, frame.gram(block.x, lost)
 
-        cases.rows.reduce(cases.whitened.sparingly(note))
         slope_squares, lost_products = table.reduce(pooled_sums)
         shares = leverage.residual_share(leverages, weights * cases.n_rows / self.linear.weight)
         meat = self._by_row(1 / shares) + np.kron(slope_squares / spare, lost_products)
@@ -175,9 +208,10 @@ class VectorErrors:
             )
             return reduce(clusters.merge, parts)
 
-        scores = clusters.sums(self.solved.problem.table.reduce(totals, clusters.merge))
+        _, scores = clusters.sums(self.solved.problem.table.reduce(totals, clusters.merge))
         factor = clusters.correction(len(scores), self._cases.n_rows, spare)
-        support = self._cases.cluster_support(codes, factor)
+        design = ClusteredDesign.of(self._cases, codes)
+        support = design.support(*design.sums(), factor)
         return scores.T @ scores * factor, clustered_reference(support, self._contrasts, len(scores) - 1)
 
     def _is_biased(self, hessian: np.ndarray, fitted: np.ndarray, meat: np.ndarray, free: np.ndarray) -> bool:

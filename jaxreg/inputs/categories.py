@@ -147,8 +147,11 @@ def categories(column: Any) -> Categories:
     return Categories(np.where(missing, -1, codes), tuple(distinct.tolist()), "declared")
 
 
-def refuse_if_disguised(name: str, column: Categories, position: Any) -> None:
-    """Stop dates, numbers held as text, and identifiers from becoming indicator columns."""
+def refuse_if_disguised(name: str, column: Categories, position: Any, n_cases: float | None = None) -> None:
+    """Stop dates, numbers held as text, and identifiers from becoming indicator columns.
+
+    `n_cases` is the sum of the rows' frequencies, if they have any.
+    """
     if column.kind == "rounded":
         raise ValueError(
             f"{name} has labels above 2**53, which floats can merge. Make it text, or int64 without gaps."
@@ -167,7 +170,7 @@ def refuse_if_disguised(name: str, column: Categories, position: Any) -> None:
         )
     if _is_numbers(column):
         raise ValueError(f"{not_numbers(name, column, position)} {way_out}")
-    if len(levels) > max(_FEW_LEVELS, len(column) / 2):
+    if len(levels) > max(_FEW_LEVELS, (n_cases or len(column)) / 2):
         raise ValueError(
             f"Column {name!r} looks like an identifier: it has {len(levels):,} different values in "
             f"{len(column):,} rows, such as {column.levels[column.codes[0]]!r}. Leave it out. {way_out}"

@@ -105,7 +105,8 @@ class Design:
         """
         places = {factor: i for i, factor in enumerate(dict.fromkeys(itertools.chain(*terms)))}
         learned = [factor.learn(table, frequencies) for factor in places]
-        factors = [_described(factor, value, position) for factor, value in learned]
+        n_cases = None if frequencies is None else frequencies.sum()
+        factors = [_described(factor, value, position, n_cases) for factor, value in learned]
         numbered = [[places[factor] for factor in term] for term in terms]
         labelled = {i for i, factor in enumerate(factors) if factor.levels is not None}
         flags = {i for i, factor in enumerate(factors) if factor.is_flag and from_formula}
@@ -289,10 +290,12 @@ def _crossed(operation: np.ufunc, slow: np.ndarray, fast: np.ndarray) -> np.ndar
     return pairs.reshape(len(slow) * len(fast), pairs.shape[-1])
 
 
-def _described(factor: Factor, value: Column, position: Callable[[int], int]) -> Factor:
+def _described(
+    factor: Factor, value: Column, position: Callable[[int], int], n_cases: float | None
+) -> Factor:
     if not is_labels(value):
         return replace(factor, is_flag=isinstance(value, Categories) or bool(value.dtype == bool))
-    refuse_if_disguised(factor.name, value, position)
+    refuse_if_disguised(factor.name, value, position, n_cases)
     levels = value.present
     if value.reference is None:
         return replace(factor, levels=levels)

@@ -97,7 +97,7 @@ class VectorRows:
                 kept[int(block.y[0])] = terms._replace(values=None, slopes=None)  # type: ignore[arg-type]
             squares = np.einsum("ki,ki->i", terms.slopes, terms.slopes)
             totals = np.array([terms.values, abs(terms.values), squares, terms.curvatures]) @ weights
-            matrix = _hessian(terms, block, frame) if hessian else 0.0
+            matrix = hessian_blocks(terms, block, frame) if hessian else 0.0
             return totals, self.transposed(block, frame, terms.slopes), matrix
 
         totals, gradient, matrix = (part / self.linear.weight for part in self.reduce(of_block))
@@ -189,7 +189,7 @@ class _Autodiff(NamedTuple):
         return abs(np.einsum("kki->ki", self.hessians)).mean(axis=0)
 
 
-def _hessian(terms: Softmax | _Autodiff, block: Block, frame: Frame) -> np.ndarray:
+def hessian_blocks(terms: Softmax | _Autodiff, block: Block, frame: Frame) -> np.ndarray:
     """With the products of predictions `k` and `m` at `[k, :, m, :]`."""
     weights, count, size = block.weights, len(terms.slopes), frame.intercept + len(frame.scale)
     closed = isinstance(terms, Softmax)

@@ -173,7 +173,7 @@ def test_errors_know_weights_counts_aliases_and_their_limits(rng, sample):
     (X, y), weights = sample, rng.integers(0, 3, 300)
     expected = fit(X.repeat(weights, 0), y.repeat(weights)).stderr()
     assert_allclose(fit(X, y, weights=weights).stderr("classical"), expected, rtol=1e-7)
-    assert_allclose(fit(X, np.eye(3)[y] * weights[:, None]).stderr(), expected, rtol=1e-7)
+    assert_allclose(fit(X, np.eye(3)[y] * weights[:, None]).stderr("classical"), expected, rtol=1e-7)
     with pytest.warns(jaxreg.RankWarning):
         twice = fit(np.column_stack([X, X[:, 0]]), y).stderr()
     assert np.isnan(twice[:, [1, 5]]).all()

@@ -113,3 +113,8 @@ def test_a_table_of_billions_costs_no_more_than_its_cells():
 def test_a_frequency_that_is_no_count_is_named(bad):
     with pytest.raises(ValueError, match=r"frequencies.* row 2"):
         jaxreg.fit([1, 2, 3, 4], [1, 3, 2, 5], frequencies=[1, 2, bad, 1])
+
+
+def test_a_table_with_a_row_for_each_level_is_no_identifier():
+    table = {"g": [f"level {j}" for j in range(12)], "y": np.arange(12), "cases": np.full(12, 5)}
+    assert jaxreg.fit("y ~ g", table, frequencies="cases").n_rows == 60

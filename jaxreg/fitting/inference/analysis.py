@@ -13,16 +13,13 @@ from jaxreg.fitting.inference.coordinates import Span
 from jaxreg.fitting.inference.covariance import Covariance, NoErrorsError, checked_kind
 from jaxreg.fitting.inference.curvature import Optimum
 from jaxreg.fitting.inference.goodness import Goodness, goodness
-from jaxreg.fitting.inference.weighting import Weighting
+from jaxreg.fitting.inference.weighting import NOISE_SCORES, Weighting, noise_quantiles
 from jaxreg.fitting.posing import working
 from jaxreg.losses import Loss
 from jaxreg.penalties import Terms
 from jaxreg.problem.rereading import ChangedRowsError
 
 T = TypeVar("T")
-
-NOISE_SCORES = np.linspace(-4, 4, 161)
-"""The normal scores at which the residuals' quantiles are kept."""
 
 
 def default_kind(loss: Loss, weighted: bool) -> str:
@@ -112,23 +109,20 @@ class Analysis:
     @property
     def noise(self) -> np.ndarray:
         """The quantiles of a new residual, at `NOISE_SCORES`."""
-        from scipy.special import ndtr
 
         def compute(optimum: Optimum) -> np.ndarray:
             sample = optimum.sample()
-            residuals = sample.y - optimum.predictions(sample)
-            order = np.argsort(residuals)
-            # With equal weights these are Weibull's positions, i / (n + 1).
-            weights = sample.weights[order] / sample.weights.mean()
-            positions = (np.cumsum(weights) + (1 - weights) / 2) / (len(order) + 1)
-            return np.interp(ndtr(NOISE_SCORES), positions, residuals[order])
+            return noise_quantiles(optimum.residuals(sample), sample.weights)
 
         return self._kept("noise", compute)
 
     @property
     def weighting(self) -> Weighting | None:
         """None without weights, where they say nothing of a target's noise, and in a file of version 1."""
-        if not (self.weighted and families.distribution(self.loss)) or self.loss.is_binary:
+        has_noise = families.is_robust(self.loss) or (
+            families.distribution(self.loss) and not self.loss.is_binary
+        )
+        if not (self.weighted and has_noise):
             return None
         if self._optimum is None and "weighting" not in self._results:
             return None
@@ -217,7 +211,7 @@ def _read(record: dict[str, Any], intercept: bool, size: int) -> dict[str, Any]:
     readers: dict[str, Callable[[Any], Any]] = {
         "span": lambda saved: Span.from_json(saved, intercept, size - intercept),
         "goodness": lambda saved: Goodness(**saved),
-        "weighting": lambda saved: Weighting(**saved),
+        "weighting": Weighting.from_json,
         "noise": lambda saved: np.array(saved, float).reshape(NOISE_SCORES.shape),
     }
     return {

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxreg.fitting.inference import clusters, leverage
+from jaxreg.fitting.inference import leverage
 from jaxreg.fitting.inference.coordinates import Whitened
 from jaxreg.fitting.inference.reference import Support
 from jaxreg.problem import Problem
@@ -47,17 +47,6 @@ class Cases:
 
         found = self.rows.reduce(self.whitened.sparingly(sums))
         return found.support(self.whitened, self.n_rows, is_corrected=False)
-
-    def cluster_support(self, codes: np.ndarray, factor: float) -> Support:
-        """Of errors from clusters' summed residuals, whose variances are then multiplied by `factor`."""
-
-        def sums(block: Block) -> clusters.Totals:
-            information = block.weights / self.problem.weight
-            tables = clusters.design_tables(self.whitened, self.whitened.rows(block), information)
-            return clusters.totals(codes[positions(block)], *tables)
-
-        design_sums = clusters.sums(self.rows.reduce(sums, merge=clusters.merge))
-        return clusters.support(self.whitened, design_sums, factor)
 
     def _information(self, block: Block) -> np.ndarray:
         return self.case_weights(block) / self.problem.weight

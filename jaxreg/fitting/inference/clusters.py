@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from jaxreg.fitting.inference.coordinates import Whitened, lengths
 from jaxreg.fitting.inference.covariance import NoErrorsError
-from jaxreg.fitting.inference.reference import Support
 
 Totals = list[tuple[np.ndarray, np.ndarray]]
 """Parts, each with distinct codes and the sum of each one's scores."""
@@ -28,42 +26,17 @@ def merge(first: Totals, second: Totals) -> Totals:
     return _joined(parts) if sum(len(codes) for codes, _ in parts) > 2 * len(parts[0][0]) else parts
 
 
-def sums(parts: Totals) -> np.ndarray:
-    """A row for each cluster."""
+def sums(parts: Totals) -> tuple[np.ndarray, np.ndarray]:
+    """The clusters' codes, and a row of sums for each."""
     [(groups, scores)] = _joined(parts)
     if len(groups) < 2:
         raise NoErrorsError("groups puts every row in one cluster; clustered errors need at least two.")
-    return scores
+    return groups, scores
 
 
 def correction(n_groups: int, n_rows: int, residual_dof: float) -> float:
     """The usual factor on a clustered covariance, for small samples."""
     return n_groups / (n_groups - 1) * (n_rows - 1) / residual_dof
-
-
-def design_tables(whitened: Whitened, z: np.ndarray, information: np.ndarray) -> list[Weighted]:
-    """What `support` needs summed within clusters, for rows `z` in coordinates where the Hessian is 1."""
-    squared_influences = z @ whitened.axes.T
-    squared_influences **= 2
-    return [(information, table) for table in (np.ones((len(z), 1)), z, squared_influences)]
-
-
-def support(whitened: Whitened, design_sums: np.ndarray, factor: float) -> Support:
-    """From the clusters' sums of `design_tables`. `factor` is the correction that the covariance has had.
-
-    A cluster's share of a parameter's variance comes from its mean and from the contrasts within it. The fit
-    absorbs the first by the mean's leverage, and the second by at least that part's own size.
-    """
-    information, z_sums, shares = np.split(design_sums, [1, 1 + whitened.basis.shape[1]], axis=1)
-    means = z_sums / np.sqrt(np.maximum(information, np.finfo(float).tiny))
-    mean_leverage = np.sum(means**2, axis=1, keepdims=True)
-    between = (means @ whitened.axes.T) ** 2
-    within = shares - between
-    kept = np.maximum(between * (1 - mean_leverage) + within * (1 - within), 0)
-    retained = kept.sum(axis=0)
-    # Satterthwaite's ratio, with the same bound on the pairs of clusters as for single rows.
-    dof = retained**2 / np.maximum(np.sum(kept * shares, axis=0), np.finfo(float).tiny)
-    return Support(lengths(whitened.basis) ** 2, factor * retained, np.maximum(dof, 1))
 
 
 def _joined(parts: Totals) -> Totals:

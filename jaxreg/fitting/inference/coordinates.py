@@ -165,3 +165,12 @@ def lengths(matrix: np.ndarray) -> np.ndarray:
     """The rows' Euclidean norms, in any units."""
     largest = np.abs(matrix).max(axis=1, initial=np.finfo(float).tiny)
     return largest * np.linalg.norm(matrix / largest[:, None], axis=1)
+
+
+def square_root(matrix: np.ndarray) -> np.ndarray:
+    """`L` with `L L' = matrix`, by Cholesky with pivoting, since few clusters leave it singular."""
+    if not matrix.size:
+        return matrix
+    triangle, order, rank, _ = scipy.linalg.lapack.dpstrf(matrix, lower=True)
+    # A perfect fit keeps one column of zeros, in which an aliased parameter can be marked.
+    return np.tril(triangle)[np.argsort(order), : max(rank, 1)]

@@ -39,8 +39,13 @@ class Covariance:
     """None where `dof` serves every estimate."""
     unmeasured: tuple[int, ...] = ()
     """The user's parameters whose variance the residuals show only as rounding noise."""
-    is_biased: bool = False
-    """Whether a penalty moves the estimates by so much of an error that no interval would cover."""
+    bias: np.ndarray | None = None
+    """In the frame, the move that a penalty holds back; None where it is negligible beside the errors."""
+
+    @property
+    def is_biased(self) -> bool:
+        """Whether an interval around the estimates would not cover."""
+        return self.bias is not None
 
     def reference(self, contrasts: np.ndarray) -> Reference:
         """For each row of contrasts in the columns' frame."""
@@ -52,7 +57,8 @@ class Covariance:
 
     def to_json(self) -> dict[str, Any]:
         support = self.support and self.support.to_json()
-        return vars(self) | {"root": self.root.tolist(), "support": support}
+        bias = None if self.bias is None else self.bias.tolist()
+        return vars(self) | {"root": self.root.tolist(), "support": support, "bias": bias}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any], size: int) -> "Covariance":
@@ -60,6 +66,8 @@ class Covariance:
         fields["unmeasured"] = tuple(np.arange(size)[list(saved.get("unmeasured", ()))].tolist())
         if saved.get("support") is not None:
             fields["support"] = Support.from_json(saved["support"], size)
+        if saved.get("bias") is not None:
+            fields["bias"] = np.array(saved["bias"], float).reshape(size)
         return cls(**fields)
 
 

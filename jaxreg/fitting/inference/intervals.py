@@ -1,14 +1,16 @@
 """Intervals around predictions."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxreg.fitting.inference import families
-from jaxreg.fitting.inference.analysis import NOISE_SCORES, Analysis
+from jaxreg.fitting.inference.analysis import Analysis
 from jaxreg.fitting.inference.coordinates import Span, lengths
 from jaxreg.fitting.inference.covariance import Covariance
 from jaxreg.fitting.inference.reference import Reference
+from jaxreg.fitting.inference.weighting import NOISE_SCORES
 from jaxreg.losses import Loss
 
 _BLOCK_CELLS = 2**18
@@ -21,6 +23,8 @@ class MeanErrors(NamedTuple):
     """The standard errors; NaN where aliased columns leave the prediction undetermined."""
     critical: np.ndarray
     """How many of them the confidence interval extends to each side."""
+    bias: np.ndarray | float = 0.0
+    """How far the prediction would move without the penalty."""
 
     @property
     def reach(self) -> np.ndarray:
@@ -28,14 +32,16 @@ class MeanErrors(NamedTuple):
 
 
 def mean_errors(x: Any, span: Span, covariance: Covariance, level: float) -> MeanErrors:
-    errors, critical = np.empty(x.shape[0]), np.empty(x.shape[0])
+    errors, critical, bias = np.zeros((3, x.shape[0]))
     step = max(_BLOCK_CELLS // max(x.shape[1], 1), 64)
     for first in range(0, len(errors), step):
         rows = slice(first, first + step)
         design = span.frame.design(np.asarray(x[rows], float))
         errors[rows] = np.where(span.determines(design), lengths(design @ covariance.root), np.nan)
         critical[rows] = covariance.reference(design).critical(level)
-    return MeanErrors(errors, critical)
+        if covariance.bias is not None:
+            bias[rows] = design @ covariance.bias
+    return MeanErrors(errors, critical, bias)
 
 
 def mean_interval(loss: Loss, linear: np.ndarray, reach: np.ndarray) -> np.ndarray:
@@ -57,10 +63,25 @@ def target_interval(
     weights: np.ndarray | None,
     level: float,
 ) -> np.ndarray:
-    """For a new target: its own noise, widened by the uncertainty of its mean.
+    """For a new target: its own noise, widened by the uncertainty of its mean and by a penalty's bias.
 
-    Without `weights`, the new rows are taken to be as noisy as the fitted ones are on average.
+    Without `weights`, the new rows are taken to be like the fitted ones.
     """
+    around = partial(_around, analysis, covariance, mean=mean, weights=weights, level=level)
+    if not covariance.is_biased:
+        return around(linear)
+    lower, upper = around(linear + np.minimum(mean.bias, 0)), around(linear + np.maximum(mean.bias, 0))
+    return np.column_stack([lower[:, 0], upper[:, 1]])
+
+
+def _around(
+    analysis: Analysis,
+    covariance: Covariance,
+    linear: np.ndarray,
+    mean: MeanErrors,
+    weights: np.ndarray | None,
+    level: float,
+) -> np.ndarray:
     loss, critical = analysis.loss, Reference(covariance.dof).critical(level)
     if not covers_targets(loss):
         raise ValueError(
@@ -68,13 +89,12 @@ def target_interval(
             "Pass mean=True for the confidence interval of the prediction itself."
         )
     if families.is_robust(loss):
-        if weights is not None and np.any(weights != 1):
-            raise ValueError(f"Under {loss} loss a weight says nothing of a row's noise; leave weights out.")
-        # The fit has drawn the residuals in; for least squares these factors would undo that exactly.
-        low, middle, high = np.interp([-critical, 0, critical], NOISE_SCORES, analysis.noise)
+        noise, sizes = _robust_noise(analysis, weights)
+        low, middle, high = np.interp([-critical, 0, critical], NOISE_SCORES, noise)
+        # The fit has drawn the residuals in; for least squares this factor would undo that exactly.
         stretch = np.sqrt(analysis.n_rows / max(covariance.residual_dof, 1e-6))
-        sides = np.hypot(stretch * np.array([middle - low, high - middle]), mean.reach[:, None])
-        return (linear + middle)[:, None] + sides * [-1, 1]
+        sides = np.hypot(stretch * np.outer(sizes, [middle - low, high - middle]), mean.reach[:, None])
+        return (linear + middle * sizes)[:, None] + sides * [-1, 1]
     dispersion = _dispersion(analysis, covariance, weights)
     if loss.is_squared:
         return mean_interval(loss, linear, np.hypot(mean.reach, critical * np.sqrt(dispersion)))
@@ -92,6 +112,18 @@ def target_interval(
     if targets in ("rates", "amounts") and likelihood.discrete:
         quantile = families.rate_quantile
     return np.column_stack([quantile(tail, center, variance) for tail in _tails(level)])
+
+
+def _robust_noise(analysis: Analysis, weights: np.ndarray | None) -> tuple[Any, np.ndarray]:
+    """The quantiles of a residual, and the new rows' multiples of them."""
+    weighting = analysis.weighting
+    if weights is not None and weighting is not None:
+        return weighting.noise, weights ** (-weighting.power / 2)
+    if weights is not None and np.any(weights != 1):
+        raise ValueError(
+            f"This {analysis.loss} fit has not learned how noise follows a weight; leave weights out."
+        )
+    return analysis.noise, np.ones(1)
 
 
 def _dispersion(analysis: Analysis, covariance: Covariance, weights: np.ndarray | None) -> Any:

@@ -108,8 +108,8 @@ class Errors:
                 always gets.
             offset: As in `predict`.
             weights: The new rows' precisions, on the scale of the fit's weights, or a column's name. By
-                default, the column that weighted the fit, if `X` has it; otherwise the new rows are as
-                noisy as the fitted ones are on average. Robust and quantile losses take none.
+                default, the column that weighted the fit, if `X` has it; otherwise the new rows are like
+                the fitted ones.
 
         >>> import jaxreg
         >>> fit = jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10])

@@ -11,7 +11,7 @@ import numpy as np
 
 LEAST_COVERAGE = 0.91
 """A conventional 95% interval is kept where the design lets it cover at least this often."""
-_LEAST_RETAINED = 1 / 3
+LEAST_RETAINED = 1 / 3
 """Residuals that show less of a variance than this measure mostly the noise of other clusters."""
 
 
@@ -62,7 +62,7 @@ class Support:
         shares = parts / parts.sum(axis=1, keepdims=True)
         retained = shares @ self.retained
         dof = np.maximum(np.minimum(1 / (shares @ (1 / self.dof)), most_dof), 1)
-        return Reference(dof, 1 / np.sqrt(np.where(retained < _LEAST_RETAINED, np.nan, retained)))
+        return Reference(dof, 1 / np.sqrt(np.where(retained < LEAST_RETAINED, np.nan, retained)))
 
     def to_json(self) -> dict[str, Any]:
         return {name: part.tolist() for name, part in vars(self).items()}

@@ -4,11 +4,11 @@ In the bread's coordinates `H` is the identity, so only the meat `M` is left to 
 """
 
 import numpy as np
-from scipy.linalg import lapack
 
 from jaxreg.fitting.inference import clusters, robust, shrinkage
 from jaxreg.fitting.inference.cases import positions
-from jaxreg.fitting.inference.coordinates import lengths
+from jaxreg.fitting.inference.cluster_support import ClusteredDesign, shared_variance
+from jaxreg.fitting.inference.coordinates import lengths, square_root
 from jaxreg.fitting.inference.covariance import Covariance, NoErrorsError
 from jaxreg.fitting.inference.curvature import Bread, Optimum
 from jaxreg.fitting.inference.reference import Support
@@ -53,9 +53,11 @@ def covariance(optimum: Optimum, kind: str, codes: np.ndarray | None) -> Covaria
         dof = n_groups - 1
     elif is_dispersion_known and kind != "sandwich":
         dof = np.inf
-    root = bread.whitened.basis @ _square_root(meat)
+    root = bread.whitened.basis @ square_root(meat)
     unmeasured = () if kind in ("classical", "sandwich") else _unmeasured(optimum, bread, root)
-    is_biased = optimum.is_penalised and shrinkage.is_biased(bread.hessian, optimum.bias(bread), meat)
+    bias = None
+    if optimum.is_penalised and shrinkage.is_biased(bread.hessian, optimum.bias(bread), meat):
+        bias = bread.whitened.basis @ shrinkage.whole_bias(bread.hessian, optimum.bias(bread))
     return Covariance(
         root,
         label,
@@ -65,17 +67,8 @@ def covariance(optimum: Optimum, kind: str, codes: np.ndarray | None) -> Covaria
         n_groups,
         support,
         unmeasured,
-        is_biased,
+        bias,
     )
-
-
-def _square_root(matrix: np.ndarray) -> np.ndarray:
-    """`L` with `L L' = matrix`, by Cholesky with pivoting, since few clusters leave it singular."""
-    if not matrix.size:
-        return matrix
-    triangle, order, rank, _ = lapack.dpstrf(matrix, lower=True)
-    # A perfect fit keeps one column of zeros, in which an aliased parameter can be marked.
-    return np.tril(triangle)[np.argsort(order), : max(rank, 1)]
 
 
 def _unmeasured(optimum: Optimum, bread: Bread, root: np.ndarray) -> tuple[int, ...]:
@@ -110,15 +103,22 @@ def _by_cluster(optimum: Optimum, codes: np.ndarray) -> tuple[np.ndarray, Suppor
     """The meat, what it rests on, and the number of clusters."""
     bread = optimum.observed
 
+    def information(block: Block) -> np.ndarray:
+        return block.weights * np.maximum(optimum.derivatives(block)[1], 0)
+
+    design = ClusteredDesign(optimum.rows, codes, bread.whitened, information)
+
     def sums(block: Block) -> clusters.Totals:
         (slopes, curvatures), z = optimum.derivatives(block), bread.whitened.rows(block)
-        weights = block.weights
-        design = clusters.design_tables(bread.whitened, z, weights * np.maximum(curvatures, 0))
-        ones = np.ones((len(z), 1))
-        return clusters.totals(codes[positions(block)], (weights, ones), (weights * slopes, z), *design)
+        weights, own_information = block.weights, block.weights * np.maximum(curvatures, 0)
+        squares = optimum.case_weights(block) * slopes**2
+        moments = np.column_stack([np.ones(len(z)), np.maximum(curvatures, 0), slopes, squares])
+        tables = (weights, moments), (weights * slopes, z), *design.tables(z, own_information)
+        return clusters.totals(codes[positions(block)], *tables)
 
-    found = clusters.sums(optimum.rows.reduce(sums, merge=clusters.merge))
-    weights, loss_scores, design_sums = np.split(found, [1, 1 + len(bread.drift)], axis=1)
+    groups, found = clusters.sums(optimum.rows.reduce(sums, merge=clusters.merge))
+    weights, moments, loss_scores, design_sums = np.split(found, [1, 4, 4 + len(bread.drift)], axis=1)
     scores = loss_scores + weights * bread.drift
     factor = clusters.correction(len(scores), optimum.n_rows, np.float64(bread.residual_dof))
-    return scores.T @ scores * factor, clusters.support(bread.whitened, design_sums, factor), len(scores)
+    support = design.support(groups, design_sums, factor, shared_variance(*moments.T))
+    return scores.T @ scores * factor, support, len(scores)

@@ -10,6 +10,8 @@ _MOST_BIAS = 0.25
 """In standard errors. With that much, a 95% interval still covers 94% of the time."""
 _MOST_SHRINKAGE = 0.05
 """The bias is estimated from the fit itself, which is precise only while little of the fit is shrunk away."""
+_LEAST_SHARE = 0.01
+"""Where the loss has less of the curvature than this, to undo the penalty would only magnify noise."""
 
 
 def is_biased(loss_hessian: np.ndarray, penalty_gradient: np.ndarray, meat: np.ndarray) -> bool:
@@ -22,3 +24,9 @@ def is_biased(loss_hessian: np.ndarray, penalty_gradient: np.ndarray, meat: np.n
     # No contrast has a larger ratio of bias to error than this Mahalanobis length.
     squared_length = penalty_gradient @ np.linalg.pinv(meat, hermitian=True) @ penalty_gradient
     return bool(squared_length > _MOST_BIAS**2)
+
+
+def whole_bias(loss_hessian: np.ndarray, penalty_gradient: np.ndarray) -> np.ndarray:
+    """In the same coordinates, the step from the fit to the one without a penalty."""
+    shares, axes = np.linalg.eigh(loss_hessian)
+    return axes @ (penalty_gradient @ axes / np.maximum(shares, _LEAST_SHARE))

@@ -130,7 +130,7 @@ _COVARIANCE = {
     "n_groups": _optional(_whole(2)),
     "support?": _optional({"variance": _numbers(1), "retained": _numbers(1), "dof": _numbers(1, above=0)}),
     "unmeasured?": [_whole()],
-    "is_biased?": bool,
+    "bias?": _optional(_numbers(1)),
 }
 _RESULTS = {
     "span?": {
@@ -142,7 +142,8 @@ _RESULTS = {
     "goodness?": {"r2": _REAL, "constant": bool, "n_free": _optional(_whole())}
     | dict.fromkeys(("deviance", "pseudo_r2", "log_likelihood"), _optional(_REAL)),
     "noise?": _numbers(1),
-    "weighting?": {"column": str | None, "typical_dispersion": _REAL, "targets": str},
+    "weighting?": {"column": str | None, "typical_dispersion": _REAL, "targets": str}
+    | {"power": _REAL, "noise": _optional(_numbers(1))},
     ...: _COVARIANCE,
 }
 

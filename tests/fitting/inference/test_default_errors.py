@@ -229,3 +229,89 @@ def test_a_category_can_be_tested_under_a_slight_penalty(rng, loss):
     found = jaxreg.fit("y ~ g + x", frame, loss=loss, penalty=penalties.l2(1e-7)).wald_test("g")
     expected = jaxreg.fit("y ~ g + x", frame, loss=loss).wald_test("g")
     assert (found.dof, found.statistic) == pytest.approx((3, expected.statistic), rel=1e-4)
+
+
+@pytest.mark.parametrize("loss", [losses.squared, losses.absolute, losses.huber(0.01)])
+def test_a_contrast_that_two_clusters_fit_alone_has_no_interval(rng, loss):
+    rows = np.arange(200)
+    data = {"y": rng.normal(size=200), "x": rng.normal(size=200), "state": rows // 100, "post": rows % 2}
+    fit = jaxreg.fit("y ~ state * post + x", data, loss=loss)
+    assert np.isnan(fit.conf_int(groups="state")[fit.names.index("state:post")]).all()
+
+
+def test_nor_has_it_in_the_bootstrap(rng):
+    data = {"y": rng.normal(size=200), "state": np.arange(200) // 100, "post": np.arange(200) % 2}
+    with pytest.warns(jaxreg.ConvergenceWarning):
+        assert np.isnan(jaxreg.bootstrap("y ~ state * post", data, groups="state", draws=50).conf_int()).all()
+
+
+def test_a_clusters_own_slope_has_no_interval_but_a_shared_one_has(rng):
+    data = {name: rng.normal(size=400) for name in ("y", "x", "shared")} | {"g": np.arange(400) % 10}
+    fit = jaxreg.fit("y ~ C(g) * x + shared", data)
+    has_interval = np.isfinite(fit.conf_int(groups="g")[:, 0])
+    assert np.array(fit.names)[has_interval].tolist() == ["shared"]
+
+
+def share_covered(rng, interval, runs=300):
+    """Of a truth of zero."""
+    ends = np.array([interval(rng) for _ in range(runs)])
+    return np.mean((ends[..., 0] <= 0) & (ends[..., 1] >= 0), axis=0).min()
+
+
+def test_large_clusters_with_effects_of_their_own_are_allowed_for(rng):
+    groups = np.repeat(np.arange(20), [200, 100, 50] + [10] * 17)
+
+    def interval(rng):
+        y = rng.normal(size=20)[groups] + rng.normal(size=len(groups))
+        return jaxreg.fit(groups % 2, y).conf_int(groups=groups)
+
+    assert share_covered(rng, interval) >= 0.9
+
+
+def test_overdispersed_class_counts_are_covered(rng):
+    def interval(rng):
+        wins = rng.binomial(40, rng.beta(2.5, 2.5, 200))
+        return jaxreg.fit(rng.normal(size=200), np.c_[40 - wins, wins], loss=losses.multinomial).conf_int()
+
+    assert share_covered(rng, interval) >= 0.9
+
+
+def test_a_lone_row_under_a_vector_loss_is_covered(rng):
+    distance = losses.vector(lambda p, y: (1 + ((p - y) ** 2).sum()) ** 0.5)
+
+    def interval(rng):
+        return jaxreg.fit(np.arange(100) < 1, rng.normal(size=(100, 2)), loss=distance).conf_int()
+
+    assert share_covered(rng, interval, runs=150) >= 0.9
+
+
+def test_a_new_targets_interval_allows_for_a_ridges_bias(rng, tmp_path):
+    x = rng.normal(size=1000)
+    fit = jaxreg.fit(x, 5 * x + 0.1 * rng.normal(size=1000), penalty=penalties.l2(0.1))
+    fit.save(tmp_path / "fit.json")
+    ends = jaxreg.load(tmp_path / "fit.json").predict_interval([-3, 3])
+    assert np.all((ends[:, 0] < [-15.2, 14.8]) & (ends[:, 1] > [-14.8, 15.2]))
+
+
+@pytest.mark.parametrize("power", [0, 1])
+def test_a_robust_interval_follows_weights_only_as_the_noise_does(rng, tmp_path, power):
+    x, w = rng.normal(size=4000), rng.choice([1.0, 100.0], 4000)
+    data = {"x": x, "w": w, "y": x + rng.normal(size=4000) * w ** (-power / 2)}
+    jaxreg.fit("y ~ x", data, weights="w", loss=losses.huber()).save(tmp_path / "fit.json")
+    ends = jaxreg.load(tmp_path / "fit.json").predict_interval({"x": 0, "w": [1, 100]})
+    assert_allclose(ends[:, 1] - ends[:, 0], 3.92 * np.array([1, 0.1**power]), rtol=0.12)
+
+
+def test_a_bound_leaves_the_bootstrap_no_intervals(rng):
+    x = rng.normal(size=100)
+    with pytest.raises(jaxreg.NoErrorsError, match="A bound holds"):
+        jaxreg.bootstrap(x, x + rng.normal(size=100), bounds=(None, 0.5), draws=10).conf_int()
+
+
+def test_rates_that_are_whole_numbers_have_the_likelihood_of_their_counts(rng):
+    x, exposures = rng.normal(size=300), rng.choice([0.25, 0.5, 1], 300)
+    counts = rng.poisson(exposures * np.exp(1 + x / 3))
+    rates = jaxreg.fit(x, counts / exposures, weights=exposures, loss=losses.poisson)
+    assert rates.aic == pytest.approx(
+        jaxreg.fit(x, counts, offset=np.log(exposures), loss=losses.poisson).aic
+    )

@@ -53,8 +53,8 @@ def test_an_analysis_of_real_data_from_frame_to_saved_fit(reference_data, name, 
     for ours, theirs in kinds:
         peer, table = model.fit(use_t=True, **theirs), fit.summary(**ours).to_frame()
         assert_allclose(table["stderr"], peer.bse.iloc[order], rtol=1e-7)
-        # Five rows in three clusters are too few for the conventional interval.
-        usual = ~(table["name"].str.contains("ISLAND") & ("groups" in ours)).to_numpy()
+        # The islands are five rows, and one age holds much of the bay: too few clusters for t on G - 1.
+        usual = ~(table["name"].str.contains("ISLAND|NEAR BAY") & ("groups" in ours)).to_numpy()
         assert_allclose(table["p_value"][usual], peer.pvalues.iloc[order][usual], rtol=1e-4, atol=1e-300)
         assert_allclose(table[["low", "high"]][usual], peer.conf_int().iloc[order][usual], rtol=1e-6)
     assert_allclose(

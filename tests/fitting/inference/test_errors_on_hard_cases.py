@@ -270,7 +270,7 @@ def test_a_robust_interval_counts_residuals_by_their_weights(rng):
     fit = jaxreg.fit(x, y, loss=losses.huber(1), weights=np.where(quiet, 1, 1e-4))
     assert_allclose(fit.predict_interval([0]), [[-1.96, 1.96]], rtol=0.1)
     with pytest.raises(ValueError, match="leave weights out"):
-        fit.predict_interval([0], weights=2)
+        jaxreg.fit(x, y, loss=losses.huber(1)).predict_interval([0], weights=2)
 
 
 def test_a_family_of_ones_own_is_not_taken_for_a_built_in_one(rng):

@@ -1,0 +1,153 @@
+"""How much of each parameter's variance the clusters' residuals can show, and on how many clusters it rests.
+
+Rows are seen in coordinates `z` where the Hessian is the identity. A cluster's own part of it is `A`, the sum
+of `information * z z'` over its rows. Of the variance along a unit vector `a` the cluster supplies `a'A a`,
+and the fit absorbs `|A a|^2` (Bell and McCaffrey, 2002).
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxreg.fitting.inference import clusters
+from jaxreg.fitting.inference.cases import Cases, positions
+from jaxreg.fitting.inference.coordinates import Whitened, lengths, square_root
+from jaxreg.fitting.inference.reference import LEAST_RETAINED, Reference, Support
+from jaxreg.rows import Block, Rows
+
+_MUCH_LEVERAGE = 0.5
+"""With more leverage than this beyond its mean's, a cluster may fit a contrast alone. Its `A` is formed."""
+_LEAST_WITH_EFFECT = 1.1 * LEAST_RETAINED
+_MOST_MISSES = 0.15
+"""Common effects count where a conventional 95% interval would miss this often, by a pessimistic bound."""
+_CELLS = 2**24
+"""Held at a time in the roots of such clusters."""
+_TINY = np.finfo(float).tiny
+
+Roots = dict[int, np.ndarray]
+"""For each cluster's code, an `F` with `F'F = A`."""
+
+
+@dataclass(frozen=True)
+class ClusteredDesign:
+    rows: Rows
+    codes: np.ndarray
+    """Each row's cluster, by position."""
+    whitened: Whitened
+    information: Callable[[Block], np.ndarray]
+    """Each row's weight times its curvature."""
+
+    @classmethod
+    def of(cls, cases: Cases, codes: np.ndarray) -> "ClusteredDesign":
+        """That of least squares."""
+        return cls(cases.rows, codes, cases.whitened, lambda block: block.weights / cases.problem.weight)
+
+    def tables(self, z: np.ndarray, information: np.ndarray) -> list[clusters.Weighted]:
+        """What `support` needs summed within clusters. A caller can add them to a pass of its own."""
+        squared_influences = z @ self.whitened.axes.T
+        squared_influences **= 2
+        ones, squares = np.ones((len(z), 1)), np.einsum("ij,ij->i", z, z)[:, None]
+        return [
+            (ones[:, 0], ones),
+            *((information, table) for table in (ones, squares, z, squared_influences)),
+        ]
+
+    def sums(self) -> tuple[np.ndarray, np.ndarray]:
+        """The codes and sums that `support` takes, by a pass for them alone."""
+
+        def of_block(block: Block) -> clusters.Totals:
+            tables = self.tables(self.whitened.rows(block), self.information(block))
+            return clusters.totals(self.codes[positions(block)], *tables)
+
+        return clusters.sums(self.rows.reduce(of_block, merge=clusters.merge))
+
+    def support(self, groups: np.ndarray, sums: np.ndarray, factor: float, shared: float = 0.0) -> Support:
+        """`factor` is the correction that the covariance has had.
+
+        `shared` is the variance of an effect that a cluster's rows have in common, over that of a row of
+        unit information. It makes large clusters count for more (Imbens and Kolesar, 2016). A cluster's
+        squared score is expected to show its rows' `own` noise and the `common` effects.
+        """
+        axes, size = self.whitened.axes, self.whitened.basis.shape[1]
+        counts, information, leverage, z_sums, shares = np.split(sums, [1, 2, 3, 3 + size], axis=1)
+        means = z_sums / np.sqrt(np.maximum(information, _TINY))
+        mean_leverage = np.sum(means**2, axis=1, keepdims=True)
+        between = (means @ axes.T) ** 2
+        effects = shared * z_sums.T @ z_sums
+
+        # The fit absorbs a cluster's mean by its leverage, and the rest by at least that part's own size.
+        own = shares - between * mean_leverage - (shares - between) ** 2
+        spilled = np.sum(means @ effects * means, axis=1, keepdims=True)
+        common = between * (shared * information * (1 - 2 * mean_leverage) + spilled)
+        heavy = np.flatnonzero(leverage - mean_leverage > _MUCH_LEVERAGE)
+        for place, root in self._each_root(groups, heavy, np.minimum(counts[heavy, 0], size)):
+            influences, effect = root @ axes.T, axes @ z_sums[place]
+            own[place] = shares[place] - _forms(root @ root.T, influences)
+            left = effect - 2 * (root @ z_sums[place]) @ influences
+            common[place] = shared * effect * left + _forms(root @ effects @ root.T, influences)
+        own, common = np.maximum(own, 0), np.maximum(common, 0)
+
+        variance = lengths(self.whitened.basis) ** 2
+        plain = Support(variance, factor * own.sum(axis=0), _dof(own, shares))
+        total = 1 + shared * np.sum(between * information, axis=0)
+        # A common effect is only estimated, so it may widen an interval but not take it away.
+        least = np.minimum(plain.retained, _LEAST_WITH_EFFECT)
+        retained = np.maximum(factor * np.sum(own + common, axis=0) / total, least)
+        dof = _dof(own + common, shares + common)
+        conventional = Reference(len(groups) - 1).critical(0.95)
+        matters = Reference(dof, np.maximum(retained, _TINY) ** -0.5).p_values(conventional) > _MOST_MISSES
+        return Support(
+            variance, np.where(matters, retained, plain.retained), np.where(matters, dof, plain.dof)
+        )
+
+    def _each_root(
+        self, groups: np.ndarray, places: np.ndarray, ranks: np.ndarray
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """Each of these places among `groups` with its cluster's root, in as few passes as memory allows."""
+        turns = np.cumsum(ranks) * self.whitened.basis.shape[1] // _CELLS
+        for turn in np.unique(turns):
+            some = places[turns == turn]
+            roots = self.rows.reduce(self._roots, groups[some], merge=_merged)
+            yield from ((place, roots[groups[place]]) for place in some)
+
+    def _roots(self, block: Block, groups: np.ndarray) -> Roots:
+        codes = self.codes[positions(block)]
+        rows = np.flatnonzero(np.isin(codes, groups))
+        if not len(rows):
+            return {}
+        rows = rows[np.argsort(codes[rows], kind="stable")]
+        part = block.take(rows)
+        z = self.whitened.rows(part) * np.sqrt(self.information(part))[:, None]
+        present, starts = np.unique(codes[rows], return_index=True)
+        return dict(zip(present.tolist(), map(_compressed, np.split(z, starts[1:])), strict=True))
+
+
+def shared_variance(information: np.ndarray, slopes: np.ndarray, squares: np.ndarray) -> float:
+    """`shared`, by moments, from the clusters' sums of information, weighted slopes and their squares."""
+    used = information > 0
+    if not squares.sum() > 0 or not used.any():
+        return 0.0
+    covariances = (slopes**2 - squares)[used] / information[used] ** 2
+    return max(float(covariances.mean() * information.sum() / squares.sum()), 0.0)
+
+
+def _dof(kept: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Satterthwaite's ratio, with the same bound on the pairs of clusters as for single rows."""
+    return np.maximum(kept.sum(axis=0) ** 2 / np.maximum(np.sum(kept * shares, axis=0), _TINY), 1)
+
+
+def _forms(matrix: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Each column's quadratic form."""
+    return np.sum(columns * (matrix @ columns), axis=0)
+
+
+def _merged(first: Roots, second: Roots) -> Roots:
+    both = {
+        code: _compressed(np.vstack([first[code], second[code]])) for code in first.keys() & second.keys()
+    }
+    return first | second | both
+
+
+def _compressed(root: np.ndarray) -> np.ndarray:
+    return root if len(root) <= root.shape[1] else square_root(root.T @ root).T
