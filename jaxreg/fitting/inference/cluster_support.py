@@ -16,11 +16,14 @@ from jaxreg.fitting.inference.coordinates import Whitened, lengths, square_root
 from jaxreg.fitting.inference.reference import LEAST_RETAINED, Reference, Support
 from jaxreg.rows import Block, Rows
 
-_MUCH_LEVERAGE = 0.5
-"""With more leverage than this beyond its mean's, a cluster may fit a contrast alone. Its `A` is formed."""
+_MUCH_LEVERAGE = 0.05
+"""A cluster's `A` is formed if it has more leverage than this beyond its mean's. The others leave 20 degrees
+of freedom however that lies, so it is taken to be the same in every direction."""
 _LEAST_WITH_EFFECT = 1.1 * LEAST_RETAINED
 _MOST_MISSES = 0.15
 """Common effects count where a conventional 95% interval would miss this often, by a pessimistic bound."""
+_TALLEST = 4
+"""A root is made square once it has this many times more rows than columns."""
 _CELLS = 2**24
 """Held at a time in the roots of such clusters."""
 _TINY = np.finfo(float).tiny
@@ -45,13 +48,9 @@ class ClusteredDesign:
 
     def tables(self, z: np.ndarray, information: np.ndarray) -> list[clusters.Weighted]:
         """What `support` needs summed within clusters. A caller can add them to a pass of its own."""
-        squared_influences = z @ self.whitened.axes.T
-        squared_influences **= 2
-        ones, squares = np.ones((len(z), 1)), np.einsum("ij,ij->i", z, z)[:, None]
-        return [
-            (ones[:, 0], ones),
-            *((information, table) for table in (ones, squares, z, squared_influences)),
-        ]
+        leverages = information * np.einsum("ij,ij->i", z, z)
+        ones = np.ones(len(z))
+        return [(ones, np.column_stack([ones, information, leverages])), (information, z)]
 
     def sums(self) -> tuple[np.ndarray, np.ndarray]:
         """The codes and sums that `support` takes, by a pass for them alone."""
@@ -70,19 +69,21 @@ class ClusteredDesign:
         squared score is expected to show its rows' `own` noise and the `common` effects.
         """
         axes, size = self.whitened.axes, self.whitened.basis.shape[1]
-        counts, information, leverage, z_sums, shares = np.split(sums, [1, 2, 3, 3 + size], axis=1)
+        counts, information, leverage, z_sums = np.split(sums, [1, 2, 3], axis=1)
         means = z_sums / np.sqrt(np.maximum(information, _TINY))
         mean_leverage = np.sum(means**2, axis=1, keepdims=True)
         between = (means @ axes.T) ** 2
         effects = shared * z_sums.T @ z_sums
 
-        # The fit absorbs a cluster's mean by its leverage, and the rest by at least that part's own size.
-        own = shares - between * mean_leverage - (shares - between) ** 2
+        within = np.maximum(leverage - mean_leverage, 0) / max(size, 1)
+        shares = between + within
+        own = between * (1 - mean_leverage) + within * (1 - within)
         spilled = np.sum(means @ effects * means, axis=1, keepdims=True)
         common = between * (shared * information * (1 - 2 * mean_leverage) + spilled)
         heavy = np.flatnonzero(leverage - mean_leverage > _MUCH_LEVERAGE)
-        for place, root in self._each_root(groups, heavy, np.minimum(counts[heavy, 0], size)):
+        for place, root in self._each_root(groups, heavy, np.minimum(counts[heavy, 0], _TALLEST * size)):
             influences, effect = root @ axes.T, axes @ z_sums[place]
+            shares[place] = np.sum(influences**2, axis=0)
             own[place] = shares[place] - _forms(root @ root.T, influences)
             left = effect - 2 * (root @ z_sums[place]) @ influences
             common[place] = shared * effect * left + _forms(root @ effects @ root.T, influences)
@@ -109,7 +110,7 @@ class ClusteredDesign:
         for turn in np.unique(turns):
             some = places[turns == turn]
             roots = self.rows.reduce(self._roots, groups[some], merge=_merged)
-            yield from ((place, roots[groups[place]]) for place in some)
+            yield from ((place, _compressed(roots[groups[place]], 1)) for place in some)
 
     def _roots(self, block: Block, groups: np.ndarray) -> Roots:
         codes = self.codes[positions(block)]
@@ -149,5 +150,5 @@ def _merged(first: Roots, second: Roots) -> Roots:
     return first | second | both
 
 
-def _compressed(root: np.ndarray) -> np.ndarray:
-    return root if len(root) <= root.shape[1] else square_root(root.T @ root).T
+def _compressed(root: np.ndarray, tallest: int = _TALLEST) -> np.ndarray:
+    return root if len(root) <= tallest * root.shape[1] else square_root(root.T @ root).T
