@@ -7,6 +7,7 @@ and the fit absorbs `|A a|^2` (Bell and McCaffrey, 2002).
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from jaxreg.rows import Block, Rows
 
 _MUCH_LEVERAGE = 0.05
 """A cluster's `A` is formed if it has more leverage than this beyond its mean's. The others leave 20 degrees
-of freedom however that lies, so it is taken to be the same in every direction."""
+of freedom however that lies, so they share what is left of each variance in proportion to it."""
 _LEAST_WITH_EFFECT = 1.1 * LEAST_RETAINED
 _MOST_MISSES = 0.15
 """Common effects count where a conventional 95% interval would miss this often, by a pessimistic bound."""
@@ -30,6 +31,19 @@ _TINY = np.finfo(float).tiny
 
 Roots = dict[int, np.ndarray]
 """For each cluster's code, an `F` with `F'F = A`."""
+
+
+class _Parts(NamedTuple):
+    """For each cluster and parameter, in units of the parameter's variance under independent rows."""
+
+    shares: np.ndarray
+    """What the cluster supplies of that variance."""
+    own: np.ndarray
+    """What its squared score is expected to show of it."""
+    common: np.ndarray
+    """What that is expected to show of the clusters' common effects."""
+    total: np.ndarray
+    """For each parameter, the variance with those effects."""
 
 
 @dataclass(frozen=True)
@@ -65,42 +79,49 @@ class ClusteredDesign:
         """`factor` is the correction that the covariance has had.
 
         `shared` is the variance of an effect that a cluster's rows have in common, over that of a row of
-        unit information. It makes large clusters count for more (Imbens and Kolesar, 2016). A cluster's
-        squared score is expected to show its rows' `own` noise and the `common` effects.
+        unit information. It makes large clusters count for more (Imbens and Kolesar, 2016).
         """
+        shares, own, common, total = self._parts(groups, sums, shared)
+        retained, dof = factor * own.sum(axis=0), _dof(own, shares)
+
+        # A common effect is only estimated, so it may widen an interval but not take it away.
+        least = np.clip(retained, _TINY, _LEAST_WITH_EFFECT)
+        retained_with_effect = np.maximum(factor * np.sum(own + common, axis=0) / total, least)
+        with_effect = Reference(_dof(own + common, shares + common), retained_with_effect**-0.5)
+        matters = with_effect.p_values(Reference(len(groups) - 1).critical(0.95)) > _MOST_MISSES
+        return Support(
+            lengths(self.whitened.basis) ** 2,
+            np.where(matters, retained_with_effect, retained),
+            np.where(matters, with_effect.dof, dof),
+        )
+
+    def _parts(self, groups: np.ndarray, sums: np.ndarray, shared: float) -> _Parts:
         axes, size = self.whitened.axes, self.whitened.basis.shape[1]
         counts, information, leverage, z_sums = np.split(sums, [1, 2, 3], axis=1)
-        means = z_sums / np.sqrt(np.maximum(information, _TINY))
-        mean_leverage = np.sum(means**2, axis=1, keepdims=True)
-        between = (means @ axes.T) ** 2
         effects = shared * z_sums.T @ z_sums
 
-        within = np.maximum(leverage - mean_leverage, 0) / max(size, 1)
-        shares = between + within
-        own = between * (1 - mean_leverage) + within * (1 - within)
-        spilled = np.sum(means @ effects * means, axis=1, keepdims=True)
-        common = between * (shared * information * (1 - 2 * mean_leverage) + spilled)
-        heavy = np.flatnonzero(leverage - mean_leverage > _MUCH_LEVERAGE)
+        # First as if each cluster's rows were all at their mean.
+        means = z_sums / np.sqrt(np.maximum(information, _TINY))
+        mean_leverage = np.sum(means**2, axis=1, keepdims=True)
+        shares = (means @ axes.T) ** 2
+        own = shares * (1 - mean_leverage)
+        spilled = _forms(effects, means.T)[:, None]
+        common = shares * (shared * information * (1 - 2 * mean_leverage) + spilled)
+        total = 1 + shared * np.sum(shares * information, axis=0)
+
+        inner_leverage = np.maximum(leverage - mean_leverage, 0)
+        heavy = np.flatnonzero(inner_leverage > _MUCH_LEVERAGE)
         for place, root in self._each_root(groups, heavy, np.minimum(counts[heavy, 0], _TALLEST * size)):
             influences, effect = root @ axes.T, axes @ z_sums[place]
             shares[place] = np.sum(influences**2, axis=0)
             own[place] = shares[place] - _forms(root @ root.T, influences)
             left = effect - 2 * (root @ z_sums[place]) @ influences
             common[place] = shared * effect * left + _forms(root @ effects @ root.T, influences)
-        own, common = np.maximum(own, 0), np.maximum(common, 0)
 
-        variance = lengths(self.whitened.basis) ** 2
-        plain = Support(variance, factor * own.sum(axis=0), _dof(own, shares))
-        total = 1 + shared * np.sum(between * information, axis=0)
-        # A common effect is only estimated, so it may widen an interval but not take it away.
-        least = np.minimum(plain.retained, _LEAST_WITH_EFFECT)
-        retained = np.maximum(factor * np.sum(own + common, axis=0) / total, least)
-        dof = _dof(own + common, shares + common)
-        conventional = Reference(len(groups) - 1).critical(0.95)
-        matters = Reference(dof, np.maximum(retained, _TINY) ** -0.5).p_values(conventional) > _MOST_MISSES
-        return Support(
-            variance, np.where(matters, retained, plain.retained), np.where(matters, dof, plain.dof)
-        )
+        inner_leverage[heavy] = 0
+        within = np.maximum(1 - shares.sum(axis=0), 0) * inner_leverage / max(inner_leverage.sum(), _TINY)
+        own += within * (1 - within)
+        return _Parts(shares + within, np.maximum(own, 0), np.maximum(common, 0), total)
 
     def _each_root(
         self, groups: np.ndarray, places: np.ndarray, ranks: np.ndarray
