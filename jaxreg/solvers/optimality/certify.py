@@ -8,8 +8,7 @@ on an asymptote, or on a plateau. So the test asks for evidence that a minimum l
 2. Otherwise the objective is profiled along each doubtful direction. It must rise on both sides, or be level
    for a true reason: a redundant parameter or a hinge, and not underflow, saturation or a fading tail.
 
-The second part is in `directions.py`. Shapes are fixed, so the test also runs in a trace.
-There it leaves out the closer look of `onsets.py`.
+The second part is in `directions.py`. It is too large to compile, so a trace takes `rank.py` instead.
 """
 
 import numpy as np
@@ -19,6 +18,8 @@ from jaxreg.linalg.dense import cholesky_solve, cholesky_where
 from jaxreg.solvers.loops import fold
 from jaxreg.solvers.optimality.directions import verdict_along
 from jaxreg.solvers.optimality.model import (
+    NOISE_SHARE,
+    PROBE_STEPS,
     Candidate,
     Model,
     Objective,
@@ -28,33 +29,25 @@ from jaxreg.solvers.optimality.model import (
 )
 from jaxreg.solvers.optimality.verdict import Finding, Verdict
 
-_PROBE_STEPS = 10
-"""The quadratic model must hold over this many of the longest Newton steps that count as negligible."""
 _MOST_AXES = 16
 """Of more parameters, only those whose curvature changes fastest are profiled one by one."""
 _TURN_LEEWAY = 16
 """Gauss-Newton's Hessian lacks a term, so the gradient need turn as it foretells only within this factor."""
 
 
-def certify(objective: Objective, candidate: Candidate, hessian: Array, wanted: Array = True) -> Verdict:
-    """The verdict, given the Hessian at the candidate or its Gauss-Newton approximation.
-
-    A trace cannot skip the call, so it says whether the verdict is `wanted`.
-    """
-    xp, point, gradient = namespace(candidate.point), candidate.point, candidate.at.gradient
-    low, high = objective.bounds
-    free = ~((point <= low) & (gradient > 0) | (point >= high) & (gradient < 0) | (low == high))
-
-    def by_profiles() -> Verdict:
-        model = dense_model(candidate, hessian, free)
-        dead = free & (gradient == 0) & ~xp.any(hessian != 0, axis=0)
-        axes = xp.eye(len(point), dtype=point.dtype) * free
-        if len(point) > _MOST_AXES:
-            axes = axes[xp.argsort(-curvature_changes(objective, candidate, model) * free)[:_MOST_AXES]]
-        return examine(objective, candidate, model, axes, dead, free)
-
-    regular = _is_regular(objective, candidate, hessian, free)
-    return rarely(wanted & ~regular, by_profiles, Verdict.clear(point, candidate.at.value))
+def certify(objective: Objective, candidate: Candidate, hessian: np.ndarray) -> Verdict:
+    """The verdict, given the Hessian at the candidate or its Gauss-Newton approximation."""
+    point, free = candidate.point, candidate.free(objective.bounds)
+    # A model with noise of its own, such as an adaptive integrator, is smooth only on a coarser scale.
+    coarse = candidate._replace(tolerance=candidate.tolerance + NOISE_SHARE * candidate.significant)
+    if any(_is_regular(objective, scale, hessian, free) for scale in (candidate, coarse)):
+        return Verdict.clear(point, candidate.at.value)
+    model = dense_model(candidate, hessian, free)
+    dead = free & (candidate.at.gradient == 0) & ~np.any(hessian != 0, axis=0)
+    axes = np.eye(len(point)) * free
+    if len(point) > _MOST_AXES:
+        axes = axes[np.argsort(-curvature_changes(objective, candidate, model) * free)[:_MOST_AXES]]
+    return examine(objective, candidate, model, axes, dead, free)
 
 
 def _is_regular(objective: Objective, candidate: Candidate, hessian: Array, free: Array) -> Array:
@@ -84,7 +77,7 @@ def _is_regular(objective: Objective, candidate: Candidate, hessian: Array, free
 
 def _probe_radius(candidate: Candidate, decrement: Array) -> Array:
     negligible = decrement + candidate.tolerance + candidate.resolution
-    return _PROBE_STEPS * negligible**0.5
+    return PROBE_STEPS * negligible**0.5
 
 
 def curvature_changes(objective: Objective, candidate: Candidate, model: Model) -> Array:

@@ -10,7 +10,7 @@ from jaxreg.problem.curve import CurveProblem
 from jaxreg.problem.rewriting import Response
 from jaxreg.solvers.newton import is_finite
 from jaxreg.solvers.optimality.certify import certify
-from jaxreg.solvers.optimality.model import VANISHED, Candidate, Sample
+from jaxreg.solvers.optimality.model import Candidate, Sample
 from jaxreg.solvers.optimality.verdict import Verdict
 
 _LEEWAY = 10
@@ -45,31 +45,29 @@ def allowance(at: Evaluation, tol: float) -> Array:
 
 
 def certify_curve(
-    objective: CurveObjective,
-    point: Array,
-    at: Evaluation,
-    start: Array,
-    tolerance: Array,
-    wanted: Array = True,
+    objective: CurveObjective, point: np.ndarray, at: Evaluation, start: np.ndarray, tolerance: float
 ) -> Verdict:
     """The verdict at a point that was reached from `start`, and whose evaluation is `at`."""
-    candidate = Candidate(point, _sample(at, point), abs(at.hessian.diagonal()), tolerance)
-    if namespace(point) is np:
-        candidate = _with_true_zeros(objective, candidate, start)
-        at = objective.problem.evaluate(candidate.point, objective.width)
-    return certify(objective, candidate, at.hessian, wanted).unless_run_off(point, start)
+    candidate = _with_true_zeros(objective, curve_candidate(objective.problem, point, at, tolerance), start)
+    hessian = objective.problem.evaluate(candidate.point, objective.width).hessian
+    return certify(objective, candidate, hessian).unless_run_off(point, start)
+
+
+def curve_candidate(problem: CurveProblem, point: Array, at: Evaluation, tolerance: Array) -> Candidate:
+    """Its significant change is the residuals' variance over their number, in the units of the loss."""
+    curvature = namespace(point).where(at.curvature > 0, at.curvature, np.inf)
+    significant = at.slope**2 / curvature / len(problem.curve.y)
+    return Candidate(point, _sample(at, point), abs(at.hessian.diagonal()), tolerance, significant)
 
 
 def _with_true_zeros(objective: CurveObjective, candidate: Candidate, start: np.ndarray) -> Candidate:
     """A height that is zero but for rounding leaves its shape's parameters truly idle, and not just faint."""
-    point, problem = candidate.point, objective.problem
-    vanished = abs(point) <= VANISHED * np.where(start == 0, 1, abs(start))
-    vanished &= candidate.diagonal * point**2 <= candidate.resolution
-    zeroed = problem.penalty.clip(np.where(vanished, 0, point))
+    problem = objective.problem
+    zeroed = problem.penalty.clip(np.where(candidate.vanished(start), 0, candidate.point))
     at = problem.evaluate(zeroed, objective.width)
     if not (is_finite(at) and at.value <= candidate.at.value + candidate.slack):
         return candidate
-    return Candidate(zeroed, _sample(at, zeroed), abs(at.hessian.diagonal()), candidate.tolerance)
+    return curve_candidate(objective.problem, zeroed, at, candidate.tolerance)
 
 
 def _sample(at: Evaluation, vector: Array) -> Sample:

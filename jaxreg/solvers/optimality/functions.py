@@ -26,6 +26,8 @@ DENSE = 100
 
 _MOST_AXES = 8
 _SAMPLED_RADIUS = 1e-9
+_NOMINAL_ROWS = 100
+"""A function has no standard errors. Its value is read as a sum of so many squares."""
 _MOST_DECREMENT = 1e4
 """In units of the slack. A degenerate minimum stays far below this, and a kink far above."""
 
@@ -79,7 +81,7 @@ def _verdict(derivatives: Derivatives, point: np.ndarray, tol: float) -> Verdict
 
 
 def _candidate(point: np.ndarray, at: Sample, diagonal: np.ndarray, tol: float) -> Candidate:
-    return Candidate(point, at, diagonal, tol**2 * (diagonal @ point**2))
+    return Candidate(point, at, diagonal, tol**2 * (diagonal @ point**2), abs(at.value) / _NOMINAL_ROWS)
 
 
 def _is_stationary(candidate: Candidate, model: Model) -> bool:

@@ -10,6 +10,10 @@ from jaxreg.problem.rewriting import Response
 
 VANISHED = 1e-4
 """A parameter that has shrunk to this share of its largest size may be on its way to zero."""
+PROBE_STEPS = 10
+"""The quadratic model must hold over this many of the longest Newton steps that count as negligible."""
+NOISE_SHARE = 1e-4
+"""Of a significant change: what an objective's own noise may hide. It is a hundredth of a standard error."""
 
 _MOST_EIGENVECTORS = 6
 
@@ -45,16 +49,32 @@ class Candidate(NamedTuple):
     """The sizes of the Hessian's diagonal entries, or estimates. They scale the parameters."""
     tolerance: Array
     """How far above the minimum the solver was allowed to stop."""
+    significant: Array
+    """A change of value that matters: for a curve, about that of a move by one standard error."""
 
     def energy(self, vector: Array) -> Array:
         """The squared length of a vector of parameters, in units of the objective."""
         return self.diagonal @ vector**2
 
+    def free(self, bounds: tuple[Array, Array]) -> Array:
+        """Which parameters no bound holds."""
+        point, gradient, (low, high) = self.point, self.at.gradient, bounds
+        return ~((point <= low) & (gradient > 0) | (point >= high) & (gradient < 0) | (low == high))
+
+    def vanished(self, start: Array) -> Array:
+        """Which parameters are zero but for rounding."""
+        small = abs(self.point) <= VANISHED * namespace(start).where(start == 0, 1, abs(start))
+        return small & (self.diagonal * self.point**2 <= self.resolution)
+
+    @property
+    def floor(self) -> float:
+        """Below this, values are too near underflow to compare."""
+        return float(np.finfo(self.point.dtype).tiny) ** 0.75
+
     @property
     def resolution(self) -> Array:
         """The change of value that comes from the last quarter of the parameters' digits."""
-        floor = float(np.finfo(self.point.dtype).tiny) ** 0.75
-        return epsilon(self.point) ** 1.5 * self.energy(self.point) + floor
+        return epsilon(self.point) ** 1.5 * self.energy(self.point) + self.floor
 
     @property
     def slack(self) -> Array:

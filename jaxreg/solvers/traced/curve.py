@@ -17,7 +17,8 @@ from jaxreg.problem.resident import terms_at
 from jaxreg.solvers.curve import descend_curve, linear_parameters, pilot
 from jaxreg.solvers.exact import Newton
 from jaxreg.solvers.newton import is_finite
-from jaxreg.solvers.optimality.curves import CurveObjective, allowance, certify_curve
+from jaxreg.solvers.optimality.curves import allowance, curve_candidate
+from jaxreg.solvers.optimality.rank import Secants, certify_by_rank
 from jaxreg.solvers.skeleton import CONVERGED, STALLED
 from jaxreg.solvers.traced.batching import in_groups
 from jaxreg.solvers.traced.errors import least_squares_errors
@@ -29,7 +30,7 @@ from jaxreg.solvers.traced.implicit import (
     secant_contacts,
 )
 
-_MOST_ATTEMPTS = 10
+_MOST_ATTEMPTS = 6
 """They share the solver's steps."""
 
 
@@ -44,10 +45,11 @@ class _Result(NamedTuple):
 class _Attempt(NamedTuple):
     result: _Result
     steps: Array
+    rounding: Array
+    """Of the value."""
     onward: Array
-    """Whether to go on, from `lowest` and with the `blocked` parameters held."""
-    lowest: Array
-    blocked: Array
+    """Whether to go on, from `next_start`."""
+    next_start: Array
 
 
 class _Plan(NamedTuple):
@@ -114,26 +116,26 @@ def _piloted(problem: CurveProblem, solver: Newton, start: Array) -> Array:
 
 
 def _best_attempt(problem: CurveProblem, solver: Newton, start: Array) -> _Result:
-    """After a doubtful end, go on from a lower point, or else start again with the linear parameters."""
+    """After a doubtful end, go on from the Gauss-Newton point, or else start again with the linear parameters."""
     curve = problem.curve
     variance = curve.shares @ (curve.targets - curve.shares @ curve.targets) ** 2
 
     def advance(plan: _Plan) -> _Plan:
         attempt = _attempt(problem, solver, plan, start)
         old, new = plan.best, attempt.result
-        tied = new.value <= old.value + epsilon(start) ** 0.5 * abs(old.value)
+        tied = new.value <= old.value + epsilon(start) ** 0.5 * abs(old.value) + attempt.rounding
         best = select((new.value < old.value) | (tied & new.converged & ~old.converged), new, old)
         # Such a fit may have stepped across a pole of the model.
         worse_than_constant = problem.loss.is_squared & (2 * best.value > variance) & (variance > 0)
         doubtful = (~best.converged | worse_than_constant) & jnp.isfinite(best.value)
         steps_left = plan.steps_left - attempt.steps
-        onward = attempt.onward & (plan.restarted | (plan.attempts_left > _MOST_ATTEMPTS // 2))
+        onward = attempt.onward & (plan.restarted | (plan.attempts_left > _MOST_ATTEMPTS // 2 + 1))
         restart = doubtful & ~onward & ~plan.restarted & (steps_left > 0)
         going = restart | (doubtful & onward & (steps_left > 0))
         return _Plan(
             best,
-            jnp.where(restart, start, attempt.lowest),
-            rarely(restart, lambda: ~linear_parameters(problem, start), attempt.blocked),
+            jnp.where(restart, start, attempt.next_start),
+            rarely(restart, lambda: ~linear_parameters(problem, start), jnp.zeros_like(plan.held)),
             plan.restarted | restart,
             jnp.where(going, plan.attempts_left - 1, 0),
             steps_left,
@@ -151,17 +153,19 @@ def _attempt(problem: CurveProblem, solver: Newton, plan: _Plan, first: Array) -
     tol = solver.tol if solver.tol is not None else max(solver.tolerance(first), 1e-5 * smooth)
     end = descend_curve(replace(problem, moving=~plan.held), plan.start, tol, plan.steps_left)
     point, at, status = end.state.point, end.state.at, end.state.status
-    width = None
+    secants = None
     if not smooth:
         # A trace cannot choose between the two kinds of derivative, and secants this narrow are as exact.
         width = jnp.where(end.width > 0, end.width, epsilon(first) ** 0.5 * at.size)
-        at = problem.evaluate(point, width)
+        at, secants = problem.evaluate(point, width), Secants(width, end.width > 0)
     stopped = (status == CONVERGED) | (smooth & (status == STALLED) & is_finite(at))
     tested = stopped & ~plan.held.any()
-    verdict = certify_curve(CurveObjective(problem, width), point, at, first, allowance(at, tol), tested)
-    onward = plan.held.any() | (tested & jnp.any(verdict.lowest != point) & ~verdict.runs_off(point))
-    found = _Result(point, at.value, tested & verdict.passed, end.width)
-    return _Attempt(found, end.state.count, onward, verdict.lowest, verdict.blocked)
+    candidate = curve_candidate(problem, point, at, allowance(at, tol))
+    passed, next_start = certify_by_rank(problem, secants, candidate, at, first)
+    onward = plan.held.any() | (tested & jnp.any(next_start != point))
+    found = _Result(point, at.value, tested & passed, end.width)
+    next_start = jnp.where(tested, next_start, point)
+    return _Attempt(found, end.state.count, at.rounding, onward, next_start)
 
 
 @jax.default_matmul_precision("highest")

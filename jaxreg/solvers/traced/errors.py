@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxreg.backend import Array
 from jaxreg.linalg.dense import cholesky, cholesky_solve
 from jaxreg.problem.resident import Table
+from jaxreg.solvers.optimality.model import least_curvature
 
 _LEAST_RESIDUAL = 1e-3
 """A row whose residual keeps less of its variance than this is absorbed by the fit."""
@@ -16,7 +17,11 @@ def least_squares_errors(table: Table, frequencies: Array | None, weighted: bool
     The table's offset holds the predictions.
     """
     design, squares = table.design, (table.offset - table.y) ** 2
-    inverse = cholesky_solve(cholesky(table.gram(1)), jnp.eye(len(design), dtype=design.dtype))
+    gram = table.gram(1)
+    inverse = cholesky_solve(cholesky(gram), jnp.eye(len(design), dtype=design.dtype))
+    # A variance that is inflated further than this is the inverse of a rounding error.
+    resolved = jnp.all(inverse.diagonal() * gram.diagonal() * least_curvature(gram) < 1)
+    inverse = jnp.where(resolved, inverse, jnp.nan)
     cases = ((table.shares > 0) * (1 if frequencies is None else frequencies)).astype(design.dtype)
     spare_cases = jnp.where(cases.sum() > len(design), cases.sum() - len(design), jnp.nan)
     dispersion = table.shares @ squares / spare_cases

@@ -1,0 +1,159 @@
+"""The optimality test for a traced curve, from QR factorizations of its weighted Jacobian.
+
+A trace compiles every branch, and the profiles of `directions.py` would be most of the program. This asks for
+the same evidence as `certify.py`, is stricter where that is in doubt, and holds one copy of the model:
+
+1. No Gauss-Newton step gains anything. The factorization resolves twice the digits that the Hessian does.
+2. The factor's diagonal is steady over many negligible steps. On an asymptote it fades.
+3. Any loss of rank is the model's own, or comes from a height of zero. Saturation loses rank only locally.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.backend import Array, epsilon, select
+from jaxreg.problem import Evaluation
+from jaxreg.problem.curve import CurveProblem
+from jaxreg.problem.resident import terms_at
+from jaxreg.solvers.optimality.model import NOISE_SHARE, PROBE_STEPS, Candidate
+
+_ROUNDING_UNITS = 4
+"""A sum that cancels to within so many rounding units of its terms is taken for zero."""
+_MOST_DRIFT = 1.5
+"""The factor by which a steady pivot may change."""
+_CHANCE = 6.0
+"""A t statistic that a column of rounding errors seldom reaches against the residuals."""
+_NUDGE = 0.1
+"""The share by which parameters are moved off a special value, such as zero or one another's."""
+_SHRINKAGE = 1e-3
+"""Scaling the parameters by this brings them back from an asymptote on which they may have started."""
+
+_HERE, _PROBE, _LIFTED, _POISONED, _START, _NUDGED, _SHRUNK = range(7)
+"""The points at which the Jacobian is factored, in order. At full rank the first two are enough."""
+
+
+class Secants(NamedTuple):
+    """For a loss that may have kinks."""
+
+    width: Array
+    touching: Array
+    """Whether the descent ended with rows on kinks. The secants' curvature then tells only their width."""
+
+
+class _Factor(NamedTuple):
+    """Of the Jacobian at one point. Each array has a row, or an entry, for each parameter."""
+
+    whitener: Array
+    """The inverse of R's transpose: moves of the parameters that change the predictions by Q's columns."""
+    scores: Array
+    """The objective's slopes along those moves."""
+    lengths: Array
+    """Of the Jacobian's columns; NaN where a prediction is not finite."""
+
+    @property
+    def independent(self) -> Array:
+        return _exceeds_rounding(self.whitener, self.lengths)
+
+
+class _Evidence(NamedTuple):
+    stage: Array
+    place: Array
+    """The point of that stage."""
+    here: _Factor
+    steady: Array
+    lifted_rank: Array
+    """The rank to be expected of the model anywhere, if the candidate is a flat minimum."""
+    structural: Array
+    """Whether every point so far bears that out."""
+
+
+def certify_by_rank(
+    problem: CurveProblem, secants: Secants | None, candidate: Candidate, at: Evaluation, start: Array
+) -> tuple[Array, Array]:
+    """Whether the candidate passes; and the Gauss-Newton point if a solver should go on, else its own."""
+    bounds, eps = problem.penalty, epsilon(start)
+    free, curvature = candidate.free((bounds.low, bounds.high)), at.curvature
+    if secants is not None:
+        # That of the parabola with the loss's value and slope.
+        curvature = jnp.where(secants.touching & (at.value != 0), at.slope**2 / abs(2 * at.value), curvature)
+    point = jnp.where(candidate.vanished(start), bounds.clip(jnp.zeros_like(start)), candidate.point)
+    tolerance = candidate.tolerance + candidate.floor
+    radius = PROBE_STEPS * jnp.sqrt(tolerance + eps**1.5 * curvature * at.size**2)
+    nudged = start + _NUDGE * np.cos(np.arange(len(start)), dtype=start.dtype) * jnp.where(start == 0, 1, start)
+
+    def gather(seen: _Evidence) -> _Evidence:
+        new = _factor(problem, secants, curvature, bounds.clip(seen.place), free)
+        here, stage, rank = select(seen.stage == _HERE, new, seen.here), seen.stage, new.independent.sum()
+        drift = new.whitener.diagonal() / here.whitener.diagonal()
+        steady = jnp.all(~here.independent | (drift <= _MOST_DRIFT) & (1 / drift <= _MOST_DRIFT))
+        lifted_rank = jnp.where(stage == _LIFTED, rank, seen.lifted_rank)
+        # NaN in a parameter that the model does not use reaches no prediction. In a saturated one it does.
+        structural = jnp.where(stage == _POISONED, jnp.isfinite(new.lengths).all(), rank <= lifted_rank)
+
+        probe = point + jnp.where(here.scores > 0, -radius, radius) * here.independent @ here.whitener
+        # A height of zero has an effect, or is held by a bound. Lifting it wakes the parameters of its shape.
+        lifted = jnp.where((point == 0) & (~free | (here.lengths > 0)), abs(nudged), point)
+        poisoned = jnp.where(free & (new.lengths == 0), jnp.nan, seen.place)
+        place = jax.lax.select_n(stage, probe, lifted, poisoned, start, nudged, _SHRINKAGE * point, point)
+        steady = jnp.where(stage == _PROBE, steady, seen.steady)
+        return _Evidence(stage + 1, place, here, steady, lifted_rank, seen.structural & structural)
+
+    def is_open(seen: _Evidence) -> Array:
+        deficient = jnp.any(free & ~seen.here.independent)
+        return seen.stage <= jnp.where(deficient, _SHRUNK, _PROBE)
+
+    blank, yes = _Factor(jnp.zeros_like(at.hessian), 0 * start, 0 * start), jnp.asarray(True)
+    seen = jax.lax.while_loop(is_open, gather, _Evidence(jnp.int32(_HERE), point, blank, yes, len(start), yes))
+    here = seen.here
+
+    # Each of these is twice a fall of the value, as a squared score is.
+    rows = jnp.count_nonzero(problem.curve.shares).astype(start.dtype)
+    scatter, rounding = at.slope**2 / curvature, curvature * (2 * eps * at.size) ** 2
+    negligible = 2 * tolerance + NOISE_SHARE * scatter / rows + rounding
+    by_chance = scatter * _CHANCE**2 / (_CHANCE**2 + jnp.maximum(rows - len(start), 1))
+
+    scores = jnp.where(here.independent, here.scores, 0)
+    stationary = scores @ scores <= negligible
+    # A column that differs from the others only in its last digit, as a timestamp can, may yet be real.
+    explained = seen.structural & jnp.all(here.scores**2 <= by_chance + negligible)
+    newton_point = bounds.clip(point - scores @ here.whitener)
+    onward = seen.steady & ~stationary & jnp.isfinite(newton_point).all()
+    return stationary & seen.steady & explained, jnp.where(onward, newton_point, candidate.point)
+
+
+def _factor(
+    problem: CurveProblem, secants: Secants | None, curvature: Array, point: Array, free: Array
+) -> _Factor:
+    """Modified Gram-Schmidt on the `free` columns. `curvature` stands for each row's where some touch kinks."""
+    design, y, shares, predictions = problem.table(point)
+    width = None if secants is None else secants.width
+    _, slopes, curvatures, *_ = terms_at(problem.loss, predictions, y, abs(predictions) + abs(y), width)
+    if secants is not None:
+        curvatures = jnp.where(secants.touching, curvature, curvatures)
+    design = jnp.where(free[:, None], design, 0)
+    weighted = design * jnp.sqrt(shares * abs(curvatures))
+    lengths = jnp.linalg.norm(jnp.where(jnp.isfinite(predictions), weighted, jnp.nan), axis=1)
+    size, n_rows = design.shape
+
+    def eliminate(turn: Array, table: Array) -> Array:
+        # Each column takes two turns, since a long sum's rounding can exceed all that should be left.
+        j = turn // 2
+        products = table[:, :n_rows] @ table[j, :n_rows]
+        inverse = jnp.where(products[j] > 0, jax.lax.rsqrt(products[j]), 0)
+        unit, places = table[j] * inverse, jnp.arange(size)
+        later = (places > j) & _exceeds_rounding(unit[n_rows:], lengths)
+        return jnp.where((places == j)[:, None], unit, table - (later * products * inverse)[:, None] * unit[None])
+
+    # The identity beside the columns records how they are combined.
+    table = jnp.hstack([weighted, jnp.eye(size, dtype=point.dtype)])
+    whitener = jax.lax.fori_loop(0, 2 * size, eliminate, table)[:, n_rows:]
+    return _Factor(whitener, whitener @ design @ (shares * slopes), lengths)
+
+
+def _exceeds_rounding(combinations: Array, lengths: Array) -> Array:
+    """Whether these combinations of the columns, which have unit length, are more than their rounding."""
+    terms = abs(combinations) @ lengths
+    return (terms > 0) & (_ROUNDING_UNITS * epsilon(lengths) * terms < 1)
