@@ -15,7 +15,7 @@ from jaxreg.losses import Loss, squared
 from jaxreg.penalties import Terms
 from jaxreg.problem.linear import Evaluation
 from jaxreg.problem.resident import Table, evaluation, terms_at
-from jaxreg.problem.rewriting import Response, response
+from jaxreg.problem.rewriting import PIECEWISE, Response, primitives, response
 from jaxreg.tracing import Program, compiled
 
 FEW = 6
@@ -55,6 +55,10 @@ class Curve:
     @property
     def targets(self) -> Array:
         return self._filled(self.y)
+
+    @property
+    def may_have_kinks(self) -> bool:
+        return bool(primitives(self.model.jaxpr) & PIECEWISE)
 
     def params(self, point: Array) -> Array:
         return point if self.basis is None else self.origin + self.basis @ point

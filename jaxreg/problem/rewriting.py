@@ -21,6 +21,13 @@ STEEP = frozenset({"pow", "sqrt", "cbrt"})
 SINGULAR = STEEP | {"exp", "exp2", "expm1", "log", "log1p", "rsqrt", "div", "mul", "integer_pow"}
 """Those, and the primitives that make or pass on an infinite value."""
 
+PIECEWISE = (
+    STEEP
+    | {"abs", "max", "min", "clamp", "sign", "select_n", "cond", "sort", "top_k", "rem", "gt", "ge", "lt", "le"}
+    | {"reduce_max", "reduce_min", "cummax", "cummin", "floor", "ceil", "round"}
+)
+"""Only these make a kink. Rounding can make the slope of a smooth function jump too."""
+
 _PRODUCTS = frozenset({"mul", "div", "reduce_prod", "cumprod"})
 # Each nears a limit as `exp(-rate * abs(operand) ** power)` does. These are the rate and the power.
 _TAILS = {

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxreg import losses
 from jaxreg.backend import Array
-from jaxreg.linalg.dense import cholesky
+from jaxreg.linalg.dense import cholesky, cholesky_solve, cholesky_where
 from jaxreg.linalg.quadratic import is_inside
 from jaxreg.problem import Columns, Problem
 from jaxreg.problem.curve import CurveProblem
@@ -26,6 +26,7 @@ from jaxreg.solvers.host.recording import failure, recorder
 from jaxreg.solvers.host.scale import with_estimated_scale
 from jaxreg.solvers.newton import is_finite
 from jaxreg.solvers.optimality.curves import CurveObjective, allowance, certify_curve
+from jaxreg.solvers.optimality.kinks import least_on_segment
 from jaxreg.solvers.optimality.messages import curve_failure
 from jaxreg.solvers.optimality.verdict import Finding, Pursuit, Verdict
 from jaxreg.solvers.skeleton import STALLED, Solution, Solver, Start, Visit, stacked
@@ -34,6 +35,10 @@ _STEPS_FOR_RETRIES = 100
 """A user who allows fewer steps wants a quick answer, and gets one attempt."""
 _MOST_DESCENTS = 6
 """From one start. Each goes on from a lower point that the optimality test came upon."""
+_ACROSS = 1e4
+"""A descent stalls within rounding of a kink, so a step that should gain this many roundings crosses it."""
+_STEP_SHARES = 0.5 ** np.arange(8)
+"""Of a step along a kink. The kink may bend, or meet another."""
 
 
 class CurveMinimum(NamedTuple):
@@ -140,6 +145,8 @@ def _pursued(
     """Take the optimality test, and descend again from any lower point that it comes upon."""
     trails, pursuit, last_failure = [], Pursuit(), None
     for descents in itertools.count(1):
+        if problem.loss.family.smooth and problem.curve.may_have_kinks:
+            found = _along_kink(problem, solver, found)
         found, verdict = _certified(problem, found, start, solver, names)
         trails.append(found.trail)
         if verdict is not None and pursuit.is_endless(verdict):
@@ -158,6 +165,34 @@ def _pursued(
             origin = held.point
         found = _refined(problem, solver, _descent(problem, solver, origin))
     return replace(found, trail=stacked(trails))
+
+
+def _along_kink(problem: CurveProblem, solver: Newton, found: Solution) -> Solution:
+    """Go on from where a kink of the model has stalled a descent, if one has."""
+    for _ in range(_MOST_DESCENTS):
+        steps_left = solver.max_steps - len(found.trail.value)
+        if steps_left < 1 or (lower := _step_along_kink(problem, found.point)) is None:
+            break
+        onward = _descent(problem, replace(solver, max_steps=steps_left), lower)
+        found = replace(onward, trail=stacked([found.trail, onward.trail]))
+    return found
+
+
+def _step_along_kink(problem: CurveProblem, point: np.ndarray) -> np.ndarray | None:
+    """A lower point, if a kink lies just ahead of Newton's step and the value falls along it."""
+    at, inside = problem.evaluate(point), _inside(problem, point)
+    root = cholesky_where(at.hessian, inside)
+    whitener = root @ cholesky_solve(root, np.diag(inside * 1.0))
+    near, crossing = whitener @ at.gradient, _ACROSS * at.rounding
+    if not crossing < near @ near < np.inf:
+        return None
+    across = problem.penalty.clip(point - crossing / (near @ near) * near @ whitener)
+    far = whitener @ problem.evaluate(across).gradient
+    if not far @ near < 0:
+        return None
+    step = -least_on_segment(near, far) @ whitener
+    trials = (problem.penalty.clip(point + share * step) for share in _STEP_SHARES)
+    return next((trial for trial in trials if problem.evaluate(trial).value < at.value - at.rounding), None)
 
 
 def _descent(problem: CurveProblem, solver: Newton, start: np.ndarray, even: bool = False) -> Solution:

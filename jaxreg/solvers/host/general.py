@@ -10,7 +10,7 @@ from jaxreg import progress
 from jaxreg.backend import EPS
 from jaxreg.problem import Evaluation
 from jaxreg.problem.function import Derivatives, Function
-from jaxreg.problem.rewriting import STEEP
+from jaxreg.problem.rewriting import PIECEWISE, STEEP
 from jaxreg.solvers.drivers import on_host
 from jaxreg.solvers.host.krylov import conjugate_gradients, equilibrated
 from jaxreg.solvers.host.recording import failure
@@ -25,21 +25,6 @@ _ABYSS = 1e100
 _HISTORY_CELLS = 2**24
 _MOST_DESCENTS = 12
 _LOOK_EVERY = 50
-# Only these make a kink. Rounding can make the slope of a smooth function jump too.
-_PIECEWISE = STEEP | {"abs", "max", "min", "clamp", "sign", "select_n", "cond", "sort", "top_k", "rem"}
-_PIECEWISE |= {
-    "reduce_max",
-    "reduce_min",
-    "cummax",
-    "cummin",
-    "floor",
-    "ceil",
-    "round",
-    "gt",
-    "ge",
-    "lt",
-    "le",
-}
 _STEP_SHARE = 1e-3
 """Of `tol`. A step is measured against the parameters' whole effect, which ill-conditioning inflates."""
 
@@ -148,7 +133,7 @@ class _Run:
 
         Bisection closes in on the sharpest turn. That of a smooth function shrinks with the interval.
         """
-        if not self.derivatives.function.primitives & _PIECEWISE:
+        if not self.derivatives.function.primitives & PIECEWISE:
             return False
         points = [visit.point for _, visit in self.visits[-2:]]
         point, move = points[-1], 8 * (points[-1] - points[0])

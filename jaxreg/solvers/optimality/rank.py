@@ -18,6 +18,7 @@ from jaxreg.backend import Array, epsilon, select
 from jaxreg.problem import Evaluation
 from jaxreg.problem.curve import CurveProblem
 from jaxreg.problem.resident import terms_at
+from jaxreg.solvers.optimality.kinks import least_on_segment
 from jaxreg.solvers.optimality.model import NOISE_SHARE, PROBE_STEPS, Candidate
 
 _ROUNDING_UNITS = 4
@@ -69,6 +70,9 @@ class _Evidence(NamedTuple):
     structural: Array
     """Whether every point so far bears that out."""
 
+    def is_deficient(self, free: Array) -> Array:
+        return jnp.any(free & ~self.here.independent)
+
 
 def certify_by_rank(
     problem: CurveProblem, secants: Secants | None, candidate: Candidate, at: Evaluation, start: Array
@@ -85,7 +89,8 @@ def certify_by_rank(
     nudged = start + _NUDGE * np.cos(np.arange(len(start)), dtype=start.dtype) * jnp.where(start == 0, 1, start)
 
     def gather(seen: _Evidence) -> _Evidence:
-        new = _factor(problem, secants, curvature, bounds.clip(seen.place), free)
+        among = jnp.where(seen.stage == _PROBE, seen.here.independent, free)
+        new = _factor(problem, secants, curvature, bounds.clip(seen.place), among)
         here, stage, rank = select(seen.stage == _HERE, new, seen.here), seen.stage, new.independent.sum()
         drift = new.whitener.diagonal() / here.whitener.diagonal()
         steady = jnp.all(~here.independent | (drift <= _MOST_DRIFT) & (1 / drift <= _MOST_DRIFT))
@@ -102,8 +107,7 @@ def certify_by_rank(
         return _Evidence(stage + 1, place, here, steady, lifted_rank, seen.structural & structural)
 
     def is_open(seen: _Evidence) -> Array:
-        deficient = jnp.any(free & ~seen.here.independent)
-        return seen.stage <= jnp.where(deficient, _SHRUNK, _PROBE)
+        return seen.stage <= jnp.where(seen.is_deficient(free), _SHRUNK, _PROBE)
 
     blank, yes = _Factor(jnp.zeros_like(at.hessian), 0 * start, 0 * start), jnp.asarray(True)
     seen = jax.lax.while_loop(is_open, gather, _Evidence(jnp.int32(_HERE), point, blank, yes, len(start), yes))
@@ -116,9 +120,16 @@ def certify_by_rank(
     by_chance = scatter * _CHANCE**2 / (_CHANCE**2 + jnp.maximum(rows - len(start), 1))
 
     scores = jnp.where(here.independent, here.scores, 0)
+    if secants is None and problem.curve.may_have_kinks:
+        step = -radius * scores / jnp.linalg.norm(scores)
+        across = problem.evaluate(bounds.clip(point + step @ here.whitener))
+        scores = least_on_segment(scores, here.independent * (here.whitener @ across.gradient) - step)
     stationary = scores @ scores <= negligible
     # A column that differs from the others only in its last digit, as a timestamp can, may yet be real.
-    explained = seen.structural & jnp.all(here.scores**2 <= by_chance + negligible)
+    unreal = jnp.all(here.independent | (here.scores**2 <= by_chance + negligible))
+    # So may the last of a series whose pivots fall steadily, as the powers of a year do.
+    distinct = jnp.all(~here.independent | (abs(here.whitener) @ here.lengths < eps**-0.5))
+    explained = ~seen.is_deficient(free) | seen.structural & unreal & distinct
     newton_point = bounds.clip(point - scores @ here.whitener)
     onward = seen.steady & ~stationary & jnp.isfinite(newton_point).all()
     return stationary & seen.steady & explained, jnp.where(onward, newton_point, candidate.point)
