@@ -2,13 +2,17 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from jaxreg import losses
 from jaxreg.backend import Array, epsilon, namespace
+from jaxreg.problem import Evaluation
 from jaxreg.problem.curve import CurveProblem
 from jaxreg.solvers.continuation import Descent, descend
-from jaxreg.solvers.drivers import Watch, drive
+from jaxreg.solvers.drivers import Watch, on_host
 from jaxreg.solvers.loops import each
-from jaxreg.solvers.marquardt import MarquardtMethod, first_metric
+from jaxreg.solvers.marquardt import MarquardtMethod, descend_in_trace, first_metric
+from jaxreg.solvers.newton import NewtonState
 
 
 def descend_curve(
@@ -20,19 +24,23 @@ def descend_curve(
     even: bool = False,
 ) -> Descent:
     """Levenberg-Marquardt; for a loss that may have kinks, Newton's method on ever narrower secants."""
-    xp, at = namespace(start), problem.evaluate(start)
+    xp = namespace(start)
     if not problem.loss.family.smooth:
         measured = replace(problem, columns=problem.measured(start))
-        return descend(measured, start, at, tol, max_steps, watch)  # type: ignore[arg-type]
-    # The Gauss-Newton Hessian shows no saddle, so looking for one would be wasted.
+        return descend(measured, start, problem.evaluate(start), tol, max_steps, watch)  # type: ignore[arg-type]
+
+    def begin(method: MarquardtMethod, at: Evaluation) -> NewtonState:
+        reach = xp.where(at.slope * at.curvature > 0, at.slope / at.curvature, 1) * (1 if even else 30)
+        return replace(method, metric=first_metric(start, at, even)).init(start, at, reach)
+
     penalty = problem.penalty if problem.constrained else None
-    convex = bool(problem.loss.family.convex)
-    method = MarquardtMethod(
-        penalty, first_metric(start, at, even), tol, convex, patience=max_steps // 3 + 60
-    )
-    reach = xp.where(at.slope * at.curvature > 0, at.slope / at.curvature, 1) * (1 if even else 30)
-    state = drive(method, problem.evaluate, method.init(start, at, reach), max_steps, watch)
-    return Descent(state, 0 * reach, start, 0 * state.count)
+    # The Gauss-Newton Hessian shows no saddle, so looking for one would be wasted.
+    method = MarquardtMethod(penalty, None, tol, bool(problem.loss.family.convex), patience=max_steps // 3 + 60)
+    if xp is np:
+        state = on_host(method, problem.evaluate, begin(method, problem.evaluate(start)), max_steps, watch)
+    else:
+        state = descend_in_trace(method, problem.evaluate, begin, start, max_steps)
+    return Descent(state, xp.zeros_like(state.at.slope)[()], start, 0 * state.count)
 
 
 def linear_parameters(problem: CurveProblem, point: Array) -> Array:

@@ -1,11 +1,15 @@
 """Levenberg-Marquardt: Newton's step, damped in a metric that follows the Hessian's diagonal."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
 
 from jaxreg.backend import Array, epsilon, namespace, select
 from jaxreg.problem import Evaluation
 from jaxreg.solvers.newton import NewtonMethod, NewtonState, is_finite
-from jaxreg.solvers.skeleton import CONVERGED
+from jaxreg.solvers.skeleton import CONVERGED, RUNNING
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,36 @@ class MarquardtMethod(NewtonMethod):
         stale = (proposed.status == CONVERGED) & (stiff & (scales > 4 * own)).any()
         again = state._replace(trial=state.point, decrement=0 * at.value)
         return select(stale, again if state.search is None else again._replace(search=own), proposed)
+
+
+class _Deferred(MarquardtMethod):
+    """Leaves the next trial for its caller to propose."""
+
+    def propose(self, state: NewtonState) -> NewtonState:
+        return state
+
+
+def descend_in_trace(
+    method: MarquardtMethod,
+    evaluate: Callable[[Array], Evaluation],
+    begin: Callable[[MarquardtMethod, Evaluation], NewtonState],
+    start: Array,
+    max_steps: Array,
+) -> NewtonState:
+    """The steps of `drivers.in_trace`, with `begin` as the loop's first turn.
+
+    So the objective and the solve for a trial are compiled once, not twice.
+    """
+    deferred = _Deferred(**vars(method))
+
+    def advance(state: NewtonState) -> NewtonState:
+        new = evaluate(state.trial)
+        state = select(state.count < 0, begin(deferred, new), deferred.step(state, new))
+        return replace(method, metric=jnp.diag(state.search)).propose(state)
+
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: begin(deferred, evaluate(start))))
+    before = blank._replace(trial=start, status=blank.status + RUNNING, count=blank.count - 1)
+    return jax.lax.while_loop(lambda state: (state.status == RUNNING) & (state.count < max_steps), advance, before)
 
 
 def first_metric(point: Array, at: Evaluation, even: bool = False) -> Array:
