@@ -23,7 +23,22 @@ SINGULAR = STEEP | {"exp", "exp2", "expm1", "log", "log1p", "rsqrt", "div", "mul
 
 PIECEWISE = (
     STEEP
-    | {"abs", "max", "min", "clamp", "sign", "select_n", "cond", "sort", "top_k", "rem", "gt", "ge", "lt", "le"}
+    | {
+        "abs",
+        "max",
+        "min",
+        "clamp",
+        "sign",
+        "select_n",
+        "cond",
+        "sort",
+        "top_k",
+        "rem",
+        "gt",
+        "ge",
+        "lt",
+        "le",
+    }
     | {"reduce_max", "reduce_min", "cummax", "cummin", "floor", "ceil", "round"}
 )
 """Only these make a kink. Rounding can make the slope of a smooth function jump too."""
@@ -93,10 +108,11 @@ def response(fn: Callable[[Array], Array], point: Array, direction: Array, yards
 
 def primitives(jaxpr: Any) -> frozenset[str]:
     """The names of the primitives in a jaxpr, and in those inside it."""
-    return frozenset().union(*map(_primitives_of, jaxpr.eqns))
+    return frozenset().union(*map(primitives_of, jaxpr.eqns))
 
 
-def _primitives_of(eqn: Any) -> frozenset[str]:
+def primitives_of(eqn: Any) -> frozenset[str]:
+    """The same for one equation."""
     bodies = (Traced.of(body).jaxpr for body in jaxprs_in_params(eqn.params))
     return frozenset({eqn.primitive.name}).union(*map(primitives, bodies))
 
@@ -112,7 +128,7 @@ class _Guard(Walker):
         return self.run(Traced.of(fresh_jaxpr(fn, point)[0]), [point])[0]
 
     def equation(self, eqn: Any, operands: list[Any]) -> list[Any]:
-        if eqn.primitive.name.startswith(self.opaque) or not _primitives_of(eqn) & self.replaced:
+        if eqn.primitive.name.startswith(self.opaque) or not primitives_of(eqn) & self.replaced:
             results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
             return list(results) if eqn.primitive.multiple_results else [results]
         return super().equation(eqn, operands)

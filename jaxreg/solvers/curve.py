@@ -35,7 +35,9 @@ def descend_curve(
 
     penalty = problem.penalty if problem.constrained else None
     # The Gauss-Newton Hessian shows no saddle, so looking for one would be wasted.
-    method = MarquardtMethod(penalty, None, tol, bool(problem.loss.family.convex), patience=max_steps // 3 + 60)
+    method = MarquardtMethod(
+        penalty, None, tol, bool(problem.loss.family.convex), patience=max_steps // 3 + 60
+    )
     if xp is np:
         state = on_host(method, problem.evaluate, begin(method, problem.evaluate(start)), max_steps, watch)
     else:

@@ -77,7 +77,9 @@ def descend_in_trace(
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: begin(deferred, evaluate(start))))
     before = blank._replace(trial=start, status=blank.status + RUNNING, count=blank.count - 1)
-    return jax.lax.while_loop(lambda state: (state.status == RUNNING) & (state.count < max_steps), advance, before)
+    return jax.lax.while_loop(
+        lambda state: (state.status == RUNNING) & (state.count < max_steps), advance, before
+    )
 
 
 def first_metric(point: Array, at: Evaluation, even: bool = False) -> Array:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental.ode import odeint
 from jax.scipy.special import gammaln
 from numpy.testing import assert_allclose
 from scipy.optimize import least_squares
@@ -66,6 +67,7 @@ NO_MINIMUM = {
     "tilted gutter": (lambda p: (p[0] - p[1]) ** 2 - p[0] - p[1], [0, 0]),
     "one tail among many": (lambda p: 1 + jnp.sum((p[1:] - 1) ** 2) + 1 / p[0], np.full(150, 2)),
     "NaN wall": (lambda p: jnp.where(p[0] > 2, jnp.nan, jnp.sum((p - 3) ** 2)), [0, 0]),
+    "root at a wall": (lambda p: jnp.sqrt(p[0]) + (p[1] - 1) ** 2, [1, 0]),
     "third order": (jnp.prod, np.zeros(3)),
 }
 
@@ -102,6 +104,10 @@ def test_degenerate_minima_converge(name):
     found = minimize(fn, start)
     assert (found.converged, found.kind) == (True, kind)
     assert_allclose(found.value, least, rtol=1e-14, atol=1e-20)
+
+
+def test_the_tip_of_a_cone_is_not_flat():
+    assert minimize(lambda p: jnp.linalg.norm(p - np.array([1, 2, 3])), np.zeros(3)).kind == "minimum"
 
 
 def test_a_steep_start_does_not_set_the_scale():
@@ -200,3 +206,79 @@ def test_a_break_point_may_end_on_a_row():
     slope, level = np.polyfit(np.maximum(T - T[12], 0), y, 1)
     assert found.converged
     assert_allclose(found.params, [level, slope, T[12]], rtol=1e-6)
+
+
+def level_off(p, x):
+    return jnp.minimum(p[0] + p[1] * x, p[2])
+
+
+STEPS = np.arange(10.0).repeat(3)
+LEVELLING = np.minimum(1 + STEPS, 6) + 0.3 * np.random.default_rng(6).standard_normal(30)
+
+
+def least_with_the_corner_at_five():
+    slope, level = np.polyfit(np.minimum(STEPS, 5), LEVELLING, 1)
+    return [level, slope, level + 5 * slope]
+
+
+def test_a_descent_follows_a_kink_across_the_axes():
+    found = fit_curve(level_off, STEPS, LEVELLING, [0, 1.2, 5])
+    assert found.converged
+    assert_allclose(found.params, least_with_the_corner_at_five(), rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_traced_descent_follows_a_kink():
+    found = jax.jit(lambda y: fit_curve(level_off, STEPS, y, [0, 1.2, 5]))(np.float32(LEVELLING))
+    assert found.converged
+    assert_allclose(found.params, least_with_the_corner_at_five(), rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda p, x: decay(p.astype("float32"), x.astype("float32")),
+        lambda p, x: odeint(lambda level, _: -p[1] * level, p[0], x, rtol=1e-3, atol=1e-6) + p[2],
+    ],
+    ids=["float32", "a loose integrator"],
+)
+def test_a_models_own_noise_does_not_hide_its_minimum(model):
+    y = 2.5 * np.exp(-0.5 * T) + 0.02 * NOISE
+    found, exact = (fit_curve(one, T, y, [1, 1, 1]) for one in (model, decay))
+    assert found.converged
+    assert np.all(abs(found.params - exact.params) < exact.stderr() / 2)
+
+
+def test_a_traced_line_on_far_inputs_is_right_or_not_converged():
+    starts, spans = np.array([[2000, 1e6, 1.7e9], [1, 600, 600]])[:, :, None]
+    shares = np.linspace(0, 1, 500)
+    times = np.float32(starts + spans * shares)
+    found = jax.vmap(lambda t: fit_curve(lambda p, t: p[0] + p[1] * t, t, np.float32(shares), [0, 0]))(times)
+    assert found.converged.tolist() == [True, True, False]
+    assert_allclose(np.asarray(found.params)[:2, 1], 1 / spans[:2, 0], rtol=1e-3)
+    # The Gram matrix has lost all its digits.
+    assert np.isnan(found.stderr()).all()
+
+
+@pytest.mark.slow
+def test_a_traced_fit_tells_saturation_from_a_flat_minimum():
+    def redundant(p, x):
+        """With a product of heights, and a last parameter that is unused."""
+        return p[0] * p[1] * jax.nn.sigmoid(p[2] * (x - p[3]))
+
+    x = 0.4 * T
+    step = 3 / (1 + np.exp(4 - 2 * x)) + 0.02 * NOISE
+    y = np.float32([step, np.exp(x), x > 2, step])
+    starts = np.float32([[1, 2, 1, 3, 1], [10, 5, 1, 3, 1], [1, 1, 1, 3, 1], [1, 2, 1, 300, 1]])
+    found = jax.vmap(lambda y, start: fit_curve(redundant, x, y, start))(y, starts)
+    assert found.converged.tolist() == [True, False, False, False]
+
+
+@pytest.mark.slow
+def test_a_traced_fit_sees_a_loss_that_fades():
+    groups = np.arange(len(T)) % 2
+    counts = np.float32([1 + groups + (T > 5), groups * (1 + (T > 5))])
+    found = jax.vmap(
+        lambda y: fit_curve(lambda p, x: p[0] + p[1] * x, groups, y, [0, 0], loss=losses.poisson)
+    )(counts)
+    assert found.converged.tolist() == [True, False]

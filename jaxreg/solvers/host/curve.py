@@ -231,6 +231,9 @@ def _certified(
     if verdict.finding == Finding.FLAT and np.any(verdict.lowest != point):
         # It is flat because a height is zero, so the result should say zero.
         found, gram = replace(found, point=verdict.lowest), problem.table(verdict.lowest).gram(1)
+    if verdict.finding == Finding.SADDLE and isinstance(solver, Newton):
+        # This solver goes on from a saddle, so it would end on one only for want of steps.
+        verdict = verdict._replace(finding=Finding.SHORT)
     return replace(found, hessian=gram, failure=curve_failure(verdict, names)), verdict
 
 

@@ -85,6 +85,9 @@ def _line(candidate: Candidate, model: Model, dead: Array, direction: Array) -> 
     is_axis, direction = (scaled != 0).sum() == 1, scaled * scales
     # Its length is the distance to the point on the line that is nearest to the origin.
     size = scaled @ (point / scales) / (scaled @ scaled)
+    # That is next to nothing on a line at right angles, so some parameter must change by its own size too.
+    shortest = abs(point[scaled != 0] / direction[scaled != 0]).min()
+    size = np.copysign(max(abs(size), shortest), size)
     direction = xp.where(size != 0, size * direction, direction / abs(direction).max())
     # A line that all but meets the origin must meet it exactly. A ratio of parameters would vary near a miss.
     radial = point * (abs(scaled) > _RADIAL)

@@ -61,7 +61,7 @@ def certify_function(
         new_value, new_gradient = derivatives.value_and_gradient(zeroed)
         if new_value <= value and np.all(abs(new_gradient[vanished]) <= abs(gradient[vanished])):
             verdict = _verdict(derivatives, zeroed, tol)
-            if verdict.passed or verdict.finding == Finding.SADDLE:
+            if verdict.passed or verdict.finding in (Finding.SADDLE, Finding.WALL):
                 return zeroed, verdict
     return point, _verdict(derivatives, point, tol).unless_run_off(point, visited[0])
 

@@ -86,7 +86,9 @@ def certify_by_rank(
     point = jnp.where(candidate.vanished(start), bounds.clip(jnp.zeros_like(start)), candidate.point)
     tolerance = candidate.tolerance + candidate.floor
     radius = PROBE_STEPS * jnp.sqrt(tolerance + eps**1.5 * curvature * at.size**2)
-    nudged = start + _NUDGE * np.cos(np.arange(len(start)), dtype=start.dtype) * jnp.where(start == 0, 1, start)
+    nudged = start + _NUDGE * np.cos(np.arange(len(start)), dtype=start.dtype) * jnp.where(
+        start == 0, 1, start
+    )
 
     def gather(seen: _Evidence) -> _Evidence:
         among = jnp.where(seen.stage == _PROBE, seen.here.independent, free)
@@ -110,7 +112,9 @@ def certify_by_rank(
         return seen.stage <= jnp.where(seen.is_deficient(free), _SHRUNK, _PROBE)
 
     blank, yes = _Factor(jnp.zeros_like(at.hessian), 0 * start, 0 * start), jnp.asarray(True)
-    seen = jax.lax.while_loop(is_open, gather, _Evidence(jnp.int32(_HERE), point, blank, yes, len(start), yes))
+    seen = jax.lax.while_loop(
+        is_open, gather, _Evidence(jnp.int32(_HERE), point, blank, yes, len(start), yes)
+    )
     here = seen.here
 
     # Each of these is twice a fall of the value, as a squared score is.
@@ -156,7 +160,9 @@ def _factor(
         inverse = jnp.where(products[j] > 0, jax.lax.rsqrt(products[j]), 0)
         unit, places = table[j] * inverse, jnp.arange(size)
         later = (places > j) & _exceeds_rounding(unit[n_rows:], lengths)
-        return jnp.where((places == j)[:, None], unit, table - (later * products * inverse)[:, None] * unit[None])
+        return jnp.where(
+            (places == j)[:, None], unit, table - (later * products * inverse)[:, None] * unit[None]
+        )
 
     # The identity beside the columns records how they are combined.
     table = jnp.hstack([weighted, jnp.eye(size, dtype=point.dtype)])
