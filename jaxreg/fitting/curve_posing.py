@@ -11,7 +11,7 @@ import numpy as np
 from jaxreg.backend import Array, is_traced, namespace
 from jaxreg.fitting.parameters import Unknowns, as_arrays, named_leaves
 from jaxreg.inputs import arrays, frames
-from jaxreg.inputs.alignment import check_aligned
+from jaxreg.inputs.alignment import Indexes, check_aligned
 from jaxreg.losses import Loss
 from jaxreg.penalties import Terms
 from jaxreg.problem.curve import FEW, Curve, CurveProblem
@@ -58,19 +58,23 @@ class CurveData:
     frequencies: Array | None
     """Both are flat, with one for each target."""
     unknowns: Unknowns
+    indexes: Indexes
+    """Those of pandas arguments, with which later ones must line up."""
 
     @classmethod
     def of(
         cls, x: Any, y: Any, weights: Any, frequencies: Any, unknowns: Unknowns, dtype: Any
     ) -> "CurveData":
-        check_aligned(named_leaves("x", x) | {"y": y, "weights": weights, "frequencies": frequencies})
+        indexes = check_aligned(
+            named_leaves("x", x) | {"y": y, "weights": weights, "frequencies": frequencies}
+        )
         y = as_array("y", y)
         _check_size(y.size, len(unknowns.free))
         if frequencies is not None and not is_traced(frequencies):
             arrays.check_frequencies(as_array("frequencies", frequencies).ravel())
         weights = _for_each_target("weights", weights, y, dtype)
         frequencies = _for_each_target("frequencies", frequencies, y, dtype)
-        return cls(model_input(x, dtype), jnp.array(y, dtype), weights, frequencies, unknowns)
+        return cls(model_input(x, dtype), jnp.array(y, dtype), weights, frequencies, unknowns, indexes)
 
     @property
     def total_weights(self) -> Array | None:

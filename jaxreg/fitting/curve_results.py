@@ -26,7 +26,7 @@ from jaxreg.losses import Loss, as_loss
 from jaxreg.problem.curve import CurveProblem
 from jaxreg.problem.indexing import check_indices
 from jaxreg.runtime import require_xla
-from jaxreg.tracing import fresh_jaxpr
+from jaxreg.tracing import fresh_jaxpr, trace
 
 _SHARED_FACTS = ("Log-likelihood", "Residual s.d.", "Dispersion", "Standard errors")
 """The lines of the linearised fit's summary that hold for the curve too."""
@@ -140,7 +140,7 @@ class CurveFit:
             self._check_unchanged()
             x = model_input(x, jnp.float64)
             closed = fresh_jaxpr(lambda params: self.model(params, x), self.params)[0]
-            check_indices("model", closed.jaxpr, [*closed.consts, *jax.tree.leaves(self.params)])
+            check_indices("model", closed.jaxpr, [*closed.consts, *[None] * len(closed.jaxpr.invars)])
             return metrics.on_scale(self.loss, self._model_at(x), scale)
 
     def stderr(self, kind: str | None = None, groups: Any = None) -> Any:
@@ -154,7 +154,7 @@ class CurveFit:
         >>> line.stderr().round(3)
         array([0.766, 0.231])
         """
-        return self.data.unknowns.params(self._linearised.stderr(kind, groups), 0)
+        return self.data.unknowns.params(self._linearised_for(groups).stderr(kind, groups), 0)
 
     def covariance(self, kind: str | None = None, groups: Any = None) -> np.ndarray:
         """The covariance matrix of the parameters in `names`.
@@ -164,7 +164,7 @@ class CurveFit:
         >>> line.covariance().round(3).tolist()
         [[0.587, -0.16], [-0.16, 0.053]]
         """
-        return self._linearised.covariance(kind, groups)
+        return self._linearised_for(groups).covariance(kind, groups)
 
     def conf_int(self, kind: str | None = None, groups: Any = None, *, level: float = 0.95) -> np.ndarray:
         """A row `(low, high)` for each of `names`.
@@ -174,7 +174,7 @@ class CurveFit:
         >>> line.conf_int(level=0.9)[1].round(2)
         array([1.26, 2.34])
         """
-        return self._linearised.conf_int(kind, groups, level=level)
+        return self._linearised_for(groups).conf_int(kind, groups, level=level)
 
     def summary(self, kind: str | None = None, groups: Any = None, *, level: float = 0.95) -> Summary:
         """A table of the parameters in `names`, with their errors and intervals, or the reason for none.
@@ -195,7 +195,7 @@ class CurveFit:
             return Summary(
                 title, facts, {"name": self.names, "estimate": self._point}, [self._refusal], level, "t"
             )
-        linear = self._linearised.summary(kind, groups, level=level)
+        linear = self._linearised_for(groups).summary(kind, groups, level=level)
         facts |= {name: text for name, text in linear.facts.items() if name in _SHARED_FACTS}
         return replace(linear, title=title, facts=facts)
 
@@ -243,6 +243,11 @@ class CurveFit:
 
     def _check_unchanged(self) -> None:
         """A snapshot of the model shares classes, modules and large arrays with it, and those can change."""
+        # A trace takes no longer for many rows. The model runs on them only if it differs from the last.
+        program, constants = trace(self.model, self.params, self.data.x)
+        checked, old_constants = vars(self).get("_checked", (None, ()))
+        if program == checked and all(map(_is_same, constants, old_constants)):
+            return
         used = self._weights > 0
         then, now = self._fitted[used], self._model_at(self.data.x).ravel()[used]
         # Compiled code rounds in another order, which a solver of ODEs or a cancelling sum can magnify.
@@ -251,6 +256,7 @@ class CurveFit:
                 "The model no longer gives its fitted values: something that it reads has changed since the "
                 "fit. Restore that, or fit again."
             )
+        vars(self)["_checked"] = program, [np.array(c) if isinstance(c, np.ndarray) else c for c in constants]
 
     @property
     def _refusal(self) -> str | None:
@@ -266,6 +272,11 @@ class CurveFit:
                 "known, hold it with fixed=."
             )
         return None
+
+    def _linearised_for(self, groups: Any) -> Fit:
+        """The linear fit has no pandas indexes of its own, so `groups` is checked here."""
+        check_aligned({"groups": groups}, self.data.indexes)
+        return self._linearised
 
     @cached_property
     def _linearised(self) -> Fit:
@@ -286,3 +297,8 @@ class CurveFit:
                 intercept=False,
                 distributed=False,
             )
+
+
+def _is_same(new: Array, old: Array) -> bool:
+    """JAX's arrays cannot change, so for them identity will do."""
+    return new is old or isinstance(new, np.ndarray) and np.array_equal(new, old, equal_nan=True)

@@ -198,8 +198,6 @@ class Unknowns:
     def of(cls, layout: Layout, start: Any, fixed: Any, bounds: Any) -> "Unknowns":
         start, (low, high) = layout.flat(start), layout.bounds((None, None) if bounds is None else bounds)
         held = np.zeros(len(start), bool) if fixed is None else layout.chosen("fixed", fixed)
-        if held.all():
-            raise ValueError("start must hold at least one number that is not fixed.")
         if namespace(start) is np:
             start = start.astype(np.float64)
             for j in np.flatnonzero(~np.isfinite(start))[:1]:
@@ -207,6 +205,13 @@ class Unknowns:
         if namespace(low) is np and namespace(high) is np:
             for j in np.flatnonzero(~(low <= high) | (low == np.inf) | (high == -np.inf))[:1]:
                 raise ValueError(f"bounds leave no value for {layout.names[j]!r}; low must not exceed high.")
+            pinned = (low == high) & ~held
+            if pinned.any():
+                start, held = namespace(start).where(pinned, low, start), held | pinned
+        if held.all():
+            raise ValueError(
+                "start must hold at least one number that is not fixed, or pinned by its bounds."
+            )
         free = np.flatnonzero(~held)
         return cls(layout, start, free, low[free], high[free], bounds is not None)
 

@@ -75,6 +75,7 @@ def test_a_change_that_cannot_be_kept_out_is_refused():
         stretch = 1.0
 
     found = fit_curve(lambda p, x: decay(p, Settings.stretch * x), X, Y, [1, 1])
+    found.predict(X)
     Settings.stretch = 2.0
     with pytest.raises(ValueError, match="has changed since the fit"):
         found.predict(X)
@@ -122,6 +123,50 @@ def test_an_index_past_the_end_is_named():
     for index in (3, -4):
         with pytest.raises(ValueError, match=rf"index {index} \(entry 1 "):
             found.predict({"group": [0, index]})
+
+
+def test_indices_are_checked_inside_loops():
+    def polynomial(p, x):
+        return jax.lax.fori_loop(0, 3, lambda i, total: total + p[i] * x**i, 0 * x)
+
+    with pytest.raises(IndexError, match="index 2 .* length 2"):
+        fit_curve(polynomial, X, Y, [1, 1])
+    rows = {"group": np.arange(len(X)) % 2, "x": X}
+    found = fit_curve(lambda p, x: jax.lax.map(lambda row: p[row["group"]] * row["x"], x), rows, Y, [1, 1])
+    with pytest.raises(IndexError, match="index 7"):
+        found.predict({"group": [7], "x": [1.0]})
+
+
+def test_data_may_be_read_past_its_end_under_a_mask():
+    ahead, shifted = np.arange(1, len(X) + 1), np.append(X[1:], 5)
+    found = fit_curve(lambda a, x: a * jnp.where(ahead < len(X), x[ahead], 5), X, Y, 1.0)
+    assert_allclose(found.params, shifted @ Y / (shifted @ shifted))
+    with pytest.raises(IndexError, match=r"jnp\.clip"):
+        fit_curve(lambda a, x: a * x[ahead], X, Y, 1.0)
+    assert fit_curve(lambda a, x: a * x[jnp.clip(ahead, 0, len(X) - 1)], X, Y, 1.0).converged
+
+
+def test_equal_bounds_fix_a_parameter():
+    pinned = fit_curve(decay, X, Y, [1, 1], bounds=[(2.5, 2.5), (0, None)])
+    fixed = fit_curve(decay, X, Y, [2.5, 1], fixed=[0])
+    assert pinned.names == fixed.names
+    assert_allclose([pinned.params, pinned.stderr()], [fixed.params, fixed.stderr()], rtol=1e-7)
+
+
+def test_groups_must_line_up_with_the_targets():
+    found, groups = fit_curve(decay, X, pd.Series(Y), [1, 1]), pd.Series(np.arange(len(X)) // 4)
+    assert_array_equal(found.stderr(groups=groups), found.stderr(groups=groups.to_numpy()))
+    for method in (found.stderr, found.covariance, found.conf_int, found.summary):
+        with pytest.raises(ValueError, match="another order"):
+            method(groups=groups[::-1])
+
+
+def test_predict_runs_on_the_fitted_rows_once(monkeypatch):
+    found, sizes = fit_curve(decay, X, Y, [1, 1]), []
+    model_at = type(found)._model_at
+    monkeypatch.setattr(type(found), "_model_at", lambda fit, x: sizes.append(len(x)) or model_at(fit, x))
+    found.predict([1]), found.predict([2])
+    assert sizes == [len(X), 1, 1]
 
 
 def test_misaligned_series_are_refused():
