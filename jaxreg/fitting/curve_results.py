@@ -301,4 +301,4 @@ class CurveFit:
 
 def _is_same(new: Array, old: Array) -> bool:
     """JAX's arrays cannot change, so for them identity will do."""
-    return new is old or isinstance(new, np.ndarray) and np.array_equal(new, old, equal_nan=True)
+    return new is old or (isinstance(new, np.ndarray) and np.array_equal(new, old, equal_nan=True))

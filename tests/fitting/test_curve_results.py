@@ -129,7 +129,7 @@ def test_indices_are_checked_inside_loops():
     def polynomial(p, x):
         return jax.lax.fori_loop(0, 3, lambda i, total: total + p[i] * x**i, 0 * x)
 
-    with pytest.raises(IndexError, match="index 2 .* length 2"):
+    with pytest.raises(IndexError, match=r"index 2 .* length 2"):
         fit_curve(polynomial, X, Y, [1, 1])
     rows = {"group": np.arange(len(X)) % 2, "x": X}
     found = fit_curve(lambda p, x: jax.lax.map(lambda row: p[row["group"]] * row["x"], x), rows, Y, [1, 1])

@@ -13,9 +13,8 @@ The second part is in `directions.py`. It is too large to compile, so a trace ta
 
 import numpy as np
 
-from jaxreg.backend import Array, namespace, rarely
+from jaxreg.backend import Array
 from jaxreg.linalg.dense import cholesky_solve, cholesky_where
-from jaxreg.solvers.loops import fold
 from jaxreg.solvers.optimality.directions import verdict_along
 from jaxreg.solvers.optimality.model import (
     NOISE_SHARE,
@@ -52,19 +51,19 @@ def certify(objective: Objective, candidate: Candidate, hessian: np.ndarray) -> 
 
 def _is_regular(objective: Objective, candidate: Candidate, hessian: Array, free: Array) -> Array:
     """The first part of the test, at the cost of one evaluation."""
-    xp, point, at = namespace(candidate.point), candidate.point, candidate.at
+    point, at = candidate.point, candidate.at
     root = cholesky_where(hessian, free)
-    definite = xp.all(~free | (root.diagonal() ** 2 > least_curvature(point) * candidate.diagonal))
-    if xp is np and not definite:
+    definite = np.all(~free | (root.diagonal() ** 2 > least_curvature(point) * candidate.diagonal))
+    if not definite:
         return definite
 
     # The inverse of the root's transpose. In these coordinates the Hessian is the identity.
-    whitener = root @ cholesky_solve(root, xp.diag(free * xp.ones_like(point)))
+    whitener = root @ cholesky_solve(root, np.diag(free * 1.0))
     slopes = whitener @ at.gradient
     decrement = slopes @ slopes
-    radius = _probe_radius(candidate, xp.minimum(decrement, 2 * candidate.slack))
-    downhill = xp.where(slopes > 0, -radius, radius)
-    probe = xp.clip(point + downhill @ whitener, *objective.bounds)
+    radius = _probe_radius(candidate, np.minimum(decrement, 2 * candidate.slack))
+    downhill = np.where(slopes > 0, -radius, radius)
+    probe = np.clip(point + downhill @ whitener, *objective.bounds)
     move = probe - point
     there, expected = objective.sample(probe, move), hessian @ move
     steady = abs(whitener @ (there.product - expected)).max() <= radius / 2
@@ -82,38 +81,34 @@ def _probe_radius(candidate: Candidate, decrement: Array) -> Array:
 
 def curvature_changes(objective: Objective, candidate: Candidate, model: Model) -> Array:
     """For each parameter, by what share the curvature changes over a small move of all of them."""
-    xp, point, scales = namespace(candidate.point), candidate.point, parameter_scales(candidate)
+    point, scales = candidate.point, parameter_scales(candidate)
     radius = _probe_radius(candidate, abs(candidate.at.gradient @ model.newton_step))
     # A saturated parameter would be thrown so far that it upset all the others.
-    lengths = xp.minimum(radius * scales, xp.where(point == 0, xp.inf, abs(point) / 2))
+    lengths = np.minimum(radius * scales, np.where(point == 0, np.inf, abs(point) / 2))
     lengths = lengths * (candidate.diagonal > 0)
-    probe = xp.clip(point + xp.where(candidate.at.gradient > 0, -lengths, lengths), *objective.bounds)
+    probe = np.clip(point + np.where(candidate.at.gradient > 0, -lengths, lengths), *objective.bounds)
     change = objective.sample(probe, probe - point).product - model.times(probe - point)
-    return xp.nan_to_num(abs(change) * scales**2 / xp.where(lengths > 0, lengths, xp.inf), nan=xp.inf)
+    return np.nan_to_num(abs(change) * scales**2 / np.where(lengths > 0, lengths, np.inf), nan=np.inf)
 
 
 def examine(
     objective: Objective, candidate: Candidate, model: Model, axes: Array, dead: Array, free: Array
 ) -> Verdict:
     """The second part of the test. `dead` parameters have neither slope nor curvature."""
-    xp, point = namespace(candidate.point), candidate.point
+    point = candidate.point
     rng = np.random.default_rng(0)
-    all_dead = dead * parameter_scales(candidate) * rng.uniform(1, 2, len(point)).astype(point.dtype)
+    all_dead = dead * parameter_scales(candidate) * rng.uniform(1, 2, len(point))
     # A fall of third order, as in `x * y * z`, shows only where the weak directions are mixed.
-    weak = xp.asarray([model.is_weak(candidate, direction) for direction in model.weakest])
-    mixture = (weak * rng.uniform(-1, 1, len(weak)).astype(point.dtype)) @ model.weakest
-    others = xp.stack([all_dead, model.newton_step, point * free, mixture * (weak.sum() > 1)])
-    directions = xp.concatenate([axes, others, model.weakest])
-
-    def with_direction(verdict: Verdict, direction: Array) -> Verdict:
-        return rarely(
-            xp.any(direction != 0) & xp.isfinite(direction.sum()),
-            lambda: verdict.combined(verdict_along(objective, candidate, model, dead, direction)),
-            verdict,
-        )
+    weak = np.asarray([model.is_weak(candidate, direction) for direction in model.weakest])
+    mixture = (weak * rng.uniform(-1, 1, len(weak))) @ model.weakest
+    others = np.stack([all_dead, model.newton_step, point * free, mixture * (weak.sum() > 1)])
+    directions = np.concatenate([axes, others, model.weakest])
 
     verdict = Verdict.clear(point, candidate.at.value)
-    if xp is np and dead.all() and objective.response(point, all_dead, all_dead).has_slope:
+    if dead.all() and objective.response(point, all_dead, all_dead).has_slope:
         # Nothing here shows the way, and a blind search would end anywhere.
         return verdict._replace(finding=Finding.PLATEAU, direction=dead * 1.0)
-    return fold(with_direction, verdict, directions)
+    for direction in directions:
+        if direction.any() and np.isfinite(direction.sum()):
+            verdict = verdict.combined(verdict_along(objective, candidate, model, dead, direction))
+    return verdict

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxreg.backend import Array, namespace, rarely
+from jaxreg.backend import Array
 from jaxreg.problem.rewriting import Response
 from jaxreg.solvers.loops import each
 from jaxreg.solvers.optimality import onsets
@@ -53,77 +53,75 @@ def verdict_along(
     objective: Objective, candidate: Candidate, model: Model, dead: Array, direction: Array
 ) -> Verdict:
     """`dead` marks the parameters that have neither slope nor curvature."""
-    xp, line = namespace(direction), _line(candidate, model, dead, direction)
+    line = _line(candidate, model, dead, direction)
 
     def corrector(gradient: Array) -> Array:
-        return xp.where(line.is_weak, model.corrector(gradient), 0)
+        return np.where(line.is_weak, model.corrector(gradient), 0)
 
-    both_ways = xp.stack([line.direction, -line.direction])
+    both_ways = np.stack([line.direction, -line.direction])
     sides = each(lambda way: profile(objective, candidate, Ray(way, corrector)), both_ways)
-    shape, lower_side = _shape(candidate, line, sides), _side(sides, xp.argmin(sides.lowest.at.value))
-    if xp is np and not lower_side.lowest.distance and not shape.bent:
+    shape, lower_side = _shape(candidate, line, sides), _side(sides, np.argmin(sides.lowest.at.value))
+    if not lower_side.lowest.distance and not shape.bent:
         lower_side = _with_hidden_dip(objective, candidate, sides, shape) or lower_side
 
     lowest = lower_side.lowest
-    fell = lowest.distance > 0
-    finding = rarely(
-        ~fell,
-        lambda: _without_fall(objective, candidate, line, sides, shape),
-        _after_fall(candidate, line, lower_side, shape),
-    )
+    if lowest.distance > 0:
+        finding = _after_fall(candidate, line, lower_side, shape)
+    else:
+        finding = _without_fall(objective, candidate, line, sides, shape)
     fall = candidate.at.value - lowest.at.value
-    blocked = line.is_axis & xp.all(sides.end == RISES) & _is_sloping(candidate, line)
+    blocked = line.is_axis & np.all(sides.end == RISES) & _is_sloping(candidate, line)
     blocked &= _CLEARLY * fall < line.promised
     return Verdict(finding, line.scaled, lowest.point, lowest.at.value, blocked & (line.scaled != 0))
 
 
 def _line(candidate: Candidate, model: Model, dead: Array, direction: Array) -> _Line:
-    xp, point, scales = namespace(direction), candidate.point, parameter_scales(candidate)
+    point, scales = candidate.point, parameter_scales(candidate)
     scaled = direction / scales
     scaled = scaled / abs(scaled).max()
-    scaled = xp.where(abs(scaled) > least_curvature(point), scaled, 0)
+    scaled = np.where(abs(scaled) > least_curvature(point), scaled, 0)
     is_axis, direction = (scaled != 0).sum() == 1, scaled * scales
     # Its length is the distance to the point on the line that is nearest to the origin.
     size = scaled @ (point / scales) / (scaled @ scaled)
     # That is next to nothing on a line at right angles, so some parameter must change by its own size too.
     shortest = abs(point[scaled != 0] / direction[scaled != 0]).min()
     size = np.copysign(max(abs(size), shortest), size)
-    direction = xp.where(size != 0, size * direction, direction / abs(direction).max())
+    direction = np.where(size != 0, size * direction, direction / abs(direction).max())
     # A line that all but meets the origin must meet it exactly. A ratio of parameters would vary near a miss.
     radial = point * (abs(scaled) > _RADIAL)
     miss = abs((direction - radial) / scales).max()
     is_weak = model.is_weak(candidate, direction) & ~is_axis
-    direction = xp.where((is_weak | is_axis) & (miss < _RADIAL * abs(size)), radial, direction)
+    direction = np.where((is_weak | is_axis) & (miss < _RADIAL * abs(size)), radial, direction)
 
     curvature = abs(direction @ model.times(direction)) + least_curvature(point) * candidate.energy(direction)
-    promised = (candidate.at.gradient @ direction) ** 2 / xp.where(curvature > 0, curvature, xp.inf)
-    return _Line(direction, scaled, is_axis, xp.all(dead | (scaled == 0)), is_weak, promised)
+    promised = (candidate.at.gradient @ direction) ** 2 / np.where(curvature > 0, curvature, np.inf)
+    return _Line(direction, scaled, is_axis, np.all(dead | (scaled == 0)), is_weak, promised)
 
 
 def _shape(candidate: Candidate, line: _Line, sides: Profile) -> _Shape:
-    xp, scales, level = namespace(line.direction), parameter_scales(candidate), sides.level
+    scales, level = parameter_scales(candidate), sides.level
     long = level.distance >= _LONG
     across, along = (
         abs(level.offset / scales).max(axis=1),
         level.distance * abs(line.direction / scales).max(),
     )
-    bent = xp.any(long & (across > _BENT * along))
+    bent = np.any(long & (across > _BENT * along))
     # Along an axis, a long level stretch may also be the bottom of `1 + x**4`. A floor has no slope at all.
     floor = level.at.gradient @ line.direction == 0
-    flat = xp.any((sides.end == LEVEL) | long & (line.is_weak | floor))
+    flat = np.any((sides.end == LEVEL) | long & (line.is_weak | floor))
     closed = (sides.end == RISES) | (sides.end == UNDEFINED)
-    return _Shape(flat, bent, ~bent & xp.any(sides.end == LEVEL) & closed.any())
+    return _Shape(flat, bent, ~bent & np.any(sides.end == LEVEL) & closed.any())
 
 
 def _is_sloping(candidate: Candidate, line: _Line) -> Array:
     return line.promised > _CLEARLY * candidate.slack
 
 
-def _after_fall(candidate: Candidate, line: _Line, side: Profile, shape: _Shape) -> Array:
+def _after_fall(candidate: Candidate, line: _Line, side: Profile, shape: _Shape) -> Finding:
     """The finding where a profile went lower than the candidate."""
-    xp, lowest = namespace(line.direction), side.lowest
+    lowest = side.lowest
     tangent = candidate.at.gradient @ (lowest.point - candidate.point)
-    below_tangent = lowest.at.value - candidate.at.value < _CLEARLY * xp.minimum(tangent, 0)
+    below_tangent = lowest.at.value - candidate.at.value < _CLEARLY * np.minimum(tangent, 0)
     return _gravest(
         (Finding.SADDLE, below_tangent & ~_is_sloping(candidate, line)),
         (Finding.WALL, side.end == UNDEFINED),
@@ -134,26 +132,24 @@ def _after_fall(candidate: Candidate, line: _Line, side: Profile, shape: _Shape)
 
 def _without_fall(
     objective: Objective, candidate: Candidate, line: _Line, sides: Profile, shape: _Shape
-) -> Array:
+) -> Finding:
     """The finding where no profile went lower. It passes if they rise, or are level for a true reason."""
-    xp, ends = namespace(line.direction), sides.end
+    ends = sides.end
     near = sides.level.distance < _LONG
-    walled = line.is_axis & xp.any((ends == UNDEFINED) & (near | ~shape.flat & (ends[::-1] == RISES)))
+    walled = line.is_axis & np.any((ends == UNDEFINED) & (near | ~shape.flat & (ends[::-1] == RISES)))
     # The model may promise a fall along a level valley that is too far off for a profile to see.
-    unseen_fall = _is_sloping(candidate, line) & line.is_weak & (shape.bent | xp.any(ends == LEVEL))
+    unseen_fall = _is_sloping(candidate, line) & line.is_weak & (shape.bent | np.any(ends == LEVEL))
 
-    idle = line.is_dead | line.is_axis & xp.all(ends == LEVEL)
+    idle = line.is_dead | line.is_axis & np.all(ends == LEVEL)
     fading = shape.one_sided & ~idle
     # With no loss left, saturated terms have nothing to hide.
     redundant = shape.flat & line.is_weak & ~fading & (abs(candidate.at.value) > _CLEARLY * candidate.slack)
-    place = xp.where(fading, sides.level.point[xp.argmax(ends == LEVEL)], candidate.point)
-    response = rarely(
-        idle | fading | redundant,
-        lambda: objective.response(place, line.direction, _yardstick(candidate, line)),
-        Response(idle, idle),
-    )
-    asymptote, rough = fading & response.has_slope, xp.asarray(False)
-    if xp is np and not shape.bent:
+    place = np.where(fading, sides.level.point[np.argmax(ends == LEVEL)], candidate.point)
+    response = Response(np.False_, np.False_)
+    if idle | fading | redundant:
+        response = objective.response(place, line.direction, _yardstick(candidate, line))
+    asymptote, rough = fading & response.has_slope, False
+    if not shape.bent:
         tail, rough = _tail_and_roughness(objective, candidate, line, sides, shape)
         # Across several parameters, the rounding of other terms can look like a slope.
         asymptote = tail or (asymptote and line.is_axis)
@@ -166,15 +162,14 @@ def _without_fall(
     )
 
 
-def _gravest(*cases: tuple[Finding, Array]) -> Array:
-    xp = namespace(cases[0][1])
-    return xp.stack([xp.where(holds, int(finding), 0) for finding, holds in cases]).max().astype(int)
+def _gravest(*cases: tuple[Finding, Array]) -> Finding:
+    return max((finding for finding, holds in cases if holds), default=Finding.MINIMUM)
 
 
 def _yardstick(candidate: Candidate, line: _Line) -> Array:
     """A direction as long as the line's, in which all parameters move."""
     scales = parameter_scales(candidate)
-    return abs(line.direction / scales).max() * scales * np.cos(np.arange(len(scales)), dtype=scales.dtype)
+    return abs(line.direction / scales).max() * scales * np.cos(np.arange(len(scales)))
 
 
 def _with_hidden_dip(

@@ -56,7 +56,7 @@ _FOR_CURVES = _FOR_FUNCTIONS | {
 
 def function_failure(verdict: Verdict) -> str | None:
     """Why the test did not pass, if it did not."""
-    return _FOR_FUNCTIONS.get(Finding(verdict.finding))
+    return _FOR_FUNCTIONS.get(verdict.finding)
 
 
 def curve_failure(verdict: Verdict, names: Sequence[str]) -> str | None:
@@ -65,4 +65,4 @@ def curve_failure(verdict: Verdict, names: Sequence[str]) -> str | None:
         return None
     shares = abs(verdict.direction)
     involved = [names[j] for j in np.flatnonzero(shares >= shares.max() / 10).tolist()]
-    return _FOR_CURVES[Finding(verdict.finding)].format(names=listed(involved))
+    return _FOR_CURVES[verdict.finding].format(names=listed(involved))

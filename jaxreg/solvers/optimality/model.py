@@ -30,7 +30,7 @@ class Sample(NamedTuple):
 
 
 class Objective(Protocol):
-    """A curve's loss or a user's function, on NumPy or on traced arrays."""
+    """A curve's loss or a user's function, on NumPy arrays."""
 
     @property
     def bounds(self) -> tuple[Array, Array]: ...
@@ -99,14 +99,14 @@ class Model(NamedTuple):
 
 def dense_model(candidate: Candidate, hessian: Array, free: Array) -> Model:
     """From the eigenvectors of the Hessian of the `free` parameters, scaled to a unit diagonal."""
-    xp, point = namespace(hessian), candidate.point
+    point = candidate.point
     scales = free * parameter_scales(candidate)
-    scaled = hessian * scales[:, None] * scales[None] + xp.diag(~free * xp.ones_like(point))
-    values, vectors = xp.linalg.eigh(xp.nan_to_num(scaled, posinf=0, neginf=0))
+    scaled = hessian * scales[:, None] * scales[None] + np.diag(~free * np.ones_like(point))
+    values, vectors = np.linalg.eigh(np.nan_to_num(scaled, posinf=0, neginf=0))
     vectors = vectors * scales[:, None]
     slopes = candidate.at.gradient @ vectors
-    newton_step = -vectors @ (slopes / xp.maximum(abs(values), least_curvature(point)))
-    strong_inverse = (values > weak_curvature(point)) / xp.maximum(values, weak_curvature(point))
+    newton_step = -vectors @ (slopes / np.maximum(abs(values), least_curvature(point)))
+    strong_inverse = (values > weak_curvature(point)) / np.maximum(values, weak_curvature(point))
     return Model(
         newton_step,
         vectors.T[:_MOST_EIGENVECTORS],
@@ -117,10 +117,10 @@ def dense_model(candidate: Candidate, hessian: Array, free: Array) -> Model:
 
 def parameter_scales(candidate: Candidate) -> Array:
     """The change in each parameter that has unit energy. One without curvature goes by its own size."""
-    xp, point, curved = namespace(candidate.point), candidate.point, candidate.diagonal > 0
+    point, curved = candidate.point, candidate.diagonal > 0
     whole = candidate.energy(point) + abs(candidate.at.value)
-    by_size = xp.where(point == 0, 1, abs(point)) / xp.sqrt(xp.where(whole > 0, whole, 1))
-    return xp.where(curved, 1 / xp.sqrt(xp.where(curved, candidate.diagonal, 1)), by_size)
+    by_size = np.where(point == 0, 1, abs(point)) / np.sqrt(np.where(whole > 0, whole, 1))
+    return np.where(curved, 1 / np.sqrt(np.where(curved, candidate.diagonal, 1)), by_size)
 
 
 def weak_curvature(like: Array) -> float:

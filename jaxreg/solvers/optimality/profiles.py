@@ -1,7 +1,7 @@
 """Profile an objective along a ray: step ever farther out, until its value is seen to rise.
 
 A valley may bend away from the ray, so each trial can be corrected across it, as in predictor-corrector
-continuation. All shapes are fixed, so this runs on the host and in a trace.
+continuation.
 """
 
 from collections.abc import Callable
@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.backend import EPS, Array, epsilon, namespace, select, while_loop
+from jaxreg.backend import EPS, Array, epsilon
 from jaxreg.solvers.optimality.model import Candidate, Objective, Sample
 
-GOING, RISES, LEVEL, BOUNDED, UNDEFINED = range(5)
+RISES, LEVEL, BOUNDED, UNDEFINED = range(4)
 """How a profile ends: on a rise, without one, on a bound, or where the objective is not finite."""
 
 GROWTH = 4
@@ -54,51 +54,49 @@ class Profile(NamedTuple):
 
 def profile(objective: Objective, candidate: Candidate, ray: Ray) -> Profile:
     """Trials at distances that grow geometrically, from where the value cannot yet have changed."""
-    xp, (low, high) = namespace(candidate.point), objective.bounds
-    first, last = _distances(candidate, ray.direction)
-
-    def advance(state: Profile) -> Profile:
-        distance = xp.maximum(GROWTH * state.last.distance, first)
+    low, high = objective.bounds
+    nearest, farthest = _distances(candidate, ray.direction)
+    last = level = lowest = Trial(candidate.point, candidate.at, 0.0, np.zeros_like(candidate.point))
+    while True:
+        distance = max(GROWTH * last.distance, nearest)
         # A valley leaves its tangent quadratically.
-        trial = _corrected(objective, candidate, ray, distance, GROWTH**2 * state.last.offset)
-        change = clear_change(objective, candidate, state.lowest, trial)
-        blocked = (ray.direction < 0) & (trial.point <= low) | (ray.direction > 0) & (trial.point >= high)
-        end = xp.where(distance < last, GOING, LEVEL)
-        end = xp.where(blocked.any(), BOUNDED, end)
-        end = xp.where(change > 0, RISES, end)
-        end = xp.where(xp.isfinite(trial.at.value), end, UNDEFINED).astype(state.end.dtype)
-        level = select((end == RISES) | (end == UNDEFINED), state.level, trial)
-        return Profile(end, trial, level, select(change < 0, trial, state.lowest))
-
-    here = Trial(candidate.point, candidate.at, xp.zeros_like(first), xp.zeros_like(candidate.point))
-    start = Profile(xp.zeros((), int) + GOING, here, here, here)
-    return while_loop(lambda state: state.end == GOING, advance, start)
+        last = _corrected(objective, candidate, ray, distance, GROWTH**2 * last.offset)
+        if not np.isfinite(last.at.value):
+            return Profile(UNDEFINED, last, level, lowest)
+        change = clear_change(objective, candidate, lowest, last)
+        if change > 0:
+            return Profile(RISES, last, level, lowest)
+        level = last
+        if change < 0:
+            lowest = last
+        if np.any((ray.direction < 0) & (last.point <= low) | (ray.direction > 0) & (last.point >= high)):
+            return Profile(BOUNDED, last, level, lowest)
+        if not distance < farthest:
+            return Profile(LEVEL, last, level, lowest)
 
 
 def margin(candidate: Candidate, trial: Trial) -> Array:
     """The least change of value at a trial that counts. Far out, the parameters' own rounding adds to it."""
     eps, far, near = epsilon(trial.point), candidate.energy(trial.point), candidate.energy(candidate.point)
     # Rounded constants give a level direction a slope in the last digit, which a long way magnifies.
-    tilt = (
-        8 * eps * (abs(candidate.at.value) + near) ** 0.5 * namespace(far).maximum(far - 4 * near, 0) ** 0.5
-    )
+    tilt = 8 * eps * (abs(candidate.at.value) + near) ** 0.5 * np.maximum(far - 4 * near, 0) ** 0.5
     return candidate.slack + trial.at.rounding + eps**1.75 * far + tilt
 
 
 def clear_change(objective: Objective, candidate: Candidate, old: Trial, new: Trial) -> Array:
     """The change of value, or zero where it may be noise: too small, or unexplained by the slopes."""
-    xp, move = namespace(new.point), new.point - old.point
+    move = new.point - old.point
     change, least = new.at.value - old.at.value, margin(candidate, new)
     old_slope, new_slope = old.at.gradient @ move, new.at.gradient @ move
-    explained = _MOST_POWER * xp.where(change > 0, new_slope, xp.maximum(abs(old_slope), abs(new_slope)))
+    explained = _MOST_POWER * np.where(change > 0, new_slope, np.maximum(abs(old_slope), abs(new_slope)))
     # Cancellation can leave far more noise than `rounding` says, but hardly half of the digits.
-    extent = xp.where(candidate.point == 0, 1, new.point) * (move != 0)
+    extent = np.where(candidate.point == 0, 1, new.point) * (move != 0)
     most_noise = least + epsilon(move) ** 0.5 * (abs(old.at.value) + candidate.energy(extent))
     large = abs(change) > most_noise
     modest = ~large & (abs(change) > least) & (abs(change) <= explained)
-    if xp is np and modest:
+    if modest:
         modest = abs(change) > _NOISE_MARGIN * _measured_noise(objective, new)
-    return xp.where((large | modest) & xp.isfinite(change), change, 0)
+    return np.where((large | modest) & np.isfinite(change), change, 0)
 
 
 def _measured_noise(objective: Objective, trial: Trial) -> float:
@@ -111,42 +109,31 @@ def _measured_noise(objective: Objective, trial: Trial) -> float:
 
 def _distances(candidate: Candidate, direction: Array) -> tuple[Array, Array]:
     """The first trial's distance, which is a power of `GROWTH`, and the last one's."""
-    xp, energy = namespace(direction), candidate.energy(direction)
-    unseen = xp.sqrt(candidate.slack / xp.where(energy > 0, energy, xp.inf))
-    unseen = xp.where((unseen > 0) & xp.isfinite(unseen), unseen, 1)
-    power = xp.floor(xp.log2(xp.minimum(unseen, _NEAREST)) / 2).astype(int)
+    energy = candidate.energy(direction)
+    unseen = np.sqrt(candidate.slack / np.where(energy > 0, energy, np.inf))
+    unseen = np.where((unseen > 0) & np.isfinite(unseen), unseen, 1)
+    power = np.floor(np.log2(np.minimum(unseen, _NEAREST)) / 2).astype(int)
     # Parameters that are zero but for rounding have no size of their own, and then 1 stands for it.
-    last = xp.maximum(_FARTHEST * xp.maximum(unseen, 1), 1 / abs(direction).max())
-    return xp.ldexp(xp.ones_like(unseen), 2 * power), xp.minimum(last, xp.finfo(direction.dtype).max / 16)
-
-
-class _Correction(NamedTuple):
-    best: Trial
-    offset: Array
-    """The next to try."""
-    gain: Array
-    """The fall that is expected of it."""
-    left: Array
+    last = np.maximum(_FARTHEST * np.maximum(unseen, 1), 1 / abs(direction).max())
+    return np.ldexp(np.ones_like(unseen), 2 * power), np.minimum(last, np.finfo(direction.dtype).max / 16)
 
 
 def _corrected(objective: Objective, candidate: Candidate, ray: Ray, distance: Array, offset: Array) -> Trial:
     """The lowest trial that chord steps across the ray reach, from a first guess at the offset."""
-    xp, on_ray = namespace(offset), candidate.point + distance * ray.direction
-
-    def correct(state: _Correction) -> _Correction:
-        point = xp.clip(on_ray + state.offset, *objective.bounds)
-        trial = Trial(point, objective.sample(point, xp.zeros_like(point)), distance, state.offset)
+    on_ray = candidate.point + distance * ray.direction
+    best = Trial(on_ray + offset, candidate.at._replace(value=np.float64(np.inf)), distance, offset)
+    # No correction may be longer than the way along the ray.
+    last_gain = candidate.energy(distance * ray.direction)
+    for _ in range(_MOST_CORRECTIONS):
+        point = np.clip(on_ray + offset, *objective.bounds)
+        trial = Trial(point, objective.sample(point, np.zeros_like(point)), distance, offset)
+        if trial.at.value < best.at.value:
+            best = trial
         step = ray.corrector(trial.at.gradient)
         gain = -(trial.at.gradient @ step) / 2
         # A step is worth taking if it may undo much of the rise, and the steps still converge.
-        worthwhile = 4 * gain > xp.maximum(trial.at.value - candidate.at.value, margin(candidate, trial))
-        left = xp.where(worthwhile & (gain < state.gain / 2), state.left - 1, 0)
-        best = select(trial.at.value < state.best.at.value, trial, state.best)
-        return _Correction(best, state.offset + step, gain, left)
-
-    nothing = candidate.at._replace(value=xp.full_like(candidate.at.value, xp.inf))
-    # No correction may be longer than the way along the ray.
-    most_gain = candidate.energy(distance * ray.direction)
-    left = xp.zeros((), int) + _MOST_CORRECTIONS
-    start = _Correction(Trial(on_ray + offset, nothing, distance, offset), offset, most_gain, left)
-    return while_loop(lambda state: state.left > 0, correct, start).best
+        worthwhile = 4 * gain > np.maximum(trial.at.value - candidate.at.value, margin(candidate, trial))
+        if not (worthwhile and gain < last_gain / 2):
+            break
+        offset, last_gain = offset + step, gain
+    return best

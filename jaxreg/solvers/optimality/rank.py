@@ -142,7 +142,7 @@ def certify_by_rank(
 def _factor(
     problem: CurveProblem, secants: Secants | None, curvature: Array, point: Array, free: Array
 ) -> _Factor:
-    """Modified Gram-Schmidt on the `free` columns. `curvature` stands for each row's where some touch kinks."""
+    """Modified Gram-Schmidt on the `free` columns. With rows on kinks, all have this `curvature`."""
     design, y, shares, predictions = problem.table(point)
     width = None if secants is None else secants.width
     _, slopes, curvatures, *_ = terms_at(problem.loss, predictions, y, abs(predictions) + abs(y), width)

@@ -3,7 +3,9 @@
 from enum import IntEnum
 from typing import NamedTuple
 
-from jaxreg.backend import Array, namespace, select
+import numpy as np
+
+from jaxreg.backend import Array
 
 _MOST_GROWTH = 1e15
 """Beside a parameter that has grown by this factor, numbers of its first size are lost in rounding."""
@@ -32,7 +34,7 @@ class Finding(IntEnum):
 
 
 class Verdict(NamedTuple):
-    finding: Array
+    finding: Finding
     direction: Array
     """Along which the finding was made, in scaled parameters."""
     lowest: Array
@@ -45,24 +47,22 @@ class Verdict(NamedTuple):
     @classmethod
     def clear(cls, point: Array, value: Array) -> "Verdict":
         """The verdict where nothing was found."""
-        xp = namespace(point)
-        return cls(xp.zeros((), int), xp.zeros_like(point), point, value, xp.zeros(len(point), bool))
+        return cls(Finding.MINIMUM, np.zeros_like(point), point, value, np.zeros(len(point), bool))
 
     @property
-    def passed(self) -> Array:
-        return self.finding <= int(Finding.FLAT)
+    def passed(self) -> bool:
+        return self.finding <= Finding.FLAT
 
     def combined(self, other: "Verdict") -> "Verdict":
-        graver = select(other.finding > self.finding, other, self)
-        lower = select(other.least < self.least, other, self)
+        graver = other if other.finding > self.finding else self
+        lower = other if other.least < self.least else self
         blocked = self.blocked | other.blocked
         return Verdict(graver.finding, graver.direction, lower.lowest, lower.least, blocked)
 
-    def runs_off(self, point: Array, growth: float = _RUN_OFF) -> Array:
+    def runs_off(self, point: Array, growth: float = _RUN_OFF) -> bool:
         """Whether the way from the candidate to the lowest point looks like a fall without end."""
         farther = (point != 0) & (abs(self.lowest) > growth * abs(point))
-        endless = (self.finding == int(Finding.ASYMPTOTE)) | (self.finding == int(Finding.PLATEAU))
-        return endless & farther.any()
+        return self.finding in (Finding.ASYMPTOTE, Finding.PLATEAU) and bool(farther.any())
 
     def unless_run_off(self, point: Array, start: Array) -> "Verdict":
         """Fail a flat verdict on parameters that have grown until the data is lost in their rounding.
@@ -70,9 +70,9 @@ class Verdict(NamedTuple):
         So far out, no number at the point itself can tell an asymptote from a redundancy.
         """
         run_off = (start != 0) & (abs(point) > _MOST_GROWTH * abs(start))
-        finding = 0 * self.finding + int(Finding.ASYMPTOTE)
-        failed = self._replace(finding=finding, direction=run_off.astype(point.dtype))
-        return select((self.finding == int(Finding.FLAT)) & run_off.any(), failed, self)
+        if self.finding == Finding.FLAT and run_off.any():
+            return self._replace(finding=Finding.ASYMPTOTE, direction=run_off * 1.0)
+        return self
 
 
 class Pursuit(NamedTuple):
@@ -92,10 +92,10 @@ class Pursuit(NamedTuple):
         if verdict.finding not in (Finding.ASYMPTOTE, Finding.PLATEAU):
             return Pursuit()
         first = point if self.first is None else self.first
-        return Pursuit(first, bool(verdict.runs_off(point)), bool(verdict.runs_off(first, _CRAWL)))
+        return Pursuit(first, verdict.runs_off(point), verdict.runs_off(first, _CRAWL))
 
     def is_endless(self, verdict: Verdict) -> bool:
         """Given the verdict after one more descent."""
         if verdict.finding == Finding.FLAT:
             return self.leapt or self.crept
-        return self.leapt and bool(verdict.finding == Finding.ASYMPTOTE)
+        return self.leapt and verdict.finding == Finding.ASYMPTOTE

@@ -116,7 +116,7 @@ def _piloted(problem: CurveProblem, solver: Newton, start: Array) -> Array:
 
 
 def _best_attempt(problem: CurveProblem, solver: Newton, start: Array) -> _Result:
-    """After a doubtful end, go on from the Gauss-Newton point, or else start again with the linear parameters."""
+    """After a doubtful end, go on from the Gauss-Newton point, or restart with the linear parameters."""
     curve = problem.curve
     variance = curve.shares @ (curve.targets - curve.shares @ curve.targets) ** 2
 
