@@ -282,3 +282,10 @@ def test_a_traced_fit_sees_a_loss_that_fades():
         lambda y: fit_curve(lambda p, x: p[0] + p[1] * x, groups, y, [0, 0], loss=losses.poisson)
     )(counts)
     assert found.converged.tolist() == [True, False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", [losses.quantile(0.8), losses.huber(0.05)], ids=str)
+def test_traced_float32_fits_converge_on_kinked_losses(rng, loss):
+    y = np.float32(2.5 * np.exp(-0.5 * T) + 0.5 + 0.05 * rng.standard_normal((50, len(T))))
+    assert jax.vmap(lambda y: fit_curve(decay, T, y, [1, 1, 1], loss=loss))(y).converged.all()

@@ -18,6 +18,7 @@ from jaxreg.backend import Array, epsilon, select
 from jaxreg.problem import Evaluation
 from jaxreg.problem.curve import CurveProblem
 from jaxreg.problem.resident import terms_at
+from jaxreg.solvers.newton import slope_noise
 from jaxreg.solvers.optimality.kinks import least_on_segment
 from jaxreg.solvers.optimality.model import NOISE_SHARE, PROBE_STEPS, Candidate
 
@@ -25,6 +26,8 @@ _ROUNDING_UNITS = 4
 """A sum that cancels to within so many rounding units of its terms is taken for zero."""
 _MOST_DRIFT = 1.5
 """The factor by which a steady pivot may change."""
+_POLISHED = 1 / 4
+"""The share of the solver's allowance for rounding that Gauss-Newton steps reach on a smooth loss."""
 _CHANCE = 6.0
 """A t statistic that a column of rounding errors seldom reaches against the residuals."""
 _NUDGE = 0.1
@@ -119,8 +122,8 @@ def certify_by_rank(
 
     # Each of these is twice a fall of the value, as a squared score is.
     rows = jnp.count_nonzero(problem.curve.shares).astype(start.dtype)
-    scatter, rounding = at.slope**2 / curvature, curvature * (2 * eps * at.size) ** 2
-    negligible = 2 * tolerance + NOISE_SHARE * scatter / rows + rounding
+    scatter, noise = at.slope**2 / curvature, slope_noise(at) * (_POLISHED if secants is None else 1)
+    negligible = 2 * tolerance + NOISE_SHARE * scatter / rows + noise**2 / curvature
     by_chance = scatter * _CHANCE**2 / (_CHANCE**2 + jnp.maximum(rows - len(start), 1))
 
     scores = jnp.where(here.independent, here.scores, 0)
@@ -148,6 +151,9 @@ def _factor(
     _, slopes, curvatures, *_ = terms_at(problem.loss, predictions, y, abs(predictions) + abs(y), width)
     if secants is not None:
         curvatures = jnp.where(secants.touching, curvature, curvatures)
+    if not problem.loss.is_squared:
+        # A row that passes onto a straight tail, as Huber's loss has, must not look like a fading one.
+        curvatures = jnp.where((curvatures == 0) & (slopes != 0), abs(curvatures).max(), curvatures)
     design = jnp.where(free[:, None], design, 0)
     weighted = design * jnp.sqrt(shares * abs(curvatures))
     lengths = jnp.linalg.norm(jnp.where(jnp.isfinite(predictions), weighted, jnp.nan), axis=1)
