@@ -7,7 +7,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "jaxreg"
 LAYERS = [
-    "backend errors progress runtime closures",
+    "backend errors progress runtime closures alignment",
     "snapshots",
     "tracing linalg",
     "jaxprs",

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg.alignment import Indexes, check_aligned
 from jaxreg.backend import Array, is_traced, namespace
 from jaxreg.fitting.parameters import Unknowns, as_arrays, named_leaves
 from jaxreg.inputs import arrays, frames
-from jaxreg.inputs.alignment import Indexes, check_aligned
 from jaxreg.losses import Loss
 from jaxreg.penalties import Terms
 from jaxreg.problem.curve import FEW, Curve, CurveProblem

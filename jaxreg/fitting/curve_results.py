@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg.alignment import check_aligned
 from jaxreg.backend import Array
 from jaxreg.errors import RankWarning, listed
 from jaxreg.fitting import metrics
@@ -21,7 +22,6 @@ from jaxreg.fitting.inference.summary import Summary
 from jaxreg.fitting.parameters import named_leaves
 from jaxreg.fitting.posing import working
 from jaxreg.fitting.result import Fit
-from jaxreg.inputs.alignment import check_aligned
 from jaxreg.losses import Loss, as_loss
 from jaxreg.problem.curve import CurveProblem
 from jaxreg.problem.indexing import check_indices

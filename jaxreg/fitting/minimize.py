@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreg.alignment import check_aligned
 from jaxreg.backend import is_traced
 from jaxreg.errors import whole
 from jaxreg.fitting.history import History
@@ -14,7 +15,6 @@ from jaxreg.fitting.notices import warn_if_failed
 from jaxreg.fitting.parameters import Layout, as_arrays, is_numbers, named_leaves
 from jaxreg.fitting.posing import working
 from jaxreg.inputs import arrays
-from jaxreg.inputs.alignment import check_aligned
 from jaxreg.problem.function import Derivatives, Function
 from jaxreg.runtime import require_xla
 from jaxreg.solvers import Newton

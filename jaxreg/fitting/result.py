@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxreg.alignment import check_aligned
 from jaxreg.fitting import metrics
 from jaxreg.fitting.convexity import convexity_report
 from jaxreg.fitting.estimability import beyond_coding, fitted_encoder
@@ -15,7 +16,6 @@ from jaxreg.fitting.monomials import reported
 from jaxreg.fitting.posing import pose, working
 from jaxreg.fitting.saving import Saving, records
 from jaxreg.inputs import frames, lazy, sources
-from jaxreg.inputs.alignment import check_aligned
 from jaxreg.inputs.data import Data, read_like
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.missing import Dropped

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxreg.alignment import check_aligned
 from jaxreg.errors import listed
 from jaxreg.inputs import arrays, frames
-from jaxreg.inputs.alignment import check_aligned
 from jaxreg.inputs.categories import is_labels
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.missing import Dropped, unmasked

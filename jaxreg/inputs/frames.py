@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from jaxreg.alignment import check_aligned
 from jaxreg.errors import listed
 from jaxreg.inputs import lazy
-from jaxreg.inputs.alignment import check_aligned
 from jaxreg.inputs.categories import (
     Categories,
     booleans,

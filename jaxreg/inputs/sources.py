@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.alignment import Indexes, check_aligned
 from jaxreg.errors import listed
 from jaxreg.inputs import arrays, formulas, frames, missing
-from jaxreg.inputs.alignment import Indexes, check_aligned
 from jaxreg.inputs.categories import Categories, categories, not_numbers
 from jaxreg.inputs.design import Design, Factor
 from jaxreg.inputs.encoder import Encoder

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.alignment import check_aligned
 from jaxreg.errors import whole
 from jaxreg.inputs import frames, sources
-from jaxreg.inputs.alignment import check_aligned
 from jaxreg.inputs.categories import Categories, categories
 
 Pair = tuple[np.ndarray, np.ndarray]

@@ -10,6 +10,7 @@ import numpy as np
 from jax.lax import stop_gradient
 
 from jaxreg import losses
+from jaxreg.alignment import check_aligned
 from jaxreg.backend import Array, cast, is_traced
 from jaxreg.losses import Loss
 from jaxreg.penalties import Penalty, Terms
@@ -78,6 +79,7 @@ def solve(
     [-0.3, -0.1, 0.1, 0.3]
     """
     require_xla()
+    check_aligned({"X": X, "y": y, "weights": weights, "offset": offset})
     if isinstance(X, jax.Array) and (mesh := jax.typeof(X).sharding.mesh).explicit_axes:
         # On explicit axes, each slice and product would have to name its result's sharding.
         rest = partial(solve, loss=loss, penalty=penalty, solver=solver, bounds=bounds, intercept=intercept)

@@ -172,6 +172,7 @@ def test_predict_runs_on_the_fitted_rows_once(monkeypatch):
 def test_misaligned_series_are_refused():
     x, y = pd.Series(X), pd.Series(Y)[::-1]
     for call in (
+        lambda: jaxreg.solve(x, y),
         lambda: fit_curve(decay, x, y, [1, 1]),
         lambda: fit_curve(decay, x, Y, [1, 1], weights=y**2),
         lambda: fit_curve(lambda p, x: decay(p, x[0] + x[1]), (x, y), Y, [1, 1]),

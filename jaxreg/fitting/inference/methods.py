@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.alignment import check_aligned
 from jaxreg.errors import ConvergenceWarning, warn
 from jaxreg.fitting.inference import intervals
 from jaxreg.fitting.inference.analysis import Analysis
@@ -15,7 +16,6 @@ from jaxreg.fitting.inference.influence import Influence, measure_influence
 from jaxreg.fitting.inference.report import summarise
 from jaxreg.fitting.inference.summary import Summary
 from jaxreg.inputs import frames, sources
-from jaxreg.inputs.alignment import check_aligned
 from jaxreg.problem.columns import refuse_if_too_wide
 
 
