@@ -26,7 +26,7 @@ SLOW = {
 # Cases that once found a fault.
 MENDED = {
     "anything": [2712, 5446],
-    "function": [58, 177],
+    "function": [58, 177, 348],
     "sampling": [43],
     "solve": [83, 193],
     "vector": [107, 150, 232, 329, 368, 479, 542, 1305, 1425, 1755],

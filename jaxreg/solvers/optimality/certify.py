@@ -53,12 +53,14 @@ def _is_regular(objective: Objective, candidate: Candidate, hessian: Array, free
     """The first part of the test, at the cost of one evaluation."""
     point, at = candidate.point, candidate.at
     root = cholesky_where(hessian, free)
-    definite = np.all(~free | (root.diagonal() ** 2 > least_curvature(point) * candidate.diagonal))
-    if not definite:
-        return definite
+    if not np.isfinite(root).all():
+        return False
 
     # The inverse of the root's transpose. In these coordinates the Hessian is the identity.
     whitener = root @ cholesky_solve(root, np.diag(free * 1.0))
+    # Pivots can hide a singular Hessian. The trace of its scaled inverse bounds the least eigenvalue.
+    if not least_curvature(point) * np.sum(whitener**2 * candidate.diagonal) < 1:
+        return False
     slopes = whitener @ at.gradient
     decrement = slopes @ slopes
     radius = _probe_radius(candidate, np.minimum(decrement, 2 * candidate.slack))
@@ -71,7 +73,7 @@ def _is_regular(objective: Objective, candidate: Candidate, hessian: Array, free
     turns = (_TURN_LEEWAY * turn >= expected_turn) & (turn <= _TURN_LEEWAY * expected_turn)
     # Derivatives that are all noise can agree by chance, but not with the values too.
     quiet = abs(there.value - at.value) <= _TURN_LEEWAY * expected_turn + 100 * candidate.slack
-    return definite & (decrement <= 2 * candidate.slack) & steady & turns & quiet
+    return (decrement <= 2 * candidate.slack) & steady & turns & quiet
 
 
 def _probe_radius(candidate: Candidate, decrement: Array) -> Array:
