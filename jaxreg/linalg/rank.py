@@ -54,12 +54,17 @@ class Dependence(NamedTuple):
 
     def shortest(self, coef: np.ndarray, low: Array, high: Array) -> np.ndarray:
         """The shortest vector within the limits that predicts as `coef` does."""
-        among, size = self.involved, len(coef)
-        own = np.zeros(size)
-        own[among] = coef[among]
+        among, tied, best = self.involved, self.relation.any(axis=1), coef.copy()
+        kept, dropped = np.searchsorted(among, self.kept[tied]), np.searchsorted(among, self.dropped)
+        low, high = (np.broadcast_to(limit, coef.shape)[among] for limit in (low, high))
+        best[among] = Dependence(kept, dropped, self.relation[tied])._shortest(coef[among], low, high)
+        return best
+
+    def _shortest(self, coef: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        """The same where every column is involved."""
+        size = len(coef)
         basis = self.row_space(size)
-        best = coef.copy()
-        best[among] = (basis @ (basis.T @ own))[among]
+        best = basis @ (basis.T @ coef)
         if np.any(best < low) or np.any(best > high):
             best += least_move(np.linalg.qr(self.null_space(size))[0], low - best, high - best)
         # Recover the kept entries from the dropped ones, so that rounding cannot reach the predictions.

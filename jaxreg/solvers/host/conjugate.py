@@ -15,6 +15,9 @@ from jaxreg.solvers.host.truncated import Step, Truncated, Whitener
 from jaxreg.solvers.skeleton import Solution, Start
 
 _WORTH_A_HESSIAN = 10  # In products.
+_L1_FLOOR = 1e-3
+"""The least share of curvature that the preconditioner and the damping see. Under l1, dependent columns are
+not held at rest, and along a category's levels the step would otherwise cross hundreds of kinks."""
 
 
 def is_needed(problem: Problem) -> bool:
@@ -130,8 +133,7 @@ class _Model(LocalModel):
             return Whitener(inverses.__mul__, inverses.__mul__)
         if self.matrix is None:
             self.matrix = stiffness * columns.metric
-            # The floor is for columns that are dependent, which under l1 need not be held at rest.
-            self.matrix[np.diag_indices(len(l2))] += l2 + 1e-6 * stiffness * (self.problem.penalty.l1 > 0)
+            self.matrix[np.diag_indices(len(l2))] += l2 + _L1_FLOOR * stiffness * (self.problem.penalty.l1 > 0)
         # A factor among slightly too many parameters serves nearly as well.
         if self.factor is None or np.any(moving > self.factor[0]) or np.sum(moving < self.factor[0]) > 3:
             among = self.matrix if moving.all() else self.matrix.compress(moving, 0).compress(moving, 1)
