@@ -133,7 +133,8 @@ class _Model(LocalModel):
             return Whitener(inverses.__mul__, inverses.__mul__)
         if self.matrix is None:
             self.matrix = stiffness * columns.metric
-            self.matrix[np.diag_indices(len(l2))] += l2 + _L1_FLOOR * stiffness * (self.problem.penalty.l1 > 0)
+            floor = _L1_FLOOR * stiffness * (self.problem.penalty.l1 > 0)
+            self.matrix[np.diag_indices(len(l2))] += l2 + floor
         # A factor among slightly too many parameters serves nearly as well.
         if self.factor is None or np.any(moving > self.factor[0]) or np.sum(moving < self.factor[0]) > 3:
             among = self.matrix if moving.all() else self.matrix.compress(moving, 0).compress(moving, 1)
