@@ -21,26 +21,10 @@ STEEP = frozenset({"pow", "sqrt", "cbrt"})
 SINGULAR = STEEP | {"exp", "exp2", "expm1", "log", "log1p", "rsqrt", "div", "mul", "integer_pow"}
 """Those, and the primitives that make or pass on an infinite value."""
 
-PIECEWISE = (
-    STEEP
-    | {
-        "abs",
-        "max",
-        "min",
-        "clamp",
-        "sign",
-        "select_n",
-        "cond",
-        "sort",
-        "top_k",
-        "rem",
-        "gt",
-        "ge",
-        "lt",
-        "le",
-    }
-    | {"reduce_max", "reduce_min", "cummax", "cummin", "floor", "ceil", "round"}
-)
+_CORNERS = {"abs", "max", "min", "clamp", "reduce_max", "reduce_min", "cummax", "cummin", "sort", "top_k"}
+_BRANCHES = {"select_n", "cond", "gt", "ge", "lt", "le"}
+_JUMPS = {"sign", "rem", "floor", "ceil", "round"}
+PIECEWISE = STEEP | _CORNERS | _BRANCHES | _JUMPS
 """Only these make a kink. Rounding can make the slope of a smooth function jump too."""
 
 _PRODUCTS = frozenset({"mul", "div", "reduce_prod", "cumprod"})
