@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 from jaxreg import features, losses, penalties, solvers
 from jaxreg.errors import ConvergenceWarning, NoMinimumError, RankWarning
-from jaxreg.fitting.classes import VectorFit
 from jaxreg.fitting.fit import fit
-from jaxreg.fitting.inference import NoErrorsError
 from jaxreg.fitting.many import Fits
 from jaxreg.fitting.objective import objective
 from jaxreg.fitting.result import Fit
+from jaxreg.fitting.vector_fit import VectorFit
+from jaxreg.inference import NoErrorsError
 
 if TYPE_CHECKING:
     from jaxreg import convexity, selection
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from jaxreg.fitting.curves import fit_curve
     from jaxreg.fitting.loading import load
     from jaxreg.fitting.minimize import minimize
-    from jaxreg.solvers.pure import solve
+    from jaxreg.fitting.solve import solve
 
 __all__ = [
     "Bootstrap",
@@ -63,7 +63,7 @@ _HOMES = {
     "fit_curve": "fitting.curves",
     "load": "fitting.loading",
     "minimize": "fitting.minimize",
-    "solve": "solvers.pure",
+    "solve": "fitting.solve",
 }
 
 

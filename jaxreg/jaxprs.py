@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
-from jaxreg.tracing import fresh_jaxpr
+from jaxreg.closures import fresh_jaxpr
 
 # A function with a custom derivative is read through its body, so that only its values count.
 _BODIES = {

@@ -17,7 +17,7 @@ from jaxreg.errors import ConvergenceWarning, NoMinimumError, listed, warn
 from jaxreg.fitting.metrics import on_scale
 from jaxreg.inputs import arrays
 from jaxreg.inputs.frames import Labelled
-from jaxreg.penalties import RESCUE_STRENGTH
+from jaxreg.penalties.l1_l2 import RESCUE_STRENGTH
 
 __all__ = ["Classifier", "Regressor", "SeparationWarning"]
 

@@ -18,13 +18,14 @@ from jaxreg.inputs.data import Data, encoded
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.scouting import needs_scouting, scout, together
 from jaxreg.inputs.sources import Source
-from jaxreg.penalties import Penalty, wants_every_level
+from jaxreg.losses.predictors import VectorLoss
+from jaxreg.penalties import Penalty
+from jaxreg.penalties.arguments import wants_every_level
 from jaxreg.rows import Rows, placed, rows_of
 from jaxreg.rows.processes import ProcessRows, exchange, is_distributed, shared_faults
 from jaxreg.rows.shards import Shards
 from jaxreg.rows.sparse import SparseMatrix
 from jaxreg.rows.stream import StreamRows
-from jaxreg.vector_losses import VectorLoss
 
 
 def fit_batches(

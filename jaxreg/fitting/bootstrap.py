@@ -11,21 +11,23 @@ import numpy as np
 from jaxreg import losses, progress
 from jaxreg.errors import ConvergenceWarning, NoMinimumError, warn, whole
 from jaxreg.fitting.fit import fit_data
-from jaxreg.fitting.inference.cases import Cases
-from jaxreg.fitting.inference.cluster_support import ClusteredDesign
-from jaxreg.fitting.inference.covariance import NoErrorsError
-from jaxreg.fitting.inference.reference import Reference, covers
-from jaxreg.fitting.posing import pose, working
 from jaxreg.fitting.resampling import Resampling
 from jaxreg.fitting.result import Fit
+from jaxreg.fitting.setup import set_up
+from jaxreg.inference.cases import Cases
+from jaxreg.inference.cluster_support import ClusteredDesign
+from jaxreg.inference.covariance import NoErrorsError
+from jaxreg.inference.reference import Reference, covers
 from jaxreg.inputs.data import Data, read
-from jaxreg.penalties import Penalty, wants_every_level
-from jaxreg.problem import Columns, Problem
+from jaxreg.objectives import Columns, LinearProblem
+from jaxreg.penalties import Penalty
+from jaxreg.penalties.arguments import wants_every_level
 from jaxreg.rows import Block, HostRows, collect
 from jaxreg.rows.threads import parallel_map
-from jaxreg.solvers.host.minimum import find_minimum
-from jaxreg.solvers.host.reweighted import Reweighted
-from jaxreg.solvers.skeleton import Start
+from jaxreg.rows.workspace import working
+from jaxreg.solvers.base import Start
+from jaxreg.solvers.newton.batched import Reweighted
+from jaxreg.solvers.pipeline import find_minimum
 
 _GROUP_CELLS, _MAX_CELLS = 2**18, 2**27
 _BOUNDED = (
@@ -145,7 +147,7 @@ def bootstrap(
         if fit.basis is not None and (bounds is not None or getattr(penalty, "l1", None) is not None):
             # The fit's working basis knows nothing of these terms.
             params = _refitted(
-                data, loss, pose(data, loss, penalty, bounds, data.intercept), resampling, draws
+                data, loss, set_up(data, loss, penalty, bounds, data.intercept), resampling, draws
             )
         else:
             problem = replace(fit.problem, loss=loss) if getattr(loss, "needs_scale", False) else fit.problem
@@ -167,7 +169,7 @@ def bootstrap(
 def _reference(fit: Fit, codes: np.ndarray | None) -> Reference | str:
     """The draws vary as the plain sandwich says, which is too little where few rows or groups count."""
     assert fit.problem is not None and fit.data is not None
-    if fit._analysis.penalised and _is_biased(fit):
+    if fit._analysis.penalized and _is_biased(fit):
         return _BIASED
     if fit._analysis.refusal:
         return _BOUNDED
@@ -179,7 +181,7 @@ def _reference(fit: Fit, codes: np.ndarray | None) -> Reference | str:
             design = ClusteredDesign.of(cases, codes)
             support = design.support(*design.sums(), factor=1.0)
         parameters = np.eye(len(fit.params)) if fit.basis is None else fit.basis
-        return support.reference(fit.problem.frame.gradient_from_user(parameters), np.inf)
+        return support.reference(fit.problem.scaling.gradient_to_inner(parameters), np.inf)
 
 
 def _is_biased(fit: Fit) -> bool:
@@ -189,8 +191,8 @@ def _is_biased(fit: Fit) -> bool:
         return True
 
 
-def _resampled(problem: Problem, params: np.ndarray, resampling: Resampling, draws: int) -> np.ndarray:
-    block, point = collect(problem.rows), problem.frame.from_user(params)
+def _resampled(problem: LinearProblem, params: np.ndarray, resampling: Resampling, draws: int) -> np.ndarray:
+    block, point = collect(problem.rows), problem.scaling.to_inner(params)
     together, length = Reweighted.of(problem, block, point), max(1, _GROUP_CELLS // len(block.y))
 
     def weights(draw: int) -> np.ndarray:
@@ -203,7 +205,7 @@ def _resampled(problem: Problem, params: np.ndarray, resampling: Resampling, dra
     if together is not None:
         with parallel_map(partial(some, together), range(0, draws, length)) as results:
             for first, points in zip(range(0, draws, length), results, strict=True):
-                found[first : first + length] = problem.frame.to_user(points)
+                found[first : first + length] = problem.scaling.to_outer(points)
                 progress.report("resampling", first, draws)
     for draw in np.flatnonzero(np.isnan(found).any(axis=1)).tolist():
         with progress.showing(False):
@@ -212,22 +214,25 @@ def _resampled(problem: Problem, params: np.ndarray, resampling: Resampling, dra
     return found
 
 
-def _alone(problem: Problem, block: Block, start: np.ndarray) -> np.ndarray:
+def _alone(problem: LinearProblem, block: Block, start: np.ndarray) -> np.ndarray:
     """One draw by the default solver."""
-    columns = Columns(HostRows(block), problem.frame.intercept, problem.columns.full)
-    drawn = Problem.with_terms(columns, problem.loss, problem.user_terms)
+    columns = Columns(HostRows(block), problem.scaling.intercept, problem.columns.full)
+    drawn = LinearProblem.with_penalty(columns, problem.loss, problem.user_penalty)
     try:
-        minimum = find_minimum(drawn, None, Start(drawn.frame.from_user(start)), [""] * problem.size)
+        minimum = find_minimum(drawn, None, Start(drawn.scaling.to_inner(start)), [""] * problem.size)
     except NoMinimumError:
         return np.nan * start
     # Of the ways in which l1 lets columns share an effect, as a category's levels do, the shortest counts.
-    is_determined = problem.penalty.l1[problem.frame.intercept + minimum.dependent].all()
-    return minimum.params if is_determined and not minimum.solution.failure else np.nan * start
+    is_determined = problem.penalty.threshold[problem.scaling.intercept + minimum.dependent].all()
+    return minimum.params if is_determined and minimum.solution.converged else np.nan * start
 
 
-def _refitted(data: Data, loss: Any, problem: Problem, resampling: Resampling, draws: int) -> np.ndarray:
+def _refitted(
+    data: Data, loss: Any, problem: LinearProblem, resampling: Resampling, draws: int
+) -> np.ndarray:
     """Each draw as a fit of its own, under the problem's penalty and bounds."""
-    l1, l2, low, high = problem.user_terms.take(slice(data.intercept, None))
+    own = problem.user_penalty.take(slice(data.intercept, None))
+    l1, l2, low, high = own.threshold, own.curvature, own.low, own.high
     found = np.full((draws, problem.size), np.nan)
     for draw in range(draws):
         weights = np.ones(len(data.y)) if data.weights is None else np.array(data.weights, float)

@@ -11,15 +11,15 @@ import numpy as np
 from jaxreg import losses
 from jaxreg.fitting.fit import fit_problem, prepared
 from jaxreg.fitting.minimize import minimize_function, posed_function
-from jaxreg.fitting.posing import working
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import read
-from jaxreg.penalties import Penalty, wants_every_level
-from jaxreg.problem import Problem
+from jaxreg.objectives import LinearProblem
+from jaxreg.penalties import Penalty
+from jaxreg.penalties.arguments import wants_every_level
+from jaxreg.rows.workspace import working
 from jaxreg.runtime import require_xla
 from jaxreg.solvers import GradientDescent
-from jaxreg.solvers.choice import as_solver, choose
-from jaxreg.solvers.first_order.solver import FirstOrderSolver
+from jaxreg.solvers.pipeline import as_solver, choose
 from jaxreg.tracing import compile_seconds
 
 
@@ -155,16 +155,9 @@ def _race_linear(
             choose(problem, solver)
         reference, *seconds = _timed(fit_problem, data, problem, None, None)
         # An estimated threshold is now fixed, so that all race on the same objective.
-        problem = reference.problem
-        runs = {
-            name: _timed(fit_problem, data, problem, _assured(one), first) for name, one in solvers.items()
-        }
+        problem = replace(reference.problem, has_minimum=True)
+        runs = {name: _timed(fit_problem, data, problem, one, first) for name, one in solvers.items()}
         return _race(reference, seconds, runs, lambda fit: _linear_gaps(problem, reference, fit))
-
-
-def _assured(solver: Any) -> Any:
-    """The reference has shown that a minimum exists, so no racer need spend its time on showing it again."""
-    return replace(solver, _has_minimum=True) if isinstance(solver, FirstOrderSolver) else solver
 
 
 def _race_function(
@@ -216,14 +209,17 @@ def _race(
     )
 
 
-def _linear_gaps(problem: Problem, reference: Fit, fit: Fit) -> np.ndarray:
+def _linear_gaps(problem: LinearProblem, reference: Fit, fit: Fit) -> np.ndarray:
     if not problem.loss.is_squared or problem.constrained or reference.basis is not None:
         gaps = fit.history.values - reference.value
         return np.maximum(gaps, 0) if problem.loss.family.convex else gaps
     # The quadratic form does not cancel, as a difference of values would.
-    skip, apart = int(problem.frame.intercept), problem.frame.from_user(fit.history.params - reference.params)
+    skip, apart = (
+        int(problem.scaling.intercept),
+        problem.scaling.to_inner(fit.history.params - reference.params),
+    )
     moved = np.hstack([apart[:, :skip], apart[:, skip:] @ problem.columns.factor.root.T])
-    return (np.einsum("ij,ij->i", moved, moved) + apart**2 @ problem.penalty.l2) / 2
+    return (np.einsum("ij,ij->i", moved, moved) + apart**2 @ problem.penalty.curvature) / 2
 
 
 def _timed(fn: Callable[..., Any], *args: Any) -> tuple[Any, float, float]:

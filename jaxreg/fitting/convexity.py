@@ -5,28 +5,28 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.design.columns import refuse_if_too_wide
 from jaxreg.fitting.objective import pure_objective
-from jaxreg.fitting.posing import working
-from jaxreg.problem import Problem
-from jaxreg.problem.columns import refuse_if_too_wide
+from jaxreg.objectives import LinearProblem
+from jaxreg.rows.workspace import working
 
 
-def hessian(problem: Problem, params: np.ndarray) -> np.ndarray:
+def hessian(problem: LinearProblem, params: np.ndarray) -> np.ndarray:
     """The objective's Hessian in the user's parameters. Only for squared loss does it need no pass."""
     refuse_if_too_wide(problem.size)
     if problem.loss.is_squared:
-        standard = problem.columns.metric + np.diag(problem.penalty.l2)
+        standard = problem.columns.metric + np.diag(problem.penalty.curvature)
     else:
-        standard = problem.evaluate(problem.frame.from_user(params)).hessian
-    return problem.frame.gradient_to_user(problem.frame.gradient_to_user(standard).T)
+        standard = problem.evaluate(problem.scaling.to_inner(params)).hessian
+    return problem.scaling.gradient_to_outer(problem.scaling.gradient_to_outer(standard).T)
 
 
-def convexity_report(problem: Problem, params: np.ndarray, determined: bool, converged: bool) -> Any:
+def convexity_report(problem: LinearProblem, params: np.ndarray, determined: bool, converged: bool) -> Any:
     """Prove the loss convex over the range of the targets, and with it the objective."""
     from jaxreg import convexity
 
-    survey, ridge = problem.columns.survey, problem.penalty.l2[problem.frame.intercept :]
-    ends = np.unique([survey.lowest, survey.highest])
+    statistics, ridge = problem.columns.statistics, problem.penalty.curvature[problem.scaling.intercept :]
+    ends = np.unique([statistics.lowest, statistics.highest])
     with working(problem.size):
         matrix = hessian(problem, params)
     report = convexity.check_linear_model(
@@ -38,6 +38,6 @@ def convexity_report(problem: Problem, params: np.ndarray, determined: bool, con
         objective=lambda: pure_objective(problem, problem.loss),
         params=params,
         constrained=problem.constrained,
-        intercept=problem.frame.intercept,
+        intercept=problem.scaling.intercept,
     )
     return replace(report, converged=converged)

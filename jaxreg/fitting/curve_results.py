@@ -12,21 +12,22 @@ import numpy as np
 
 from jaxreg.alignment import check_aligned
 from jaxreg.backend import Array
+from jaxreg.closures import fresh_jaxpr
 from jaxreg.errors import RankWarning, listed
 from jaxreg.fitting import metrics
-from jaxreg.fitting.curve_posing import CurveData, model_input
+from jaxreg.fitting.curve_setup import CurveData, model_input
 from jaxreg.fitting.fit import fit
-from jaxreg.fitting.history import History
-from jaxreg.fitting.inference.covariance import NoErrorsError
-from jaxreg.fitting.inference.summary import Summary
 from jaxreg.fitting.parameters import named_leaves
-from jaxreg.fitting.posing import working
 from jaxreg.fitting.result import Fit
+from jaxreg.inference.covariance import NoErrorsError
+from jaxreg.inference.summary import Summary
 from jaxreg.losses import Loss, as_loss
-from jaxreg.problem.curve import CurveProblem
-from jaxreg.problem.indexing import check_indices
+from jaxreg.objectives.curve import CurveProblem
+from jaxreg.objectives.indexing import check_indices
+from jaxreg.rows.workspace import working
 from jaxreg.runtime import require_xla
-from jaxreg.tracing import fresh_jaxpr, trace
+from jaxreg.solvers.history import History
+from jaxreg.tracing import trace
 
 _SHARED_FACTS = ("Log-likelihood", "Residual s.d.", "Dispersion", "Standard errors")
 """The lines of the linearised fit's summary that hold for the curve too."""

@@ -11,21 +11,20 @@ import numpy as np
 from jaxreg import losses
 from jaxreg.backend import Array, cast, is_traced
 from jaxreg.errors import RankWarning, listed, warn
-from jaxreg.fitting.curve_posing import CurveData, as_array
 from jaxreg.fitting.curve_results import CurveFit, SolvedCurve
-from jaxreg.fitting.history import History
+from jaxreg.fitting.curve_setup import CurveData, as_array
 from jaxreg.fitting.notices import warn_if_failed
 from jaxreg.fitting.parameters import Layout, Unknowns, as_arrays
-from jaxreg.fitting.posing import working
 from jaxreg.inputs import arrays
-from jaxreg.problem.curve import CurveProblem
-from jaxreg.problem.derivatives import row_terms
+from jaxreg.objectives.curve import CurveProblem
+from jaxreg.rows.workspace import working
 from jaxreg.runtime import require_xla
 from jaxreg.snapshots import snapshot
 from jaxreg.solvers import Newton
-from jaxreg.solvers.choice import as_solver
-from jaxreg.solvers.host.curve import find_curve_minimum
-from jaxreg.solvers.newton import is_finite
+from jaxreg.solvers.history import History
+from jaxreg.solvers.newton_step import is_finite
+from jaxreg.solvers.nonlinear.curve import find_curve_minimum
+from jaxreg.solvers.pipeline import as_solver
 from jaxreg.solvers.traced.curve import solve_curve
 
 
@@ -110,7 +109,7 @@ def _in_trace(problem: CurveProblem, in_range: Array, data: CurveData, solver: A
 
 def _on_host(model: Callable[..., Array], data: CurveData, problem: CurveProblem, solver: Any) -> CurveFit:
     unknowns = data.unknowns
-    start, names = problem.penalty.clip(unknowns.start[unknowns.free]), unknowns.names
+    start, names = problem.penalty.project(unknowns.start[unknowns.free]), unknowns.names
     plain = replace(problem, loss=losses.absolute) if problem.loss.needs_scale else problem
     _check_targets(plain)
     if not is_finite(plain.evaluate(start)):
@@ -118,7 +117,7 @@ def _on_host(model: Callable[..., Array], data: CurveData, problem: CurveProblem
         _check_start(replace(plain, mends=True), start, names)
     problem, solution, dependent = find_curve_minimum(problem, solver, start, names)
     warn_if_failed(solution)
-    if len(dependent) and not solution.failure:
+    if len(dependent) and not solution.failed:
         warn(
             f"The data does not determine {listed([names[j] for j in dependent])}: other values fit equally "
             "well. Hold a parameter with fixed=, or take one out of the model.",
@@ -127,9 +126,9 @@ def _on_host(model: Callable[..., Array], data: CurveData, problem: CurveProblem
     return CurveFit(
         unknowns.params(solution.point),
         float(solution.value),
-        solution.failure is None,
-        solution.failure or "Converged to a local minimum.",
-        History.of(solution, unknowns.params(solution.trail.point), solution.trail.gradient),
+        not solution.failed,
+        solution.message or "Converged to a local minimum.",
+        History.of(solution, unknowns.params(solution.history.point), solution.history.gradient),
         snapshot(model),
         problem.loss,
         data,
@@ -154,7 +153,7 @@ def _check_start(problem: CurveProblem, start: np.ndarray, names: list[str]) -> 
     if is_finite(problem.evaluate(start)):
         return
     design, y, shares, predictions = problem.table(start)
-    values = row_terms(problem.loss, predictions, y)[0]
+    values = problem.loss.derivatives(predictions, y)[0]
     candidates = [("model returns", predictions), ("loss is", values)]
     candidates += [
         (f"model's derivative in {name!r} is", row) for name, row in zip(names, design, strict=True)

@@ -6,35 +6,35 @@ import numpy as np
 
 from jaxreg.inputs.data import Data
 from jaxreg.inputs.encoder import Encoder
-from jaxreg.problem import Problem
+from jaxreg.objectives import LinearProblem
 
 # A row's product with a unit null vector, in standard coordinates, is rounding up to here. It is about 1 in
 # an empty cell.
 _ROUNDING = 1e-8
 
 
-def fitted_encoder(problem: Problem, data: Data) -> Encoder:
+def fitted_encoder(problem: LinearProblem, data: Data) -> Encoder:
     """The data's encoder, made to refuse the rows that are not estimable."""
     direction = null_direction(problem, data)
     return data.encoder if direction is None else replace(data.encoder, null_direction=direction)
 
 
-def null_direction(problem: Problem, data: Data) -> np.ndarray | None:
+def null_direction(problem: LinearProblem, data: Data) -> np.ndarray | None:
     """A change of the parameters that moves the prediction of each row that is not estimable by over 1.
 
     Such a row lies outside the span of the fitted ones, as in an empty cell, and the shortest coefficients
     would predict whatever the order of the levels makes them. A dependence among numeric columns alone has no
     such order, and is passed over. None where every row is estimable.
     """
-    columns, frame = problem.columns, problem.frame
+    columns, scaling = problem.columns, problem.scaling
     if not data.encoder.categories or columns.whitener is not None:
         return None
     expansion = data.encoder.expansion
     if expansion is not None and expansion.mixing is not None:
         return None
     terms = expansion.restraint if expansion and expansion.restraint else problem.penalty
-    l1, l2, low, high = terms.take(slice(int(frame.intercept), None))
-    is_free = (l1 == 0) & (l2 == 0) & (low < high)
+    own = terms.take(slice(int(scaling.intercept), problem.width))
+    is_free = ~own.penalized & (own.low < own.high)
     of_categories = data.encoder.category_columns()
     if not (is_free & of_categories).any():
         return None
@@ -48,10 +48,10 @@ def null_direction(problem: Problem, data: Data) -> np.ndarray | None:
     direction = null @ (shares / np.linalg.norm(null, axis=0))
     # The columns' own rounding adds to the product, as on timestamps.
     allowed = _ROUNDING * np.linalg.norm(direction) + 4 * columns.noise @ np.abs(direction)
-    return frame.to_user(np.append(np.zeros(int(frame.intercept)), direction / allowed))
+    return scaling.to_outer(np.append(np.zeros(int(scaling.intercept)), direction / allowed))
 
 
-def beyond_coding(problem: Problem, data: Data, dependent: np.ndarray) -> np.ndarray:
+def beyond_coding(problem: LinearProblem, data: Data, dependent: np.ndarray) -> np.ndarray:
     """The dependent columns, less those that are so only because every level has a column.
 
     An l1 penalty is the same for many ways to share a category's effect among its levels. The shortest is

@@ -9,19 +9,21 @@ import numpy as np
 from jaxreg import losses
 from jaxreg.errors import NoMinimumError
 from jaxreg.features.basis import Conversion
-from jaxreg.fitting.many import asks_for_many, fit_many
-from jaxreg.fitting.monomials import restrained, steadied
+from jaxreg.fitting.many import asks_for_many, fit_many, kind_of_y
+from jaxreg.fitting.monomials import in_ridge_basis, refitted_in_working_basis
 from jaxreg.fitting.notices import warn_if_failed, warn_of_dependence
-from jaxreg.fitting.posing import pose, starting, working
 from jaxreg.fitting.result import Fit
-from jaxreg.fitting.vector import fit_vector
+from jaxreg.fitting.setup import set_up, starting
+from jaxreg.fitting.vector_fit import VectorFit
 from jaxreg.inputs.data import Data, read
-from jaxreg.penalties import Penalty, wants_every_level
-from jaxreg.problem import Problem
+from jaxreg.losses.predictors import VectorLoss
+from jaxreg.objectives import LinearProblem
+from jaxreg.penalties import Penalty
+from jaxreg.penalties.arguments import as_penalty, wants_every_level
 from jaxreg.rows.processes import is_distributed
-from jaxreg.solvers.host.minimum import Minimum, find_minimum
-from jaxreg.solvers.skeleton import Start
-from jaxreg.vector_losses import VectorLoss
+from jaxreg.rows.workspace import working
+from jaxreg.solvers.base import Start
+from jaxreg.solvers.pipeline import Minimum, find_minimum
 
 
 def fit(
@@ -88,11 +90,9 @@ def fit(
         from jaxreg.fitting.batches import fit_across_processes  # It stands on this module.
 
         return fit_across_processes(X, y, reading, loss=loss, **solving)
-    if isinstance(loss, VectorLoss):
-        return fit_vector(X, y, loss=loss, **solving, **reading)
     if asks_for_many(X, y, loss):
         return fit_many(partial(fit_data, **solving), X, y, loss, reading)
-    return fit_data(read(X, y, **reading), loss=loss, **solving)
+    return fit_data(read(X, y, **reading, targets=kind_of_y(X, y, loss)), loss=loss, **solving)
 
 
 def fit_data(
@@ -104,18 +104,18 @@ def fit_data(
     start: Any = None,
     bounds: Any = None,
     progress: bool | None = None,
-    pose: Callable[..., Problem] = pose,
+    set_up: Callable[..., LinearProblem] = set_up,
 ) -> Fit:
     """`fit`, for rows that have been read."""
     with working(data.rows.n_columns, progress):
-        data, problem, first = prepared(data, loss, penalty, bounds, [solver], start, pose)
+        data, problem, first = prepared(data, loss, penalty, bounds, [solver], start, set_up)
         try:
             minimum = find_minimum(problem, solver, first, data.encoder.names)
         except NoMinimumError as error:
             if data.source is not None and data.kept is not None:
                 error.rows = data.kept[error.rows]  # As numbered before missing rows were dropped.
             raise
-        return _result(*restrained(data, problem, minimum))
+        return _result(*refitted_in_working_basis(data, problem, minimum))
 
 
 def prepared(
@@ -125,14 +125,15 @@ def prepared(
     bounds: Any,
     solvers: list[Any],
     start: Any,
-    pose: Callable[..., Problem] = pose,
-) -> tuple[Data, Problem, Start | None]:
+    set_up: Callable[..., LinearProblem] = set_up,
+) -> tuple[Data, LinearProblem, Start | None]:
     """The data, problem and start, with polynomials in a well-conditioned basis where the solvers allow."""
-    if data.encoder.expansion is not None and all(any_basis_will_do(penalty, bounds, one) for one in solvers):
+    may_change_basis = data.encoder.expansion is not None and not isinstance(loss, VectorLoss)
+    if may_change_basis and all(any_basis_will_do(penalty, bounds, one) for one in solvers):
         data = data.conditioned()
-    problem = pose(data, loss, penalty, bounds, data.intercept)
+    problem = set_up(data, loss, penalty, bounds, data.intercept)
     if all(any_basis_will_do(None, bounds, one) for one in solvers):
-        data, problem = steadied(data, problem)
+        data, problem = in_ridge_basis(data, problem)
     start = data.padded(start)
     first = starting(problem, start)
     if first is not None and data.encoder.expansion is not None and data.encoder.is_conditioned:
@@ -141,14 +142,15 @@ def prepared(
     return data, problem, first
 
 
-def fit_problem(data: Data, problem: Problem, solver: Any, start: Start | None) -> Fit:
+def fit_problem(data: Data, problem: LinearProblem, solver: Any, start: Start | None) -> Fit:
     """Solve a posed problem, and warn of what the user should know. Call it inside `working`."""
     return _result(data, find_minimum(problem, solver, start, data.encoder.names))
 
 
 def _result(data: Data, minimum: Minimum) -> Fit:
     warn_if_failed(minimum.solution)
-    result = Fit.of(minimum, data)
+    kind: Any = VectorFit if minimum.problem.loss.is_vector else Fit
+    result = kind.of(minimum, data)
     if result.dependent:
         warn_of_dependence(minimum.problem.columns, minimum.dependent, result.dependent)
     return result
@@ -156,6 +158,5 @@ def _result(data: Data, minimum: Minimum) -> Fit:
 
 def any_basis_will_do(penalty: Any, bounds: Any, solver: Any) -> bool:
     """Whether nothing that the user asked for refers to the coefficients themselves."""
-    weightless = isinstance(penalty, Penalty) and not (np.any(penalty.l1) or np.any(penalty.l2))
     unbounded = bounds is None or (isinstance(bounds, tuple | list) and all(end is None for end in bounds))
-    return (penalty is None or weightless) and unbounded and getattr(solver, "rescales", True)
+    return as_penalty(penalty).is_zero and unbounded and getattr(solver, "rescales", True)

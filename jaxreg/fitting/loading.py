@@ -4,11 +4,11 @@ import os
 from typing import Any
 
 from jaxreg.features.recipes import as_features
-from jaxreg.fitting.classes import VectorFit
 from jaxreg.fitting.many import Fits
 from jaxreg.fitting.result import Fit
-from jaxreg.fitting.saving import files, records, schema
-from jaxreg.fitting.saving.encoders import FunctionNeededError
+from jaxreg.fitting.vector_fit import VectorFit
+from jaxreg.saving import files, records, schema
+from jaxreg.saving.encoders import FunctionNeededError
 
 
 def load(path: str | os.PathLike[str], *, loss: Any = None, features: Any = None) -> Fit | Any:

@@ -7,16 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.design.columns import SufficientStatistics
+from jaxreg.design.moments import near_mean
 from jaxreg.fitting.metrics import on_scale
-from jaxreg.fitting.posing import pose, working
 from jaxreg.fitting.result import Fit
-from jaxreg.fitting.saving import Saving
+from jaxreg.fitting.setup import set_up
 from jaxreg.inputs.data import Data, read
 from jaxreg.losses import as_loss
-from jaxreg.problem import Columns, Problem
-from jaxreg.problem.columns import Survey
+from jaxreg.losses.predictors import VectorLoss
+from jaxreg.objectives import Columns, LinearProblem
 from jaxreg.rows import Block, HostRows, add
-from jaxreg.rows.moments import near_mean
+from jaxreg.rows.workspace import working
+from jaxreg.saving import Saving
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -113,7 +115,16 @@ def has_columns(X: Any, y: Any) -> bool:
 
 def asks_for_many(X: Any, y: Any, loss: Any) -> bool:
     """Whether these arguments of `fit` hold several targets or several losses."""
-    return isinstance(loss, list | tuple) or has_columns(X, y)
+    return isinstance(loss, list | tuple) or (has_columns(X, y) and not isinstance(loss, VectorLoss))
+
+
+def kind_of_y(X: Any, y: Any, loss: Any) -> str:
+    """The `targets` of `read` for one fit."""
+    if not isinstance(loss, VectorLoss):
+        return "one"
+    if has_columns(X, y):
+        return "many"
+    return "labels" if loss.size is None or loss.is_multinomial else "one"
 
 
 def fit_many(fit_data: Callable[..., Fit], X: Any, y: Any, loss: Any, reading: dict[str, Any]) -> Fits:
@@ -125,12 +136,12 @@ def fit_many(fit_data: Callable[..., Fit], X: Any, y: Any, loss: Any, reading: d
         raise ValueError(
             f"loss must be one loss, or one for each of {count or 'the'} fits, not {len(chosen)}."
         )
-    posing, fits = _SharedPosing(data.y.reshape(len(data.y), -1)), []
+    posing, fits = _SharedSetup(data.y.reshape(len(data.y), -1)), []
     with working(data.rows.n_columns):
         for j in range(count):
             own = data.with_target(data.y[:, j], (data.classes or ())[j]) if columns else data
             try:
-                fits.append(fit_data(own, loss=chosen[j % len(chosen)], pose=partial(posing, j * columns)))
+                fits.append(fit_data(own, loss=chosen[j % len(chosen)], set_up=partial(posing, j * columns)))
             except ValueError as error:
                 error.add_note(
                     f"This is fit {j}, of {own.resident.target!r} with {chosen[j % len(chosen)]} loss."
@@ -139,34 +150,34 @@ def fit_many(fit_data: Callable[..., Fit], X: Any, y: Any, loss: Any, reading: d
     return Fits(tuple(fits))
 
 
-class _SharedPosing:
+class _SharedSetup:
     """`pose` for each target in turn. After the first, one pass serves them all, and one factorisation."""
 
     def __init__(self, targets: np.ndarray) -> None:
         self.targets = targets
-        self.first: Problem | None = None
-        self.surveys: list[Survey] = []
+        self.first: LinearProblem | None = None
+        self.all_statistics: list[SufficientStatistics] = []
 
     def __call__(
         self, index: int, data: Data, loss: Any, penalty: Any, bounds: Any, intercept: bool
-    ) -> Problem:
+    ) -> LinearProblem:
         first, loss = self.first, as_loss(loss)
         allowed = loss.family.targets is None or loss.family.targets.accepts(data.y).all()
         if first is None or not allowed or not isinstance(first.rows, HostRows) or not first.columns.full:
-            self.first = pose(data, loss, penalty, bounds, intercept)
+            self.first = set_up(data, loss, penalty, bounds, intercept)
             return self.first
         if not index:
             return replace(first, loss=loss)
-        self.surveys = self.surveys or _surveys(first.columns, self.targets)
-        if not np.isfinite(self.surveys[index].moments.squares.sum()):
-            return pose(data, loss, penalty, bounds, intercept)
-        columns = first.columns.with_target(data.rows, self.surveys[index])
+        self.all_statistics = self.all_statistics or _all_statistics(first.columns, self.targets)
+        if not np.isfinite(self.all_statistics[index].moments.squares.sum()):
+            return set_up(data, loss, penalty, bounds, intercept)
+        columns = first.columns.with_target(data.rows, self.all_statistics[index])
         return replace(first, rows=data.rows, columns=columns, loss=loss)
 
 
-def _surveys(columns: Columns, targets: np.ndarray) -> list[Survey]:
+def _all_statistics(columns: Columns, targets: np.ndarray) -> list[SufficientStatistics]:
     """Every target's survey, from the first one's and one product of the columns with all targets."""
-    first, moments = columns.survey, columns.survey.moments
+    first, moments = columns.statistics, columns.statistics.moments
 
     def own(block: Block) -> np.ndarray:
         span = slice(block.first, block.first + len(block.y))

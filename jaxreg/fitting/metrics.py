@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from jaxreg.losses import Loss
-from jaxreg.problem.derivatives import row_terms
 
 METRICS = ("mse", "rmse", "mae", "r2", "loss")
 
@@ -30,7 +29,7 @@ def on_scale(loss: Loss, linear: np.ndarray, scale: str) -> np.ndarray:
 def row_errors(metric: str, loss: Loss, linear: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Each row's loss, or its absolute or squared error. Call it inside `working`."""
     if metric == "loss":
-        return (linear - y) ** 2 / 2 if loss.is_squared else row_terms(loss, linear, y)[0]
+        return (linear - y) ** 2 / 2 if loss.is_squared else loss.derivatives(linear, y)[0]
     misses = y - loss.mean(linear)
     return np.abs(misses) if metric == "mae" else misses**2
 

@@ -10,20 +10,20 @@ import numpy as np
 from jaxreg.alignment import check_aligned
 from jaxreg.backend import is_traced
 from jaxreg.errors import whole
-from jaxreg.fitting.history import History
 from jaxreg.fitting.notices import warn_if_failed
 from jaxreg.fitting.parameters import Layout, as_arrays, is_numbers, named_leaves
-from jaxreg.fitting.posing import working
 from jaxreg.inputs import arrays
-from jaxreg.problem.function import Derivatives, Function
+from jaxreg.objectives.function import Derivatives, Function
+from jaxreg.rows.workspace import working
 from jaxreg.runtime import require_xla
 from jaxreg.solvers import Newton
-from jaxreg.solvers.choice import as_solver
+from jaxreg.solvers.base import Solution, Status
+from jaxreg.solvers.certify.local.functions import certify_function
+from jaxreg.solvers.certify.local.messages import SADDLE, function_failure
+from jaxreg.solvers.certify.local.verdict import Finding
 from jaxreg.solvers.first_order.general import promised_tolerance
-from jaxreg.solvers.optimality.functions import certify_function
-from jaxreg.solvers.optimality.messages import SADDLE, function_failure
-from jaxreg.solvers.optimality.verdict import Finding
-from jaxreg.solvers.skeleton import Solution
+from jaxreg.solvers.history import History
+from jaxreg.solvers.pipeline import as_solver
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,22 +135,22 @@ def _run(function: Function, start: np.ndarray, solver: Any) -> tuple[Minimized,
     solver = Newton() if solver is None else as_solver(solver)
     solution = solver.run_function(function, start)
     # Newton's method has taken the test already, so as to go on where it fails.
-    if solution.failure is None and not isinstance(solver, Newton):
+    if not solution.failed and not isinstance(solver, Newton):
         derivatives, tol = Derivatives(function, start), promised_tolerance(solver)
-        _, verdict = certify_function(derivatives, solution.point, solution.trail.point, tol)
-        solution = replace(
-            solution, failure=function_failure(verdict), flat=bool(verdict.finding == Finding.FLAT)
-        )
-    if solution.failure:
-        kind, message = "saddle" if solution.failure == SADDLE else "unknown", solution.failure
+        _, verdict = certify_function(derivatives, solution.point, solution.history.point, tol)
+        solution = replace(solution, flat=bool(verdict.finding == Finding.FLAT))
+        if trouble := function_failure(verdict):
+            solution = solution.failing(Status.NOT_OPTIMAL, trouble)
+    if solution.failed:
+        kind, message = "saddle" if solution.message == SADDLE else "unknown", solution.message
     elif solution.flat:
         kind, message = "flat", "Converged to a local minimum, but a flat one: points nearby are as low."
     else:
         kind, message = "minimum", "Converged to a local minimum."
     layout = _layout(function, start)
-    history = History.of(solution, layout.structured(solution.trail.point), solution.trail.gradient)
+    history = History.of(solution, layout.structured(solution.history.point), solution.history.gradient)
     params = layout.structured(solution.point)
-    return Minimized(params, float(solution.value), not solution.failure, kind, message, history), solution
+    return Minimized(params, float(solution.value), not solution.failed, kind, message, history), solution
 
 
 def _layout(function: Function, point: np.ndarray) -> Layout:

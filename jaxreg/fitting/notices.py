@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxreg.errors import ConvergenceWarning, RankWarning, listed, warn
-from jaxreg.problem import Columns
-from jaxreg.solvers.skeleton import Solution
+from jaxreg.objectives import Columns
+from jaxreg.solvers.base import Solution, Status
 
 
 def warn_if_failed(solution: Solution) -> None:
     """Warn that a run did not converge."""
-    if solution.failure and not solution.expected:
-        warn(solution.failure, ConvergenceWarning)
+    if solution.status not in (Status.STOPPED, Status.FIXED_LENGTH):
+        warn(solution.message, ConvergenceWarning)
 
 
 def warn_of_dependence(columns: Columns, among: np.ndarray, names: Sequence[str]) -> None:
@@ -23,7 +23,7 @@ def warn_of_dependence(columns: Columns, among: np.ndarray, names: Sequence[str]
         message += f" (there are only {columns.n_rows} rows)"
     message += ", so many coefficient vectors fit equally well; this is the shortest."
     constant = among[columns.spreads[among] <= columns.noise[among] * np.sqrt(width)]
-    if columns.intercept and np.any(columns.frame.center[constant] != 0):
+    if columns.intercept and np.any(columns.scaling.center[constant] != 0):
         warn(
             f"{message} A constant column repeats the intercept: drop it, or pass intercept=False.",
             RankWarning,

@@ -9,11 +9,13 @@ import numpy as np
 
 from jaxreg import losses
 from jaxreg.backend import Array
-from jaxreg.fitting.posing import pose, working
+from jaxreg.fitting.setup import set_up
 from jaxreg.inputs.data import read
-from jaxreg.penalties import Penalty, wants_every_level
-from jaxreg.problem import Problem
+from jaxreg.objectives import LinearProblem
+from jaxreg.penalties import Penalty
+from jaxreg.penalties.arguments import wants_every_level
 from jaxreg.rows import collect
+from jaxreg.rows.workspace import working
 
 
 def objective(
@@ -47,13 +49,13 @@ def objective(
         every_level=wants_every_level(penalty, None),
     )
     with working():
-        return pure_objective(pose(data, loss, penalty, None, data.intercept), loss)
+        return pure_objective(set_up(data, loss, penalty, None, data.intercept), loss)
 
 
-def pure_objective(problem: Problem, loss: Callable[[Array, Array], Array]) -> Callable[[Array], Array]:
+def pure_objective(problem: LinearProblem, loss: Callable[[Array, Array], Array]) -> Callable[[Array], Array]:
     """A problem's objective over the user's parameters, without its bounds."""
-    block, skip = jax.tree.map(np.array, collect(problem.rows)), int(problem.frame.intercept)
-    l1, l2, _, _ = problem.user_terms
+    block, skip = jax.tree.map(np.array, collect(problem.rows)), int(problem.scaling.intercept)
+    l1, l2 = problem.user_penalty.threshold, problem.user_penalty.curvature
     constants = (block.x, block.y, block.weights / problem.weight, block.y - block.response, l1, l2)
 
     def f(params: Array) -> Array:

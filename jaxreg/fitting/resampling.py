@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxreg.fitting.inference.covariance import NoErrorsError
+from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.inputs.data import Data
 
 _CASES_PER_ROW, _FEW_CASES = 32, 2**15

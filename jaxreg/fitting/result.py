@@ -10,21 +10,23 @@ from jaxreg.alignment import check_aligned
 from jaxreg.fitting import metrics
 from jaxreg.fitting.convexity import convexity_report
 from jaxreg.fitting.estimability import beyond_coding, fitted_encoder
-from jaxreg.fitting.history import History
-from jaxreg.fitting.inference import Inference
 from jaxreg.fitting.monomials import reported
-from jaxreg.fitting.posing import pose, working
-from jaxreg.fitting.saving import Saving, records
+from jaxreg.fitting.setup import set_up
+from jaxreg.inference import Inference
 from jaxreg.inputs import frames, lazy, sources
 from jaxreg.inputs.data import Data, read_like
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.missing import Dropped
 from jaxreg.losses import Loss
+from jaxreg.objectives import LinearProblem
+from jaxreg.objectives.rereading import reread
 from jaxreg.penalties import l2
-from jaxreg.problem import Problem
-from jaxreg.problem.rereading import reread
 from jaxreg.rows import Block
-from jaxreg.solvers.host.minimum import Minimum
+from jaxreg.rows.workspace import working
+from jaxreg.saving import Saving, records
+from jaxreg.solvers.history import History
+from jaxreg.solvers.pipeline import Minimum
+from jaxreg.solvers.plan import Plan
 
 if TYPE_CHECKING:
     from jaxreg.convexity.linear_model import ModelReport
@@ -89,7 +91,9 @@ class Fit(Inference, Saving):
 
     :meta private:
     """
-    problem: Problem | None = None
+    plan: Plan | None = None
+    """The strategy that ran; None once the fit has been saved or pickled."""
+    problem: LinearProblem | None = None
     """:meta private:"""
     data: Data | None = None
     """Both are None once the fit has been saved or pickled.
@@ -110,7 +114,7 @@ class Fit(Inference, Saving):
         convex, source = problem.loss.family.convex, data.source
         found = {True: "the global minimum", False: "a local minimum: the loss is not convex"}
         unsure = "a local minimum, which is global if the loss is convex; see convexity()"
-        message = solution.failure or f"Converged to {unsure if convex is None else found[convex]}."
+        message = solution.message or f"Converged to {unsure if convex is None else found[convex]}."
         described: dict[str, Any] = {"has_weights": bool(problem.weight != problem.n_rows)}
         if source is not None:
             described = {"has_weights": source.has_weights, "target": source.target}
@@ -119,7 +123,7 @@ class Fit(Inference, Saving):
         return cls(
             params,
             float(solution.value),
-            solution.failure is None,
+            solution.converged,
             message,
             history,
             problem.loss,
@@ -132,6 +136,7 @@ class Fit(Inference, Saving):
             working_params,
             basis,
             is_unique=not len(dependent),
+            plan=solution.plan,
             problem=problem,
             data=data,
             **described,
@@ -249,10 +254,10 @@ class Fit(Inference, Saving):
         """Each fitted row's target less its predicted mean. Rows dropped or of weight zero have none."""
 
         def misses(block: Block) -> list[np.ndarray]:
-            return [block.y - self.loss.mean(problem.frame.predict(block, point))]
+            return [block.y - self.loss.mean(problem.scaling.predict(block, point))]
 
         problem = reread(self._live("residuals"))
-        point = problem.frame.from_user(self.working_params)
+        point = problem.scaling.to_inner(self.working_params)
         with working():
             return np.concatenate(problem.rows.own.reduce(misses, merge=list.__add__))
 
@@ -269,9 +274,9 @@ class Fit(Inference, Saving):
             with working():
                 problem.rows.reduce(lambda block: 0)  # This raises if the rows have changed.
                 ridge = l2(expansion.mixing.ridge) if expansion.mixing else None
-                problem = pose(self.data.plain(), self.loss, ridge, None, self.has_intercept)
+                problem = set_up(self.data.plain(), self.loss, ridge, None, self.has_intercept)
                 if expansion.restraint is not None:
-                    problem = Problem.with_terms(problem.columns, self.loss, expansion.restraint)
+                    problem = LinearProblem.with_penalty(problem.columns, self.loss, expansion.restraint)
         return convexity_report(problem, self.params, self.is_unique, self.converged)
 
     def __repr__(self) -> str:
@@ -283,7 +288,7 @@ class Fit(Inference, Saving):
         state = state if self.converged else "not converged"
         return f"Fit({self.loss}, {rows}, {state}: {shown}{', ...' * (len(self.params) > 6)})"
 
-    def _live(self, wanted: str) -> Problem:
+    def _live(self, wanted: str) -> LinearProblem:
         if self.problem is None:
             raise ValueError(f"A saved or pickled fit drops its rows, and {wanted} needs them. Fit again.")
         return self.problem

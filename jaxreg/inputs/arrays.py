@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxreg.inputs import frames
 from jaxreg.losses import Loss
-from jaxreg.rows import Block, Rows, held, thrifty
+from jaxreg.rows import Block, Rows, held, sparse_safe
 from jaxreg.rows.matrix import Matrix
 
 MAX_INPUTS = 2**23
@@ -117,7 +117,7 @@ def check_finite(
 ) -> None:
     """Name the first NaN or infinity. This is a pass, so call it once sums have shown one."""
 
-    @thrifty
+    @sparse_safe
     def first(block: Block) -> str:
         x = block.x
         if isinstance(x, Matrix):

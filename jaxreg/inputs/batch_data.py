@@ -13,7 +13,7 @@ from jaxreg.inputs.data import Data
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.scouting import united
 from jaxreg.inputs.sources import named
-from jaxreg.rows import Rows, thrifty
+from jaxreg.rows import Rows, sparse_safe
 from jaxreg.rows.processes import exchange, shared_faults
 
 
@@ -61,7 +61,7 @@ class BatchData(Data):
         return self.batches.place, self.target
 
     def check_finite(self) -> None:
-        self.rows.reduce(thrifty(lambda block: self.check_block(block)))
+        self.rows.reduce(sparse_safe(lambda block: self.check_block(block)))
 
     def groups(self, values: Any, name: str = "groups") -> np.ndarray:
         """An integer for each position, from a column's name or a label for each row of all batches."""

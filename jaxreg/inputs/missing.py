@@ -85,7 +85,7 @@ def _matrix_masks(x: Any, names: Sequence[str]) -> dict[str, np.ndarray | None]:
     # Only a row whose sum is NaN can hold one, and a sum is quick however the matrix is held.
     suspects = np.flatnonzero(np.isnan(x @ np.ones(x.shape[1], x.dtype)))
     for span in lazy.spans((len(suspects), x.shape[1])) if len(suspects) else ():
-        gaps = np.isnan(x[suspects[span]])
+        gaps = np.isnan(np.asarray(x[suspects[span]]))
         for j in np.flatnonzero(gaps.any(axis=0)):
             if j not in masks:
                 masks[j] = np.zeros(x.shape[0], bool)

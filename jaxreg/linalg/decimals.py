@@ -25,7 +25,7 @@ def product(dense: np.ndarray, sparse: np.ndarray) -> np.ndarray:
     return np.array(columns).T + Decimal(0)
 
 
-def minimise_quadratic(
+def minimize_quadratic(
     hessian: np.ndarray, slope: np.ndarray, start: np.ndarray, *kinks: np.ndarray
 ) -> np.ndarray:
     """As `quadratic.minimise_quadratic`, but releasing or stopping one coefficient at a time."""

@@ -34,7 +34,7 @@ def room(point: Array, steepest: Array, l1: Array, low: Array, high: Array) -> t
     return xp.where(side > 0, xp.maximum(low, 0), low), xp.where(side < 0, xp.minimum(high, 0), high)
 
 
-def minimise_quadratic(
+def minimize_quadratic(
     hessian: Array, slope: Array, start: Array, l1: Array, low: Array, high: Array
 ) -> Array:
     """The `x` in `[low, high]` that minimises `slope.d + d'Hd/2 + l1.|x|`, where `d = x - start`.

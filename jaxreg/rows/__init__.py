@@ -1,6 +1,6 @@
 """The one way to the data: `rows.reduce(block_fn, *args, merge=...)`."""
 
-from jaxreg.rows.base import Block, Rows, View, add, portable, thrifty
+from jaxreg.rows.base import Block, Rows, View, add, sparse_safe, traceable
 from jaxreg.rows.device import DeviceRows
 from jaxreg.rows.host import HostRows, collect
 from jaxreg.rows.placement import held, placed, rows_of
@@ -15,7 +15,7 @@ __all__ = [
     "collect",
     "held",
     "placed",
-    "portable",
     "rows_of",
-    "thrifty",
+    "sparse_safe",
+    "traceable",
 ]

@@ -14,7 +14,10 @@ T = TypeVar("T")
 
 
 class Block(NamedTuple):
-    """Some rows in floating point. A row of weight zero is absent, or replaced by a harmless one."""
+    """Some rows in floating point. A row of weight zero is absent, or replaced by a harmless one.
+
+    Under a loss of several predictors, `y` may have several columns, and `offset` has one for each predictor.
+    """
 
     x: Array
     y: Array
@@ -28,12 +31,20 @@ class Block(NamedTuple):
     @property
     def weights(self) -> Array:
         """The weights, or ones."""
-        return namespace(self.y).ones_like(self.y) if self.weight is None else self.weight
+        if self.weight is not None:
+            return self.weight
+        return namespace(self.y).ones_like(self.y, shape=len(self.y))
 
     @property
     def response(self) -> Array:
-        """The target less the offset."""
+        """The target less the offset, as least squares would fit it. Zero where either has columns."""
+        if self.y.ndim > 1 or (self.offset is not None and self.offset.ndim > 1):
+            return namespace(self.y).zeros_like(self.y, shape=len(self.y))
         return self.y if self.offset is None else self.y - self.offset
+
+    def plus_offset(self, predictions: Array) -> Array:
+        """For one predictor, or with a row for each."""
+        return predictions if self.offset is None else predictions + self.offset.T
 
     def position(self, row: Array) -> Array:
         """Where a row of this block stands among all rows."""
@@ -57,24 +68,24 @@ def add(a: T, b: T) -> T:
     return jax.tree.map(operator.add, a, b)
 
 
-def thrifty(fn: T) -> T:
+def sparse_safe(fn: T) -> T:
     """Mark a block function that never makes the columns dense, so sparse rows may hand it large blocks."""
-    vars(fn)["thrifty"] = True
+    vars(fn)["sparse_safe"] = True
     return fn
 
 
-def portable(fn: T) -> T:
-    """Mark a thrifty, module-level block function that can also be traced, and so run whole on a device."""
-    vars(fn)["portable"] = True
-    return thrifty(fn)
+def traceable(fn: T) -> T:
+    """Mark a sparse-safe, module-level block function that can also be traced, and so run whole on a device."""
+    vars(fn)["traceable"] = True
+    return sparse_safe(fn)
 
 
-def is_thrifty(fn: Any) -> bool:
-    return hasattr(fn, "thrifty")
+def is_sparse_safe(fn: Any) -> bool:
+    return hasattr(fn, "sparse_safe")
 
 
-def is_portable(fn: Any) -> bool:
-    return hasattr(fn, "portable")
+def is_traceable(fn: Any) -> bool:
+    return hasattr(fn, "traceable")
 
 
 class Rows(ABC):
@@ -129,5 +140,5 @@ class _Mapped(View):
         def both(block: Block, *args: Any) -> T:
             return block_fn(self.transform(block), *args)
 
-        light = is_thrifty(self.transform) and is_thrifty(block_fn)
-        return self.source.reduce(thrifty(both) if light else both, *args, merge=merge)
+        light = is_sparse_safe(self.transform) and is_sparse_safe(block_fn)
+        return self.source.reduce(sparse_safe(both) if light else both, *args, merge=merge)

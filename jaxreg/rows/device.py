@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 
+from jaxreg.backend import Array
 from jaxreg.rows.base import Block, Rows, add
 
 T = TypeVar("T")
@@ -18,11 +20,12 @@ class DeviceRows(Rows):
         if data.weight is not None:
             # Zero times a NaN or an overflow is NaN, so a weightless row becomes a copy of a real one.
             real, absent = jnp.argmax(data.weight), data.weight == 0
-            data = data._replace(
-                x=jnp.where(absent[:, None], data.x[real][None], data.x),
-                y=jnp.where(absent, data.y[real], data.y),
-                offset=None if data.offset is None else jnp.where(absent, data.offset[real], data.offset),
-            )
+
+            def filled(part: Array) -> Array:
+                return jnp.where(absent.reshape(-1, *(1,) * (part.ndim - 1)), part[real][None], part)
+
+            x, y, offset = jax.tree.map(filled, (data.x, data.y, data.offset))
+            data = data._replace(x=x, y=y, offset=offset)
         self.data = data
 
     def reduce(self, block_fn: Callable[..., T], *args: Any, merge: Callable[[T, T], T] = add) -> T:

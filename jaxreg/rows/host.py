@@ -3,13 +3,14 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from jaxreg import progress
-from jaxreg.rows.base import Block, Rows, add, is_thrifty, thrifty
+from jaxreg.rows.base import Block, Rows, View, add, is_sparse_safe, sparse_safe
 from jaxreg.rows.threads import parallel_map
 
 T = TypeVar("T")
@@ -92,7 +93,7 @@ def collect(rows: Rows, pick: Callable[..., Block] = _all, *args: Any) -> Block:
     def dense(block: Block, *args: Any) -> list[Block]:
         return [kept._replace(x=np.asarray(kept.x)) for kept in copied(block, *args)]
 
-    light = thrifty(copied) if is_thrifty(pick) else copied
+    light = sparse_safe(copied) if is_sparse_safe(pick) else copied
     return joined(_gathered(rows.reduce(light if rows.sparse else dense, *args, merge=_gathered), []))
 
 
@@ -114,3 +115,20 @@ def joined(blocks: list[Block]) -> Block:
     parts = zip(*(block[:4] for block in blocks), strict=True)
     x, y, weight, offset = (None if part[0] is None else np.concatenate(part) for part in parts)
     return Block(x, y, weight, offset)
+
+
+class ShortBlocks(View):
+    """Rows whose blocks are cut to a greatest length, for work that takes much memory per row."""
+
+    def __init__(self, source: Rows, most: int) -> None:
+        super().__init__(source)
+        self.most, self.sample, self.frozen = most, source.sample, source.frozen
+
+    def reduce(self, block_fn: Callable[..., T], *args: Any, merge: Callable[[T, T], T] = add) -> T:
+        def in_parts(block: Block, *args: Any) -> T:
+            parts = (block.run(span, lambda part: part) for span in even_spans(len(block.y), self.most))
+            return reduce(merge, (block_fn(part, *args) for part in parts))
+
+        return self.source.reduce(
+            sparse_safe(in_parts) if is_sparse_safe(block_fn) else in_parts, *args, merge=merge
+        )

@@ -4,21 +4,22 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 
 _DENSE_CELLS = 2**22
 
 
-class Matrix(NDArrayOperatorsMixin, ABC):
+class Matrix(ABC):
     """A block's columns, held sparse or on a device.
 
-    Products are taken where the cells lie, and give NumPy arrays. Any other use makes a dense copy on the
-    host, so code written for arrays is right as it stands; `Rows` keeps its blocks small enough for that.
+    Products are taken where the cells lie, and give NumPy arrays. Only `dense` and `np.asarray` make
+    a dense copy on the host; a block function that is not `sparse_safe` gets blocks small enough for that.
     """
 
     shape: tuple[int, int]
     ndim = 2
     dtype = np.dtype(np.float64)
+    __array_ufunc__ = None
+    """NumPy then hands `left @ self` to this class, and refuses arithmetic that would need a dense copy."""
 
     @abstractmethod
     def dense(self) -> np.ndarray:
@@ -85,13 +86,8 @@ class Matrix(NDArrayOperatorsMixin, ABC):
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self.dense(), dtype)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if ufunc is np.matmul and not options:
-            left, right = inputs
-            return self.times(np.asarray(right)) if left is self else self.weighed(np.asarray(left))
-        return getattr(ufunc, method)(*(x.dense() if isinstance(x, Matrix) else x for x in inputs), **options)
+    def __matmul__(self, right: np.ndarray) -> np.ndarray:
+        return self.times(np.asarray(right))
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "shape" or not hasattr(np.ndarray, name):
-            raise AttributeError(name)
-        return getattr(self.dense(), name)
+    def __rmatmul__(self, left: np.ndarray) -> np.ndarray:
+        return self.weighed(np.asarray(left))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreg.rows.base import Block, Rows, thrifty
+from jaxreg.rows.base import Block, Rows, sparse_safe
 
 _KEPT, _BINS = 2**21, 2**14
 _TOP = int(np.float64(np.inf).view(np.int64))
@@ -51,7 +51,7 @@ def bounded_median(
 
     @cache
     def tally(low: int, high: int) -> _Tally:
-        @thrifty
+        @sparse_safe
         def count(block: Block) -> _Tally:
             values, weights = np.fmin(sizes(block), np.inf), block.weights
             bits = values.view(np.int64)

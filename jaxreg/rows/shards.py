@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from jaxreg.rows.base import Block, Rows, add, is_portable
+from jaxreg.rows.base import Block, Rows, add, is_traceable
 from jaxreg.rows.host import MAX_ROWS, even_spans, merged
 from jaxreg.rows.mesh import AXIS, MeshRows, launch
 from jaxreg.rows.window import Window, fetched
@@ -148,7 +148,7 @@ class ShardedRows(Rows):
         self.n_rows, self.n_columns = data.x.shape
 
     @cached_property
-    def there(self) -> MeshRows:
+    def on_device(self) -> MeshRows:
         """These rows as an argument of `launch`, with the targets, weights and offsets beside the columns."""
         x, sharding = self.data.x.array, self.data.x.array.sharding
         vectors = (part.array if isinstance(part, DeviceVector) else part for part in self.data[1:4])
@@ -156,8 +156,8 @@ class ShardedRows(Rows):
         return MeshRows(arrays, (), self.n_rows, self.n_columns, sharding.mesh)
 
     def reduce(self, block_fn: Callable[..., T], *args: Any, merge: Callable[[T, T], T] = add) -> T:
-        if is_portable(block_fn):
-            return launch(_pass, self.there, args, constants=(block_fn, merge))
+        if is_traceable(block_fn):
+            return launch(_pass, self.on_device, args, constants=(block_fn, merge))
         places = self.data.x.windows(min(_HOST_CELLS // (self.data.x.shape[1] + 1) + 1, MAX_ROWS))
         if self.data.weight is not None:
             places = [place for place in places if self.data.weight[self._span(*place)].any()]
@@ -167,9 +167,9 @@ class ShardedRows(Rows):
         """A transform that is a `jax.tree_util.Partial` of a traceable function runs on the devices."""
         if not isinstance(transform, jax.tree_util.Partial):
             return super().map(transform, n_columns)
-        mapped, there = copy.copy(self), self.there
+        mapped, there = copy.copy(self), self.on_device
         mapped.n_columns = n_columns
-        mapped.there = replace(there, transforms=(*there.transforms, transform), n_columns=n_columns)
+        mapped.on_device = replace(there, transforms=(*there.transforms, transform), n_columns=n_columns)
         return mapped
 
     def _span(self, index: int, span: slice) -> slice:
@@ -181,7 +181,7 @@ class ShardedRows(Rows):
         block = self.data._replace(x=self.data.y).run(span, lambda part: np.asarray(part, np.float64))
         kept = None if len(block.y) == len(window) else np.flatnonzero(self.data.weight[span])  # type: ignore[index]
         block = block._replace(x=replace(window, kept=kept))
-        for transform in self.there.transforms:
+        for transform in self.on_device.transforms:
             block = transform(block)
         return block
 

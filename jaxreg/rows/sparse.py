@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from scipy.linalg import blas
 
-from jaxreg.rows.base import Block, Rows, add, is_thrifty
+from jaxreg.rows.base import Block, Rows, add, is_sparse_safe
 from jaxreg.rows.host import even_spans, merged
 from jaxreg.rows.matrix import Matrix
 from jaxreg.rows.threads import parallel_map
@@ -220,7 +220,9 @@ class SparseRows(Rows):
 
     def reduce(self, block_fn: Callable[..., T], *args: Any, merge: Callable[[T, T], T] = add) -> T:
         most = (
-            self.n_rows if is_thrifty(block_fn) else min(max(_DENSE_CELLS // (self.n_columns + 1), 8), 65536)
+            self.n_rows
+            if is_sparse_safe(block_fn)
+            else min(max(_DENSE_CELLS // (self.n_columns + 1), 8), 65536)
         )
         parts = [(block, span) for block in self._blocks for span in even_spans(len(block.y), most)]
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from jaxreg.errors import whole
-from jaxreg.fitting.posing import working
 from jaxreg.fitting.resampling import counts
 from jaxreg.inputs import frames
+from jaxreg.rows.workspace import working
 from jaxreg.selection import wording
 from jaxreg.selection.neighbours import neighbours
 from jaxreg.selection.study import Model, Study

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from jaxreg.design.columns import SufficientStatistics, block_statistics
 from jaxreg.inputs import arrays
 from jaxreg.inputs.data import Data
 from jaxreg.losses import Loss
-from jaxreg.problem import Columns
-from jaxreg.problem.columns import Survey, block_survey
-from jaxreg.rows import Block, Rows, View, add, thrifty
+from jaxreg.objectives import Columns
+from jaxreg.rows import Block, Rows, View, add, sparse_safe
 from jaxreg.rows.threads import parallel_map
 from jaxreg.selection.splits import Pair, group_folds, k_fold, time_folds
 
@@ -95,21 +95,21 @@ class Part:
 
     def __init__(self, data: Data, positions: np.ndarray) -> None:
         self.data, self.positions = data, positions
-        self.survey: Survey | None = None
+        self.statistics: SufficientStatistics | None = None
 
-    def surveyed(self, loss: Loss) -> Survey:
+    def summarized(self, loss: Loss) -> SufficientStatistics:
         """The sums of one pass, made once."""
 
-        @thrifty
-        def checked(block: Block) -> Survey:
+        @sparse_safe
+        def checked(block: Block) -> SufficientStatistics:
             arrays.check_targets(block, loss)
-            return block_survey(block, full=True)
+            return block_statistics(block, full=True)
 
-        if self.survey is None:
-            self.survey = self.data.rows.reduce(checked, merge=Survey.merge)
-            if not np.isfinite(self.survey.moments.squares.sum()):
+        if self.statistics is None:
+            self.statistics = self.data.rows.reduce(checked, merge=SufficientStatistics.merge)
+            if not np.isfinite(self.statistics.moments.squares.sum()):
                 self.data.check_finite()
-        return self.survey
+        return self.statistics
 
 
 class Fold(NamedTuple):
@@ -129,8 +129,10 @@ class Fold(NamedTuple):
 
 def columns_of(parts: list[Part], loss: Loss) -> Columns:
     """The columns on the rows of several parts, from their sums alone."""
-    survey = functools.reduce(Survey.merge, [part.surveyed(loss) for part in parts])
-    return Columns(_Chained([part.data.rows for part in parts]), parts[0].data.intercept, survey=survey)
+    statistics = functools.reduce(SufficientStatistics.merge, [part.summarized(loss) for part in parts])
+    return Columns(
+        _Chained([part.data.rows for part in parts]), parts[0].data.intercept, statistics=statistics
+    )
 
 
 def relearned(data: Data, rows: np.ndarray) -> Data:
@@ -194,7 +196,8 @@ class _Chained(View):
         *starts, self.n_rows = itertools.accumulate((piece.n_rows or 0 for piece in pieces), initial=0)
         self.pieces = [
             piece.map(
-                thrifty(lambda block, start=start: block._replace(first=block.first + start)), piece.n_columns
+                sparse_safe(lambda block, start=start: block._replace(first=block.first + start)),
+                piece.n_columns,
             )
             for piece, start in zip(pieces, starts, strict=True)
         ]

@@ -8,21 +8,20 @@ import numpy as np
 import scipy.linalg
 
 from jaxreg.backend import EPS
+from jaxreg.design.moments import Moments
 from jaxreg.linalg.dense import cholesky, cholesky_solve
-from jaxreg.linalg.quadratic import least_subgradient, minimise_quadratic
-from jaxreg.penalties import Terms
-from jaxreg.problem import Columns, Problem
+from jaxreg.objectives import Columns, LinearProblem
+from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.rows import Block, HostRows
-from jaxreg.rows.moments import Moments
 
 CLEAR_CURVATURE = 1e-6
 """A standardised curvature above this leaves the Gram matrix ten digits."""
 
 
 def least_squares_points(
-    problems: Sequence[Problem],
+    problems: Sequence[LinearProblem],
     subsets: Sequence[np.ndarray],
-    solve: Callable[[int, Problem], np.ndarray],
+    solve: Callable[[int, LinearProblem], np.ndarray],
     gram_suffices: Sequence[bool],
 ) -> np.ndarray:
     """The minimiser of each problem, with the coefficients outside its subset at zero. All share columns.
@@ -30,14 +29,14 @@ def least_squares_points(
     Direct methods go first. What they cannot do, or leave short of optimal, goes to `solve(j, problem)`.
     `gram_suffices` says for each problem whether the Gram matrix has the digits to solve it.
     """
-    columns, skip = problems[0].columns, int(problems[0].frame.intercept)
+    columns, skip = problems[0].columns, int(problems[0].scaling.intercept)
     terms = [problem.penalty.take(slice(skip, None)) for problem in problems]
     coefs = np.full((len(problems), len(columns.spreads)), np.nan)
     plain = all(len(among) == coefs.shape[1] for among in subsets) and not any(
         p.constrained for p in problems
     )
     if plain and len(terms) > 2 and (not any(gram_suffices) or coefs.shape[1] > 200):
-        coefs = _ridge_path(columns, np.array([each.l2 for each in terms]))
+        coefs = _ridge_path(columns, np.array([each.curvature for each in terms]))
 
     small, previous = None, np.zeros(coefs.shape[1])
     for j, (problem, each, among, coef) in enumerate(zip(problems, terms, subsets, coefs, strict=True)):
@@ -80,15 +79,15 @@ def proportions(ridges: np.ndarray) -> np.ndarray | None:
     )
 
 
-def _from_gram(columns: Columns, terms: Terms, among: np.ndarray, start: np.ndarray) -> np.ndarray:
-    hessian, cross = columns.gram[among][:, among] + np.diag(terms.l2), columns.cross[among]
+def _from_gram(columns: Columns, terms: Regularizer, among: np.ndarray, start: np.ndarray) -> np.ndarray:
+    hessian, cross = columns.gram[among][:, among] + np.diag(terms.curvature), columns.cross[among]
     if columns.whitener is None:
         # As in Newton's method, a floor at the level of rounding keeps a singular matrix solvable.
         hessian += np.diag(8 * EPS * np.sqrt(len(among)) * hessian.diagonal())
     if not terms.constrained.any():
         return cholesky_solve(cholesky(hessian), cross)
-    start = terms.clip(start)
-    return minimise_quadratic(hessian, hessian @ start - cross, start, *terms.kinks)
+    start = terms.project(start)
+    return terms.minimize_model(hessian, hessian @ start - cross, start)
 
 
 def _ridge_path(columns: Columns, ridges: np.ndarray) -> np.ndarray:
@@ -102,12 +101,12 @@ def _ridge_path(columns: Columns, ridges: np.ndarray) -> np.ndarray:
     return (target @ left * sizes / (sizes**2 + factors[:, None])) @ right / lengths
 
 
-def _is_optimal(columns: Columns, terms: Terms, among: np.ndarray, coef: np.ndarray) -> bool:
+def _is_optimal(columns: Columns, terms: Regularizer, among: np.ndarray, coef: np.ndarray) -> bool:
     """Whether the least subgradient is down to rounding."""
     if np.isnan(coef).any():
         return False
     pulls = columns.gram @ coef if columns.full else (columns.factor.root @ coef) @ columns.factor.root
-    push = least_subgradient(coef, pulls - columns.cross + terms.l2 * coef, *terms.kinks)[among]
+    push = terms.kkt_residual(coef, pulls - columns.cross + terms.curvature * coef)[among]
     return bool(np.abs(push).max(initial=0) <= 1e-12 * (np.abs(coef).sum() + columns.response_spread))
 
 
@@ -116,20 +115,20 @@ def _compressed(columns: Columns) -> Columns:
     if not columns.full or columns.n_rows <= 4 * len(columns.spreads):
         return columns
     root, target, rest = columns.factor
-    x, y = np.vstack([root, 0 * root[:1]]) * columns.frame.scale, np.append(target, np.sqrt(rest))
+    x, y = np.vstack([root, 0 * root[:1]]) * columns.scaling.scale, np.append(target, np.sqrt(rest))
     small = Columns(HostRows(Block(x * np.sqrt(len(y)), y * np.sqrt(len(y)))), intercept=False)
     # The new rows are known no better than the ones that they stand for.
-    small.noise = np.maximum(small.noise, columns.noise * columns.frame.scale / small.frame.scale)
+    small.noise = np.maximum(small.noise, columns.noise * columns.scaling.scale / small.scaling.scale)
     return small
 
 
 def _in_general(
-    problem: Problem, small: Columns, among: np.ndarray, solve: Callable[[Problem], np.ndarray]
+    problem: LinearProblem, small: Columns, among: np.ndarray, solve: Callable[[LinearProblem], np.ndarray]
 ) -> np.ndarray:
-    skip, scale = int(problem.frame.intercept), problem.frame.scale
+    skip, scale = int(problem.scaling.intercept), problem.scaling.scale
     if not len(among):
         return np.zeros(0)
     columns = small if len(among) == len(scale) else small.subset(among)
     kept = np.append(np.arange(columns.intercept), among + skip)
-    inner = Problem.with_terms(columns, problem.loss, problem.user_terms.take(kept))
+    inner = LinearProblem.with_penalty(columns, problem.loss, problem.user_penalty.take(kept))
     return solve(replace(inner, constrained=problem.constrained))[columns.intercept :] * scale[among]

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.fitting.posing import working
 from jaxreg.inputs import arrays
+from jaxreg.rows.workspace import working
 from jaxreg.selection import wording
 from jaxreg.selection.neighbours import neighbours
 from jaxreg.selection.study import Model, Study

@@ -4,9 +4,9 @@ import operator
 
 import numpy as np
 
-from jaxreg.fitting.posing import pose
-from jaxreg.problem import Problem
-from jaxreg.problem.whitening import whitening
+from jaxreg.fitting.setup import set_up
+from jaxreg.objectives import LinearProblem
+from jaxreg.objectives.whitening import whitening
 from jaxreg.rows import Block
 from jaxreg.selection.folds import relearned
 from jaxreg.selection.gram import proportions
@@ -46,17 +46,17 @@ def _has_formula(sweep: Sweep) -> bool:
 def _by_formula(sweep: Sweep, rows: np.ndarray) -> np.ndarray:
     data = sweep.data if len(rows) == len(sweep.data.y) else relearned(sweep.data, rows)
     data = data.conditioned() if sweep.is_unconstrained else data
-    whole = pose(data, sweep.loss, None, None, data.intercept).columns
+    whole = set_up(data, sweep.loss, None, None, data.intercept).columns
     problems = sweep.problems(whole)
     if not data.encoder.is_conditioned and any(map(sweep.lacks_digits, problems, range(len(problems)))):
         return np.full((len(problems), len(rows)), np.nan)
     if sweep.narrower is not None:
         own = (
-            Problem.of(whole.subset(among), sweep.loss, sweep.penalty(j))
+            LinearProblem.of(whole.subset(among), sweep.loss, sweep.penalty(j))
             for j, among in enumerate(sweep.subsets)
         )
         return np.vstack([_hat_formula(problem, np.ones(1)) for problem in own])
-    factors = proportions(np.array([problem.penalty.l2 for problem in problems]))
+    factors = proportions(np.array([problem.penalty.curvature for problem in problems]))
     if factors is None:
         return np.vstack([_hat_formula(problem, np.ones(1)) for problem in problems])
     # One basis stays accurate for strengths within five decades of its own.
@@ -68,21 +68,25 @@ def _by_formula(sweep: Sweep, rows: np.ndarray) -> np.ndarray:
     return table
 
 
-def _hat_formula(problem: Problem, factors: np.ndarray) -> np.ndarray:
+def _hat_formula(problem: LinearProblem, factors: np.ndarray) -> np.ndarray:
     """`y - residual / (1 - leverage)` for each multiple of the ridge; NaN where the leverage is about 1.
 
     The objective is a mean, so without a row the penalty weighs `1 - share` as much against the others' sum.
     A basis in which both the Gram matrix and the penalty are diagonal makes that free, row by row.
     """
-    columns, skip = problem.columns, int(problem.frame.intercept)
-    (root, target, _), basis, lengths = columns.factor, whitening(problem), np.sqrt(problem.penalty.l2[skip:])
+    columns, skip = problem.columns, int(problem.scaling.intercept)
+    (root, target, _), basis, lengths = (
+        columns.factor,
+        whitening(problem),
+        np.sqrt(problem.penalty.curvature[skip:]),
+    )
     if lengths.any() and basis.size:
         basis = basis @ np.linalg.svd(lengths[:, None] * basis, full_matrices=False)[2].T
     seen = root @ basis
     gram, ridge, cross = (seen**2).sum(axis=0), lengths**2 @ basis**2, target @ seen
 
     def left_out(block: Block) -> list[np.ndarray]:
-        z = problem.frame.standardized(block.x) @ basis
+        z = problem.scaling.standardized(block.x) @ basis
         share = np.full(1, 1 / problem.weight) if block.weight is None else block.weight / problem.weight
         squares, found = z**2 / gram, np.empty((len(factors), len(z)))
         # Least squares fits some rows exactly. For them these two are zero, and must not be rounding.

@@ -13,17 +13,16 @@ import numpy as np
 
 from jaxreg.backend import Array
 from jaxreg.losses import Loss
-from jaxreg.penalties import Terms
-from jaxreg.problem import Columns, Evaluation, Problem
-from jaxreg.problem.derivatives import exact_terms
+from jaxreg.losses.derivatives import exact_terms
+from jaxreg.objectives import Columns, Evaluation, LinearProblem
+from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.rows import Block, Rows
 from jaxreg.runtime import host_device, using_xla
 from jaxreg.selection.folds import Fold, columns_of
 from jaxreg.solvers import Newton
-from jaxreg.solvers.continuation import newton_method
-from jaxreg.solvers.host.quasi_newton import bfgs
-from jaxreg.solvers.newton import NewtonState, default_tolerance
-from jaxreg.solvers.skeleton import CONVERGED, Start
+from jaxreg.solvers.base import CONVERGED, Start
+from jaxreg.solvers.newton.quasi_newton import bfgs
+from jaxreg.solvers.newton_step import NewtonState, default_tolerance, newton_method
 from jaxreg.tracing import compiled
 
 _FOLD_TOLERANCE = 1e-6  # A fold's optimality test. The last step, which is free, adds two digits.
@@ -50,7 +49,7 @@ class _Anchor(NamedTuple):
 def solve_folds(
     folds: list[Fold],
     loss: Loss,
-    problems: Callable[[Columns], list[Problem]],
+    problems: Callable[[Columns], list[LinearProblem]],
     predicts_uniquely: Callable[[Columns], bool],
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     """For each fold, the parameters of its `problems`, and which are final. Empty if none would be.
@@ -59,36 +58,40 @@ def solve_folds(
     `predicts_uniquely` says of dependent columns whether all their minimisers predict alike.
     """
     parts = list(dict.fromkeys(part for fold in folds for part in fold.train))
-    whole, terms = Problem.of(columns_of(parts, loss), loss), []
+    whole, terms = LinearProblem.of(columns_of(parts, loss), loss), []
     fold_columns = [columns_of(fold.train, loss) for fold in folds]
     for columns in fold_columns:
-        if columns.survey.lowest == columns.survey.highest:
+        if columns.statistics.lowest == columns.statistics.highest:
             return []
-        units = whole.frame.padded(whole.frame.scale / columns.frame.scale)
+        units = whole.scaling.padded(whole.scaling.scale / columns.scaling.scale)
         terms.append([problem.penalty.rescaled(units) for problem in problems(columns)])
     # Only the general solver can tell that no minimum exists, or choose among many.
     unique = whole.columns.whitener is not None and np.sum(whole.columns.whitener**2) < 1e6
     tied = not unique and all(map(predicts_uniquely, fold_columns))
-    ridged = np.array([each.l2 > 1e-9 for each in terms[-1]])
-    held = ridged | ((unique or tied) & np.array([each.l1 + each.l2 > 0 for each in terms[-1]]))
-    if len(safe := np.flatnonzero(held[:, whole.frame.intercept :].all(axis=1))) < 2:
+    ridged = np.array([each.curvature > 1e-9 for each in terms[-1]])
+    held = ridged | ((unique or tied) & np.array([each.threshold + each.curvature > 0 for each in terms[-1]]))
+    if len(safe := np.flatnonzero(held[:, whole.scaling.intercept :].all(axis=1))) < 2:
         return []
     weights = [
-        [part.surveyed(loss).moments.weight * (part in fold.train) for part in parts] for fold in folds
+        [part.summarized(loss).moments.weight * (part in fold.train) for part in parts] for fold in folds
     ]
-    tol = [_FOLD_TOLERANCE if fold.test else default_tolerance(whole.penalty.l1) for fold in folds]
+    tol = [_FOLD_TOLERANCE if fold.test else default_tolerance(whole.penalty.threshold) for fold in folds]
     points, passed = np.zeros((len(folds), *held.shape)), np.zeros((len(folds), len(held)), bool)
     rows, terms = [part.data.rows for part in parts], [[row[j] for j in safe] for row in terms]
     points[:, safe], passed[:, safe] = _minimise(whole, rows, np.array(weights), terms, tol)
     points[~passed] = np.nan
     if tied:
         # Any minimiser gives a fold its scores, but the coefficients of a fit to all rows are reported.
-        passed[[not fold.test for fold in folds]] &= ridged[:, whole.frame.intercept :].all(axis=1)
-    return list(zip(whole.frame.to_user(points), passed, strict=True))
+        passed[[not fold.test for fold in folds]] &= ridged[:, whole.scaling.intercept :].all(axis=1)
+    return list(zip(whole.scaling.to_outer(points), passed, strict=True))
 
 
 def _minimise(
-    whole: Problem, parts: Sequence[Rows], weights: np.ndarray, terms: list[list[Terms]], tol: list[float]
+    whole: LinearProblem,
+    parts: Sequence[Rows],
+    weights: np.ndarray,
+    terms: list[list[Regularizer]],
+    tol: list[float],
 ) -> tuple[np.ndarray, np.ndarray]:
     """The points, by training set and strength, and which of them passed the optimality test.
 
@@ -124,7 +127,7 @@ def _minimise(
 
 
 def _walk(
-    whole: Problem, parts: Sequence[Rows], weights: np.ndarray, problems: list[Problem]
+    whole: LinearProblem, parts: Sequence[Rows], weights: np.ndarray, problems: list[LinearProblem]
 ) -> list[tuple[np.ndarray, _Anchor, _Anchor]]:
     """For each strength a rough solution, and the anchors on either side of it."""
     totals, shares = weights.max(axis=0), weights / weights.sum(axis=1)[:, None]
@@ -139,8 +142,8 @@ def _walk(
         at = Evaluation(*(np.tensordot(totals / totals.sum(), field, 1) for field in stack))
         return _Anchor(point, at, Evaluation(*(np.tensordot(shares, field, 1) for field in stack)))
 
-    def is_descent(problem: Problem, old: _Anchor, new: _Anchor) -> bool:
-        before, after = (problem.penalised(each.point, each.at) for each in (old, new))
+    def is_descent(problem: LinearProblem, old: _Anchor, new: _Anchor) -> bool:
+        before, after = (problem.penalized(each.point, each.at) for each in (old, new))
         return bool(after.value <= before.value + before.rounding)
 
     last = anchor(rough.run(problems[0], None).point)
@@ -163,7 +166,7 @@ def _walk(
     return found
 
 
-def _interpolated(whole: Problem, point: np.ndarray, a: _Anchor, b: _Anchor) -> list[Evaluation]:
+def _interpolated(whole: LinearProblem, point: np.ndarray, a: _Anchor, b: _Anchor) -> list[Evaluation]:
     """Each training set's gradient and Hessian near two anchors, by Hermite's cubic between them."""
     line = b.point - a.point
     pull = whole.columns.metric @ line
@@ -177,15 +180,17 @@ def _interpolated(whole: Problem, point: np.ndarray, a: _Anchor, b: _Anchor) -> 
     return [Evaluation(*fields) for fields in zip(*stack, strict=True)]
 
 
-def _with(whole: Problem, terms: Terms) -> Problem:
+def _with(whole: LinearProblem, terms: Regularizer) -> LinearProblem:
     return replace(whole, penalty=terms, constrained=bool(terms.constrained.any()))
 
 
-def _step(problem: Problem, point: np.ndarray, bare: Evaluation, tol: float) -> NewtonState:
-    return newton_method(problem, tol).init(point, problem.penalised(point, bare), np.inf)
+def _step(problem: LinearProblem, point: np.ndarray, bare: Evaluation, tol: float) -> NewtonState:
+    return newton_method(problem, tol).init(point, problem.penalized(point, bare), np.inf)
 
 
-def _gradients(whole: Problem, parts: Sequence[Rows], weights: np.ndarray, points: np.ndarray) -> np.ndarray:
+def _gradients(
+    whole: LinearProblem, parts: Sequence[Rows], weights: np.ndarray, points: np.ndarray
+) -> np.ndarray:
     """One pass, which gives each point's gradient on the parts that its row of `weights` includes."""
     sums = np.zeros(points.shape)
     for rows, used in zip(parts, weights.T > 0, strict=True):
@@ -194,7 +199,7 @@ def _gradients(whole: Problem, parts: Sequence[Rows], weights: np.ndarray, point
     return sums / weights.sum(axis=1)[:, None]
 
 
-def _gradient_sums(block: Block, problem: Problem, points: np.ndarray) -> np.ndarray:
+def _gradient_sums(block: Block, problem: LinearProblem, points: np.ndarray) -> np.ndarray:
     """The gradient of the block's summed loss, at each point."""
     (count, size), (height, width) = points.shape, _TILE
     tiles = np.resize(points, (-(-count // height), height, size))
@@ -203,7 +208,7 @@ def _gradient_sums(block: Block, problem: Problem, points: np.ndarray) -> np.nda
         kernel = compiled(_slopes, problem.loss, predictions, targets, device=host_device())
         for first in range(0, len(block.y), width):
             rows = slice(first, first + width)
-            design = problem.frame.design(block.x[rows])
+            design = problem.scaling.matrix(block.x[rows])
             weighted = design if block.weight is None else design * block.weight[rows, None]
             targets[: len(design)], filled = block.y[rows], predictions[:, : len(design)]
             for tile, total in zip(tiles, sums, strict=True):

@@ -13,19 +13,21 @@ from jaxreg import penalties
 from jaxreg.errors import warn
 from jaxreg.features.basis import Conversion
 from jaxreg.fitting.fit import fit_data, fit_problem
-from jaxreg.fitting.posing import pose, working
 from jaxreg.fitting.result import Fit
+from jaxreg.fitting.setup import set_up
 from jaxreg.inputs import arrays
 from jaxreg.inputs.data import Data
-from jaxreg.penalties import Penalty, check_penalty
-from jaxreg.problem import Columns, Problem
+from jaxreg.objectives import Columns, LinearProblem
+from jaxreg.penalties import Penalty
+from jaxreg.penalties.arguments import as_penalty
+from jaxreg.rows.workspace import working
 from jaxreg.selection.estimates import Estimate, over_folds, over_rows
 from jaxreg.selection.grid import default_strengths
 from jaxreg.selection.scoring import Fitted
 from jaxreg.selection.splits import Pair
 from jaxreg.selection.study import MAX_MODELS, Study
 from jaxreg.selection.sweep import Sweep
-from jaxreg.solvers.skeleton import Start
+from jaxreg.solvers.base import Start
 
 
 class GridEdgeWarning(UserWarning):
@@ -140,11 +142,11 @@ def path(
     pairs = [] if scheme.leaves_one_out else scheme.pairs(data)
     with working(data.rows.n_columns, study.progress):
         grid = _checked(strengths) if given else None
-        unit = pose(data, model.loss, at(1.0), model.bounds, data.intercept)
+        unit = set_up(data, model.loss, at(1.0), model.bounds, data.intercept)
         grid = default_strengths(unit, data.encoder.names, count) if grid is None else grid
         order = np.argsort(-grid, kind="stable")
         sweep = Sweep(data, unit.loss, [at(strength) for strength in grid[order]], model.bounds, model.solver)
-        sweep = sweep.steadied()
+        sweep = sweep.in_ridge_basis()
         estimate, whole = _estimated(sweep, pairs, scheme.rows, study.metric)
         errors = study.errors(estimate.mean)
         best = int(np.argmin(errors))
@@ -189,8 +191,8 @@ def _finished(sweep: Sweep, j: int, whole: Fitted, data: Data, columns: Columns)
     loss, penalty, bounds, solver = sweep.loss, sweep.penalties[j], sweep.bounds, sweep.solver
     if data.encoder.expansion is not None:
         return fit_data(data, loss=loss, penalty=penalty, bounds=bounds, solver=solver, progress=False)
-    problem = Problem.of(columns, loss, penalty, bounds)
-    point = problem.penalty.clip(problem.frame.from_user(whole.params[j, not data.intercept :]))
+    problem = LinearProblem.of(columns, loss, penalty, bounds)
+    point = problem.penalty.project(problem.scaling.to_inner(whole.params[j, not data.intercept :]))
     return fit_problem(data, problem, solver, None if loss.family.convex is False else Start(point))
 
 
@@ -207,7 +209,7 @@ def _reported(whole: Fitted) -> np.ndarray:
 
 def _as_function(penalty: Any) -> Callable[[float], Penalty]:
     if isinstance(penalty, Penalty):
-        check_penalty(penalty)
+        as_penalty(penalty)
         return lambda strength: jax.tree.map(lambda part: strength * part, penalty)
     if not callable(penalty) or not isinstance(penalty(1.0), Penalty):
         raise TypeError(

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxreg.design.moments import Moments
 from jaxreg.fitting.metrics import measure
 from jaxreg.fitting.result import Fit
 from jaxreg.losses import Loss
-from jaxreg.rows import Block, thrifty
-from jaxreg.rows.moments import Moments
+from jaxreg.rows import Block, sparse_safe
 from jaxreg.rows.threads import parallel_map
 from jaxreg.selection.folds import Fold, Part
 from jaxreg.selection.gram import mean_squared_errors
@@ -40,7 +40,7 @@ class Fitted(NamedTuple):
         """The linear predictions on these parts, by model and row."""
         params = self.params[models]
 
-        @thrifty
+        @sparse_safe
         def linear(block: Block) -> list[np.ndarray]:
             found = np.ascontiguousarray((block.x @ params[:, 1:].T).T)
             found += params[:, :1] if block.offset is None else params[:, :1] + block.offset
@@ -80,7 +80,7 @@ def targets(parts: Sequence[Part]) -> tuple[np.ndarray, np.ndarray | None]:
 
 def _from_sums(parts: Sequence[Part], params: np.ndarray, metric: Any) -> np.ndarray | None:
     """Squared errors need no pass where the parts' sums are at hand."""
-    sums = [part.survey.moments for part in parts if part.survey is not None]
+    sums = [part.statistics.moments for part in parts if part.statistics is not None]
     if len(sums) < len(parts) or callable(metric) or metric not in _FROM_MSE:
         return None
     if metric == "r2" and parts[0].data.has_offset:

@@ -12,13 +12,14 @@ from jaxreg import features, losses
 from jaxreg.fitting.metrics import check_metric, measure
 from jaxreg.inputs.data import Data, read
 from jaxreg.losses import Loss, as_loss
-from jaxreg.penalties import Penalty, check_penalty, wants_every_level
+from jaxreg.losses.predictors import VectorLoss
+from jaxreg.penalties import Penalty
+from jaxreg.penalties.arguments import as_penalty, wants_every_level
 from jaxreg.selection.estimates import Estimate, over_folds, over_rows
 from jaxreg.selection.folds import Scheme
 from jaxreg.selection.levels import refuse_unseen_levels
 from jaxreg.selection.splits import Pair, check_times
 from jaxreg.selection.sweep import Sweep
-from jaxreg.vector_losses import VectorLoss
 
 MAX_MODELS = 100_000
 """The most combinations of candidates, or strengths of a path."""
@@ -108,7 +109,7 @@ class Study:
         choices = _choices(candidates)
         models = [replace(self.base, **choice) for choice in choices]
         for model in models:
-            check_penalty(model.penalty)
+            as_penalty(model.penalty)
         distinct = list({id(model.loss): model.loss for model in models}.values())
         first = distinct[0]
         same = all(isinstance(loss, Loss) and loss == first for loss in distinct[1:])
@@ -151,7 +152,7 @@ class Study:
         top = max(group, key=lambda model: _degree(model) or 0)
         data, penalties = top.expand(self.data), [model.penalty for model in group]
         sweep = Sweep(data, as_loss(top.loss), penalties, top.bounds, top.solver)
-        steady, highest = sweep.steadied(), [m for m in members if _degree(models[m]) == _degree(top)]
+        steady, highest = sweep.in_ridge_basis(), [m for m in members if _degree(models[m]) == _degree(top)]
         if highest == members:
             yield members, steady
         elif steady is sweep:

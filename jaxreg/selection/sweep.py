@@ -14,22 +14,24 @@ from jaxreg.errors import ConvergenceWarning, NoMinimumError, listed, warn
 from jaxreg.features.expansion import degree
 from jaxreg.fitting.estimability import null_direction
 from jaxreg.fitting.fit import any_basis_will_do, prepared
-from jaxreg.fitting.monomials import restrained, steadied
-from jaxreg.fitting.posing import pose
+from jaxreg.fitting.monomials import in_ridge_basis, refitted_in_working_basis
 from jaxreg.fitting.result import Fit
+from jaxreg.fitting.setup import set_up
 from jaxreg.inputs.data import Data
 from jaxreg.linalg.dense import cholesky
 from jaxreg.losses import Loss
-from jaxreg.penalties import RESCUE_STRENGTH, Penalty, is_by_position
-from jaxreg.problem import Columns, Problem
+from jaxreg.objectives import Columns, LinearProblem
+from jaxreg.penalties import Penalty
+from jaxreg.penalties.arguments import is_by_position
+from jaxreg.penalties.l1_l2 import RESCUE_STRENGTH
 from jaxreg.selection.folds import Fold, batches, columns_of
 from jaxreg.selection.gram import CLEAR_CURVATURE, clear_rank, least_squares_points
 from jaxreg.selection.lockstep import solve_folds
 from jaxreg.selection.scoring import Fitted
 from jaxreg.selection.splits import Pair
-from jaxreg.solvers.host.minimum import Minimum, find_minimum
-from jaxreg.solvers.host.precise import is_doubtful
-from jaxreg.solvers.skeleton import Start
+from jaxreg.solvers.base import Start, Status
+from jaxreg.solvers.pipeline import Minimum, find_minimum
+from jaxreg.solvers.refinement.decimal_newton import is_doubtful
 
 _SAMPLE = 2048
 _FAINT = 1e-10  # A standardised curvature below this leaves too few digits.
@@ -71,7 +73,7 @@ class Sweep:
         places = {name: j for j, name in enumerate(self.data.encoder.names)}
         return [np.array([places[name] for name in own.encoder.names], int) for own in self.narrower]
 
-    def steadied(self) -> "Sweep":
+    def in_ridge_basis(self) -> "Sweep":
         """Ridges on polynomials in the basis that `fit` would take for the weakest; otherwise unchanged."""
         data, count, given = self.data, len(self.data.y), [p for p in self.penalties if p is not None]
         if (
@@ -86,17 +88,18 @@ class Sweep:
             return self
         sample = data.take(np.arange(0, count, 1 + count // _SAMPLE), like=data.encoder)
         with self._naming_rows():
-            trial = pose(sample, self.loss, penalties.l2(min(ridges)), None, data.intercept)
-        if steadied(sample, trial)[0] is sample:
+            trial = set_up(sample, self.loss, penalties.l2(min(ridges)), None, data.intercept)
+        if in_ridge_basis(sample, trial)[0] is sample:
             return self
         steady = replace(self, data=data.conditioned(np.ones(data.rows.n_columns)))
         usable = steady._ridge_units is not None and np.isfinite(max(ridges) * steady._ridge_units).all()
         return steady if usable else self
 
-    def problems(self, columns: Columns) -> list[Problem]:
+    def problems(self, columns: Columns) -> list[LinearProblem]:
         """Every model on these rows of the shared columns."""
         return [
-            Problem.of(columns, self.loss, self.penalty(j), self.bounds) for j in range(len(self.penalties))
+            LinearProblem.of(columns, self.loss, self.penalty(j), self.bounds)
+            for j in range(len(self.penalties))
         ]
 
     def penalty(self, j: int) -> Penalty | None:
@@ -104,14 +107,14 @@ class Sweep:
         given, units = self.penalties[j], self._ridge_units
         return given if units is None or given is None else penalties.l2((given.l2 or 0) * units)
 
-    def lacks_digits(self, problem: Problem, j: int) -> bool:
+    def lacks_digits(self, problem: LinearProblem, j: int) -> bool:
         """Whether powers that no penalty holds are nearly dependent. With kinks or bounds it shows later."""
         columns, among = problem.columns, self.subsets[j]
         if not self._has_powers or self._ridge_units is not None:
             return False
         if problem.constrained or columns.whitener is not None:
             return False
-        weak = (problem.penalty.l2[columns.intercept :] <= _FAINT) & (columns.spreads > columns.noise)
+        weak = (problem.penalty.curvature[columns.intercept :] <= _FAINT) & (columns.spreads > columns.noise)
         if not len(among := among[weak[among]]) or len(among) >= columns.n_rows:
             return len(among) > 0
         gram = columns.gram[np.ix_(among, among)] if columns.full else columns.subset(among).gram
@@ -177,7 +180,7 @@ class Sweep:
         return self._is_smooth_path and 0 < cells <= 2**26 and fewest >= max(2000, 20 * width)
 
     def _posed(self, data: Data) -> Columns:
-        return pose(data, self.loss, self.penalty(0), self.bounds, data.intercept).columns
+        return set_up(data, self.loss, self.penalty(0), self.bounds, data.intercept).columns
 
     def _empty(self, fold: Fold) -> Fitted:
         count = len(self.penalties)
@@ -188,7 +191,7 @@ class Sweep:
         columns = columns_of(fold.train, self.loss) if narrow else self._posed(fold.training_data())
         fitted, problems, last = self._empty(fold), self.problems(columns), None
 
-        def solve(j: int, problem: Problem) -> np.ndarray:
+        def solve(j: int, problem: LinearProblem) -> np.ndarray:
             nonlocal last
             if self._goes_alone(fitted, j, problems[j]):
                 return np.zeros(problem.size)
@@ -199,15 +202,15 @@ class Sweep:
         for j, problem in enumerate(problems):
             self._goes_alone(fitted, j, problem)
         points = least_squares_points(problems, self.subsets, solve, self._gram_suffices(fold, problems))
-        fitted.params[:, not columns.intercept :] = columns.frame.to_user(points)
+        fitted.params[:, not columns.intercept :] = columns.scaling.to_outer(points)
         return fitted
 
-    def _gram_suffices(self, fold: Fold, problems: list[Problem]) -> list[bool]:
+    def _gram_suffices(self, fold: Fold, problems: list[LinearProblem]) -> list[bool]:
         columns = problems[0].columns
         if columns.whitener is not None or not self._is_tied_by_coding_alone(columns):
             return [columns.whitener is not None] * len(problems)
         # Any minimiser will do for scores. Coefficients are reported, and only a ridge makes them unique.
-        ridges = (problem.penalty.l2[columns.intercept :].min() for problem in problems)
+        ridges = (problem.penalty.curvature[columns.intercept :].min() for problem in problems)
         return [bool(fold.test) or ridge > CLEAR_CURVATURE for ridge in ridges]
 
     def _is_tied_by_coding_alone(self, columns: Columns) -> bool:
@@ -235,14 +238,14 @@ class Sweep:
             return fitted
         columns = self._posed(fold.training_data())
         for j in np.flatnonzero(~final).tolist():
-            problem = Problem.of(columns, self.loss, self.penalty(j), self.bounds)
+            problem = LinearProblem.of(columns, self.loss, self.penalty(j), self.bounds)
             if self._goes_alone(fitted, j, problem):
                 continue
-            ridge = np.diag(problem.penalty.l2) if columns.full else None
+            ridge = np.diag(problem.penalty.curvature) if columns.full else None
             if guess is not None and np.isfinite(found[j]).all():
-                start = Start(problem.penalty.clip(columns.frame.from_user(found[j])))
+                start = Start(problem.penalty.project(columns.scaling.to_inner(found[j])))
             elif j and final[j - 1]:
-                start = Start(problem.penalty.clip(columns.frame.from_user(params[j - 1])))
+                start = Start(problem.penalty.project(columns.scaling.to_inner(params[j - 1])))
             elif start is not None and start.hessian is not None:
                 start = Start(start.point, start.hessian + ridge)
             minimum = self._solved(fitted, j, problem, start)
@@ -252,10 +255,10 @@ class Sweep:
                 start = Start(point, None if hessian is None or ridge is None else hessian - ridge)
         return fitted
 
-    def _solved(self, fitted: Fitted, j: int, problem: Problem, start: Start | None) -> Minimum:
+    def _solved(self, fitted: Fitted, j: int, problem: LinearProblem, start: Start | None) -> Minimum:
         """One model on the shared columns, and alone as well if those may have hidden its minimum."""
         minimum = self._minimum(self.data, problem, start, may_rescue=bool(fitted.fold.test))
-        was_rescued = not np.array_equal(minimum.problem.penalty.l2, problem.penalty.l2)
+        was_rescued = not np.array_equal(minimum.problem.penalty.curvature, problem.penalty.curvature)
         if was_rescued and self._may_take_every_level(j):
             self._fit_alone(fitted, j, every_level=True)
         elif self._has_powers and is_doubtful(minimum.problem, minimum.solution):
@@ -264,7 +267,7 @@ class Sweep:
             self._note(fitted, j, minimum)
         return minimum
 
-    def _goes_alone(self, fitted: Fitted, j: int, problem: Problem) -> bool:
+    def _goes_alone(self, fitted: Fitted, j: int, problem: LinearProblem) -> bool:
         """Fit a model alone if it is known to need that, as it does under a weaker kink than one that did."""
         if j in fitted.alone:
             return True
@@ -275,7 +278,7 @@ class Sweep:
             self._fit_alone(fitted, j, before.params if before and self.loss.is_squared else None)
         return j in fitted.alone
 
-    def _leaves_levels_open(self, fold: Fold, problem: Problem) -> bool:
+    def _leaves_levels_open(self, fold: Fold, problem: LinearProblem) -> bool:
         """Whether the training rows do not determine the prediction in some cell, as if they lack a level."""
         return (
             bool(fold.test) and not self.data.every_level and null_direction(problem, fold.source) is not None
@@ -292,7 +295,9 @@ class Sweep:
         data = data.with_columns(data.features, True) if every_level else data
         data = data.take(fitted.fold.pair[0])
         data, problem, first = prepared(data, self.loss, self.penalties[j], self.bounds, [self.solver], start)
-        data, minimum = restrained(data, problem, self._minimum(data, problem, first, bool(fitted.fold.test)))
+        data, minimum = refitted_in_working_basis(
+            data, problem, self._minimum(data, problem, first, bool(fitted.fold.test))
+        )
         fit = Fit.of(minimum, data)
         # With every level, the shortest coefficients treat an absent one as the average of the others, as a
         # vanishing ridge would. With references they do not, and the fit goes on refusing it.
@@ -301,11 +306,11 @@ class Sweep:
 
     def _note(self, fitted: Fitted, j: int, minimum: Minimum) -> None:
         fitted.losses[j] = minimum.problem.loss
-        if minimum.solution.failure and not minimum.solution.expected:
-            self.troubles["unfinished"] = f"Some fits did not converge. {minimum.solution.failure}"
+        if minimum.solution.status not in (Status.STOPPED, Status.FIXED_LENGTH):
+            self.troubles["unfinished"] = f"Some fits did not converge. {minimum.solution.message}"
 
     def _minimum(
-        self, data: Data, problem: Problem, start: Start | None, may_rescue: bool = False
+        self, data: Data, problem: LinearProblem, start: Start | None, may_rescue: bool = False
     ) -> Minimum:
         try:
             return find_minimum(problem, self.solver, start, data.encoder.names)
@@ -321,8 +326,8 @@ class Sweep:
                 f"Those fits add penalties.l2({RESCUE_STRENGTH:g}, standardize=True); "
                 "pass your own to change that."
             )
-        extra = Problem.of(
+        extra = LinearProblem.of(
             problem.columns, self.loss, penalties.l2(RESCUE_STRENGTH, standardize=True)
         ).penalty
-        eased = problem.penalty._replace(l2=problem.penalty.l2 + extra.l2)
+        eased = problem.penalty.with_curvature(problem.penalty.curvature + extra.curvature)
         return self._minimum(data, replace(problem, penalty=eased), None)

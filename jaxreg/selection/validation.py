@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxreg.fitting.fit import fit_data
-from jaxreg.fitting.posing import working
 from jaxreg.fitting.result import Fit
+from jaxreg.rows.workspace import working
 from jaxreg.selection import wording
 from jaxreg.selection.splits import Pair, split_rows
 from jaxreg.selection.study import Model, Study

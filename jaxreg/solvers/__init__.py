@@ -1,9 +1,10 @@
-"""Solvers, to pass as `solver=`. Left out, `choice.default_solver` picks one."""
+"""Solvers, to pass as `solver=`. Left out, `plan.solver_name` picks one."""
 
-from jaxreg.solvers.closed_form import ClosedForm
-from jaxreg.solvers.exact import InteriorPoint, Newton
+from jaxreg.solvers.base import Solver
 from jaxreg.solvers.first_order.gradient_descent import GradientDescent
 from jaxreg.solvers.first_order.optax_solver import Optax
-from jaxreg.solvers.skeleton import Solver
+from jaxreg.solvers.least_squares import ClosedForm
+from jaxreg.solvers.newton.solver import Newton
+from jaxreg.solvers.quantile.solver import InteriorPoint
 
 __all__ = ["ClosedForm", "GradientDescent", "InteriorPoint", "Newton", "Optax", "Solver"]

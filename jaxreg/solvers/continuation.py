@@ -7,15 +7,21 @@ derivatives pass the optimality test, or when the secants' duality gap is neglig
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from jaxreg.backend import EPS, Array, epsilon, namespace, rarely, select, while_loop
-from jaxreg.problem import Evaluation, Problem
-from jaxreg.problem.start import reach
+from jaxreg.objectives import Evaluation, LinearProblem
+from jaxreg.objectives.start import trust_radius
+from jaxreg.solvers.base import CONVERGED, RUNNING, STALLED
 from jaxreg.solvers.drivers import Watch, drive
-from jaxreg.solvers.newton import NewtonMethod, NewtonState, default_tolerance
-from jaxreg.solvers.secant import SecantMethod
-from jaxreg.solvers.skeleton import CONVERGED, RUNNING, STALLED
+from jaxreg.solvers.newton_step import (
+    FIRST_RADIUS,
+    NewtonState,
+    default_tolerance,
+    newton_method,
+)
+from jaxreg.solvers.smoothing import SecantMethod
 
 _NARROWING = 5
 
@@ -31,14 +37,14 @@ class Descent(NamedTuple):
     """Whether its duality gap would do, should rounding defeat the next stage."""
 
 
-def newton_method(problem: Problem, tol: Array) -> NewtonMethod:
-    """The method on a problem's exact derivatives."""
-    penalty = problem.penalty if problem.constrained else None
-    return NewtonMethod(penalty, problem.columns.metric, tol, convex=bool(problem.loss.family.convex))
+def _with_least_slope(evaluate: Callable[[Array], Evaluation], least: Array, point: Array) -> Evaluation:
+    """On separated classes the slopes vanish together with the gradient, and the test would never pass."""
+    at = evaluate(point)
+    return at._replace(slope=namespace(point).maximum(at.slope, least))
 
 
 def descend(
-    problem: Problem,
+    problem: LinearProblem,
     start: Array,
     at: Evaluation,
     tol: Array,
@@ -47,16 +53,15 @@ def descend(
     evaluate: Callable[[Array], Evaluation] | None = None,
 ) -> Descent:
     """Minimise from `start`, whose evaluation is `at`. `evaluate` may stand in for the problem's own."""
-    xp, exact, unit = namespace(start), newton_method(problem, tol), reach(problem, at)
+    xp, exact, unit = namespace(start), newton_method(problem, tol), trust_radius(problem, at)
     evaluate, zero = evaluate or problem.evaluate, xp.zeros((), int)
-    if problem.loss.family.smooth:
-        return Descent(
-            drive(exact, evaluate, exact.init(start, at, 100 * unit), max_steps, watch),
-            0 * unit,
-            start,
-            zero,
-            zero > 0,
-        )
+    if problem.loss.is_vector:
+        # No smoothing eases a loss that bends sharply beside its targets, so it may need many rejections.
+        exact = replace(exact, patience=exact.patience + max_steps // 10)
+        evaluate = partial(_with_least_slope, evaluate, epsilon(start) ** 0.25 * at.slope)
+    if problem.loss.family.smooth or problem.loss.is_vector:
+        state = drive(exact, evaluate, exact.init(start, at, FIRST_RADIUS * unit), max_steps, watch)
+        return Descent(state, 0 * unit, start, zero, zero > 0)
 
     # The point errs by about the root of the gap. A gap is a sum without cancellation, so float32 can and
     # must bring it as low as float64 does.
@@ -65,7 +70,7 @@ def descend(
     def attempt(point: Array, at: Evaluation, count: Array, patience: int, steps: int) -> NewtonState:
         """Exact derivatives, given up as soon as they look unpromising."""
         method = replace(exact, patience=patience)
-        state = method.init(point, at, 100 * unit)._replace(count=count)
+        state = method.init(point, at, FIRST_RADIUS * unit)._replace(count=count)
         limit = xp.where(at.curvature > 0, xp.minimum(count + steps, max_steps), count)
         return drive(method, evaluate, state, limit, watch)
 
@@ -73,7 +78,7 @@ def descend(
         width, point = last.width / _NARROWING, last.state.point
         # Once the rows on kinks are known, the solution moves linearly with the width.
         guess = point + (point - last.previous) / _NARROWING * ((point != 0) & (last.stages > 1))
-        guess = problem.penalty.clip(guess)
+        guess = problem.penalty.project(guess)
         method = SecantMethod(exact.penalty, exact.metric, tol, exact.convex, width=width)
         state = method.init(guess, problem.evaluate(guess, width), 10 * width)._replace(
             count=last.state.count + 1

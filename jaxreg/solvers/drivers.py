@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxreg import progress
 from jaxreg.backend import Array
-from jaxreg.solvers.skeleton import RUNNING, Method, State
+from jaxreg.solvers.base import RUNNING, Method, State
 
 S = TypeVar("S", bound=State)
 Watch = Callable[[Any], None]

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 
 from jaxreg.backend import Array, epsilon, namespace
-from jaxreg.linalg.quadratic import is_inside
-from jaxreg.problem import Evaluation
-from jaxreg.problem.vector import VectorProblem
+from jaxreg.objectives import Evaluation
+from jaxreg.objectives.vector import VectorProblem
 from jaxreg.solvers.drivers import Watch, drive
-from jaxreg.solvers.exact import Newton
-from jaxreg.solvers.newton import NewtonMethod, NewtonState
+from jaxreg.solvers.newton.solver import Newton
+from jaxreg.solvers.newton_step import NewtonMethod, NewtonState
 
 
 def minimise_vector(
@@ -44,5 +43,5 @@ def minimise_vector(
 def unchecked(problem: VectorProblem, point: Array) -> Array:
     """Which parameters no penalty or bound keeps from growing for ever."""
     penalty, xp = problem.penalty, namespace(point)
-    unpenalised = xp.tile(problem.ridge.diagonal() == 0, problem.count) & (penalty.l1 == 0)
-    return unpenalised & is_inside(point, *penalty.kinks)
+    unpenalised = xp.tile(problem.ridge.diagonal() == 0, problem.count) & (penalty.threshold == 0)
+    return unpenalised & penalty.is_free(point)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxreg.linalg import compensated
-from jaxreg.linalg.quadratic import minimise_quadratic
+from jaxreg.linalg.quadratic import minimize_quadratic
 
 
 def test_products_have_twenty_five_digits(rng):
@@ -22,7 +22,7 @@ def test_no_coordinate_can_improve_the_quadratics_minimum(seed):
     hessian, slope = root.T @ root + 1e-6 * np.eye(60), 3 * rng.standard_normal(len(root)) @ root
     l1 = rng.choice([0, 1, 10], 60)
     low, high = rng.choice([-np.inf, -0.1, 0], 60), rng.choice([np.inf, 0.2], 60)
-    x = minimise_quadratic(hessian, slope, np.zeros(60), l1, low, high)
+    x = minimize_quadratic(hessian, slope, np.zeros(60), l1, low, high)
     free = x - (slope + hessian @ x) / hessian.diagonal()
     best = np.clip(np.sign(free) * np.maximum(np.abs(free) - l1 / hessian.diagonal(), 0), low, high)
     assert np.abs(best - x).max() < 1e-9

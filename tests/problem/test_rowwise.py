@@ -7,9 +7,9 @@ import optax
 import pytest
 
 from jaxreg import losses
-from jaxreg.loss_types import as_loss
-from jaxreg.problem.derivatives import exact_terms
-from jaxreg.problem.rowwise import on_rows
+from jaxreg.losses.custom import as_loss
+from jaxreg.losses.derivatives import exact_terms
+from jaxreg.losses.replay import on_rows
 
 UNARY = "abs sign floor ceil square sqrt exp exp2 expm1 log log1p sinh cosh tanh arcsinh sin cos arctan"
 FUNCTIONS = {name: lambda p, y, name=name: getattr(jnp, name)(p - y) for name in UNARY.split()} | {

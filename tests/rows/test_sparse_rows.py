@@ -12,7 +12,7 @@ from sklearn.linear_model import Lasso, LogisticRegression, Ridge
 
 import jaxreg
 from jaxreg import fit_batches, losses, penalties
-from jaxreg.problem import columns
+from jaxreg.design import columns
 from tests.support import targets
 
 

@@ -15,7 +15,7 @@ import jaxreg
 from jaxreg import features, fit_batches, losses, penalties, solvers
 from jaxreg.rows import Block, HostRows, host, median
 from jaxreg.rows.reservoir import Reservoir
-from jaxreg.solvers.host.lumps import Band
+from jaxreg.solvers.quantile.globs import Band
 from tests.support import design, targets
 
 

@@ -14,14 +14,14 @@ pytestmark = pytest.mark.slow
 
 # For each suite, a function that runs only under its strategy, and returns None only if that is abandoned.
 WITNESSES = {
-    "sampling": "jaxreg.solvers.host.smooth._from_sample",
-    "band": "jaxreg.solvers.host.band._in_band",
-    "working_set": "jaxreg.solvers.host.reduction._working_set",
-    "conjugate_gradients": "jaxreg.solvers.host.truncated.Truncated.run",
-    "sparse_conjugate_gradients": "jaxreg.solvers.host.truncated.Truncated.run",
+    "sampling": "jaxreg.solvers.newton.cholesky._from_sample",
+    "band": "jaxreg.solvers.quantile.preprocessing._in_band",
+    "working_set": "jaxreg.solvers.working_set._working_set",
+    "conjugate_gradients": "jaxreg.solvers.newton.truncated.Truncated.run",
+    "sparse_conjugate_gradients": "jaxreg.solvers.newton.truncated.Truncated.run",
     "vector_sampling": "jaxreg.solvers.host.vector._from_sample",
-    "vector_conjugate_gradients": "jaxreg.solvers.host.truncated.Truncated.run",
-    "function_conjugate_gradients": "jaxreg.solvers.host.general.conjugate_gradients",
+    "vector_conjugate_gradients": "jaxreg.solvers.newton.truncated.Truncated.run",
+    "function_conjugate_gradients": "jaxreg.solvers.nonlinear.function.conjugate_gradients",
 }
 
 

@@ -7,7 +7,8 @@ from scipy.optimize import linprog
 
 import jaxreg
 from jaxreg import losses, penalties
-from jaxreg.solvers.host import band, locating
+from jaxreg.solvers import plan
+from jaxreg.solvers.quantile import locating, preprocessing
 
 N = 24_000
 
@@ -52,7 +53,8 @@ def least_value(X, y, l1):
 def test_tied_rows_reach_the_linear_programs_value(rng, monkeypatch, kind, l1):
     # Less room, so that these few rows are treated as very many would be.
     monkeypatch.setattr(locating, "_AMPLE_CELLS", 2**13)
-    monkeypatch.setattr(band, "_BAND_CELLS", 2**15)
+    monkeypatch.setattr(preprocessing, "BAND_CELLS", 2**15)
+    monkeypatch.setattr(plan, "BAND_CELLS", 2**15)
     X, y = tied_data(rng, kind)
     options, wanted = {"loss": losses.absolute, "penalty": penalties.l1(l1)}, least_value(X, y * 1.0, l1)
     streamed = jaxreg.fit_batches(lambda: zip(np.split(X, 8), np.split(y, 8), strict=True), **options)

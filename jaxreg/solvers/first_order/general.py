@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.backend import Array
-from jaxreg.problem.function import MAX_DENSE, Derivatives, Function
-from jaxreg.problem.rewriting import STEEP
+from jaxreg.objectives.function import MAX_DENSE, Derivatives, Function
+from jaxreg.objectives.rewriting import STEEP
 from jaxreg.solvers.first_order.surface import Surface, Walk, yardstick
 
 

@@ -73,7 +73,7 @@ class _Descent(Rule):
         step = memory[0] / (1 + self.decay * memory[1])
         point = at.point - step * at.gradient
         if surface.kinks is not None:
-            point = surface.kinks.clip(jnp.sign(point) * jnp.maximum(abs(point) - step * surface.kinks.l1, 0))
+            point = surface.kinks.prox(point, step)
         return point, (memory[0], memory[1] + 1)
 
     def judge(self, memory: Any, old: Reading, new: Reading) -> tuple[Array, Any]:

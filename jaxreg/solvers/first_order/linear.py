@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.backend import Array, epsilon, namespace
+from jaxreg.design.standardization import Standardization
 from jaxreg.linalg.dense import cholesky
 from jaxreg.losses import Loss
-from jaxreg.problem import Evaluation, Problem, least_squares
-from jaxreg.problem.local import LocalModel
-from jaxreg.problem.resident import ResidentProblem
-from jaxreg.problem.start import reach, starts
-from jaxreg.problem.whitening import whitening
-from jaxreg.rows.products import Frame
+from jaxreg.objectives import Evaluation, LinearProblem, gram
+from jaxreg.objectives.hessian_operator import HessianOperator
+from jaxreg.objectives.start import starts, trust_radius
+from jaxreg.objectives.traced import ResidentProblem
+from jaxreg.objectives.whitening import whitening
 from jaxreg.solvers.first_order.surface import Surface, Walk, yardstick
 from jaxreg.solvers.first_order.tables import Compressed, Dense, Held, table_of
 
@@ -45,19 +45,21 @@ class _Linear(Surface):
     """Whether the parameters are in the problem's frame, rather than in the user's units."""
 
     @property
-    def frame(self) -> Frame:
-        return Frame(self.center, self.column_scale, self.intercept, False)
+    def scaling(self) -> Standardization:
+        return Standardization(self.center, self.column_scale, self.intercept, False)
 
     def objective(self, params: Array, rows: Array | None) -> tuple[Array, Array]:
-        point = params if self.standard else self.frame.from_user(params)
+        point = params if self.standard else self.scaling.to_inner(params)
         table = self.compressed if rows is None and self.compressed is not None else self.table
         value, squares = table.means(self.loss, point, rows)
         return value + self.l2 @ point**2 / 2, squares
 
     def distance(self, params: Array, gradient: Array, squares: Array, /) -> Array:
-        frame, skip = self.frame, int(self.intercept)
-        point, user = (params, frame.to_user(params)) if self.standard else (frame.from_user(params), params)
-        gradient = gradient if self.standard else frame.gradient_from_user(gradient)
+        scaling, skip = self.scaling, int(self.intercept)
+        point, user = (
+            (params, scaling.to_outer(params)) if self.standard else (scaling.to_inner(params), params)
+        )
+        gradient = gradient if self.standard else scaling.gradient_to_inner(gradient)
         level, slopes = gradient[:skip], gradient[skip:]
         length = jnp.maximum(jnp.sum((slopes @ self.whitener) ** 2), jnp.sum(slopes**2 / self.diagonal))
         noise = 4 * epsilon(point) * self.size * self.curvature
@@ -67,35 +69,35 @@ class _Linear(Surface):
 
 
 def linear_walk(
-    problem: Problem, frame: Frame, start: Array | None, standardize: bool, batched: bool
+    problem: LinearProblem, scaling: Standardization, start: Array | None, standardize: bool, batched: bool
 ) -> Walk:
     """The walk in units of the best constant model. `frame` takes the problem's points to the user's."""
-    columns, skip, null = problem.columns, int(frame.intercept), starts(problem, constant=True)[0]
+    columns, skip, null = problem.columns, int(scaling.intercept), starts(problem, constant=True)[0]
     xp, squared = namespace(null), problem.loss.is_squared
 
     def evaluate(point: Array, hessian: bool) -> Evaluation:
         if squared and xp is np:
-            return (least_squares.from_gram if hessian else least_squares.cheaply)(problem, point)
+            return (gram.from_gram if hessian else gram.cheaply)(problem, point)
         return problem.evaluate(point, hessian=hessian)
 
     at = evaluate(null, False)
-    length = reach(problem, at)
+    length = trust_radius(problem, at)
     slope = xp.where(at.slope > 0, at.slope, at.curvature * length + xp.finfo(null.dtype).tiny ** (1 / 3))
     curvature = slope / length
-    diagonal = columns.spreads**2 + problem.penalty.l2[skip:] / curvature
+    diagonal = columns.spreads**2 + problem.penalty.curvature[skip:] / curvature
     diagonal = xp.where(diagonal > columns.noise**2, diagonal, 1)
     if standardize:
         origin = xp.where(xp.arange(problem.size) < skip, null, 0)
-        scale, unit = length / xp.sqrt(frame.padded(diagonal)), slope * length
+        scale, unit = length / xp.sqrt(scaling.padded(diagonal)), slope * length
         first, terms = (null if start is None else start), problem.penalty
         u = (first - origin) / scale
     else:
         origin, scale, unit = xp.zeros_like(null), xp.ones_like(null), xp.ones_like(slope)
-        first = problem.penalty.clip(origin) if start is None else start
-        u, terms = frame.to_user(first), problem.penalty.rescaled(frame.padded(1 / frame.scale))
+        first = problem.penalty.project(origin) if start is None else start
+        u, terms = scaling.to_outer(first), problem.penalty.rescaled(scaling.padded(1 / scaling.scale))
 
     def to_point(moves: Array) -> Array:
-        return moves * scale if standardize else frame.from_user(moves)
+        return moves * scale if standardize else scaling.to_inner(moves)
 
     def spectrum() -> Array:
         if columns.full and not (xp is np and columns.stays_sparse and problem.size > 500):
@@ -107,9 +109,9 @@ def linear_walk(
 
         def times(move: np.ndarray) -> np.ndarray:
             turn = model.times(to_point(move))
-            return (turn * scale if standardize else frame.gradient_to_user(turn)) / unit + 1e-200 * move
+            return (turn * scale if standardize else scaling.gradient_to_outer(turn)) / unit + 1e-200 * move
 
-        model, guess = LocalModel(problem, first), np.random.default_rng(0).normal(size=problem.size)
+        model, guess = HessianOperator(problem, first), np.random.default_rng(0).normal(size=problem.size)
         top = 1.02 * eigsh(LinearOperator((problem.size,) * 2, times, dtype=float), 1, v0=guess, tol=1e-2)[0]
         # Standardised, the diagonal and so the mean eigenvalue is about 1.
         return np.append(np.full((problem.size - 1) * standardize, min(1, top[0])), top)
@@ -119,25 +121,25 @@ def linear_walk(
         origin,
         scale,
         unit,
-        kinks._replace(l1=kinks.l1 / unit) if problem.constrained else None,
+        kinks.times(1 / unit) if problem.constrained else None,
         problem.loss,
-        problem.penalty.l2,
+        problem.penalty.curvature,
         table,
         compressed,
-        frame.center,
-        frame.scale,
+        scaling.center,
+        scaling.scale,
         _whitener(problem, curvature, diagonal),
         diagonal,
         curvature,
         slope,
         at.size,
-        frame.intercept,
+        scaling.intercept,
         standardize,
     )
     return Walk(surface, u, spectrum, squared, lambda: problem.n_rows if table is None else int(table.count))
 
 
-def _tables(problem: Problem, batched: bool) -> tuple[Any, Compressed | None]:
+def _tables(problem: LinearProblem, batched: bool) -> tuple[Any, Compressed | None]:
     if isinstance(problem, ResidentProblem):
         design, y, shares, offset = problem.table
         return Held(Dense(design.T), y, shares, jnp.broadcast_to(offset, y.shape), len(y)), None
@@ -150,7 +152,7 @@ def _tables(problem: Problem, batched: bool) -> tuple[Any, Compressed | None]:
     )
 
 
-def _whitener(problem: Problem, curvature: Array, diagonal: Array) -> Array:
+def _whitener(problem: LinearProblem, curvature: Array, diagonal: Array) -> Array:
     """The columns of a basis in which the Hessian is near the identity; none where its diagonal must do."""
     columns, xp = problem.columns, namespace(diagonal)
     if problem.constrained or (xp is np and columns.stays_sparse and not columns.full):

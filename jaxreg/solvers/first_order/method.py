@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg.backend import Array, select
+from jaxreg.solvers.base import CONVERGED, DIVERGED, RUNNING
 from jaxreg.solvers.first_order.surface import Surface
-from jaxreg.solvers.skeleton import CONVERGED, DIVERGED, RUNNING
 
 
 class Reading(NamedTuple):
@@ -71,7 +71,7 @@ class FirstOrderMethod(NamedTuple):
         surface, params = self.surface, self.surface.params(point)
         (value, found), gradient = jax.value_and_grad(surface.objective, has_aux=True)(params, None)
         value, gradient = value / surface.unit, gradient * surface.scale / surface.unit
-        value += 0 if surface.kinks is None else surface.kinks.l1 @ abs(point)
+        value += 0 if surface.kinks is None else surface.kinks.nonsmooth_value(point)
         return Reading(
             point, value, gradient, surface.distance(params, surface.steepest(point, gradient), found)
         )

@@ -8,7 +8,7 @@ import jax
 from jax.flatten_util import ravel_pytree
 
 from jaxreg.backend import Array
-from jaxreg.problem import Problem
+from jaxreg.objectives import LinearProblem
 from jaxreg.solvers.first_order.method import Reading, Rule
 from jaxreg.solvers.first_order.solver import FirstOrderSolver
 from jaxreg.solvers.first_order.surface import Surface, Walk
@@ -34,7 +34,7 @@ class Optax(FirstOrderSolver):
         if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
             raise TypeError(f"Optax needs an optimiser, such as optax.adam(0.05), not {self.optimizer!r}.")
 
-    def objection(self, problem: Problem) -> str | None:
+    def objection(self, problem: LinearProblem) -> str | None:
         return "an l1 penalty or bounds" if problem.constrained else None
 
     def rule(self, walk: Walk, batch_size: int | None) -> Rule:

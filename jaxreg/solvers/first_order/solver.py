@@ -1,22 +1,22 @@
 """The settings that gradient descent and optax share, and the verdict on a run."""
 
 from abc import abstractmethod
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
 from jaxreg.backend import EPS
-from jaxreg.problem import Problem, least_squares
-from jaxreg.problem.function import Function
+from jaxreg.objectives import LinearProblem, gram
+from jaxreg.objectives.function import Function
 from jaxreg.runtime import using_xla
-from jaxreg.solvers.exact import Newton
+from jaxreg.solvers.base import DIVERGED, Iterate, Solution, Solver, Start, Status, check_settings
 from jaxreg.solvers.first_order.general import function_walk
 from jaxreg.solvers.first_order.linear import linear_walk
 from jaxreg.solvers.first_order.method import Batches, FirstOrderMethod, Rule
 from jaxreg.solvers.first_order.stretches import run_in_stretches
 from jaxreg.solvers.first_order.surface import Walk
-from jaxreg.solvers.host.opening import undefined_loss
-from jaxreg.solvers.skeleton import DIVERGED, Solution, Solver, Start, Visit, check_settings
+from jaxreg.solvers.start import undefined_loss
 
 _TOLERANCE = 1e-9
 _RESOLUTION = 1e-7  # Values cannot tell closer points apart, so a search on values alone stops near here.
@@ -41,7 +41,8 @@ class FirstOrderSolver(Solver):
     """For drawing the batches."""
     standardize: bool | None = None
     """Whether the solver sees rescaled parameters and values. It does unless a `step_size` is given."""
-    _has_minimum: bool = field(default=False, repr=False, compare=False)
+
+    takes_any_coordinates: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         check_settings(self.max_steps, self.tol)
@@ -73,6 +74,14 @@ class FirstOrderSolver(Solver):
         """
         return _RESOLUTION if self.tol in (0, _TOLERANCE) else self.tol
 
+    @property
+    def certified_tolerance(self) -> float:
+        """Its own test uses the curvature of a constant model, which may be far from that at the end.
+
+        :meta private:
+        """
+        return 100 * self.enough
+
     def batch_for(self, walk: Walk) -> int | None:
         """`batch_size`, unless it covers all rows.
 
@@ -80,31 +89,27 @@ class FirstOrderSolver(Solver):
         """
         return self.batch_size if self.batch_size and self.batch_size < walk.count_rows() else None
 
-    def run(self, problem: Problem, start: Start | None) -> Solution:
-        frame, batched = problem.frame, (self.batch_size or np.inf) < problem.n_rows
-        walk = linear_walk(problem, frame, start and start.point, self.rescales, batched)
+    def run(self, problem: LinearProblem, start: Start | None) -> Solution:
+        scaling, batched = problem.scaling, (self.batch_size or np.inf) < problem.n_rows
+        walk = linear_walk(problem, scaling, start and start.point, self.rescales, batched)
         found = self._walk(walk)
         if not self.rescales:
-            trail = Visit(
-                frame.from_user(found.trail.point),
-                found.trail.value,
-                frame.gradient_from_user(found.trail.gradient),
+            history = Iterate(
+                scaling.to_inner(found.history.point),
+                found.history.value,
+                scaling.gradient_to_inner(found.history.gradient),
             )
-            found = replace(found, point=frame.from_user(found.point), trail=trail, params=found.point)
-        if not np.isfinite(found.trail.value[0]):
-            raise undefined_loss(problem, found.trail.point[0])
+            found = replace(found, point=scaling.to_inner(found.point), history=history, params=found.point)
+        if not np.isfinite(found.history.value[0]):
+            raise undefined_loss(problem, found.history.point[0])
         if problem.constrained:
             # Scaling there and back may leave a point a rounding error off its bound.
-            point = problem.penalty.clip(found.point)
-            for end in problem.penalty.kinks[1:]:
+            point = problem.penalty.project(found.point)
+            for end in (problem.penalty.low, problem.penalty.high):
                 point = np.where(np.isclose(point, end, rtol=4 * EPS, atol=0), end, point)
             found = replace(found, point=point)
         if problem.loss.is_squared and found.value < 1e-5 * problem.columns.response_spread**2:
-            found = replace(found, value=least_squares.from_rows(problem, found.point, hessian=False).value)
-        certain = self._has_minimum or problem.loss.family.attained
-        if not certain and np.any(problem.penalty.l1 + problem.penalty.l2 == 0):
-            # Gradients vanish on separated data too; only Newton's steps show that no minimum exists.
-            Newton().run(problem, None)
+            found = replace(found, value=gram.from_rows(problem, found.point, hessian=False).value)
         return found
 
     def run_function(self, function: Function, start: np.ndarray) -> Solution:
@@ -120,20 +125,19 @@ class FirstOrderSolver(Solver):
             batches = Batches(size, per_step, np.int64(n_rows), np.int64(self.seed))
         with using_xla():
             method = FirstOrderMethod(walk.surface, self.rule(walk, size), np.float64(self.tol), batches)
-            state, trail, steps = run_in_stretches(method, walk, self.max_steps, type(self).__name__)
+            state, history, steps = run_in_stretches(method, walk, self.max_steps, type(self).__name__)
         best, taken = state.best, int(state.count) * (batches.per_step if batches else 1)
-        rose = size is None and trail.value[-1] > trail.value[0] + 1e-9 * abs(trail.value[0])
+        rose = size is None and history.value[-1] > history.value[0] + 1e-9 * abs(history.value[0])
         diverged = state.status == DIVERGED or rose
-        return Solution(
-            walk.surface.params(best.point),
-            float(best.value * walk.surface.unit),
-            trail,
-            None
-            if best.distance <= self.enough
-            else self._failure(walk, diverged, taken, float(best.distance), size),
-            expected=self.tol == 0 and not diverged,
-            steps=steps,
+        found = Solution(
+            walk.surface.params(best.point), float(best.value * walk.surface.unit), history, steps=steps
         )
+        if best.distance <= self.enough:
+            return found
+        status = (
+            Status.DIVERGENCE if diverged else Status.FIXED_LENGTH if self.tol == 0 else Status.STEP_LIMIT
+        )
+        return found.failing(status, self._failure(walk, diverged, taken, float(best.distance), size))
 
     def _failure(
         self, walk: Walk, diverged: bool, steps: int, distance: float, batch_size: int | None

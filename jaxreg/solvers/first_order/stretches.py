@@ -11,10 +11,10 @@ import numpy as np
 from jaxreg import progress
 from jaxreg.backend import Array
 from jaxreg.rows.mesh import is_on_mesh, launch
+from jaxreg.solvers.base import CONVERGED, RUNNING, Iterate, stacked
 from jaxreg.solvers.drivers import in_trace
 from jaxreg.solvers.first_order.method import FirstOrderMethod, FirstOrderState
 from jaxreg.solvers.first_order.surface import Walk
-from jaxreg.solvers.skeleton import CONVERGED, RUNNING, Visit, stacked
 from jaxreg.tracing import specialised
 
 _HISTORY_CELLS = 2**25
@@ -22,7 +22,7 @@ _HISTORY_CELLS = 2**25
 
 class Run(NamedTuple):
     state: FirstOrderState
-    trail: Visit
+    history: Iterate
     steps: np.ndarray
     """The number of updates before each row of the trail."""
 
@@ -35,7 +35,7 @@ def run_in_stretches(method: FirstOrderMethod, walk: Walk, max_steps: int, name:
     method = method if is_on_mesh(method) else jax.device_put(method)
     state = _compiled(FirstOrderMethod.init, (), method, walk.start)(method, walk.start)
     advance = _compiled(_stretch, (capacity,), method, state, np.int64(0))
-    visits, steps, count, length = [], [], -1, capacity if walk.quadratic and not method.batches else 16
+    iterates, steps, count, length = [], [], -1, capacity if walk.quadratic and not method.batches else 16
     while count < total and state.status == RUNNING:
         began, before = time.perf_counter(), count
         state, log = advance(method, state, np.int64(min(count + min(length, capacity), total)))
@@ -45,7 +45,7 @@ def run_in_stretches(method: FirstOrderMethod, walk: Walk, max_steps: int, name:
         finite = np.isfinite(np.asarray(log.value)[: len(numbered)]) | (numbered == 0)
         last = (numbered == count) & (count == total or int(state.status) != RUNNING)
         kept = np.flatnonzero(((numbered % keep_every == 0) | last) & finite)
-        visits.append(Visit(*(np.asarray(part)[kept] for part in log)))
+        iterates.append(Iterate(*(np.asarray(part)[kept] for part in log)))
         steps.append(numbered[kept] * per_step)
         progress.report(name, count * per_step, max_steps)
         state = state._replace(status=np.asarray(state.status), best=jax.device_get(state.best))
@@ -57,7 +57,7 @@ def run_in_stretches(method: FirstOrderMethod, walk: Walk, max_steps: int, name:
             again = state.status == CONVERGED and not distance <= method.tol
             state = state._replace(best=best._replace(distance=distance), status=state.status * (not again))
             method = method._replace(surface=jax.device_put(surface))
-    return Run(state, stacked(visits), np.concatenate(steps))
+    return Run(state, stacked(iterates), np.concatenate(steps))
 
 
 def _compiled(fn: Callable[..., Any], constants: tuple[Any, ...], *args: Any) -> Callable[..., Any]:
@@ -70,9 +70,9 @@ def _compiled(fn: Callable[..., Any], constants: tuple[Any, ...], *args: Any) ->
 
 def _stretch(
     capacity: int, method: FirstOrderMethod, state: FirstOrderState, limit: Array
-) -> tuple[FirstOrderState, Visit]:
-    def record(state: FirstOrderState) -> Visit:
+) -> tuple[FirstOrderState, Iterate]:
+    def record(state: FirstOrderState) -> Iterate:
         surface, (point, value, gradient, _) = method.surface, state.at
-        return Visit(surface.params(point), value * surface.unit, surface.steepest(point, gradient))
+        return Iterate(surface.params(point), value * surface.unit, surface.steepest(point, gradient))
 
     return in_trace(method, method.evaluate, state, limit, record, capacity)

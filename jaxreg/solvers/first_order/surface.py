@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxreg.backend import Array, epsilon, namespace
-from jaxreg.linalg.quadratic import least_subgradient
-from jaxreg.penalties import Terms
+from jaxreg.penalties.regularizer import Regularizer
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Surface(ABC):
     origin: Array
     scale: Array
     unit: Array
-    kinks: Terms | None
+    kinks: Regularizer | None
     """The l1 terms and bounds on `u`, which `value` leaves out."""
 
     @abstractmethod
@@ -38,7 +37,7 @@ class Surface(ABC):
 
     def steepest(self, u: Array, gradient: Array) -> Array:
         """From the gradient of `value`, the objective's least subgradient in the parameters."""
-        gradient = gradient if self.kinks is None else least_subgradient(u, gradient, *self.kinks.kinks)
+        gradient = gradient if self.kinks is None else self.kinks.kkt_residual(u, gradient)
         return gradient * self.unit / self.scale
 
     def unravel(self, u: Array) -> Any:

@@ -9,12 +9,12 @@ import numpy as np
 from jax.lax import stop_gradient
 
 from jaxreg.backend import Array
+from jaxreg.design.standardization import Standardization
 from jaxreg.losses import Loss
-from jaxreg.problem import Problem
-from jaxreg.problem.derivatives import linearised
-from jaxreg.rows import Block, collect, thrifty
+from jaxreg.losses.derivatives import linearised
+from jaxreg.objectives import LinearProblem
+from jaxreg.rows import Block, collect, sparse_safe
 from jaxreg.rows.mesh import AXIS, MeshRows, across_devices
-from jaxreg.rows.products import Frame
 from jaxreg.rows.shards import ShardedRows
 from jaxreg.rows.sparse import SparseMatrix
 
@@ -75,14 +75,14 @@ class _Spread(NamedTuple):
     """Rows that stay on their devices as they are."""
 
     rows: MeshRows
-    frame: Frame
+    scaling: Standardization
     weight: Array
     count: Array
 
     def means(self, loss: Loss, point: Array, rows: Array | None) -> tuple[Array, Array]:
         def sums(block: Block) -> Any:
             def at(point: Array) -> tuple[Array, Array]:
-                return _sums(loss, self.frame.predict(block, point), block.y, block.weights / self.weight)
+                return _sums(loss, self.scaling.predict(block, point), block.y, block.weights / self.weight)
 
             return jax.value_and_grad(at, has_aux=True)(stop_gradient(point))
 
@@ -112,18 +112,18 @@ class Compressed(NamedTuple):
         return squares / 2, squares
 
 
-def table_of(problem: Problem) -> Held | _Spread:
+def table_of(problem: LinearProblem) -> Held | _Spread:
     """The problem's rows. Sparse ones stay sparse, and those on devices stay there."""
     rows, count = problem.rows, problem.n_rows
     if isinstance(rows, ShardedRows):
-        return _Spread(rows.there, problem.frame, problem.weight, np.float64(rows.n_rows))
+        return _Spread(rows.on_device, problem.scaling, problem.weight, np.float64(rows.n_rows))
     # Copies of the first row add up to an eighth, so that similar row counts share one compiled loop.
     order = np.append(np.arange(count), np.zeros(_roomy(count) - count, int))
     design: Dense | _Sparse
     if problem.columns.stays_sparse:
         design, block = _sparse(problem, order)
     else:
-        block = collect(rows, lambda block: block._replace(x=problem.frame.design(block.x)))
+        block = collect(rows, lambda block: block._replace(x=problem.scaling.matrix(block.x)))
         design = Dense(block.x[order])
     shares = np.pad(block.weights / problem.weight, (0, len(order) - count))
     return Held(design, block.y[order], shares, (block.y - block.response)[order], np.float64(count))
@@ -138,10 +138,10 @@ def _roomy(count: int) -> int:
     return count + -count % max(256, 1 << max(count.bit_length() - 4, 0))
 
 
-def _sparse(problem: Problem, order: np.ndarray) -> tuple[_Sparse, Block]:
+def _sparse(problem: LinearProblem, order: np.ndarray) -> tuple[_Sparse, Block]:
     from scipy.sparse import csr_array, vstack
 
-    @thrifty
+    @sparse_safe
     def parts(block: Block) -> list[tuple[Any, ...]]:
         x = block.x if isinstance(block.x, SparseMatrix) else SparseMatrix.of(np.asarray(block.x))
         panel = csr_array(x.panel - x.level[x.filled])
@@ -149,13 +149,15 @@ def _sparse(problem: Problem, order: np.ndarray) -> tuple[_Sparse, Block]:
         return [(cells, np.array([block.y, block.weights, block.y - block.response]))]
 
     matrices, vectors = zip(*problem.rows.reduce(parts, merge=list.__add__), strict=True)
-    cells, frame = vstack(matrices, format="csr"), problem.frame
+    cells, scaling = vstack(matrices, format="csr"), problem.scaling
     # Centring after the product would cancel digits in these, and most of their cells are not zero.
-    far = abs(frame.center) > frame.scale
-    panel = frame._replace(center=frame.center[far], scale=frame.scale[far]).design(cells[:, far].toarray())
-    cells.data = np.where(far[cells.indices], 0, cells.data / frame.scale[cells.indices])
+    far = abs(scaling.center) > scaling.scale
+    panel = scaling._replace(center=scaling.center[far], scale=scaling.scale[far]).matrix(
+        cells[:, far].toarray()
+    )
+    cells.data = np.where(far[cells.indices], 0, cells.data / scaling.scale[cells.indices])
     cells.eliminate_zeros()
-    cells, skip = cells[order], int(frame.intercept)
+    cells, skip = cells[order], int(scaling.intercept)
     lengths, spare = np.diff(cells.indptr), (0, _roomy(cells.nnz + 1) - cells.nnz)
     design = _Sparse(
         np.pad(cells.data, spare),
@@ -166,9 +168,9 @@ def _sparse(problem: Problem, order: np.ndarray) -> tuple[_Sparse, Block]:
             constant_values=len(order) - 1,
         ),
         cells.indptr,
-        np.pad(np.where(far, 0, frame.center / frame.scale), (skip, 0)),
+        np.pad(np.where(far, 0, scaling.center / scaling.scale), (skip, 0)),
         Dense(panel[order]),
-        np.flatnonzero(frame.padded(far)),
+        np.flatnonzero(scaling.padded(far)),
         1 << int(lengths.max()).bit_length(),
     )
     return design, Block(None, *np.hstack(vectors))

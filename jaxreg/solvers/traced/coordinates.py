@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg.backend import Array, rarely
-from jaxreg.problem.resident import Table
+from jaxreg.design.products import bordered
+from jaxreg.design.standardization import Standardization
+from jaxreg.objectives.traced import Table
 from jaxreg.rows import Block, add
-from jaxreg.rows.products import Frame, bordered
 
 T = TypeVar("T")
 
@@ -28,16 +29,16 @@ class Coordinates(NamedTuple):
     """Whether the basis is other than the identity."""
 
     def table(self, block: Block, intercept: bool) -> Table:
-        z = Frame(*self.outer, intercept, False).standardized(block.x)
+        z = Standardization(*self.outer, intercept, False).standardized(block.x)
         return standard_table(
-            block, z if self.basis is None else z @ self.basis, Frame(*self.inner, intercept, False)
+            block, z if self.basis is None else z @ self.basis, Standardization(*self.inner, intercept, False)
         )
 
-    def to_user(self, point: Array, intercept: bool) -> Array:
-        point = Frame(*self.inner, intercept, False).to_user(point)
+    def to_outer(self, point: Array, intercept: bool) -> Array:
+        point = Standardization(*self.inner, intercept, False).to_outer(point)
         if self.basis is not None:
             point = point.at[intercept:].set(self.basis @ point[intercept:])
-        return Frame(*self.outer, intercept, False).to_user(point)
+        return Standardization(*self.outer, intercept, False).to_outer(point)
 
     def ridge(self, l2: Array, intercept: bool) -> Array:
         """The Hessian of an l2 term on the user's parameters."""
@@ -47,7 +48,7 @@ class Coordinates(NamedTuple):
     def moves(self, intercept: bool) -> Array:
         """A row of the user's parameters for a unit step in each of the solver's."""
         eye = jnp.eye(intercept + len(self.inner[0]), dtype=self.inner[0].dtype)
-        return jax.vmap(lambda move: self.to_user(move, intercept))(eye)
+        return jax.vmap(lambda move: self.to_outer(move, intercept))(eye)
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,8 @@ class LazyTable:
 
     def _by_blocks(self, product: Callable[..., Any], *vectors: Array, merge: Any = add) -> Any:
         outer, inner = (
-            Frame(*parts, False, False) for parts in (self.coordinates.outer, self.coordinates.inner)
+            Standardization(*parts, False, False)
+            for parts in (self.coordinates.outer, self.coordinates.inner)
         )
 
         def over_all(basis: Array | None) -> Any:
@@ -104,7 +106,7 @@ class BareTable(LazyTable):
     """
 
     def times(self, point: Array) -> Array:
-        params = self.coordinates.to_user(point, self.intercept)
+        params = self.coordinates.to_outer(point, self.intercept)
         return self.block.x @ params[self.intercept :] + params[: self.intercept].sum()
 
     def pull(self, values: Array) -> Array:
@@ -123,9 +125,9 @@ def shares_of(block: Block) -> Array:
     return block.weights / block.weights.sum()
 
 
-def standard_table(block: Block, x: Array, frame: Frame) -> Table:
+def standard_table(block: Block, x: Array, scaling: Standardization) -> Table:
     offset = jnp.zeros((), x.dtype) if block.offset is None else block.offset
-    return Table(frame.design(x).T, block.y, shares_of(block), offset)
+    return Table(scaling.matrix(x).T, block.y, shares_of(block), offset)
 
 
 def in_blocks(fn: Callable[..., T], arrays: tuple[Any, ...], merge: Callable[[T, T], T] | None) -> T:

@@ -9,17 +9,16 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 
 from jaxreg.backend import Array, epsilon, rarely, select
-from jaxreg.linalg.quadratic import is_inside
 from jaxreg.losses import Loss
-from jaxreg.penalties import Terms
-from jaxreg.problem.curve import Curve, CurveProblem
-from jaxreg.problem.resident import terms_at
-from jaxreg.solvers.curve import descend_curve, linear_parameters, pilot
-from jaxreg.solvers.exact import Newton
-from jaxreg.solvers.newton import is_finite
-from jaxreg.solvers.optimality.curves import allowance, curve_candidate
-from jaxreg.solvers.optimality.rank import Secants, certify_by_rank
-from jaxreg.solvers.skeleton import CONVERGED, STALLED
+from jaxreg.objectives.curve import Curve, CurveProblem
+from jaxreg.objectives.traced import terms_at
+from jaxreg.penalties.regularizer import Regularizer
+from jaxreg.solvers.base import CONVERGED, STALLED
+from jaxreg.solvers.certify.local.curves import allowance, curve_candidate
+from jaxreg.solvers.certify.local.rank import Secants, certify_by_rank
+from jaxreg.solvers.newton.solver import Newton
+from jaxreg.solvers.newton_step import is_finite
+from jaxreg.solvers.nonlinear.curve_descent import descend_curve, linear_parameters, pilot
 from jaxreg.solvers.traced.batching import in_groups
 from jaxreg.solvers.traced.errors import least_squares_errors
 from jaxreg.solvers.traced.implicit import (
@@ -67,7 +66,7 @@ class _Plan(NamedTuple):
 def solve_curve(
     curve: Curve,
     loss: Loss,
-    setting: tuple[Array, Terms],
+    setting: tuple[Array, Regularizer],
     frequencies: Array | None,
     solver: Newton,
     constrained: bool,
@@ -79,13 +78,13 @@ def solve_curve(
     """
     search = in_groups(jax.jit(partial(_search, solver, constrained)))
     point, converged, contacts = search(*stop_gradient((curve, loss, *setting)))
-    point = attached(_gradient, jax.jacfwd(_gradient), point, (curve, loss, contacts), setting[1].kinks)
+    point = attached(_gradient, jax.jacfwd(_gradient), point, (curve, loss, contacts), setting[1])
     point = nan_derivative_unless(converged, point)
     table = curve.linearised(point)
     value = table.shares @ loss(table.offset, table.y)
     converged &= jnp.isfinite(value)
     # An estimate on a bound is not normally distributed, and it moves the others.
-    valid = converged & is_inside(point, *setting[1].kinks).all()
+    valid = converged & setting[1].is_free(point).all()
     errors = jnp.where(valid, least_squares_errors(table, frequencies, weighted), jnp.nan)
     return point * jnp.where(jnp.isfinite(value), 1, jnp.nan), value, converged, errors
 
@@ -93,10 +92,10 @@ def solve_curve(
 # `vmap` traces this again, after the caller's setting has ended.
 @jax.default_matmul_precision("highest")
 def _search(
-    solver: Newton, constrained: bool, curve: Curve, loss: Loss, start: Array, bounds: Terms
+    solver: Newton, constrained: bool, curve: Curve, loss: Loss, start: Array, bounds: Regularizer
 ) -> tuple[Array, Array, Contacts | None]:
     problem = CurveProblem(curve, loss, bounds, constrained)
-    best = _best_attempt(problem, solver, _piloted(problem, solver, bounds.clip(start)))
+    best = _best_attempt(problem, solver, _piloted(problem, solver, bounds.project(start)))
     converged = best.converged & jnp.all(curve.shares >= 0) & jnp.all(bounds.low <= bounds.high)
     if loss.family.smooth:
         return best.point, converged, None

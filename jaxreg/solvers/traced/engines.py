@@ -10,18 +10,19 @@ import jax.numpy as jnp
 from jaxreg import losses
 from jaxreg.backend import Array, epsilon, rarely
 from jaxreg.linalg.dense import cholesky_solve, cholesky_where
-from jaxreg.linalg.quadratic import is_inside
-from jaxreg.problem import Evaluation
-from jaxreg.problem.resident import ResidentProblem
-from jaxreg.problem.start import reach, starts
+from jaxreg.objectives import Evaluation
+from jaxreg.objectives.start import starts, trust_radius
+from jaxreg.objectives.traced import ResidentProblem
 from jaxreg.rows import Block
-from jaxreg.solvers.closed_form import ClosedForm
-from jaxreg.solvers.continuation import descend, newton_method
+from jaxreg.solvers.base import CONVERGED, Solver
+from jaxreg.solvers.continuation import descend
 from jaxreg.solvers.drivers import in_trace
-from jaxreg.solvers.exact import InteriorPoint, Newton
 from jaxreg.solvers.first_order.solver import FirstOrderSolver
-from jaxreg.solvers.interior_point import interior_point
-from jaxreg.solvers.skeleton import CONVERGED, Solver
+from jaxreg.solvers.least_squares import ClosedForm
+from jaxreg.solvers.newton.solver import Newton
+from jaxreg.solvers.newton_step import newton_method
+from jaxreg.solvers.quantile.interior_point import interior_point
+from jaxreg.solvers.quantile.solver import InteriorPoint
 from jaxreg.solvers.traced.coordinates import Coordinates, LazyTable
 from jaxreg.solvers.traced.first_order import best_point
 from jaxreg.solvers.traced.implicit import Contacts, secant_contacts
@@ -62,7 +63,7 @@ def run(problem: ResidentProblem, solver: Solver, coordinates: Coordinates) -> E
 
 def _least_squares(problem: ResidentProblem, solver: Newton, start: Array) -> Ending:
     """The normal equations. Newton's steps check and refine their solution, on the same Gram matrix."""
-    hessian = problem.columns.metric + jnp.diag(problem.penalty.l2)
+    hessian = problem.columns.metric + jnp.diag(problem.penalty.curvature)
 
     def evaluate(point: Array) -> Evaluation:
         return problem.evaluate(point)._replace(hessian=hessian)
@@ -106,7 +107,9 @@ def _newton(problem: ResidentProblem, solver: Newton, start: Array) -> Ending:
         converged &= ~escapes(problem, point, end.state.at.hessian, first, tol, converged & (end.width == 0))
     if family.smooth:
         return Ending(point, converged)
-    contacts = secant_contacts(partial(problem.terms, point), end.width, first.slope, reach(problem, first))
+    contacts = secant_contacts(
+        partial(problem.terms, point), end.width, first.slope, trust_radius(problem, first)
+    )
     return Ending(point, converged, contacts)
 
 
@@ -120,7 +123,7 @@ def _warmed(problem: ResidentProblem, start: Array, first: Evaluation, tol: floa
         replace(problem, table=lazy.coordinates.table(few, lazy.intercept)),
         newton_method(problem, 1e-2),
     )
-    state = method.init(start, sample.evaluate(start), 100 * reach(problem, first))
+    state = method.init(start, sample.evaluate(start), 100 * trust_radius(problem, first))
     rough = in_trace(method, sample.evaluate, state, min(max_steps, 15))[0]
 
     def evaluate(point: Array) -> Evaluation:
@@ -142,7 +145,7 @@ def escapes(
     step changes the rows' curvatures by a fixed factor, where at a minimum it changes nothing.
     """
     eps, table, metric = epsilon(point), problem.table, problem.columns.metric
-    free = is_inside(point, *problem.penalty.kinks) & (problem.penalty.l1 == 0) & (metric.diagonal() > 0)
+    free = problem.penalty.is_free(point) & (problem.penalty.threshold == 0) & (metric.diagonal() > 0)
 
     root = partial(cholesky_where, free=free)
 

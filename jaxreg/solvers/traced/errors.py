@@ -4,8 +4,8 @@ import jax.numpy as jnp
 
 from jaxreg.backend import Array
 from jaxreg.linalg.dense import cholesky, cholesky_solve
-from jaxreg.problem.resident import Table
-from jaxreg.solvers.optimality.model import least_curvature
+from jaxreg.objectives.traced import Table
+from jaxreg.solvers.certify.local.model import least_curvature
 
 _LEAST_RESIDUAL = 1e-3
 """A row whose residual keeps less of its variance than this is absorbed by the fit."""

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 from jaxreg.backend import Array, cast, epsilon
-from jaxreg.problem.resident import ResidentProblem
+from jaxreg.objectives.traced import ResidentProblem
 from jaxreg.solvers.drivers import in_trace
 from jaxreg.solvers.first_order.linear import linear_walk
 from jaxreg.solvers.first_order.method import Batches, FirstOrderMethod
@@ -33,6 +33,8 @@ def best_point(
 ) -> tuple[Array, Array]:
     """The same for a linear model, in the problem's coordinates."""
     units = coordinates.outer[1]
-    frame = problem.frame._replace(center=problem.frame.center * units, scale=problem.frame.scale * units)
-    params, passed = best_of(solver, linear_walk(problem, frame, start, solver.rescales, True))
-    return problem.penalty.clip(params if solver.rescales else frame.from_user(params)), passed
+    scaling = problem.scaling._replace(
+        center=problem.scaling.center * units, scale=problem.scaling.scale * units
+    )
+    params, passed = best_of(solver, linear_walk(problem, scaling, start, solver.rescales, True))
+    return problem.penalty.project(params if solver.rescales else scaling.to_inner(params)), passed

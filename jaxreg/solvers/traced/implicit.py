@@ -10,9 +10,9 @@ from jax.custom_derivatives import SymbolicZero
 from jax.lax import stop_gradient
 
 from jaxreg.backend import Array, epsilon
-from jaxreg.linalg.quadratic import is_inside
 from jaxreg.losses import Loss
-from jaxreg.problem.derivatives import exact_terms, guarded
+from jaxreg.losses.derivatives import exact_terms, guarded
+from jaxreg.penalties.regularizer import Regularizer
 
 
 class Contacts(NamedTuple):
@@ -56,7 +56,7 @@ def attached(
     hessian: Callable[[Array, Any], Array],
     point: Array,
     inputs: Any,
-    kinks: tuple[Array, Array, Array],
+    kinks: Regularizer,
 ) -> Array:
     """`point`, which minimises a function plus l1 terms within bounds, with its derivatives in all of those.
 
@@ -77,13 +77,14 @@ def _root_jvp(gradient: Any, hessian: Any, tree: Any, primals: Any, tangents: An
     # Calling `_root` again makes this rule differentiable in turn.
     point, leaves = _root(gradient, hessian, tree, *primals), primals[1]
     inputs, kinks = tree.unflatten(leaves)
-    free = is_inside(point, *kinks)
+    free = kinks.is_free(point)
     moving = {i: dot for i, dot in enumerate(tangents[1]) if not isinstance(dot, SymbolicZero)}
 
     def conditions(changed: dict[int, Array]) -> tuple[Array, Array]:
-        inputs, (l1, low, high) = tree.unflatten(changed.get(*pair) for pair in enumerate(leaves))
+        inputs, penalty = tree.unflatten(changed.get(*pair) for pair in enumerate(leaves))
+        low, high = penalty.low, penalty.high
         held = jnp.where(point <= low, low, jnp.where(point >= high, high, 0))
-        return gradient(point, inputs) + l1 * jnp.sign(point), held
+        return gradient(point, inputs) + penalty.nonsmooth_gradient(point), held
 
     with jax.default_matmul_precision("highest"):
         pull, shift = jax.jvp(conditions, ({i: leaves[i] for i in moving},), (moving,))[1]

@@ -10,24 +10,24 @@ from jax.lax import stop_gradient
 from jaxreg import losses
 from jaxreg.backend import Array, epsilon
 from jaxreg.linalg.dense import cholesky_where
-from jaxreg.penalties import Terms
-from jaxreg.problem.vector import VectorProblem
+from jaxreg.losses.predictors import VectorLoss
+from jaxreg.objectives.vector import VectorProblem
+from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.rows import Block
-from jaxreg.solvers.exact import Newton
-from jaxreg.solvers.skeleton import CONVERGED
+from jaxreg.solvers.base import CONVERGED
+from jaxreg.solvers.newton.solver import Newton
 from jaxreg.solvers.traced.batching import in_groups
 from jaxreg.solvers.traced.coordinates import Coordinates
 from jaxreg.solvers.traced.implicit import attached, nan_derivative_unless
-from jaxreg.solvers.traced.posing import is_valid, posed, stretched
+from jaxreg.solvers.traced.setup import is_valid, posed, stretched
 from jaxreg.solvers.vector import minimise_vector, unchecked
-from jaxreg.vector_losses import VectorLoss
 
 
 class _Inputs(NamedTuple):
     rows: tuple[Array, ...]
     y: Array
     loss: VectorLoss
-    user: Terms
+    user: Regularizer
     unit: Array
 
 
@@ -37,7 +37,7 @@ def solve_vector(
     y: Array,
     unit: Array,
     loss: VectorLoss,
-    user: Terms,
+    user: Regularizer,
     solver: Newton,
     intercept: bool,
     constrained: bool,
@@ -45,7 +45,7 @@ def solve_vector(
     """A row of the user's parameters for each prediction, and whether they converged."""
     inputs, search = _Inputs(rows, y, loss, user, unit), partial(_search, solver, intercept, constrained)
     point, converged, valid, coordinates, gauge = in_groups(jax.jit(search))(stop_gradient(inputs))
-    kinks = stretched(user if constrained else stop_gradient(user), unit * coordinates.inner[1]).kinks
+    kinks = stretched(user if constrained else stop_gradient(user), unit * coordinates.inner[1])
     point = attached(
         lambda point, parts: _problem(intercept, *parts).evaluate(point, hessian=False).gradient,
         lambda point, parts: _problem(intercept, *parts).evaluate(point).hessian,
@@ -53,21 +53,25 @@ def solve_vector(
         (inputs, coordinates, gauge),
         jax.tree.map(lambda part: jnp.tile(part, loss.size or 0), kinks),
     )
-    params = jax.vmap(partial(coordinates.to_user, intercept=intercept))(point.reshape(loss.size, -1))
+    params = jax.vmap(partial(coordinates.to_outer, intercept=intercept))(point.reshape(loss.size, -1))
     params = params.at[:, :intercept].add(-gauge[0] * params[:, :intercept].mean(axis=0, keepdims=True))
     return nan_derivative_unless(converged, params) * jnp.where(valid, 1, jnp.nan), converged & valid
 
 
 def _problem(intercept: bool, inputs: _Inputs, coordinates: Coordinates, gauge: Array) -> VectorProblem:
     table = coordinates.table(Block(*inputs.rows), intercept)._replace(y=inputs.y)
-    return VectorProblem(table, inputs.loss, coordinates.ridge(inputs.user.l2, intercept), inputs.user, gauge)
+    return VectorProblem(
+        table, inputs.loss, coordinates.ridge(inputs.user.curvature, intercept), inputs.user, gauge
+    )
 
 
 def _search(solver: Newton, intercept: bool, constrained: bool, inputs: _Inputs) -> tuple[Array, ...]:
     block, (_, y, loss, user, unit) = Block(*inputs.rows), inputs
     linear, coordinates = posed(block, unit, losses.squared, user, intercept, constrained, not constrained)
-    problem = VectorProblem.of(linear.table._replace(y=y), loss, jnp.diag(linear.penalty.l2), linear.penalty)
-    start, metric = problem.penalty.clip(0 * problem.penalty.l1), linear.columns.metric
+    problem = VectorProblem.of(
+        linear.table._replace(y=y), loss, jnp.diag(linear.penalty.curvature), linear.penalty
+    )
+    start, metric = problem.penalty.project(0 * problem.penalty.threshold), linear.columns.metric
     first = problem.evaluate(start)
     state = minimise_vector(problem, metric, solver, start, first, problem.evaluate, constrained)
 

@@ -14,7 +14,7 @@ from scipy import sparse
 
 import jaxreg
 from jaxreg import features, losses, penalties, solvers
-from jaxreg.fitting.inference import NoErrorsError
+from jaxreg.inference import NoErrorsError
 from jaxreg.rows import HostRows
 from tests.support import design, targets
 

@@ -1,0 +1,1 @@
+"""The design matrix: its products, its statistics, and changes of its coordinates."""

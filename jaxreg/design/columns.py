@@ -1,0 +1,265 @@
+"""What one pass over the rows shows of the columns: their centres, scales and geometry."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+
+from jaxreg.backend import EPS, Array, epsilon, namespace
+from jaxreg.design.moments import Moments, block_moments
+from jaxreg.design.products import bordered
+from jaxreg.design.sparse_factor import sparse_factor
+from jaxreg.design.standardization import Standardization
+from jaxreg.linalg.dense import cholesky, power_of_two, triangular_inverse
+from jaxreg.linalg.rank import Dependence, dependence
+from jaxreg.rows import Block, Rows, collect, sparse_safe, traceable
+from jaxreg.rows.matrix import Matrix
+
+MAX_COLUMNS = 20_000
+"""The widest square matrix that a solver may form: 3.2 GB."""
+_DENSE_CELLS = 2**22
+_CONDITION_LIMIT = 1e10  # Beyond it, the Gram matrix has too few digits left to rely on.
+
+
+class SufficientStatistics(NamedTuple):
+    """The sums of the first pass."""
+
+    moments: Moments
+    target_sum: Array
+    offset_squares: Array
+    lowest: Array
+    highest: Array
+    lightest: Array
+    """The least positive weight."""
+
+    def merge(self, other: "SufficientStatistics") -> "SufficientStatistics":
+        return SufficientStatistics(
+            self.moments.merge(other.moments),
+            self.target_sum + other.target_sum,
+            self.offset_squares + other.offset_squares,
+            namespace(self.lowest).minimum(self.lowest, other.lowest),
+            namespace(self.highest).maximum(self.highest, other.highest),
+            namespace(self.lightest).minimum(self.lightest, other.lightest),
+        )
+
+
+@traceable
+def block_statistics(block: Block, full: bool) -> SufficientStatistics:
+    weights = block.weights
+    offsets = 0.0 if block.offset is None else (weights @ block.offset**2).sum()
+    moments, xp = block_moments(block, full), namespace(weights)
+    if xp is not np and block.weight is not None:
+        # In a trace, rows of weight zero are still there.
+        moments = moments._replace(count=xp.count_nonzero(weights))
+    lightest = (
+        weights[0] if block.weight is None else weights.min(where=xp is np or weights > 0, initial=np.inf)
+    )
+    return SufficientStatistics(
+        moments, (weights @ block.y).sum(), offsets, block.y.min(), block.y.max(), lightest
+    )
+
+
+class Factor(NamedTuple):
+    """A few rows with the same least-squares objective as all: `|root @ coef - target|**2 + rest`."""
+
+    root: np.ndarray
+    target: np.ndarray
+    rest: float
+
+
+class Columns:
+    """The columns in standard coordinates. With `full=False`, their Gram matrix waits until it is needed."""
+
+    _last_subset: "tuple[np.ndarray, Columns] | None" = None
+
+    def __init__(
+        self, rows: Rows, intercept: bool, full: bool = True, statistics: SufficientStatistics | None = None
+    ) -> None:
+        self.rows, self.intercept, self.full = rows, intercept, full
+        self.statistics = statistics or rows.reduce(block_statistics, full, merge=SufficientStatistics.merge)
+        moments = self.statistics.moments
+        xp, unit = namespace(moments.shift), 1.0
+        if xp is np and _out_of_range(moments):
+            moments, unit = _rescaled_moments(rows, moments, full)
+        self.n_rows, self.weight = moments.count, moments.weight
+        mean, deviation = (
+            moments.origin + moments.shift,
+            xp.sqrt(xp.maximum(moments.squares, 0) / self.weight),
+        )
+        center = mean if intercept else xp.zeros_like(mean)
+        spread = deviation if intercept else xp.hypot(mean, deviation)
+        scale = power_of_two(spread)
+        self._residue = ((moments.origin - center) + moments.shift) / scale
+        self.residues, self.response_residue = self._residue[:-1], self._residue[-1] * (scale * unit)[-1]
+        """The means of the standardised columns and the centred response: what rounded centres leave."""
+        self._moments, self._scale = moments, scale
+
+        distant = xp is not np or np.ndim(unit) > 0 or bool((np.abs(center) > 1e3 * scale)[:-1].any())
+        self.scaling = Standardization((center * unit)[:-1], (scale * unit)[:-1], intercept, distant)
+        self.deviations = (deviation * unit)[:-1]
+        self.spreads = (spread / scale)[:-1]
+        """Each standardised column's root mean square: between 1/2 and 1, or 0."""
+        self.response_center, self.response_spread = (center * unit)[-1], (spread * unit)[-1]
+        self._response_scale = (scale * unit)[-1]
+        # Float32 data counts as exact, as it does once `fit` has widened it: centring loses none of it.
+        self.noise = 2 * float(EPS) * xp.abs(center / scale)[:-1] * (self.spreads > 0) + 64 * epsilon(mean)
+        """How well each standardised column is known, given the rounding of the data and of our sums."""
+
+    @property
+    def stays_sparse(self) -> bool:
+        """Whether the rows are sparse, and too many to treat as dense even in one pass."""
+        return self.rows.sparse and self.n_rows * self.rows.n_columns > _DENSE_CELLS
+
+    @cached_property
+    def gram(self) -> Array:
+        """The standardised columns' weighted mean products."""
+        if self._moments.scatter is None:
+            refuse_if_too_wide(self.rows.n_columns)
+            return Columns(self.rows, self.intercept).gram
+        scale, residue = self._scale[:-1], self._residue[:-1]
+        products = self._moments.scatter / (self.weight * scale)[:, None]
+        products /= scale[None]
+        products += residue[:, None] * residue[None]
+        return products
+
+    @cached_property
+    def cross(self) -> Array:
+        """Their weighted mean products with the centred response."""
+        scale, residue = self._scale, self._residue
+        products = self._moments.cross / (self.weight * scale[-1]) / scale[:-1] + residue[:-1] * residue[-1]
+        return products * self._response_scale
+
+    @cached_property
+    def metric(self) -> Array:
+        """`gram` with the intercept: `step' metric step` is the mean squared change in prediction."""
+        return bordered(1, self._residue[:-1], self.gram) if self.intercept else self.gram
+
+    @cached_property
+    def whitener(self) -> np.ndarray | None:
+        """The triangle `W` with `W W' = inverse(gram)`, or None where the Gram matrix cannot be trusted."""
+        if not self.full:
+            return None
+        inverse = triangular_inverse(self._cholesky)
+        inverse.flags.writeable = False
+        inflation = np.einsum("ij,ij->i", inverse, inverse)
+        clear = np.all(inflation * self.noise**2 * len(inverse) < 0.01)
+        return inverse if clear and inflation.sum() < _CONDITION_LIMIT else None
+
+    @cached_property
+    def factor(self) -> Factor:
+        """By Cholesky where that is accurate, and otherwise by a second pass of stacked QR."""
+        if self.whitener is not None:
+            target = self.cross @ self.whitener
+            return Factor(self._cholesky, target, max(self.response_spread**2 - target @ target, 0.0))
+        refuse_if_too_wide(min(self.n_rows, self.rows.n_columns))
+        if self.stays_sparse and self.n_rows > self.rows.n_columns:
+            stacked = sparse_factor(self.rows, self.scaling, self.metric, self.response_center, self.weight)
+        elif self.n_rows <= self.rows.n_columns:
+            stacked = _weighted(collect(self.rows), self.scaling, self.response_center, self.weight)
+        else:
+            stacked = self.rows.reduce(
+                _block_triangle, self.scaling, self.response_center, self.weight, merge=_triangle
+            )
+        if self.intercept:
+            # A rounded centre leaves a trace of the intercept in every column; project it out.
+            ones = stacked[:, 0] / np.linalg.norm(stacked[:, 0])
+            stacked = stacked[:, 1:] - np.outer(ones, ones @ stacked[:, 1:])
+        return Factor(stacked[:, :-1], stacked[:, -1], 0.0)
+
+    def dependence(self, among: np.ndarray) -> Dependence:
+        """How the columns with these indices depend on each other and on the intercept."""
+        if self.whitener is not None or not len(among):
+            return Dependence(among, among[:0], np.zeros((len(among), 0)))
+        if len(among) == self.rows.n_columns:
+            return self._dependence
+        if not self.full and "factor" not in vars(self) and len(among) < self.n_rows:
+            found = self.subset(among).dependence(np.arange(len(among)))
+            return found._replace(kept=among[found.kept], dropped=among[found.dropped])
+        return dependence(self.factor.root, self.noise, among)
+
+    def with_target(self, rows: Rows, statistics: SufficientStatistics) -> "Columns":
+        """The same columns beside another target, sharing what has been worked out from them alone."""
+        other = Columns(rows, self.intercept, self.full, statistics)
+        shared = ("gram", "metric", "whitener", "_cholesky", "_dependence")
+        vars(other).update({name: value for name, value in vars(self).items() if name in shared})
+        return other
+
+    def subset(self, among: np.ndarray) -> "Columns":
+        """The columns with these indices alone."""
+        # A finished fit asks for its columns in use more than once.
+        if self._last_subset is None or not np.array_equal(among, self._last_subset[0]):
+            refuse_if_too_wide(len(among))
+            pick = sparse_safe(lambda block: block._replace(x=block.x[:, among]))
+            self._last_subset = among, Columns(self.rows.map(pick, len(among)), self.intercept)
+        return self._last_subset[1]
+
+    @property
+    def rank(self) -> int:
+        """The number of independent columns, the intercept included."""
+        return self.intercept + len(self.dependence(np.arange(self.rows.n_columns)).kept)
+
+    @cached_property
+    def _dependence(self) -> Dependence:
+        return dependence(self.factor.root, self.noise, np.arange(self.rows.n_columns))
+
+    @cached_property
+    def _cholesky(self) -> np.ndarray:
+        return cholesky(self.gram)
+
+
+def _weighted(block: Block, scaling: Standardization, center: Array, weight: Array) -> Array:
+    xp = namespace(block.y)
+    table = xp.column_stack([scaling.matrix(block.x), block.response - center])
+    table *= xp.sqrt(block.weights / weight)[:, None]
+    return table
+
+
+def refuse_if_too_wide(size: int) -> None:
+    """Stop before a square matrix of this size is allocated."""
+    if size > MAX_COLUMNS:
+        raise ValueError(
+            f"This fit needs a matrix over {size:,} columns, and the limit is {MAX_COLUMNS:,}. "
+            "Use fewer columns, or an l1 penalty strong enough to keep fewer."
+        )
+
+
+@traceable
+def _block_triangle(block: Block, scaling: Standardization, center: Array, weight: Array) -> Array:
+    return _triangle(_weighted(block, scaling, center, weight))
+
+
+def _triangle(*tables: Array) -> Array:
+    """The `R` of the tables' QR, one below the other. In a trace it is always square."""
+    xp, width = namespace(tables[0]), tables[0].shape[1]
+    table = xp.vstack(tables) if len(tables) > 1 else tables[0]
+    if xp is not np:
+        return xp.linalg.qr(xp.pad(table, ((0, max(width - len(table), 0)), (0, 0))), mode="r")
+    return scipy.linalg.qr(table, mode="raw", overwrite_a=True, check_finite=False)[1]
+
+
+def _out_of_range(moments: Moments) -> bool:
+    """Whether squares overflowed or underflowed."""
+    size = moments.squares + moments.weight * moments.origin**2
+    return not (size.min() > 1e-250 and size.max() < 1e250)
+
+
+@sparse_safe
+def _largest(block: Block) -> np.ndarray:
+    sizes = block.x.largest() if isinstance(block.x, Matrix) else np.abs(block.x).max(axis=0)
+    return np.append(sizes, np.abs(block.response).max())
+
+
+def _rescaled_moments(rows: Rows, moments: Moments, full: bool) -> tuple[Moments, Array]:
+    """The moments of columns brought near 1 by powers of two, and those powers."""
+    largest = rows.reduce(_largest, merge=lambda a, b: np.maximum(a, b))
+    unit = power_of_two(largest)
+    if not np.all(np.isfinite(largest)) or np.all((unit > 1e-100) & (unit < 1e100)):
+        return moments, 1.0
+
+    def rescaled(block: Block) -> Moments:
+        return block_moments(
+            Block(np.asarray(block.x) / unit[:-1], block.response / unit[-1], block.weight), full
+        )
+
+    return rows.reduce(rescaled, merge=Moments.merge), unit

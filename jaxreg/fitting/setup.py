@@ -1,0 +1,92 @@
+"""From checked rows and the user's keywords to a problem."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxreg.backend import select
+from jaxreg.design.columns import SufficientStatistics, block_statistics
+from jaxreg.fitting.predictors import settled_for
+from jaxreg.inputs import arrays
+from jaxreg.inputs.data import Data
+from jaxreg.losses import Loss, as_loss
+from jaxreg.losses.predictors import VectorLoss
+from jaxreg.objectives import Columns, LinearProblem
+from jaxreg.objectives.devices import uncentred_statistics
+from jaxreg.objectives.rereading import checked
+from jaxreg.penalties import Penalty
+from jaxreg.penalties.arguments import as_penalty
+from jaxreg.rows import Block, Rows, placed, sparse_safe, traceable
+from jaxreg.solvers.base import Start
+from jaxreg.solvers.plan import wants_gram
+
+
+def set_up(data: Data, loss: Any, penalty: Penalty | None, bounds: Any, intercept: bool) -> LinearProblem:
+    """Read the rows once, check them, and state the objective."""
+    loss, names = as_loss(loss), data.encoder.names
+    if isinstance(loss, VectorLoss):
+        loss = settled_for(loss, data)
+    rows = placed(data.rows, data.device)
+    full = wants_gram(rows, loss, as_penalty(penalty), bounds)
+    statistics = _checked_statistics(rows, data, loss, full)
+    rows = checked(rows, statistics) if rows.streamed else rows
+    problem = LinearProblem.of(Columns(rows, bool(intercept), full, statistics), loss, penalty, bounds)
+    if bounds is not None:
+        low, high = problem.penalty.low, problem.penalty.high
+        for j in np.flatnonzero(~(low <= high) | (low == np.inf) | (high == -np.inf))[:1]:
+            raise ValueError(f"bounds leave no value for {names[j - intercept]!r}; low must not exceed high.")
+    return problem
+
+
+def starting(problem: LinearProblem, start: Any) -> Start | None:
+    """The user's start, which follows `params`, in the problem's coordinates."""
+    if start is None:
+        return None
+    params = arrays.numbers("start", start).astype(np.float64)
+    shape = (problem.loss.n_predictors, problem.width)
+    if problem.loss.is_vector and (params.shape != shape or not np.isfinite(params).all()):
+        raise ValueError(
+            f"start must hold finite numbers in the shape of params, {shape}, not {params.shape}."
+        )
+    params = np.ravel(params)
+    if len(params) != problem.size or not np.isfinite(params).all():
+        layout = "the intercept, then one per column" if problem.scaling.intercept else "one per column"
+        raise ValueError(f"start must hold {problem.size} finite numbers ({layout}), not {start!r}.")
+    return Start(problem.penalty.project(problem.per_predictor(problem.scaling).to_inner(params)))
+
+
+def _checked_statistics(rows: Rows, data: Data, loss: Loss, full: bool) -> SufficientStatistics:
+    """The first pass. Its sums show whether a value is bad, and only then is the value sought."""
+
+    @sparse_safe
+    def at_once(block: Block) -> SufficientStatistics:
+        statistics = _statistics(block, loss, full)
+        if not _is_sound(statistics):
+            data.check_targets(block, loss)
+            data.check_block(block)
+        return statistics
+
+    if rows.streamed:
+        return rows.reduce(at_once, merge=SufficientStatistics.merge)
+    quick = uncentred_statistics(rows, _statistics, loss, full) if full else None
+    statistics = quick or rows.reduce(_statistics, loss, full, merge=SufficientStatistics.merge)
+    if not _is_sound(statistics):
+        rows.reduce(sparse_safe(lambda block: data.check_targets(block, loss)))
+        data.check_finite()
+    return statistics
+
+
+@traceable
+def _statistics(block: Block, loss: Loss, full: bool) -> SufficientStatistics:
+    """With NaN as the sum of targets if the loss does not accept one."""
+    statistics, targets = block_statistics(block, full), loss.family.targets
+    if targets is None:
+        return statistics
+    return statistics._replace(
+        target_sum=select(targets.accepts(block.y).all(), statistics.target_sum, np.nan)
+    )
+
+
+def _is_sound(statistics: SufficientStatistics) -> bool:
+    return math.isfinite(statistics.moments.squares.sum() + statistics.target_sum)

@@ -1,0 +1,13 @@
+"""Standard errors, intervals, tests, summaries and diagnostic plots of a fit."""
+
+from jaxreg.inference.covariance import NoErrorsError
+from jaxreg.inference.figures import Figures
+from jaxreg.inference.hypotheses import WaldTest
+from jaxreg.inference.methods import Errors
+from jaxreg.inference.summary import Summary
+
+__all__ = ["Inference", "NoErrorsError", "Summary", "WaldTest"]
+
+
+class Inference(Errors, Figures):
+    """What `Fit` inherits."""

@@ -1,0 +1,222 @@
+"""What has been worked out about one fit: computed when first asked for, then kept, and saved with it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxreg.errors import listed, warn
+from jaxreg.inference import families, sandwich
+from jaxreg.inference.coordinates import Span
+from jaxreg.inference.covariance import Covariance, NoErrorsError, checked_kind
+from jaxreg.inference.curvature import Optimum
+from jaxreg.inference.goodness import Goodness, goodness
+from jaxreg.inference.weighting import NOISE_SCORES, Weighting, noise_quantiles
+from jaxreg.losses import Loss
+from jaxreg.objectives.rereading import ChangedRowsError
+from jaxreg.penalties.regularizer import Regularizer
+from jaxreg.rows.workspace import working
+
+T = TypeVar("T")
+
+
+def default_kind(loss: Loss, weighted: bool) -> str:
+    """Classical errors need the targets to vary as the loss says; the sandwich needs only a minimum.
+
+    Counts seldom vary as their loss says, and weights may be of any kind.
+    """
+    likelihood = families.distribution(loss)
+    if weighted or likelihood is None:
+        return "sandwich"
+    return "classical" if likelihood.dispersed or loss.is_binary else "sandwich"
+
+
+def _default_kind_of_version_1(loss: Loss) -> str:
+    """A file of that version does not name the default among the errors that it holds."""
+    if families.distribution(loss):
+        return "classical"
+    return "HC1" if loss.slopes is None else "HC0"
+
+
+class Analysis:
+    """Results by name. For a saved fit they come from its record, and no more can be added."""
+
+    def __init__(self, fit: Any) -> None:
+        # Not the fit itself: a cycle would keep its rows alive until the next garbage collection.
+        self.loss, self.data, self.n_rows, self.weighted = fit.loss, fit.data, fit.n_rows, fit.has_weights
+        self._optimum, self._results = None, {}
+        self.is_large = (
+            fit.problem is not None and len(fit.params) * min(len(fit.params), fit.n_rows) > _STORED**2
+        )
+        """Whether a square matrix is too costly to make only for the sake of storing the fit."""
+        if fit.problem is None:
+            self.refusal, self.penalized = fit.stored["refusal"], fit.stored["penalised"]
+            self.default_kind = fit.stored.get("default") or _default_kind_of_version_1(fit.loss)
+            self._results = _read(fit.stored, fit.has_intercept, len(fit.params))
+            return
+        self.default_kind = default_kind(fit.loss, fit.has_weights)
+        kinked = fit.loss.slopes is not None or (fit.loss.is_custom and fit.gap is not None)
+        restraint = fit.encoder.expansion and fit.encoder.expansion.restraint
+        value = fit.value - (restraint.value(fit.params) if restraint else 0)
+        self._optimum = Optimum(
+            fit.problem, fit.working_params, value, kinked, fit.basis, fit.data.frequencies, fit.n_rows
+        )
+        terms, point = (restraint, fit.params) if restraint else (fit.problem.penalty, self._optimum.point)
+        self.refusal = _refusal(terms, point, fit.names, fit.has_intercept, exact=bool(restraint))
+        """Why no kind of standard error is valid, if so."""
+        self.penalized = bool(terms.threshold.any() or terms.curvature.any())
+
+    def computed(self, wanted: str, compute: Callable[[Optimum], T]) -> T:
+        """Something that needs the rows."""
+        if self._optimum is None:
+            raise ValueError(
+                f"A saved or pickled fit has no rows, and they are needed for {wanted}. Fit again; "
+                "standard errors that are computed before saving are kept."
+            )
+        with working(self._optimum.problem.size):
+            return compute(self._optimum)
+
+    def covariance(self, kind: Any = None, groups: Any = None) -> Covariance:
+        kind = checked_kind(kind, groups) or self.default_kind
+        if self.refusal:
+            raise NoErrorsError(self.refusal)
+        if kind == "classical" and self.weighted and not families.distribution(self.loss):
+            raise ValueError(f"With weights, {self.loss} loss has no classical errors; leave kind out.")
+
+        def compute(optimum: Optimum) -> Covariance:
+            return sandwich.covariance(optimum, kind, None if groups is None else self.data.groups(groups))
+
+        if groups is None:
+            return self._kept(f"{kind} errors", compute)
+        if isinstance(groups, str):
+            return self._kept(f"errors clustered by {groups!r}", compute)
+        return self.computed("clustered errors", compute)
+
+    @property
+    def span(self) -> Span:
+        return self._kept("span", lambda optimum: Span.of(optimum.problem))
+
+    @property
+    def goodness(self) -> Goodness:
+        def compute(optimum: Optimum) -> Goodness:
+            free = not (self.penalized or self.refusal)
+            return goodness(optimum, optimum.problem.columns.rank if free else None, self.weighted)
+
+        return self._kept("goodness", compute)
+
+    @property
+    def noise(self) -> np.ndarray:
+        """The quantiles of a new residual, at `NOISE_SCORES`."""
+
+        def compute(optimum: Optimum) -> np.ndarray:
+            sample = optimum.sample()
+            return noise_quantiles(optimum.residuals(sample), sample.weights)
+
+        return self._kept("noise", compute)
+
+    @property
+    def weighting(self) -> Weighting | None:
+        """None without weights, where they say nothing of a target's noise, and in a file of version 1."""
+        has_noise = families.is_robust(self.loss) or (
+            families.distribution(self.loss) and not self.loss.is_binary
+        )
+        if not (self.weighted and has_noise):
+            return None
+        if self._optimum is None and "weighting" not in self._results:
+            return None
+        return self._kept("weighting", lambda optimum: Weighting.of(optimum, self.data.weights_column))
+
+    def record(self) -> dict[str, Any]:
+        """Everything so far and what the default methods need, as JSON."""
+        default, lost, absent = f"{self.default_kind} errors", [], {}
+        needs: dict[str, Callable[[], Any]] = {"goodness": lambda: self.goodness}
+        if self.is_large and not self.refusal and default not in self._results:
+            absent[default] = _TOO_MANY
+        elif not self.refusal:
+            # Without a covariance the span is of no use, and on wide data it is huge.
+            needs[default] = lambda: (
+                self.covariance(),
+                self.span,
+                families.is_robust(self.loss) and self.noise,
+                self.weighting,
+            )
+        for name, need in needs.items() if self._optimum is not None else ():
+            try:
+                need()
+            except NoErrorsError:
+                pass
+            except ChangedRowsError:
+                lost.append(name)
+        if lost:
+            wanted = " and ".join(_WANTED.get(name, name) for name in lost)
+            warn(f"This fit is stored without its {wanted}. {_LOST} Its predictions are whole.", UserWarning)
+        absent |= dict.fromkeys(lost, f"This was not stored with the fit. {_LOST}")
+        results = absent | {name: _written(result) for name, result in self._results.items()}
+        facts = {"refusal": self.refusal, "penalised": self.penalized, "default": self.default_kind}
+        return facts | {"results": results}
+
+    def _kept(self, name: str, compute: Callable[[Optimum], Any]) -> Any:
+        """A result, or the reason that it does not exist, which is kept likewise."""
+        if name not in self._results:
+            try:
+                self._results[name] = self.computed(_WANTED.get(name, name), compute)
+            except NoErrorsError as error:
+                self._results[name] = str(error)
+        if isinstance(self._results[name], str):
+            raise NoErrorsError(self._results[name])
+        return self._results[name]
+
+
+_STORED = 2500
+_TOO_MANY = f"Past {_STORED:,} parameters, errors are stored only if they were computed before saving."
+_LOST = "The data had changed since the fit, which keeps no copy: save before you change it, or fit a copy."
+_WANTED = {
+    "span": "standard errors",
+    "goodness": "measures of fit",
+    "noise": "prediction intervals",
+    "weighting": "prediction intervals",
+}
+
+
+def _refusal(
+    terms: Regularizer, point: np.ndarray, names: Sequence[str], intercept: bool, exact: bool
+) -> str | None:
+    """With `exact`, the point is of monomials, whose sizes cannot be compared."""
+    low, high = terms.low, terms.high
+    if terms.in_nonsmooth_term.any():
+        return (
+            "An l1 penalty has no valid standard errors: it chose the columns by looking at the target, and "
+            "shrank the rest. Refit the chosen columns without it, on other rows."
+        )
+    margin = 1e-9 * np.abs(point) + 1e-12 * (not exact) * np.abs(point[intercept:]).max(initial=0.0)
+    if held := [names[int(j)] for j in np.flatnonzero((point - low <= margin) | (high - point <= margin))]:
+        return (
+            f"A bound holds {listed(held)}, so no standard errors are valid: an estimate on a bound is not "
+            "normally distributed, and it moves the others. Relax the bound, or move the term into offset."
+        )
+    return "A bound may hold this fit, so no standard errors are valid." if exact else None
+
+
+def _written(result: Any) -> Any:
+    if isinstance(result, Goodness | Weighting):
+        return asdict(result)
+    if isinstance(result, np.ndarray):
+        return result.tolist()
+    return result if isinstance(result, str) else result.to_json()
+
+
+def _read(record: dict[str, Any], intercept: bool, size: int) -> dict[str, Any]:
+    readers: dict[str, Callable[[Any], Any]] = {
+        "span": lambda saved: Span.from_json(saved, intercept, size - intercept),
+        "goodness": lambda saved: Goodness(**saved),
+        "weighting": Weighting.from_json,
+        "noise": lambda saved: np.array(saved, float).reshape(NOISE_SCORES.shape),
+    }
+    return {
+        name: saved
+        if isinstance(saved, str)
+        else readers.get(name, partial(Covariance.from_json, size=size))(saved)
+        for name, saved in record["results"].items()
+    }

@@ -1,0 +1,86 @@
+"""A covariance of the parameters, with what intervals and tests need to know of it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxreg.inference.coordinates import as_rows
+from jaxreg.inference.reference import Reference, Support, clustered_reference
+
+KINDS = ("classical", "sandwich", "HC0", "HC1", "HC2", "HC3", "cluster")
+
+
+class NoErrorsError(ValueError):
+    """Standard errors would mislead or do not exist; the message says why.
+
+    >>> import jaxreg
+    >>> try:
+    ...     jaxreg.fit([1, 2, 3], [3, 5, 8], penalty=jaxreg.penalties.l1(0.1)).stderr()
+    ... except NoErrorsError as error:
+    ...     str(error).partition(":")[0]
+    'An l1 penalty has no valid standard errors'
+    """
+
+
+@dataclass(frozen=True)
+class Covariance:
+    """`root @ root.T` is the covariance of the point in the columns' frame."""
+
+    root: np.ndarray
+    label: str
+    dof: float
+    """The conventional degrees of freedom of Student's t; infinite for the normal distribution."""
+    residual_dof: float
+    dispersion: float
+    """The variance of a row of weight 1, as a multiple of what the loss assumes."""
+    n_groups: int | None = None
+    support: Support | None = None
+    """None where `dof` serves every estimate."""
+    unmeasured: tuple[int, ...] = ()
+    """The user's parameters whose variance the residuals show only as rounding noise."""
+    bias: np.ndarray | None = None
+    """In the frame, the move that a penalty holds back; None where it is negligible beside the errors."""
+
+    @property
+    def is_biased(self) -> bool:
+        """Whether an interval around the estimates would not cover."""
+        return self.bias is not None
+
+    def reference(self, contrasts: np.ndarray) -> Reference:
+        """For each row of contrasts in the columns' frame."""
+        if self.support is None:
+            return Reference(self.dof)
+        if self.n_groups is None:
+            return self.support.reference(contrasts, self.dof)
+        return clustered_reference(self.support, contrasts, self.dof)
+
+    def to_json(self) -> dict[str, Any]:
+        support = self.support and self.support.to_json()
+        bias = None if self.bias is None else self.bias.tolist()
+        return vars(self) | {"root": self.root.tolist(), "support": support, "bias": bias}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any], size: int) -> "Covariance":
+        fields: dict[str, Any] = saved | {"root": as_rows(saved["root"], size)}
+        fields["unmeasured"] = tuple(np.arange(size)[list(saved.get("unmeasured", ()))].tolist())
+        if saved.get("support") is not None:
+            fields["support"] = Support.from_json(saved["support"], size)
+        if saved.get("bias") is not None:
+            fields["bias"] = np.array(saved["bias"], float).reshape(size)
+        return cls(**fields)
+
+
+def checked_kind(kind: Any, groups: Any) -> str | None:
+    """The kind in its usual spelling; None for the loss's default."""
+    if kind is None:
+        return None if groups is None else "cluster"
+    found = {name.lower(): name for name in KINDS}.get(kind.lower()) if isinstance(kind, str) else None
+    if found is None:
+        hint = " A confidence level goes in level=." if isinstance(kind, float) else ""
+        raise ValueError(f"kind must be one of {', '.join(map(repr, KINDS))} or None, not {kind!r}.{hint}")
+    if found == "cluster" and groups is None:
+        raise ValueError("kind='cluster' needs groups: one label per row, or a column's name.")
+    if found != "cluster" and groups is not None:
+        raise ValueError(f"groups are for kind='cluster'; {found} errors would ignore them.")
+    return found

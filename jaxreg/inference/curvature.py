@@ -1,0 +1,219 @@
+"""The objective's Hessian at the minimum, from each row's derivatives: the bread of the sandwich."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import scipy.linalg
+
+from jaxreg.inference import families, kinks
+from jaxreg.inference.cases import Cases, positions
+from jaxreg.inference.coordinates import Whitened
+from jaxreg.inference.covariance import NoErrorsError
+from jaxreg.linalg.dense import cholesky, triangular_inverse
+from jaxreg.losses.derivatives import off_kinks
+from jaxreg.objectives import LinearProblem
+from jaxreg.rows import Block, collect, sparse_safe
+
+_SAMPLE_CELLS, _GOLDEN = 2**21, (5**0.5 - 1) / 2
+
+
+@dataclass(frozen=True)
+class Bread:
+    """Coordinates in which the Hessian of the summed objective is the identity."""
+
+    whitened: Whitened
+    hessian: np.ndarray
+    """The loss's part of that identity; the rest is the penalty's."""
+    residual_dof: float
+    dispersion: float
+    """The ratio of the slopes' variance to the curvature."""
+    curvature: float
+    """The rows' weighted mean curvature."""
+    drift: np.ndarray
+    """The penalty's gradient."""
+
+
+class Optimum(Cases):
+    """A problem at its minimum."""
+
+    def __init__(
+        self,
+        problem: LinearProblem,
+        params: np.ndarray,
+        value: float,
+        is_kinked: bool,
+        basis: np.ndarray | None,
+        frequencies: np.ndarray | None,
+        n_rows: int,
+    ) -> None:
+        """`basis` leads from `params` to the user's, where they differ."""
+        super().__init__(problem, frequencies, n_rows)
+        self.loss, self.basis = problem.loss, basis
+        self.point, self.is_kinked = problem.scaling.to_inner(params), is_kinked
+        self.is_penalized = bool(problem.penalty.curvature.any())
+        self.total_loss = float((value - problem.penalty.value(self.point)) * problem.weight)
+        self.distribution = families.distribution(problem.loss)
+
+    def predictions(self, block: Block) -> np.ndarray:
+        return self.problem.predict(block, self.point)
+
+    def residuals(self, block: Block) -> np.ndarray:
+        """On the linear scale."""
+        return block.y - self.predictions(block)
+
+    def to_outer(self, directions: np.ndarray) -> np.ndarray:
+        """Columns that are directions in the frame, as directions of the user's parameters."""
+        working = self.problem.scaling.to_outer(directions.T).T
+        return working if self.basis is None else self.basis @ working
+
+    def bias(self, bread: Bread) -> np.ndarray:
+        """The Newton step that the penalty holds back, in the bread's coordinates."""
+        return self.problem.weight * bread.drift
+
+    def rounding(self, residuals: np.ndarray) -> float:
+        """Below this size, one of a sample's residuals is zero."""
+        scaling = self.problem.scaling
+        levers = np.abs(scaling.center / scaling.scale)
+        terms = self.problem.magnitude(self.point) + levers @ np.abs(self.point[scaling.intercept :])
+        return 1e-13 * terms + 1e-7 * np.median(np.abs(residuals))
+
+    def derivatives(self, block: Block, expected: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's slope and curvature; with `expected`, the curvature that classical errors assume."""
+        predictions, loss = self.predictions(block), self.loss
+        if loss.is_squared:
+            return predictions - block.y, np.ones_like(predictions)
+        if self.window is not None:
+            z = self.whitened.rows(block)
+            leverage = np.einsum("ij,ij->i", z, z) * self.case_weights(block) / self.problem.weight
+            curvatures = self.window.curvatures(z, predictions, block.y, leverage)
+            return self.window.slopes(predictions, block.y), curvatures
+        slopes, curvatures = self._exact(predictions, block.y)
+        if expected and self.distribution and not loss.is_binary:
+            # These losses are linear in the target, so the expectation is the value at its mean.
+            curvatures = loss.derivatives(predictions, loss.mean(predictions))[2]
+        return slopes, curvatures
+
+    def slope_variances(self, slopes: np.ndarray) -> np.ndarray:
+        """The squared slopes, or for a quantile their known expectation."""
+        sides = self.loss.slopes
+        return slopes**2 if sides is None else np.full_like(slopes, -sides[0] * sides[1])
+
+    def sample(self) -> Block:
+        """All cases, or many that are spread evenly, with no period, however the rows are batched."""
+        share = min(max(_SAMPLE_CELLS // (self.problem.size + 8), 8 * self.problem.size) / self.n_rows, 1)
+
+        def pick(block: Block) -> Block:
+            copies = np.ceil(share * self.cases(block) - positions(block) * _GOLDEN % 1)
+            if self.frequencies is not None:
+                block = block._replace(weight=self.case_weights(block))
+            return block.take(np.repeat(np.arange(len(copies)), copies.astype(int)))
+
+        return collect(self.rows, pick)
+
+    @cached_property
+    def window(self) -> kinks.Window | None:
+        """For a loss that has kinks, or bends too sharply for these rows to tell the difference."""
+        if self.distribution or not (self.is_kinked or self._bends_sharply()):
+            return None
+        sample = self.sample()
+        predictions = self.predictions(sample)
+        if not (self.is_kinked or kinks.follows_residual(self.loss, predictions, sample.y)):
+            return None
+        z, rounding = self.whitened.rows(sample), self.rounding(sample.y - predictions)
+        return kinks.Window.of(self.loss, z, predictions, sample.y, self.n_rows, rounding)
+
+    @property
+    def is_sparse_safe(self) -> bool:
+        """Whether a pass leaves sparse columns sparse. Ask before it starts: finding out takes passes."""
+        return self.window is None and not self.whitened.delicate
+
+    def _bends_sharply(self) -> bool:
+        def sums(block: Block) -> np.ndarray:
+            sizes = np.abs(self._exact(self.predictions(block), block.y)[1])
+            return np.array([sizes, sizes**2]) @ self.cases(block)
+
+        total, squares = self.rows.reduce(sums)
+        return kinks.too_few(total**2 / squares if squares else 0, self.n_rows, self.problem.size)
+
+    def _exact(self, predictions: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
+        if self.loss.is_custom:
+            predictions = off_kinks(predictions, self.problem.magnitude(self.point))
+        return self.loss.derivatives(predictions, y)[1:]
+
+    @cached_property
+    def observed(self) -> Bread:
+        """From the rows' own curvatures."""
+        if not self.loss.is_squared:
+            return self._from_rows(expected=False)
+        return self._bread(self._gram, 2 * max(self.total_loss, 0.0), 1.0)
+
+    @cached_property
+    def expected(self) -> Bread:
+        """From the curvatures that classical errors assume."""
+        return self.observed if self.loss.is_squared else self._from_rows(expected=True)
+
+    def bread_from(self, row_curvatures: Callable[[Block], np.ndarray]) -> Bread:
+        """From curvatures that are estimated otherwise. Its dispersion is unknown."""
+        whitened = self.whitened
+
+        def sums(block: Block) -> tuple[np.ndarray, float]:
+            information = block.weights * row_curvatures(block)
+            return whitened.products(block, information), information.sum()
+
+        products, total = self.rows.reduce(whitened.sparingly(sums))
+        return self._bread(whitened.finish(products), np.nan, total / self.problem.weight)
+
+    @cached_property
+    def _gram(self) -> np.ndarray:
+        """`z' diag(weights) z`, from the fit's own factorisation where that has enough digits."""
+        whitened, columns = self.whitened, self.problem.columns
+        if whitened.delicate and columns.whitener is not None:
+            return self.rows.reduce(lambda block: whitened.products(block, block.weights))
+        root = scipy.linalg.block_diag(np.eye(int(columns.intercept)), columns.factor.root) @ whitened.basis
+        return root.T @ root * columns.weight
+
+    def _from_rows(self, expected: bool) -> Bread:
+        whitened, likelihood = self.whitened, self.distribution
+        # Classical errors of a robust loss take the residuals to be alike in all rows.
+        alike = expected and families.is_robust(self.loss)
+
+        def sums(block: Block) -> tuple[np.ndarray, np.ndarray | float]:
+            (slopes, curvatures), weights = self.derivatives(block, expected), block.weights
+            squares = self.slope_variances(slopes)
+            if likelihood:
+                mean = self.loss.mean(self.predictions(block))
+                squares = likelihood.pearson(self.loss, mean, block.y)
+            products = 0.0 if alike else whitened.products(block, weights * curvatures)
+            return np.array([squares, curvatures, curvatures**2]) @ weights, products
+
+        totals, products = self.rows.reduce(sparse_safe(sums) if self.is_sparse_safe else sums)
+        squares, (curvature, curvature_squares) = totals[0], totals[1:] / self.problem.weight
+        if not alike:
+            return self._bread(
+                whitened.finish(np.asarray(products)),
+                squares if likelihood else squares / curvature,
+                curvature,
+            )
+        # Huber's (1981) allowance for the chance variation of the curvatures.
+        variation = curvature_squares / curvature**2 - 1 if self.window is None else 0
+        allowance = 1 + len(self._gram) / self.n_rows * variation
+        return self._bread(curvature * self._gram, allowance**2 * squares / curvature, curvature)
+
+    def _bread(self, hessian: np.ndarray, squares: float, curvature: float) -> Bread:
+        problem, shrunk = self.problem, np.flatnonzero(self.problem.penalty.curvature)
+        basis = self.whitened.basis[shrunk]
+        ridge = basis.T * (problem.weight * problem.penalty.curvature[shrunk]) @ basis
+        inverse = triangular_inverse(cholesky(hessian + ridge))
+        if not np.einsum("ij,ij->", inverse, inverse) * np.trace(hessian + ridge) < 1e14 * len(inverse) + 1:
+            raise NoErrorsError(
+                "The objective does not curve upward in every direction at this fit: too few rows lie where "
+                f"{self.loss} loss has curvature."
+            )
+        share = inverse.T @ hessian @ inverse if len(shrunk) else np.eye(len(inverse))
+        dof = float(self.n_rows - 2 * np.trace(share) + np.sum(share**2))
+        dispersion = float(squares / dof) if dof > 0 else np.nan
+        whitened = self.whitened.then(inverse)
+        drift = (problem.penalty.curvature * self.point) @ whitened.basis
+        return Bread(whitened, share, dof, dispersion, curvature, drift)

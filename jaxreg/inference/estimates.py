@@ -1,0 +1,84 @@
+"""The reported parameters with one covariance: their errors, intervals and tests."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from jaxreg.inference.coordinates import Span, lengths
+from jaxreg.inference.covariance import Covariance, NoErrorsError
+from jaxreg.inference.hypotheses import UNMEASURED, WaldTest, wald
+from jaxreg.inference.reference import Reference
+from jaxreg.inference.shrinkage import BIASED
+
+
+@dataclass(frozen=True)
+class Estimates:
+    params: np.ndarray
+    working_params: np.ndarray
+    basis: np.ndarray | None
+    """From `working_params` to `params`, where they differ."""
+    span: Span
+    covariance: Covariance
+
+    @cached_property
+    def root(self) -> np.ndarray:
+        """`root @ root.T` is the covariance of `params`. An aliased or unmeasured one's row is NaN."""
+        root = self.span.scaling.to_outer(self.covariance.root.T).T.copy()
+        root = root if self.basis is None else self.basis @ root
+        root[list(self.covariance.unmeasured)] = np.nan
+        if self.span.null.size:
+            root[self.aliased] = np.nan
+        return root
+
+    @property
+    def aliased(self) -> np.ndarray:
+        if not self.span.null.size:
+            return np.zeros(len(self.params), bool)
+        return ~self.span.determines(self._in_frame(np.eye(len(self.params))))
+
+    @cached_property
+    def reference(self) -> Reference:
+        """For each of `params`."""
+        self.require_unbiased()
+        if self.covariance.support is None:
+            return Reference(self.covariance.dof)
+        return self.covariance.reference(self._in_frame(np.eye(len(self.params))))
+
+    def require_unbiased(self) -> None:
+        if self.covariance.is_biased:
+            raise NoErrorsError(BIASED)
+
+    @property
+    def errors(self) -> np.ndarray:
+        return lengths(self.root)
+
+    @property
+    def ratios(self) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return self.params / self.errors
+
+    @property
+    def p_values(self) -> np.ndarray:
+        return self.reference.p_values(self.ratios)
+
+    def intervals(self, level: float) -> np.ndarray:
+        return self.params[:, None] + np.outer(self.errors * self.reference.critical(level), [-1, 1])
+
+    def wald(self, matrix: np.ndarray, values: np.ndarray) -> WaldTest:
+        """The test that `matrix @ params = values`."""
+        self.require_unbiased()
+        contrasts = self._in_frame(matrix)
+        if not self.span.determines(contrasts).all():
+            raise NoErrorsError(
+                "This hypothesis cannot be tested: it involves linearly dependent columns, whose "
+                "coefficients the data does not determine one by one."
+            )
+        if set(np.flatnonzero(matrix.any(axis=0))) <= set(self.covariance.unmeasured):
+            raise NoErrorsError(f"This hypothesis cannot be tested. {UNMEASURED}")
+        return wald(contrasts, values, self.span.scaling.to_inner(self.working_params), self.covariance)
+
+    def _in_frame(self, contrasts: np.ndarray) -> np.ndarray:
+        return self.span.scaling.gradient_to_inner(
+            contrasts if self.basis is None else contrasts @ self.basis
+        )

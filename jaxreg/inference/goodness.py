@@ -1,0 +1,115 @@
+"""How well a fit describes its rows: R squared, deviance and the log-likelihood."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxreg.inference import families
+from jaxreg.inference.curvature import Optimum
+from jaxreg.inference.weighting import kind_of_targets
+from jaxreg.objectives import Columns, LinearProblem
+from jaxreg.objectives.whitening import whitening
+from jaxreg.rows import Block
+from jaxreg.solvers.pipeline import solve
+
+
+@dataclass(frozen=True)
+class Goodness:
+    """What has no meaning for a fit is None."""
+
+    r2: float
+    constant: bool
+    """Whether the model holds a constant, against which it is then measured."""
+    n_free: int | None
+    """The number of independent parameters, where nothing holds them back."""
+    deviance: float | None = None
+    pseudo_r2: float | None = None
+    log_likelihood: float | None = None
+
+    def __post_init__(self) -> None:
+        if (self.deviance is None) != (self.pseudo_r2 is None) or (
+            self.n_free is None and self.log_likelihood is not None
+        ):
+            raise ValueError("The measures of fit lack one that another implies.")
+
+
+def goodness(optimum: Optimum, n_free: int | None, weighted: bool) -> Goodness:
+    """Unweighted least squares needs no pass over the rows."""
+    problem, likelihood, columns = optimum.problem, optimum.distribution, optimum.problem.columns
+    constant = columns.intercept or _spans_a_constant(problem)
+    total = (
+        columns.statistics.moments.squares[-1] if constant else columns.response_spread**2 * columns.weight
+    )
+    if optimum.loss.is_squared:
+        deviance = pearson = 2 * max(optimum.total_loss, 0.0)
+        r2 = pseudo_r2 = _explained(deviance, total)
+    elif likelihood is None:
+        squares = optimum.rows.reduce(
+            lambda block: block.weights @ (block.y - optimum.predictions(block)) ** 2
+        )
+        return Goodness(_explained(squares, total), constant, n_free)
+    else:
+        sums = optimum.rows.reduce(lambda block: _sums(block, optimum, likelihood))
+        squares, total, deviance, pearson = map(float, sums)
+        r2, gain = _explained(squares, total), _null_loss(problem, constant) - optimum.total_loss
+        pseudo_r2 = _explained(deviance, deviance + 2 * gain)
+    log_likelihood = None
+    if n_free is not None and likelihood is not None and likelihood.constant is not None:
+        # Least squares takes the variance that maximises the likelihood, and the others Pearson's.
+        dof = optimum.n_rows - (0 if optimum.loss.is_squared else n_free)
+        dispersion = (pearson / dof if dof else 0.0) if likelihood.dispersed else 1.0
+        log_likelihood = _log_likelihood(optimum, likelihood, dispersion, weighted) if dispersion else np.inf
+    return Goodness(r2, constant, n_free, deviance, pseudo_r2, log_likelihood)
+
+
+def _spans_a_constant(problem: LinearProblem) -> bool:
+    """Whether the columns explain a column of ones, as all the levels of a category do."""
+    columns, moments = problem.columns, problem.columns.statistics.moments
+    if not columns.full:
+        return False
+    means = (moments.origin + moments.shift)[:-1] / columns.scaling.scale
+    return bool(np.sum((means @ whitening(LinearProblem.of(columns, problem.loss))) ** 2) > 1 - 1e-10)
+
+
+def _sums(block: Block, optimum: Optimum, likelihood: families.Distribution) -> np.ndarray:
+    """The squared residuals, the targets' squared deviations, the deviance and Pearson's statistic."""
+    loss, columns, predictions = optimum.loss, optimum.problem.columns, optimum.predictions(block)
+    mean, center = loss.mean(predictions), columns.statistics.target_sum / columns.weight
+    deviances, pearson = (
+        families.unit_deviances(loss, predictions, block.y),
+        likelihood.pearson(loss, mean, block.y),
+    )
+    return np.array([(block.y - mean) ** 2, (block.y - center) ** 2, deviances, pearson]) @ block.weights
+
+
+def _null_loss(problem: LinearProblem, constant: bool) -> float:
+    """The least total loss with no columns: only a constant and the offset, where the fit has them."""
+    null = LinearProblem.of(Columns(problem.columns.subset(np.arange(0)).rows, constant), problem.loss)
+    found = solve(null, None) if constant else null.evaluate(np.zeros(0), hessian=False)
+    return float(found.value * null.weight)
+
+
+def _log_likelihood(
+    optimum: Optimum, likelihood: families.Distribution, dispersion: float, weighted: bool
+) -> float | None:
+    """None for weighted counts that are neither whole numbers nor whole numbers over their weights."""
+    loss, constant = optimum.loss, likelihood.constant
+    if weighted and likelihood.discrete and not loss.is_binary:
+        constants = {"counts": constant, "rates": likelihood.rate_constant, "amounts": None}
+        constant = constants[kind_of_targets(optimum)]
+    if constant is None:
+        return None
+
+    def block_total(block: Block) -> float:
+        precisions = optimum.case_weights(block) / dispersion
+        return optimum.cases(block) @ constant(block.y, precisions, *loss.parameters)
+
+    if (loss.is_squared and not weighted) or loss.is_binary:
+        total = optimum.n_rows * constant(0.0, 1 / dispersion)
+    else:
+        total = optimum.rows.reduce(block_total)
+    return float(total - optimum.total_loss / dispersion)
+
+
+def _explained(left: float, total: float) -> float:
+    return float(1 - left / total) if total > 0 else np.nan

@@ -1,0 +1,118 @@
+"""What a summary says: the measures that have a meaning for this fit, and what the reader should know."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from jaxreg.errors import listed
+from jaxreg.inference import families
+from jaxreg.inference.analysis import Analysis
+from jaxreg.inference.covariance import Covariance, NoErrorsError
+from jaxreg.inference.estimates import Estimates
+from jaxreg.inference.shrinkage import BIASED
+from jaxreg.inference.summary import Summary
+
+_MOST_TESTED = 500  # Beyond it, a test of all slopes would take longer than the rest of the summary.
+
+
+def summarise(fit: Any, estimates: Estimates | str, analysis: Analysis, level: float) -> Summary:
+    """`estimates` is the reason where there are no valid errors."""
+    subject = fit.formula or fit.target
+    title = f"{subject}: {fit.loss} loss" if subject else f"{fit.loss} loss"
+    penalized, constant = analysis.penalized, analysis.goodness.constant
+    facts = {"Rows": f"{fit.n_rows:,}"} | _measures(fit, constant)
+    table = {"name": fit.names, "estimate": fit.params.copy()}
+    notes = [str(fit.dropped)] * bool(fit.dropped)
+    if not fit.converged:
+        notes.append(f"The fit did not converge, so none of these numbers can be trusted. {fit.message}")
+    if isinstance(estimates, str):
+        return Summary(title, facts, table, [*notes, estimates], level, "t")
+
+    covariance = estimates.covariance
+    table["stderr"] = estimates.errors
+    if not covariance.is_biased:
+        low, high = estimates.intervals(level).T
+        table |= {"statistic": estimates.ratios, "p_value": estimates.p_values, "low": low, "high": high}
+    if _is_dispersed(fit):
+        name, power = ("Residual s.d.", 0.5) if fit.loss.is_squared else ("Dispersion", 1)
+        facts[name] = (
+            f"{covariance.dispersion**power:.5g} on {covariance.residual_dof:,.10g} degrees of freedom"
+        )
+    if 0 < len(fit.coef) <= _MOST_TESTED and not penalized and constant == fit.has_intercept:
+        with suppress(NoErrorsError):
+            slopes = np.eye(len(fit.params))[fit.has_intercept :]
+            facts["All slopes zero"] = str(estimates.wald(slopes, np.zeros(len(slopes))))
+    facts["Standard errors"] = covariance.label
+    notes += _withheld(fit, estimates) + _cautions(fit, covariance)
+    return Summary(title, facts, table, notes, level, "t" if covariance.dof < np.inf else "z")
+
+
+def _is_dispersed(fit: Any) -> bool:
+    likelihood = families.distribution(fit.loss)
+    return likelihood is not None and likelihood.dispersed
+
+
+def _measures(fit: Any, constant: bool) -> dict[str, str]:
+    facts = {}
+    if fit.loss.is_squared:
+        adjusted = "" if fit.adjusted_r2 is None else f", adjusted {fit.adjusted_r2:z.4f}"
+        facts["R squared" if constant else "R squared about 0"] = f"{fit.r2:z.4f}{adjusted}"
+    elif fit.deviance is not None:
+        facts["Deviance"] = f"{fit.deviance:,.6g}, pseudo R squared {fit.pseudo_r2:z.4f}"
+    else:
+        facts["Objective"] = f"{fit.value:.6g}"
+    if fit.log_likelihood is not None:
+        facts["Log-likelihood"] = f"{fit.log_likelihood:,.2f}, AIC {fit.aic:,.2f}, BIC {fit.bic:,.2f}"
+    return facts
+
+
+def _withheld(fit: Any, estimates: Estimates) -> list[str]:
+    """Why the table has blanks, or intervals that are wider than its errors suggest."""
+
+    def names(chosen: np.ndarray) -> str:
+        return listed([fit.names[j] for j in np.flatnonzero(chosen)])
+
+    notes, covariance, aliased = [], estimates.covariance, estimates.aliased
+    if aliased.any():
+        notes.append(
+            f"No errors are given for {names(aliased)}: their columns are linearly dependent (aliased), so "
+            "other values would fit equally well."
+        )
+    if covariance.is_biased:
+        return [*notes, BIASED]
+    reference = estimates.reference
+    unmeasured = np.isnan(estimates.errors * reference.scale) & ~aliased
+    if unmeasured.any():
+        notes.append(
+            f"No intervals are given for {names(unmeasured)}: they rest on too few clusters or rows for the "
+            "residuals to show their variance."
+        )
+    widened = (reference.scale != 1) & ~unmeasured & ~aliased
+    if covariance.n_groups is not None and widened.any():
+        notes.append(f"Few clusters bear on {names(widened)}, so their intervals are widened to match.")
+    return notes
+
+
+def _cautions(fit: Any, covariance: Covariance) -> list[str]:
+    notes, classical = [], covariance.label == "classical"
+    if fit.has_weights:
+        meaning = "precisions (inverse variances)" if _is_dispersed(fit) else "counts of identical cases"
+        notes.append(
+            f"These errors take the weights as {meaning}. Sandwich errors hold for any weights."
+            if classical
+            else "These errors take each row as one observation, whatever its weight. For rows that stand "
+            "for several identical cases, pass frequencies=."
+        )
+    counts = fit.loss.family.targets is not None and not (_is_dispersed(fit) or fit.loss.is_binary)
+    if (
+        classical
+        and counts
+        and not fit.has_weights
+        and covariance.dispersion > 1.2 + 3 * np.sqrt(2 / max(covariance.residual_dof, 1))
+    ):
+        notes.append(
+            f"The counts vary {covariance.dispersion:.1f} times as much as {fit.loss} loss assumes, so "
+            "classical errors are too small. Sandwich errors allow for that."
+        )
+    return notes

@@ -1,0 +1,41 @@
+"""Losses: pure JAX functions `loss(prediction, target)` that give one value per row.
+
+Any such function can be passed to `fit`. The built-in ones also carry a few facts, such as the targets that
+they accept and their mean function. Below, `p` is the linear prediction, `y` the target and `r = p - y`.
+
+>>> import jaxreg
+>>> jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 7, 9, 100], loss=jaxreg.losses.absolute).params.round(6)
+array([1., 2.])
+"""
+
+from jaxreg.losses.base import Family, Loss, Targets
+from jaxreg.losses.binary import logistic, probit
+from jaxreg.losses.custom import as_loss as as_loss
+from jaxreg.losses.least_squares import squared
+from jaxreg.losses.log_link import gamma, negative_binomial, poisson, tweedie
+from jaxreg.losses.predictors import vector
+from jaxreg.losses.quantiles import absolute, quantile
+from jaxreg.losses.registry import FAMILIES as FAMILIES
+from jaxreg.losses.registry import _built_in as _built_in  # Pickles refer to it by this name.
+from jaxreg.losses.robust import huber, log_cosh, tukey
+from jaxreg.losses.softmax import multinomial
+
+__all__ = [
+    "Family",
+    "Loss",
+    "Targets",
+    "absolute",
+    "gamma",
+    "huber",
+    "log_cosh",
+    "logistic",
+    "multinomial",
+    "negative_binomial",
+    "poisson",
+    "probit",
+    "quantile",
+    "squared",
+    "tukey",
+    "tweedie",
+    "vector",
+]

@@ -1,0 +1,62 @@
+"""Losses for targets of 0 and 1."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreg.backend import Array, namespace
+from jaxreg.losses.base import BINARY, Loss
+from jaxreg.losses.registry import built_in_family
+
+
+@jax.custom_jvp
+def softplus(z: Array) -> Array:
+    return jax.nn.softplus(z)
+
+
+# JAX's own rule goes through the value, whose logarithm costs several times the slope.
+softplus.defjvps(lambda tangent, _, z: tangent * jax.nn.sigmoid(z))
+
+
+def _logistic(p: Array, y: Array) -> Array:
+    return softplus((1 - 2 * y) * p)
+
+
+def _probit(p: Array, y: Array) -> Array:
+    return -jax.scipy.special.log_ndtr((2 * y - 1) * p)
+
+
+@np.errstate(over="ignore")
+def _sigmoid(p: Array) -> Array:
+    return 1 / (1 + np.exp(-p)) if namespace(p) is np else jax.nn.sigmoid(p)
+
+
+def _special(name: str) -> Callable[[Array], Array]:
+    def function(values: Array) -> Array:
+        import scipy.special
+
+        return getattr(scipy.special if namespace(values) is np else jax.scipy.special, name)(values)
+
+    return function
+
+
+_LOGIT_LINK: dict[str, Any] = {"mean": _sigmoid, "link": lambda m: namespace(m).log(m / (1 - m))}
+
+
+logistic = Loss(built_in_family("logistic", _logistic, targets=BINARY, attained=False, **_LOGIT_LINK))
+"""`log(1 + exp(p)) - y p`, for targets 0 and 1.
+
+>>> import jaxreg
+>>> jaxreg.fit([0, 0, 0, 0, 1, 1], [0, 0, 0, 1, 0, 1], loss=logistic).predict([0, 1]).round(6)
+array([0.25, 0.5 ])
+"""
+
+
+probit = Loss(built_in_family("probit", _probit, _special("ndtr"), _special("ndtri"), BINARY, attained=False))
+"""`-log(Phi(p))` for a target of 1 and `-log(Phi(-p))` for 0.
+
+>>> probit.mean(np.array([0, 1.96])).round(3)
+array([0.5  , 0.975])
+"""

@@ -1,0 +1,58 @@
+"""Each row's Hessian in its several predictions: what a row's curvature is to a loss of one."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Self
+
+import jax
+import numpy as np
+
+from jaxreg.backend import Array, namespace
+from jaxreg.design.products import Design
+
+
+class RowHessians(ABC):
+    """Like a vector of curvatures, they can be multiplied by the rows' weights, and `abs` gives sizes."""
+
+    @abstractmethod
+    def __mul__(self, weights: Array) -> Self: ...
+
+    @abstractmethod
+    def __abs__(self) -> Array:
+        """The mean size of each row's diagonal entries."""
+
+    @abstractmethod
+    def times(self, changes: Array) -> Array:
+        """Each row's Hessian times its change in predictions, which may be overwritten."""
+
+    @abstractmethod
+    def gram(self, design: Design) -> Array:
+        """The Hessian in the parameters: `X' diag(h[k, m]) X` for each pair of predictors, as one matrix."""
+
+    def least(self) -> Array:
+        """A lower bound on each row's eigenvalues, other than that of a shift which the loss ignores."""
+        return -np.inf * np.ones_like(abs(self))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class DenseHessians(RowHessians):
+    entries: Array
+    """By predictor, predictor and row."""
+
+    def __mul__(self, weights: Array) -> "DenseHessians":
+        return DenseHessians(self.entries * weights[None, None])
+
+    def __abs__(self) -> Array:
+        return abs(namespace(self.entries).einsum("kki->ki", self.entries)).mean(axis=0)
+
+    def times(self, changes: Array) -> Array:
+        return namespace(changes).einsum("kmi,mi->ki", self.entries, changes)
+
+    def gram(self, design: Design) -> Array:
+        count = len(self.entries)
+        if namespace(self.entries) is np:
+            upper = {(k, m): design.gram(self.entries[k, m]) for k in range(count) for m in range(k, count)}
+            return np.block([[upper[min(k, m), max(k, m)] for m in range(count)] for k in range(count)])
+        blocks = jax.lax.map(jax.vmap(design.gram), self.entries)
+        return blocks.transpose(0, 2, 1, 3).reshape(count * blocks.shape[-1], -1)

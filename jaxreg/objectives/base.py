@@ -1,0 +1,41 @@
+"""`Objective`: what a method of steps needs of the function that it minimises."""
+
+from typing import NamedTuple, Protocol
+
+from jaxreg.backend import Array
+from jaxreg.penalties.regularizer import Regularizer
+
+
+class Evaluation(NamedTuple):
+    """An objective at one point, with the sizes that make tests on it free of units."""
+
+    value: Array
+    """The whole objective."""
+    gradient: Array
+    """Of all but the penalty's nonsmooth term; likewise the Hessian."""
+    hessian: Array
+    """None where it was not asked for."""
+    slope: Array
+    """The root mean square of the rows' slopes."""
+    curvature: Array
+    """The mean size of the rows' curvatures."""
+    size: Array
+    """How large the numbers are that add up to a prediction."""
+    rounding: Array
+    """How far rounding may have moved the value."""
+    slack: Array
+    """For secant derivatives, their duality gap; otherwise zero."""
+
+
+class Objective(Protocol):
+    """A smooth or smoothed function of a flat point, plus a penalty: a linear model or a curve."""
+
+    @property
+    def penalty(self) -> Regularizer: ...
+
+    @property
+    def constrained(self) -> bool:
+        """Whether any parameter has a nonsmooth term or a bound."""
+
+    def evaluate(self, point: Array, width: Array | None = None, hessian: bool = True) -> Evaluation:
+        """With a `width`, the derivatives are those of the loss averaged over that half-width."""

@@ -1,0 +1,220 @@
+"""The objective of a nonlinear model: at each point, that of a linear model whose design is the Jacobian."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.backend import Array, epsilon, namespace, rarely
+from jaxreg.jaxprs import Traced
+from jaxreg.losses import Loss, squared
+from jaxreg.objectives.base import Evaluation
+from jaxreg.objectives.rewriting import PIECEWISE, Response, primitives, response
+from jaxreg.objectives.traced import Table, evaluation, terms_at
+from jaxreg.penalties.regularizer import Regularizer
+from jaxreg.tracing import Program, compiled
+
+FEW = 6
+"""Up to this many parameters, an evaluation stores no Jacobian."""
+_BATCH_CELLS = 2**24
+"""Each row or column of the Jacobian takes a copy of the model's largest array, so only some go at a time."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Curve:
+    """A traced model with its data, as a function of the free parameters. A pytree."""
+
+    model: Program = field(metadata={"static": True})
+    constants: tuple[Array, ...]
+    """The inputs, the fixed parameters, and whatever else the model closes over."""
+    y: Array
+    weights: Array | None
+    stand_in: Array | None
+    """A row whose target and prediction replace those of rows of weight zero, which may be NaN."""
+    basis: Array | None = None
+    origin: Array | None = None
+    """With these, a point stands for the parameters `origin + basis @ point`."""
+    bulk: Array = 0.0
+    """How large the numbers are that add up to a prediction at the origin."""
+    singular: bool = field(default=False, metadata={"static": True})
+    """Whether to take differences where autodiff gives no number, as for `sqrt(a * x)` at `x = 0`."""
+
+    @property
+    def shares(self) -> Array:
+        return (
+            jnp.full_like(self.y, 1 / len(self.y))
+            if self.weights is None
+            else self.weights / self.weights.sum()
+        )
+
+    @property
+    def targets(self) -> Array:
+        return self._filled(self.y)
+
+    @property
+    def may_have_kinks(self) -> bool:
+        return bool(primitives(self.model.jaxpr) & PIECEWISE)
+
+    def params(self, point: Array) -> Array:
+        return point if self.basis is None else self.origin + self.basis @ point
+
+    def predict(self, point: Array) -> Array:
+        return self._filled(self.model(self.constants, self.params(point)))
+
+    def columns(self, point: Array) -> tuple[Array, Any]:
+        """The predictions, and their derivative in each parameter: a list if there are few, else an array."""
+        units = np.eye(len(point), dtype=point.dtype)
+        if self.model.reverse_only:
+            predictions, columns = self._reverse_columns(point)
+        else:
+            predictions, along = jax.linearize(self.predict, point)
+            columns = list(map(along, units)) if len(point) <= FEW else self._in_batches(along, units)
+        if not self.singular:
+            return predictions, columns
+        exact = jnp.asarray(columns)
+
+        def mended() -> Array:
+            steps = epsilon(point) ** (1 / 3) * jnp.where(point == 0, 1, abs(point))[:, None]
+            ahead, behind = (
+                self._in_batches(self.predict, point[None] + side * steps * units) for side in (1, -1)
+            )
+            return jnp.where(jnp.isfinite(exact), exact, (ahead - behind) / (2 * steps))
+
+        return predictions, rarely(~jnp.isfinite(exact.sum()), mended, exact)
+
+    def linearised(self, point: Array) -> Table:
+        """The Jacobian as a design, and the predictions as its offset."""
+        predictions, columns = self.columns(point)
+        return Table(jnp.asarray(columns), self.targets, self.shares, predictions)
+
+    def _reverse_columns(self, point: Array) -> tuple[Array, Array]:
+        predictions, pull_back = jax.vjp(self.predict, point)
+        rows = jnp.arange(len(predictions))
+
+        def gradient(row: Array) -> Array:
+            return pull_back((rows == row).astype(predictions.dtype))[0]
+
+        return predictions, self._in_batches(gradient, rows).T
+
+    def _in_batches(self, fn: Callable[[Array], Array], rows: Array) -> Array:
+        batch_size = max(_BATCH_CELLS // Traced(self.model.jaxpr).footprint()[0], 1)
+        return jax.vmap(fn)(rows) if batch_size >= len(rows) else jax.lax.map(fn, rows, batch_size=batch_size)
+
+    def _filled(self, values: Array) -> Array:
+        return values if self.weights is None else jnp.where(self.weights > 0, values, values[self.stand_in])
+
+
+class Spreads(NamedTuple):
+    """What a solver reads of a linear model's `Columns`."""
+
+    metric: Array
+    """The mean square of each parameter's effect on the predictions, as a diagonal matrix."""
+    response_spread: Array
+
+
+@dataclass(frozen=True)
+class CurveProblem:
+    """A curve, a loss and bounds, with the parts of `Problem` that the Newton solvers use."""
+
+    curve: Curve
+    loss: Loss
+    penalty: Regularizer
+    constrained: bool
+    columns: Spreads | None = None
+    """As measured at some point, by `measured`."""
+    mends: bool = False
+    """Whether the host turns to the `singular` curve where autodiff fails. If not, it steps back."""
+    moving: Array | None = None
+    """If given, the other parameters get no derivatives, which holds them still."""
+
+    @property
+    def metric(self) -> Array:
+        return self.columns.metric
+
+    def evaluate(self, point: Array, width: Array | None = None, hessian: bool = True) -> Evaluation:
+        if namespace(point) is jnp:
+            at = Evaluation(*_evaluate(point, self.curve, self.loss, width))
+        else:
+            at = self._on_host(point, width)
+        if self.moving is None:
+            return at
+        return at._replace(
+            gradient=at.gradient * self.moving, hessian=at.hessian * self.moving * self.moving[:, None]
+        )
+
+    def _on_host(self, point: np.ndarray, width: float | None) -> Evaluation:
+        # The checks before and after a descent ask about the same points as it does.
+        if self._last.get("key") != (point.tobytes(), width):
+            at = Evaluation(*_run(_evaluate, point, self.curve, self.loss, width))
+            if self.mends and np.isfinite(at.value) and not np.isfinite(at.gradient).all():
+                at = Evaluation(*_run(_evaluate, point, self._singular, self.loss, width))
+            self._last.update(key=(point.tobytes(), width), at=at)
+        return self._last["at"]
+
+    @cached_property
+    def _last(self) -> dict[str, Any]:
+        return {}
+
+    @property
+    def _singular(self) -> Curve:
+        """The host compiles this form only once autodiff has failed at some point."""
+        return replace(self.curve, singular=True)
+
+    def table(self, point: Array) -> Table:
+        table = Table(*_run(_table, point, self.curve))
+        if namespace(point) is np and not np.isfinite(table.design.sum()):
+            return Table(*_run(_table, point, self._singular))
+        return table
+
+    def predict(self, point: Array) -> Array:
+        return _run(_predict, point, self.curve)[0]
+
+    def response(self, point: Array, direction: Array, yardstick: Array) -> Response:
+        """How the value would vary along the direction, if nothing underflowed or saturated."""
+        return Response(*_run(_response, point, self.curve, self.loss, direction, yardstick))
+
+    def magnitude(self, point: Array) -> Array:
+        return replace(self, loss=squared, mends=True).evaluate(point).size
+
+    def measured(self, point: Array) -> Spreads:
+        design, y, shares, _ = self.table(point)
+        xp, squares = namespace(point), design**2 @ shares
+        return Spreads(xp.diag(xp.where(squares > 0, squares, 1)), xp.sqrt(shares @ (y - shares @ y) ** 2))
+
+
+def _evaluate(point: Array, curve: Curve, loss: Loss, width: Array | None) -> tuple[Array, ...]:
+    predictions, columns = curve.columns(point)
+    terms = terms_at(loss, predictions, curve.targets, abs(predictions) + abs(curve.targets), width)
+    shares = 1 / len(curve.y) if curve.weights is None else curve.shares
+    at = evaluation(Table(columns, curve.targets, shares, predictions), terms, None)
+    # A parameter's own rounding moves the predictions too.
+    levers = jnp.where(at.curvature > 0, (abs(at.hessian.diagonal()) * point**2).sum() / at.curvature, 0)
+    size = jnp.sqrt(at.size**2 + levers) + curve.bulk
+    return at._replace(size=size, rounding=at.rounding + 8 * epsilon(point) * at.slope * (size - at.size))
+
+
+def _table(point: Array, curve: Curve) -> tuple[Array, ...]:
+    return curve.linearised(point)
+
+
+def _predict(point: Array, curve: Curve) -> tuple[Array, ...]:
+    return (curve.predict(point),)
+
+
+def _response(point: Array, curve: Curve, loss: Loss, direction: Array, yardstick: Array) -> Response:
+    def value(point: Array) -> Array:
+        return curve.shares @ loss(curve.predict(point), curve.targets)
+
+    return response(value, point, direction, yardstick)
+
+
+def _run(kernel: Callable[..., Any], point: Array, *args: Any) -> tuple[Array, ...]:
+    """A kernel as it is in a trace; compiled, and giving NumPy, at a NumPy point."""
+    if namespace(point) is jnp:
+        return kernel(point, *args)
+    return tuple(np.asarray(part)[()] for part in compiled(kernel, point, *args)(point, *args))

@@ -1,0 +1,152 @@
+"""What a problem needs of rows that lie on devices, each in one program that leaves the rows there."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.backend import Array
+from jaxreg.design.columns import SufficientStatistics
+from jaxreg.design.standardization import Standardization
+from jaxreg.objectives.linear import LinearProblem
+from jaxreg.rows import Block
+from jaxreg.rows.mesh import AXIS, MeshRows, across_devices, gathered, launch
+from jaxreg.rows.shards import DeviceVector, ShardedRows, Shards
+
+_SAMPLE_CELLS = 2**25
+_GOLDEN = (5**0.5 - 1) / 2
+_UNCENTRED_CELLS = 2**22  # Below this, centring costs next to nothing.
+
+
+class _Geometry(NamedTuple):
+    """What a solver's steps read of `Columns`."""
+
+    scaling: Standardization
+    metric: Array
+    statistics: SufficientStatistics
+    weight: Array
+    response_spread: Array
+
+
+def packed(problem: Any) -> dict[str, Any]:
+    """The problem as an argument of `launch`. There, `Problem(**it)` has the rows of the mesh."""
+    columns = problem.columns
+    statistics = columns.statistics._replace(moments=None)
+    geometry = _Geometry(columns.scaling, columns.metric, statistics, columns.weight, columns.response_spread)
+    own = {name: getattr(problem, name) for name in LinearProblem.__dataclass_fields__}
+    return own | {"rows": problem.rows.on_device, "columns": geometry, "parent": None}
+
+
+def uncentred_statistics(
+    rows: Any, block_statistics: Callable[..., SufficientStatistics], *args: Any
+) -> SufficientStatistics | None:
+    """The first pass as one bare `x.T @ x`, which copies nothing. None where it would lose over a digit."""
+    if not isinstance(rows, ShardedRows) or rows.n_rows * rows.n_columns < _UNCENTRED_CELLS:
+        return None
+    x, _, weight, _ = rows.on_device.arrays
+    if x.dtype != np.float64 or len(x) != rows.n_rows or weight is not None or rows.on_device.transforms:
+        return None
+    statistics = launch(_uncentred, rows.on_device, args, constants=(block_statistics,))
+    moments = statistics.moments
+    return statistics if np.all(moments.weight * moments.shift**2 <= 16 * moments.squares) else None
+
+
+def _uncentred(
+    block_statistics: Callable[..., SufficientStatistics], rows: MeshRows, args: Any
+) -> SufficientStatistics:
+    x, *vectors = jax.tree.map(lambda array: array.astype(np.float64), rows.arrays)
+    # The response's sums are those of a survey without columns.
+    statistics = block_statistics(block := Block(x[:, :0], *vectors), *args)
+    own, sums = statistics.moments, x.sum(axis=0)
+    mean, response = sums / len(x), block.response - own.origin[0] - own.shift[0]
+    scatter = x.T @ x - sums[:, None] * mean[None]
+    moments = own._replace(
+        origin=jnp.append(jnp.zeros_like(mean), own.origin),
+        shift=jnp.append(mean, own.shift),
+        squares=jnp.append(scatter.diagonal(), own.squares),
+        cross=response @ x - response.sum() * mean,
+        scatter=scatter,
+    )
+    return across_devices(statistics._replace(moments=moments), True, SufficientStatistics.merge)
+
+
+def draw(problem: Any, count: int, whitener: np.ndarray | None) -> ShardedRows:
+    """At least `count` rows, reweighted to stand for all: evenly, or with a `whitener` half by leverage."""
+    rows = problem.rows.on_device
+    # A device is not much slower on many rows than on few, and a better start saves passes over all.
+    count = max(count, min(problem.n_rows // 32, _SAMPLE_CELLS // problem.size))
+    each = -(-count // rows.mesh.size)
+    x, *vectors = launch(_sample, rows, problem.scaling, whitener, constants=(each,), kept=True)
+    return ShardedRows(Block(Shards(x, len(x)), *jax.tree.map(DeviceVector, vectors)))
+
+
+def probe(problem: Any, count: int) -> Block:
+    """On the host, about `count` evenly spaced rows and those with the extreme targets, weighted."""
+    rows = problem.rows.on_device
+    block = Block(*launch(_probe, rows, constants=(-(-count // rows.mesh.size),)))
+    return block.take(np.flatnonzero(block.weights))
+
+
+def leverages(rows: MeshRows, scaling: Standardization, whitener: Array) -> Array:
+    """How far each of a device's rows lies from the others, scaled to a mean of about 1."""
+    return rows.each(lambda block: ((scaling.matrix(block.x) @ whitener) ** 2).mean(axis=1))
+
+
+def _sample(count: int, rows: MeshRows, scaling: Standardization, whitener: Array | None) -> tuple[Any, ...]:
+    chances = (
+        rows.weights > 0 if whitener is None else rows.weights * (1 + leverages(rows, scaling, whitener))
+    )
+    return rows.take(*_stratified(count, chances, rows.weights))[:4]
+
+
+def _probe(count: int, rows: MeshRows) -> tuple[Any, ...]:
+    y, present = rows.arrays[1].astype(np.float64), rows.weights > 0
+    ends = jnp.stack([jnp.where(present, y, np.inf).argmin(), jnp.where(present, y, -np.inf).argmax()])
+    spaced, weights = _stratified(count, present, rows.weights)
+    return gathered(rows.take(jnp.append(spaced, ends), jnp.append(weights, rows.weights[ends])))[:4]
+
+
+def _stratified(count: int, chances: Array, weights: Array) -> tuple[Array, Array]:
+    """One row from each of `count` stretches of equal chance, which suits sorted data, and their weights."""
+    running = jnp.cumsum(chances, dtype=np.float64)
+    # Multiples of the golden ratio place the rows within their stretches, in step with no period.
+    stretch, places = running[-1] / count, jnp.arange(count) + jnp.arange(1, count + 1) * _GOLDEN % 1
+    chosen = jnp.minimum(jnp.searchsorted(running, places * stretch, side="right"), len(running) - 1)
+    return chosen, jnp.where(chances[chosen] > 0, weights[chosen] * stretch / chances[chosen], 0)
+
+
+def residuals(rows: MeshRows, scaling: Standardization, point: Array) -> Array:
+    """The prediction less the target, for each of a device's rows."""
+    return rows.each(lambda block: scaling.predict(block, point) - block.y)
+
+
+def least(sizes: Array, is_enough: Callable[[Array], Array]) -> Array:
+    """The least limit for which `is_enough(sizes <= limit)`, of sizes that are zero or more.
+
+    Bisection on a float's bits, which keep its order, reads the sizes 63 times: far less than a sort does.
+    """
+
+    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = ends
+        middle = low + (high - low) // 2
+        enough = is_enough(sizes.view(np.int64) <= middle)
+        return jnp.where(enough, low, middle + 1), jnp.where(enough, middle, high)
+
+    ends = tuple(np.array([0, np.inf]).view(np.int64))
+    return jax.lax.fori_loop(0, 63, halve, ends)[1].view(np.float64)
+
+
+def median_residual(problem: Any, point: np.ndarray) -> float:
+    """The weighted median of `|r|`. Integer weights give the median of repeated rows."""
+    return float(launch(_median, problem.rows.on_device, problem.scaling, point, problem.weight))
+
+
+def _median(rows: MeshRows, scaling: Standardization, point: Array, weight: Array) -> Array:
+    sizes, weights = abs(residuals(rows, scaling, point)), rows.weights
+
+    def reaching(wanted: Array) -> Array:
+        return least(sizes, lambda below: jax.lax.psum(jnp.where(below, weights, 0).sum(), AXIS) >= wanted)
+
+    return jax.lax.map(reaching, weight / 2 * (1 + np.array([-1e-12, 1e-12]))).mean()

@@ -1,0 +1,10 @@
+"""Penalties on the coefficients. The intercept is never penalised.
+
+A strength is one number, or one per coefficient, and may be zero. It applies in the columns' own units, or
+with `standardize=True` to the coefficients of columns scaled to a standard deviation of 1.
+"""
+
+from jaxreg.penalties.base import Penalty
+from jaxreg.penalties.l1_l2 import elastic_net, l1, l2
+
+__all__ = ["Penalty", "elastic_net", "l1", "l2"]

@@ -1,0 +1,126 @@
+"""`Regularizer`: a penalty and bounds as a function of a solver's point."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Self
+
+from jaxreg.backend import Array, namespace
+
+
+@dataclass(frozen=True)
+class Regularizer(ABC):
+    """`point @ (curvature * point) / 2` plus a nonsmooth term, within `[low, high]`. A pytree.
+
+    The quadratic part is in an objective's gradient and Hessian. The rest is reached through the methods
+    below, on NumPy and JAX arrays alike.
+    """
+
+    curvature: Array
+    """The diagonal of the quadratic part's Hessian."""
+    low: Array
+    high: Array
+
+    piecewise_linear = False
+    """Whether the nonsmooth term is `threshold @ abs(point)`, which a linear programme can hold."""
+
+    @abstractmethod
+    def nonsmooth_value(self, points: Array) -> Array:
+        """The nonsmooth term, for points along the last axis."""
+
+    @abstractmethod
+    def prox(self, point: Array, step: Array) -> Array:
+        """The `x` within the bounds that minimises `nonsmooth_value(x) + |x - point|**2 / (2 step)`."""
+
+    @abstractmethod
+    def kkt_residual(self, point: Array, gradient: Array) -> Array:
+        """The least-norm subgradient, given the gradient of the smooth terms. It is zero at a minimum."""
+
+    @abstractmethod
+    def minimize_model(self, hessian: Array, gradient: Array, point: Array) -> Array:
+        """The `x` that minimises `gradient @ d + d @ hessian @ d / 2 + nonsmooth_value(x)`, `d = x - point`."""
+
+    @abstractmethod
+    def nonsmooth_gradient(self, point: Array, toward: Array = 0) -> Array:
+        """The nonsmooth term's gradient. On a kink it is taken on the side that `toward` points to."""
+
+    @abstractmethod
+    def is_free(self, point: Array) -> Array:
+        """Which parameters sit on neither a kink nor a bound."""
+
+    @abstractmethod
+    def face(self, point: Array, residual: Array) -> tuple[Array, Array]:
+        """The box around a point that holds no kink. A parameter on one takes the side that is downhill."""
+
+    @property
+    @abstractmethod
+    def threshold(self) -> Array:
+        """The size of gradient that a parameter at zero must exceed to move."""
+
+    @property
+    @abstractmethod
+    def in_nonsmooth_term(self) -> Array:
+        """Which parameters the nonsmooth term depends on."""
+
+    @abstractmethod
+    def rescaled(self, scale: Array) -> Self:
+        """The same function of parameters that are multiplied by `scale`."""
+
+    @abstractmethod
+    def take(self, indices: Array) -> Self:
+        """The function of these parameters, with the others at zero."""
+
+    @abstractmethod
+    def tiled(self, count: int) -> Self:
+        """The sum over `count` sets of parameters, laid end to end."""
+
+    @abstractmethod
+    def times(self, factor: Array) -> Self:
+        """The penalty multiplied by a number, within the same bounds."""
+
+    @property
+    def size(self) -> int:
+        return len(self.low)
+
+    @property
+    def penalized(self) -> Array:
+        """Which parameters have a penalty of any kind."""
+        return self.in_nonsmooth_term | (self.curvature > 0)
+
+    @property
+    def coercive(self) -> Array:
+        """Which parameters the penalty is known to keep from growing without bound."""
+        return self.penalized
+
+    @property
+    def bounded(self) -> Array:
+        xp = namespace(self.low)
+        return xp.isfinite(self.low) | xp.isfinite(self.high)
+
+    @property
+    def constrained(self) -> Array:
+        """Which parameters have a nonsmooth term or a bound, so that a linear solve cannot place them."""
+        return self.in_nonsmooth_term | self.bounded
+
+    def value(self, points: Array) -> Array:
+        """The whole penalty, for points along the last axis."""
+        return self.nonsmooth_value(points) + (points * self.curvature * points).sum(axis=-1) / 2
+
+    def nonsmooth_change(self, before: Array, after: Array) -> Array:
+        """The nonsmooth term's rise from one point to another."""
+        return self.nonsmooth_value(after) - self.nonsmooth_value(before)
+
+    def project(self, points: Array) -> Array:
+        """The nearest points within the bounds."""
+        xp = namespace(self.low)
+        return xp.minimum(xp.maximum(points, self.low), self.high)
+
+    @property
+    def rest(self) -> Array:
+        """The point nearest to zero within the bounds."""
+        return self.project(0 * self.curvature)
+
+    def with_bounds(self, low: Array, high: Array) -> Self:
+        return replace(self, low=low, high=high)
+
+    def with_curvature(self, curvature: Array) -> Self:
+        return replace(self, curvature=curvature)

@@ -1,0 +1,188 @@
+"""A fit as plain values, and its fields back from them."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxreg import losses
+from jaxreg.features.basis import Conversion
+from jaxreg.inference.analysis import Analysis
+from jaxreg.inputs.missing import Dropped
+from jaxreg.losses.base import Family, Loss
+from jaxreg.losses.predictors import VectorLoss
+from jaxreg.rows.workspace import working
+from jaxreg.saving import encoders, schema
+from jaxreg.saving.schema import check, shaped
+from jaxreg.snapshots import Lost, snapshot
+from jaxreg.solvers.history import History
+
+_ABSENT = Lost("loss", "This needs your own loss: pass it again, as in jaxreg.load(path, loss=...).")
+# Of both signs and many sizes, so that a changed threshold or level shows in some pair.
+_PROBE_PREDICTIONS = np.outer([-1, 1], 1.3 * 10.0 ** np.arange(-6, 10, 3))
+_PROBE_TARGETS = np.array([-1, 0, 0.4, 1, 7])
+
+
+def to_record(fit: Any) -> dict[str, Any]:
+    """A `Fit`, a `VectorFit` or `Fits`. Of the history it keeps the first and last rows."""
+    if isinstance(fit, Sequence):
+        return {"kind": "many", "fits": [to_record(one) for one in fit]}
+    ends, inner = sorted({0, len(fit.history) - 1}), getattr(fit, "working_params", None)
+    record = {
+        "names": fit.names,
+        "params": fit.params.tolist(),
+        "working_params": inner.tolist() if inner is not None and fit.encoder.is_conditioned else None,
+        "loss": _loss_record(fit.loss),
+        **{name: getattr(fit, name) for name in schema.SHARED},
+        "history": {name: np.asarray(part)[ends].tolist() for name, part in vars(fit.history).items()},
+        "encoder": encoders.to_record(fit.encoder),
+    }
+    if isinstance(fit.loss, VectorLoss):
+        return {"kind": "vector", "classes": fit.classes, **record}
+    return {
+        "kind": "scalar",
+        **record,
+        **{name: getattr(fit, name) for name in schema.SCALAR},
+        "gap": None if fit.gap is None else float(fit.gap),
+        "rank": _rank(fit),
+        "dependent": fit.dependent,
+        "dropped": {"rows": fit.dropped.rows.tolist(), "counts": list(fit.dropped.counts.items())},
+        "inference": fit._analysis.record(),
+    }
+
+
+def from_record(
+    kind: Any, record: dict[str, Any], loss: Any, functions: Sequence[Callable[[Any], Any]]
+) -> Any:
+    """One fit of class `kind`, without rows. `loss` and `functions` are the user's own, if it has any."""
+    encoder, vector = encoders.from_record(record["encoder"], functions), record["kind"] == "vector"
+    names, past = tuple(record["names"]), record["history"]
+    intercept, steps = len(names) > len(encoder.names), len(past["steps"])
+    check(names[intercept:] == encoder.names, "the names do not match the columns")
+    shape = (len(record["classes"]), len(names)) if vector else (len(names),)
+    fields = {name: record[name] for name in schema.SHARED} | {"encoder": encoder}
+    fields["params"] = shaped(record["params"], "params", *shape)
+    fields["history"] = History(
+        shaped(past["values"], "history.values", steps),
+        shaped(past["params"], "history.params", steps, *shape),
+        shaped(past["grad_norms"], "history.grad_norms", steps),
+        np.array(past["steps"]),
+    )
+    if "working_params" in kind.__dataclass_fields__:
+        key = "working_params" if encoder.is_conditioned else "params"
+        fields["working_params"] = shaped(record[key], key, *shape)
+    if vector:
+        return kind(classes=tuple(record["classes"]), loss=_vector_loss(record["loss"], loss), **fields)
+    if encoder.expansion is not None and encoder.is_conditioned:
+        fields["basis"] = basis = Conversion(encoder.expansion, intercept).matrix
+        # The shortest coefficients for dependent columns may lie far from those that predict.
+        check(record["dependent"] or _agree(basis, fields), "params and working_params disagree")
+    rows = np.array(record["dropped"]["rows"])
+    check(rows.dtype.kind == "i" or not len(rows), "dropped.rows should hold whole numbers")
+    fit = kind(
+        loss=_loss(record["loss"], loss),
+        gap=record["gap"],
+        dependent=tuple(record["dependent"]),
+        dropped=Dropped(rows.astype(int), dict(record["dropped"]["counts"])),
+        stored=record["inference"],
+        **{name: record[name] for name in schema.SCALAR},
+        **fields,
+    )
+    # Both are otherwise worked out from the rows, at their first use.
+    vars(fit).update(
+        {"_analysis": Analysis(fit)} | ({} if record["rank"] is None else {"rank": record["rank"]})
+    )
+    return fit
+
+
+def _rank(fit: Any) -> int | None:
+    """None where a penalty has spared the fit a large factorisation."""
+    unknown = fit.problem is None or (fit._analysis.is_large and fit._analysis.penalized)
+    return None if unknown and "rank" not in vars(fit) else int(fit.rank)
+
+
+@np.errstate(all="ignore")
+def _agree(basis: np.ndarray, fields: dict[str, Any]) -> bool:
+    params, working = fields["params"], fields["working_params"]
+    return not np.any(
+        abs(basis @ working - params) > 1e-6 * abs(basis).sum(axis=1) * abs(working).max() + 1e-300
+    )
+
+
+def pickled(fit: Any) -> tuple[Any, ...]:
+    """What `__reduce__` returns. Unlike a file, a pickle holds the user's functions and the whole history."""
+    functions = [snapshot(function) for function in encoders.own_functions(fit.encoder)]
+    record = to_record(fit)
+    if not fit.loss.is_vector and fit.loss.is_custom and not lacks_function(fit.loss):
+        record["loss"]["values"] = _probed(fit.loss)
+    return _unpickled, (type(fit), record, fit.history, _packed_loss(fit.loss), pickle.dumps(functions))
+
+
+def lacks_function(loss: Loss) -> bool:
+    """Whether this stands for a user's loss that was not passed to `load`, or that a pickle lost."""
+    return isinstance(loss.family.formula, Lost)
+
+
+def _unpickled(kind: Any, record: dict[str, Any], history: History, loss: bytes, functions: bytes) -> Any:
+    fit = from_record(kind, record, pickle.loads(loss), pickle.loads(functions))
+    vars(fit)["history"] = history
+    return fit
+
+
+def _packed_loss(loss: Loss | VectorLoss) -> bytes:
+    try:
+        return pickle.dumps(loss)
+    except (pickle.PicklingError, TypeError):
+        return pickle.dumps(_without_formula(loss))  # Predictions and errors do not need it.
+
+
+def _without_formula(loss: Loss | VectorLoss) -> Any:
+    if isinstance(loss, VectorLoss):
+        return VectorLoss(Family(loss.name, _ABSENT), size=loss.size)
+    return Loss(replace(loss.family, formula=_ABSENT), loss.parameters)
+
+
+def _probed(loss: Loss) -> np.ndarray:
+    """The loss on a grid of predictions and targets, by which to tell that it is still the same function."""
+    predictions, targets = np.meshgrid(_PROBE_PREDICTIONS, _PROBE_TARGETS)
+    with working():
+        return loss.derivatives(predictions.ravel(), targets.ravel())[0]
+
+
+def _built_in(name: str, parameters: Sequence[float]) -> Loss:
+    check(name in losses.FAMILIES, f"{name!r} is not a known loss")
+    found = getattr(losses, name)
+    loss = found if isinstance(found, Loss) else found(*parameters)
+    check(len(loss.parameters) == len(parameters), f"{name} loss has other parameters")
+    return loss
+
+
+def _loss_record(loss: Loss | VectorLoss) -> dict[str, Any]:
+    if isinstance(loss, VectorLoss):
+        return {"name": loss.name} if loss.is_multinomial else {"own": loss.name}
+    if loss.is_custom:
+        return {"own": loss.family.name, "has_mean": loss.family.mean is not None}
+    return {"name": loss.family.name, "parameters": [float(number) for number in loss.parameters]}
+
+
+def _loss(record: dict[str, Any], given: Any) -> Loss:
+    if "own" not in record:
+        return _built_in(record["name"], record["parameters"])
+    if given is None:
+        return Loss(Family(record["own"], _ABSENT, mean=_ABSENT if record.get("has_mean") else None))
+    if isinstance(given, Loss) and lacks_function(given):
+        return given
+    with working():
+        loss = losses.as_loss(given)
+    # A snapshot shares classes, modules and large arrays with the function, and they may have changed.
+    if "values" in record and not np.allclose(_probed(loss), record["values"], 1e-9, 0, equal_nan=True):
+        return _without_formula(loss)
+    return replace(loss, family=replace(loss.family, name=record["own"]))
+
+
+def _vector_loss(record: dict[str, Any], given: Any) -> VectorLoss:
+    if "own" not in record:
+        return losses.multinomial
+    return given if isinstance(given, VectorLoss) else VectorLoss(Family(record["own"], _ABSENT))

@@ -1,0 +1,1 @@
+"""The check that follows every solver. Start with `certificate.py`."""

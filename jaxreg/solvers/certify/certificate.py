@@ -1,0 +1,113 @@
+"""`certify`: the one check of a linear model's solution, whichever solver found it.
+
+First the KKT conditions, or a duality gap. A small gradient proves nothing on separated classes, where it
+tends to zero, so then the flat directions of the Hessian are searched for a direction of recession.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from jaxreg.linalg.rank import flat_part
+from jaxreg.objectives import Evaluation, LinearProblem, gram
+from jaxreg.objectives.start import trust_radius
+from jaxreg.solvers.base import Solution, Start, Status
+from jaxreg.solvers.certify import flat_recession, kkt, recession
+
+FLAT = 1e-4
+"""Below this share of the usual curvature, the objective's rounding may hide a direction's minimum."""
+Reference = Callable[[LinearProblem, Start], Solution]
+"""The default solver, with its own certificate."""
+
+_MESSAGES = {
+    Status.STEP_LIMIT: "{} had not converged when its steps ran out.",
+    Status.NOT_OPTIMAL: "{} stopped at a point that fails the optimality test.",
+}
+
+
+def certify(
+    problem: LinearProblem, solution: Solution, tol: float, reference: Reference | None = None
+) -> Solution:
+    """The solution with `converged` and `flat` set. It raises `RecessionError` if there is no minimum.
+
+    It reuses the solver's last evaluation, and then makes a pass only if it sees a flat direction.
+    """
+    model, flat = solution.model, False
+    if model is None and solution.duality is None:
+        is_optimal = _passes_afresh(problem, solution, tol, reference)
+    else:
+        is_optimal = solution.duality is None or kkt.has_small_gap(problem, solution, tol)
+        is_optimal = is_optimal and (
+            model is None or kkt.is_stationary(problem, solution.point, model.at, tol)
+        )
+    if model is not None and model.first is not None:
+        curvature = max(model.first.curvature, 0 if solution.duality else model.at.curvature)
+        flat = flat_projection(problem, model.at, FLAT * curvature) is not None
+        if flat or solution.failed:
+            check_for_recession(problem, solution, curvature)
+
+    if is_optimal and not solution.failed:
+        return replace(solution, converged=True, flat=flat)
+    status = solution.status if solution.failed else Status.NOT_OPTIMAL
+    message = solution.message or _MESSAGES.get(status, "{} did not converge.").format(solution.plan.solver)
+    return solution.failing(status, message)
+
+
+def check_for_recession(problem: LinearProblem, solution: Solution, curvature: float) -> None:
+    """Raise `RecessionError` if a second-order run was following a direction of recession."""
+    assert solution.model is not None
+    point, (at, first, step) = solution.point, solution.model
+    assert first is not None
+    if not may_lack_minimum(problem):
+        return
+    if problem.loss.is_vector:
+        flat_recession.check(problem, point, at, first)
+        return
+    projection = flat_projection(problem, at, flat_recession.VANISHED * curvature)
+    if projection is None and not solution.failed:
+        return
+    # A long step can land where the slopes have underflowed, without the slow phase that `monitor` sees.
+    for suspect in (point - solution.history.point[0], point, step):
+        if suspect is not None:
+            recession.check(problem, point, suspect if projection is None else projection @ suspect)
+
+
+def flat_projection(problem: LinearProblem, at: Evaluation, least: float) -> np.ndarray | None:
+    """The projection on the unpenalised directions with less than this curvature, if there are any."""
+    penalty = problem.penalty
+    return flat_part(at.hessian, problem.metric, least, ~penalty.coercive & (penalty.low < penalty.high))
+
+
+def may_lack_minimum(problem: LinearProblem) -> bool:
+    return not (problem.loss.family.attained or problem.has_minimum)
+
+
+def _passes_afresh(
+    problem: LinearProblem, solution: Solution, tol: float, reference: Reference | None
+) -> bool:
+    """For a solver that leaves no evaluation. One pass decides, unless it leaves a doubt."""
+    may_recede = may_lack_minimum(problem) and not problem.penalty.coercive.all()
+    if solution.failed and not may_recede:
+        return False
+    point = solution.point
+    if not np.all(np.isfinite(point) & (problem.penalty.project(point) == point)):
+        return False
+    has_hessian = problem.columns.full and not problem.columns.stays_sparse
+    if problem.loss.is_squared:
+        at = gram.cheaply(problem, point, has_hessian)
+    else:
+        at = problem.evaluate(point, hessian=has_hessian)
+    if not solution.failed and kkt.is_near_minimum(problem, point, at, tol):
+        is_curved = (
+            has_hessian and at.curvature > 0 and flat_projection(problem, at, FLAT * at.curvature) is None
+        )
+        if is_curved or not may_recede:
+            return True
+    # At a kink or along a flat direction, only a second-order run can tell whether a lower point exists.
+    if reference is None or not np.isfinite(at.value):
+        return False
+    best = reference(problem, Start(point))
+    scale = abs(best.value) + at.slope * trust_radius(problem, at)
+    allowed = (tol**2 if problem.loss.family.smooth else tol) * scale + at.rounding
+    return best.converged and bool(at.value <= best.value + allowed)

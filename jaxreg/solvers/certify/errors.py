@@ -1,0 +1,74 @@
+"""The `NoMinimumError` that a direction of recession becomes: which columns and rows, and the way out."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxreg.errors import NoMinimumError, listed
+from jaxreg.objectives import LinearProblem
+from jaxreg.solvers.certify.recession import RecessionError
+from jaxreg.solvers.certify.separation import Run, Separation, separation
+
+# A column is named if its part in a direction is this share of the largest column's, and not rounding.
+_PROMINENT, _ROUNDING = 0.1, 1e-6
+
+
+def no_minimum_error(
+    problem: LinearProblem, recession: RecessionError, names: Sequence[str], run: Run
+) -> NoMinimumError:
+    """`names` are the columns'. `run` solves what is left without the separated rows."""
+    if recession.unbounded:
+        return NoMinimumError(
+            "No minimum exists: on these targets the loss has no lower bound. Check that y is in the "
+            "range that the loss expects; a log-loss needs 0 and 1.",
+            ["intercept"] * problem.scaling.intercept + list(names),
+        )
+    if problem.loss.is_vector:
+        return _classes_error(problem, problem.shaped(recession.direction), names)
+    found = separation(problem, recession.direction, run)
+    return _separation_error(problem, found, [names[column] for column in found.columns.tolist()])
+
+
+def _classes_error(problem: LinearProblem, direction: np.ndarray, names: Sequence[str]) -> NoMinimumError:
+    sizes = abs(direction[:, problem.scaling.intercept :]).max(axis=0)
+    least = max(_PROMINENT * sizes.max(initial=0), _ROUNDING * abs(direction).max())
+    if not (among := [names[j] for j in np.flatnonzero(sizes > least).tolist()]):
+        cause = "the loss falls for ever as an intercept grows"
+        return NoMinimumError(f"No minimum exists: {cause}. Check y and weights.", ["intercept"])
+    subject = f"columns {listed(among)} separate" if len(among) > 1 else f"column {listed(among)} separates"
+    return NoMinimumError(
+        f"No minimum exists: {subject} some classes from the others, so coefficients grow without bound. "
+        "Add a penalty such as penalties.l2(1e-3).",
+        among,
+    )
+
+
+def _separation_error(problem: LinearProblem, found: Separation, names: list[str]) -> NoMinimumError:
+    if not names:
+        cause = (
+            "the loss falls for ever as the intercept grows, as it does when every target is 0 or every one 1"
+        )
+        return NoMinimumError(f"No minimum exists: {cause}. Check y.", ["intercept"], found.rows)
+    many = len(names) > 1
+    if problem.loss.is_custom:
+        effect = f"let{'s' * (not many)} the loss fall for ever (as when classes are separated)"
+    elif problem.loss.is_binary:
+        effect = f"separate{'s' * (not many)} the classes"
+    else:
+        effect = f"single{'s' * (not many)} out rows whose targets are all zero"
+    subject, coefficients = (
+        ("columns", "their coefficients grow") if many else ("column", "its coefficient grows")
+    )
+    if found.is_complete:
+        advice = "Every row is fitted perfectly in the limit. Add a penalty such as penalties.l2(1e-3)."
+    else:
+        rows = f"{len(found.rows):,} row{'s' * (len(found.rows) != 1)}"
+        advice = (
+            f"Drop the {rows} in this error's .rows, which say nothing about the other coefficients. "
+            "A penalty such as penalties.l2(1e-3) gives a minimum too, but changes the estimates."
+        )
+    return NoMinimumError(
+        f"No minimum exists: {subject} {listed(names)} {effect}, so {coefficients} without bound. {advice}",
+        names,
+        found.rows,
+    )

@@ -1,0 +1,63 @@
+"""First-order optimality, in terms that no change of units affects.
+
+A KKT residual is measured against the rows' typical slope. Without a penalty, their ratio is the cosine
+between the slopes and a column.
+"""
+
+import numpy as np
+
+from jaxreg.backend import EPS
+from jaxreg.objectives import Evaluation, LinearProblem
+from jaxreg.solvers.base import CONVERGED, Solution
+from jaxreg.solvers.newton_step import newton_method, slope_noise
+
+_ROUNDING_MARGIN = 100  # An evaluation may come from sums over many rows, or from a Gram matrix.
+_GAP_ROUNDING = 1e4 * EPS
+_LEAST_GAP = 1e-70  # Where all targets are zero, the interior point method has a floor of its own below this.
+
+
+def is_stationary(problem: LinearProblem, point: np.ndarray, at: Evaluation, tol: float) -> bool:
+    """Whether no single parameter can lower the objective by more than `tol` allows: a necessary condition."""
+    penalty, curvature = problem.penalty, at.curvature or 1.0
+    units = np.tile(problem.scaling.padded(problem.columns.spreads**2), problem.loss.n_predictors)
+    if at.hessian is None:
+        units = units + penalty.curvature / curvature
+    else:
+        units = np.maximum(units, abs(at.hessian.diagonal()) / curvature)
+    residual = penalty.kkt_residual(point, at.gradient) if problem.constrained else at.gradient
+    squares = residual**2 / (units + (units == 0))
+    if problem.constrained:
+        # A parameter that is next to its kink or bound has little to gain, however steep the way there.
+        low, high = penalty.face(point, residual)
+        room = np.where(residual > 0, point - low, high - point)
+        squares = np.fmin(squares, abs(residual) * room * curvature)
+    allowed = tol * at.slope + _ROUNDING_MARGIN * _noise(problem, point, at)
+    # Targets near the largest float overflow both sides, and leave nothing to compare.
+    return bool(np.isfinite(point).all()) and not np.sqrt(squares.max(initial=0)) > allowed
+
+
+def is_near_minimum(problem: LinearProblem, point: np.ndarray, at: Evaluation, tol: float) -> bool:
+    """Whether the Newton decrement is small, which also rules out a saddle; without a Hessian, the residual."""
+    # A perfect fit leaves no slopes to measure against, so the effects that it explains count too.
+    coef = problem.shaped(point)[..., problem.scaling.intercept :]
+    at = at._replace(slope=at.slope + at.curvature * np.linalg.norm(coef))
+    if at.hessian is None:
+        return bool(np.isfinite(at.value + at.gradient.sum())) and is_stationary(problem, point, at, tol)
+    return bool(newton_method(problem, tol).init(point, at, np.inf).status == CONVERGED)
+
+
+def has_small_gap(problem: LinearProblem, solution: Solution, tol: float) -> bool:
+    """Whether the duality gap is small beside the objective, or within the predictions' rounding."""
+    assert solution.duality is not None
+    slope = solution.model.at.slope if solution.model else 1.0
+    size = problem.magnitude(solution.point) + problem.columns.response_spread
+    scale = abs(solution.value) + abs(solution.history.value[0])
+    allowed = tol * scale + _GAP_ROUNDING * problem.size**0.5 * size * slope + _LEAST_GAP
+    return bool(solution.duality.gap <= allowed)
+
+
+def _noise(problem: LinearProblem, point: np.ndarray, at: Evaluation) -> float:
+    """How far the rounding of the predictions, and of the columns themselves, moves the gradient."""
+    coef = problem.shaped(point)[..., problem.scaling.intercept :]
+    of_columns = (abs(coef) @ problem.columns.noise).sum() * at.curvature
+    return slope_noise(at) * len(point) ** 0.5 + of_columns

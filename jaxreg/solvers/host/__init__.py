@@ -1,1 +1,0 @@
-"""Wrappers around the methods that need the host: they sample, subset, transform and diagnose."""

@@ -1,0 +1,1 @@
+"""Newton's method. `step.py` is one step, and `solver.py` picks among the loops around it."""

@@ -1,0 +1,1 @@
+"""Absolute and quantile loss: an interior point method, on the rows that lie near the plane."""

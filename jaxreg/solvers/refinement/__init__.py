@@ -1,0 +1,1 @@
+"""Second attempts at the parts of a solution that rounding hid from the solver."""

@@ -1,0 +1,1 @@
+"""Robust losses whose threshold follows the residuals' scale."""

@@ -1,0 +1,105 @@
+"""Solve on the columns in use and the most promising others, until no other violates the KKT conditions."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from jaxreg.design.columns import refuse_if_too_wide
+from jaxreg.design.reparam import Subset
+from jaxreg.objectives import Evaluation, LinearProblem, gram
+from jaxreg.objectives.start import starts
+from jaxreg.rows import Block, HostRows, collect, sparse_safe
+from jaxreg.rows.threads import one_blas_thread
+from jaxreg.solvers import plan
+from jaxreg.solvers.base import Iterate, LocalModel, Solution, Start, stacked
+from jaxreg.solvers.plan import Coordinates
+
+Run = Callable[[LinearProblem, Coordinates, Start], Solution]
+
+_FEWEST_ADDED = 100  # Columns in a round.
+_ROUGH_TOLERANCE = 0.03  # While the set is still growing, precision on it would be wasted.
+_SETTLED = 20  # The set has stopped growing when it has this many columns for each violator.
+_EARLY_ROUNDS = 8  # After these, every round is exact and no column is dropped.
+_VIOLATION = 1e-10  # Of the rows' typical slope.
+_ROUNDING = 1e-15  # Of a prediction.
+
+
+def minimize(problem: LinearProblem, start: Start | None, run: Run) -> Solution:
+    """For a separable penalty. `run` solves on each set."""
+    penalty, spreads = problem.penalty, problem.scaling.padded(problem.columns.spreads)
+    point = start.point if start else starts(problem, constant=True)[0]
+    chosen, found, iterates = np.zeros(problem.width, bool), None, list[Iterate]()
+    is_rough = problem.loss.family.smooth and not problem.loss.is_squared
+    never_rests = ~penalty.constrained & ~penalty.penalized
+
+    def by_column(values: np.ndarray) -> np.ndarray:
+        """The greatest over the predictors."""
+        return values.reshape(-1, problem.width).max(axis=0)
+
+    while True:
+        at, gradient, noise = _gradient(problem, point, found)
+        residual = penalty.kkt_residual(point, gradient)
+        value = found.value if found is not None else at.value if at else np.nan
+        iterates.append(Iterate(point, value, residual))
+        n_violators = np.sum(~chosen & by_column(abs(residual) > noise))
+        if found is not None and (found.failed or not (is_rough or n_violators)):
+            model = None if at is None or found.duality else LocalModel(at)
+            return replace(found, point=point, history=stacked(iterates), params=None, model=model)
+
+        used = by_column((point != penalty.rest) | never_rests)
+        # Columns are dropped only while the objective falls, which rules out cycling.
+        has_fallen = len(iterates) > 1 and iterates[-1].value < iterates[-2].value
+        if len(iterates) > _EARLY_ROUNDS or not has_fallen:
+            used |= chosen
+        margins = np.where(penalty.in_nonsmooth_term, abs(gradient) - penalty.threshold, -np.inf)
+        promise = by_column(np.where(residual != 0, abs(residual), margins)) / np.maximum(spreads, 0.5)
+        order = np.argsort(np.where(used, np.inf, -promise))
+        chosen = used.copy()
+        chosen[order[: max(_FEWEST_ADDED, min(used.sum(), 2 * n_violators))]] = True
+        is_rough = is_rough and _SETTLED * n_violators > used.sum() and len(iterates) < _EARLY_ROUNDS
+        # On a small working set, BLAS's threads would only spin on the cores that the blocks need.
+        with one_blas_thread():
+            found, point = _on_subset(problem, chosen, point, _ROUGH_TOLERANCE * is_rough, run)
+
+
+def _on_subset(
+    problem: LinearProblem, chosen: np.ndarray, point: np.ndarray, tol: float, run: Run
+) -> tuple[Solution, np.ndarray]:
+    """The solution with the other coefficients at rest, and its point among all coefficients."""
+    scaling, penalty = problem.scaling, problem.predictor_penalty
+    among = np.flatnonzero(chosen[scaling.intercept :])
+    refuse_if_too_wide(len(among))
+    subset, narrow = Subset(chosen, np.where(chosen, 0, penalty.rest)), scaling.subset(among)
+    held = np.tile(subset.origin, problem.loss.n_predictors)
+
+    @sparse_safe
+    def pick(block: Block) -> Block:
+        offset = problem.predict(block, held).T if held.any() else block.offset
+        return block._replace(x=narrow.standardized_lazily(block.x.take(among, axis=1)), offset=offset)
+
+    rows = HostRows(collect(problem.rows, pick)) if problem.rows.plain else problem.rows.map(pick, len(among))
+    for coordinates in plan.working_set_coordinates(problem, len(among)):
+        inner = problem.reparameterized(subset, rows, penalty.take(chosen), coordinates is Coordinates.PINNED)
+        assert inner.parent is not None
+        reparam = inner.parent.reparam
+        found = run(replace(inner, constrained=True), coordinates, Start(reparam.to_inner(point), tol=tol))
+        if not found.failed:
+            break
+    return replace(found, value=found.value + problem.penalty.value(held)), reparam.to_outer(found.point)
+
+
+def _gradient(
+    problem: LinearProblem, point: np.ndarray, found: Solution | None
+) -> tuple[Evaluation | None, np.ndarray, float]:
+    """The evaluation if one is made, the gradient under the slopes that `found` balanced, and its noise."""
+    if found is not None and found.duality and found.duality.slopes is not None:
+        gradient = problem.scaling.design(collect(problem.rows).x).rmatvec(found.duality.slopes)
+        return None, gradient + problem.quadratic_times(point), _VIOLATION
+    if problem.loss.is_squared:
+        at = gram.from_rows(problem, point, hessian=False)
+    else:
+        at = problem.evaluate(point, found.width if found else None, hessian=False)
+    # A kinked loss's secant curvature is so large that this allowance would hide real violators.
+    rounding = _ROUNDING * at.size * at.curvature if problem.loss.family.smooth else 0
+    return at, at.gradient, _VIOLATION * at.slope + rounding
