@@ -1,15 +1,24 @@
 """What a loss of several predictors learns from the targets: its size, and where to start."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from jaxreg.errors import NoMinimumError
+from jaxreg.inputs import arrays
 from jaxreg.inputs.data import Data
 from jaxreg.losses.predictors import VectorLoss
 
 _MOST_PARAMETERS = 50_000_000
 _FEW_CLASSES = 20  # So many are never mistaken for measurements.
+
+
+def targets_of(loss: Any) -> str:
+    """How `read` is to take `y` under this loss."""
+    if not isinstance(loss, VectorLoss):
+        return "one"
+    return "labels" if loss.size is None or loss.is_multinomial else "numbers"
 
 
 def settled_for(loss: VectorLoss, data: Data) -> VectorLoss:
@@ -26,11 +35,13 @@ def settled_for(loss: VectorLoss, data: Data) -> VectorLoss:
         )
     if not width:
         raise ValueError("X has no columns and there is no intercept, which leaves nothing to fit.")
-    if data.offset is not None and data.offset.shape[1:] != (count,):
-        raise ValueError(f"With {loss} loss, offset must have {count} columns, one for each prediction.")
+    if data.offset is not None:
+        arrays.check_offset_shape(data.offset, (count,))
     targets = _labels(loss, data) if is_counted and data.y.ndim == 1 else _numbers(loss, data)
     has_shares = loss.is_multinomial and data.intercept
     origin = _log_shares(data, targets, count) if has_shares else np.zeros(count)
+    if data.offset is not None and data.intercept:
+        origin = origin - _mean_offset(data)
     return replace(loss.settled(count, targets, np.float64), origin=origin)
 
 
@@ -56,6 +67,13 @@ def _numbers(loss: VectorLoss, data: Data) -> np.ndarray:
         wanted = "finite and not negative" if loss.is_multinomial else "finite"
         raise ValueError(f"y must be {wanted}, but row {data.resident.position(row)} has {y[row]}.")
     return y
+
+
+def _mean_offset(data: Data) -> np.ndarray:
+    if data.weights is None:
+        return data.offset.mean(axis=0)
+    counted = data.weights > 0
+    return np.average(data.offset[counted], 0, data.weights[counted])
 
 
 def _log_shares(data: Data, y: np.ndarray, count: int) -> np.ndarray:

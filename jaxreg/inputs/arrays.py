@@ -1,6 +1,7 @@
 """Turn arrays and lists into numbers of the right shape, or say which argument, row and column is wrong."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -75,9 +76,43 @@ def vector(name: str, values: Any, n_rows: int) -> np.ndarray:
     array = array[:, 0] if array.shape[1:] == (1,) else array
     if array.ndim != 1:
         raise ValueError(f"{name} must have one value per row, but has shape {array.shape}.")
-    if len(array) != n_rows:
-        raise ValueError(f"{name} has {len(array)} rows, but X has {n_rows}.")
+    check_length(name, array, n_rows)
     return array
+
+
+def check_length(name: str, values: Sized, n_rows: int) -> None:
+    if len(values) != n_rows:
+        raise ValueError(f"{name} has {len(values)} rows, but X has {n_rows}.")
+
+
+def check_offset_shape(offset: np.ndarray, row_shape: tuple[int, ...]) -> None:
+    """`row_shape` is that of one row's prediction: `()`, or `(n_predictors,)` under a vector loss."""
+    if math.prod(offset.shape[1:]) == math.prod(row_shape):
+        return
+    if not row_shape:
+        raise ValueError(
+            f"offset must have one value per row, but has shape {offset.shape}. Only a loss of several "
+            "predictors, such as losses.multinomial, takes an offset with columns."
+        )
+    raise ValueError(
+        f"offset must have {row_shape[0]} columns, one for each class or predictor, but has shape "
+        f"{offset.shape}."
+    )
+
+
+def check_cells(
+    name: str, values: np.ndarray, weights: np.ndarray | None, position: Callable[[Any], int] = int
+) -> None:
+    """Name the first NaN or infinity of a matrix, among the rows of positive weight."""
+    is_bad = ~np.isfinite(values)
+    if weights is not None:
+        is_bad[weights == 0] = False
+    if is_bad.any():
+        row, column = np.argwhere(is_bad)[0]
+        kind = "NaN" if np.isnan(values[row, column]) else "infinity"
+        raise ValueError(
+            f"{name} has {kind} in row {position(row)}, column {column}. Drop or fill such rows."
+        )
 
 
 def block(X: Any, y: Any, weights: Any = None, offset: Any = None) -> Block:
@@ -129,7 +164,7 @@ def check_finite(
             if values is not None and not np.isfinite(values).all():
                 row, *column = index = np.argwhere(~np.isfinite(values))[0]
                 kind = "NaN" if np.isnan(values[tuple(index)]) else "infinity"
-                where = "".join(f", column {j} ({names[j]!r})" for j in column)
+                where = "".join(f", column {j}" + f" ({names[j]!r})" * (name == "X") for j in column)
                 at = position(block.position(row))
                 return f"{name} has {kind} in row {at}{where}. Drop or fill such rows."
         return ""

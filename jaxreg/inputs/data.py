@@ -129,7 +129,9 @@ class Data:
         return self._with(replace(self.resident, weights=weights, frequencies=None), self.encoder)
 
     def with_target(self, y: np.ndarray, name: str | None = None) -> "Data":
-        """The same rows with another target."""
+        """The same rows with another target, for a loss of one predictor."""
+        if self.offset is not None:
+            arrays.check_offset_shape(self.offset, ())
         return self._with(replace(self.resident, y=y, target=name or self.resident.target), self.encoder)
 
     def conditioned(self, ridge: np.ndarray | None = None) -> "Data":
@@ -194,7 +196,7 @@ def read(
     frequencies: Any = None,
     every_level: bool = False,
 ) -> Data:
-    """The rows of a fit, from `(X, y)` or `(formula, frame)`. `targets` may also be "many" or "labels"."""
+    """The rows of a fit, from `(X, y)` or `(formula, frame)`. For `targets`, see `source_of`."""
     if missing == "drop":
         X, y, weights, offset, frequencies = map(unmasked, (X, y, weights, offset, frequencies))
     return encoded(
@@ -230,17 +232,26 @@ def encoded(
 
 
 def read_like(
-    encoder: Encoder, X: Any, y: Any, weights: Any = None, offset: Any = None, missing: str = "raise"
+    encoder: Encoder,
+    X: Any,
+    y: Any,
+    weights: Any = None,
+    offset: Any = None,
+    missing: str = "raise",
+    targets: str = "one",
+    classes: tuple[Any, ...] | None = None,
 ) -> Data:
-    """New rows, encoded as an earlier fit's were. Of a formula, only the target is used."""
+    """New rows, with an earlier fit's columns and `classes`. Of a formula, only the target is used."""
     if missing == "drop":
         X, y, weights, offset = map(unmasked, (X, y, weights, offset))
-    source = source_of(X, y, weights, offset, "one", encoder)
-    source = _cleaned(source, missing, encoder.design is not None)
+    source = source_of(X, y, weights, offset, targets, encoder)
+    source = _cleaned(source, missing, encoder.design is not None, classes)
     return Data(_rows(source, encoder.matrix(source.inputs)), encoder, offset is not None, source=source)
 
 
-def _cleaned(source: Source, missing: str, transformed: bool) -> Source:
+def _cleaned(
+    source: Source, missing: str, transformed: bool, classes: tuple[Any, ...] | None = None
+) -> Source:
     """Plain numbers are not searched for gaps here, since the fit's first pass shows if there are any."""
     if missing not in ("raise", "drop"):
         raise ValueError(f"missing must be 'raise' or 'drop', not {missing!r}.")
@@ -248,7 +259,7 @@ def _cleaned(source: Source, missing: str, transformed: bool) -> Source:
         source = source.complete()
     elif transformed:
         source.gaps().refuse()
-    return (source.weighty() if transformed else source).checked()
+    return (source.weighty() if transformed else source).checked(classes)
 
 
 def _design(source: Source, intercept: bool, features: Any, every_level: bool) -> tuple[Design, Any, bool]:

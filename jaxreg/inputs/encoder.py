@@ -91,6 +91,8 @@ class Encoder:
 
     def linear(self, X: Any, x: Any, params: np.ndarray, offset: np.ndarray | None = None) -> np.ndarray:
         """The predictions of each column of `params` for `x = self(X)`, which must be finite."""
+        if offset is not None and offset.ndim == 2:
+            arrays.check_offset_shape(offset, params.shape[1:])
         linear = lazy.linear(x, params, offset)
         if not np.isfinite(linear).all():
             if self.by_name:

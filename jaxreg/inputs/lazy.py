@@ -65,7 +65,10 @@ def matrix(
 
 @np.errstate(all="ignore")
 def linear(x: Any, params: np.ndarray, offset: np.ndarray | None = None) -> np.ndarray:
-    """`x @ coef + intercept + offset`. `params` starts with the intercept if it has room for one."""
+    """`x @ coef + intercept + offset`. `params` starts with the intercept if it has room for one.
+
+    Where `params` has columns, so has the result, and the offset has either one for each or one for all.
+    """
     skip = len(params) - x.shape[1]
     if type(x) is np.ndarray and x.dtype != np.float64:
         x = matrix(x.shape, partial(_converted, x))
@@ -73,7 +76,7 @@ def linear(x: Any, params: np.ndarray, offset: np.ndarray | None = None) -> np.n
     if skip:
         total += params[0]
     if offset is not None:
-        total += offset if total.ndim == 1 else offset[:, None]
+        total += offset[:, None] if offset.ndim < total.ndim else offset
     return total
 
 

@@ -75,7 +75,8 @@ class Source:
             return self
         return self.take(np.flatnonzero(self.weights))
 
-    def checked(self) -> "Source":
+    def checked(self, classes: tuple[Any, ...] | None = None) -> "Source":
+        """With labels as their places among `classes`, which by default are those that occur."""
         if self.frequencies is not None:
             arrays.check_frequencies(self.frequencies, self.position)
         if self.weights is not None:
@@ -83,11 +84,14 @@ class Source:
             if not self.weights.any():
                 name = "weights" if self.has_weights else "frequencies"
                 raise ValueError(f"{name} are all zero, which leaves no rows to fit.")
+        if self.offset is not None and self.offset.ndim == 2:
+            # A single offset joins the sums of the first pass, which show a fault. Several do not.
+            arrays.check_cells("offset", self.offset, self.weights, self.position)
         if not isinstance(self.y, Categories):
             return self
         if self.y.codes.min() < 0:
             self.gaps().refuse()
-        classes = self.y.present
+        classes = classes or self.y.present
         return replace(self, y=np.maximum(self.y.recoded(classes, self.target), 0), classes=classes)
 
     def design(self, intercept: bool, every_level: bool = False) -> Design:
@@ -134,9 +138,13 @@ def source_of(
 ) -> Source:
     """Read `(X, y)` or `(formula, frame)`. With a frame, the other arguments may name its columns.
 
-    A column so named, `aside` included, is an input only where a formula spells it out.
+    A column so named, `aside` included, is an input only where a formula spells it out. `targets` is "one"
+    number for each row, or "many" columns of them. Under a loss of several predictors it is "labels" or
+    "numbers", either of which may also be columns.
     """
     formula, sheet = None, None
+    if targets != "one" and has_columns(X, y):
+        targets = "many"
     given = {"frame": y} if isinstance(X, str) else {"X": X, "y": y}
     indexes = check_aligned(given | {"weights": weights, "offset": offset, "frequencies": frequencies})
     if isinstance(X, str):
@@ -189,6 +197,8 @@ def source_of(
         there = beside(inputs, values) if frequencies is None or name == "offset" else None
         extras[name] = per_row(sheet, values, name, n_rows) if there is None else there
         companions[values if isinstance(values, str) else name] = extras[name]
+    if offset is not None and targets == "one":
+        arrays.check_offset_shape(extras["offset"], ())
     if like is None and sheet is not None:
         sheet.detach(() if isinstance(inputs, Table) else names)
     if frequencies is not None:
@@ -210,6 +220,14 @@ def source_of(
     )
 
 
+def has_columns(X: Any, y: Any) -> bool:
+    """Whether `y` is a table of two or more columns. It reads no more than a first row."""
+    if isinstance(X, str):
+        return False
+    shape = (len(y), *np.shape(y[0])) if isinstance(y, list | tuple) and y else getattr(y, "shape", ())
+    return len(shape) == 2 and shape[1] > 1
+
+
 def _with_frequencies(weights: np.ndarray | None, frequencies: np.ndarray) -> dict[str, np.ndarray]:
     """The weights that the solver sees, and the frequencies of the rows that count. Both are copies."""
     frequencies = frequencies.astype(np.float64)
@@ -220,12 +238,19 @@ def _with_frequencies(weights: np.ndarray | None, frequencies: np.ndarray) -> di
 
 
 def per_row(sheet: Sheet | None, values: Any, name: str, n_rows: int) -> np.ndarray:
-    """Numbers from an array or a column's name. An offset may also be one number for all."""
+    """Numbers from an array or a column's name. An offset may also be one number for all, or have columns."""
     if isinstance(values, str):
         return frames.numeric(values, named(sheet, values, name))
     check_aligned({"X": sheet and sheet.native, name: values})
-    alike = name == "offset" and not frames.is_series(values) and np.ndim(values) == 0
-    return arrays.vector(name, np.full(n_rows, values) if alike else values, n_rows)
+    if name != "offset":
+        return arrays.vector(name, values, n_rows)
+    offset = arrays.numbers(name, values)
+    if offset.ndim == 0:
+        return np.full(n_rows, offset)
+    if offset.ndim == 2 and offset.shape[1] > 1:
+        arrays.check_length(name, offset, n_rows)
+        return offset
+    return arrays.vector(name, offset, n_rows)
 
 
 def named(sheet: Sheet | None, column: str, name: str, exact: bool = False) -> Column:
@@ -242,10 +267,9 @@ def _targets(y: Any, name: str, n_rows: int, kind: str) -> tuple[Any, tuple[str,
     """The targets, and the names of their columns if there are many."""
     if kind == "many":
         many = arrays.matrix(name, y)
-        arrays.vector(name, np.empty(len(many)), n_rows)
-        return np.asarray(many), Sheet(y).names if frames.is_frame(y) else tuple(
-            f"y{j}" for j in range(many.shape[1])
-        )
+        arrays.check_length(name, many, n_rows)
+        names = Sheet(y).names if frames.is_frame(y) else tuple(f"y{j}" for j in range(many.shape[1]))
+        return np.asarray(many), names
     if not isinstance(y, Categories) and (kind == "labels" or frames.is_series(y)):
         y = frames.column(name, y, kind == "labels")
     if kind == "labels":
