@@ -13,6 +13,7 @@ from jaxreg.fitting.metrics import on_scale
 from jaxreg.fitting.result import Fit
 from jaxreg.fitting.setup import set_up
 from jaxreg.inputs.data import Data, read
+from jaxreg.inputs.sources import has_columns
 from jaxreg.losses import as_loss
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives import Columns, LinearProblem
@@ -105,14 +106,6 @@ class Fits(Saving, Sequence[Fit]):
         return "\n".join([f"{len(self)} fits:", *shown])
 
 
-def has_columns(X: Any, y: Any) -> bool:
-    """Whether `y` is a table of two or more columns. It reads no more than a first row."""
-    if isinstance(X, str):
-        return False
-    shape = (len(y), *np.shape(y[0])) if isinstance(y, list | tuple) and y else getattr(y, "shape", ())
-    return len(shape) == 2 and shape[1] > 1
-
-
 def asks_for_many(X: Any, y: Any, loss: Any) -> bool:
     """Whether these arguments of `fit` hold several targets or several losses."""
     return isinstance(loss, list | tuple) or (has_columns(X, y) and not isinstance(loss, VectorLoss))
@@ -122,9 +115,7 @@ def kind_of_y(X: Any, y: Any, loss: Any) -> str:
     """The `targets` of `read` for one fit."""
     if not isinstance(loss, VectorLoss):
         return "one"
-    if has_columns(X, y):
-        return "many"
-    return "labels" if loss.size is None or loss.is_multinomial else "one"
+    return "labels" if loss.size is None or loss.is_multinomial else "numbers"
 
 
 def fit_many(fit_data: Callable[..., Fit], X: Any, y: Any, loss: Any, reading: dict[str, Any]) -> Fits:

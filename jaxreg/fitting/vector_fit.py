@@ -1,27 +1,25 @@
 """`VectorFit`: the result of a multi-class fit, or of another loss on a vector of predictions."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from jaxreg.errors import ConvergenceWarning, warn
-from jaxreg.fitting.estimability import beyond_coding, fitted_encoder
+from jaxreg.fitting.linear_fit import LinearFit
 from jaxreg.fitting.metrics import on_scale
-from jaxreg.inputs.data import Data
-from jaxreg.inputs.encoder import Encoder
+from jaxreg.fitting.monomials import Reported
+from jaxreg.inputs.data import Data, read_like
 from jaxreg.losses.predictors import VectorLoss
-from jaxreg.saving import Saving
 from jaxreg.solvers.history import History
 from jaxreg.solvers.pipeline import Minimum
-from jaxreg.solvers.plan import Plan
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class VectorFit(Saving):
+class VectorFit(LinearFit):
     """A fit with one row of parameters for each class, or each entry of the prediction.
 
-    `value`, `converged`, `message`, `history`, `loss`, `n_rows` and `has_intercept` are as in `Fit`.
+    Its other fields and methods are those of `Fit`.
 
     >>> import jaxreg
     >>> fit = jaxreg.fit([0, 0, 0, 0, 1, 1, 1], list("aabcabc"), loss=jaxreg.losses.multinomial)
@@ -31,66 +29,26 @@ class VectorFit(Saving):
 
     params: np.ndarray
     """Each row holds the intercept, where there is one, then the coefficients."""
-    value: float
-    converged: bool
-    message: str
-    history: History
-    classes: tuple[Any, ...]
-    """What each row of `params` stands for: the labels in sorted order, or the columns of `y`."""
     loss: VectorLoss
-    n_rows: int
-    encoder: Encoder
-    """:meta private:"""
-    dependent: tuple[str, ...] = ()
-    plan: Plan | None = None
+    classes: tuple[Any, ...] = ()
+    """What each row of `params` stands for: the labels in sorted order, or the columns of `y`."""
     _errors: Any = None
 
     @classmethod
-    def of(cls, minimum: Minimum, data: Data) -> "VectorFit":
+    def of(cls, minimum: Minimum, data: Data, **own_fields: Any) -> Self:
         """:meta private:"""
-        problem, _, solution, params, dependent = minimum
-        loss, scaling, count = problem.loss, problem.scaling, problem.loss.n_predictors
-        assert isinstance(loss, VectorLoss)
-        points = scaling.to_outer(problem.shaped(solution.history.point))
-        gradients = problem.per_predictor(scaling).gradient_to_outer(solution.history.gradient)
-        found = (
-            "the global minimum" if loss.family.convex else "a local minimum, global if the loss is convex"
-        )
-        return cls(
-            params,
-            float(solution.value),
-            solution.converged,
-            solution.message or f"Converged to {found}.",
-            History.of(solution, points, gradients),
-            data.classes if data.classes and len(data.classes) == count else tuple(range(count)),
-            loss,
-            data.count_cases(problem.n_rows),
-            fitted_encoder(problem, data),
-            tuple(data.encoder.names[j] for j in beyond_coding(problem, data, dependent)),
-            solution.plan,
-        )
-
-    @property
-    def has_intercept(self) -> bool:
-        return self.params.shape[1] > len(self.encoder.names)
-
-    @property
-    def coef(self) -> np.ndarray:
-        """`params` without the intercepts."""
-        return self.params[:, self.has_intercept :]
+        count, classes = minimum.problem.loss.n_predictors, data.classes or ()
+        return super().of(minimum, data, classes=classes if len(classes) == count else tuple(range(count)))
 
     @property
     def intercept(self) -> np.ndarray:
         """Zeros where none was fitted."""
         return self.params[:, 0] if self.has_intercept else np.zeros(len(self.params))
 
-    @property
-    def names(self) -> list[str]:
-        """One per column of `params`."""
-        return self.encoder.parameter_names(self.has_intercept)
-
-    def predict(self, X: Any, scale: str = "mean") -> np.ndarray:
+    def predict(self, X: Any, scale: str = "mean", *, offset: Any = None) -> np.ndarray:
         """A column for each class: probabilities for `multinomial`, unless `scale="linear"`.
+
+        An `offset` has a column for each class too.
 
         >>> import jaxreg
         >>> fit = jaxreg.fit([0, 0, 0, 0, 1, 1, 1], list("aabcabc"), loss=jaxreg.losses.multinomial)
@@ -98,9 +56,9 @@ class VectorFit(Saving):
         array([[0.5 , 0.25, 0.25],
                [0.33, 0.33, 0.33]])
         """
-        return on_scale(self.loss, self.encoder.linear(X, self.encoder(X), self.params.T), scale)
+        return on_scale(self.loss, self.linear(X, offset)[1], scale)
 
-    def classify(self, X: Any) -> np.ndarray:
+    def classify(self, X: Any, *, offset: Any = None) -> np.ndarray:
         """The class with the largest prediction, for each row.
 
         >>> import jaxreg
@@ -108,7 +66,29 @@ class VectorFit(Saving):
         >>> fit.classify([0, 1]).tolist()
         ['a', 'b']
         """
-        return np.asarray(self.classes)[self.predict(X, "linear").argmax(axis=1)]
+        return np.asarray(self.classes)[self.linear(X, offset)[1].argmax(axis=1)]
+
+    def score(
+        self,
+        X: Any,
+        y: Any = None,
+        metric: Any = "loss",
+        *,
+        weights: Any = None,
+        offset: Any = None,
+        missing: str = "raise",
+    ) -> float:
+        """How well the fit predicts `y`: "loss", "accuracy", or a function `(y, predicted)`.
+
+        `y` is given as to `fit`, and a function gets each label as its place in `classes`. The other
+        arguments are those of `Fit.score`.
+
+        >>> import jaxreg
+        >>> fit = jaxreg.fit([0, 0, 0, 1, 1, 1], list("aababb"), loss=jaxreg.losses.multinomial)
+        >>> round(fit.score([0, 1], ["a", "b"]), 4), fit.score([0, 1], ["b", "b"], "accuracy")
+        (0.4055, 0.5)
+        """
+        return self._score(X, y, metric, weights, offset, missing)
 
     def covariance(self, kind: str | None = None, groups: Any = None) -> np.ndarray:
         """The covariance matrix of `params.ravel()`, with NaN for aliased columns. See `stderr`.
@@ -153,6 +133,29 @@ class VectorFit(Saving):
     def __repr__(self) -> str:
         state = "converged" if self.converged else "not converged"
         return f"VectorFit({self.loss}, {self.n_rows} rows, {state}: params of shape {self.params.shape})"
+
+    @staticmethod
+    def _reported(minimum: Minimum, data: Data) -> Reported:
+        problem, _, solution, params, dependent = minimum
+        points = problem.scaling.to_outer(problem.shaped(solution.history.point))
+        gradients = problem.per_predictor(problem.scaling).gradient_to_outer(solution.history.gradient)
+        return Reported(params, params, None, History.of(solution, points, gradients), dependent)
+
+    def _read(self, X: Any, y: Any, weights: Any, offset: Any, missing: str) -> Data:
+        # Labels that count from 0 are their own places, so for a user's loss they can be read as numbers.
+        has_labels = self.loss.is_multinomial or self.classes != tuple(range(len(self.classes)))
+        targets = "labels" if has_labels else "numbers"
+        return read_like(self.encoder, X, y, weights, offset, missing, targets, self.classes)
+
+    def _targets(self, data: Data) -> np.ndarray:
+        y, classes = data.y, data.classes
+        if y.ndim == 1 or classes is None:
+            return y
+        if set(classes) == set(self.classes):
+            return y[:, [classes.index(name) for name in self.classes]]
+        if self.loss.is_multinomial and len(classes) != len(self.classes):
+            raise ValueError(f"y must have {len(self.classes)} columns of counts, not {len(classes)}.")
+        return y
 
     def _stderr(self, covariance: Any) -> np.ndarray:
         return np.sqrt(np.maximum(covariance.matrix.diagonal(), 0)).reshape(self.params.shape)

@@ -40,7 +40,8 @@ def to_record(fit: Any) -> dict[str, Any]:
         "encoder": encoders.to_record(fit.encoder),
     }
     if isinstance(fit.loss, VectorLoss):
-        return {"kind": "vector", "classes": fit.classes, **record}
+        scalars = {name: getattr(fit, name) for name in schema.SCALAR}
+        return {"kind": "vector", "classes": fit.classes, **record, **scalars}
     return {
         "kind": "scalar",
         **record,
@@ -74,6 +75,8 @@ def from_record(
         key = "working_params" if encoder.is_conditioned else "params"
         fields["working_params"] = shaped(record[key], key, *shape)
     if vector:
+        fields |= {"solver": "unknown", "has_offset": False, "gap": None, "dependent": ()}
+        fields |= {name: record[name] for name in schema.SCALAR if name in record}
         return kind(classes=tuple(record["classes"]), loss=_vector_loss(record["loss"], loss), **fields)
     if encoder.expansion is not None and encoder.is_conditioned:
         fields["basis"] = basis = Conversion(encoder.expansion, intercept).matrix

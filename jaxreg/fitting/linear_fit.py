@@ -1,0 +1,232 @@
+"""`LinearFit`: what `Fit` and `VectorFit` share."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from jaxreg.alignment import check_aligned
+from jaxreg.fitting import metrics
+from jaxreg.fitting.base import Result
+from jaxreg.fitting.estimability import beyond_coding, fitted_encoder
+from jaxreg.fitting.monomials import Reported, reported
+from jaxreg.inputs import arrays, frames, lazy, sources
+from jaxreg.inputs.data import Data, read_like
+from jaxreg.inputs.encoder import Encoder
+from jaxreg.inputs.missing import Dropped
+from jaxreg.losses import Loss
+from jaxreg.objectives import LinearProblem
+from jaxreg.objectives.rereading import reread
+from jaxreg.rows import Block
+from jaxreg.rows.workspace import working
+from jaxreg.saving import Saving, records
+from jaxreg.solvers.pipeline import Minimum
+from jaxreg.solvers.plan import Plan
+
+_FOUND = {
+    True: "the global minimum",
+    False: "a local minimum: the loss is not convex",
+    None: "a local minimum, which is global if the loss is convex",
+}
+"""By whether the loss is known to be convex."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LinearFit(Result, Saving):
+    """A fitted linear model. With several predictors, `params` has a row for each."""
+
+    params: np.ndarray
+    loss: Loss
+    """As it was minimised: for `huber()`, with the estimated threshold in `loss.parameters`."""
+    solver: str
+    """The name of the solver that ran."""
+    n_rows: int
+    """The rows of positive weight, each counted as often as its frequency."""
+    gap: float | None
+    """For a kinked loss, a duality gap: `value` is at most this far above the least."""
+    encoder: Encoder
+    """:meta private:"""
+    has_offset: bool
+    """Whether there was an offset, so that `predict` needs one too."""
+    dependent: tuple[str, ...]
+    """The columns whose coefficients the objective does not determine."""
+    working_params: np.ndarray
+    """The parameters of the columns that `encoder` makes. They differ from `params` only for polynomials.
+
+    :meta private:
+    """
+    basis: np.ndarray | None = None
+    """Where they differ, `params = basis @ working_params`.
+
+    :meta private:
+    """
+    has_weights: bool = False
+    """Whether weights were given."""
+    target: str = "y"
+    """The target's name."""
+    formula: str | None = None
+    """As it was given, if there was one."""
+    dropped: Dropped = field(default_factory=Dropped)
+    """The rows that `missing="drop"` left out."""
+    n_passes: int | None = None
+    """How many times the batches were read; None for data in memory."""
+    is_unique: bool = False
+    """Whether no columns are dependent, not even the levels of one category.
+
+    :meta private:
+    """
+    plan: Plan | None = None
+    """The strategy that ran; None once the fit has been saved or pickled."""
+    problem: LinearProblem | None = None
+    """:meta private:"""
+    data: Data | None = None
+    """Both are None once the fit has been saved or pickled.
+
+    :meta private:
+    """
+    stored: dict[str, Any] | None = None
+    """Then, what inference needs in place of the rows.
+
+    :meta private:
+    """
+
+    @classmethod
+    def of(cls, minimum: Minimum, data: Data, **own_fields: Any) -> Self:
+        """:meta private:"""
+        problem, solver, solution, _, _ = minimum
+        params, working_params, basis, history, dependent = cls._reported(minimum, data)
+        convex, source = problem.loss.family.convex, data.source
+        advice = "; see convexity()" if convex is None and not problem.loss.is_vector else ""
+        message = solution.message or f"Converged to {_FOUND[convex]}{advice}."
+        described: dict[str, Any] = {"has_weights": bool(problem.weight != problem.n_rows)}
+        if source is not None:
+            described = {"has_weights": source.has_weights, "target": source.target}
+            described |= {"formula": source.formula and source.formula.text, "dropped": source.dropped}
+            message += f" {source.dropped}" if source.dropped else ""
+        return cls(
+            params,
+            float(solution.value),
+            solution.converged,
+            message,
+            history,
+            problem.loss,
+            type(solver).__name__,
+            data.count_cases(problem.n_rows),
+            solution.gap,
+            fitted_encoder(problem, data),
+            data.has_offset,
+            tuple(data.encoder.names[j] for j in beyond_coding(problem, data, dependent)),
+            working_params,
+            basis,
+            is_unique=not len(dependent),
+            plan=solution.plan,
+            problem=problem,
+            data=data,
+            **described,
+            **own_fields,
+        )
+
+    @property
+    def has_intercept(self) -> bool:
+        """Whether `params` starts with an intercept."""
+        return self.params.shape[-1] > len(self.encoder.names)
+
+    @property
+    def coef(self) -> np.ndarray:
+        """`params` without the intercept."""
+        return self.params[..., self.has_intercept :]
+
+    @property
+    def names(self) -> list[str]:
+        """One for each entry along the last axis of `params`."""
+        return self.encoder.parameter_names(self.has_intercept)
+
+    @cached_property
+    def rank(self) -> int:
+        """The number of independent columns, the intercept included. It does not depend on their units."""
+        with working():
+            return self._live("rank").columns.rank
+
+    @cached_property
+    def residuals(self) -> np.ndarray:
+        """Each fitted row's target less its predicted mean. Rows dropped or of weight zero have none."""
+
+        def of_block(block: Block) -> list[np.ndarray]:
+            return [metrics.residuals(self.loss, problem.scaling.predict(block, point).T, block.y)]
+
+        problem = reread(self._live("residuals"))
+        point = problem.scaling.to_inner(self.working_params)
+        with working():
+            return np.concatenate(problem.rows.own.reduce(of_block, merge=list.__add__))
+
+    def linear(self, X: Any, offset: Any = None, params: np.ndarray | None = None) -> tuple[Any, np.ndarray]:
+        """New input as the working columns, and its linear predictions, by this fit or by other `params`.
+
+        :meta private:
+        """
+        self._require_offset(offset, "predict")
+        x = self.encoder(X)
+        if offset is not None:
+            check_aligned({"X": X, "offset": offset})
+            sheet = frames.Sheet(X) if frames.is_frame(X) else None
+            offset = sources.per_row(sheet, offset, "offset", x.shape[0])
+        return x, self.encoder.linear(X, x, self.working_params.T if params is None else params, offset)
+
+    def predict_data(self, data: Data, scale: str = "mean") -> np.ndarray:
+        """`predict` for rows that have been read.
+
+        :meta private:
+        """
+        source = data.resident
+        if data.offset is not None and data.offset.ndim == 2:
+            arrays.check_offset_shape(data.offset, self.params.shape[:-1])
+        x = self.encoder.matrix(source.inputs)
+        self.encoder.refuse_inestimable(x, lambda: source.inputs, source.position)
+        return metrics.on_scale(self.loss, lazy.linear(x, self.working_params.T, data.offset), scale)
+
+    def score_data(self, data: Data, metric: Any = None) -> float:
+        """`score` for rows that have been read.
+
+        :meta private:
+        """
+        metric = metrics.default_metric(self.loss) if metric is None else metric
+        if metric == "loss" and records.lacks_function(self.loss):
+            raise ValueError("This needs your own loss: pass it again, as in jaxreg.load(path, loss=...).")
+        linear, y = self.predict_data(data, "linear"), self._targets(data)
+        with working():
+            if not np.isfinite(linear.sum() + y.sum()):
+                data.check_finite()
+            if metric == "loss":
+                data.check_targets(Block(linear, y), self.loss)
+            return metrics.measure(metric, self.loss, linear, y, data.weights)
+
+    def _score(self, X: Any, y: Any, metric: Any, weights: Any, offset: Any, missing: str) -> float:
+        metrics.check_metric(metric, self.loss)
+        self._require_offset(offset, "score")
+        if y is None and not frames.is_frame(X):
+            raise TypeError("score needs y, unless X is a frame that holds the target.")
+        if y is None:
+            is_column = self.formula is None or self.target in frames.Sheet(X).names
+            X, y = (X, self.target) if is_column else (f"{self.target} ~ 1", X)
+        return self.score_data(self._read(X, y, weights, offset, missing), metric)
+
+    @staticmethod
+    def _reported(minimum: Minimum, data: Data) -> Reported:
+        return reported(minimum, data)
+
+    def _read(self, X: Any, y: Any, weights: Any, offset: Any, missing: str) -> Data:
+        return read_like(self.encoder, X, y, weights, offset, missing)
+
+    def _targets(self, data: Data) -> np.ndarray:
+        """The targets of other rows, as the loss takes them."""
+        return data.y
+
+    def _require_offset(self, offset: Any, method: str) -> None:
+        if self.has_offset and offset is None:
+            raise ValueError(f"This fit had an offset, so {method} needs one too; pass offset=0 for none.")
+
+    def _live(self, wanted: str) -> LinearProblem:
+        if self.problem is None:
+            raise ValueError(f"A saved or pickled fit drops its rows, and {wanted} needs them. Fit again.")
+        return self.problem
