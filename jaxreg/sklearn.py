@@ -1,6 +1,5 @@
 """`jaxreg.fit` as scikit-learn estimators, for pipelines and grid searches."""
 
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +16,7 @@ from jaxreg.errors import ConvergenceWarning, NoMinimumError, listed, warn
 from jaxreg.fitting.metrics import on_scale
 from jaxreg.inputs import arrays
 from jaxreg.inputs.frames import Labelled
+from jaxreg.penalties.arguments import as_penalty
 from jaxreg.penalties.l1_l2 import RESCUE_STRENGTH
 
 __all__ = ["Classifier", "Regressor", "SeparationWarning"]
@@ -155,7 +155,7 @@ class Classifier(ClassifierMixin, _Linear):
         try:
             self.fit_, self.penalty_ = jaxreg.fit(X, codes, **options), self.penalty
         except NoMinimumError as error:
-            self.penalty_ = _with_ridge(self.penalty)
+            self.penalty_ = as_penalty(self.penalty).with_ridge(RESCUE_STRENGTH)
             units = " on standardised columns" * self.penalty_.standardize
             warn(
                 f"The classes are separable, by {listed(error.columns)}, so the loss has no minimum. "
@@ -244,10 +244,3 @@ class Classifier(ClassifierMixin, _Linear):
 
 def _gives_probabilities(loss: Any) -> bool:
     return loss in (losses.logistic, losses.probit, losses.multinomial)
-
-
-def _with_ridge(penalty: penalties.Penalty | None) -> penalties.Penalty:
-    """The user's penalty, which may leave some coefficients free, plus a little on each."""
-    if penalty is None or not (np.any(penalty.l1) or np.any(penalty.l2)):
-        return penalties.l2(RESCUE_STRENGTH, standardize=True)
-    return replace(penalty, l2=RESCUE_STRENGTH + (0 if penalty.l2 is None else penalty.l2))

@@ -1,24 +1,38 @@
 """`Penalty`: what a user passes. A solver sees it as a `Regularizer`, together with the bounds."""
 
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from jaxreg.backend import Array
+import numpy as np
+
+from jaxreg.backend import Array, namespace
+from jaxreg.penalties.proximal import ProximalRegularizer
 from jaxreg.penalties.regularizer import Regularizer
 
 
 class Penalty:
     """A convex function of the coefficients, which a fit adds to the mean loss.
 
-    `Penalty(l1, l2, standardize)` is `sum(l1 |coef| + l2 coef**2 / 2)`, with None for a part that is absent.
-    With `standardize`, `coef` means the coefficients of standardised columns, in a call too.
+    A new one is a subclass with `__call__` and `prox`, both written in JAX. `Penalty(l1, l2, standardize)`
+    itself is `sum(l1 |coef| + l2 coef**2 / 2)`, with None for a part that is absent.
 
-    >>> float(Penalty(l1=1.0, l2=1.0)(np.array([3.0])))
-    7.5
+    >>> import jaxreg
+    >>> class Shrink(Penalty):
+    ...     def __call__(self, coef):
+    ...         return jnp.linalg.norm(coef)
+    ...
+    ...     def prox(self, coef, step):
+    ...         return coef * (1 - step / jnp.maximum(jnp.linalg.norm(coef), step))
+    >>> jaxreg.fit([[-1, -1], [-1, 1], [1, -1], [1, 1]], [-7, 1, -1, 7], penalty=Shrink()).coef.round(9)
+    array([2.4, 3.2])
     """
 
     standardize: bool = False
+    """Whether `coef` means the coefficients of columns scaled to a standard deviation of 1."""
     is_separable: ClassVar[bool] = False
-    """Whether it is a sum over the coefficients, so that a wide fit can work on a few at a time."""
+    """Whether it is a sum over the coefficients. It then takes bounds, and working sets on wide data."""
+    is_smooth: ClassVar[bool] = False
+    """Whether it has two derivatives everywhere. Its fits then have standard errors."""
 
     def __new__(cls, *args: Any, **keywords: Any) -> Any:
         from jaxreg.penalties.l1_l2 import ElasticNet  # It stands on this class.
@@ -28,12 +42,30 @@ class Penalty:
     def __call__(self, coef: Array) -> Array:
         raise NotImplementedError
 
+    def prox(self, coef: Array, step: Array) -> Array:
+        """The `x` that minimises `penalty(x) + |x - coef|**2 / (2 step)`.
+
+        A separable penalty gets a `step` for each coefficient.
+
+        >>> import jaxreg
+        >>> jaxreg.penalties.l1(1.0).prox(np.array([3.0, -0.5]), 1.0) + 0
+        array([2., 0.])
+        """
+        raise NotImplementedError
+
     def regularizer(self, deviations: Array, low: Array, high: Array) -> Regularizer:
         """This penalty within bounds, in the user's units. The bounds may start with an intercept's.
 
         :meta private:
         """
-        raise TypeError(f"{type(self).__name__} is not a penalty that a fit can use.")
+        name = type(self).__name__
+        if type(self).prox is Penalty.prox or type(self).__call__ is Penalty.__call__:
+            raise TypeError(f"{name} must define both __call__(coef) and prox(coef, step), as Penalty shows.")
+        if namespace(low) is not np:
+            raise ValueError(f"solve takes only l1 and l2 penalties, not {name}; use fit.")
+        if not self.is_separable and np.isfinite([low, high]).any():
+            raise ValueError(f"{name} cannot be combined with bounds, since it is not separable.")
+        return ProximalRegularizer.of(self, deviations, low, high)
 
     @property
     def is_zero(self) -> bool:
@@ -64,7 +96,7 @@ class Penalty:
 
         :meta private:
         """
-        raise TypeError(f"{type(self).__name__} cannot be scaled.")
+        return _Modified(self, factor, 0.0)
 
     @property
     def strengths(self) -> dict[str, Any]:
@@ -79,7 +111,7 @@ class Penalty:
 
         :meta private:
         """
-        raise TypeError(f"{type(self).__name__} takes no ridge.")
+        return _Modified(self, 1.0, strength)
 
     @property
     def is_by_position(self) -> bool:
@@ -88,3 +120,28 @@ class Penalty:
         :meta private:
         """
         return True
+
+
+@dataclass(frozen=True)
+class _Modified(Penalty):
+    """`factor * penalty(coef) + ridge * |coef|**2 / 2`."""
+
+    penalty: Penalty
+    factor: float
+    ridge: float
+
+    def __post_init__(self) -> None:
+        vars(self).update(
+            {name: getattr(self.penalty, name) for name in ("standardize", "is_separable", "is_smooth")}
+        )
+
+    def __call__(self, coef: Array) -> Array:
+        return self.factor * self.penalty(coef) + self.ridge * (coef**2).sum() / 2
+
+    def prox(self, coef: Array, step: Array) -> Array:
+        shrinkage = 1 + step * self.ridge
+        return self.penalty.prox(coef / shrinkage, self.factor * step / shrinkage)
+
+    @property
+    def is_strictly_convex(self) -> bool:
+        return self.ridge > 0

@@ -32,6 +32,10 @@ class ElasticNet(Penalty):
         lasso, ridge = (0 if part is None else part for part in (self.l1, self.l2))
         return (lasso * abs(coef) + ridge * coef**2 / 2).sum()
 
+    def prox(self, coef: Array, step: Array) -> Array:
+        lasso, ridge = (0 if part is None else part for part in (self.l1, self.l2))
+        return _soft_threshold(coef, step * lasso) / (1 + step * ridge)
+
     def regularizer(self, deviations: Array, low: Array, high: Array) -> "ElasticNetRegularizer":
         intercept = len(low) > len(deviations)
         unit = deviations if self.standardize else 1
@@ -66,6 +70,11 @@ class ElasticNet(Penalty):
     @property
     def is_by_position(self) -> bool:
         return any(np.ndim(part) for part in (self.l1, self.l2) if part is not None)
+
+
+def _soft_threshold(values: Array, threshold: Array) -> Array:
+    xp = namespace(values)
+    return xp.sign(values) * xp.maximum(abs(values) - threshold, 0)
 
 
 def _is_absent(strength: Array | None) -> bool:
@@ -126,6 +135,14 @@ class ElasticNetRegularizer(Regularizer):
 
     piecewise_linear = True
 
+    @property
+    def is_separable(self) -> bool:
+        return True
+
+    @property
+    def is_smooth(self) -> bool:
+        return not self.l1.any()
+
     def nonsmooth_value(self, points: Array) -> Array:
         return abs(points) @ self.l1
 
@@ -134,8 +151,7 @@ class ElasticNetRegularizer(Regularizer):
         return self.l1 @ (abs(after) - abs(before))
 
     def prox(self, point: Array, step: Array) -> Array:
-        xp = namespace(point)
-        return self.project(xp.sign(point) * xp.maximum(abs(point) - step * self.l1, 0))
+        return self.project(_soft_threshold(point, step * self.l1))
 
     def kkt_residual(self, point: Array, gradient: Array) -> Array:
         return quadratic.least_subgradient(point, gradient, self.l1, self.low, self.high)

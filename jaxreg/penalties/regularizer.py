@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
+
 from jaxreg.backend import Array, namespace
 
 
@@ -22,6 +24,16 @@ class Regularizer(ABC):
 
     piecewise_linear = False
     """Whether the nonsmooth term is `threshold @ abs(point)`, which a linear programme can hold."""
+
+    @property
+    @abstractmethod
+    def is_separable(self) -> bool:
+        """Whether it is a sum over the parameters, so that `prox` takes a step for each."""
+
+    @property
+    @abstractmethod
+    def is_smooth(self) -> bool:
+        """Whether the nonsmooth term is absent, or has no kink after all. Standard errors are then valid."""
 
     @abstractmethod
     def nonsmooth_value(self, points: Array) -> Array:
@@ -104,6 +116,14 @@ class Regularizer(ABC):
     def value(self, points: Array) -> Array:
         """The whole penalty, for points along the last axis."""
         return self.nonsmooth_value(points) + (points * self.curvature * points).sum(axis=-1) / 2
+
+    def gradient(self, point: np.ndarray) -> np.ndarray:
+        """That of the whole penalty, if it `is_smooth`."""
+        return self.curvature * point + self.nonsmooth_gradient(point)
+
+    def hessian(self, point: np.ndarray) -> np.ndarray:
+        """Likewise."""
+        return np.diag(self.curvature)
 
     def nonsmooth_change(self, before: Array, after: Array) -> Array:
         """The nonsmooth term's rise from one point to another."""

@@ -86,7 +86,9 @@ def _on_subset(
         found = run(replace(inner, constrained=True), coordinates, Start(reparam.to_inner(point), tol=tol))
         if not found.failed:
             break
-    return replace(found, value=found.value + problem.penalty.value(held)), reparam.to_outer(found.point)
+    return replace(
+        found, value=found.value + problem.penalty.value(held) - problem.penalty.value(0 * held)
+    ), reparam.to_outer(found.point)
 
 
 def _gradient(

@@ -56,7 +56,6 @@ class Quartic(penalties.Penalty):
 
 
 @pytest.mark.parametrize("call", [*CALLS.values(), jaxreg.compare, jaxreg.objective])
-def test_a_penalty_whose_value_the_solvers_would_ignore_is_refused(data, call):
-    for penalty in (Quartic(), Quartic(l2=1.0)):
-        with pytest.raises(TypeError, match=r"Quartic overrides Penalty\.__call__"):
-            call(*data, penalty=penalty)
+def test_a_penalty_without_a_proximal_map_is_refused(data, call):
+    with pytest.raises(TypeError, match=r"Quartic must define both __call__\(coef\) and prox"):
+        call(*data, penalty=Quartic())

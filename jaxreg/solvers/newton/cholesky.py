@@ -89,7 +89,7 @@ def _descend(
 ) -> Descent:
     """`descend`, in a loop that runs where the rows lie."""
     point, at, evaluate = begun
-    if isinstance(problem.rows, ShardedRows):
+    if isinstance(problem.rows, ShardedRows) and problem.penalty.piecewise_linear:
         is_quasi = isinstance(evaluate, QuasiNewton) and evaluate.stride == np.inf
         return descend_on_device(problem, point, at, tol, limit, record, recession.monitor(problem), is_quasi)
     return descend(problem, point, at, tol, limit, recession.monitor(problem, record), evaluate)
