@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 PACKAGE = Path(__file__).parents[1] / "jaxreg"
 LAYERS = [
     "backend errors progress runtime closures alignment",
@@ -24,7 +26,21 @@ LAYERS = [
     "sklearn plots",
     "__init__",
 ]
-LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
+SOLVER_LAYERS = [
+    "plan loops",
+    "base",
+    "drivers history start",
+    "newton_step",
+    "smoothing recording",
+    "continuation",
+    "certify",
+    "nonlinear least_squares preconditioning working_set robust least_norm",
+    "newton",
+    "quantile first_order refinement",
+    "pipeline",
+    "traced",
+    "__init__",
+]
 
 
 def imports(node, deferred=False):
@@ -37,23 +53,39 @@ def imports(node, deferred=False):
             yield from imports(child, deferred or isinstance(node, ast.FunctionDef))
 
 
-def imported_parts(path):
-    """The parts of the package that a module uses, but for the figures that a `plot` method loads."""
+def imported_parts(path, package):
+    """The parts of a package that a module uses, but for the figures that a `plot` method loads."""
     for name, deferred in imports(ast.parse(path.read_text(encoding="utf-8"))):
         assert not name.startswith("jax._src"), path
-        if name.startswith("jaxreg.") and not (deferred and name.startswith("jaxreg.plots")):
-            yield name.split(".")[1]
+        if name.startswith(f"{package}.") and not (deferred and name.startswith("jaxreg.plots")):
+            yield name.removeprefix(f"{package}.").split(".")[0]
 
 
-def test_imports_point_down_the_layers():
+@pytest.mark.parametrize(("package", "layers"), [("jaxreg", LAYERS), ("jaxreg.solvers", SOLVER_LAYERS)])
+def test_imports_point_down_the_layers(package, layers):
+    folder = PACKAGE.parent.joinpath(*package.split("."))
+    levels = {name: level for level, names in enumerate(layers) for name in names.split()}
     upward = [
-        f"{path.relative_to(PACKAGE)} imports {part}"
-        for path in PACKAGE.rglob("*.py")
-        for own in [path.relative_to(PACKAGE).parts[0].removesuffix(".py")]
-        for part in imported_parts(path)
-        if part != own and LEVELS[part] >= LEVELS[own]
+        f"{path.relative_to(folder)} imports {part}"
+        for path in folder.rglob("*.py")
+        for own in [path.relative_to(folder).parts[0].removesuffix(".py")]
+        for part in imported_parts(path, package)
+        if part != own and levels.get(part, len(layers)) >= levels[own]
     ]
     assert upward == []
+
+
+def test_only_penalties_read_their_strengths():
+    readers = [
+        f"{path.relative_to(PACKAGE)}:{node.lineno}"
+        for path in PACKAGE.rglob("*.py")
+        if path.parent.name != "penalties"
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Attribute)
+        and node.attr in ("l1", "l2")
+        and ast.unparse(node.value) != "penalties"
+    ]
+    assert readers == []
 
 
 def test_a_plain_fit_loads_no_slow_library():

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxreg.saving import files, records
+from jaxreg.saving import renamed as renamed  # Importing it lets older pickles open.
 
 
 class Saving:

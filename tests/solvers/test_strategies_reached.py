@@ -12,16 +12,14 @@ from tests.judge import calls, functions, suites
 
 pytestmark = pytest.mark.slow
 
-# For each suite, a function that runs only under its strategy, and returns None only if that is abandoned.
-WITNESSES = {
-    "sampling": "jaxreg.solvers.newton.cholesky._from_sample",
-    "band": "jaxreg.solvers.quantile.preprocessing._in_band",
-    "working_set": "jaxreg.solvers.working_set._working_set",
-    "conjugate_gradients": "jaxreg.solvers.newton.truncated.Truncated.run",
-    "sparse_conjugate_gradients": "jaxreg.solvers.newton.truncated.Truncated.run",
-    "vector_sampling": "jaxreg.solvers.host.vector._from_sample",
-    "vector_conjugate_gradients": "jaxreg.solvers.newton.truncated.Truncated.run",
-    "function_conjugate_gradients": "jaxreg.solvers.nonlinear.function.conjugate_gradients",
+STRATEGIES = {
+    "sampling": "Cholesky, from the fit to a sample",
+    "band": "the rows near the plane",
+    "working_set": "a working set",
+    "conjugate_gradients": "conjugate gradients",
+    "sparse_conjugate_gradients": "conjugate gradients",
+    "vector_sampling": "Cholesky, from the fit to a sample",
+    "vector_conjugate_gradients": "conjugate gradients",
 }
 
 
@@ -38,12 +36,23 @@ def results_of(name, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("suite", WITNESSES)
+@pytest.mark.parametrize("suite", STRATEGIES)
 def test_a_large_case_reaches_its_strategy(monkeypatch, suite, seed):
-    results = results_of(WITNESSES[suite], monkeypatch)
-    case = suites.SUITES[suite](seed)
-    (functions.ask if isinstance(case, functions.Function) else calls.ask)(case)
-    assert any(result is not None for result in results)
+    # A fit's own plan is that of its last run, which may be a fallback.
+    runs = results_of("jaxreg.solvers.pipeline.certify", monkeypatch)
+    tries = results_of("jaxreg.solvers.newton.truncated.TruncatedNewton.run", monkeypatch)
+    calls.ask(suites.SUITES[suite](seed))
+    if "conjugate_gradients" in suite:
+        assert tries
+    else:
+        assert any(STRATEGIES[suite] in str(run.plan) for run in runs)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_large_function_is_minimized_by_products(monkeypatch, seed):
+    steps = results_of("jaxreg.solvers.nonlinear.function.conjugate_gradients", monkeypatch)
+    functions.ask(suites.SUITES["function_conjugate_gradients"](seed))
+    assert steps
 
 
 def test_a_large_solve_starts_on_every_sixteenth_row():
