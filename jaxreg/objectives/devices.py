@@ -7,40 +7,48 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array
 from jaxreg.design.columns import SufficientStatistics
 from jaxreg.design.standardization import Standardization
 from jaxreg.objectives.linear import LinearProblem
-from jaxreg.rows import Block
+from jaxreg.rows import Block, Rows
 from jaxreg.rows.mesh import AXIS, MeshRows, across_devices, gathered, launch
 from jaxreg.rows.shards import DeviceVector, ShardedRows, Shards
 
-_SAMPLE_CELLS = 2**25
+_SAMPLE_SHARE, _SAMPLE_CELLS = 32, 2**25  # One row in so many, up to so many cells.
 _GOLDEN = (5**0.5 - 1) / 2
 _UNCENTRED_CELLS = 2**22  # Below this, centring costs next to nothing.
+_MOST_SQUARED_MEAN = 16  # In variances: the uncentred sums then lose about a digit.
+_AROUND_HALF = (
+    np.array([1 - 1e-12, 1 + 1e-12]) / 2
+)  # Where the weights split evenly, two rows are the middle.
 
 
 class _Geometry(NamedTuple):
     """What a solver's steps read of `Columns`."""
 
     scaling: Standardization
-    metric: Array
+    metric: np.ndarray
     statistics: SufficientStatistics
-    weight: Array
-    response_spread: Array
+    weight: float
+    response_spread: float
 
 
-def packed(problem: Any) -> dict[str, Any]:
-    """The problem as an argument of `launch`. There, `Problem(**it)` has the rows of the mesh."""
+def packed(problem: LinearProblem) -> dict[str, Any]:
+    """The problem as an argument of `launch`. There, `LinearProblem(**it)` has the rows of the mesh."""
     columns = problem.columns
     statistics = columns.statistics._replace(moments=None)
     geometry = _Geometry(columns.scaling, columns.metric, statistics, columns.weight, columns.response_spread)
     own = {name: getattr(problem, name) for name in LinearProblem.__dataclass_fields__}
-    return own | {"rows": problem.rows.on_device, "columns": geometry, "parent": None}
+    return own | {"rows": _mesh_rows(problem), "columns": geometry, "parent": None}
+
+
+def _mesh_rows(problem: LinearProblem) -> MeshRows:
+    assert isinstance(problem.rows, ShardedRows)
+    return problem.rows.on_device
 
 
 def uncentred_statistics(
-    rows: Any, block_statistics: Callable[..., SufficientStatistics], *args: Any
+    rows: Rows, block_statistics: Callable[..., SufficientStatistics], *args: Any
 ) -> SufficientStatistics | None:
     """The first pass as one bare `x.T @ x`, which copies nothing. None where it would lose over a digit."""
     if not isinstance(rows, ShardedRows) or rows.n_rows * rows.n_columns < _UNCENTRED_CELLS:
@@ -50,15 +58,17 @@ def uncentred_statistics(
         return None
     statistics = launch(_uncentred, rows.on_device, args, constants=(block_statistics,))
     moments = statistics.moments
-    return statistics if np.all(moments.weight * moments.shift**2 <= 16 * moments.squares) else None
+    is_accurate = np.all(moments.weight * moments.shift**2 <= _MOST_SQUARED_MEAN * moments.squares)
+    return statistics if is_accurate else None
 
 
 def _uncentred(
     block_statistics: Callable[..., SufficientStatistics], rows: MeshRows, args: Any
 ) -> SufficientStatistics:
     x, *vectors = jax.tree.map(lambda array: array.astype(np.float64), rows.arrays)
-    # The response's sums are those of a survey without columns.
-    statistics = block_statistics(block := Block(x[:, :0], *vectors), *args)
+    # The response's sums are those of a block without columns.
+    block = Block(x[:, :0], *vectors)
+    statistics = block_statistics(block, *args)
     own, sums = statistics.moments, x.sum(axis=0)
     mean, response = sums / len(x), block.response - own.origin[0] - own.shift[0]
     scatter = x.T @ x - sums[:, None] * mean[None]
@@ -72,43 +82,39 @@ def _uncentred(
     return across_devices(statistics._replace(moments=moments), True, SufficientStatistics.merge)
 
 
-def draw(problem: Any, count: int, whitener: np.ndarray | None) -> ShardedRows:
+def draw(problem: LinearProblem, count: int, whitener: np.ndarray | None) -> ShardedRows:
     """At least `count` rows, reweighted to stand for all: evenly, or with a `whitener` half by leverage."""
-    rows = problem.rows.on_device
+    rows = _mesh_rows(problem)
     # A device is not much slower on many rows than on few, and a better start saves passes over all.
-    count = max(count, min(problem.n_rows // 32, _SAMPLE_CELLS // problem.size))
+    count = max(count, min(problem.n_rows // _SAMPLE_SHARE, _SAMPLE_CELLS // problem.size))
     each = -(-count // rows.mesh.size)
     x, *vectors = launch(_sample, rows, problem.scaling, whitener, constants=(each,), kept=True)
     return ShardedRows(Block(Shards(x, len(x)), *jax.tree.map(DeviceVector, vectors)))
 
 
-def probe(problem: Any, count: int) -> Block:
+def probe(problem: LinearProblem, count: int) -> Block:
     """On the host, about `count` evenly spaced rows and those with the extreme targets, weighted."""
-    rows = problem.rows.on_device
+    rows = _mesh_rows(problem)
     block = Block(*launch(_probe, rows, constants=(-(-count // rows.mesh.size),)))
     return block.take(np.flatnonzero(block.weights))
 
 
-def leverages(rows: MeshRows, scaling: Standardization, whitener: Array) -> Array:
-    """How far each of a device's rows lies from the others, scaled to a mean of about 1."""
-    return rows.each(lambda block: ((scaling.matrix(block.x) @ whitener) ** 2).mean(axis=1))
-
-
-def _sample(count: int, rows: MeshRows, scaling: Standardization, whitener: Array | None) -> tuple[Any, ...]:
-    chances = (
-        rows.weights > 0 if whitener is None else rows.weights * (1 + leverages(rows, scaling, whitener))
-    )
+def _sample(count: int, rows: MeshRows, scaling: Standardization, whitener: jax.Array | None) -> tuple:
+    chances = rows.weights > 0
+    if whitener is not None:
+        leverages = rows.each(lambda block: ((scaling.matrix(block.x) @ whitener) ** 2).mean(axis=1))
+        chances = rows.weights * (1 + leverages)
     return rows.take(*_stratified(count, chances, rows.weights))[:4]
 
 
-def _probe(count: int, rows: MeshRows) -> tuple[Any, ...]:
+def _probe(count: int, rows: MeshRows) -> tuple:
     y, present = rows.arrays[1].astype(np.float64), rows.weights > 0
     ends = jnp.stack([jnp.where(present, y, np.inf).argmin(), jnp.where(present, y, -np.inf).argmax()])
     spaced, weights = _stratified(count, present, rows.weights)
     return gathered(rows.take(jnp.append(spaced, ends), jnp.append(weights, rows.weights[ends])))[:4]
 
 
-def _stratified(count: int, chances: Array, weights: Array) -> tuple[Array, Array]:
+def _stratified(count: int, chances: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
     """One row from each of `count` stretches of equal chance, which suits sorted data, and their weights."""
     running = jnp.cumsum(chances, dtype=np.float64)
     # Multiples of the golden ratio place the rows within their stretches, in step with no period.
@@ -117,36 +123,23 @@ def _stratified(count: int, chances: Array, weights: Array) -> tuple[Array, Arra
     return chosen, jnp.where(chances[chosen] > 0, weights[chosen] * stretch / chances[chosen], 0)
 
 
-def residuals(rows: MeshRows, scaling: Standardization, point: Array) -> Array:
-    """The prediction less the target, for each of a device's rows."""
-    return rows.each(lambda block: scaling.predict(block, point) - block.y)
-
-
-def least(sizes: Array, is_enough: Callable[[Array], Array]) -> Array:
-    """The least limit for which `is_enough(sizes <= limit)`, of sizes that are zero or more.
-
-    Bisection on a float's bits, which keep its order, reads the sizes 63 times: far less than a sort does.
-    """
-
-    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = ends
-        middle = low + (high - low) // 2
-        enough = is_enough(sizes.view(np.int64) <= middle)
-        return jnp.where(enough, low, middle + 1), jnp.where(enough, middle, high)
-
-    ends = tuple(np.array([0, np.inf]).view(np.int64))
-    return jax.lax.fori_loop(0, 63, halve, ends)[1].view(np.float64)
-
-
-def median_residual(problem: Any, point: np.ndarray) -> float:
+def median_residual(problem: LinearProblem, point: np.ndarray) -> float:
     """The weighted median of `|r|`. Integer weights give the median of repeated rows."""
-    return float(launch(_median, problem.rows.on_device, problem.scaling, point, problem.weight))
+    return float(launch(_median, _mesh_rows(problem), problem.scaling, point, problem.weight))
 
 
-def _median(rows: MeshRows, scaling: Standardization, point: Array, weight: Array) -> Array:
-    sizes, weights = abs(residuals(rows, scaling, point)), rows.weights
+def _median(rows: MeshRows, scaling: Standardization, point: jax.Array, weight: jax.Array) -> jax.Array:
+    """By bisection on the floats' bits, which keep their order. Its 63 reads cost far less than a sort."""
+    bits = abs(rows.each(lambda block: scaling.predict(block, point) - block.y)).view(np.int64)
 
-    def reaching(wanted: Array) -> Array:
-        return least(sizes, lambda below: jax.lax.psum(jnp.where(below, weights, 0).sum(), AXIS) >= wanted)
+    def quantile(wanted: jax.Array) -> jax.Array:
+        def halve(_: jax.Array, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            low, high = ends
+            middle = low + (high - low) // 2
+            is_enough = jax.lax.psum(jnp.where(bits <= middle, rows.weights, 0).sum(), AXIS) >= wanted
+            return jnp.where(is_enough, low, middle + 1), jnp.where(is_enough, middle, high)
 
-    return jax.lax.map(reaching, weight / 2 * (1 + np.array([-1e-12, 1e-12]))).mean()
+        ends = tuple(np.array([0, np.inf]).view(np.int64))
+        return jax.lax.fori_loop(0, 63, halve, ends)[1].view(np.float64)
+
+    return jax.lax.map(quantile, weight * _AROUND_HALF).mean()

@@ -14,6 +14,7 @@ import jaxreg
 from jaxreg import features, losses, penalties, selection, solvers
 from jaxreg.rows import placement
 from jaxreg.rows.shards import ShardedRows
+from jaxreg.rows.window import Window
 from tests.support import design, targets
 
 BY_ROWS = P(("a", "b"))
@@ -64,12 +65,8 @@ def fetches(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize(
-    ("loss", "solver"),
-    [(losses.logistic, solvers.Newton), (losses.quantile(0.8), solvers.InteriorPoint)],
-    ids=["newton", "interior"],
-)
-def test_the_host_waits_as_often_for_few_steps_as_for_many(rng, fetches, loss, solver):
+def test_the_host_waits_as_often_for_few_steps_as_for_many(rng, fetches):
+    loss, solver = losses.logistic, solvers.Newton
     X, signal = design(rng, 20_000, 4)
     X[:, 0], y = X[:, 0] + 1e4, targets(rng, loss, signal)
     X, y, waits, values = sharded(X), sharded(y), [], []
@@ -80,6 +77,16 @@ def test_the_host_waits_as_often_for_few_steps_as_for_many(rng, fetches, loss, s
     assert values[1] < values[0]
     assert 0 < waits[0] == waits[1] <= 6
     assert max(fetches.sizes) < len(y) / 10
+
+
+def test_a_quantile_fit_brings_few_rows_to_the_host(rng, monkeypatch):
+    X, signal = design(rng, 100_000, 4)
+    y, loss = targets(rng, losses.squared, signal), losses.quantile(0.8)
+    copies, dense, rows = [], Window.dense, Window.rows
+    monkeypatch.setattr(Window, "dense", lambda *args: copies.append(dense(*args)) or copies[-1])
+    monkeypatch.setattr(Window, "rows", lambda *args: copies.append(rows(*args)) or copies[-1])
+    assert_same(jaxreg.fit(sharded(X), sharded(y), loss=loss), jaxreg.fit(X, y, loss=loss))
+    assert 0 < sum(map(len, copies)) < len(y) / 10
 
 
 def test_history_checks_and_vectors_under_l1_and_bounds(rng, fetches):

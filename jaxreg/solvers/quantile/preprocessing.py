@@ -11,15 +11,12 @@ import numpy as np
 
 from jaxreg.objectives import LinearProblem
 from jaxreg.objectives.start import least_squares_point
-from jaxreg.objectives.subsample import sample
 from jaxreg.rows import Block, collect
-from jaxreg.rows.shards import ShardedRows
 from jaxreg.solvers.base import Duality, Iterate, Solution, Start, Status, stacked
 from jaxreg.solvers.newton.solver import Newton
 from jaxreg.solvers.plan import BAND_CELLS, Algorithm, Plan, quantile_algorithm
 from jaxreg.solvers.quantile.interior_point import InteriorState, Vertex, interior_point
 from jaxreg.solvers.quantile.locating import Drawn, Solve, balance_of, first_band, located
-from jaxreg.solvers.quantile.on_device import vertex_on_device
 from jaxreg.solvers.quantile.ties import Ties
 from jaxreg.solvers.quantile.vertex import snapped
 
@@ -49,13 +46,6 @@ def _by_interior_point(
 
     if not count:
         return _on_all_rows(problem, point, solve)
-    if isinstance(problem.rows, ShardedRows):
-        vertex, history, exact = vertex_on_device(
-            problem, sample(problem, count), point, balance_of(problem), tol, max_steps
-        )
-        return (
-            _solution(vertex, history) if exact else _by_secants(problem, Start(history.point[-2]), max_steps)
-        )
     drawn, rough, ties = located(problem, point, count, solve)
     found = _in_band(problem, drawn, rough, ties, solve)
     return found if isinstance(found, Solution) else _by_secants(problem, Start(found), max_steps)
