@@ -101,7 +101,7 @@ class _Model(HessianOperator):
         if not self.problem.columns.full:
             return self._jacobi(stiffness, moving)
         if self.problem.loss.is_vector:
-            return self._block_jacobi(stiffness, moving)
+            return self._block_jacobi(stiffness)
         if self.matrix is None:
             self.matrix = self._gram_hessian(stiffness)
         if (
@@ -137,9 +137,16 @@ class _Model(HessianOperator):
         inverses = moving / np.sqrt(diagonal + np.finfo(float).tiny)
         return Preconditioner(inverses.__mul__, inverses.__mul__)
 
-    def _block_jacobi(self, stiffness: float, moving: np.ndarray) -> Preconditioner:
-        inverse, shaped = triangular_inverse(cholesky(self._gram_hessian(stiffness))), self.problem.shaped
-        return Preconditioner(
-            lambda vector: (shaped(vector) @ inverse.T).ravel() * moving,
-            lambda vector: (shaped(vector * moving) @ inverse).ravel(),
-        )
+    def _block_jacobi(self, stiffness: float) -> Preconditioner:
+        """For an unconstrained problem of several predictors."""
+        problem = self.problem
+        inverse = triangular_inverse(cholesky(self._gram_hessian(stiffness)))
+        # A shift of all predictors alike has only the gauge's curvature, and the ridge's.
+        shift_roots = np.sqrt(1 + problem.predictor_penalty.curvature)
+
+        def times(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
+            rows = problem.shaped(vector)
+            shift = problem.gauge * rows.mean(axis=0)
+            return ((rows - shift) @ matrix + shift / shift_roots).ravel()
+
+        return Preconditioner(partial(times, inverse.T), partial(times, inverse))
