@@ -140,6 +140,12 @@ class LinearProblem:
         return self.block_diagonal(self.columns.metric)
 
     @property
+    def units(self) -> np.ndarray:
+        """The diagonal of `metric`, which needs no Gram matrix."""
+        units = self.scaling.padded(self.columns.spreads**2)
+        return np.tile(units, self.loss.n_predictors) if self.loss.is_vector else units
+
+    @property
     def predictor_penalty(self) -> Regularizer:
         """The penalty on one predictor's parameters."""
         return self.penalty.take(slice(self.width)) if self.loss.is_vector else self.penalty

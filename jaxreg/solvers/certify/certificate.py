@@ -20,6 +20,10 @@ FLAT = 1e-4
 Reference = Callable[[LinearProblem, Start], Solution]
 """The default solver, with its own certificate."""
 
+_LOST_IN_ROUNDING = (
+    "Some columns are too nearly dependent for float64 to tell which of them the l1 penalty leaves out. "
+    "Centre them, fit an intercept, or add a small l2 penalty."
+)
 _MESSAGES = {
     Status.STEP_LIMIT: "{} had not converged when its steps ran out.",
     Status.NOT_OPTIMAL: "{} stopped at a point that fails the optimality test.",
@@ -48,6 +52,8 @@ def certify(
             check_for_recession(problem, solution, curvature)
 
     if is_optimal and not solution.failed:
+        if model and not solution.duality and kkt.is_lost_in_rounding(problem, solution.point, model.at, tol):
+            return solution.failing(Status.ILL_CONDITIONED, _LOST_IN_ROUNDING)
         return replace(solution, converged=True, flat=flat)
     status = solution.status if solution.failed else Status.NOT_OPTIMAL
     message = solution.message or _MESSAGES.get(status, "{} did not converge.").format(solution.plan.solver)

@@ -8,10 +8,13 @@ import numpy as np
 
 from jaxreg.backend import EPS
 from jaxreg.objectives import Evaluation, LinearProblem
+from jaxreg.objectives.start import extent
 from jaxreg.solvers.base import CONVERGED, Solution
 from jaxreg.solvers.newton_step import newton_method, slope_noise
 
 _ROUNDING_MARGIN = 100  # An evaluation may come from sums over many rows, or from a Gram matrix.
+_UNDECIDED = 1e-3  # The share of a parameter's threshold beyond which the gradient's noise matters.
+_CANCELLING = 1e3  # Terms this much larger than any ordinary prediction must cancel.
 _GAP_ROUNDING = 1e4 * EPS
 _LEAST_GAP = 1e-70  # Where all targets are zero, the interior point method has a floor of its own below this.
 
@@ -19,7 +22,7 @@ _LEAST_GAP = 1e-70  # Where all targets are zero, the interior point method has 
 def is_stationary(problem: LinearProblem, point: np.ndarray, at: Evaluation, tol: float) -> bool:
     """Whether no single parameter can lower the objective by more than `tol` allows: a necessary condition."""
     penalty, curvature = problem.penalty, at.curvature or 1.0
-    units = np.tile(problem.scaling.padded(problem.columns.spreads**2), problem.loss.n_predictors)
+    units = problem.units
     if at.hessian is None:
         units = units + penalty.curvature / curvature
     else:
@@ -34,6 +37,19 @@ def is_stationary(problem: LinearProblem, point: np.ndarray, at: Evaluation, tol
     allowed = tol * at.slope + _ROUNDING_MARGIN * _noise(problem, point, at)
     # Targets near the largest float overflow both sides, and leave nothing to compare.
     return bool(np.isfinite(point).all()) and not np.sqrt(squares.max(initial=0)) > allowed
+
+
+def is_lost_in_rounding(problem: LinearProblem, point: np.ndarray, at: Evaluation, tol: float) -> bool:
+    """Whether rounding could hide a parameter that should leave its kink, and lower the objective by much.
+
+    That happens where huge coefficients of nearly equal columns cancel.
+    """
+    penalty, noise = problem.penalty, slope_noise(at)
+    if not (problem.constrained and penalty.piecewise_linear) or noise * at.size <= tol * abs(at.value):
+        return False
+    is_undecided = (abs(at.gradient) > penalty.threshold - noise) & (noise > _UNDECIDED * penalty.threshold)
+    is_on_kink = penalty.in_nonsmooth_term & (point == 0) & (problem.units > 0)
+    return bool(np.any(is_undecided & is_on_kink)) and at.size > _CANCELLING * extent(problem)
 
 
 def is_near_minimum(problem: LinearProblem, point: np.ndarray, at: Evaluation, tol: float) -> bool:
