@@ -1,9 +1,10 @@
 """`fit_batches`: the same fit, on rows that do not fit in memory or are spread over processes."""
 
-from collections.abc import Callable, Iterable
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,21 +12,24 @@ import numpy as np
 
 from jaxreg import losses
 from jaxreg.fitting.fit import fit_data
+from jaxreg.fitting.predictors import Targets, check_rows, settled, targets_of
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.batch_data import BatchData
 from jaxreg.inputs.batches import Batches
+from jaxreg.inputs.categories import Categories
 from jaxreg.inputs.data import Data, encoded
 from jaxreg.inputs.encoder import Encoder
-from jaxreg.inputs.scouting import needs_scouting, scout, together
+from jaxreg.inputs.scouting import ClassTally, Findings, needs_scouting, scout, together
 from jaxreg.inputs.sources import Source
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.penalties import Penalty
-from jaxreg.penalties.arguments import wants_every_level
-from jaxreg.rows import Rows, placed, rows_of
+from jaxreg.penalties.arguments import as_penalty, wants_every_level
+from jaxreg.rows import Block, Rows, placed, rows_of
 from jaxreg.rows.processes import ProcessRows, exchange, is_distributed, shared_faults
 from jaxreg.rows.shards import Shards
 from jaxreg.rows.sparse import SparseMatrix
 from jaxreg.rows.stream import StreamRows
+from jaxreg.rows.workspace import working
 
 
 def fit_batches(
@@ -46,7 +50,7 @@ def fit_batches(
     device: Any = None,
     distributed: bool = True,
     progress: bool | None = None,
-) -> Fit:
+) -> Fit | Any:
     """`fit`, in memory that does not grow with the rows. `fit.n_passes` says how often they were read.
 
     Args:
@@ -76,7 +80,7 @@ def fit_batches(
                 "fit_batches takes a function that returns a fresh iterable of batches, such as "
                 f"lambda: zip(Xs, ys), since it may read them more than once; not {type(opener).__name__}."
             )
-        batches = Batches(opener, formula, weights, offset, frequencies, missing)
+        batches = Batches(opener, formula, weights, offset, frequencies, missing, targets_of(loss))
         return _fit(batches, shared, solving, intercept, features, device, progress)
 
 
@@ -85,7 +89,8 @@ def fit_across_processes(X: Any, y: Any, reading: dict[str, Any], progress: Any,
     with shared_faults():
         batch = [X, *map(_own, (y, reading["weights"], reading["offset"]))]
         frequencies = _own(reading["frequencies"])
-        batches = Batches(lambda: [batch], None, None, None, frequencies, reading["missing"], streamed=False)
+        missing, targets = reading["missing"], targets_of(solving["loss"])
+        batches = Batches(lambda: [batch], None, None, None, frequencies, missing, targets, streamed=False)
         return _fit(
             batches, True, solving, reading["intercept"], reading["features"], reading["device"], progress
         )
@@ -107,29 +112,40 @@ class _Outline(NamedTuple):
     formula: str | None
     by_name: bool
     sparse: bool
+    targets: Targets | None
+    """Under a vector loss."""
     is_empty: bool = False
     """Whether this process has no rows, and knows the rest from another."""
 
     @classmethod
-    def of(cls, first: Source) -> "_Outline":
-        given = first.has_weights, first.offset is not None
-        formula = first.formula.text if first.formula else None
+    def of(cls, first: Source, is_vector: bool) -> "_Outline":
         return cls(
-            *given, first.target, formula, first.sheet is not None, isinstance(first.inputs, SparseMatrix)
+            has_weights=first.has_weights,
+            has_offset=first.offset is not None,
+            target=first.target,
+            formula=first.formula.text if first.formula else None,
+            by_name=first.sheet is not None,
+            sparse=isinstance(first.inputs, SparseMatrix),
+            targets=Targets.of(first.with_classes())._replace(totals=None) if is_vector else None,
         )
 
 
 def _fit(
     batches: Batches, shared: bool, solving: Any, intercept: bool, features: Any, device: Any, progress: Any
 ) -> Fit:
-    if isinstance(solving["loss"], VectorLoss | tuple | list):
-        raise ValueError("Batches and many processes take one target and one loss of a single prediction.")
+    if isinstance(solving["loss"], tuple | list):
+        raise ValueError("Batches and many processes take one loss, not a list of them.")
     every_level = wants_every_level(solving["penalty"], solving["bounds"])
     model, outline = _model(batches, shared, intercept, features, every_level)
     if shared:
         settings = _settings(model.encoder, model.intercept, outline, solving)
         settings["use of frequencies"] = [batches.frequencies is not None]
         _require_alike(exchange(settings, "the settings"))
+    if outline.targets is not None:
+        batches.classes = outline.targets.classes or None
+        with working():
+            loss = settled(solving["loss"], outline.targets, len(model.encoder.names), model.intercept)
+        solving = solving | {"loss": loss}
 
     def rows_for(encoder: Encoder) -> Rows:
         rows: Any = (
@@ -158,7 +174,8 @@ def _fit(
     )
     if shared:
         # Printing or saving is often left to one process, which could not then read the others' rows.
-        fit._analysis.record()
+        if isinstance(fit, Fit):
+            fit._analysis.record()
         exchange(None, "the end of the fit")
     return fit
 
@@ -166,7 +183,7 @@ def _fit(
 def _model(
     batches: Batches, shared: bool, intercept: bool, features: Any, every_level: bool
 ) -> tuple[Data, _Outline]:
-    """A few rows with the encoder for all, and what the first batch shows of the stream."""
+    """A few rows with the encoder for all, and the stream's outline. Levels or classes cost a pass."""
 
     def everyone(value: Any, step: str) -> list[Any]:
         return exchange(value, step) if shared else [value]
@@ -179,43 +196,90 @@ def _model(
             "There are no rows to fit. If the batches come from an iterator, it may be exhausted already: "
             "open_batches must return a fresh one at every call."
         )
-    own = None
-    if first is not None:
-        one = first.take(np.array([0 if first.weights is None else first.weights.argmax()]))
-        sources = (source for _, source in batches.sources(None, True)) if any(wanted) else [one]
-        own = scout(sources), _Outline.of(first)
-    findings, outlines = zip(*filter(None, everyone(own, "learning the columns")), strict=True)
+    own = None if first is None else _scouted(batches, first, any(wanted))
+    outlines, findings, tallies = zip(*filter(None, everyone(own, "learning the columns")), strict=True)
     model = encoded(together(list(findings)).source, intercept, features, every_level=every_level)
-    outline = own[1] if own else outlines[0]._replace(is_empty=True)
+    outline = own[0] if own else outlines[0]._replace(is_empty=True)
+    outline = outline._replace(targets=_all_targets([each.targets for each in outlines], tallies))
     return replace(model, encoder=replace(model.encoder, by_name=outline.by_name)), outline
 
 
+def _scouted(
+    batches: Batches, first: Source, learns_columns: bool
+) -> tuple[_Outline, Findings | None, ClassTally | None]:
+    """What this process's batches show. One pass serves the columns and the classes, if either needs it."""
+    has_labels, tally = isinstance(first.y, Categories), None
+
+    def sources() -> Iterator[Source]:
+        nonlocal tally
+        for _, source in batches.sources(None, learns_columns):
+            if has_labels:
+                own = ClassTally.of(source.y, source.weights, len(source.y))
+                tally = own if tally is None else tally.merge(own)
+            yield source
+
+    outline = _Outline.of(first, batches.targets != "one")  # The source may reuse the first batch's memory.
+    if learns_columns:
+        findings = scout(sources())
+    else:
+        findings = scout([first.take(np.array([0 if first.weights is None else first.weights.argmax()]))])
+        if has_labels:
+            deque(sources(), maxlen=0)
+    return outline, findings, tally
+
+
+def _all_targets(firsts: list[Targets | None], tallies: Sequence[ClassTally | None]) -> Targets | None:
+    """From each process's first batch and tally. Every process gets the same."""
+    if firsts[0] is None:
+        return None
+    if not any(tallies):
+        if any(each is None or set(each.classes) != set(firsts[0].classes) for each in firsts):
+            raise ValueError("y must have the same columns on every process.")
+        return firsts[0]
+    if not all(tallies):
+        raise ValueError("y holds labels on some processes and numbers on others.")
+    labels, totals, n_rows = functools.reduce(ClassTally.merge, filter(None, tallies))
+    present = np.flatnonzero(totals)
+    classes = tuple(labels.levels[k] for k in present)
+    return Targets(classes, np.arange(len(classes)), n_rows, totals[present], firsts[0].mean_offset)
+
+
 def _own_rows(batches: Batches, encoder: Encoder, outline: _Outline, loss: Any, device: Any) -> Rows:
-    one_pass = loss is losses.squared
+    def checked(block: Block) -> Block:
+        if isinstance(loss, VectorLoss):
+            check_rows(loss, loss.n_predictors, block, batches.place)
+        return block
+
+    def blocks() -> Iterator[Block]:
+        return map(checked, batches.blocks(encoder))
+
     if not batches.streamed:
-        (block,) = batches.blocks(encoder)
+        (block,) = blocks()
         return placed(rows_of(block), device)
     sparse = encoder.expansion is None and (encoder.design.is_sparse if encoder.design else outline.sparse)
-    blocks = partial(batches.blocks, encoder)
-    return StreamRows(blocks, len(encoder.names), sparse, not one_pass, device, lambda: batches.lasting)
+    sampled = loss is not losses.squared
+    return StreamRows(blocks, len(encoder.names), sparse, sampled, device, lambda: batches.lasting)
 
 
 def _settings(encoder: Encoder, intercept: bool, outline: _Outline, solving: Any) -> dict[str, Any]:
     """What must be the same on every process, in a form that can be sent and compared."""
-    loss, penalty = losses.as_loss(solving["loss"]), solving["penalty"]
-    numbers = {
-        "loss": loss,
-        "penalty": vars(penalty) if isinstance(penalty, Penalty) else None,
-        "start": solving["start"],
-        "bounds": solving["bounds"],
-    }
-    settings = {name: [np.ravel(leaf).tolist() for leaf in jax.tree.leaves(v)] for name, v in numbers.items()}
-    return settings | {
-        "loss": [loss.family.name, settings["loss"]],
+    loss, penalty = losses.as_loss(solving["loss"]), as_penalty(solving["penalty"])
+    return {
+        "loss": [loss.family.name, loss.n_predictors, _numbers(loss)],
+        "penalty": [type(penalty).__name__, penalty.standardize, list(penalty.strengths)],
+        "penalty's strength": _numbers(penalty.strengths),
+        "start": _numbers(solving["start"]),
+        "bounds": _numbers(solving["bounds"]),
         "columns": [encoder.names, intercept],
         "solver": [type(solving["solver"]).__name__],
         "use of weights and offset": [outline.has_weights, outline.has_offset],
     }
+
+
+def _numbers(tree: Any) -> list[Any]:
+    """A pytree's numbers. Other objects, such as a function, differ from process to process."""
+    leaves = (np.ravel(leaf) for leaf in jax.tree.leaves(tree))
+    return [leaf.tolist() for leaf in leaves if leaf.dtype != object]
 
 
 def _require_alike(settings: list[dict[str, Any]]) -> None:

@@ -100,21 +100,6 @@ def check_offset_shape(offset: np.ndarray, row_shape: tuple[int, ...]) -> None:
     )
 
 
-def check_cells(
-    name: str, values: np.ndarray, weights: np.ndarray | None, position: Callable[[Any], int] = int
-) -> None:
-    """Name the first NaN or infinity of a matrix, among the rows of positive weight."""
-    is_bad = ~np.isfinite(values)
-    if weights is not None:
-        is_bad[weights == 0] = False
-    if is_bad.any():
-        row, column = np.argwhere(is_bad)[0]
-        kind = "NaN" if np.isnan(values[row, column]) else "infinity"
-        raise ValueError(
-            f"{name} has {kind} in row {position(row)}, column {column}. Drop or fill such rows."
-        )
-
-
 def block(X: Any, y: Any, weights: Any = None, offset: Any = None) -> Block:
     """The arguments of a fit, with their shapes and the weights checked. `check_finite` does the rest."""
     x = matrix("X", X)

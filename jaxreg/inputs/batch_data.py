@@ -33,6 +33,10 @@ class BatchData(Data):
         return self.batches.frequencies
 
     @property
+    def classes(self) -> tuple[Any, ...] | None:
+        return self.batches.classes
+
+    @property
     def weights_column(self) -> str | None:
         return self.model.weights_column
 

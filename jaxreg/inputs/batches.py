@@ -13,7 +13,7 @@ import numpy as np
 from jaxreg.alignment import check_aligned
 from jaxreg.errors import listed
 from jaxreg.inputs import arrays, frames
-from jaxreg.inputs.categories import is_labels
+from jaxreg.inputs.categories import Categories, is_labels
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.missing import Dropped, unmasked
 from jaxreg.inputs.sources import Source, source_of
@@ -45,11 +45,16 @@ class Batches:
         offset: Any,
         frequencies: Any,
         missing: str,
+        targets: str,
         streamed: bool = True,
     ) -> None:
         if missing not in ("raise", "drop"):
             raise ValueError(f"missing must be 'raise' or 'drop', not {missing!r}.")
         self.open_batches, self.formula, self.missing = open_batches, formula, missing
+        self.targets = targets
+        """As `source_of` takes it."""
+        self.classes: tuple[Any, ...] | None = None
+        """Those of the whole stream. Set them before reading `blocks` of labels."""
         self.streamed = streamed
         """False for the one batch of a process's own arrays, which has no number."""
         self._keywords = {"weights": weights, "offset": offset, "frequencies": frequencies}
@@ -99,8 +104,9 @@ class Batches:
             if form and form == known and (len(batch) < 3 or batch[2] is None or _are_weights(batch[2])):
                 return _Reading(len(batch[1]), _mark(batch[1]), rows=Block(*batch, first=first))
             reading = self._reading(encoder, transformed, batch, first)
-            if (source := reading.rows) is None:
+            if reading.rows is None:
                 return reading
+            source = reading.rows.with_classes(self.classes)
             block = Block(encoder.matrix(source.inputs), source.y, source.weights, source.offset)
             if form and self.missing == "raise" and all(map(operator.is_, block, Block(*batch))):
                 known = form
@@ -180,7 +186,7 @@ class Batches:
             if _is_vector(shared):
                 given = shared[first : first + (count or 0)]
             extras.append(shared if given is None else given)
-        source = source_of(X, y, extras[0], extras[1], "one", encoder, frequencies=extras[2])
+        source = source_of(X, y, extras[0], extras[1], self.targets, encoder, frequencies=extras[2])
         self._check_alike(source)
         check_batch_aligned(self._keywords, first, source)
         return source
@@ -191,11 +197,14 @@ class Batches:
     def _check_alike(self, source: Source) -> None:
         layout = (source.has_weights, source.offset is None, source.formula and source.formula.text)
         names = source.names if source.sheet is None or source.formula else source.sheet.names
-        wanted, first = self._first = self._first or (layout, names)
+        wanted, first, classes = self._first = self._first or (layout, names, source.classes)
         if layout != wanted:
             raise ValueError("Every batch must have the same formula, and weights or an offset if any has.")
         if names != first and set(names) != set(first):
             raise ValueError(f"X has the columns {listed(names)}, but began with {listed(first)}.")
+        if set(source.classes or ()) != set(classes or ()):
+            now, then = (listed(each or [source.target]) for each in (source.classes, classes))
+            raise ValueError(f"y has the columns {now}, but began with {then}.")
 
     def _check_labels(self, source: Source) -> None:
         columns = source.inputs.columns if isinstance(source.inputs, frames.Table) else {}
@@ -223,7 +232,8 @@ class Batches:
             return reading
         if encoder is None:
             self._check_labels(source)
-        source = (source.weighty() if transformed else source).checked()
+        # Neither a level nor a class is learned from a row of weight zero.
+        source = (source.weighty() if transformed or isinstance(source.y, Categories) else source).checked()
         if source.frequencies is None:
             return reading._replace(rows=source)
         frequencies = np.zeros(source.n_given)
@@ -276,7 +286,8 @@ def _are_weights(values: np.ndarray) -> bool:
     return values.min() >= 0 and 0 < values.max() < np.inf
 
 
-def _mark(y: np.ndarray) -> bytes:
+def _mark(y: frames.Column) -> bytes:
+    y = y.codes if isinstance(y, Categories) else y
     return y[:: 1 + len(y) // 64].tobytes()
 
 

@@ -259,7 +259,7 @@ def _cleaned(
         source = source.complete()
     elif transformed:
         source.gaps().refuse()
-    return (source.weighty() if transformed else source).checked(classes)
+    return (source.weighty() if transformed else source).checked().with_classes(classes)
 
 
 def _design(source: Source, intercept: bool, features: Any, every_level: bool) -> tuple[Design, Any, bool]:

@@ -13,6 +13,7 @@ from jaxreg.inputs.frames import Column, Table, stacked
 from jaxreg.inputs.sources import Source
 
 _ROWS, _CELLS = 2**16, 2**22
+_MOST_CLASSES = 2**16  # More are measurements, whose tally would grow with the stream.
 
 
 class _Lottery:
@@ -40,6 +41,26 @@ class Findings(NamedTuple):
     keys: np.ndarray
     """Each row's key in the lottery; 1 for a row that is kept for what it holds."""
     seen: int
+
+
+class ClassTally(NamedTuple):
+    """The classes of some rows, with their total weights."""
+
+    labels: Categories
+    """Each level once."""
+    totals: np.ndarray
+    n_rows: int
+
+    @classmethod
+    def of(cls, labels: Categories, weights: np.ndarray | None, n_rows: int) -> "ClassTally":
+        count = len(labels.levels)
+        if count > _MOST_CLASSES:
+            raise ValueError(f"y must hold labels, but it has over {_MOST_CLASSES:,} different values.")
+        return cls(replace(labels, codes=np.arange(count)), np.bincount(labels.codes, weights, count), n_rows)
+
+    def merge(self, other: "ClassTally") -> "ClassTally":
+        labels = _joined("y", [self.labels, other.labels])
+        return ClassTally.of(labels, np.append(self.totals, other.totals), self.n_rows + other.n_rows)
 
 
 def needs_scouting(source: Source) -> bool:

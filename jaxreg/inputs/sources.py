@@ -75,8 +75,7 @@ class Source:
             return self
         return self.take(np.flatnonzero(self.weights))
 
-    def checked(self, classes: tuple[Any, ...] | None = None) -> "Source":
-        """With labels as their places among `classes`, which by default are those that occur."""
+    def checked(self) -> "Source":
         if self.frequencies is not None:
             arrays.check_frequencies(self.frequencies, self.position)
         if self.weights is not None:
@@ -84,15 +83,18 @@ class Source:
             if not self.weights.any():
                 name = "weights" if self.has_weights else "frequencies"
                 raise ValueError(f"{name} are all zero, which leaves no rows to fit.")
-        if self.offset is not None and self.offset.ndim == 2:
-            # A single offset joins the sums of the first pass, which show a fault. Several do not.
-            arrays.check_cells("offset", self.offset, self.weights, self.position)
-        if not isinstance(self.y, Categories):
-            return self
-        if self.y.codes.min() < 0:
+        if isinstance(self.y, Categories) and self.y.codes.min() < 0:
             self.gaps().refuse()
-        classes = classes or self.y.present
-        return replace(self, y=np.maximum(self.y.recoded(classes, self.target), 0), classes=classes)
+        return self
+
+    def with_classes(self, classes: tuple[Any, ...] | None = None) -> "Source":
+        """With labels as their places among `classes`, by default its own; or columns in that order."""
+        if isinstance(self.y, Categories):
+            classes = classes or self.y.present
+            return replace(self, y=np.maximum(self.y.recoded(classes, self.target), 0), classes=classes)
+        if classes and self.classes and classes != self.classes and set(classes) == set(self.classes):
+            return replace(self, y=self.y[:, [self.classes.index(name) for name in classes]], classes=classes)
+        return self
 
     def design(self, intercept: bool, every_level: bool = False) -> Design:
         formula = self.formula

@@ -49,6 +49,13 @@ def same_fits(me, rng):
     assert fit.names == alone.names
     assert_allclose(fit.params, alone.params, rtol=1e-9)
 
+    # Only the second process has the class that comes first in sorted order.
+    labels = np.array(["c", "b", "a"])[rng.integers(0, 2 + (np.arange(30_000) > 7001))]
+    options = {"loss": losses.multinomial, "penalty": penalties.l2(0.01)}
+    fit = jaxreg.fit(X[own], labels[own], **options)
+    assert fit.converged and fit.classes == ("a", "b", "c")
+    assert_allclose(fit.params, jaxreg.fit(X, labels, distributed=False, **options).params, atol=1e-8)
+
 
 def shared_faults(me, rng):
     X, y = rng.normal(size=(50, 2)), rng.integers(0, 2, 50)
