@@ -1,22 +1,21 @@
-"""Proximal Newton where l1 terms or bounds tie a fit to columns that are too nearly dependent for float64.
+"""A fallback for l1 terms or bounds that tie a fit to columns too nearly dependent for float64.
 
-The loss is evaluated on well-conditioned columns with the same span. Each step's subproblem is solved for the
-user's own coefficients, in as many digits as the map between the two needs.
+Newton's method runs on well-conditioned columns with the same span. Each step's subproblem is solved for the
+user's own coefficients, in as many decimal digits as the map between the two needs.
 """
 
 import decimal
 from dataclasses import replace
-from decimal import Decimal
+from functools import partial
 
-import jax
 import numpy as np
 import scipy.linalg
 
-from jaxreg import progress
 from jaxreg.backend import EPS
+from jaxreg.design.columns import Columns
+from jaxreg.design.reparam import Reparam
 from jaxreg.linalg import decimals
 from jaxreg.objectives import Evaluation, LinearProblem, gram
-from jaxreg.objectives.start import trust_radius
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.solvers.base import (
     CERTIFIED_TOLERANCE,
@@ -29,272 +28,189 @@ from jaxreg.solvers.base import (
     stacked,
 )
 from jaxreg.solvers.certify.certificate import certify
-from jaxreg.solvers.newton_step import default_tolerance, is_finite
-from jaxreg.solvers.preconditioning import whitened, whitening_basis
+from jaxreg.solvers.continuation import descend
+from jaxreg.solvers.newton_step import default_tolerance
+from jaxreg.solvers.preconditioning import whitened
+from jaxreg.solvers.recording import recorder, solution_of
+from jaxreg.solvers.refinement.decimal_penalty import DecimalPenalty
 from jaxreg.solvers.robust.scale import with_estimated_scale
 
-_MAX_STEPS, _NARROWING = 3000, 5
-# A step takes the cube of this many decimal operations, and a loss that may not be smooth takes hundreds.
-_MOST_PLAIN = {True: 120, False: 30}
+# A step takes the cube of this many decimal operations, and a loss that may have kinks takes hundreds.
+_MOST_SMOOTH, _MOST_KINKED = 120, 30
+_SMOOTH_STEPS, _KINKED_STEPS = 200, 3000
+_DIGITS = 100  # Beyond those that the map between the columns cancels.
+
+_NO_RIDGE = 1e-10  # A weaker l2 term does not make up for dependent columns.
+_NO_THRESHOLD = 1e-6  # Nor does an l1 term hold a coefficient at zero, at this share of the strongest.
+_SLIGHT_SLOPE = 1e-5  # As a share of the rows' slopes, one that float64 may have lost.
+_HIDDEN = 1e4  # A slope that whitening magnifies less than this was plain to the solver.
+_SLOPE_ROUNDING = 1e-12
+# The least singular values of standardised columns that each method resolves.
+_NEWTON_RESOLVES, _INTERIOR_POINT_RESOLVES = 1e-5, 1e-9
+
 _TOO_MANY = (
     "Some columns are too nearly dependent to find the minimum under an l1 penalty or bounds, and there are "
     "too many to solve in more digits. Centre them, drop some, or add a small l2 penalty."
 )
+_STALLED = "Newton's method stalled on these nearly dependent columns. Centre x, or drop some."
 
 
 def refined(problem: LinearProblem, found: Solution) -> Solution:
     """The solution, or a better one where nearly dependent columns hid it from a solver in float64."""
-    # The interior point method has its own remedy.
-    if found.duality and found.duality.slopes is not None:
+    # On all rows, the interior point method has its own remedy.
+    if (found.duality and found.duality.slopes is not None) or not _may_apply(problem):
         return found
-    if not (problem.constrained and problem.penalty.piecewise_linear) or problem.loss.is_vector:
+    if problem.size > (_MOST_SMOOTH if problem.loss.family.smooth else _MOST_KINKED):
+        if not found.failed and _hides_slope(problem, found):
+            return found.failing(Status.ILL_CONDITIONED, _TOO_MANY)
         return found
-    if problem.size > _MOST_PLAIN[problem.loss.family.smooth]:
-        return (
-            found
-            if found.failed or not _hides_slope(problem, found)
-            else found.failing(Status.ILL_CONDITIONED, _TOO_MANY)
-        )
     if not is_doubtful(problem, found):
         return found
     scaling, bare = problem.scaling, LinearProblem.of(problem.columns, problem.loss)
-    same = decimals.of(np.eye(problem.size))
-    better = minimize_in_decimals(bare, problem.user_penalty, same, scaling.to_outer(found.point))[1]
+    identity = decimals.of(np.eye(problem.size))
+    _, better = minimize_in_decimals(bare, problem.user_penalty, identity, scaling.to_outer(found.point))
     assert better.params is not None
     # Zeros and bounds stay exact only by way of the parameters.
     point = np.append(better.point[: scaling.intercept], better.params[scaling.intercept :] * scaling.scale)
-    at, before = (_evaluate(problem, one, None) for one in (point, found.point))
-    if better.failed or not at.value < before.value + (at.rounding if found.failed else -at.rounding):
+    at, before = _evaluate(problem, point), _evaluate(problem, found.point)
+    margin = at.rounding if found.failed else -at.rounding
+    if better.failed or not at.value < before.value + margin:
         return found
     history = stacked([found.history, Iterate(point, at.value, better.history.gradient[-1])])
     model = None if better.duality else LocalModel(at)
-    return replace(
-        better, point=point, value=at.value, history=history, model=model, plan=found.plan, params=None
-    )
-
-
-def is_doubtful(problem: LinearProblem, found: Solution) -> bool:
-    """Whether coefficients that are free to move, or nearly so, belong to nearly dependent columns."""
-    columns, terms, skip = problem.columns, problem.penalty, int(problem.scaling.intercept)
-    if (
-        not (problem.constrained and terms.piecewise_linear)
-        or columns.whitener is not None
-        or problem.loss.is_vector
-    ):
-        return False
-    margins, slight = terms.threshold, 1e-5 * (1 if problem.loss.slopes else min(columns.response_spread, 1))
-    if found.gradient is not None:
-        # How far each slope lies from the one at which its coefficient would leave its kink or bound.
-        shifts = (found.gradient + shift * slight for shift in (-1, 1))
-        margins = np.where(sum(abs(terms.kkt_residual(found.point, g)) for g in shifts), 0, np.inf)
-    loose = (terms.is_free(found.point) | (margins <= slight)) & (terms.curvature < 1e-10)
-    if not len(among := np.flatnonzero(loose[skip:])):
-        return False
-    own, places = (columns, among) if columns.full else (columns.subset(among), np.arange(len(among)))
-    dependence = own.dependence(places)
-    spreads = scipy.linalg.svdvals(own.factor.root[:, dependence.kept])
-    many = problem.size > _MOST_PLAIN[False]
-    # The interior point method keeps more digits, which spares many columns hundreds of slow steps.
-    keeps = many and problem.loss.slopes and not (found.failed or len(dependence.dropped))
-    if spreads.min(initial=1) > (1e-9 if keeps else 1e-5):
-        return False
-    if found.failed or found.gradient is None or len(dependence.dropped) or not many:
-        return True
-    # Many columns are slow to solve again, so the answer stands if it is level along these directions too.
-    return _hides_slope(problem, found)
-
-
-def _hides_slope(problem: LinearProblem, found: Solution) -> bool:
-    """Whether the objective still slopes along a faint mix of the columns whose coefficients are free."""
-    columns, terms, skip = problem.columns, problem.penalty, int(problem.scaling.intercept)
-    # In its own units, a column of huge numbers has next to no l1 term to hold it at zero.
-    unheld = (
-        (terms.threshold > 0)
-        & (terms.threshold < 1e-6 * terms.threshold.max())
-        & (terms.low < 0)
-        & (terms.high > 0)
-    )
-    among = np.flatnonzero(((terms.is_free(found.point) | unheld) & (terms.curvature < 1e-10))[skip:])
-    if not problem.constrained or columns.whitener is not None or not 0 < len(among) < problem.n_rows:
-        return False
-    own, places = (columns, among) if columns.full else (columns.subset(among), np.arange(len(among)))
-    if own.whitener is not None or not len(kept := own.dependence(places).kept):
-        return False
-    at = _evaluate(problem, found.point, found.width, hessian=False)
-    push = np.zeros(own.rows.n_columns)
-    push[places] = terms.kkt_residual(found.point, at.gradient)[skip + among]
-    triangle = scipy.linalg.qr(own.factor.root[:, kept], mode="raw", check_finite=False)[1]
-    magnified = scipy.linalg.solve_triangular(triangle, push[kept], trans="T", check_finite=False)
-    rounding = 1e-12 * at.size * at.curvature * (found.width is None)
-    # Only a slope that whitening magnifies is hidden; the solver has judged the others.
-    return bool(np.linalg.norm(magnified) > max(1e-5 * at.slope, 1e4 * np.linalg.norm(push), rounding))
+    rounded = Solution(point, at.value, history, model=model, duality=better.duality, plan=found.plan)
+    return certify(problem, rounded, CERTIFIED_TOLERANCE)
 
 
 def minimize_in_decimals(
     problem: LinearProblem, terms: Regularizer, change: np.ndarray, params: np.ndarray
 ) -> tuple[LinearProblem, Solution]:
-    """Minimise the problem's loss plus `terms` of the parameters, starting from `params`.
+    """The certified minimum of the problem's loss plus `terms` of the parameters, starting from `params`.
 
     The problem's columns have the parameters `change @ params`, where `change` holds decimals.
     """
-    exponents = [entry.adjusted() for entry in (change / abs(change).max(axis=0)).flat if entry]
-    inner, narrowing = _whitened(problem)
-    with decimal.localcontext(prec=100 - 2 * min(exponents)):
-        change = decimals.product(decimals.of(problem.scaling.to_inner(np.eye(problem.size)).T), change)
-        descent = _Descent(terms, change, narrowing, decimals.of(params))
+    cancelled = -min(entry.adjusted() for entry in (change / abs(change).max(axis=0)).flat if entry)
+    inner = problem if problem.columns.whitener is not None else whitened(problem)
+    whitening = None if inner is problem or inner.parent is None else inner.parent.reparam
+    with decimal.localcontext(prec=_DIGITS + 2 * cancelled):
+        change = _followed_by(change, problem.scaling)
+        penalty = DecimalPenalty(terms, change if whitening is None else _followed_by(change, whitening))
+        exact = decimals.of(params)
+
+        def run(problem: LinearProblem, _: Start | None = None) -> Solution:
+            """Each run starts from the last one's parameters: rounded, they would predict noise."""
+            nonlocal exact
+            found = _run(problem, penalty, exact)
+            exact = penalty.preimage(found.point).params
+            return found
+
         if problem.loss.needs_scale:
-            inner, found = with_estimated_scale(inner, Start(descent.point), descent.run, descent.run)
+            start = Start((penalty.change @ exact).astype(float))
+            inner, found = with_estimated_scale(inner, start, run, run)
         else:
-            found = descent.run(inner)
+            found = run(inner)
+        point = (change @ exact).astype(float)
     found = certify(inner, found, CERTIFIED_TOLERANCE)
-    return replace(problem, loss=inner.loss), replace(found, point=found.history.point[-1], model=None)
+    found = found if whitening is None else found.to_outer(whitening)
+    found = replace(found, point=point, params=exact.astype(float), model=None)
+    return replace(problem, loss=inner.loss), found
 
 
-def _whitened(problem: LinearProblem) -> tuple[LinearProblem, np.ndarray | None]:
-    """The problem on independent, well-conditioned columns and the matrix that leads to new ones."""
-    if problem.columns.whitener is not None:
-        return problem, None
-    basis, inner = whitening_basis(problem)[0], replace(whitened(problem), parent=None)
-    change = scipy.linalg.block_diag(np.eye(int(problem.scaling.intercept)), basis.duals.T)
-    return inner, inner.scaling.to_inner(change.T).T
+def _run(bare: LinearProblem, penalty: DecimalPenalty, params: np.ndarray) -> Solution:
+    """One descent. Its model's gradient is the KKT residual, so that it can be certified as `bare`'s."""
+    problem = replace(bare, penalty=penalty, constrained=True)
+    evaluate, zeros = partial(_evaluate, problem), np.zeros(problem.size)
+    at_rest = evaluate(penalty.point_of(penalty.terms.rest, zeros))
+    at = evaluate(penalty.point_of(params, zeros))
+    if not at.value <= at_rest.value:  # A start from float64 may predict nothing but its own rounding.
+        params, at = penalty.terms.rest, at_rest
+    # The start's subgradient is unknown. The residual that stands in for it must exceed rounding, and sets
+    # the first damping, of which squared loss needs none.
+    residual = EPS**0.5 * (at.slope + at.size * at.curvature)
+    if not problem.loss.is_squared:
+        residual += at.slope / problem.size
+    point = penalty.point_of(params, residual - at.gradient)
+    iterates, watch = recorder(problem, point, at)
+    max_steps = _SMOOTH_STEPS if problem.loss.family.smooth else _KINKED_STEPS
+    state, width, *_ = descend(problem, point, at, default_tolerance(point), max_steps, watch, evaluate)
+    model = LocalModel(state.at._replace(gradient=penalty.kkt_residual(state.point, state.at.gradient)))
+    duality = Duality(float(state.at.slack)) if width else None
+    found = replace(solution_of(problem, state, iterates), model=model, duality=duality)
+    return found.failing(Status.ILL_CONDITIONED, _STALLED) if found.failed else found
 
 
-class _Descent:
-    """Holds the parameters as decimals from one run to the next: rounded, they would predict noise."""
-
-    def __init__(
-        self, terms: Regularizer, change: np.ndarray, narrowing: np.ndarray | None, params: np.ndarray
-    ) -> None:
-        self.terms, self.params, self.outer = jax.tree.map(decimals.of, terms), params, change
-        self.narrowing = np.eye(len(params)) if narrowing is None else narrowing
-        self.change = change if narrowing is None else decimals.product(decimals.of(narrowing), change)
-
-    @property
-    def point(self) -> np.ndarray:
-        return (self.change @ self.params).astype(float)
-
-    def run(self, problem: LinearProblem, start: Start | None = None) -> Solution:
-        """A loss that may have kinks is smoothed by secants, which narrow as in `continuation`."""
-        tol, iterates = default_tolerance(self.point), list[Iterate]()
-        smooth, at = problem.loss.family.smooth, self._begin(problem)
-        unit, before = float(trust_radius(problem, at)), self.params
-        steps = 200 if smooth else 40 * (problem.loss.slopes is None)
-        at, level = self._stage(problem, None, 100 * unit, tol, iterates, steps)
-        width = None if smooth or level else max(unit, abs(at.value) / max(at.slope, EPS))
-        while width is not None:
-            at, level = self._stage(problem, width, width, tol, iterates, _MAX_STEPS)
-            if not level or width < 1000 * EPS * at.size or at.slack <= tol * abs(iterates[-1].value) / 25:
-                break
-            # Once the rows on kinks are known, the solution moves linearly with the width.
-            guess, before = self.params + (self.params - before) / _NARROWING, self.params
-            alike = np.array_equal(self.terms.project(guess), guess) and np.all(
-                np.sign(guess) == np.sign(before)
-            )
-            self.params, width = guess if alike else before, width / _NARROWING
-        # The KKT residual of the last subproblem, in the well-conditioned coordinates.
-        model = LocalModel(at._replace(gradient=self.residual))
-        duality = None if width is None else Duality(float(at.slack))
-        found = Solution(
-            self.point,
-            float(iterates[-1].value),
-            stacked(iterates),
-            model=model,
-            duality=duality,
-            params=self.params.astype(float),
-        )
-        message = "Newton's method stalled on these nearly dependent columns. Centre x, or drop some."
-        return found if level else found.failing(Status.ILL_CONDITIONED, message)
-
-    def _begin(self, problem: LinearProblem) -> Evaluation:
-        """Stay, unless rest is better: a start from float64 may predict only its own rounding."""
-        rest = self.terms.project(0 * self.params)
-        here, there = (
-            _evaluate(problem, (self.change @ one).astype(float), None) for one in (self.params, rest)
-        )
-        if here.value + float(self.terms.value(self.params) - self.terms.value(rest)) <= there.value:
-            return here
-        self.params = rest
-        return there
-
-    def _stage(
-        self,
-        problem: LinearProblem,
-        width: float | None,
-        far: float,
-        tol: float,
-        iterates: list[Iterate],
-        limit: int,
-    ) -> tuple[Evaluation, bool]:
-        """Step until the optimality test passes, and say whether it did."""
-        at, metric = _evaluate(problem, self.point, width), problem.columns.metric
-        damping = 0.0 if problem.loss.is_squared else at.slope / far / 10
-        while is_finite(at) and len(iterates) < limit:
-            values, vectors = np.linalg.eigh(at.hessian + damping * metric)
-            matrix = vectors * (abs(values) + 1e-14 * (abs(values).max() or 1)) @ vectors.T
-            trial = self._proposal((matrix + matrix.T) / 2, at.gradient)
-            move = (self.change @ (trial - self.params)).astype(float)
-            charge = float(self.terms.value(trial) - self.terms.value(self.params))
-            fall, stiffness = -(at.gradient @ move + charge), at.curvature + damping
-            iterates.append(self._visit(at, -matrix @ move))
-            progress.report("solving", len(iterates))
-            if fall * stiffness <= (tol * at.slope) ** 2 + (8 * EPS * at.size * at.curvature) ** 2:
-                if move @ metric @ move <= (tol * at.size if width is None else (width / 100) ** 2):
-                    self.params = trial
-                    iterates[-1] = self._visit(
-                        at._replace(value=at.value + at.gradient @ move), -matrix @ move
-                    )
-                return at, True
-            length, at = _searched(problem, self.point, at, move, charge, width)
-            if not length:
-                break
-            self.params = trial if length == 1 else self.params + Decimal(length) * (trial - self.params)
-            damping = damping / 4 + (
-                fall / (move @ metric @ move) * (1 / length - 1) / 3 if length < 1 else 0
-            )
-        iterates.append(self._visit(at, at.gradient))
-        return at, False
-
-    def _visit(self, at: Evaluation, push: np.ndarray) -> Iterate:
-        """In the coordinates of the problem as it was given."""
-        value, self.residual = at.value + float(self.terms.value(self.params)), push
-        return Iterate((self.outer @ self.params).astype(float), value, push @ self.narrowing)
-
-    def _proposal(self, matrix: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        hessian = decimals.product(decimals.product(decimals.of(matrix), self.change).T, self.change)
-        # Columns that are exactly dependent leave it singular.
-        floor = hessian.diagonal() * Decimal(10) ** (25 - decimal.getcontext().prec)
-        hessian += np.diag(self.terms.curvature + np.where(floor, floor, 1))
-        slope = decimals.of(gradient) @ self.change + self.terms.curvature * self.params
-        return self.terms.minimize_model(hessian, slope, self.params)
+def _followed_by(change: np.ndarray, reparam: Reparam) -> np.ndarray:
+    """The map in decimals that applies `change`, then `reparam.to_inner`."""
+    return decimals.product(decimals.of(reparam.to_inner(np.eye(len(change))).T), change)
 
 
-def _searched(
-    problem: LinearProblem,
-    point: np.ndarray,
-    at: Evaluation,
-    move: np.ndarray,
-    charge: float,
-    width: float | None,
-) -> tuple[float, Evaluation]:
-    """The share of the move at which the objective's slope is about zero, or all of it; 0 if none helps."""
-    first, length, low, high = at.gradient @ move + charge, 1.0, 0.0, 1.0
-    for _ in range(100):
-        new = _evaluate(problem, point + length * move, width)
-        slope, rise = new.gradient @ move + charge, new.value - at.value + length * charge
-        if not (
-            is_finite(new) and slope <= -0.1 * first and rise <= 2 * (width or 0) * at.slope + at.rounding
-        ):
-            high = length
-        elif slope >= 0.5 * first or high - length < 1e-3 * high:
-            return length, new
-        else:
-            low = length
-        length = (low + high) / 2 if low else high / 4
-    return 0.0, at
+def is_doubtful(problem: LinearProblem, found: Solution) -> bool:
+    """Whether coefficients that are free to move, or nearly so, belong to nearly dependent columns."""
+    if not _may_apply(problem):
+        return False
+    among = _unridged_columns(problem, _nearly_free(problem, found))
+    if not len(among):
+        return False
+    columns, places = _with_factor(problem.columns, among)
+    dependence = columns.dependence(places)
+    is_wide = problem.size > _MOST_KINKED
+    is_sound = is_wide and not found.failed and not len(dependence.dropped)
+    # The interior point method keeps more digits, which spares many columns hundreds of slow steps.
+    resolved = _INTERIOR_POINT_RESOLVES if is_sound and problem.loss.slopes else _NEWTON_RESOLVES
+    if scipy.linalg.svdvals(columns.factor.root[:, dependence.kept]).min(initial=1) > resolved:
+        return False
+    # Many columns are slow to solve again, so the answer stands if it is level along these directions too.
+    return not is_sound or found.gradient is None or _hides_slope(problem, found)
+
+
+def _may_apply(problem: LinearProblem) -> bool:
+    has_kinks_or_bounds = problem.constrained and problem.penalty.piecewise_linear
+    return has_kinks_or_bounds and not problem.loss.is_vector and problem.columns.whitener is None
+
+
+def _nearly_free(problem: LinearProblem, found: Solution) -> np.ndarray:
+    """The parameters that are free, or that a slight change of slope would take off their kink or bound."""
+    penalty, point = problem.penalty, found.point
+    slight = _SLIGHT_SLOPE * (1 if problem.loss.slopes else min(problem.columns.response_spread, 1))
+    if found.gradient is None:
+        return penalty.is_free(point) | (penalty.threshold <= slight)
+    lower, higher = (penalty.kkt_residual(point, found.gradient + shift) for shift in (-slight, slight))
+    return penalty.is_free(point) | (lower != 0) | (higher != 0)
+
+
+def _hides_slope(problem: LinearProblem, found: Solution) -> bool:
+    """Whether the objective still slopes along a nearly null combination of the free columns."""
+    penalty = problem.penalty
+    # In its own units, a column of huge numbers has next to no l1 term to hold it at zero.
+    is_weak = penalty.in_nonsmooth_term & (penalty.threshold < _NO_THRESHOLD * penalty.threshold.max())
+    is_unheld = is_weak & (penalty.low < 0) & (penalty.high > 0)
+    among = _unridged_columns(problem, penalty.is_free(found.point) | is_unheld)
+    if not 0 < len(among) < problem.n_rows:
+        return False
+    columns, places = _with_factor(problem.columns, among)
+    if columns.whitener is not None or not len(kept := columns.dependence(places).kept):
+        return False
+    at = _evaluate(problem, found.point, found.width, hessian=False)
+    residual = np.zeros(columns.rows.n_columns)
+    residual[places] = penalty.kkt_residual(found.point, at.gradient)[problem.scaling.intercept + among]
+    triangle = scipy.linalg.qr(columns.factor.root[:, kept], mode="raw", check_finite=False)[1]
+    magnified = scipy.linalg.solve_triangular(triangle, residual[kept], trans="T", check_finite=False)
+    rounding = _SLOPE_ROUNDING * at.size * at.curvature if found.width is None else 0
+    allowed = max(_SLIGHT_SLOPE * at.slope, _HIDDEN * np.linalg.norm(residual), rounding)
+    return bool(np.linalg.norm(magnified) > allowed)
+
+
+def _unridged_columns(problem: LinearProblem, chosen: np.ndarray) -> np.ndarray:
+    return np.flatnonzero((chosen & (problem.penalty.curvature < _NO_RIDGE))[problem.scaling.intercept :])
+
+
+def _with_factor(columns: Columns, among: np.ndarray) -> tuple[Columns, np.ndarray]:
+    """Columns that include these and are few enough to factorise, and the places of these among them."""
+    return (columns, among) if columns.full else (columns.subset(among), np.arange(len(among)))
 
 
 def _evaluate(
-    problem: LinearProblem, point: np.ndarray, width: float | None, hessian: bool = True
+    problem: LinearProblem, point: np.ndarray, width: float | None = None, hessian: bool = True
 ) -> Evaluation:
     if problem.loss.is_squared:
         return gram.from_rows(problem, point, hessian)
