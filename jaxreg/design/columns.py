@@ -7,57 +7,21 @@ import numpy as np
 import scipy.linalg
 
 from jaxreg.backend import EPS, Array, epsilon, namespace
-from jaxreg.design.moments import Moments, block_moments
 from jaxreg.design.products import bordered
 from jaxreg.design.sparse_factor import sparse_factor
 from jaxreg.design.standardization import Standardization
+from jaxreg.design.statistics import SufficientStatistics, block_statistics, is_out_of_range, rescaled_moments
 from jaxreg.linalg.dense import cholesky, power_of_two, triangular_inverse
 from jaxreg.linalg.rank import Dependence, dependence
 from jaxreg.rows import Block, Rows, collect, sparse_safe, traceable
-from jaxreg.rows.matrix import Matrix
 
 MAX_COLUMNS = 20_000
 """The widest square matrix that a solver may form: 3.2 GB."""
-_DENSE_CELLS = 2**22
+_DENSE_CELLS = 2**22  # Up to here, sparse rows may as well be made dense.
+_DISTANT = 1e3  # In scales. Taking a farther centre off after a product would cancel too many digits.
+_SUM_ROUNDING = 64  # In rounding units.
+_NOISE_SHARE = 0.01  # The most of any direction's variance that may be the columns' noise.
 _CONDITION_LIMIT = 1e10  # Beyond it, the Gram matrix has too few digits left to rely on.
-
-
-class SufficientStatistics(NamedTuple):
-    """The sums of the first pass."""
-
-    moments: Moments
-    target_sum: Array
-    offset_squares: Array
-    lowest: Array
-    highest: Array
-    lightest: Array
-    """The least positive weight."""
-
-    def merge(self, other: "SufficientStatistics") -> "SufficientStatistics":
-        return SufficientStatistics(
-            self.moments.merge(other.moments),
-            self.target_sum + other.target_sum,
-            self.offset_squares + other.offset_squares,
-            namespace(self.lowest).minimum(self.lowest, other.lowest),
-            namespace(self.highest).maximum(self.highest, other.highest),
-            namespace(self.lightest).minimum(self.lightest, other.lightest),
-        )
-
-
-@traceable
-def block_statistics(block: Block, full: bool) -> SufficientStatistics:
-    weights = block.weights
-    offsets = 0.0 if block.offset is None else (weights @ block.offset**2).sum()
-    moments, xp = block_moments(block, full), namespace(weights)
-    if xp is not np and block.weight is not None:
-        # In a trace, rows of weight zero are still there.
-        moments = moments._replace(count=xp.count_nonzero(weights))
-    lightest = (
-        weights[0] if block.weight is None else weights.min(where=xp is np or weights > 0, initial=np.inf)
-    )
-    return SufficientStatistics(
-        moments, (weights @ block.y).sum(), offsets, block.y.min(), block.y.max(), lightest
-    )
 
 
 class Factor(NamedTuple):
@@ -79,32 +43,33 @@ class Columns:
         self.rows, self.intercept, self.full = rows, intercept, full
         self.statistics = statistics or rows.reduce(block_statistics, full, merge=SufficientStatistics.merge)
         moments = self.statistics.moments
-        xp, unit = namespace(moments.shift), 1.0
-        if xp is np and _out_of_range(moments):
-            moments, unit = _rescaled_moments(rows, moments, full)
+        xp, unit = namespace(moments.shift), None
+        if xp is np and is_out_of_range(moments):
+            moments, unit = rescaled_moments(rows, moments, full)
         self.n_rows, self.weight = moments.count, moments.weight
-        mean, deviation = (
-            moments.origin + moments.shift,
-            xp.sqrt(xp.maximum(moments.squares, 0) / self.weight),
-        )
+        # These vectors hold the columns, then the response.
+        mean = moments.origin + moments.shift
+        deviation = xp.sqrt(xp.maximum(moments.squares, 0) / self.weight)
         center = mean if intercept else xp.zeros_like(mean)
         spread = deviation if intercept else xp.hypot(mean, deviation)
         scale = power_of_two(spread)
-        self._residue = ((moments.origin - center) + moments.shift) / scale
-        self.residues, self.response_residue = self._residue[:-1], self._residue[-1] * (scale * unit)[-1]
-        """The means of the standardised columns and the centred response: what rounded centres leave."""
         self._moments, self._scale = moments, scale
-
-        distant = xp is not np or np.ndim(unit) > 0 or bool((np.abs(center) > 1e3 * scale)[:-1].any())
-        self.scaling = Standardization((center * unit)[:-1], (scale * unit)[:-1], intercept, distant)
-        self.deviations = (deviation * unit)[:-1]
+        self._residue = ((moments.origin - center) + moments.shift) / scale
+        levers = xp.abs(center / scale)[:-1]
         self.spreads = (spread / scale)[:-1]
         """Each standardised column's root mean square: between 1/2 and 1, or 0."""
-        self.response_center, self.response_spread = (center * unit)[-1], (spread * unit)[-1]
-        self._response_scale = (scale * unit)[-1]
         # Float32 data counts as exact, as it does once `fit` has widened it: centring loses none of it.
-        self.noise = 2 * float(EPS) * xp.abs(center / scale)[:-1] * (self.spreads > 0) + 64 * epsilon(mean)
+        self.noise = 2 * float(EPS) * levers * (self.spreads > 0) + _SUM_ROUNDING * epsilon(mean)
         """How well each standardised column is known, given the rounding of the data and of our sums."""
+
+        distant = xp is not np or unit is not None or bool((levers > _DISTANT).any())
+        if unit is not None:
+            center, scale, deviation, spread = center * unit, scale * unit, deviation * unit, spread * unit
+        self.scaling = Standardization(center[:-1], scale[:-1], intercept, distant)
+        self.deviations = deviation[:-1]
+        self.response_center, self.response_spread, self._response_scale = center[-1], spread[-1], scale[-1]
+        self.residues, self.response_residue = self._residue[:-1], self._residue[-1] * scale[-1]
+        """The means of the standardised columns and the centred response: what rounded centres leave."""
 
     @property
     def stays_sparse(self) -> bool:
@@ -143,7 +108,7 @@ class Columns:
         inverse = triangular_inverse(self._cholesky)
         inverse.flags.writeable = False
         inflation = np.einsum("ij,ij->i", inverse, inverse)
-        clear = np.all(inflation * self.noise**2 * len(inverse) < 0.01)
+        clear = np.all(inflation * self.noise**2 * len(inverse) < _NOISE_SHARE)
         return inverse if clear and inflation.sum() < _CONDITION_LIMIT else None
 
     @cached_property
@@ -236,30 +201,3 @@ def _triangle(*tables: Array) -> Array:
     if xp is not np:
         return xp.linalg.qr(xp.pad(table, ((0, max(width - len(table), 0)), (0, 0))), mode="r")
     return scipy.linalg.qr(table, mode="raw", overwrite_a=True, check_finite=False)[1]
-
-
-def _out_of_range(moments: Moments) -> bool:
-    """Whether squares overflowed or underflowed."""
-    size = moments.squares + moments.weight * moments.origin**2
-    return not (size.min() > 1e-250 and size.max() < 1e250)
-
-
-@sparse_safe
-def _largest(block: Block) -> np.ndarray:
-    sizes = block.x.largest() if isinstance(block.x, Matrix) else np.abs(block.x).max(axis=0)
-    return np.append(sizes, np.abs(block.response).max())
-
-
-def _rescaled_moments(rows: Rows, moments: Moments, full: bool) -> tuple[Moments, Array]:
-    """The moments of columns brought near 1 by powers of two, and those powers."""
-    largest = rows.reduce(_largest, merge=lambda a, b: np.maximum(a, b))
-    unit = power_of_two(largest)
-    if not np.all(np.isfinite(largest)) or np.all((unit > 1e-100) & (unit < 1e100)):
-        return moments, 1.0
-
-    def rescaled(block: Block) -> Moments:
-        return block_moments(
-            Block(np.asarray(block.x) / unit[:-1], block.response / unit[-1], block.weight), full
-        )
-
-    return rows.reduce(rescaled, merge=Moments.merge), unit

@@ -107,7 +107,7 @@ def fit_data(
     set_up: Callable[..., LinearProblem] = set_up,
 ) -> Fit:
     """`fit`, for rows that have been read."""
-    with working(data.rows.n_columns, progress):
+    with working(data.rows.n_columns, progress, data.rows.n_rows):
         data, problem, first = prepared(data, loss, penalty, bounds, [solver], start, set_up)
         try:
             minimum = find_minimum(problem, solver, first, data.encoder.names)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxreg.backend import select
-from jaxreg.design.columns import SufficientStatistics, block_statistics
+from jaxreg.design.statistics import SufficientStatistics, block_statistics
 from jaxreg.fitting.predictors import settled_for
 from jaxreg.inputs import arrays
 from jaxreg.inputs.data import Data
@@ -45,7 +45,7 @@ def starting(problem: LinearProblem, start: Any) -> Start | None:
         return None
     params = arrays.numbers("start", start).astype(np.float64)
     shape = (problem.loss.n_predictors, problem.width)
-    if problem.loss.is_vector and (params.shape != shape or not np.isfinite(params).all()):
+    if problem.loss.is_vector and not (params.shape == shape and np.isfinite(params).all()):
         raise ValueError(
             f"start must hold finite numbers in the shape of params, {shape}, not {params.shape}."
         )

@@ -19,6 +19,7 @@ from jaxreg.penalties.arguments import as_penalty, regularizer_of
 from jaxreg.penalties.base import Penalty
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.rows import Block, HostRows, Rows, collect, traceable
+from jaxreg.rows.base import OneBlock
 from jaxreg.rows.host import MAX_ROWS, ShortBlocks
 
 _CACHED_CELLS = 2**19  # A design of up to this size stays in the processor's cache.
@@ -263,7 +264,7 @@ class LinearProblem:
             return self.rows, self.scaling
         block = collect(self.rows)
         matrix = self.scaling.matrix(np.asfortranarray(block.x))
-        return HostRows(block._replace(x=matrix), len(block.y)), _AsTheyAre
+        return OneBlock(block._replace(x=matrix)), _AsTheyAre
 
 
 class _AsTheyAre:

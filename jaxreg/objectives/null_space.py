@@ -1,4 +1,4 @@
-"""The directions along which chosen rows keep their predictions."""
+"""The null space of a subset of the rows: the directions along which those keep their predictions."""
 
 from collections.abc import Callable
 
@@ -7,6 +7,8 @@ import numpy as np
 from jaxreg.design.columns import Columns
 from jaxreg.objectives.linear import LinearProblem
 from jaxreg.rows import Block, sparse_safe
+
+_CHEAP_GRAM = 100  # Columns.
 
 
 def held_null_space(
@@ -35,7 +37,9 @@ def held_null_space(
         return Block(x if len(among) == x.shape[1] else x[:, among], np.zeros(len(x)))
 
     rest = Columns(
-        problem.rows.map(held, len(among)), scaling.intercept, problem.columns.full or len(among) < 100
+        problem.rows.map(held, len(among)),
+        scaling.intercept,
+        problem.columns.full or len(among) < _CHEAP_GRAM,
     )
     null = rest.dependence(np.arange(len(among))).null_space(len(among)).T
     basis = np.zeros((len(null), problem.width))

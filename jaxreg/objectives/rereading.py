@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxreg.backend import epsilon
-from jaxreg.design.columns import SufficientStatistics, block_statistics
 from jaxreg.design.moments import Moments
+from jaxreg.design.statistics import SufficientStatistics, block_statistics
 from jaxreg.objectives.linear import LinearProblem
 from jaxreg.rows import Block, Rows, View, add, sparse_safe
 from jaxreg.rows.base import is_sparse_safe

@@ -13,6 +13,10 @@ from jaxreg.rows import Block, DeviceRows, HostRows, collect, sparse_safe
 from jaxreg.rows.shards import ShardedRows
 
 _PROBE_ROWS = 100
+_OFF_THE_MEDIAN = 1 / 73  # No round share: at a row's own target, a loss's curvature may be infinite.
+# Beside the targets' spread, the lengths of a row's Newton step that are believed.
+_NEWTON_RANGE = 1e-6, 100
+_ZERO_SIZE = 1e-30
 
 
 def starts(problem: LinearProblem, constant: bool = False) -> Array:
@@ -20,12 +24,12 @@ def starts(problem: LinearProblem, constant: bool = False) -> Array:
     if isinstance(problem.loss, VectorLoss):
         return _origin(problem, problem.loss)[None]
     columns, family = problem.columns, problem.loss.family
-    xp, mean = namespace(columns.spreads), columns.statistics.target_sum / columns.weight
-    moments = columns.statistics.moments
-    offset = mean - (moments.origin + moments.shift)[-1] if problem.scaling.intercept else 0
-    offset = xp.where(columns.statistics.offset_squares > 0, offset, 0)
     if problem.loss.is_squared:
         return _constants(problem, columns.response_center[None])
+    xp, statistics = namespace(columns.spreads), columns.statistics
+    mean, offset = statistics.target_sum / columns.weight, 0
+    if problem.scaling.intercept:
+        offset = xp.where(statistics.offset_squares > 0, mean - columns.response_center, 0)
     if family.link is not None:
         level = family.link(mean) - offset
         return _constants(problem, xp.stack([xp.where(xp.isfinite(level), level, 0), 0 * mean]))
@@ -34,20 +38,24 @@ def starts(problem: LinearProblem, constant: bool = False) -> Array:
     probe = _probe(problem)
     levels = [xp.median(probe.response), mean - offset, 0 * mean]
     if problem.loss.is_custom:
-        # The median is some row's target, where a loss's curvature may be infinite.
         deviation = xp.median(abs(probe.response - levels[0]))
-        levels[0] += xp.where(deviation > 0, deviation, columns.response_spread / 10) / 73
+        levels[0] += _OFF_THE_MEDIAN * xp.where(deviation > 0, deviation, columns.response_spread / 10)
         links = (xp.log(abs(mean)), xp.log(abs(mean / (1 - mean))), 1 / mean)
-        levels += [level - offset for level in links] + [0 * mean + 1, 0 * mean - 1]
+        levels += [level - offset for level in links]
+        levels += [0 * mean + 1, 0 * mean - 1]
     points = _constants(problem, xp.nan_to_num(xp.stack(levels), posinf=0, neginf=0))
     if not constant and columns.full:
         points = xp.concatenate([points, problem.penalty.project(least_squares_point(problem))[None]])
+    return _best_first(problem, probe, points)
+
+
+def _best_first(problem: LinearProblem, probe: Block, points: Array) -> Array:
+    xp = namespace(points)
     predictions = points @ problem.scaling.matrix(probe.x).T + (probe.y - probe.response)[None]
     values = problem.loss.derivatives(off_kinks(predictions.ravel(), 0), xp.tile(probe.y, len(points)))[0]
-    scores = values.reshape(len(points), -1) @ probe.weights / probe.weights.sum() + problem.penalty.value(
-        points
-    )
-    return points[xp.argsort(xp.where(xp.isfinite(scores), scores, xp.inf))]
+    means = values.reshape(len(points), -1) @ probe.weights / probe.weights.sum()
+    objectives = means + problem.penalty.value(points)
+    return points[xp.argsort(xp.where(xp.isfinite(objectives), objectives, xp.inf))]
 
 
 def least_squares_point(problem: LinearProblem) -> Array:
@@ -60,10 +68,11 @@ def least_squares_point(problem: LinearProblem) -> Array:
 def trust_radius(problem: LinearProblem, at: Evaluation) -> Array:
     """A typical distance from a row's prediction to its best one, in the prediction's units."""
     xp, spread = namespace(at.gradient), problem.columns.response_spread
-    spread = xp.where(spread > 0, spread, xp.where(at.size > 1e-30, at.size, 1))
+    spread = xp.where(spread > 0, spread, xp.where(at.size > _ZERO_SIZE, at.size, 1))
     newton = at.slope / at.curvature
     # A row on a point of infinite curvature makes Newton's length meaningless.
-    usable = (newton > 1e-6 * xp.minimum(spread, 1)) & (newton < 100 * xp.maximum(spread, 1))
+    shortest, longest = _NEWTON_RANGE
+    usable = (newton > shortest * xp.minimum(spread, 1)) & (newton < longest * xp.maximum(spread, 1))
     return xp.where(usable, newton, spread)
 
 
@@ -97,9 +106,8 @@ def _constants(problem: LinearProblem, levels: Array) -> Array:
 
 def _regress(problem: LinearProblem, cross: Array) -> Array:
     xp, gram = namespace(cross), problem.columns.gram
-    return cholesky_solve(
-        cholesky(gram + xp.finfo(gram.dtype).eps ** 0.6 * xp.eye(len(gram), dtype=gram.dtype)), cross
-    )
+    ridge = xp.finfo(gram.dtype).eps ** 0.6  # Enough for dependent columns, in float32 too.
+    return cholesky_solve(cholesky(gram + ridge * xp.eye(len(gram), dtype=gram.dtype)), cross)
 
 
 def _probe(problem: LinearProblem) -> Block:

@@ -33,7 +33,7 @@ class Block(NamedTuple):
         """The weights, or ones."""
         if self.weight is not None:
             return self.weight
-        return namespace(self.y).ones_like(self.y, shape=len(self.y))
+        return namespace(self.y).ones_like(self.y if self.y.ndim == 1 else self.y[:, 0])
 
     @property
     def response(self) -> Array:
@@ -120,6 +120,17 @@ class Rows(ABC):
     def map(self, transform: Callable[[Block], Block], n_columns: int) -> "Rows":
         """These rows, with each block transformed as it is read."""
         return _Mapped(self, transform, n_columns)
+
+
+class OneBlock(Rows):
+    """Rows that are one block as they stand."""
+
+    def __init__(self, data: Block) -> None:
+        self.data = data
+        self.n_rows, self.n_columns = data.x.shape
+
+    def reduce(self, block_fn: Callable[..., T], *args: Any, merge: Callable[[T, T], T] = add) -> T:
+        return block_fn(self.data, *args)
 
 
 class View(Rows):

@@ -1,22 +1,16 @@
 """Rows held in JAX arrays, which may be tracers."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
-
 import jax
 import jax.numpy as jnp
 
 from jaxreg.backend import Array
-from jaxreg.rows.base import Block, Rows, add
-
-T = TypeVar("T")
+from jaxreg.rows.base import Block, OneBlock
 
 
-class DeviceRows(Rows):
+class DeviceRows(OneBlock):
     """All rows form one block, so a pass has fixed shapes and can be traced."""
 
     def __init__(self, data: Block) -> None:
-        self.n_rows, self.n_columns = data.x.shape
         if data.weight is not None:
             # Zero times a NaN or an overflow is NaN, so a weightless row becomes a copy of a real one.
             real, absent = jnp.argmax(data.weight), data.weight == 0
@@ -26,7 +20,4 @@ class DeviceRows(Rows):
 
             x, y, offset = jax.tree.map(filled, (data.x, data.y, data.offset))
             data = data._replace(x=x, y=y, offset=offset)
-        self.data = data
-
-    def reduce(self, block_fn: Callable[..., T], *args: Any, merge: Callable[[T, T], T] = add) -> T:
-        return block_fn(self.data, *args)
+        super().__init__(data)

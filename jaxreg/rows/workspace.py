@@ -10,14 +10,15 @@ from jaxreg import progress
 from jaxreg.rows.threads import one_blas_thread
 from jaxreg.runtime import own_settings
 
-_MOST_COLUMNS_UNTHREADED = (
-    1000  # Up to here, BLAS's threads would only spin on the cores that the blocks need.
-)
+# Between these sizes, BLAS's threads would only spin on the cores that the blocks need.
+_FEWEST_THREADED_CELLS = 2**13  # On fewer it starts none.
+_MOST_COLUMNS = 1000  # On more, its factorisations repay them.
 
 
 @contextmanager
-def working(n_columns: int = 0, show: bool | None = None) -> Iterator[None]:
+def working(n_columns: int = 0, show: bool | None = None, n_rows: int | None = None) -> Iterator[None]:
     """Float64, a progress bar, and no noise from trials that overflow."""
-    threads: Any = one_blas_thread() if n_columns <= _MOST_COLUMNS_UNTHREADED else nullcontext()
+    is_tiny = n_rows is not None and max(n_rows, n_columns**2) * n_columns < _FEWEST_THREADED_CELLS
+    threads: Any = nullcontext() if is_tiny or n_columns > _MOST_COLUMNS else one_blas_thread()
     with own_settings(), np.errstate(all="ignore"), progress.showing(show), threads:
         yield

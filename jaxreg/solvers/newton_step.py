@@ -1,6 +1,6 @@
 """Newton's method, proximal for l1 terms and bounds, and damped in the manner of Levenberg and Marquardt."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ _ROUNDING_RISE = 1e6  # In decrements: the most that a value may rise where the 
 _LEAST_SHRINK, _MOST_SHRINK = 0.7, 0.1  # Of a rejected step.
 _BLIND_SHRINK = 0.3  # Where its slopes do not say how far.
 _BROKEN_SUBPROBLEM = 1e6  # A squared KKT residual this far above the allowed one is no convergence.
+_VISIBLE = 1e4  # A decrease of this many rounding errors is sure to be seen.
 _FREE_STEP = 1e4  # The last step's squared length may be this many times the allowed one.
 
 
@@ -58,6 +59,12 @@ class NewtonMethod:
     """Whether the Hessian is known to be positive semi-definite."""
     patience: Array = 60
     """How many rejections to bear."""
+    _units: Array = field(init=False)
+    """The metric's diagonal, with 1 for a parameter that changes no prediction."""
+
+    def __post_init__(self) -> None:
+        diagonal = self.metric.diagonal()
+        object.__setattr__(self, "_units", diagonal + (diagonal == 0))
 
     def init(self, point: Array, at: Evaluation, radius: Array) -> NewtonState:
         """The first trial changes the predictions by about `radius` at most."""
@@ -194,16 +201,14 @@ class NewtonMethod:
         # Beside a huge penalty the least eigenvalue is all rounding, but the Rayleigh quotient is not.
         least = direction @ at.hessian @ direction
         length = at.slope / (at.curvature + state.damping)
+        # Where every row is stationary too, the first trial is just long enough to show in the value.
+        visible = xp.sqrt(_VISIBLE * at.rounding / (abs(least) + (least == 0)))
+        length = xp.maximum(length, visible * (state.rejections == 0))
         trial = point + length * direction
         trial = trial if self.penalty is None else self.penalty.project(trial)
         decrement = -least * length**2
         is_saddle = (least < -(epsilon(point) ** 0.5) * at.curvature) & (decrement > at.rounding)
         return select(is_saddle, (trial, decrement, ~is_saddle), stay)
-
-    @property
-    def _units(self) -> Array:
-        diagonal = self.metric.diagonal()
-        return diagonal + (diagonal == 0)
 
     def _residual(self, point: Array, at: Evaluation) -> Array:
         slope = at.gradient if self.penalty is None else self.penalty.kkt_residual(point, at.gradient)

@@ -37,7 +37,7 @@ def certify(
 
     It reuses the solver's last evaluation, and then makes a pass only if it sees a flat direction.
     """
-    model, flat = solution.model, False
+    model = solution.model
     if model is None and solution.duality is None:
         is_optimal = _passes_afresh(problem, solution, tol, reference)
     else:
@@ -45,11 +45,8 @@ def certify(
         is_optimal = is_optimal and (
             model is None or kkt.is_stationary(problem, solution.point, model.at, tol)
         )
-    if model is not None and model.first is not None:
-        curvature = max(model.first.curvature, 0 if solution.duality else model.at.curvature)
-        flat = flat_projection(problem, model.at, FLAT * curvature) is not None
-        if flat or solution.failed:
-            check_for_recession(problem, solution, curvature)
+    if (flat := is_flat(problem, solution)) or solution.failed:
+        check_for_recession(problem, solution)
 
     if is_optimal and not solution.failed:
         if model and not solution.duality and kkt.is_lost_in_rounding(problem, solution.point, model.at, tol):
@@ -60,17 +57,25 @@ def certify(
     return solution.failing(status, message)
 
 
-def check_for_recession(problem: LinearProblem, solution: Solution, curvature: float) -> None:
+def is_flat(problem: LinearProblem, solution: Solution, share: float = FLAT) -> bool:
+    """Whether a second-order run ended with less than this share of its curvature along some direction."""
+    model = solution.model
+    if model is None or model.first is None:
+        return False
+    return flat_projection(problem, model.at, share * _usual_curvature(solution)) is not None
+
+
+def check_for_recession(problem: LinearProblem, solution: Solution) -> None:
     """Raise `RecessionError` if a second-order run was following a direction of recession."""
-    assert solution.model is not None
+    if solution.model is None or not may_lack_minimum(problem):
+        return
     point, (at, first, step) = solution.point, solution.model
-    assert first is not None
-    if not may_lack_minimum(problem):
+    if first is None:
         return
     if problem.loss.is_vector:
         flat_recession.check(problem, point, at, first)
         return
-    projection = flat_projection(problem, at, flat_recession.VANISHED * curvature)
+    projection = flat_projection(problem, at, flat_recession.VANISHED * _usual_curvature(solution))
     if projection is None and not solution.failed:
         return
     # A long step can land where the slopes have underflowed, without the slow phase that `monitor` sees.
@@ -87,6 +92,12 @@ def flat_projection(problem: LinearProblem, at: Evaluation, least: float) -> np.
 
 def may_lack_minimum(problem: LinearProblem) -> bool:
     return not (problem.loss.family.attained or problem.has_minimum)
+
+
+def _usual_curvature(solution: Solution) -> float:
+    """The rows' mean at the run's start or end. That of a smoothed loss grows as its width shrinks."""
+    assert solution.model is not None and solution.model.first is not None
+    return max(solution.model.first.curvature, 0 if solution.duality else solution.model.at.curvature)
 
 
 def _passes_afresh(

@@ -53,13 +53,13 @@ def is_lost_in_rounding(problem: LinearProblem, point: np.ndarray, at: Evaluatio
 
 
 def is_near_minimum(problem: LinearProblem, point: np.ndarray, at: Evaluation, tol: float) -> bool:
-    """Whether the Newton decrement is small, which also rules out a saddle; without a Hessian, the residual."""
+    """Whether the point is stationary and, given a Hessian, no saddle and of small Newton decrement."""
     # A perfect fit leaves no slopes to measure against, so the effects that it explains count too.
     coef = problem.shaped(point)[..., problem.scaling.intercept :]
     at = at._replace(slope=at.slope + at.curvature * np.linalg.norm(coef))
-    if at.hessian is None:
-        return bool(np.isfinite(at.value + at.gradient.sum())) and is_stationary(problem, point, at, tol)
-    return bool(newton_method(problem, tol).init(point, at, np.inf).status == CONVERGED)
+    if not (np.isfinite(at.value + at.gradient.sum()) and is_stationary(problem, point, at, tol)):
+        return False
+    return at.hessian is None or bool(newton_method(problem, tol).init(point, at, np.inf).status == CONVERGED)
 
 
 def has_small_gap(problem: LinearProblem, solution: Solution, tol: float) -> bool:

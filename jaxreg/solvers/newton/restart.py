@@ -14,7 +14,7 @@ from jaxreg.objectives import LinearProblem
 from jaxreg.objectives.linear import Parent, row_sizes
 from jaxreg.rows import Block
 from jaxreg.solvers.base import LocalModel, Solution, Status
-from jaxreg.solvers.certify.certificate import check_for_recession, flat_projection
+from jaxreg.solvers.certify.certificate import check_for_recession, is_flat
 from jaxreg.solvers.certify.flat_recession import VANISHED
 
 Resume = Callable[[LinearProblem, np.ndarray, bool], Solution]
@@ -29,16 +29,12 @@ _LOST_SCALE = 1e-60  # One that shrinks further varied only in the settled rows.
 
 def restarted_if_needed(problem: LinearProblem, solution: Solution, resume: Resume) -> Solution:
     """The solution, or its sequel if it ran out of steps or ended with a direction of no curvature."""
-    assert solution.model is not None
-    at, first, _ = solution.model
-    assert first is not None
-    curvature = max(first.curvature, 0 if solution.duality else at.curvature)
-    if not solution.failed and flat_projection(problem, at, VANISHED * curvature) is None:
+    if not (solution.failed or is_flat(problem, solution, VANISHED)):
         return solution
     unsettled = _without_settled_rows(problem, solution.point)
     if unsettled is None and solution.status is not Status.STEP_LIMIT:
         return solution
-    check_for_recession(problem, solution, curvature)
+    check_for_recession(problem, solution)
     if unsettled is None:
         return replace(resume(problem, solution.point, False).after(solution), plan=solution.plan)
 
@@ -47,12 +43,12 @@ def restarted_if_needed(problem: LinearProblem, solution: Solution, resume: Resu
     inner, point = replace(unsettled, rows=problem.rows), reparam.to_inner(solution.point)
     guess = resume(unsettled, point, True)
     guessed = guess.point if guess.params is None else scaling.to_inner(guess.params)
-    if inner.evaluate(guessed, hessian=False).value < at.value:
+    if inner.evaluate(guessed, hessian=False).value < solution.value:
         point = guessed
     rest = resume(inner, point, False)
     assert rest.model is not None
     at = rest.model.at
-    check_for_recession(inner, rest, max(curvature, at.curvature))
+    check_for_recession(inner, rest)
     # The Hessian would lose in the old coordinates the digits that the new ones gained.
     model = LocalModel(at._replace(gradient=reparam.gradient_to_outer(at.gradient), hessian=None))
     sequel = rest.to_outer(reparam).after(solution)
