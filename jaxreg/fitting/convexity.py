@@ -15,7 +15,7 @@ def hessian(problem: LinearProblem, params: np.ndarray) -> np.ndarray:
     """The objective's Hessian in the user's parameters. Only for squared loss does it need no pass."""
     refuse_if_too_wide(problem.size)
     if problem.loss.is_squared:
-        standard = problem.columns.metric + np.diag(problem.penalty.curvature)
+        standard = problem.columns.metric + problem.quadratic_hessian()
     else:
         standard = problem.evaluate(problem.scaling.to_inner(params)).hessian
     return problem.scaling.gradient_to_outer(problem.scaling.gradient_to_outer(standard).T)
@@ -25,7 +25,11 @@ def convexity_report(problem: LinearProblem, params: np.ndarray, determined: boo
     """Prove the loss convex over the range of the targets, and with it the objective."""
     from jaxreg import convexity
 
-    statistics, ridge = problem.columns.statistics, problem.penalty.curvature[problem.scaling.intercept :]
+    if not problem.penalty.piecewise_linear:
+        raise ValueError(
+            "convexity() knows only l1 and l2 penalties. For your own, see jaxreg.convexity.check."
+        )
+    statistics, ridge = problem.columns.statistics, problem.column_penalty.curvature
     ends = np.unique([statistics.lowest, statistics.highest])
     with working(problem.size):
         matrix = hessian(problem, params)

@@ -142,6 +142,14 @@ class LinearFit(Result, Saving):
         """One for each entry along the last axis of `params`."""
         return self.encoder.parameter_names(self.has_intercept)
 
+    @property
+    def flat_names(self) -> list[str]:
+        """One for each entry of `params.ravel()`.
+
+        :meta private:
+        """
+        return self.names
+
     @cached_property
     def rank(self) -> int:
         """The number of independent columns, the intercept included. It does not depend on their units."""
@@ -197,9 +205,11 @@ class LinearFit(Result, Saving):
         with working():
             if not np.isfinite(linear.sum() + y.sum()):
                 data.check_finite()
+            loss = self.loss
             if metric == "loss":
-                data.check_targets(Block(linear, y), self.loss)
-            return metrics.measure(metric, self.loss, linear, y, data.weights)
+                data.check_targets(Block(linear, y), loss)
+                loss = self._loss_for(y)
+            return metrics.measure(metric, loss, linear, y, data.weights)
 
     def _score(self, X: Any, y: Any, metric: Any, weights: Any, offset: Any, missing: str) -> float:
         metrics.check_metric(metric, self.loss)
@@ -217,6 +227,10 @@ class LinearFit(Result, Saving):
 
     def _read(self, X: Any, y: Any, weights: Any, offset: Any, missing: str) -> Data:
         return read_like(self.encoder, X, y, weights, offset, missing)
+
+    def _loss_for(self, y: np.ndarray) -> Loss:
+        """The loss, ready for targets like these. A loaded fit may hold a function that is not yet traced."""
+        return self.loss
 
     def _targets(self, data: Data) -> np.ndarray:
         """The targets of other rows, as the loss takes them."""

@@ -44,6 +44,6 @@ def load(path: str | os.PathLike[str], *, loss: Any = None, features: Any = None
 
 def _one(record: dict[str, Any], kinds: tuple[str, ...], loss: Any, functions: list[Any]) -> Any:
     schema.check(record["kind"] in kinds, f"kind should be {' or '.join(kinds)}")
-    kind, form = (Fit, schema.FIT) if record["kind"] == "scalar" else (VectorFit, schema.VECTOR_FIT)
-    schema.conform(record, form)
-    return records.from_record(kind, record, loss, functions)
+    record = records.completed(record)
+    schema.conform(record, schema.FIT)
+    return records.from_record(Fit if record["kind"] == "scalar" else VectorFit, record, loss, functions)

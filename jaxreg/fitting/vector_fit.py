@@ -1,14 +1,14 @@
 """`VectorFit`: the result of a multi-class fit, or of another loss on a vector of predictions."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from jaxreg.errors import ConvergenceWarning, warn
 from jaxreg.fitting.linear_fit import LinearFit
 from jaxreg.fitting.metrics import on_scale
 from jaxreg.fitting.monomials import Reported
+from jaxreg.inference import Errors
 from jaxreg.inputs.data import Data, read_like
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.solvers.history import History
@@ -16,10 +16,8 @@ from jaxreg.solvers.pipeline import Minimum
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class VectorFit(LinearFit):
+class VectorFit(Errors, LinearFit):
     """A fit with one row of parameters for each class, or each entry of the prediction.
-
-    Its other fields and methods are those of `Fit`.
 
     >>> import jaxreg
     >>> fit = jaxreg.fit([0, 0, 0, 0, 1, 1, 1], list("aabcabc"), loss=jaxreg.losses.multinomial)
@@ -32,18 +30,30 @@ class VectorFit(LinearFit):
     loss: VectorLoss
     classes: tuple[Any, ...] = ()
     """What each row of `params` stands for: the labels in sorted order, or the columns of `y`."""
-    _errors: Any = None
+    has_labels: bool = False
+    """Whether `classes` came from `y`, and are not only the predictors' numbers.
+
+    :meta private:
+    """
 
     @classmethod
     def of(cls, minimum: Minimum, data: Data, **own_fields: Any) -> Self:
         """:meta private:"""
         count, classes = minimum.problem.loss.n_predictors, data.classes or ()
-        return super().of(minimum, data, classes=classes if len(classes) == count else tuple(range(count)))
+        if len(classes) == count:
+            return super().of(minimum, data, classes=classes, has_labels=True)
+        return super().of(minimum, data, classes=tuple(range(count)))
 
     @property
     def intercept(self) -> np.ndarray:
         """Zeros where none was fitted."""
         return self.params[:, 0] if self.has_intercept else np.zeros(len(self.params))
+
+    @property
+    def flat_names(self) -> list[str]:
+        """One for each entry of `params.ravel()`, as `"class:name"`. Summaries and `wald_test` use them."""
+        names = self.names
+        return [f"{label}:{name}" for label in self.classes for name in names]
 
     def predict(self, X: Any, scale: str = "mean", *, offset: Any = None) -> np.ndarray:
         """A column for each class: probabilities for `multinomial`, unless `scale="linear"`.
@@ -90,45 +100,12 @@ class VectorFit(LinearFit):
         """
         return self._score(X, y, metric, weights, offset, missing)
 
-    def covariance(self, kind: str | None = None, groups: Any = None) -> np.ndarray:
-        """The covariance matrix of `params.ravel()`, with NaN for aliased columns. See `stderr`.
-
-        >>> import jaxreg
-        >>> fit = jaxreg.fit([0, 0, 0, 1, 1, 1], list("aababb"), loss=jaxreg.losses.multinomial)
-        >>> contrast = np.array([0, -1, 0, 1])  # The slope of "b" against "a".
-        >>> float((contrast @ fit.covariance() @ contrast).round(6))
-        3.0
-        """
-        return self._covariance(kind, groups).matrix
-
-    def stderr(self, kind: str | None = None, groups: Any = None) -> np.ndarray:
-        """The standard error of each of `params`.
-
-        Args:
-            kind: `"classical"`, which takes the loss for a negative log-likelihood and is the default for
-                unweighted `multinomial`; `"sandwich"`, the default otherwise; `"HC0"`, `"HC1"` or
-                `"cluster"`.
-            groups: For clustered errors, one label per row, or a column's name.
-
-        >>> import jaxreg
-        >>> fit = jaxreg.fit([0, 0, 0, 1, 1, 1], list("aababb"), loss=jaxreg.losses.multinomial)
-        >>> fit.stderr().round(3)
-        array([[0.612, 0.866],
-               [0.612, 0.866]])
-        """
-        return self._stderr(self._covariance(kind, groups))
-
-    def conf_int(self, kind: str | None = None, groups: Any = None, *, level: float = 0.95) -> np.ndarray:
-        """`(low, high)` for each of `params`, along a last axis.
-
-        >>> import jaxreg
-        >>> fit = jaxreg.fit([0, 0, 0, 1, 1, 1], list("aababb"), loss=jaxreg.losses.multinomial)
-        >>> fit.conf_int()[1, 1].round(2)
-        array([-1.  ,  2.39])
-        """
-        covariance = self._covariance(kind, groups)
-        reach = self._stderr(covariance) * covariance.reference().critical(level)
-        return np.stack([self.params - reach, self.params + reach], axis=-1)
+    def convexity(self) -> NoReturn:
+        """:meta private:"""
+        raise ValueError(
+            f"convexity() needs a loss of one predictor, and {self.loss} loss has several. "
+            "For any objective, see jaxreg.convexity.check."
+        )
 
     def __repr__(self) -> str:
         state = "converged" if self.converged else "not converged"
@@ -142,10 +119,13 @@ class VectorFit(LinearFit):
         return Reported(params, params, None, History.of(solution, points, gradients), dependent)
 
     def _read(self, X: Any, y: Any, weights: Any, offset: Any, missing: str) -> Data:
-        # Labels that count from 0 are their own places, so for a user's loss they can be read as numbers.
-        has_labels = self.loss.is_multinomial or self.classes != tuple(range(len(self.classes)))
-        targets = "labels" if has_labels else "numbers"
+        targets = "labels" if self.has_labels or self.loss.is_multinomial else "numbers"
         return read_like(self.encoder, X, y, weights, offset, missing, targets, self.classes)
+
+    def _loss_for(self, y: np.ndarray) -> VectorLoss:
+        if self.problem is not None:
+            return self.loss
+        return self.loss.settled(len(self.classes), y, np.float64)
 
     def _targets(self, data: Data) -> np.ndarray:
         y, classes = data.y, data.classes
@@ -156,13 +136,3 @@ class VectorFit(LinearFit):
         if self.loss.is_multinomial and len(classes) != len(self.classes):
             raise ValueError(f"y must have {len(self.classes)} columns of counts, not {len(classes)}.")
         return y
-
-    def _stderr(self, covariance: Any) -> np.ndarray:
-        return np.sqrt(np.maximum(covariance.matrix.diagonal(), 0)).reshape(self.params.shape)
-
-    def _covariance(self, kind: str | None, groups: Any) -> Any:
-        if self._errors is None:
-            raise ValueError("A saved or pickled fit drops its rows, and these standard errors need them.")
-        if not self.converged:
-            warn("Standard errors hold at the minimum, and this fit did not converge.", ConvergenceWarning)
-        return self._errors.covariance(kind, groups)

@@ -3,11 +3,11 @@
 from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.inference.figures import Figures
 from jaxreg.inference.hypotheses import WaldTest
-from jaxreg.inference.methods import Errors
+from jaxreg.inference.methods import Errors, ScalarErrors
 from jaxreg.inference.summary import Summary
 
-__all__ = ["Inference", "NoErrorsError", "Summary", "WaldTest"]
+__all__ = ["Errors", "Inference", "NoErrorsError", "Summary", "WaldTest"]
 
 
-class Inference(Errors, Figures):
-    """What `Fit` inherits."""
+class Inference(ScalarErrors, Figures):
+    """What `Fit` inherits. `VectorFit` inherits `Errors` alone."""

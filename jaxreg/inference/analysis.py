@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,24 +13,16 @@ from jaxreg.inference.coordinates import Span
 from jaxreg.inference.covariance import Covariance, NoErrorsError, checked_kind
 from jaxreg.inference.curvature import Optimum
 from jaxreg.inference.goodness import Goodness, goodness
+from jaxreg.inference.predictors import VectorOptimum
 from jaxreg.inference.weighting import NOISE_SCORES, Weighting, noise_quantiles
 from jaxreg.losses import Loss
+from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives.rereading import ChangedRowsError
 from jaxreg.penalties.regularizer import Regularizer
+from jaxreg.rows import sparse_safe
 from jaxreg.rows.workspace import working
 
 T = TypeVar("T")
-
-
-def default_kind(loss: Loss, weighted: bool) -> str:
-    """Classical errors need the targets to vary as the loss says; the sandwich needs only a minimum.
-
-    Counts seldom vary as their loss says, and weights may be of any kind.
-    """
-    likelihood = families.distribution(loss)
-    if weighted or likelihood is None:
-        return "sandwich"
-    return "classical" if likelihood.dispersed or loss.is_binary else "sandwich"
 
 
 def _default_kind_of_version_1(loss: Loss) -> str:
@@ -44,29 +36,39 @@ class Analysis:
     """Results by name. For a saved fit they come from its record, and no more can be added."""
 
     def __init__(self, fit: Any) -> None:
-        # Not the fit itself: a cycle would keep its rows alive until the next garbage collection.
         self.loss, self.data, self.n_rows, self.weighted = fit.loss, fit.data, fit.n_rows, fit.has_weights
-        self._optimum, self._results = None, {}
-        self.is_large = (
-            fit.problem is not None and len(fit.params) * min(len(fit.params), fit.n_rows) > _STORED**2
-        )
+        self.size, self._optimum, self._results = fit.params.size, None, {}
+        rank = min(self.size, fit.n_rows * fit.loss.n_predictors)
+        self.is_large = fit.problem is not None and self.size * rank > _STORED**2
         """Whether a square matrix is too costly to make only for the sake of storing the fit."""
         if fit.problem is None:
             self.refusal, self.penalized = fit.stored["refusal"], fit.stored["penalised"]
             self.default_kind = fit.stored.get("default") or _default_kind_of_version_1(fit.loss)
-            self._results = _read(fit.stored, fit.has_intercept, len(fit.params))
+            self._results = _read(fit.stored, fit.has_intercept, len(fit.names), self.size)
             return
-        self.default_kind = default_kind(fit.loss, fit.has_weights)
-        kinked = fit.loss.slopes is not None or (fit.loss.is_custom and fit.gap is not None)
+        self._optimum = VectorOptimum(fit) if fit.loss.is_vector else Optimum(fit)
         restraint = fit.encoder.expansion and fit.encoder.expansion.restraint
-        value = fit.value - (restraint.value(fit.params) if restraint else 0)
-        self._optimum = Optimum(
-            fit.problem, fit.working_params, value, kinked, fit.basis, fit.data.frequencies, fit.n_rows
-        )
-        terms, point = (restraint, fit.params) if restraint else (fit.problem.penalty, self._optimum.point)
-        self.refusal = _refusal(terms, point, fit.names, fit.has_intercept, exact=bool(restraint))
+        penalty, point = (restraint, fit.params) if restraint else (fit.problem.penalty, self._optimum.point)
+        self.refusal = _refusal(penalty, point, fit.flat_names, fit.has_intercept, exact=bool(restraint))
         """Why no kind of standard error is valid, if so."""
-        self.penalized = bool(terms.threshold.any() or terms.curvature.any())
+        if fit.loss.is_vector:
+            self.refusal = self.refusal or _vector_refusal(fit.loss, penalty)
+        self.penalized = bool(penalty.penalized.any())
+
+    @cached_property
+    def default_kind(self) -> str:
+        """Classical errors need the targets to vary as the loss says; the sandwich needs only a minimum.
+
+        Counts seldom vary as their loss says, and weights may be of any kind.
+        """
+        loss, likelihood = self.loss, families.distribution(self.loss)
+        if self.weighted:
+            return "sandwich"
+        if loss.is_vector:
+            is_classical = loss.is_multinomial and self._has_single_trials()
+        else:
+            is_classical = likelihood is not None and (likelihood.dispersed or loss.is_binary)
+        return "classical" if is_classical else "sandwich"
 
     def computed(self, wanted: str, compute: Callable[[Optimum], T]) -> T:
         """Something that needs the rows."""
@@ -78,21 +80,32 @@ class Analysis:
         with working(self._optimum.problem.size):
             return compute(self._optimum)
 
-    def covariance(self, kind: Any = None, groups: Any = None) -> Covariance:
+    def covariance(self, kind: Any = None, groups: Any = None, for_tests: bool = True) -> Covariance:
+        """One that is kept, and so may be saved, serves tests and intervals even if it is not `for_tests`."""
         kind = checked_kind(kind, groups) or self.default_kind
         if self.refusal:
             raise NoErrorsError(self.refusal)
-        if kind == "classical" and self.weighted and not families.distribution(self.loss):
+        if self.loss.is_vector and kind in ("HC2", "HC3"):
+            raise ValueError(
+                f"{self.loss} loss has no {kind} errors. kind='sandwich' allows for leverage too."
+            )
+        is_likelihood = self.loss.is_vector or families.distribution(self.loss)
+        if kind == "classical" and self.weighted and not is_likelihood:
             raise ValueError(f"With weights, {self.loss} loss has no classical errors; leave kind out.")
 
-        def compute(optimum: Optimum) -> Covariance:
-            return sandwich.covariance(optimum, kind, None if groups is None else self.data.groups(groups))
+        def compute(optimum: Optimum, for_tests: bool = True) -> Covariance:
+            if self.loss.is_vector and self.size > _MOST_OF_VECTOR:
+                raise NoErrorsError(
+                    f"Standard errors of {self.loss} loss take up to {_MOST_OF_VECTOR:,} parameters."
+                )
+            codes = None if groups is None else self.data.groups(groups)
+            return sandwich.covariance(optimum, kind, codes, for_tests)
 
         if groups is None:
             return self._kept(f"{kind} errors", compute)
         if isinstance(groups, str):
             return self._kept(f"errors clustered by {groups!r}", compute)
-        return self.computed("clustered errors", compute)
+        return self.computed("clustered errors", partial(compute, for_tests=for_tests))
 
     @property
     def span(self) -> Span:
@@ -157,6 +170,17 @@ class Analysis:
         facts = {"refusal": self.refusal, "penalised": self.penalized, "default": self.default_kind}
         return facts | {"results": results}
 
+    def _has_single_trials(self) -> bool:
+        """Whether no row holds more than one case of a class."""
+
+        def are_single(y: np.ndarray) -> bool:
+            return y.ndim == 1 or bool(np.isin(y, (0, 1)).all() and y.sum(axis=1).max() <= 1)
+
+        if self.data.source is not None:
+            return are_single(self.data.y)
+        check = sparse_safe(lambda block: are_single(block.y))
+        return self.computed("errors", lambda optimum: optimum.rows.reduce(check, merge=min))
+
     def _kept(self, name: str, compute: Callable[[Optimum], Any]) -> Any:
         """A result, or the reason that it does not exist, which is kept likewise."""
         if name not in self._results:
@@ -169,6 +193,7 @@ class Analysis:
         return self._results[name]
 
 
+_MOST_OF_VECTOR = 5000  # Several matrices over all predictors' parameters are held at once, of 200 MB each.
 _STORED = 2500
 _TOO_MANY = f"Past {_STORED:,} parameters, errors are stored only if they were computed before saving."
 _LOST = "The data had changed since the fit, which keeps no copy: save before you change it, or fit a copy."
@@ -185,9 +210,10 @@ def _refusal(
 ) -> str | None:
     """With `exact`, the point is of monomials, whose sizes cannot be compared."""
     low, high = terms.low, terms.high
-    if terms.in_nonsmooth_term.any():
+    if not terms.is_smooth:
+        subject = "An l1 penalty" if terms.piecewise_linear else "A penalty with kinks"
         return (
-            "An l1 penalty has no valid standard errors: it chose the columns by looking at the target, and "
+            f"{subject} has no valid standard errors: it chose the columns by looking at the target, and "
             "shrank the rest. Refit the chosen columns without it, on other rows."
         )
     margin = 1e-9 * np.abs(point) + 1e-12 * (not exact) * np.abs(point[intercept:]).max(initial=0.0)
@@ -199,6 +225,15 @@ def _refusal(
     return "A bound may hold this fit, so no standard errors are valid." if exact else None
 
 
+def _vector_refusal(loss: VectorLoss, penalty: Regularizer) -> str | None:
+    if not (loss.is_shift_invariant and penalty.bounded.any()):
+        return None
+    return (
+        f"With {loss} loss, bounds leave no valid standard errors: the classes' coefficients could all move "
+        "alike within them."
+    )
+
+
 def _written(result: Any) -> Any:
     if isinstance(result, Goodness | Weighting):
         return asdict(result)
@@ -207,9 +242,10 @@ def _written(result: Any) -> Any:
     return result if isinstance(result, str) else result.to_json()
 
 
-def _read(record: dict[str, Any], intercept: bool, size: int) -> dict[str, Any]:
+def _read(record: dict[str, Any], intercept: bool, width: int, size: int) -> dict[str, Any]:
+    """`width` counts one predictor's parameters, and `size` those of all."""
     readers: dict[str, Callable[[Any], Any]] = {
-        "span": lambda saved: Span.from_json(saved, intercept, size - intercept),
+        "span": lambda saved: Span.from_json(saved, intercept, width - intercept),
         "goodness": lambda saved: Goodness(**saved),
         "weighting": Weighting.from_json,
         "noise": lambda saved: np.array(saved, float).reshape(NOISE_SCORES.shape),

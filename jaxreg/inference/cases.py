@@ -31,7 +31,7 @@ class Cases:
 
     @cached_property
     def whitened(self) -> Whitened:
-        refuse_if_too_wide(min(self.problem.size, self.problem.n_rows))
+        refuse_if_too_wide(min(self.problem.width, self.problem.n_rows))
         return Whitened.of(self.problem)
 
     def design_leverage(self, block: Block) -> np.ndarray:
@@ -42,11 +42,15 @@ class Cases:
         """Of errors that take each case's residual as it is."""
 
         def sums(block: Block) -> leverage.Concentration:
-            information, leverages = self._information(block), self.design_leverage(block)
-            return leverage.Concentration.of(self.whitened, block, information, leverages, self.cases(block))
+            return self.concentration(block, self.design_leverage(block))
 
         found = self.rows.reduce(self.whitened.sparingly(sums))
         return found.support(self.whitened, self.n_rows, is_corrected=False)
+
+    def concentration(self, block: Block, leverages: np.ndarray) -> leverage.Concentration:
+        """Under least squares, given the `design_leverage`."""
+        information = self._information(block)
+        return leverage.Concentration.of(self.whitened, block, information, leverages, self.cases(block))
 
     def _information(self, block: Block) -> np.ndarray:
         return self.case_weights(block) / self.problem.weight

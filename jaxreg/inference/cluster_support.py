@@ -127,9 +127,9 @@ class ClusteredDesign:
         self, groups: np.ndarray, places: np.ndarray, ranks: np.ndarray
     ) -> Iterator[tuple[int, np.ndarray]]:
         """Each of these places among `groups` with its cluster's root, in as few passes as memory allows."""
-        turns = np.cumsum(ranks) * self.whitened.basis.shape[1] // _CELLS
-        for turn in np.unique(turns):
-            some = places[turns == turn]
+        passes = np.cumsum(ranks) * self.whitened.basis.shape[1] // _CELLS
+        for number in np.unique(passes):
+            some = places[passes == number]
             roots = self.rows.reduce(self._roots, groups[some], merge=_merged)
             yield from ((place, _compressed(roots[groups[place]], 1)) for place in some)
 
@@ -145,8 +145,9 @@ class ClusteredDesign:
         return dict(zip(present.tolist(), map(_compressed, np.split(z, starts[1:])), strict=True))
 
 
-def shared_variance(information: np.ndarray, slopes: np.ndarray, squares: np.ndarray) -> float:
-    """`shared`, by moments, from the clusters' sums of information, weighted slopes and their squares."""
+def shared_variance(sums: np.ndarray, slopes: np.ndarray, squares: np.ndarray) -> float:
+    """`shared`, by moments, from the clusters' sums of `tables`, of weighted slopes and of their squares."""
+    information = sums[:, 1]
     used = information > 0
     if not squares.sum() > 0 or not used.any():
         return 0.0

@@ -1,7 +1,7 @@
 """The coordinates in which covariances are formed and kept.
 
 A covariance in the user's units cancels to noise on timestamps or high powers. So sums over rows are taken
-where the columns are orthonormal, and a covariance is kept as a square root in the columns' frame.
+where the columns are orthonormal, and a covariance is kept as a square root in standardised coordinates.
 """
 
 from dataclasses import dataclass, replace
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import scipy.linalg
 
+from jaxreg.design.products import Design, ExplicitDesign
 from jaxreg.design.standardization import Standardization
 from jaxreg.objectives import LinearProblem
 from jaxreg.objectives.whitening import whitening
@@ -30,7 +31,7 @@ _DENSE_CELLS = 2**22
 
 @dataclass(frozen=True)
 class Whitened:
-    """Rows seen as `z = frame.design(x) @ basis`."""
+    """Coordinates that lead by `basis` to standardised ones, and the `Design` whose rows `z` are in them."""
 
     scaling: Standardization
     basis: np.ndarray
@@ -41,7 +42,7 @@ class Whitened:
     def of(cls, problem: LinearProblem) -> "Whitened":
         """Independent directions of about unit size, which leave out those that the data cannot determine."""
         basis, scaling = whitening(problem), problem.scaling
-        limit = _INFLATION_LIMITS[int(problem.n_rows * problem.size**2 > _SMALL_WORK)]
+        limit = _INFLATION_LIMITS[int(problem.n_rows * problem.width**2 > _SMALL_WORK)]
         delicate = bool(np.einsum("ij,ij->", basis, basis) > limit + 8 * len(basis))
         return cls(scaling, scipy.linalg.block_diag(np.eye(int(scaling.intercept)), basis), delicate)
 
@@ -50,7 +51,7 @@ class Whitened:
 
     @cached_property
     def axes(self) -> np.ndarray:
-        """For each parameter in the frame, the unit vector whose product with a row is its influence."""
+        """For each standardised parameter, the unit vector whose product with a row is its influence."""
         return self.basis / np.maximum(lengths(self.basis), np.finfo(float).tiny)[:, None]
 
     @cached_property
@@ -59,7 +60,7 @@ class Whitened:
         return self.then(self.axes.T)
 
     def sparingly(self, block_fn: T) -> T:
-        """Mark a pass that never calls `rows` on a whole block as thrifty, where that makes it so."""
+        """Mark a pass that never calls `rows` on a whole block as sparse-safe, where that makes it so."""
         return block_fn if self.delicate else sparse_safe(block_fn)
 
     def squared_lengths(self, block: Block) -> np.ndarray:
@@ -84,17 +85,18 @@ class Whitened:
             return self.scaling.matrix(block.x) @ self.basis
         return self.scaling.design(block.x).matvec(self.basis.T).T
 
+    def design(self, block: Block) -> Design:
+        """Where the columns are not delicate, it is the standardised one, and `finish` applies the basis."""
+        return ExplicitDesign(self.rows(block)) if self.delicate else self.scaling.design(block.x)
+
     def sums(self, block: Block, values: np.ndarray) -> np.ndarray:
         """`z' values`."""
         return self.scaling.design(block.x).rmatvec(values) @ self.basis
 
     def products(self, block: Block, weights: np.ndarray) -> np.ndarray:
         """A block's share of `z' diag(weights) z`. Add the shares up, then `finish` them."""
-        if self.delicate:
-            z = self.rows(block)
-            return z.T @ (z * weights[:, None])
-        design = self.scaling.design(block.x)
-        if not isinstance(block.x, Matrix) or not len(heavy := _outsize(weights)):
+        design = self.design(block)
+        if self.delicate or not isinstance(block.x, Matrix) or not len(heavy := _outsize(weights)):
             return design.gram(weights)
         light = weights.copy()
         light[heavy] = 0
@@ -126,12 +128,12 @@ class Span:
     @classmethod
     def of(cls, problem: LinearProblem) -> "Span":
         columns, scaling = problem.columns, problem.scaling
-        dependence = columns.dependence(np.flatnonzero(problem.penalty.curvature[scaling.intercept :] == 0))
+        dependence = columns.dependence(np.flatnonzero(~problem.column_penalty.penalized))
         tolerance = max(1e-10, 4 * float(columns.noise[dependence.involved].max(initial=0.0)))
         return cls(scaling, dependence.null_space(len(scaling.scale)), tolerance)
 
     def determines(self, contrasts: np.ndarray) -> np.ndarray:
-        """For each row `c` of contrasts in the frame, whether `c @ point` is the same at every minimum."""
+        """For each row `c` of one predictor's standardised contrasts, whether `c @ point` is unique."""
         level, slopes = np.split(contrasts, [int(self.scaling.intercept)], axis=1)
         size = (np.abs(slopes) + np.abs(level).sum(axis=1, keepdims=True)) @ np.abs(self.null)
         return np.all(np.abs(slopes @ self.null) <= self.tolerance * size, axis=1)

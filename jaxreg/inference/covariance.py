@@ -25,7 +25,7 @@ class NoErrorsError(ValueError):
 
 @dataclass(frozen=True)
 class Covariance:
-    """`root @ root.T` is the covariance of the point in the columns' frame."""
+    """`root @ root.T` is the covariance of the standardised point."""
 
     root: np.ndarray
     label: str
@@ -40,7 +40,7 @@ class Covariance:
     unmeasured: tuple[int, ...] = ()
     """The user's parameters whose variance the residuals show only as rounding noise."""
     bias: np.ndarray | None = None
-    """In the frame, the move that a penalty holds back; None where it is negligible beside the errors."""
+    """The standardised move that a penalty holds back; None where it is negligible beside the errors."""
 
     @property
     def is_biased(self) -> bool:
@@ -48,7 +48,7 @@ class Covariance:
         return self.bias is not None
 
     def reference(self, contrasts: np.ndarray) -> Reference:
-        """For each row of contrasts in the columns' frame."""
+        """For each row of standardised contrasts."""
         if self.support is None:
             return Reference(self.dof)
         if self.n_groups is None:

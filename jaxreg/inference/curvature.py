@@ -1,29 +1,32 @@
 """The objective's Hessian at the minimum, from each row's derivatives: the bread of the sandwich."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import scipy.linalg
 
+from jaxreg.design.columns import refuse_if_too_wide
 from jaxreg.inference import families, kinks
 from jaxreg.inference.cases import Cases, positions
-from jaxreg.inference.coordinates import Whitened
 from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.linalg.dense import cholesky, triangular_inverse
 from jaxreg.losses.derivatives import off_kinks
-from jaxreg.objectives import LinearProblem
 from jaxreg.rows import Block, collect, sparse_safe
 
-_SAMPLE_CELLS, _GOLDEN = 2**21, (5**0.5 - 1) / 2
+_SAMPLE_CELLS = 2**21
+_GOLDEN = (5**0.5 - 1) / 2  # The fractions of its multiples are spread most evenly.
+_MOST_CONDITION = 1e14  # Beyond it, the least curvature is rounding.
 
 
 @dataclass(frozen=True)
 class Bread:
     """Coordinates in which the Hessian of the summed objective is the identity."""
 
-    whitened: Whitened
+    whitened: Any
+    """`Whitened`, or `WhitenedPredictors`."""
     hessian: np.ndarray
     """The loss's part of that identity; the rest is the penalty's."""
     residual_dof: float
@@ -38,23 +41,28 @@ class Bread:
 class Optimum(Cases):
     """A problem at its minimum."""
 
-    def __init__(
-        self,
-        problem: LinearProblem,
-        params: np.ndarray,
-        value: float,
-        is_kinked: bool,
-        basis: np.ndarray | None,
-        frequencies: np.ndarray | None,
-        n_rows: int,
-    ) -> None:
-        """`basis` leads from `params` to the user's, where they differ."""
-        super().__init__(problem, frequencies, n_rows)
-        self.loss, self.basis = problem.loss, basis
-        self.point, self.is_kinked = problem.scaling.to_inner(params), is_kinked
-        self.is_penalized = bool(problem.penalty.curvature.any())
-        self.total_loss = float((value - problem.penalty.value(self.point)) * problem.weight)
-        self.distribution = families.distribution(problem.loss)
+    def __init__(self, fit: Any) -> None:
+        # It keeps no reference to the fit: a cycle would keep the rows alive until a garbage collection.
+        problem, loss = fit.problem, fit.loss
+        super().__init__(problem, fit.data.frequencies, fit.n_rows)
+        self.loss, self.converged = loss, fit.converged
+        self.basis = fit.basis
+        """From the working parameters to the user's, where they differ."""
+        self.reparam = problem.per_predictor(problem.scaling)
+        self.point = self.reparam.to_inner(fit.working_params.ravel())
+        self.is_kinked = loss.slopes is not None or (loss.is_custom and fit.gap is not None)
+        self.is_penalized = bool(problem.penalty.penalized.any())
+        restraint = fit.encoder.expansion and fit.encoder.expansion.restraint
+        self.value = fit.value - (restraint.value(fit.params) if restraint else 0)
+        self.total_loss = float((self.value - problem.penalty.value(self.point)) * problem.weight)
+        self.distribution = families.distribution(loss)
+
+    @property
+    def is_dispersion_known(self) -> bool:
+        return self.distribution is not None and not self.distribution.dispersed
+
+    def check_targets(self) -> None:
+        """Raise if the targets have changed in a way that a pass would not notice."""
 
     def predictions(self, block: Block) -> np.ndarray:
         return self.problem.predict(block, self.point)
@@ -64,8 +72,8 @@ class Optimum(Cases):
         return block.y - self.predictions(block)
 
     def to_outer(self, directions: np.ndarray) -> np.ndarray:
-        """Columns that are directions in the frame, as directions of the user's parameters."""
-        working = self.problem.scaling.to_outer(directions.T).T
+        """Columns that are standardised directions, as directions of the user's parameters."""
+        working = self.reparam.to_outer(directions.T).T
         return working if self.basis is None else self.basis @ working
 
     def bias(self, bread: Bread) -> np.ndarray:
@@ -79,7 +87,7 @@ class Optimum(Cases):
         terms = self.problem.magnitude(self.point) + levers @ np.abs(self.point[scaling.intercept :])
         return 1e-13 * terms + 1e-7 * np.median(np.abs(residuals))
 
-    def derivatives(self, block: Block, expected: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    def derivatives(self, block: Block, expected: bool = False) -> tuple[np.ndarray, Any]:
         """Each row's slope and curvature; with `expected`, the curvature that classical errors assume."""
         predictions, loss = self.predictions(block), self.loss
         if loss.is_squared:
@@ -95,7 +103,7 @@ class Optimum(Cases):
             curvatures = loss.derivatives(predictions, loss.mean(predictions))[2]
         return slopes, curvatures
 
-    def slope_variances(self, slopes: np.ndarray) -> np.ndarray:
+    def slope_variances(self, slopes: np.ndarray) -> Any:
         """The squared slopes, or for a quantile their known expectation."""
         sides = self.loss.slopes
         return slopes**2 if sides is None else np.full_like(slopes, -sides[0] * sides[1])
@@ -147,7 +155,7 @@ class Optimum(Cases):
         """From the rows' own curvatures."""
         if not self.loss.is_squared:
             return self._from_rows(expected=False)
-        return self._bread(self._gram, 2 * max(self.total_loss, 0.0), 1.0)
+        return self.bread(self._gram, 2 * max(self.total_loss, 0.0), 1.0)
 
     @cached_property
     def expected(self) -> Bread:
@@ -163,7 +171,7 @@ class Optimum(Cases):
             return whitened.products(block, information), information.sum()
 
         products, total = self.rows.reduce(whitened.sparingly(sums))
-        return self._bread(whitened.finish(products), np.nan, total / self.problem.weight)
+        return self.bread(whitened.finish(products), np.nan, total / self.problem.weight)
 
     @cached_property
     def _gram(self) -> np.ndarray:
@@ -191,7 +199,7 @@ class Optimum(Cases):
         totals, products = self.rows.reduce(sparse_safe(sums) if self.is_sparse_safe else sums)
         squares, (curvature, curvature_squares) = totals[0], totals[1:] / self.problem.weight
         if not alike:
-            return self._bread(
+            return self.bread(
                 whitened.finish(np.asarray(products)),
                 squares if likelihood else squares / curvature,
                 curvature,
@@ -199,21 +207,69 @@ class Optimum(Cases):
         # Huber's (1981) allowance for the chance variation of the curvatures.
         variation = curvature_squares / curvature**2 - 1 if self.window is None else 0
         allowance = 1 + len(self._gram) / self.n_rows * variation
-        return self._bread(curvature * self._gram, allowance**2 * squares / curvature, curvature)
+        return self.bread(curvature * self._gram, allowance**2 * squares / curvature, curvature)
 
-    def _bread(self, hessian: np.ndarray, squares: float, curvature: float) -> Bread:
-        problem, shrunk = self.problem, np.flatnonzero(self.problem.penalty.curvature)
-        basis = self.whitened.basis[shrunk]
-        ridge = basis.T * (problem.weight * problem.penalty.curvature[shrunk]) @ basis
-        inverse = triangular_inverse(cholesky(hessian + ridge))
-        if not np.einsum("ij,ij->", inverse, inverse) * np.trace(hessian + ridge) < 1e14 * len(inverse) + 1:
-            raise NoErrorsError(
-                "The objective does not curve upward in every direction at this fit: too few rows lie where "
-                f"{self.loss} loss has curvature."
-            )
-        share = inverse.T @ hessian @ inverse if len(shrunk) else np.eye(len(inverse))
-        dof = float(self.n_rows - 2 * np.trace(share) + np.sum(share**2))
+    @cached_property
+    def coordinates(self) -> Any:
+        """Whitened coordinates that span the ways in which the estimates can vary."""
+        coordinates = self._loss_coordinates()
+        if self._penalty_hessian is None or not (flat := self._flat_directions()).size:
+            return coordinates
+        # Along these directions the penalty alone places the estimates, so they follow the others.
+        gradients = self._penalty_hessian @ flat
+        sizes = np.sqrt(np.abs(np.sum(flat * gradients, axis=0))) + np.finfo(float).tiny ** 0.25
+        flat, gradients = flat / sizes, gradients / sizes
+        root = _inverse_root(flat.T @ gradients, "the penalty is flat where the rows determine nothing")
+        following = flat @ root @ root.T @ (gradients.T @ coordinates.basis)
+        return replace(coordinates, basis=coordinates.basis - following)
+
+    def bread(self, hessian: np.ndarray, squares: float, curvature: float) -> Bread:
+        """From the loss's Hessian in `coordinates`, and the total that the dispersion is the mean of."""
+        whole = hessian + self._penalty_part() if self.is_penalized else hessian
+        inverse = _inverse_root(whole, f"too few rows lie where {self.loss} loss has curvature")
+        whitened = self.coordinates.then(inverse)
+        share, drift = np.eye(len(inverse)), np.zeros(len(inverse))
+        if self.is_penalized:
+            share = inverse.T @ hessian @ inverse
+            drift = self.problem.penalty.gradient(self.point) @ whitened.basis
+        dof = float(self.n_rows - self._fitted_dof(share))
         dispersion = float(squares / dof) if dof > 0 else np.nan
-        whitened = self.whitened.then(inverse)
-        drift = (problem.penalty.curvature * self.point) @ whitened.basis
         return Bread(whitened, share, dof, dispersion, curvature, drift)
+
+    def _loss_coordinates(self) -> Any:
+        return self.whitened
+
+    def _flat_directions(self) -> np.ndarray:
+        """Those that the loss ignores, as standardised columns."""
+        columns, count = self.problem.columns, self.problem.rows.n_columns
+        null = columns.dependence(np.arange(count)).null_space(count)
+        return np.vstack([np.zeros((int(columns.intercept), null.shape[1])), null])
+
+    def _fitted_dof(self, share: np.ndarray) -> float:
+        """How many of the rows' degrees of freedom the fit takes from the residuals."""
+        return 2 * np.trace(share) - np.sum(share**2)
+
+    @cached_property
+    def _penalty_hessian(self) -> np.ndarray | None:
+        """None for a quadratic penalty, which `whitened` allows for, and whose Hessian may be too large."""
+        if not self.problem.penalty.in_nonsmooth_term.any():
+            return None
+        refuse_if_too_wide(self.problem.size)
+        return self.problem.penalty.hessian(self.point)
+
+    def _penalty_part(self) -> np.ndarray:
+        """The penalty's part of the summed objective's Hessian, in `coordinates`."""
+        problem, basis = self.problem, self.coordinates.basis
+        if self._penalty_hessian is not None:
+            return problem.weight * basis.T @ self._penalty_hessian @ basis
+        products = np.reshape([problem.quadratic_times(column) for column in basis.T], basis.T.shape)
+        return problem.weight * products @ basis
+
+
+def _inverse_root(hessian: np.ndarray, cause: str) -> np.ndarray:
+    """The triangle `T` with `T' hessian T = I`. `cause` says why there may be none."""
+    inverse = triangular_inverse(cholesky(hessian))
+    condition = np.einsum("ij,ij->", inverse, inverse) * np.trace(hessian)
+    if not condition < _MOST_CONDITION * len(inverse) + 1:
+        raise NoErrorsError(f"The objective does not curve upward in every direction at this fit: {cause}.")
+    return inverse

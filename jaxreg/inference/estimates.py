@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from jaxreg.design.reparam import PerPredictor, Reparam
 from jaxreg.inference.coordinates import Span, lengths
 from jaxreg.inference.covariance import Covariance, NoErrorsError
 from jaxreg.inference.hypotheses import UNMEASURED, WaldTest, wald
@@ -14,17 +15,25 @@ from jaxreg.inference.shrinkage import BIASED
 
 @dataclass(frozen=True)
 class Estimates:
+    """Those of several predictors lie end to end."""
+
     params: np.ndarray
     working_params: np.ndarray
     basis: np.ndarray | None
     """From `working_params` to `params`, where they differ."""
     span: Span
     covariance: Covariance
+    n_predictors: int = 1
+
+    @property
+    def reparam(self) -> Reparam:
+        """From standardised coordinates to `working_params`."""
+        return PerPredictor(self.span.scaling, self.n_predictors)
 
     @cached_property
     def root(self) -> np.ndarray:
         """`root @ root.T` is the covariance of `params`. An aliased or unmeasured one's row is NaN."""
-        root = self.span.scaling.to_outer(self.covariance.root.T).T.copy()
+        root = self.reparam.to_outer(self.covariance.root.T).T.copy()
         root = root if self.basis is None else self.basis @ root
         root[list(self.covariance.unmeasured)] = np.nan
         if self.span.null.size:
@@ -35,7 +44,7 @@ class Estimates:
     def aliased(self) -> np.ndarray:
         if not self.span.null.size:
             return np.zeros(len(self.params), bool)
-        return ~self.span.determines(self._in_frame(np.eye(len(self.params))))
+        return ~self._determined(self._standardized(np.eye(len(self.params))))
 
     @cached_property
     def reference(self) -> Reference:
@@ -43,7 +52,7 @@ class Estimates:
         self.require_unbiased()
         if self.covariance.support is None:
             return Reference(self.covariance.dof)
-        return self.covariance.reference(self._in_frame(np.eye(len(self.params))))
+        return self.covariance.reference(self._standardized(np.eye(len(self.params))))
 
     def require_unbiased(self) -> None:
         if self.covariance.is_biased:
@@ -68,17 +77,20 @@ class Estimates:
     def wald(self, matrix: np.ndarray, values: np.ndarray) -> WaldTest:
         """The test that `matrix @ params = values`."""
         self.require_unbiased()
-        contrasts = self._in_frame(matrix)
-        if not self.span.determines(contrasts).all():
+        contrasts = self._standardized(matrix)
+        if not self._determined(contrasts).all():
             raise NoErrorsError(
                 "This hypothesis cannot be tested: it involves linearly dependent columns, whose "
                 "coefficients the data does not determine one by one."
             )
         if set(np.flatnonzero(matrix.any(axis=0))) <= set(self.covariance.unmeasured):
             raise NoErrorsError(f"This hypothesis cannot be tested. {UNMEASURED}")
-        return wald(contrasts, values, self.span.scaling.to_inner(self.working_params), self.covariance)
+        point = self.reparam.to_inner(self.working_params)
+        return wald(contrasts, values, point, self.covariance, self.n_predictors > 1)
 
-    def _in_frame(self, contrasts: np.ndarray) -> np.ndarray:
-        return self.span.scaling.gradient_to_inner(
-            contrasts if self.basis is None else contrasts @ self.basis
-        )
+    def _standardized(self, contrasts: np.ndarray) -> np.ndarray:
+        return self.reparam.gradient_to_inner(contrasts if self.basis is None else contrasts @ self.basis)
+
+    def _determined(self, contrasts: np.ndarray) -> np.ndarray:
+        parts = np.split(contrasts, self.n_predictors, axis=1)
+        return np.all([self.span.determines(part) for part in parts], axis=0)

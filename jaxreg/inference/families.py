@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.losses import FAMILIES, Loss
+from jaxreg.losses import Loss
 
 
 @dataclass(frozen=True)
@@ -32,18 +32,13 @@ class Distribution:
 
 
 def distribution(loss: Loss) -> Distribution | None:
-    """None for a loss that is no known likelihood."""
-    return _DISTRIBUTIONS.get(loss.family.name) if is_built_in(loss) else None
-
-
-def is_built_in(loss: Loss) -> bool:
-    """A user's own family may have any name, so the name does not tell."""
-    return FAMILIES.get(loss.family.name) is loss.family
+    """None for a loss that is no known likelihood of one predictor. A user's family may have any name."""
+    return None if loss.is_custom else _DISTRIBUTIONS.get(loss.family.name)
 
 
 def is_robust(loss: Loss) -> bool:
     """Whether it is a built-in function of the residual that assumes no distribution for it."""
-    return is_built_in(loss) and distribution(loss) is None
+    return not (loss.is_custom or loss.is_vector) and distribution(loss) is None
 
 
 def unit_deviances(loss: Loss, predictions: np.ndarray, y: np.ndarray) -> np.ndarray:

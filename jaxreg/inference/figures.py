@@ -110,26 +110,6 @@ class Figures:
         rows, leverage, studentised, distance = self.influence()
         return diagnostics.influence(rows, leverage, studentised, distance, ax)
 
-    def plot_coefficients(
-        self: Any, ax: Any = None, *, kind: str | None = None, groups: Any = None, level: float = 0.95
-    ) -> Any:
-        """`coef` with its confidence intervals, where they are valid.
-
-        >>> import jaxreg, matplotlib.figure
-        >>> ax = matplotlib.figure.Figure().subplots()
-        >>> jaxreg.fit([1, 2, 3, 4], [3, 5, 8, 9]).plot_coefficients(ax).get_xlabel()
-        'coefficient, with its 95% interval'
-        """
-        from jaxreg.plots import diagnostics
-
-        shown = slice(int(self.has_intercept and len(self.coef) > 0), None)
-        try:
-            ends = self.conf_int(kind, groups, level=level)[shown]
-            label = f"coefficient, with its {100 * level:g}% interval"
-        except NoErrorsError:
-            ends, label = None, "coefficient (no interval is valid)"
-        return diagnostics.coefficients(self.names[shown], self.params[shown], ends, label, ax)
-
 
 def _bands(
     fit: Any, x: Any, linear: np.ndarray, kind: Any, groups: Any, level: float
@@ -148,7 +128,7 @@ def _bands(
         band = intervals.target_interval(analysis, covariance, linear, mean, None, level)
         bands[f"{100 * level:g}% of new targets"] = band
     if x is not None and not covariance.is_biased:
-        band = intervals.mean_interval(fit.loss, linear, mean.reach)
+        band = intervals.mean_interval(fit.loss, linear, mean.half_width)
         bands[f"{100 * level:g}% interval of the fit"] = band
     return bands
 

@@ -6,10 +6,11 @@ import numpy as np
 
 from jaxreg.inference import families
 from jaxreg.inference.curvature import Optimum
+from jaxreg.inference.predictors import VectorOptimum
 from jaxreg.inference.weighting import kind_of_targets
 from jaxreg.objectives import Columns, LinearProblem
 from jaxreg.objectives.whitening import whitening
-from jaxreg.rows import Block
+from jaxreg.rows import Block, sparse_safe
 from jaxreg.solvers.pipeline import solve
 
 
@@ -18,6 +19,7 @@ class Goodness:
     """What has no meaning for a fit is None."""
 
     r2: float
+    """NaN for several predictors."""
     constant: bool
     """Whether the model holds a constant, against which it is then measured."""
     n_free: int | None
@@ -37,6 +39,8 @@ def goodness(optimum: Optimum, n_free: int | None, weighted: bool) -> Goodness:
     """Unweighted least squares needs no pass over the rows."""
     problem, likelihood, columns = optimum.problem, optimum.distribution, optimum.problem.columns
     constant = columns.intercept or _spans_a_constant(problem)
+    if isinstance(optimum, VectorOptimum):
+        return _of_several_predictors(optimum, n_free, constant)
     total = (
         columns.statistics.moments.squares[-1] if constant else columns.response_spread**2 * columns.weight
     )
@@ -60,6 +64,34 @@ def goodness(optimum: Optimum, n_free: int | None, weighted: bool) -> Goodness:
         dispersion = (pearson / dof if dof else 0.0) if likelihood.dispersed else 1.0
         log_likelihood = _log_likelihood(optimum, likelihood, dispersion, weighted) if dispersion else np.inf
     return Goodness(r2, constant, n_free, deviance, pseudo_r2, log_likelihood)
+
+
+def _of_several_predictors(optimum: VectorOptimum, rank: int | None, constant: bool) -> Goodness:
+    """Only multinomial loss is known to be a likelihood."""
+    n_free = None if rank is None else rank * optimum.contrasts.shape[1]
+    if not optimum.loss.is_multinomial:
+        return Goodness(np.nan, constant, n_free)
+    optimum.check_targets()
+    least_loss, log_orders, n_fractions = optimum.rows.reduce(_sums_of_counts)
+    deviance = float(2 * max(optimum.total_loss - least_loss, 0.0))
+    gain = _null_loss(optimum.problem, constant) - optimum.total_loss
+    log_likelihood = None if n_free is None or n_fractions else float(log_orders - optimum.total_loss)
+    return Goodness(
+        np.nan, constant, n_free, deviance, _explained(deviance, deviance + 2 * gain), log_likelihood
+    )
+
+
+@sparse_safe
+def _sums_of_counts(block: Block) -> np.ndarray:
+    """The loss of perfect predictions, the log multinomial coefficients, and the rows with fractions."""
+    from scipy.special import gammaln, xlogy
+
+    if block.y.ndim == 1:
+        return np.zeros(3)
+    counts, trials = block.y, block.y.sum(axis=1)
+    least_loss = xlogy(trials, trials) - xlogy(counts, counts).sum(axis=1)
+    log_orders = gammaln(trials + 1) - gammaln(counts + 1).sum(axis=1)
+    return np.array([least_loss, log_orders, (counts % 1).any(axis=1)]) @ block.weights
 
 
 def _spans_a_constant(problem: LinearProblem) -> bool:

@@ -49,8 +49,10 @@ class WaldTest:
         return f"{name} = {self.statistic:.5g}, p {chance}"
 
 
-def wald(contrasts: np.ndarray, values: np.ndarray, point: np.ndarray, covariance: Covariance) -> WaldTest:
-    """The test that `contrasts @ point = values`, for independent contrasts in the columns' frame."""
+def wald(
+    contrasts: np.ndarray, values: np.ndarray, point: np.ndarray, covariance: Covariance, is_vector: bool
+) -> WaldTest:
+    """The test that `contrasts @ point = values`, for independent contrasts of the standardised point."""
     from scipy.special import chdtrc, fdtrc
 
     # The same hypothesis in orthonormal form: the coefficients of powers of x are almost collinear.
@@ -58,7 +60,9 @@ def wald(contrasts: np.ndarray, values: np.ndarray, point: np.ndarray, covarianc
     axes, triangle = np.linalg.qr(contrasts[:, used].T)
     misses = point[used] @ axes - scipy.linalg.solve_triangular(triangle, values, trans="T")
     root: Any = covariance.root[used].T @ axes
-    if covariance.n_groups is None:
+    if is_vector and abs(root).max() < _IDENTITY * abs(covariance.root[used]).max():
+        raise NoErrorsError("This hypothesis cannot be tested: a sum over all classes is zero in every fit.")
+    if covariance.n_groups is None or is_vector:
         root, misses = _without_identities(root, misses, float(np.linalg.norm(point[used])))
     count, root = len(misses), np.linalg.qr(root, mode="r")
     spreads = np.abs(root.diagonal())
@@ -79,9 +83,9 @@ def wald(contrasts: np.ndarray, values: np.ndarray, point: np.ndarray, covarianc
 
 
 def _without_identities(root: np.ndarray, misses: np.ndarray, size: float) -> tuple[np.ndarray, np.ndarray]:
-    """Leave out the restrictions that every fit meets, as all levels of a category sum to zero under l2."""
-    _, spreads, turns = np.linalg.svd(root, full_matrices=len(root) < len(misses))
-    varying = turns[: np.count_nonzero(spreads > _IDENTITY * spreads.max(initial=0))]
+    """Leave out the restrictions that every fit meets, such as a zero sum over classes, or levels under l2."""
+    _, spreads, axes = np.linalg.svd(root, full_matrices=len(root) < len(misses))
+    varying = axes[: np.count_nonzero(spreads > _IDENTITY * spreads.max(initial=0))]
     is_met = np.linalg.norm(misses - varying.T @ (varying @ misses)) <= _MET * size
     if is_met and 0 < len(varying) < len(misses):
         return root @ varying.T, varying @ misses
@@ -94,16 +98,24 @@ def _joint_dof(dofs: Any) -> float:
     return float(least / np.mean(least / dofs))
 
 
-def restrictions(hypothesis: Any, value: Any, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """The `R` and `q` of `R @ params = q`."""
-    matrix, values = _written(hypothesis, value, names)
+def restrictions(
+    hypothesis: Any, value: Any, names: list[str], columns: list[str]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The `R` and `q` of `R @ params.ravel() = q`. `columns` are the `names` of one predictor."""
+    matrix, values = _written(hypothesis, value, names, columns)
     if np.linalg.matrix_rank(matrix / power_of_two(np.abs(matrix).max(axis=0))) < len(matrix):
         raise ValueError("The restrictions must be independent, but one is empty or follows from the others.")
     return matrix, np.broadcast_to(values, len(matrix))
 
 
-def _written(hypothesis: Any, value: Any, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    if isinstance(hypothesis, str) and "=" in hypothesis and not _term(hypothesis, names):
+def _written(
+    hypothesis: Any, value: Any, names: list[str], columns: list[str]
+) -> tuple[np.ndarray, np.ndarray]:
+    def chosen_by(term: str) -> list[int]:
+        """A column's name stands for its parameter in every predictor."""
+        return _term(term, columns * (len(names) // max(len(columns), 1))) or _term(term, names)
+
+    if isinstance(hypothesis, str) and "=" in hypothesis and not chosen_by(hypothesis):
         matrix, values = _equations(hypothesis, names)
         return matrix, values + _values(value, len(matrix))
     if isinstance(hypothesis, Mapping):
@@ -115,7 +127,7 @@ def _written(hypothesis: Any, value: Any, names: list[str]) -> tuple[np.ndarray,
     ):
         chosen: dict[int, None] = {}
         for term in [hypothesis] if isinstance(hypothesis, str) else hypothesis:
-            if not (found := _term(term, names)):
+            if not (found := chosen_by(term)):
                 raise _unknown(term, names)
             chosen |= dict.fromkeys(found)
         matrix = (np.array([*chosen])[:, None] == np.arange(len(names))).astype(float)

@@ -27,7 +27,7 @@ class MeanErrors(NamedTuple):
     """How far the prediction would move without the penalty."""
 
     @property
-    def reach(self) -> np.ndarray:
+    def half_width(self) -> np.ndarray:
         return self.errors * self.critical
 
 
@@ -44,9 +44,9 @@ def mean_errors(x: Any, span: Span, covariance: Covariance, level: float) -> Mea
     return MeanErrors(errors, critical, bias)
 
 
-def mean_interval(loss: Loss, linear: np.ndarray, reach: np.ndarray) -> np.ndarray:
+def mean_interval(loss: Loss, linear: np.ndarray, half_width: np.ndarray) -> np.ndarray:
     """Formed on the linear scale, so that a probability stays within 0 and 1."""
-    return loss.mean(np.column_stack([linear - reach, linear + reach]))
+    return loss.mean(np.column_stack([linear - half_width, linear + half_width]))
 
 
 def covers_targets(loss: Loss) -> bool:
@@ -93,11 +93,11 @@ def _around(
         low, middle, high = np.interp([-critical, 0, critical], NOISE_SCORES, noise)
         # The fit has drawn the residuals in; for least squares this factor would undo that exactly.
         stretch = np.sqrt(analysis.n_rows / max(covariance.residual_dof, 1e-6))
-        sides = np.hypot(stretch * np.outer(sizes, [middle - low, high - middle]), mean.reach[:, None])
+        sides = np.hypot(stretch * np.outer(sizes, [middle - low, high - middle]), mean.half_width[:, None])
         return (linear + middle * sizes)[:, None] + sides * [-1, 1]
     dispersion = _dispersion(analysis, covariance, weights)
     if loss.is_squared:
-        return mean_interval(loss, linear, np.hypot(mean.reach, critical * np.sqrt(dispersion)))
+        return mean_interval(loss, linear, np.hypot(mean.half_width, critical * np.sqrt(dispersion)))
 
     likelihood, normal = families.distribution(loss), Reference(np.inf).critical(level)
     assert likelihood is not None and likelihood.quantile is not None

@@ -14,7 +14,7 @@ from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.inference.estimates import Estimates
 from jaxreg.inference.hypotheses import WaldTest, restrictions
 from jaxreg.inference.influence import Influence, measure_influence
-from jaxreg.inference.report import summarise
+from jaxreg.inference.report import summarize
 from jaxreg.inference.summary import Summary
 from jaxreg.inputs import frames, sources
 
@@ -27,7 +27,8 @@ class Errors:
 
         Args:
             kind: `"classical"`, `"sandwich"`, `"HC0"` to `"HC3"`, or `"cluster"`. By default, classical for
-                unweighted squared, logistic, probit, gamma and Tweedie loss, and otherwise the sandwich.
+                unweighted squared, logistic, probit, gamma and Tweedie loss, and multinomial loss on
+                labels, and otherwise the sandwich. A vector loss has no HC2 or HC3.
             groups: For clustered errors, one label per row, or a column's name.
 
         Raises:
@@ -39,18 +40,18 @@ class Errors:
         >>> fit.stderr().round(3), fit.stderr("HC0").round(3)
         (array([0.766, 0.231]), array([0.459, 0.147]))
         """
-        return self._estimates(kind, groups).errors
+        return self._estimates(kind, groups, for_tests=False).errors.reshape(self.params.shape)
 
     def covariance(self: Any, kind: str | None = None, groups: Any = None) -> np.ndarray:
-        """The covariance matrix of `params`.
+        """The covariance matrix of `params.ravel()`.
 
         >>> import jaxreg
         >>> jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).covariance().round(3)
         array([[ 0.587, -0.16 ],
                [-0.16 ,  0.053]])
         """
-        refuse_if_too_wide(len(self.params))
-        root = self._estimates(kind, groups).root
+        refuse_if_too_wide(self.params.size)
+        root = self._estimates(kind, groups, for_tests=False).root
         return root @ root.T
 
     def p_values(self: Any, kind: str | None = None, groups: Any = None) -> np.ndarray:
@@ -60,18 +61,18 @@ class Errors:
         >>> jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).p_values().round(3)
         array([0.128, 0.004])
         """
-        return self._estimates(kind, groups).p_values
+        return self._estimates(kind, groups).p_values.reshape(self.params.shape)
 
     def conf_int(
         self: Any, kind: str | None = None, groups: Any = None, *, level: float = 0.95
     ) -> np.ndarray:
-        """A row `(low, high)` for each of `params`.
+        """`(low, high)` for each of `params`, along a last axis.
 
         >>> import jaxreg
         >>> jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).conf_int()[1].round(2)
         array([1.07, 2.53])
         """
-        return self._estimates(kind, groups).intervals(level)
+        return self._estimates(kind, groups).intervals(level).reshape(*self.params.shape, 2)
 
     def wald_test(
         self: Any, hypothesis: Any, value: Any = 0, *, kind: str | None = None, groups: Any = None
@@ -81,14 +82,111 @@ class Errors:
         Args:
             hypothesis: A parameter's name, a categorical term (all its levels), or a list of those;
                 equations, as in `"a = b, c = 1"`; a mapping from names to their factors in one sum; or a
-                matrix whose columns follow `params`.
+                matrix whose columns follow `params.ravel()`. With classes, `"x"` is a column's parameter in
+                every class, and `"oak:x"` that in one.
             value: What each is supposed to equal.
 
         >>> import jaxreg
         >>> print(jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).wald_test("x0", 2))
         F(1, 3) = 0.75, p = 0.45
         """
-        return self._estimates(kind, groups).wald(*restrictions(hypothesis, value, self.names))
+        return self._estimates(kind, groups).wald(
+            *restrictions(hypothesis, value, self.flat_names, self.names)
+        )
+
+    def summary(self: Any, kind: str | None = None, groups: Any = None, *, level: float = 0.95) -> Summary:
+        """The coefficients with their errors, tests and intervals, or the reason that there are none.
+
+        >>> import jaxreg
+        >>> jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).summary("HC3").facts["Standard errors"]
+        'HC3'
+        """
+        try:
+            estimates = self._estimates(kind, groups, quiet=True)
+        except NoErrorsError as error:
+            estimates = str(error)
+        return summarize(self, estimates, self._analysis, level)
+
+    def plot_coefficients(
+        self: Any, ax: Any = None, *, kind: str | None = None, groups: Any = None, level: float = 0.95
+    ) -> Any:
+        """`coef` with its confidence intervals, where they are valid.
+
+        >>> import jaxreg, matplotlib.figure
+        >>> ax = matplotlib.figure.Figure().subplots()
+        >>> jaxreg.fit([1, 2, 3, 4], [3, 5, 8, 9]).plot_coefficients(ax).get_xlabel()
+        'coefficient, with its 95% interval'
+        """
+        from jaxreg.plots import diagnostics
+
+        shown = np.ones(self.params.shape, bool)
+        if self.has_intercept and self.coef.size:
+            shown[..., 0] = False
+        names = [self.flat_names[j] for j in np.flatnonzero(shown)]
+        try:
+            ends = self.conf_int(kind, groups, level=level)[shown]
+            label = f"coefficient, with its {100 * level:g}% interval"
+        except NoErrorsError:
+            ends, label = None, "coefficient (no interval is valid)"
+        return diagnostics.coefficients(names, self.params[shown], ends, label, ax)
+
+    @property
+    def deviance(self: Any) -> float | None:
+        """Twice the total loss above that of perfect predictions. None where the loss is no likelihood.
+
+        >>> import jaxreg
+        >>> fit = jaxreg.fit([1, 2, 3, 4], [1, 0, 4, 6], loss=jaxreg.losses.poisson)
+        >>> round(fit.deviance, 3), round(fit.pseudo_r2, 3)
+        (3.246, 0.686)
+        """
+        return self._analysis.goodness.deviance
+
+    @property
+    def pseudo_r2(self: Any) -> float | None:
+        """The share of the deviance that the columns explain, which for labels is McFadden's."""
+        return self._analysis.goodness.pseudo_r2
+
+    @property
+    def log_likelihood(self: Any) -> float | None:
+        """With all its constants. None under a penalty, on a bound, or where the loss is no likelihood.
+
+        >>> import jaxreg
+        >>> fit = jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10])
+        >>> round(fit.log_likelihood, 3), round(fit.aic, 3), round(fit.bic, 3)
+        (-4.246, 12.492, 11.711)
+        """
+        return self._analysis.goodness.log_likelihood
+
+    @property
+    def aic(self: Any) -> float | None:
+        """`2 k - 2 log_likelihood`, for `k` independent parameters."""
+        return self._criterion(2)
+
+    @property
+    def bic(self: Any) -> float | None:
+        """`log(n_rows) k - 2 log_likelihood`."""
+        return self._criterion(float(np.log(self.n_rows)))
+
+    @cached_property
+    def _analysis(self) -> Analysis:
+        return Analysis(self)
+
+    def _criterion(self: Any, price: float) -> float | None:
+        found = self._analysis.goodness
+        return None if found.log_likelihood is None else price * found.n_free - 2 * found.log_likelihood
+
+    def _estimates(
+        self: Any, kind: str | None, groups: Any, quiet: bool = False, for_tests: bool = True
+    ) -> Estimates:
+        covariance = self._analysis.covariance(kind, groups, for_tests)
+        if not quiet and not self.converged:
+            warn("Standard errors hold at the minimum, and this fit did not converge.", ConvergenceWarning)
+        params, working = self.params.ravel(), self.working_params.ravel()
+        return Estimates(params, working, self.basis, self._analysis.span, covariance, self.loss.n_predictors)
+
+
+class ScalarErrors(Errors):
+    """What has a meaning only where a row's prediction is one number."""
 
     def predict_interval(
         self: Any,
@@ -122,22 +220,9 @@ class Errors:
             errors = intervals.mean_errors(x, estimates.span, covariance, level)
             if mean or self.loss.is_binary:
                 estimates.require_unbiased()
-                return intervals.mean_interval(self.loss, linear, errors.reach)
+                return intervals.mean_interval(self.loss, linear, errors.half_width)
             weights = self._new_weights(X, weights, len(linear))
             return intervals.target_interval(self._analysis, covariance, linear, errors, weights, level)
-
-    def summary(self: Any, kind: str | None = None, groups: Any = None, *, level: float = 0.95) -> Summary:
-        """The coefficients with their errors, tests and intervals, or the reason that there are none.
-
-        >>> import jaxreg
-        >>> jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).summary("HC3").facts["Standard errors"]
-        'HC3'
-        """
-        try:
-            estimates = self._estimates(kind, groups, quiet=True)
-        except NoErrorsError as error:
-            estimates = str(error)
-        return summarise(self, estimates, self._analysis, level)
 
     def influence(self: Any) -> Influence:
         """Each row's leverage, studentised residual and Cook's distance.
@@ -174,47 +259,6 @@ class Errors:
             return None
         return 1 - (1 - self.r2) * (self.n_rows - constant) / (self.n_rows - n_free)
 
-    @property
-    def deviance(self: Any) -> float | None:
-        """Twice the total loss above that of perfect predictions. None where the loss is no likelihood.
-
-        >>> import jaxreg
-        >>> fit = jaxreg.fit([1, 2, 3, 4], [1, 0, 4, 6], loss=jaxreg.losses.poisson)
-        >>> round(fit.deviance, 3), round(fit.pseudo_r2, 3)
-        (3.246, 0.686)
-        """
-        return self._analysis.goodness.deviance
-
-    @property
-    def pseudo_r2(self: Any) -> float | None:
-        """The share of the deviance that the columns explain, which for a binary target is McFadden's."""
-        return self._analysis.goodness.pseudo_r2
-
-    @property
-    def log_likelihood(self: Any) -> float | None:
-        """With all its constants. None under a penalty, on a bound, or where the loss is no likelihood.
-
-        >>> import jaxreg
-        >>> fit = jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10])
-        >>> round(fit.log_likelihood, 3), round(fit.aic, 3), round(fit.bic, 3)
-        (-4.246, 12.492, 11.711)
-        """
-        return self._analysis.goodness.log_likelihood
-
-    @property
-    def aic(self: Any) -> float | None:
-        """`2 rank - 2 log_likelihood`."""
-        return self._criterion(2)
-
-    @property
-    def bic(self: Any) -> float | None:
-        """`log(n_rows) rank - 2 log_likelihood`."""
-        return self._criterion(float(np.log(self.n_rows)))
-
-    @cached_property
-    def _analysis(self) -> Analysis:
-        return Analysis(self)
-
     def _new_weights(self, X: Any, weights: Any, count: int) -> np.ndarray | None:
         """The weights of new rows; None where they have none."""
         sheet, weighting = frames.Sheet(X) if frames.is_frame(X) else None, self._analysis.weighting
@@ -229,13 +273,3 @@ class Errors:
         for row in np.flatnonzero(~(weights > 0))[:1]:
             raise ValueError(f"weights must be above zero, but row {row} has {weights[row]}.")
         return weights
-
-    def _criterion(self: Any, price: float) -> float | None:
-        found = self._analysis.goodness
-        return None if found.log_likelihood is None else price * found.n_free - 2 * found.log_likelihood
-
-    def _estimates(self: Any, kind: str | None, groups: Any, quiet: bool = False) -> Estimates:
-        covariance = self._analysis.covariance(kind, groups)
-        if not quiet and not self.converged:
-            warn("Standard errors hold at the minimum, and this fit did not converge.", ConvergenceWarning)
-        return Estimates(self.params, self.working_params, self.basis, self._analysis.span, covariance)

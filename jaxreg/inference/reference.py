@@ -41,7 +41,7 @@ class Reference:
 
 @dataclass(frozen=True)
 class Support:
-    """How well the residuals can measure the variance of each parameter in the columns' frame.
+    """How well the residuals can measure the variance of each standardised parameter.
 
     All of it follows from the design alone, for independent rows whose noise is as their weights say.
     """
@@ -63,6 +63,10 @@ class Support:
         retained = shares @ self.retained
         dof = np.maximum(np.minimum(1 / (shares @ (1 / self.dof)), most_dof), 1)
         return Reference(dof, 1 / np.sqrt(np.where(retained < LEAST_RETAINED, np.nan, retained)))
+
+    def tiled(self, count: int) -> "Support":
+        """For several predictors on the same columns."""
+        return Support(*(np.tile(part, count) for part in vars(self).values()))
 
     def to_json(self) -> dict[str, Any]:
         return {name: part.tolist() for name, part in vars(self).items()}

@@ -1,6 +1,7 @@
 """What a summary says: the measures that have a meaning for this fit, and what the reader should know."""
 
 from contextlib import suppress
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,15 @@ from jaxreg.inference.summary import Summary
 _MOST_TESTED = 500  # Beyond it, a test of all slopes would take longer than the rest of the summary.
 
 
-def summarise(fit: Any, estimates: Estimates | str, analysis: Analysis, level: float) -> Summary:
+def summarize(fit: Any, estimates: Estimates | str, analysis: Analysis, level: float) -> Summary:
     """`estimates` is the reason where there are no valid errors."""
     subject = fit.formula or fit.target
     title = f"{subject}: {fit.loss} loss" if subject else f"{fit.loss} loss"
     penalized, constant = analysis.penalized, analysis.goodness.constant
     facts = {"Rows": f"{fit.n_rows:,}"} | _measures(fit, constant)
-    table = {"name": fit.names, "estimate": fit.params.copy()}
+    table = {"name": fit.flat_names, "estimate": fit.params.flatten()}
+    if fit.loss.is_vector:
+        table["class"] = [str(label) for label in fit.classes for _ in fit.names]
     notes = [str(fit.dropped)] * bool(fit.dropped)
     if not fit.converged:
         notes.append(f"The fit did not converge, so none of these numbers can be trusted. {fit.message}")
@@ -39,9 +42,9 @@ def summarise(fit: Any, estimates: Estimates | str, analysis: Analysis, level: f
         facts[name] = (
             f"{covariance.dispersion**power:.5g} on {covariance.residual_dof:,.10g} degrees of freedom"
         )
-    if 0 < len(fit.coef) <= _MOST_TESTED and not penalized and constant == fit.has_intercept:
+    if 0 < fit.coef.size <= _MOST_TESTED and not penalized and constant == fit.has_intercept:
         with suppress(NoErrorsError):
-            slopes = np.eye(len(fit.params))[fit.has_intercept :]
+            slopes = np.kron(np.eye(fit.loss.n_predictors), np.eye(len(fit.names))[fit.has_intercept :])
             facts["All slopes zero"] = str(estimates.wald(slopes, np.zeros(len(slopes))))
     facts["Standard errors"] = covariance.label
     notes += _withheld(fit, estimates) + _cautions(fit, covariance)
@@ -71,7 +74,7 @@ def _withheld(fit: Any, estimates: Estimates) -> list[str]:
     """Why the table has blanks, or intervals that are wider than its errors suggest."""
 
     def names(chosen: np.ndarray) -> str:
-        return listed([fit.names[j] for j in np.flatnonzero(chosen)])
+        return listed(list(compress(fit.flat_names, chosen)))
 
     notes, covariance, aliased = [], estimates.covariance, estimates.aliased
     if aliased.any():
@@ -96,6 +99,11 @@ def _withheld(fit: Any, estimates: Estimates) -> list[str]:
 
 def _cautions(fit: Any, covariance: Covariance) -> list[str]:
     notes, classical = [], covariance.label == "classical"
+    if fit.loss.is_vector and fit.loss.is_multinomial:
+        notes.append(
+            "Each parameter is measured from its mean over the classes. To compare two classes, give "
+            "wald_test an equation between their parameters."
+        )
     if fit.has_weights:
         meaning = "precisions (inverse variances)" if _is_dispersed(fit) else "counts of identical cases"
         notes.append(

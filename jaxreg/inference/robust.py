@@ -5,6 +5,7 @@ absorbs the share `leverage` of a row's noise, so no row is given less than that
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +13,13 @@ import numpy as np
 from jaxreg.inference import leverage
 from jaxreg.inference.curvature import Bread, Optimum
 from jaxreg.inference.location import LocationScale
+from jaxreg.inference.predictors import VectorOptimum
 from jaxreg.inference.reference import Support
 from jaxreg.inference.scores import ScoreSums
 from jaxreg.rows import Block
+
+_POOLED_ROWS = 3
+"""The curvature of this many rows or fewer that share a parameter is not trusted at all."""
 
 
 class RowTerms(NamedTuple):
@@ -28,6 +33,8 @@ class RowTerms(NamedTuple):
 
 def sandwich(optimum: Optimum) -> tuple[Bread, np.ndarray, Support]:
     """The bread, the meat in its coordinates, and what the errors rest on."""
+    if isinstance(optimum, VectorOptimum):
+        return _of_several_predictors(optimum)
     model = LocationScale.of(optimum)
     if model is None:
         bread, row_terms = optimum.observed, _likelihood_terms(optimum)
@@ -53,6 +60,43 @@ def sandwich(optimum: Optimum) -> tuple[Bread, np.ndarray, Support]:
 
     scores, concentration = optimum.rows.reduce(whitened.sparingly(sums))
     return bread, scores.meat(bread), concentration.support(whitened, optimum.n_rows, is_corrected=True)
+
+
+def _of_several_predictors(optimum: VectorOptimum) -> tuple[Bread, np.ndarray, Support]:
+    """The leverages are those of least squares, which serve all predictors."""
+    observed, each = optimum.observed, optimum.whitened
+    bread = observed if optimum.loss.is_multinomial else _with_pooled_curvature(optimum)
+    mean_weight = optimum.problem.weight / optimum.n_rows
+
+    def sums(block: Block) -> tuple[ScoreSums, leverage.Concentration, np.ndarray, np.ndarray]:
+        slopes, cases = optimum.derivatives(block)[0], optimum.cases(block)
+        weights, leverages = block.weights / cases, np.minimum(optimum.design_leverage(block), 1)
+        factors = cases * weights**2 / leverage.residual_share(leverages, weights / mean_weight)
+        scores = ScoreSums.of(bread, block, factors, slopes, optimum.slope_variances(slopes) * factors)
+        absorbed = each.products(block, cases * (weights * leverages) ** 2)
+        return scores, optimum.concentration(block, leverages), (slopes * cases) @ slopes.T, absorbed
+
+    scores, concentration, slope_squares, absorbed = optimum.rows.reduce(each.sparingly(sums))
+    # The fit absorbs a row's noise by its leverage, and the pooled noise makes up that share of it.
+    pooled = bread.whitened.finish(np.kron(slope_squares / observed.residual_dof, absorbed))
+    support = concentration.support(each, optimum.n_rows, is_corrected=True)
+    return bread, scores.meat(bread) + pooled, support.tiled(optimum.loss.n_predictors)
+
+
+def _with_pooled_curvature(optimum: Optimum) -> Bread:
+    """Each row's Hessian is drawn toward the mean, since the fit draws a lone row to where the loss bends."""
+    coordinates, each = optimum.coordinates, optimum.whitened
+
+    def sums(block: Block) -> tuple[np.ndarray, ...]:
+        hessians = optimum.derivatives(block)[1]
+        pooled = block.weights * np.minimum(_POOLED_ROWS * optimum.design_leverage(block), 1)
+        own = coordinates.products(block, hessians * (block.weights - pooled))
+        return own, each.products(block, pooled), hessians.entries @ block.weights
+
+    own, gram, total = optimum.rows.reduce(each.sparingly(sums))
+    hessian = coordinates.finish(own + np.kron(total / optimum.problem.weight, gram))
+    observed = optimum.observed
+    return replace(optimum.bread(hessian, np.nan, observed.curvature), residual_dof=observed.residual_dof)
 
 
 def _location_terms(model: LocationScale) -> Callable[[Block], RowTerms]:

@@ -3,6 +3,8 @@
 In the bread's coordinates `H` is the identity, so only the meat `M` is left to find.
 """
 
+from typing import Any
+
 import numpy as np
 
 from jaxreg.inference import clusters, robust, shrinkage
@@ -18,14 +20,15 @@ from jaxreg.rows import Block, sparse_safe
 ALONE = 1 - 1e-9
 """A row of this leverage has a parameter to itself, and no residual."""
 _NO_SPARE_ROWS = 1e-6
-ROUNDING = 1e-6
+_ROUNDING = 1e-6
 """Scores that cancel leave the solver's tolerance. An error this far below the pooled one is only that."""
 _LEVERAGE_POWERS = {"HC0": 0, "HC1": 0, "HC2": 1, "HC3": 2}
 
 
-def covariance(optimum: Optimum, kind: str, codes: np.ndarray | None) -> Covariance:
-    """`codes` give each row's cluster, by position."""
-    is_dispersion_known = optimum.distribution is not None and not optimum.distribution.dispersed
+def covariance(optimum: Optimum, kind: str, codes: np.ndarray | None, for_tests: bool = True) -> Covariance:
+    """`codes` give each row's cluster, by position. Unless it is `for_tests`, the support may be left out."""
+    optimum.check_targets()
+    is_dispersion_known = optimum.is_dispersion_known
     support, n_groups, label = None, None, kind
     if kind == "classical":
         bread = optimum.expected
@@ -36,7 +39,7 @@ def covariance(optimum: Optimum, kind: str, codes: np.ndarray | None) -> Covaria
     elif codes is None:
         bread, meat = optimum.observed, _by_row(optimum, kind)
     else:
-        bread, (meat, support, n_groups) = optimum.observed, _by_cluster(optimum, codes)
+        bread, (meat, support, n_groups) = optimum.observed, _by_cluster(optimum, codes, for_tests)
         label = f"clustered in {n_groups:,} groups"
     if bread.residual_dof <= _NO_SPARE_ROWS and not (is_dispersion_known and kind == "classical"):
         way_out = " kind='classical' takes the noise to be what the loss says." * is_dispersion_known
@@ -75,7 +78,7 @@ def _unmeasured(optimum: Optimum, bread: Bread, root: np.ndarray) -> tuple[int, 
     """The parameters whose scores cancel within each cluster or row, as a cluster's own mean's do."""
     errors = lengths(optimum.to_outer(root))
     pooled = lengths(optimum.to_outer(bread.whitened.basis)) * np.sqrt(bread.dispersion)
-    return tuple(np.flatnonzero(errors < ROUNDING * pooled).tolist())
+    return tuple(np.flatnonzero(errors < _ROUNDING * pooled).tolist())
 
 
 def _by_row(optimum: Optimum, kind: str) -> np.ndarray:
@@ -90,37 +93,50 @@ def _by_row(optimum: Optimum, kind: str) -> np.ndarray:
             leverage = weights * curvatures * np.einsum("ij,ij->i", z, z)
             alone = leverage > ALONE
             factors /= np.where(alone, 1, 1 - leverage) ** power
-        squares = factors * optimum.slope_variances(slopes)
-        # Such a row's own estimate would be 0 / 0, so it gets the variance of the others.
-        squares[alone] = bread.dispersion * weights[alone] * curvatures[alone]
+        squares = optimum.slope_variances(slopes) * factors
+        if alone.any():
+            # Such a row's own estimate would be 0 / 0, so it gets the variance of the others.
+            squares[alone] = bread.dispersion * weights[alone] * curvatures[alone]
         return ScoreSums.of(bread, block, factors, slopes, squares)
 
-    meat = optimum.rows.reduce(sparse_safe(sums) if optimum.is_sparse_safe and not power else sums).meat(
-        bread
-    )
+    is_sparse_safe = optimum.is_sparse_safe and not power
+    meat = optimum.rows.reduce(sparse_safe(sums) if is_sparse_safe else sums).meat(bread)
     return meat * np.divide(optimum.n_rows, bread.residual_dof) if kind == "HC1" else meat
 
 
-def _by_cluster(optimum: Optimum, codes: np.ndarray) -> tuple[np.ndarray, Support, int]:
+def _by_cluster(
+    optimum: Optimum, codes: np.ndarray, for_tests: bool
+) -> tuple[np.ndarray, Support | None, int]:
     """The meat, what it rests on, and the number of clusters."""
-    bread = optimum.observed
+    bread, is_vector = optimum.observed, optimum.loss.is_vector
 
-    def information(block: Block) -> np.ndarray:
-        return block.weights * np.maximum(optimum.derivatives(block)[1], 0)
+    def information(block: Block, curvatures: Any = None) -> np.ndarray:
+        if is_vector:  # That of least squares serves all predictors.
+            return block.weights / optimum.problem.weight
+        curvatures = optimum.derivatives(block)[1] if curvatures is None else curvatures
+        return block.weights * np.maximum(curvatures, 0)
 
-    design = ClusteredDesign(optimum.rows, codes, bread.whitened, information)
+    whitened = bread.whitened.each if is_vector else bread.whitened
+    design = ClusteredDesign(optimum.rows, codes, whitened, information)
 
     def sums(block: Block) -> clusters.Totals:
-        (slopes, curvatures), z = optimum.derivatives(block), bread.whitened.rows(block)
-        weights, own_information = block.weights, block.weights * np.maximum(curvatures, 0)
-        squares = optimum.case_weights(block) * slopes**2
-        moments = np.column_stack([np.ones(len(z)), np.maximum(curvatures, 0), slopes, squares])
-        tables = (weights, moments), (weights * slopes, z), *design.tables(z, own_information)
+        (slopes, curvatures), z = optimum.derivatives(block), whitened.rows(block)
+        slopes = np.atleast_2d(slopes)
+        moments = np.column_stack([np.ones(len(z)), slopes[0], optimum.case_weights(block) * slopes[0] ** 2])
+        tables = [(block.weights, moments), *((block.weights * each, z) for each in slopes)]
+        if for_tests:
+            tables += design.tables(z, information(block, curvatures))
         return clusters.totals(codes[positions(block)], *tables)
 
     groups, found = clusters.sums(optimum.rows.reduce(sums, merge=clusters.merge))
-    weights, moments, loss_scores, design_sums = np.split(found, [1, 4, 4 + len(bread.drift)], axis=1)
+    n_scores = optimum.loss.n_predictors * whitened.basis.shape[1]
+    weights, moments, loss_scores, design_sums = np.split(found, [1, 3, 3 + n_scores], axis=1)
+    if is_vector:
+        loss_scores = loss_scores @ bread.whitened.mixing
     scores = loss_scores + weights * bread.drift
     factor = clusters.correction(len(scores), optimum.n_rows, np.float64(bread.residual_dof))
-    support = design.support(groups, design_sums, factor, shared_variance(*moments.T))
+    support = None
+    if for_tests:
+        shared = 0.0 if is_vector else shared_variance(design_sums, *moments.T)
+        support = design.support(groups, design_sums, factor, shared).tiled(optimum.loss.n_predictors)
     return scores.T @ scores * factor, support, len(scores)

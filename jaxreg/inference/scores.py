@@ -3,7 +3,7 @@
 A row's score is `weight * (slope * z + drift)`, where `drift` is the penalty's gradient.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ class ScoreSums(NamedTuple):
 
     @classmethod
     def of(
-        cls, bread: Bread, block: Block, factors: np.ndarray, slopes: np.ndarray, squares: np.ndarray
+        cls, bread: Bread, block: Block, factors: np.ndarray, slopes: np.ndarray, squares: Any
     ) -> "ScoreSums":
         """`factors` are the squared weights, corrected. `squares` stand for `factors * slopes**2`."""
         whitened = bread.whitened

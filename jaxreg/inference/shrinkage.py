@@ -1,9 +1,9 @@
-"""Whether an l2 penalty biases the estimates by enough to spoil their intervals."""
+"""Whether a smooth penalty biases the estimates by enough to spoil their intervals."""
 
 import numpy as np
 
 BIASED = (
-    "The l2 penalty biases the estimates toward zero, so intervals and tests around them would not hold; "
+    "The penalty biases the estimates, so intervals and tests around them would not hold; "
     "stderr() gives only their spread. For intervals, fit without the penalty."
 )
 _MOST_BIAS = 0.25

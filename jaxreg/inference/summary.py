@@ -23,7 +23,10 @@ class Summary:
     facts: dict[str, str]
     """The lines above the table, such as `"Rows"`."""
     table: dict[str, Any]
-    """One entry per column. Where no errors are valid, it has only `name` and `estimate`."""
+    """One entry per column. Where no errors are valid, it has only `name` and `estimate`.
+
+    A fit with several predictors adds `class`.
+    """
     notes: list[str]
     """The cautions under the table."""
     level: float

@@ -23,29 +23,33 @@ _ABSENT = Lost("loss", "This needs your own loss: pass it again, as in jaxreg.lo
 # Of both signs and many sizes, so that a changed threshold or level shows in some pair.
 _PROBE_PREDICTIONS = np.outer([-1, 1], 1.3 * 10.0 ** np.arange(-6, 10, 3))
 _PROBE_TARGETS = np.array([-1, 0, 0.4, 1, 7])
+_OLDER_VECTOR_FIT = {
+    "solver": "unknown",
+    "target": "y",
+    "has_offset": False,
+    "has_weights": False,
+    "dependent": [],
+    "dropped": {"rows": [], "counts": []},
+    "inference": {"refusal": None, "penalised": False, "default": "sandwich", "results": {}},
+} | dict.fromkeys(("formula", "n_passes", "gap", "rank"))
 
 
 def to_record(fit: Any) -> dict[str, Any]:
     """A `Fit`, a `VectorFit` or `Fits`. Of the history it keeps the first and last rows."""
     if isinstance(fit, Sequence):
         return {"kind": "many", "fits": [to_record(one) for one in fit]}
-    ends, inner = sorted({0, len(fit.history) - 1}), getattr(fit, "working_params", None)
-    record = {
+    ends = sorted({0, len(fit.history) - 1})
+    kind = {"kind": "scalar"}
+    if fit.loss.is_vector:
+        kind = {"kind": "vector", "classes": fit.classes, "has_labels": fit.has_labels}
+    return kind | {
         "names": fit.names,
         "params": fit.params.tolist(),
-        "working_params": inner.tolist() if inner is not None and fit.encoder.is_conditioned else None,
+        "working_params": fit.working_params.tolist() if fit.encoder.is_conditioned else None,
         "loss": _loss_record(fit.loss),
-        **{name: getattr(fit, name) for name in schema.SHARED},
+        **{name: getattr(fit, name) for name in schema.PLAIN},
         "history": {name: np.asarray(part)[ends].tolist() for name, part in vars(fit.history).items()},
         "encoder": encoders.to_record(fit.encoder),
-    }
-    if isinstance(fit.loss, VectorLoss):
-        scalars = {name: getattr(fit, name) for name in schema.SCALAR}
-        return {"kind": "vector", "classes": fit.classes, **record, **scalars}
-    return {
-        "kind": "scalar",
-        **record,
-        **{name: getattr(fit, name) for name in schema.SCALAR},
         "gap": None if fit.gap is None else float(fit.gap),
         "rank": _rank(fit),
         "dependent": fit.dependent,
@@ -54,49 +58,58 @@ def to_record(fit: Any) -> dict[str, Any]:
     }
 
 
+def completed(record: dict[str, Any]) -> dict[str, Any]:
+    """With the keys that an older record of a vector fit lacks."""
+    is_older = record["kind"] == "vector" and "solver" not in record
+    return _OLDER_VECTOR_FIT | record if is_older else record
+
+
 def from_record(
     kind: Any, record: dict[str, Any], loss: Any, functions: Sequence[Callable[[Any], Any]]
 ) -> Any:
     """One fit of class `kind`, without rows. `loss` and `functions` are the user's own, if it has any."""
-    encoder, vector = encoders.from_record(record["encoder"], functions), record["kind"] == "vector"
-    names, past = tuple(record["names"]), record["history"]
+    encoder = encoders.from_record(record["encoder"], functions)
+    names, past = record["names"], record["history"]
     intercept, steps = len(names) > len(encoder.names), len(past["steps"])
-    check(names[intercept:] == encoder.names, "the names do not match the columns")
-    shape = (len(record["classes"]), len(names)) if vector else (len(names),)
-    fields = {name: record[name] for name in schema.SHARED} | {"encoder": encoder}
-    fields["params"] = shaped(record["params"], "params", *shape)
-    fields["history"] = History(
+    check(tuple(names[intercept:]) == encoder.names, "the names do not match the columns")
+    fields = {name: record[name] for name in schema.PLAIN}
+    shape: tuple[int, ...] = (len(names),)
+    if record["kind"] == "vector":
+        fields["classes"] = classes = tuple(record["classes"])
+        fields["loss"] = replace(_vector_loss(record["loss"], loss), size=len(classes))
+        fields["has_labels"] = record.get("has_labels", False)
+        shape = (len(classes), *shape)
+    else:
+        fields["loss"] = _loss(record["loss"], loss)
+    key = "working_params" if encoder.is_conditioned else "params"
+    params, working = shaped(record["params"], "params", *shape), shaped(record[key], key, *shape)
+    if encoder.expansion is not None and encoder.is_conditioned:
+        fields["basis"] = basis = Conversion(encoder.expansion, intercept).matrix
+        # The shortest coefficients for dependent columns may lie far from those that predict.
+        check(record["dependent"] or _agree(basis, params, working), "params and working_params disagree")
+    history = History(
         shaped(past["values"], "history.values", steps),
         shaped(past["params"], "history.params", steps, *shape),
         shaped(past["grad_norms"], "history.grad_norms", steps),
         np.array(past["steps"]),
     )
-    if "working_params" in kind.__dataclass_fields__:
-        key = "working_params" if encoder.is_conditioned else "params"
-        fields["working_params"] = shaped(record[key], key, *shape)
-    if vector:
-        fields |= {"solver": "unknown", "has_offset": False, "gap": None, "dependent": ()}
-        fields |= {name: record[name] for name in schema.SCALAR if name in record}
-        return kind(classes=tuple(record["classes"]), loss=_vector_loss(record["loss"], loss), **fields)
-    if encoder.expansion is not None and encoder.is_conditioned:
-        fields["basis"] = basis = Conversion(encoder.expansion, intercept).matrix
-        # The shortest coefficients for dependent columns may lie far from those that predict.
-        check(record["dependent"] or _agree(basis, fields), "params and working_params disagree")
     rows = np.array(record["dropped"]["rows"])
     check(rows.dtype.kind == "i" or not len(rows), "dropped.rows should hold whole numbers")
     fit = kind(
-        loss=_loss(record["loss"], loss),
+        params=params,
+        working_params=working,
+        history=history,
+        encoder=encoder,
         gap=record["gap"],
         dependent=tuple(record["dependent"]),
         dropped=Dropped(rows.astype(int), dict(record["dropped"]["counts"])),
         stored=record["inference"],
-        **{name: record[name] for name in schema.SCALAR},
         **fields,
     )
     # Both are otherwise worked out from the rows, at their first use.
-    vars(fit).update(
-        {"_analysis": Analysis(fit)} | ({} if record["rank"] is None else {"rank": record["rank"]})
-    )
+    vars(fit)["_analysis"] = Analysis(fit)
+    if record["rank"] is not None:
+        vars(fit)["rank"] = record["rank"]
     return fit
 
 
@@ -107,8 +120,7 @@ def _rank(fit: Any) -> int | None:
 
 
 @np.errstate(all="ignore")
-def _agree(basis: np.ndarray, fields: dict[str, Any]) -> bool:
-    params, working = fields["params"], fields["working_params"]
+def _agree(basis: np.ndarray, params: np.ndarray, working: np.ndarray) -> bool:
     return not np.any(
         abs(basis @ working - params) > 1e-6 * abs(basis).sum(axis=1) * abs(working).max() + 1e-300
     )
@@ -129,19 +141,19 @@ def lacks_function(loss: Loss) -> bool:
 
 
 def _unpickled(kind: Any, record: dict[str, Any], history: History, loss: bytes, functions: bytes) -> Any:
-    fit = from_record(kind, record, pickle.loads(loss), pickle.loads(functions))
+    fit = from_record(kind, completed(record), pickle.loads(loss), pickle.loads(functions))
     vars(fit)["history"] = history
     return fit
 
 
-def _packed_loss(loss: Loss | VectorLoss) -> bytes:
+def _packed_loss(loss: Loss) -> bytes:
     try:
         return pickle.dumps(loss)
     except (pickle.PicklingError, TypeError):
         return pickle.dumps(_without_formula(loss))  # Predictions and errors do not need it.
 
 
-def _without_formula(loss: Loss | VectorLoss) -> Any:
+def _without_formula(loss: Loss) -> Any:
     if isinstance(loss, VectorLoss):
         return VectorLoss(Family(loss.name, _ABSENT), size=loss.size)
     return Loss(replace(loss.family, formula=_ABSENT), loss.parameters)
@@ -158,11 +170,12 @@ def _built_in(name: str, parameters: Sequence[float]) -> Loss:
     check(name in losses.FAMILIES, f"{name!r} is not a known loss")
     found = getattr(losses, name)
     loss = found if isinstance(found, Loss) else found(*parameters)
+    check(not loss.is_vector, f"{name} loss needs several predictors")
     check(len(loss.parameters) == len(parameters), f"{name} loss has other parameters")
     return loss
 
 
-def _loss_record(loss: Loss | VectorLoss) -> dict[str, Any]:
+def _loss_record(loss: Loss) -> dict[str, Any]:
     if isinstance(loss, VectorLoss):
         return {"name": loss.name} if loss.is_multinomial else {"own": loss.name}
     if loss.is_custom:

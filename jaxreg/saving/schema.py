@@ -147,9 +147,11 @@ _RESULTS = {
     ...: _COVARIANCE,
 }
 
-SHARED: dict[str, Any] = {"value": _REAL, "converged": bool, "message": str, "n_rows": _whole(1)}
-"""The attributes that every kind of fit stores as they are; `SCALAR` adds those of a `Fit`."""
-SCALAR: dict[str, Any] = {
+PLAIN: dict[str, Any] = {
+    "value": _REAL,
+    "converged": bool,
+    "message": str,
+    "n_rows": _whole(1),
     "target": str,
     "formula": str | None,
     "solver": str,
@@ -157,7 +159,8 @@ SCALAR: dict[str, Any] = {
     "has_offset": bool,
     "has_weights": bool,
 }
-VECTOR_FIT = SHARED | {
+"""The attributes of a fit that are stored as they are."""
+FIT = PLAIN | {
     "names": [str],
     "params": _numbers(1, 2),
     "working_params": _optional(_numbers(1, 2)),
@@ -177,9 +180,7 @@ VECTOR_FIT = SHARED | {
         "null_direction?": _optional(_numbers(1)),
     },
     "classes?": [_LABEL],
-}
-FIT = VECTOR_FIT | SCALAR
-FIT |= {
+    "has_labels?": bool,
     "gap": _optional(_REAL),
     "rank": _optional(_whole()),
     "dependent": [str],

@@ -5,11 +5,13 @@ import pickle
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 import scipy.sparse
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import accuracy_score, log_loss
 
 import jaxreg
 from jaxreg import losses, penalties
@@ -180,8 +182,10 @@ def test_errors_know_weights_counts_aliases_and_their_limits(rng, sample):
     assert_allclose(twice[:, [0, 2, 3, 4]], fit(X, y).stderr()[:, [0, 2, 3, 4]], rtol=1e-7)
     with pytest.raises(jaxreg.NoErrorsError, match="l1"):
         fit(X, y, penalty=penalties.l1(0.01)).stderr()
-    with pytest.raises(ValueError, match="drops its rows"):
-        pickle.loads(pickle.dumps(fit(X, y))).stderr()
+    unpickled = pickle.loads(pickle.dumps(fit(X, y)))
+    assert_allclose(unpickled.stderr(), fit(X, y).stderr())
+    with pytest.raises(ValueError, match="has no rows"):
+        unpickled.stderr("HC0")
 
 
 @pytest.mark.filterwarnings("ignore::jaxreg.RankWarning")
@@ -203,3 +207,35 @@ def test_a_level_in_which_one_class_never_occurs_has_no_minimum(rng, n):
     with pytest.raises(jaxreg.NoMinimumError) as caught:
         jaxreg.fit(X, y, loss=losses.multinomial)
     assert caught.value.columns == ("x1",)
+
+
+def test_scores_take_labels_as_they_were_given_and_match_scikit_learn(rng, sample):
+    X, codes = sample
+    y, weights = np.array(["elm", "oak", "ash"])[codes], rng.uniform(0, 2, 300)
+    found, some = fit(X, y), y != "ash"
+    expected = log_loss(y[some], found.predict(X[some]), sample_weight=weights[some], labels=found.classes)
+    assert found.score(X[some], y[some], weights=weights[some]) == pytest.approx(expected)
+    assert found.score(X, y, "accuracy") == accuracy_score(y, found.classify(X))
+    assert found.score(X, y, log_loss) == pytest.approx(found.value)
+    assert_allclose(found.residuals, (y[:, None] == found.classes) - found.predict(X), atol=1e-12)
+    with pytest.raises(ValueError, match="unseen level 'yew'"):
+        found.score(X[:1], ["yew"])
+    with pytest.raises(ValueError, match="'loss', 'accuracy'"):
+        found.score(X, y, "mse")
+
+
+def test_counts_are_scored_as_their_cases_whatever_the_order_of_their_columns(rng, sample):
+    X, counts = sample[0], pd.DataFrame(rng.poisson(1, (300, 3)), columns=["u", "v", "w"])
+    found = fit(X, counts)
+    hits = counts.to_numpy()[np.arange(300), found.predict(X).argmax(axis=1)]
+    assert found.score(X, counts[["w", "u", "v"]]) == pytest.approx(found.value)
+    assert found.score(X, counts, "accuracy") == pytest.approx(hits.sum() / counts.to_numpy().sum())
+
+
+def test_a_loaded_fit_scores_with_the_loss_passed_again(sample, tmp_path):
+    (X, y), own = sample, losses.vector(optax.softmax_cross_entropy_with_integer_labels)
+    found = jaxreg.fit(X, y, loss=own)
+    found.save(tmp_path / "fit.json")
+    assert jaxreg.load(tmp_path / "fit.json", loss=own).score(X, y) == pytest.approx(found.value)
+    with pytest.raises(ValueError, match="your own loss"):
+        jaxreg.load(tmp_path / "fit.json").score(X, y)

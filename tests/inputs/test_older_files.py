@@ -23,3 +23,13 @@ def test_predictions_and_errors_are_kept_through_loading_and_saving_again(name, 
         assert_allclose(fit.conf_int(), expected["conf_int"], rtol=1e-9)
         assert_allclose(fit.predict_interval(NEW), expected["predict_interval"], rtol=1e-9)
         assert fit.aic == expected["aic"]
+
+
+def test_a_multi_class_file_that_holds_no_errors_still_predicts(tmp_path):
+    old = jaxreg.load(FOLDER.with_name("classes_version_2.json"))
+    old.save(tmp_path / "again.json")
+    for fit in (old, jaxreg.load(tmp_path / "again.json")):
+        assert fit.classes == ("a", "b", "c")
+        assert_allclose(fit.predict([0, 1]), [[1 / 2, 1 / 4, 1 / 4], [1 / 3] * 3], rtol=1e-8)
+        with pytest.raises(ValueError, match="has no rows"):
+            fit.stderr()

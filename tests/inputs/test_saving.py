@@ -82,8 +82,8 @@ def test_a_formula_with_features_comes_back_whole(round_trip):
             needs_rows()
 
 
-@pytest.mark.parametrize("name", losses.FAMILIES)
-def test_every_built_in_loss_comes_back(round_trip, rng, name):
+@pytest.mark.parametrize("name", [name for name in losses.FAMILIES if name != "multinomial"])
+def test_every_built_in_loss_of_one_predictor_comes_back(round_trip, rng, name):
     loss = getattr(losses, name)
     loss = loss if isinstance(loss, losses.Loss) else loss(*[0.3] * (name == "quantile"))
     X = rng.standard_normal((200, 2))
