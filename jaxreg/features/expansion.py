@@ -102,7 +102,7 @@ class Expansion:
     nodes: dict[int, list[tuple[float, float]]] = field(default_factory=dict)
     mixing: Mixing | None = None
     restraint: Any = field(default=None, compare=False)
-    """The `Regularizer` on the monomials, for a fit whose working columns cannot carry its l1 terms or bounds."""
+    """The `Regularizer` on the monomials, where the working columns cannot carry its l1 terms or bounds."""
 
     def plain(self) -> "Expansion":
         """With the columns that `names` shows."""
