@@ -10,7 +10,7 @@ from jaxreg.alignment import check_aligned
 from jaxreg.fitting import metrics
 from jaxreg.fitting.base import Result
 from jaxreg.fitting.estimability import beyond_coding, fitted_encoder
-from jaxreg.fitting.monomials import Reported, reported
+from jaxreg.fitting.monomials import reported
 from jaxreg.inputs import arrays, frames, lazy, sources
 from jaxreg.inputs.data import Data, read_like
 from jaxreg.inputs.encoder import Encoder
@@ -95,7 +95,7 @@ class LinearFit(Result, Saving):
     def of(cls, minimum: Minimum, data: Data, **own_fields: Any) -> Self:
         """:meta private:"""
         problem, solver, solution, _, _ = minimum
-        params, working_params, basis, history, dependent = cls._reported(minimum, data)
+        params, working_params, basis, history, dependent = reported(minimum, data)
         convex, source = problem.loss.family.convex, data.source
         advice = "; see convexity()" if convex is None and not problem.loss.is_vector else ""
         message = solution.message or f"Converged to {_FOUND[convex]}{advice}."
@@ -168,6 +168,37 @@ class LinearFit(Result, Saving):
         with working():
             return np.concatenate(problem.rows.own.reduce(of_block, merge=list.__add__))
 
+    def score(
+        self,
+        X: Any,
+        y: Any = None,
+        metric: Any = None,
+        *,
+        weights: Any = None,
+        offset: Any = None,
+        missing: str = "raise",
+    ) -> float:
+        """How well the fit predicts `y`, by a named metric or by a function `(y, predicted)`.
+
+        The names are "mse", the default, "rmse", "mae", "r2" and "loss". Under a vector loss they are "loss",
+        the default, and "accuracy", and a function gets each label as its place in `classes`.
+        Where `X` is a frame that holds the target, `y` may be its name or be left out. `(formula, frame)`
+        works too, and takes the target from the formula.
+
+        >>> import jaxreg
+        >>> jaxreg.fit([1, 2, 3], [3, 5, 7]).score([4, 5], [9, 13], metric="mae")
+        1.0
+        """
+        metric = metrics.default_metric(self.loss) if metric is None else metric
+        metrics.check_metric(metric, self.loss)
+        self._require_offset(offset, "score")
+        if y is None and not frames.is_frame(X):
+            raise TypeError("score needs y, unless X is a frame that holds the target.")
+        if y is None:
+            is_column = self.formula is None or self.target in frames.Sheet(X).names
+            X, y = (X, self.target) if is_column else (f"{self.target} ~ 1", X)
+        return self.score_data(self._read(X, y, weights, offset, missing), metric)
+
     def linear(self, X: Any, offset: Any = None, params: np.ndarray | None = None) -> tuple[Any, np.ndarray]:
         """New input as the working columns, and its linear predictions, by this fit or by other `params`.
 
@@ -210,20 +241,6 @@ class LinearFit(Result, Saving):
                 data.check_targets(Block(linear, y), loss)
                 loss = self._loss_for(y)
             return metrics.measure(metric, loss, linear, y, data.weights)
-
-    def _score(self, X: Any, y: Any, metric: Any, weights: Any, offset: Any, missing: str) -> float:
-        metrics.check_metric(metric, self.loss)
-        self._require_offset(offset, "score")
-        if y is None and not frames.is_frame(X):
-            raise TypeError("score needs y, unless X is a frame that holds the target.")
-        if y is None:
-            is_column = self.formula is None or self.target in frames.Sheet(X).names
-            X, y = (X, self.target) if is_column else (f"{self.target} ~ 1", X)
-        return self.score_data(self._read(X, y, weights, offset, missing), metric)
-
-    @staticmethod
-    def _reported(minimum: Minimum, data: Data) -> Reported:
-        return reported(minimum, data)
 
     def _read(self, X: Any, y: Any, weights: Any, offset: Any, missing: str) -> Data:
         return read_like(self.encoder, X, y, weights, offset, missing)

@@ -127,12 +127,12 @@ def fit_many(fit_data: Callable[..., Fit], X: Any, y: Any, loss: Any, reading: d
         raise ValueError(
             f"loss must be one loss, or one for each of {count or 'the'} fits, not {len(chosen)}."
         )
-    posing, fits = _SharedSetup(data.y.reshape(len(data.y), -1)), []
+    shared, fits = _SharedSetup(data.y.reshape(len(data.y), -1)), []
     with working(data.rows.n_columns):
         for j in range(count):
             own = data.with_target(data.y[:, j], (data.classes or ())[j]) if columns else data
             try:
-                fits.append(fit_data(own, loss=chosen[j % len(chosen)], set_up=partial(posing, j * columns)))
+                fits.append(fit_data(own, loss=chosen[j % len(chosen)], set_up=partial(shared, j * columns)))
             except ValueError as error:
                 error.add_note(
                     f"This is fit {j}, of {own.resident.target!r} with {chosen[j % len(chosen)]} loss."
@@ -142,7 +142,7 @@ def fit_many(fit_data: Callable[..., Fit], X: Any, y: Any, loss: Any, reading: d
 
 
 class _SharedSetup:
-    """`pose` for each target in turn. After the first, one pass serves them all, and one factorisation."""
+    """`set_up` for each target in turn. After the first, one pass serves them all, and one factorisation."""
 
     def __init__(self, targets: np.ndarray) -> None:
         self.targets = targets
@@ -167,7 +167,7 @@ class _SharedSetup:
 
 
 def _all_statistics(columns: Columns, targets: np.ndarray) -> list[SufficientStatistics]:
-    """Every target's survey, from the first one's and one product of the columns with all targets."""
+    """Those of every target, from the first one's and one product of the columns with all targets."""
     first, moments = columns.statistics, columns.statistics.moments
 
     def own(block: Block) -> np.ndarray:
@@ -177,16 +177,22 @@ def _all_statistics(columns: Columns, targets: np.ndarray) -> list[SufficientSta
     def responses(block: Block, y: np.ndarray) -> np.ndarray:
         return y if block.offset is None else y - block.offset[:, None]
 
-    # A later pass tells changed data by its origins, so these are the ones that a survey would take.
+    # A later pass tells changed data by its origins, so these are the ones that a first pass would take.
     origins = columns.rows.reduce(
         lambda block: near_mean(responses(block, own(block)), block.weight), merge=lambda a, _: a
     )
 
     def sums(block: Block) -> tuple[np.ndarray, ...]:
-        apart = responses(block, y := own(block)) - origins
-        pulls = apart if block.weight is None else apart * block.weight[:, None]
-        products = pulls.T @ (block.x - moments.origin[:-1])
-        return block.weights @ apart, np.einsum("ij,ij->j", pulls, apart), products, y.min(0), y.max(0)
+        centered = responses(block, y := own(block)) - origins
+        weighted = centered if block.weight is None else centered * block.weight[:, None]
+        products = weighted.T @ (block.x - moments.origin[:-1])
+        return (
+            block.weights @ centered,
+            np.einsum("ij,ij->j", weighted, centered),
+            products,
+            y.min(0),
+            y.max(0),
+        )
 
     def merge(a: tuple[np.ndarray, ...], b: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
         return *add(a[:3], b[:3]), np.minimum(a[3], b[3]), np.maximum(a[4], b[4])

@@ -9,7 +9,7 @@ from jaxreg.fitting import metrics
 from jaxreg.fitting.convexity import convexity_report
 from jaxreg.fitting.linear_fit import LinearFit
 from jaxreg.fitting.setup import set_up
-from jaxreg.inference import Inference
+from jaxreg.inference import Figures, ScalarErrors
 from jaxreg.objectives import LinearProblem
 from jaxreg.objectives.rereading import reread
 from jaxreg.penalties import l2
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(Inference, LinearFit):
+class Fit(ScalarErrors, Figures, LinearFit):
     """A fitted linear model. Its numbers are NumPy float64.
 
     >>> import jaxreg
@@ -50,27 +50,6 @@ class Fit(Inference, LinearFit):
         """
         return metrics.on_scale(self.loss, self.linear(X, offset)[1], scale)
 
-    def score(
-        self,
-        X: Any,
-        y: Any = None,
-        metric: Any = "mse",
-        *,
-        weights: Any = None,
-        offset: Any = None,
-        missing: str = "raise",
-    ) -> float:
-        """How well the fit predicts `y`: "mse", "rmse", "mae", "r2", "loss", or a function `(y, predicted)`.
-
-        Where `X` is a frame that holds the target, `y` may be its name or be left out. `(formula, frame)`
-        works too, and takes the target from the formula.
-
-        >>> import jaxreg
-        >>> jaxreg.fit([1, 2, 3], [3, 5, 7]).score([4, 5], [9, 13], metric="mae")
-        1.0
-        """
-        return self._score(X, y, metric, weights, offset, missing)
-
     def convexity(self) -> "ModelReport":
         """Whether the objective is convex and its minimum unique, with the Hessian's spectrum there.
 
@@ -90,10 +69,10 @@ class Fit(Inference, LinearFit):
         return convexity_report(problem, self.params, self.is_unique, self.converged)
 
     def __repr__(self) -> str:
-        shown = ", ".join(
-            f"{name}={value:.6g}" for name, value in zip(self.names[:6], self.params, strict=False)
-        )
+        shown = [f"{name}={value:.6g}" for name, value in zip(self.names[:6], self.params, strict=False)]
+        if len(self.params) > len(shown):
+            shown.append("...")
         state = "local minimum" if self.loss.family.convex is False else "converged"
-        rows = f"{self.n_rows} rows" + f" ({len(self.dropped)} dropped)" * bool(self.dropped)
         state = state if self.converged else "not converged"
-        return f"Fit({self.loss}, {rows}, {state}: {shown}{', ...' * (len(self.params) > 6)})"
+        dropped = f" ({len(self.dropped)} dropped)" if self.dropped else ""
+        return f"Fit({self.loss}, {self.n_rows} rows{dropped}, {state}: {', '.join(shown)})"

@@ -7,11 +7,9 @@ import numpy as np
 
 from jaxreg.fitting.linear_fit import LinearFit
 from jaxreg.fitting.metrics import on_scale
-from jaxreg.fitting.monomials import Reported
 from jaxreg.inference import Errors
 from jaxreg.inputs.data import Data, read_like
 from jaxreg.losses.predictors import VectorLoss
-from jaxreg.solvers.history import History
 from jaxreg.solvers.pipeline import Minimum
 
 
@@ -78,28 +76,6 @@ class VectorFit(Errors, LinearFit):
         """
         return np.asarray(self.classes)[self.linear(X, offset)[1].argmax(axis=1)]
 
-    def score(
-        self,
-        X: Any,
-        y: Any = None,
-        metric: Any = "loss",
-        *,
-        weights: Any = None,
-        offset: Any = None,
-        missing: str = "raise",
-    ) -> float:
-        """How well the fit predicts `y`: "loss", "accuracy", or a function `(y, predicted)`.
-
-        `y` is given as to `fit`, and a function gets each label as its place in `classes`. The other
-        arguments are those of `Fit.score`.
-
-        >>> import jaxreg
-        >>> fit = jaxreg.fit([0, 0, 0, 1, 1, 1], list("aababb"), loss=jaxreg.losses.multinomial)
-        >>> round(fit.score([0, 1], ["a", "b"]), 4), fit.score([0, 1], ["b", "b"], "accuracy")
-        (0.4055, 0.5)
-        """
-        return self._score(X, y, metric, weights, offset, missing)
-
     def convexity(self) -> NoReturn:
         """:meta private:"""
         raise ValueError(
@@ -110,13 +86,6 @@ class VectorFit(Errors, LinearFit):
     def __repr__(self) -> str:
         state = "converged" if self.converged else "not converged"
         return f"VectorFit({self.loss}, {self.n_rows} rows, {state}: params of shape {self.params.shape})"
-
-    @staticmethod
-    def _reported(minimum: Minimum, data: Data) -> Reported:
-        problem, _, solution, params, dependent = minimum
-        points = problem.scaling.to_outer(problem.shaped(solution.history.point))
-        gradients = problem.per_predictor(problem.scaling).gradient_to_outer(solution.history.gradient)
-        return Reported(params, params, None, History.of(solution, points, gradients), dependent)
 
     def _read(self, X: Any, y: Any, weights: Any, offset: Any, missing: str) -> Data:
         targets = "labels" if self.has_labels or self.loss.is_multinomial else "numbers"

@@ -6,8 +6,4 @@ from jaxreg.inference.hypotheses import WaldTest
 from jaxreg.inference.methods import Errors, ScalarErrors
 from jaxreg.inference.summary import Summary
 
-__all__ = ["Errors", "Inference", "NoErrorsError", "Summary", "WaldTest"]
-
-
-class Inference(ScalarErrors, Figures):
-    """What `Fit` inherits. `VectorFit` inherits `Errors` alone."""
+__all__ = ["Errors", "Figures", "NoErrorsError", "ScalarErrors", "Summary", "WaldTest"]

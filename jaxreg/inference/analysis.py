@@ -1,8 +1,9 @@
 """What has been worked out about one fit: computed when first asked for, then kept, and saved with it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import is_dataclass
 from functools import cached_property, partial
+from itertools import compress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -166,9 +167,8 @@ class Analysis:
             wanted = " and ".join(_WANTED.get(name, name) for name in lost)
             warn(f"This fit is stored without its {wanted}. {_LOST} Its predictions are whole.", UserWarning)
         absent |= dict.fromkeys(lost, f"This was not stored with the fit. {_LOST}")
-        results = absent | {name: _written(result) for name, result in self._results.items()}
         facts = {"refusal": self.refusal, "penalised": self.penalized, "default": self.default_kind}
-        return facts | {"results": results}
+        return facts | {"results": absent | _written(self._results)}
 
     def _has_single_trials(self) -> bool:
         """Whether no row holds more than one case of a class."""
@@ -194,7 +194,9 @@ class Analysis:
 
 
 _MOST_OF_VECTOR = 5000  # Several matrices over all predictors' parameters are held at once, of 200 MB each.
-_STORED = 2500
+_STORED = 2500  # The covariance of this many parameters makes a file of about 100 MB.
+_ON_BOUND = 1e-9  # Relative to a parameter: the solvers' tolerance.
+_ZERO = 1e-12  # Relative to the largest coefficient: a bound at zero is met to rounding.
 _TOO_MANY = f"Past {_STORED:,} parameters, errors are stored only if they were computed before saving."
 _LOST = "The data had changed since the fit, which keeps no copy: save before you change it, or fit a copy."
 _WANTED = {
@@ -206,18 +208,19 @@ _WANTED = {
 
 
 def _refusal(
-    terms: Regularizer, point: np.ndarray, names: Sequence[str], intercept: bool, exact: bool
+    penalty: Regularizer, point: np.ndarray, names: Sequence[str], intercept: bool, exact: bool
 ) -> str | None:
     """With `exact`, the point is of monomials, whose sizes cannot be compared."""
-    low, high = terms.low, terms.high
-    if not terms.is_smooth:
-        subject = "An l1 penalty" if terms.piecewise_linear else "A penalty with kinks"
+    if not penalty.is_smooth:
+        subject = "An l1 penalty" if penalty.piecewise_linear else "A penalty with kinks"
         return (
             f"{subject} has no valid standard errors: it chose the columns by looking at the target, and "
             "shrank the rest. Refit the chosen columns without it, on other rows."
         )
-    margin = 1e-9 * np.abs(point) + 1e-12 * (not exact) * np.abs(point[intercept:]).max(initial=0.0)
-    if held := [names[int(j)] for j in np.flatnonzero((point - low <= margin) | (high - point <= margin))]:
+    margin = _ON_BOUND * np.abs(point)
+    if not exact:
+        margin += _ZERO * np.abs(point[intercept:]).max(initial=0.0)
+    if held := list(compress(names, (point - penalty.low <= margin) | (penalty.high - point <= margin))):
         return (
             f"A bound holds {listed(held)}, so no standard errors are valid: an estimate on a bound is not "
             "normally distributed, and it moves the others. Relax the bound, or move the term into offset."
@@ -235,11 +238,12 @@ def _vector_refusal(loss: VectorLoss, penalty: Regularizer) -> str | None:
 
 
 def _written(result: Any) -> Any:
-    if isinstance(result, Goodness | Weighting):
-        return asdict(result)
-    if isinstance(result, np.ndarray):
-        return result.tolist()
-    return result if isinstance(result, str) else result.to_json()
+    """As plain values."""
+    if is_dataclass(result):
+        result = result.to_json() if isinstance(result, Span) else vars(result)
+    if isinstance(result, dict):
+        return {name: _written(part) for name, part in result.items()}
+    return result.tolist() if isinstance(result, np.ndarray) else result
 
 
 def _read(record: dict[str, Any], intercept: bool, width: int, size: int) -> dict[str, Any]:

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 # Products of the plain columns lose about the digits of their inflation. Whitening the rows first loses
 # half as many, but is dense work, so small problems keep 12 digits, and large ones 8.
-_SMALL_WORK, _INFLATION_LIMITS = 1e9, (1e4, 1e8)
+_SMALL_WORK, _SMALL_INFLATION, _LARGE_INFLATION = 1e9, 1e4, 1e8
 _OUTSIZE = 1e6
 """A row that outweighs nine in ten of the others by this much would cost their products six digits."""
 _DENSE_CELLS = 2**22
@@ -42,7 +42,7 @@ class Whitened:
     def of(cls, problem: LinearProblem) -> "Whitened":
         """Independent directions of about unit size, which leave out those that the data cannot determine."""
         basis, scaling = whitening(problem), problem.scaling
-        limit = _INFLATION_LIMITS[int(problem.n_rows * problem.width**2 > _SMALL_WORK)]
+        limit = _LARGE_INFLATION if problem.n_rows * problem.width**2 > _SMALL_WORK else _SMALL_INFLATION
         delicate = bool(np.einsum("ij,ij->", basis, basis) > limit + 8 * len(basis))
         return cls(scaling, scipy.linalg.block_diag(np.eye(int(scaling.intercept)), basis), delicate)
 

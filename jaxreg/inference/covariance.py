@@ -55,11 +55,6 @@ class Covariance:
             return self.support.reference(contrasts, self.dof)
         return clustered_reference(self.support, contrasts, self.dof)
 
-    def to_json(self) -> dict[str, Any]:
-        support = self.support and self.support.to_json()
-        bias = None if self.bias is None else self.bias.tolist()
-        return vars(self) | {"root": self.root.tolist(), "support": support, "bias": bias}
-
     @classmethod
     def from_json(cls, saved: dict[str, Any], size: int) -> "Covariance":
         fields: dict[str, Any] = saved | {"root": as_rows(saved["root"], size)}

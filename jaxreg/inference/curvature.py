@@ -199,11 +199,8 @@ class Optimum(Cases):
         totals, products = self.rows.reduce(sparse_safe(sums) if self.is_sparse_safe else sums)
         squares, (curvature, curvature_squares) = totals[0], totals[1:] / self.problem.weight
         if not alike:
-            return self.bread(
-                whitened.finish(np.asarray(products)),
-                squares if likelihood else squares / curvature,
-                curvature,
-            )
+            hessian = whitened.finish(np.asarray(products))
+            return self.bread(hessian, squares if likelihood else squares / curvature, curvature)
         # Huber's (1981) allowance for the chance variation of the curvatures.
         variation = curvature_squares / curvature**2 - 1 if self.window is None else 0
         allowance = 1 + len(self._gram) / self.n_rows * variation

@@ -107,10 +107,8 @@ def _sums(block: Block, optimum: Optimum, likelihood: families.Distribution) -> 
     """The squared residuals, the targets' squared deviations, the deviance and Pearson's statistic."""
     loss, columns, predictions = optimum.loss, optimum.problem.columns, optimum.predictions(block)
     mean, center = loss.mean(predictions), columns.statistics.target_sum / columns.weight
-    deviances, pearson = (
-        families.unit_deviances(loss, predictions, block.y),
-        likelihood.pearson(loss, mean, block.y),
-    )
+    deviances = families.unit_deviances(loss, predictions, block.y)
+    pearson = likelihood.pearson(loss, mean, block.y)
     return np.array([(block.y - mean) ** 2, (block.y - center) ** 2, deviances, pearson]) @ block.weights
 
 

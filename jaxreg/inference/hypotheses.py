@@ -58,13 +58,13 @@ def wald(
     # The same hypothesis in orthonormal form: the coefficients of powers of x are almost collinear.
     used = contrasts.any(axis=0)
     axes, triangle = np.linalg.qr(contrasts[:, used].T)
-    misses = point[used] @ axes - scipy.linalg.solve_triangular(triangle, values, trans="T")
+    departures = point[used] @ axes - scipy.linalg.solve_triangular(triangle, values, trans="T")
     root: Any = covariance.root[used].T @ axes
     if is_vector and abs(root).max() < _IDENTITY * abs(covariance.root[used]).max():
         raise NoErrorsError("This hypothesis cannot be tested: a sum over all classes is zero in every fit.")
     if covariance.n_groups is None or is_vector:
-        root, misses = _without_identities(root, misses, float(np.linalg.norm(point[used])))
-    count, root = len(misses), np.linalg.qr(root, mode="r")
+        root, departures = _without_identities(root, departures, float(np.linalg.norm(point[used])))
+    count, root = len(departures), np.linalg.qr(root, mode="r")
     spreads = np.abs(root.diagonal())
     if min(len(root), (covariance.n_groups or np.inf) - 1) < count or spreads.min() <= 1e-14 * spreads.max():
         raise NoErrorsError(
@@ -74,7 +74,7 @@ def wald(
     reference = covariance.reference(contrasts)
     if np.isnan(reference.scale).any():
         raise NoErrorsError(f"This hypothesis cannot be tested. {UNMEASURED}")
-    squares = np.sum(scipy.linalg.solve_triangular(root, misses, trans="T") ** 2)
+    squares = np.sum(scipy.linalg.solve_triangular(root, departures, trans="T") ** 2)
     squares = float(squares / np.mean(np.square(reference.scale)))
     if covariance.dof == np.inf:
         return WaldTest(squares, float(chdtrc(count, squares)), count, None)
@@ -82,14 +82,16 @@ def wald(
     return WaldTest(statistic, float(fdtrc(count, dof, statistic)), count, dof)
 
 
-def _without_identities(root: np.ndarray, misses: np.ndarray, size: float) -> tuple[np.ndarray, np.ndarray]:
-    """Leave out the restrictions that every fit meets, such as a zero sum over classes, or levels under l2."""
-    _, spreads, axes = np.linalg.svd(root, full_matrices=len(root) < len(misses))
+def _without_identities(
+    root: np.ndarray, departures: np.ndarray, size: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Leave out the restrictions that every fit meets, such as a zero sum over classes or levels."""
+    _, spreads, axes = np.linalg.svd(root, full_matrices=len(root) < len(departures))
     varying = axes[: np.count_nonzero(spreads > _IDENTITY * spreads.max(initial=0))]
-    is_met = np.linalg.norm(misses - varying.T @ (varying @ misses)) <= _MET * size
-    if is_met and 0 < len(varying) < len(misses):
-        return root @ varying.T, varying @ misses
-    return root, misses
+    is_met = np.linalg.norm(departures - varying.T @ (varying @ departures)) <= _MET * size
+    if is_met and 0 < len(varying) < len(departures):
+        return root @ varying.T, varying @ departures
+    return root, departures
 
 
 def _joint_dof(dofs: Any) -> float:

@@ -55,14 +55,14 @@ def measure_influence(optimum: Optimum) -> Influence:
         if robust:
             curvatures = np.full_like(slopes, bread.curvature)
         z, weights = bread.whitened.rows(block), optimum.case_weights(block)
-        reach = weights * np.einsum("ij,ij->i", z, z)
-        leverage = reach * curvatures
+        variances = weights * np.einsum("ij,ij->i", z, z)
+        leverage = variances * curvatures
         rest = np.where(leverage > ALONE, np.nan, 1 - leverage)
-        pulls = -slopes * np.sqrt(weights / dispersion / rest)
+        scores = -slopes * np.sqrt(weights / dispersion / rest)
         usual = np.where(curvatures > 0, curvatures, bread.curvature)
         # A robust loss caps its slopes, which would hide the very outliers that one is looking for.
-        sizes = (block.y - optimum.predictions(block)) / np.sqrt(rest) if robust else pulls / np.sqrt(usual)
-        return [leverage, sizes, pulls**2 * reach / rest / np.trace(bread.hessian)]
+        sizes = (block.y - optimum.predictions(block)) / np.sqrt(rest) if robust else scores / np.sqrt(usual)
+        return [leverage, sizes, scores**2 * variances / rest / np.trace(bread.hessian)]
 
     found = Influence(*_per_row(optimum, columns))
     if robust and (typical := np.nanmedian(np.abs(found.studentised))):

@@ -78,8 +78,8 @@ class Window:
         """Each row's secant, drawn toward the pooled value where few rows are like it, as in a rare level."""
         widths = self.width * self.spread(z)
         trust = self.share / (self.share + _PRIOR_ROWS * leverage) * (np.abs(y - predictions) > self.nearest)
-        turns = self.pooled + trust * (slope_changes(self.loss, predictions, y, widths) - self.pooled)
-        return turns / (2 * widths)
+        changes = self.pooled + trust * (slope_changes(self.loss, predictions, y, widths) - self.pooled)
+        return changes / (2 * widths)
 
 
 def slope_changes(loss: Loss, predictions: np.ndarray, y: np.ndarray, widths: np.ndarray) -> np.ndarray:

@@ -61,18 +61,18 @@ class Spread:
         whitened = Whitened.of(LinearProblem.of(columns, optimum.loss))
         typical = np.log(np.abs(optimum.residuals(sample))).mean()
 
-        def misses(block: Block, spread: Spread) -> np.ndarray:
+        def log_ratios(block: Block, spread: Spread) -> np.ndarray:
             return np.log(np.abs(optimum.residuals(block))) - typical - spread.log_sizes(block)
 
         @sparse_safe
         def scores(block: Block, spread: Spread, limits: tuple[float, float], center: float) -> np.ndarray:
-            clipped = np.clip(misses(block, spread), *limits) - center
+            clipped = np.clip(log_ratios(block, spread), *limits) - center
             off_fit = np.abs(optimum.residuals(block)) > nearest
             return whitened.sums(block, optimum.cases(block) * np.where(off_fit, clipped, 0))
 
         spread = cls(columns.scaling, np.zeros(optimum.problem.size))
         for limits in _SCORING_LIMITS:
-            sampled = misses(sample, spread)
+            sampled = log_ratios(sample, spread)
             clipped = np.clip(sampled, *limits)
             score = optimum.rows.reduce(scores, spread, limits, clipped.mean()) / columns.weight
             # The score's derivative is the share of rows within the limits. No step is more than doubled.

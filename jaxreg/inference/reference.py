@@ -68,9 +68,6 @@ class Support:
         """For several predictors on the same columns."""
         return Support(*(np.tile(part, count) for part in vars(self).values()))
 
-    def to_json(self) -> dict[str, Any]:
-        return {name: part.tolist() for name, part in vars(self).items()}
-
     @classmethod
     def from_json(cls, saved: dict[str, Any], size: int) -> "Support":
         return cls(*(np.array(saved[name], float).reshape(size) for name in ("variance", "retained", "dof")))

@@ -82,6 +82,6 @@ def _scaled_noise(optimum: Optimum) -> tuple[float, list[float]]:
     off_fit = np.abs(residuals) > optimum.rounding(residuals)
     power = 1.0
     if off_fit.any() and np.ptp(logs[off_fit]) > _WHOLE:
-        centred = logs[off_fit] - logs[off_fit].mean()
-        power = float(np.clip(-centred @ np.log(residuals[off_fit] ** 2) / (centred @ centred), 0, 1))
+        centered = logs[off_fit] - logs[off_fit].mean()
+        power = float(np.clip(-centered @ np.log(residuals[off_fit] ** 2) / (centered @ centered), 0, 1))
     return power, noise_quantiles(residuals * sample.weights ** (power / 2), np.ones(len(logs))).tolist()
