@@ -39,6 +39,8 @@ class _TracedRow:
 class VectorLoss(Loss):
     """A function `loss(prediction, target)` of one row, whose prediction has `size` entries.
 
+    Its `family` holds the function, and it has no `parameters`.
+
     >>> import jaxreg
     >>> round(float(jaxreg.losses.multinomial(jnp.zeros(4), 2)), 4)
     1.3863
@@ -63,9 +65,12 @@ class VectorLoss(Loss):
         if not jnp.ndim(prediction):
             raise ValueError(f"{self} loss takes a vector of predictions for each row, not one number.")
         formula: Any = self.family.formula
-        if isinstance(formula, _TracedRow):
-            return formula.program(self.constants, prediction, jnp.asarray(target, formula.target_dtype))
-        return formula(prediction, target)
+        if not isinstance(formula, _TracedRow):
+            return formula(prediction, target)
+        # A user may call a fit's loss outside the 64-bit mode in which it was traced.
+        if jax.dtypes.canonicalize_dtype(formula.target_dtype) != formula.target_dtype:
+            return formula.function(prediction, target)
+        return formula.program(self.constants, prediction, jnp.asarray(target, formula.target_dtype))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.untraced().family, (), (), self.size)

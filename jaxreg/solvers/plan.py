@@ -85,9 +85,15 @@ class Plan:
     solver: str = ""
     """The solver's name."""
     coordinates: tuple[Coordinates, ...] = ()
-    """The changes of coordinates, outermost first."""
+    """The changes of coordinates, outermost first.
+
+    :meta private:
+    """
     algorithm: Algorithm | None = None
-    """The last that it used; None for a solver that has only one."""
+    """The last that it used; None for a solver that has only one.
+
+    :meta private:
+    """
     sample_rows: int = 0
     """About how many rows it solved on first; 0 if it started on all."""
 

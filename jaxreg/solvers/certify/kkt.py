@@ -16,6 +16,7 @@ _ROUNDING_MARGIN = 100  # An evaluation may come from sums over many rows, or fr
 _UNDECIDED = 1e-3  # The share of a parameter's threshold beyond which the gradient's noise matters.
 _CANCELLING = 1e3  # Terms this much larger than any ordinary prediction must cancel.
 _GAP_ROUNDING = 1e4 * EPS
+_RESOLUTION = 1e-9  # Of the targets' range. One enormous weight makes the objective itself as small as that.
 _LEAST_GAP = 1e-70  # Where all targets are zero, the interior point method has a floor of its own below this.
 
 
@@ -66,9 +67,18 @@ def has_small_gap(problem: LinearProblem, solution: Solution, tol: float) -> boo
     """Whether the duality gap is small beside the objective, or within the predictions' rounding."""
     assert solution.duality is not None
     slope = solution.model.at.slope if solution.model else 1.0
-    size = problem.magnitude(solution.point) + problem.columns.response_spread
-    scale = abs(solution.value) + abs(solution.history.value[0])
-    allowed = tol * scale + _GAP_ROUNDING * problem.size**0.5 * size * slope + _LEAST_GAP
+    statistics = problem.columns.statistics
+    rounding = (
+        _GAP_ROUNDING
+        * problem.size**0.5
+        * (problem.magnitude(solution.point) + problem.columns.response_spread)
+    )
+    resolution = _RESOLUTION * (statistics.highest - statistics.lowest)
+    allowed = (
+        tol * (abs(solution.value) + abs(solution.history.value[0]))
+        + (rounding + resolution) * slope
+        + _LEAST_GAP
+    )
     return bool(solution.duality.gap <= allowed)
 
 
