@@ -5,7 +5,8 @@ import pytest
 from scipy.optimize import linprog
 
 import jaxreg
-from jaxreg import losses, penalties
+from jaxreg import losses, penalties, solvers
+from jaxreg.solvers.quantile import frisch_newton
 from tests.support import design, targets
 
 
@@ -103,3 +104,13 @@ def test_extreme_levels_weights_and_centres(rng, level, spread, shift):
         options={"presolve": False},
     )
     assert fit.value == pytest.approx(-dual.fun / len(y), rel=1e-8)
+
+
+@pytest.mark.parametrize("n", [200, 30_000])
+def test_only_a_run_that_used_its_steps_is_told_to_take_more(rng, monkeypatch, n):
+    X, y = rng.normal(size=(n, 3)), rng.normal(size=n)
+    with pytest.warns(jaxreg.ConvergenceWarning, match="raise max_steps"):
+        jaxreg.fit(X, y, loss=losses.absolute, solver=solvers.InteriorPoint(max_steps=2))
+    monkeypatch.setattr(frisch_newton, "_OVERSHOT", 1e8)  # As if rounding ended every run early.
+    with pytest.warns(jaxreg.ConvergenceWarning, match="no further step"):
+        jaxreg.fit(X, y, loss=losses.absolute)

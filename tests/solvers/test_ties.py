@@ -8,7 +8,7 @@ from scipy.optimize import linprog
 import jaxreg
 from jaxreg import losses, penalties
 from jaxreg.solvers import plan
-from jaxreg.solvers.quantile import locating, preprocessing
+from jaxreg.solvers.quantile import preprocessing
 
 N = 24_000
 
@@ -52,7 +52,7 @@ def least_value(X, y, l1):
 )
 def test_tied_rows_reach_the_linear_programs_value(rng, monkeypatch, kind, l1):
     # Less room, so that these few rows are treated as very many would be.
-    monkeypatch.setattr(locating, "_AMPLE_CELLS", 2**13)
+    monkeypatch.setattr(preprocessing, "_AMPLE_CELLS", 2**13)
     monkeypatch.setattr(preprocessing, "BAND_CELLS", 2**15)
     monkeypatch.setattr(plan, "BAND_CELLS", 2**15)
     X, y = tied_data(rng, kind)

@@ -1,158 +1,219 @@
-"""Absolute and quantile loss on the host. Of many rows, only those near the plane need solving.
+"""Portnoy and Koenker's (1997) preprocessing: of many rows, only those near the plane need solving.
 
-After Portnoy and Koenker (1997): locate the plane from a sample and a few smoothed steps, lump the rows on
-either side of a band into two, solve exactly, and check that no lumped row changed sides.
+Locate the plane from a sample and a few smoothed steps, glob the rows on either side of a band around it,
+solve exactly, and check that no globbed row changed sides.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxreg.objectives import LinearProblem
-from jaxreg.objectives.start import least_squares_point
+from jaxreg.objectives.subsample import Sample, sample
 from jaxreg.rows import Block, collect
-from jaxreg.solvers.base import Duality, Iterate, Solution, Start, Status, stacked
-from jaxreg.solvers.newton.solver import Newton
-from jaxreg.solvers.plan import BAND_CELLS, Algorithm, Plan, quantile_algorithm
-from jaxreg.solvers.quantile.interior_point import InteriorState, Vertex, interior_point
-from jaxreg.solvers.quantile.locating import Drawn, Solve, balance_of, first_band, located
-from jaxreg.solvers.quantile.ties import Ties
-from jaxreg.solvers.quantile.vertex import snapped
+from jaxreg.solvers.base import Iterate, stacked
+from jaxreg.solvers.newton_step import newton_method
+from jaxreg.solvers.plan import BAND_CELLS
+from jaxreg.solvers.quantile.globs import Band
+from jaxreg.solvers.quantile.interior_point import Vertex, slopes_of
+from jaxreg.solvers.quantile.ties import Ties, distinct, on_plane, residuals, rounding
 
-_MOST_TRIED = 8
+_AMPLE_CELLS = 2**19  # Solving on so many takes about as long as one pass over a short stream.
+_PILOT_TOLERANCE = 1e-2  # Closer than its sampling error, a sample's plane is no better a guide.
+_ROWS_FOR_TIES = 15  # In samples. With fewer rows in memory, ties cost less than looking for them.
+_COMMON = 0.02  # The share of a sample's rows that repeat, or share a target, in discrete data.
+_CROWDED = 0.04  # A tenth of the rows within this share of the mean distance: a third of a normal's.
+_SMOOTHED_STEPS, _NARROWING = 6, 3.5
+_HELD = 1e8  # In curvatures, the stiffness that keeps a step on the ties.
+_LEAST_WIDTH = 1e-100
+_MOST_TRIED, _WIDENING = 8, 4  # After so many planes, the band takes so many times the rows.
 
-
-def minimize_kinked(problem: LinearProblem, start: Start | None, tol: float, max_steps: int) -> Solution:
-    """The engine for absolute and quantile loss."""
-    algorithm, count = quantile_algorithm(problem, balance_of(problem))
-    if algorithm is Algorithm.SMOOTHING:
-        return _by_secants(problem, start, max_steps)
-    found = _by_interior_point(
-        problem, start.point if start else _first_guess(problem), count, tol, max_steps
-    )
-    return (
-        found if found.plan.algorithm else replace(found, plan=Plan(algorithm=algorithm, sample_rows=count))
-    )
+Solve = Callable[..., Vertex]
+"""`solve(problem, block, start, tol)`, of which the last may be left out."""
 
 
-def _by_interior_point(
-    problem: LinearProblem, point: np.ndarray, count: int, tol: float, max_steps: int
-) -> Solution:
-    def solve(
-        problem: LinearProblem, block: Block, point: np.ndarray, tol: float = tol, watch: Any = None
-    ) -> Vertex:
-        return _zeroed(problem, block, interior_point(problem, block, point, tol, max_steps, watch))
+class _Pilot(NamedTuple):
+    """A sample's distinct rows."""
 
-    if not count:
-        return _on_all_rows(problem, point, solve)
-    drawn, rough, ties = located(problem, point, count, solve)
-    found = _in_band(problem, drawn, rough, ties, solve)
-    return found if isinstance(found, Solution) else _by_secants(problem, Start(found), max_steps)
+    block: Block
+    costs: np.ndarray
+    """For how many of all distinct rows each one stands: only for itself, if it was drawn twice."""
+    whitener: np.ndarray | None
 
+    @classmethod
+    def of(cls, problem: LinearProblem, part: Sample) -> "_Pilot":
+        block, copies = distinct(collect(part.problem.rows))
+        return cls(block, np.where(copies > 1, 1, problem.n_rows / copies.sum()), part.whitener)
 
-def _zeroed(problem: LinearProblem, block: Block, vertex: Vertex) -> Vertex:
-    """A plane that is zero but for rounding must be exactly so, to meet the targets that are."""
-    size = abs(vertex.point).sum()
-    is_faint = 0 < size <= 1e-9 * abs(block.response).max() + 1e-70
-    return _moved(problem, block, vertex, 0 * vertex.point) if is_faint else vertex
+    @property
+    def repeats(self) -> bool:
+        return bool(np.mean(self.costs == 1) > _COMMON)
 
-
-def _moved(problem: LinearProblem, block: Block, vertex: Vertex, point: np.ndarray) -> Vertex:
-    """The vertex at another point, if that is no worse on the block."""
-    (left, right), penalty, design = (
-        problem.loss.slopes or (0, 0),
-        problem.penalty,
-        problem.scaling.matrix(block.x),
-    )
-    point = penalty.project(np.where(penalty.is_free(vertex.point), point, vertex.point))
-    moves = design @ (point - vertex.point)
-    # Beyond both planes, a target's size adds the same to both values, and would only drown their difference.
-    before = np.clip(design @ vertex.point - block.response, -abs(moves), abs(moves))
-    old, new = (
-        np.maximum(left * r, right * r) @ block.weights / problem.weight for r in (before, before + moves)
-    )
-    is_worse = new + (penalty.value(point) - penalty.value(vertex.point)) > old
-    return vertex if is_worse else vertex._replace(point=point)
+    def half_width(self, problem: LinearProblem, point: np.ndarray, count: float, ties: Ties | None) -> float:
+        """That of the widest band around a plane with about this many distinct rows, apart from ties."""
+        distances = abs(residuals(problem, self.block, point))
+        costs = self.costs if ties is None else self.costs * ~on_plane(problem, self.block, ties.point)
+        order = np.argsort(distances)
+        beyond = np.searchsorted(np.cumsum(costs[order]), count)
+        # The next distance may be that of very many rows, so stop just short of it.
+        return 0.999 * np.append(distances[order], np.inf)[beyond]
 
 
-def _on_all_rows(problem: LinearProblem, point: np.ndarray, solve: Solve) -> Solution:
-    block, iterates = collect(problem.rows), []
+def preprocessed(
+    problem: LinearProblem, start: np.ndarray, count: int, solve: Solve
+) -> tuple[Vertex, Iterate] | np.ndarray:
+    """The vertex and its history; or, where the band outgrows the memory, a near point.
 
-    def watch(state: InteriorState) -> None:
-        iterates.append(Iterate(state.origin + state.trial, np.nan, state.imbalance))
+    The first sample has `count` rows or more.
+    """
+    ready = problem.rows.sample
+    ample = min(8 * count, problem.n_rows // 5) if ready is None else min(32 * count, len(ready.y))
+    # Passes are dear on a stream, so its sample is larger.
+    part = sample(problem, max(count, ample // 4) if problem.rows.streamed else count)
+    pilot = _Pilot.of(problem, part)
+    point = solve(part.problem, pilot.block, start, _PILOT_TOLERANCE).point
+    is_long = problem.rows.streamed or problem.n_rows > _ROWS_FOR_TIES * count
+    if not (is_long and _may_tie(part.problem, pilot, point, solve)):
+        return _in_band(problem, pilot, point, None, solve)
+    # Ties hold the plane only against a gradient that is less than their share, sampling error included.
+    part = sample(problem, max(count, ample))
+    pilot = _Pilot.of(problem, part)
+    vertex = solve(part.problem, pilot.block, point)
+    are_many = pilot.costs @ on_plane(problem, pilot.block, vertex.point) > _affordable_rows(problem)
+    ties = Ties.of(problem, pilot.block, vertex) if are_many else None
+    return _in_band(problem, pilot, vertex.point, ties, solve)
 
-    vertex = solve(problem, block, point, watch=watch)
-    rest = Iterate(vertex.point, np.nan, iterates[-1].gradient if iterates else np.nan * point)
-    history = stacked(
-        [Iterate(point, np.nan, iterates[0].gradient if iterates else rest.gradient), *iterates, rest]
-    )
-    history = history._replace(value=_values(problem, block, history.point))
-    return replace(_solution(vertex, history), duality=Duality(float(vertex.gap), slopes=vertex.slopes))
+
+def _may_tie(problem: LinearProblem, pilot: _Pilot, rough: np.ndarray, solve: Solve) -> bool:
+    """Whether a sample hints at ties or repeats. It is solved exactly only if cheaper signs fail."""
+    block, distances = pilot.block, abs(residuals(problem, pilot.block, rough))
+    commonest = np.bincount(np.unique(block.y, return_inverse=True)[1], block.weights).max()
+    is_discrete = commonest > _COMMON * block.weights.sum()
+    is_level = problem.predict(block, rough).std() < distances.mean() / 2
+    if is_discrete and (is_level or pilot.repeats):
+        return True
+    is_crowded = np.quantile(distances, 0.1) < _CROWDED * distances.mean() + rounding(problem, rough)
+    if not (is_discrete or is_crowded):
+        return False
+    return on_plane(problem, block, solve(problem, block, rough).point).sum() > 2 * problem.size
 
 
 def _in_band(
-    problem: LinearProblem, drawn: Drawn, rough: np.ndarray, ties: Ties | None, solve: Solve
-) -> Solution | np.ndarray:
-    """The solution; or, where the band outgrows the memory for rows that are not at hand, a near point."""
-    band, iterates, count = first_band(problem, drawn, rough, ties)
-    room = np.inf if problem.rows.plain else max(BAND_CELLS / (problem.size + 2), 4 * count)
+    problem: LinearProblem, pilot: _Pilot, rough: np.ndarray, ties: Ties | None, solve: Solve
+) -> tuple[Vertex, Iterate] | np.ndarray:
+    """Solve on the band, and add to it until no globbed row has changed sides."""
+    band, iterates, count = _first_band(problem, pilot, rough, ties)
+    room = np.inf if problem.rows.plain else max(BAND_CELLS / (problem.size + 2), _WIDENING * count)
     while (block := band.gathered(room)) is not None:
         vertex = solve(problem, block, band.center)
         if band.ties:
-            vertex = _moved(problem, block, vertex, band.ties.nearest(vertex.point))
-        strays = band.ties and not band.ties.hold(vertex.point)
-        aim = band.ties.nearest(vertex.point) if band.ties and strays else vertex.point
-        # Too few rows let the plane run far. The sample shows that, and which rows would have stopped it.
-        short = band.short_of(aim, drawn.block, drawn.costs, count)
-        if band.ties and strays:
-            # Either the lumps were too coarse to hold the plane, or the sample's ties are not the true ones.
+            vertex = moved(problem, block, vertex, band.ties.nearest(vertex.point))
+        if band.ties and not band.ties.hold(vertex.point):
+            # Either the globs were too coarse to hold the plane, or the sample's ties are not the true ones.
             if len(band.ties.cuts) > 1:
-                return _in_band(problem, drawn, rough, None, solve)
+                return _in_band(problem, pilot, rough, None, solve)
+            aim = band.ties.nearest(vertex.point)
+            short = band.short_of(aim, pilot.block, pilot.costs, count)
             finer = band.ties.cut(vertex.point - band.ties.point)
             band = replace(band, ties=finer, tried=(*band.tried, aim if short is None else short))
             continue
-        if short is not None and len(band.tried) < _MOST_TRIED:
+        # Too few rows let the plane run far. The sample shows that, and which rows would have stopped it.
+        short = band.short_of(vertex.point, pilot.block, pilot.costs, count)
+        may_try = len(band.tried) < _MOST_TRIED
+        if short is not None and may_try:
             band = replace(band, tried=(*band.tried, short))
             continue
-        is_all = band.ties is None and not np.isfinite(band.limit)
-        excess, crossed = (0.0, 0) if is_all else band.crossings(vertex.point)
-        if not crossed:
-            value = _values(problem, block, vertex.point) + excess
-            history = stacked([*iterates, Iterate(vertex.point, value, 0 * rough)])
-            return _solution(vertex._replace(gap=vertex.gap + excess), history)
-        if crossed < max(len(block.y), 4 * count) and len(band.tried) < _MOST_TRIED:
+        excess, n_crossed = band.crossings(vertex.point)
+        if not n_crossed:
+            last = Iterate(vertex.point, values(problem, block, vertex.point) + excess, 0 * rough)
+            return vertex._replace(gap=vertex.gap + excess, slopes=None), stacked([*iterates, last])
+        if may_try and n_crossed < max(len(block.y), _WIDENING * count):
             band = replace(band, tried=(*band.tried, vertex.point))
-        elif not np.isfinite(band.limit):
+        elif band.limit == np.inf:
             band = replace(band, ties=None, tried=())
         else:
-            count *= 4
-            limit = max(2 * band.limit, drawn.reach(problem, band.center, count, band.ties))
+            count *= _WIDENING
+            limit = max(2 * band.limit, pilot.half_width(problem, band.center, count, band.ties))
             band = replace(band, limit=limit, tried=())
     return band.center
 
 
-def _by_secants(problem: LinearProblem, start: Start | None, max_steps: int) -> Solution:
-    """The engine for any loss, which holds no rows. It takes many more steps, each of them a pass."""
-    return snapped(problem, Newton(20 * max_steps).run(problem, start))
+def _first_band(
+    problem: LinearProblem, pilot: _Pilot, center: np.ndarray, ties: Ties | None
+) -> tuple[Band, list[Iterate], float]:
+    """The band that should hold the solution, the steps that led to it, and about how many rows it has."""
+    affordable, repeats = _affordable_rows(problem), pilot.repeats
+    if repeats and pilot.costs.sum() < _WIDENING * affordable:
+        return Band(problem, center, np.inf, repeats=True), [], affordable
+    iterates, count, limit = list[Iterate](), 0.0, 0.0
+    if ties is None or ties.free.size:
+        center, iterates, count, limit = _smoothed(problem, pilot, center, ties)
+    if problem.rows.streamed or repeats or ties is not None:
+        count = max(count, affordable)
+        limit = max(limit, pilot.half_width(problem, center, affordable, ties))
+    limit = max(limit, 10 * rounding(problem, center), _LEAST_WIDTH)
+    return Band(problem, center, limit, pilot.whitener, repeats, ties), iterates, count
 
 
-def _first_guess(problem: LinearProblem) -> np.ndarray:
-    """The least-squares fit, unless a penalty is likely to keep the optimum far from it."""
-    point = least_squares_point(problem)
-    point[problem.penalty.threshold + problem.penalty.curvature > 0] = 0
-    return problem.penalty.project(point)
+def _smoothed(
+    problem: LinearProblem, pilot: _Pilot, point: np.ndarray, ties: Ties | None
+) -> tuple[np.ndarray, list[Iterate], float, float]:
+    """A few Newton steps on all rows, on narrowing secants; then the band's rows, and its half-width.
+
+    Errors are measured by the share of all rows that lie within them.
+    """
+    balance, distances, iterates = balance_of(problem), abs(residuals(problem, pilot.block, point)), []
+    n_sampled = max(len(distances), problem.n_rows / pilot.costs.max())
+    share = min(0.5, 2.5 * np.sqrt(balance * problem.size / n_sampled))  # So many of the pilot's errors.
+    floor = max(rounding(problem, point), _LEAST_WIDTH)
+    width = np.quantile(distances[distances > floor], share) if distances.max() > floor else floor
+    # Secants would lift the plane off its ties, so the steps keep to the directions that those leave free.
+    stiffness = 0 if ties is None else _HELD * ties.design.T @ ties.design / len(ties.design)
+    for _ in range(_SMOOTHED_STEPS):
+        at = problem.evaluate(point, width)
+        iterates.append(Iterate(point, at.value, at.gradient))
+        at = at._replace(hessian=at.hessian + stiffness * at.curvature)
+        move = newton_method(problem, 0).init(point, at, 10 * width).trial - point
+        point = point + move if ties is None else ties.nearest(point + move)
+        # Smoothing leaves a random error in the plane, of which the band holds six, and a bias.
+        in_band, bias = 6 * np.sqrt(problem.size * share / problem.n_rows), 0.1 * share**2 / balance
+        if move @ problem.metric @ move < width**2:
+            if bias < in_band / 8:
+                break
+            share, width = share / _NARROWING, width / _NARROWING
+    return point, iterates, in_band * problem.n_rows, width * in_band / share
 
 
-def _values(problem: LinearProblem, block: Block, points: np.ndarray) -> np.ndarray:
+def _affordable_rows(problem: LinearProblem) -> float:
+    """How many rows may as well be solved on, since that costs less than another pass."""
+    return max(_AMPLE_CELLS / problem.size, 30 * problem.size) / (1 if problem.rows.streamed else 16)
+
+
+def balance_of(problem: LinearProblem) -> float:
+    """1 for the median, and near 0 for an extreme quantile, which few rows decide."""
+    left, right = slopes_of(problem)
+    return -4 * left * right / (right - left) ** 2
+
+
+def values(problem: LinearProblem, block: Block, points: np.ndarray) -> np.ndarray:
     """The objective on a block, at each of some points."""
-    left, right = problem.loss.slopes or (0, 0)
-    residuals = points @ problem.scaling.matrix(block.x).T - block.response
-    values = np.maximum(left * residuals, right * residuals) @ block.weights / problem.weight
-    return values + problem.penalty.value(points)
+    return _check_loss(problem, block, residuals(problem, block, points)) + problem.penalty.value(points)
 
 
-def _solution(vertex: Vertex, history: Iterate) -> Solution:
-    found = Solution(vertex.point, history.value[-1], history, duality=Duality(float(vertex.gap)))
-    message = f"The interior point method stopped with a duality gap of {vertex.gap:.2g}; raise max_steps."
-    return found if vertex.converged else found.failing(Status.STEP_LIMIT, message)
+def moved(problem: LinearProblem, block: Block, vertex: Vertex, point: np.ndarray) -> Vertex:
+    """The vertex with its free parameters at another point, if that is no worse on the block."""
+    penalty = problem.penalty
+    point = penalty.project(np.where(penalty.is_free(vertex.point), point, vertex.point))
+    changes = problem.changes(block, point - vertex.point)
+    # Beyond both planes, a target's size adds the same to both values, and would only drown their difference.
+    before = np.clip(residuals(problem, block, vertex.point), -abs(changes), abs(changes))
+    old, new = _check_loss(problem, block, np.array([before, before + changes]))
+    is_worse = new + (penalty.value(point) - penalty.value(vertex.point)) > old
+    return vertex if is_worse else vertex._replace(point=point)
+
+
+def _check_loss(problem: LinearProblem, block: Block, residuals: np.ndarray) -> np.ndarray:
+    left, right = slopes_of(problem)
+    return np.maximum(left * residuals, right * residuals) @ block.weights / problem.weight

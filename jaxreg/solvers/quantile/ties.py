@@ -1,8 +1,8 @@
 """Rows that repeat, or lie exactly on a quantile's plane, as a few rows with the same minimum.
 
-Counts and ratings can put most rows on the plane. The weighted mean of some rows has a loss nowhere above
-theirs, and the same loss while all stay on the plane. So tied rows may be lumped, if a check shows afterwards
-that they did stay. The lumps must lie far apart, or they could not hold the plane as their rows do.
+Counts and ratings can put most rows on the plane. The weighted mean of some rows, their glob, has a loss
+nowhere above theirs, and the same loss while all stay on the plane. So tied rows may be globbed, if a check
+shows afterwards that they did stay. The globs must lie far apart, or they could not hold the plane.
 """
 
 from dataclasses import dataclass, replace
@@ -14,7 +14,11 @@ from jaxreg.objectives import LinearProblem
 from jaxreg.rows import Block
 from jaxreg.solvers.quantile.interior_point import Vertex
 
-_BINS, _BITS = 8, 4
+_ROUNDING = 1e-13  # Of a residual, as a share of the predictions.
+_RANK_TOLERANCE = 1e-12  # For a Gram matrix.
+_UNMOVED = 1e-9  # A smaller share of a move, or of a variance, is none.
+_MOST_STRAYS = 0.02  # The share of a sample's tied rows that may be so by chance.
+_BINS, _BITS = 8, 4  # Globs along each cut, and axes whose signs place a row.
 
 
 def distinct(block: Block) -> tuple[Block, np.ndarray]:
@@ -23,6 +27,7 @@ def distinct(block: Block) -> tuple[Block, np.ndarray]:
     if not len(y):
         return Block(x, y, block.weights), np.zeros(0, int)
     table = np.column_stack([x, y])
+    # Copies are neighbours in the order of any random combination of the columns.
     sizes = abs(table[:: 1 + len(y) // 16]).mean(axis=0)
     mixture = np.random.default_rng(0).uniform(1, 2, len(sizes)) / np.where(sizes > 0, sizes, 1)
     order = np.argsort(table @ mixture)
@@ -33,17 +38,21 @@ def distinct(block: Block) -> tuple[Block, np.ndarray]:
 
 
 def residuals(problem: LinearProblem, block: Block, point: np.ndarray) -> np.ndarray:
-    return problem.scaling.predict(block, point) - block.y
+    return problem.predict(block, point) - block.y
+
+
+def rounding(problem: LinearProblem, point: np.ndarray) -> float:
+    """The largest residual of a row on the plane."""
+    return _ROUNDING * problem.magnitude(point)
 
 
 def on_plane(problem: LinearProblem, block: Block, point: np.ndarray) -> np.ndarray:
-    """Which rows have no residual but rounding."""
-    return abs(residuals(problem, block, point)) <= 1e-13 * problem.magnitude(point)
+    return abs(residuals(problem, block, point)) <= rounding(problem, point)
 
 
 @dataclass(frozen=True)
 class Ties:
-    """The rows on the plane of `point`, as a sample shows them, and a way to lump all such rows."""
+    """The rows on the plane of `point`, as a sample shows them, and a way to glob all such rows."""
 
     problem: LinearProblem
     point: np.ndarray
@@ -54,67 +63,66 @@ class Ties:
     axes: np.ndarray
     """Directions in which those rows are uncorrelated. A row is placed by its signs along a few of them."""
     cuts: tuple[tuple[np.ndarray, np.ndarray], ...] = ()
-    """Directions in which the plane is pulled, and the edges of bins along each."""
+    """Directions in which the other rows would tilt the plane, and the edges of bins along each."""
 
     @classmethod
-    def of(cls, problem: LinearProblem, drawn: Block, vertex: Vertex) -> "Ties | None":
+    def of(cls, problem: LinearProblem, sample: Block, vertex: Vertex) -> "Ties | None":
         """None unless the plane meets far more of these distinct rows than it takes to fix it."""
-        rows = np.flatnonzero(on_plane(problem, drawn, vertex.point))
+        rows = np.flatnonzero(on_plane(problem, sample, vertex.point))
         if len(rows) <= 1.5 * problem.size + 2:
             return None
-        design = problem.scaling.matrix(drawn.x[rows])
+        design = problem.scaling.matrix(sample.x[rows])
         # A few rows that alone fix some direction may be on the plane by chance, as they are at any vertex.
-        leverages = np.sum(design @ np.linalg.pinv(design.T @ design, 1e-12) * design, axis=1)
-        shared = leverages < np.clip(10 * leverages.mean(), 0.02, 0.999)
-        design, rows = design[shared], rows[shared]
-        free = null_space(design.T @ design, 1e-12)
+        leverages = np.sum(design @ np.linalg.pinv(design.T @ design, _RANK_TOLERANCE) * design, axis=1)
+        is_ordinary = leverages < np.clip(10 * leverages.mean(), 0.02, 0.999)
+        design, rows = design[is_ordinary], rows[is_ordinary]
+        free = null_space(design.T @ design, _RANK_TOLERANCE)
         variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(design.T)))
-        pull = np.linalg.lstsq(design, vertex.slopes[rows] / drawn.weights[rows])[0]
-        return cls(problem, vertex.point, design, free, axes[:, variances >= 1e-9 * variances[-1]]).cut(pull)
+        ties = cls(problem, vertex.point, design, free, axes[:, variances >= _UNMOVED * variances[-1]])
+        return ties.cut(np.linalg.lstsq(design, vertex.slopes[rows] / sample.weights[rows])[0])
 
     def among(self, block: Block) -> np.ndarray:
         """Which rows lie on the plane, and would stay there as it moves in the free directions."""
         tied = on_plane(self.problem, block, self.point)
         if self.free.size:
-            direction = self.free @ np.sqrt(np.arange(self.free.shape[1]) + 2)
-            tied &= abs(self.problem.scaling.predict(block._replace(offset=None), direction)) < 1e-9
+            generic = self.free @ np.sqrt(np.arange(self.free.shape[1]) + 2)
+            tied &= abs(self.problem.changes(block, generic)) < _UNMOVED
         return tied
 
     def cut(self, direction: np.ndarray) -> "Ties":
-        """With the lumps divided along one more direction."""
+        """With the globs divided along one more direction."""
         edges = np.quantile(self.design @ direction, np.arange(1, _BINS) / _BINS)
         return replace(self, cuts=(*self.cuts, (direction, edges)))
 
     def hold(self, point: np.ndarray) -> bool:
         """Whether nearly all of the sample's tied rows lie on this plane too."""
         size = self.problem.magnitude(point) + self.problem.magnitude(self.point)
-        return np.mean(abs(self.design @ (point - self.point)) > 1e-9 * size) < 0.02
+        return np.mean(abs(self.design @ (point - self.point)) > _UNMOVED * size) < _MOST_STRAYS
 
     def nearest(self, point: np.ndarray) -> np.ndarray:
         """The nearest plane that they all lie on."""
         return self.point + self.free @ ((point - self.point) @ self.free)
 
     def sums(self, block: Block) -> np.ndarray:
-        """For each lump, the weighted sum of these tied rows' designs, and their weight."""
+        """For each glob, the weighted sum of these tied rows' designs, and their weight."""
         from scipy.sparse import csc_array
 
         design, count = self.problem.scaling.matrix(np.asarray(block.x)), len(block.y)
-        n_axes, rows = self.axes.shape[1], np.arange(count)
-        # Signs along all axes would make too many lumps, so the rows take turns at a few axes each.
-        turns, middle = -(-n_axes // _BITS), self.design.mean(axis=0)
-        keys = rows % turns * 2**_BITS
-        for turn in range(turns):
-            axes = self.axes[:, turn * _BITS : (turn + 1) * _BITS]
-            keys[turn::turns] += (design[turn::turns] @ axes > middle @ axes) @ 2 ** np.arange(axes.shape[1])
+        # Signs along all axes would make too many globs, so each group of rows takes a few of the axes.
+        n_groups, middle = -(-self.axes.shape[1] // _BITS), self.design.mean(axis=0)
+        keys = np.arange(count) % n_groups * 2**_BITS
+        for group in range(n_groups):
+            rows, axes = slice(group, None, n_groups), self.axes[:, group * _BITS : (group + 1) * _BITS]
+            keys[rows] += (design[rows] @ axes > middle @ axes) @ 2 ** np.arange(axes.shape[1])
         for direction, edges in self.cuts:
             keys = _BINS * keys + np.searchsorted(edges, design @ direction)
-        size = turns * 2**_BITS * _BINS ** len(self.cuts)
+        size = n_groups * 2**_BITS * _BINS ** len(self.cuts)
         members = csc_array((block.weights, keys, np.arange(count + 1)), (size, count))
         return np.column_stack([members @ design, np.bincount(keys, block.weights, size)])
 
-    def lumps(self, sums: np.ndarray) -> Block:
+    def globs(self, sums: np.ndarray) -> Block:
         """The mean rows, from all `sums` added up."""
         scaling, sums = self.problem.scaling, sums[sums[:, -1] > 0]
         x = sums[:, scaling.intercept : -1] / sums[:, -1:] * scaling.scale + scaling.center
         y = scaling.matrix(x) @ self.point
-        return Block(x, y * (abs(y) > 1e-13 * self.problem.magnitude(self.point)), sums[:, -1])
+        return Block(x, y * (abs(y) > rounding(self.problem, self.point)), sums[:, -1])
