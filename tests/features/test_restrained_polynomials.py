@@ -130,6 +130,14 @@ def test_powers_that_the_user_made(loss):
     )
 
 
+def test_a_lasso_on_powers_that_the_user_made_converges():
+    penalty = penalties.l1(1e-6)
+    fit = jaxreg.fit(powers(5)[:, 1:].astype(float), TARGETS, penalty=penalty)
+    wanted = jaxreg.fit(YEARS, TARGETS, penalty=penalty, features=features.polynomial(5))
+    assert fit.converged and np.array_equal(fit.coef == 0, wanted.coef == 0)
+    assert fit.value == pytest.approx(wanted.value, rel=1e-4)
+
+
 def test_ridge_on_a_stream_and_beside_many_other_columns(rng):
     x, others = np.tile(YEARS, 4), rng.normal(size=(180, 120))
     y, keywords = np.tile(TARGETS, 4), {"features": features.polynomial(12, columns=0)}

@@ -78,8 +78,10 @@ def refined(problem: LinearProblem, found: Solution) -> Solution:
         return found
     history = stacked([found.history, Iterate(point, at.value, better.history.gradient[-1])])
     model = None if better.duality else LocalModel(at)
-    rounded = Solution(point, at.value, history, model=model, duality=better.duality, plan=found.plan)
-    return certify(problem, rounded, CERTIFIED_TOLERANCE)
+    # It keeps the certificate of the well-conditioned columns. On these, float64 could not give one.
+    return replace(
+        better, point=point, value=at.value, history=history, model=model, plan=found.plan, params=None
+    )
 
 
 def minimize_in_decimals(
