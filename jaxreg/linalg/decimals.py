@@ -5,7 +5,7 @@ from decimal import Decimal, getcontext
 
 import numpy as np
 
-from jaxreg.linalg.quadratic import is_inside, least_subgradient
+from jaxreg.linalg.quadratic import is_inside, least_subgradient, room
 
 of: Callable[[np.ndarray], np.ndarray] = np.frompyfunc(Decimal, 1, 1)  # type: ignore[assignment]
 """An array of floats as decimals, exactly."""
@@ -26,33 +26,37 @@ def product(dense: np.ndarray, sparse: np.ndarray) -> np.ndarray:
 
 
 def minimize_quadratic(
-    hessian: np.ndarray, slope: np.ndarray, start: np.ndarray, *kinks: np.ndarray
+    hessian: np.ndarray,
+    slope: np.ndarray,
+    start: np.ndarray,
+    l1: np.ndarray,
+    low: np.ndarray,
+    high: np.ndarray,
 ) -> np.ndarray:
-    """As `quadratic.minimise_quadratic`, but releasing or stopping one coefficient at a time."""
-    (l1, low, high), point, table = kinks, start.copy(), hessian.copy()
-    free, side = is_inside(point, *kinks), np.sign(point)
+    """As `quadratic.minimize_quadratic`, but releasing or stopping one coefficient at a time."""
+    point, table = start.copy(), hessian.copy()
+    free, side = is_inside(point, l1, low, high), np.sign(point)
     for j in np.flatnonzero(free):
         _exchange(table, j)
     negligible = ((slope**2 + l1**2) / hessian.diagonal()).max().scaleb(-getcontext().prec)
     for _ in range(100 * len(point)):
         move = -product(table[free], np.where(free, slope + l1 * side, 0)[:, None])[:, 0]
-        kinked = (side * (l1 > 0))[free]
-        floor = np.where(kinked > 0, np.maximum(low[free], 0), low[free])
-        ceiling = np.where(kinked < 0, np.minimum(high[free], 0), high[free])
-        stops = np.where(move > 0, ceiling, floor)
-        room = np.where(move != 0, (stops - point[free]) / np.where(move != 0, move, 1), 1)
-        length = room.min(initial=1)
+        floor, ceiling = room(side, -side, l1, low, high)
+        stops = np.where(move > 0, ceiling[free], floor[free])
+        ratios = np.where(move != 0, (stops - point[free]) / np.where(move != 0, move, 1), 1)
+        length = ratios.min(initial=1)
         point[free] += length * move
         slope = slope + hessian[:, free] @ (length * move)
         if length < 1:
-            j = np.flatnonzero(free)[room.argmin()]
-            point[j] = Decimal(stops[room.argmin()])
+            j = np.flatnonzero(free)[ratios.argmin()]
+            point[j] = Decimal(stops[ratios.argmin()])
         else:
-            push = np.where(free, 0, least_subgradient(point, slope, *kinks))
-            gains = push**2 / table.diagonal()
-            if gains[j := gains.argmax()] <= negligible:
+            violations = np.where(free, 0, least_subgradient(point, slope, l1, low, high))
+            gains = violations**2 / table.diagonal()
+            j = gains.argmax()
+            if gains[j] <= negligible:
                 break
-            side[j] = np.sign(point[j] or -push[j])
+            side[j] = np.sign(point[j] or -violations[j])
         _exchange(table, j)
         free[j] = not free[j]
     return point

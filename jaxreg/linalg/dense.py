@@ -1,16 +1,20 @@
 """Small dense factorisations, for NumPy and JAX arrays alike. A failure gives NaN, as in JAX."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy.linalg import lapack
 
 from jaxreg.backend import Array, namespace
 
+_WRITTEN_OUT = 4  # Up to this size, LAPACK's cost per call dwarfs the arithmetic under `vmap`.
+_SINGULAR_RIDGE = 1e-12  # Rounding can take a singular Gram matrix this far below zero.
+
 
 def cholesky(matrix: Array) -> Array:
     """The upper triangle `R` with `R' R = matrix`."""
     if namespace(matrix) is not np:
-        return _small_cholesky(matrix) if 0 < len(matrix) <= 4 else jax.numpy.linalg.cholesky(matrix).T
+        return _small_cholesky(matrix) if 0 < len(matrix) <= _WRITTEN_OUT else jnp.linalg.cholesky(matrix).T
     if not matrix.size:
         return matrix
     root, failed = lapack.dpotrf(matrix.T)
@@ -19,13 +23,11 @@ def cholesky(matrix: Array) -> Array:
 
 def cholesky_solve(root: Array, right: Array) -> Array:
     """The `x` of `R' R x = right`."""
-    if namespace(root) is not np:
-        return (
-            _small_solve(root, right)
-            if 0 < len(root) <= 4
-            else jax.scipy.linalg.cho_solve((root, False), right)
-        )
-    return lapack.dpotrs(root, right)[0] if root.size else right
+    if namespace(root) is np:
+        return lapack.dpotrs(root, right)[0] if root.size else right
+    if 0 < len(root) <= _WRITTEN_OUT:
+        return _small_solve(root, right)
+    return jax.scipy.linalg.cho_solve((root, False), right)
 
 
 def cholesky_where(matrix: Array, free: Array) -> Array:
@@ -40,9 +42,9 @@ def solve_where(matrix: Array, right: Array, free: Array) -> Array:
     if xp is not np:
         return cholesky_solve(cholesky_where(matrix, free), xp.where(free, right, 0))
     solution, among = np.zeros_like(right), matrix.compress(free, 0).compress(free, 1)
-    if np.isnan((root := cholesky(among))[:1, :1]).any():
-        # Rounding can take a singular Gram matrix just below zero.
-        root = cholesky(among + np.diag(1e-12 * among.diagonal()))
+    root = cholesky(among)
+    if root.size and np.isnan(root[0, 0]):
+        root = cholesky(among + np.diag(_SINGULAR_RIDGE * among.diagonal()))
     solution[free] = cholesky_solve(root, right[free])
     return solution
 
@@ -75,21 +77,20 @@ def power_of_two(sizes: Array) -> Array:
     return xp.ldexp(xp.ones_like(sizes), xp.minimum(xp.frexp(sizes)[1], xp.finfo(sizes.dtype).maxexp - 1))
 
 
-def _small_cholesky(matrix: Array) -> Array:
-    """Written out, since LAPACK's cost per call dwarfs the arithmetic of a tiny matrix under `vmap`."""
+def _small_cholesky(matrix: jax.Array) -> jax.Array:
     size = len(matrix)
     root: dict[tuple[int, int], Array] = {}
     for i in range(size):
         rest = [matrix[i, j] - sum(root[k, i] * root[k, j] for k in range(i)) for j in range(i, size)]
         inverse = jax.lax.rsqrt(rest[0])
         root.update({(i, j): entry * inverse for j, entry in enumerate(rest, i)})
-    return jax.numpy.array([[root.get((i, j), 0) for j in range(size)] for i in range(size)], matrix.dtype)
+    return jnp.array([[root.get((i, j), 0) for j in range(size)] for i in range(size)], matrix.dtype)
 
 
-def _small_solve(root: Array, right: Array) -> Array:
+def _small_solve(root: jax.Array, right: jax.Array) -> jax.Array:
     size, x = len(root), list(right)
     for i in range(size):
         x[i] = (x[i] - sum(root[k, i] * x[k] for k in range(i))) / root[i, i]
     for i in reversed(range(size)):
         x[i] = (x[i] - sum(root[i, k] * x[k] for k in range(i + 1, size))) / root[i, i]
-    return jax.numpy.stack(x)
+    return jnp.stack(x)

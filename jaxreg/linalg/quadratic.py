@@ -5,6 +5,11 @@ from typing import NamedTuple
 from jaxreg.backend import Array, epsilon, namespace, while_loop
 from jaxreg.linalg.dense import solve_where
 
+_LENGTHS = 1, 0.7, 0.5, 0.3, 0.15, 0.05, 0.01  # The shares of a move that are tried, besides its first stop.
+_SLOPE_ROUNDING = 256  # In rounding units of an l1 term, an excess over it that releases nothing.
+_FEWEST_RELEASED = 32
+_TIED = 1e-9  # Copies of a column are released together.
+
 
 class _Search(NamedTuple):
     point: Array
@@ -43,37 +48,34 @@ def minimize_quadratic(
     kinks and bounds, so that many can arrive or leave at once.
     """
     xp, eps = namespace(slope), epsilon(slope)
-    fractions = xp.asarray([1, 0.7, 0.5, 0.3, 0.15, 0.05, 0.01], dtype=slope.dtype)
+    fractions = xp.asarray(_LENGTHS, dtype=slope.dtype)
     widths = xp.sqrt(xp.diagonal(hessian))
 
     def violators(point: Array, slope: Array) -> Array:
         inside = is_inside(point, l1, low, high)
-        push = xp.abs(least_subgradient(point, slope, l1, low, high))
-        push = xp.where(inside | (push <= 256 * eps * l1), 0, push / widths)
+        violations = abs(least_subgradient(point, slope, l1, low, high))
+        violations = xp.where(inside | (violations <= _SLOPE_ROUNDING * eps * l1), 0, violations / widths)
         # Letting in more than double the free set gives systems that are near singular and mostly undone.
-        cutoff = xp.sort(push)[xp.maximum(len(push) - xp.maximum(inside.sum(), 32), 0)]
-        return (push > 0) & (push >= cutoff * (1 - 1e-9))
+        cutoff = xp.sort(violations)[xp.maximum(len(point) - xp.maximum(inside.sum(), _FEWEST_RELEASED), 0)]
+        return (violations > 0) & (violations >= cutoff * (1 - _TIED))
 
     def improve(search: _Search) -> _Search:
         point = search.point
         steepest = least_subgradient(point, search.slope, l1, low, high)
         direction = -solve_where(hessian, steepest, is_inside(point, l1, low, high) | search.entering)
         floor, ceiling = room(point, steepest, l1, low, high)
-        stops = xp.where(
-            direction == 0,
-            xp.inf,
-            (xp.where(direction > 0, ceiling, floor) - point) / (direction + (direction == 0)),
-        )
+        distances = xp.where(direction > 0, ceiling, floor) - point
+        stops = xp.where(direction == 0, xp.inf, distances / (direction + (direction == 0)))
         first_stop = xp.min(xp.where(stops > 0, stops * (1 + 4 * eps), 1), initial=1)
         lengths = xp.concatenate([fractions, first_stop[None]])
         trials = xp.clip(point[None] + lengths[:, None] * direction[None], floor[None], ceiling[None])
         moves = trials - point[None]
-        turns = moves @ hessian
-        changes = moves @ steepest + xp.sum(turns * moves, axis=1) / 2
+        slope_changes = moves @ hessian
+        changes = moves @ steepest + xp.sum(slope_changes * moves, axis=1) / 2
         best = xp.argmin(changes)
         moved, blocked = changes[best] < 0, search.entering & (stops <= 0)
         point = xp.where(moved, trials[best], point)
-        slope = xp.where(moved, search.slope + turns[best], search.slope)
+        slope = xp.where(moved, search.slope + slope_changes[best], search.slope)
         waiting, solved = violators(point, slope), xp.all(stops >= 1)
         # After a wasted move, try again without those that went the wrong way; one always remains.
         retry = ~moved & xp.any(blocked)
@@ -83,6 +85,5 @@ def minimize_quadratic(
         return _Search(point, slope, entering, done, search.count + 1)
 
     first = _Search(start, slope, violators(start, slope), xp.asarray(False), xp.asarray(0))
-    return while_loop(
-        lambda search: ~search.done & (search.count < 50 + 2 * len(start)), improve, first
-    ).point
+    most_rounds = 50 + 2 * len(start)
+    return while_loop(lambda search: ~search.done & (search.count < most_rounds), improve, first).point

@@ -9,6 +9,9 @@ from jaxreg.backend import Array
 from jaxreg.linalg.dense import cholesky, triangular_inverse
 
 _MOST_REFITS = 16  # Each costs a factorisation.
+_CLEAR_OF_LIMITS = 1e-7  # As a share of itself, how far inside an entry must lie to make up for others.
+_ROUNDING = 1e-13  # Of an orthonormal basis's entries.
+_METRIC_FLOOR = 1e-12  # It keeps the metric of dependent columns definite.
 
 
 class Dependence(NamedTuple):
@@ -73,7 +76,7 @@ class Dependence(NamedTuple):
             return best
         # Entries that this pushed past a limit go back to it, and those with room make up for them.
         best = np.clip(best, low, high)
-        slack = 1e-7 * np.abs(best)
+        slack = _CLEAR_OF_LIMITS * np.abs(best)
         roomy, effects = (low + slack < best) & (best < high - slack), np.zeros((len(self.kept), size))
         effects[:, self.kept], effects[:, self.dropped] = np.eye(len(self.kept)), self.relation
         best[roomy] -= np.linalg.lstsq(effects[:, roomy], self.shift(best - coef))[0]
@@ -109,9 +112,9 @@ def least_move(basis: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarr
     from scipy.optimize import nnls
 
     normals, needed = np.vstack([basis, -basis]), np.concatenate([low, -high])
-    binding = np.isfinite(needed) & (np.abs(normals).max(axis=1) > 1e-13)
+    binding = np.isfinite(needed) & (np.abs(normals).max(axis=1) > _ROUNDING)
     unit = max(needed.max(), np.finfo(float).tiny)
-    system = np.vstack([normals[binding].T, needed[binding] / unit - 1e-14])
+    system = np.vstack([normals[binding].T, needed[binding] / unit - _ROUNDING / 10])
     target = np.eye(len(system))[-1]
     residual = system @ nnls(system, target, maxiter=100 * system.shape[1])[0] - target
     return basis @ residual[:-1] * (-unit / residual[-1])
@@ -119,7 +122,7 @@ def least_move(basis: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarr
 
 def flat_part(hessian: np.ndarray, metric: np.ndarray, least: float, free: np.ndarray) -> np.ndarray | None:
     """The projection on the directions among the `free` unknowns with less than this curvature, if any."""
-    metric = metric.compress(free, 0).compress(free, 1) + 1e-12 * np.eye(free.sum())
+    metric = metric.compress(free, 0).compress(free, 1) + _METRIC_FLOOR * np.eye(free.sum())
     excess = hessian.compress(free, 0).compress(free, 1) - least * metric
     if np.isfinite(cholesky(excess).sum()) or not np.isfinite(excess.sum()):
         return None

@@ -9,6 +9,10 @@ from jaxreg.linalg.dense import cholesky, cholesky_solve
 from jaxreg.objectives.linear import LinearProblem
 from jaxreg.rows import Block, collect
 
+_SMALL = 2**15  # Cells, up to which a QR of the columns is as quick.
+_LEAST_RECIPROCAL_CONDITION = 1e-11  # Two rounds of refinement then restore every digit.
+_NULL_ROUNDING = 1e-10  # Of a unit vector's part in the null space.
+
 
 class Kernel(NamedTuple):
     """The best coefficients are `duals @ rows / lengths` for some `duals`."""
@@ -29,7 +33,7 @@ class Kernel(NamedTuple):
         rest = np.random.default_rng(0).standard_normal(len(self.lengths))
         for _ in range(3):
             rest -= cholesky_solve(self.root, self.rows @ rest) @ self.rows
-        return np.flatnonzero(abs(rest) > 1e-10)
+        return np.flatnonzero(abs(rest) > _NULL_ROUNDING)
 
 
 def kernel(problem: LinearProblem, least_squares: bool) -> Kernel | None:
@@ -40,9 +44,10 @@ def kernel(problem: LinearProblem, least_squares: bool) -> Kernel | None:
     """
     scaling, count = problem.scaling, problem.n_rows
     lengths = np.sqrt(problem.column_penalty.curvature)
-    if count >= len(lengths) or count * len(lengths) <= 2**15:
+    if count >= len(lengths) or count * len(lengths) <= _SMALL:
         return None
-    if bare := least_squares and not (lengths.any() or scaling.distant):
+    is_least_norm = least_squares and not (lengths.any() or scaling.distant)
+    if is_least_norm:
         lengths = scaling.scale.max() / scaling.scale
     if not lengths.all():
         return None
@@ -50,10 +55,11 @@ def kernel(problem: LinearProblem, least_squares: bool) -> Kernel | None:
     rows = scaling._replace(scale=scaling.scale * lengths).standardized(block.x)
     # SciPy's BLAS, like the factorisation's: NumPy's threads would still be spinning during that.
     products = blas.dsyrk(1, rows.T, trans=1) if rows.flags.c_contiguous else blas.dsyrk(1, rows)
-    ridge = problem.weight / block.weights * (least_squares and not bare)
-    # Centred rows sum to zero. A constant column, which the intercept makes idle, restores their rank.
+    ridge = problem.weight / block.weights * (least_squares and not is_least_norm)
+    # Centred rows sum to zero. A constant column, which the intercept absorbs, restores their rank.
     products += scaling.intercept * np.trace(products) / count**2
     products[np.diag_indices(count)] += ridge
     root = cholesky(products.T)
-    sound = np.isfinite(root[-1, -1]) and lapack.dpocon(root, np.trace(products))[0] > 1e-11
-    return Kernel(block, rows, lengths, root, ridge) if sound else None
+    if np.isfinite(root[-1, -1]) and lapack.dpocon(root, np.trace(products))[0] > _LEAST_RECIPROCAL_CONDITION:
+        return Kernel(block, rows, lengths, root, ridge)
+    return None

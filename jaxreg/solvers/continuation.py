@@ -15,15 +15,13 @@ from jaxreg.objectives import Evaluation, LinearProblem
 from jaxreg.objectives.start import trust_radius
 from jaxreg.solvers.base import CONVERGED, RUNNING, STALLED
 from jaxreg.solvers.drivers import Watch, drive
-from jaxreg.solvers.newton_step import (
-    FIRST_RADIUS,
-    NewtonState,
-    default_tolerance,
-    newton_method,
-)
+from jaxreg.solvers.newton_step import FIRST_RADIUS, NewtonState, default_tolerance, newton_method
 from jaxreg.solvers.smoothing import SecantMethod
 
 _NARROWING = 5
+_FIRST_RADIUS_IN_WIDTHS = 10
+_FINEST = 100  # In rounding units of a prediction, the least width.
+_WANTED_GAP, _TOLERABLE_GAP = 1 / 25, 200  # In tolerances. The latter is for when rounding ends the stages.
 
 
 class Descent(NamedTuple):
@@ -65,57 +63,57 @@ def descend(
 
     # The point errs by about the root of the gap. A gap is a sum without cancellation, so float32 can and
     # must bring it as low as float64 does.
-    share = xp.where(tol <= default_tolerance(start), xp.minimum(tol, EPS**0.55), tol)
+    gap_tol = xp.where(tol <= default_tolerance(start), xp.minimum(tol, default_tolerance(EPS)), tol)
 
-    def attempt(point: Array, at: Evaluation, count: Array, patience: int, steps: int) -> NewtonState:
+    def unsmoothed(point: Array, at: Evaluation, count: Array, patience: int, steps: int) -> NewtonState:
         """Exact derivatives, given up as soon as they look unpromising."""
         method = replace(exact, patience=patience)
         state = method.init(point, at, FIRST_RADIUS * unit)._replace(count=count)
         limit = xp.where(at.curvature > 0, xp.minimum(count + steps, max_steps), count)
         return drive(method, evaluate, state, limit, watch)
 
+    def smoothed(guess: Array, width: Array, count: Array) -> NewtonState:
+        method = SecantMethod(exact.penalty, exact.metric, tol, exact.convex, width=width)
+        state = method.init(guess, problem.evaluate(guess, width), _FIRST_RADIUS_IN_WIDTHS * width)
+        limit = xp.minimum(count + 200 + 30 * len(start), max_steps)
+        state = drive(
+            method, lambda trial: problem.evaluate(trial, width), state._replace(count=count), limit, watch
+        )
+        return state._replace(search=None)
+
     def stage(last: Descent) -> Descent:
         width, point = last.width / _NARROWING, last.state.point
         # Once the rows on kinks are known, the solution moves linearly with the width.
         guess = point + (point - last.previous) / _NARROWING * ((point != 0) & (last.stages > 1))
-        guess = problem.penalty.project(guess)
-        method = SecantMethod(exact.penalty, exact.metric, tol, exact.convex, width=width)
-        state = method.init(guess, problem.evaluate(guess, width), 10 * width)._replace(
-            count=last.state.count + 1
-        )
-        limit = xp.minimum(state.count + 200 + 30 * len(start), max_steps)
-        state = drive(method, lambda trial: problem.evaluate(trial, width), state, limit, watch)._replace(
-            search=None
-        )
+        state = smoothed(problem.penalty.project(guess), width, last.state.count + 1)
 
-        balanced, finest = state.status == CONVERGED, width < 100 * epsilon(start) * state.at.size
+        is_solved, is_finest = state.status == CONVERGED, width < _FINEST * epsilon(start) * state.at.size
         # Wild targets inflate the value and the first width, but not the point.
         extent = xp.clip(state.at.size, epsilon(start) ** 3 * unit, unit)
-        bulk = xp.minimum(abs(state.at.value), state.at.slope * extent)
-        small, close = state.at.slack <= share * bulk / 25, balanced & (state.at.slack <= 200 * tol * bulk)
-        status = xp.where(balanced & (small | finest), CONVERGED, xp.where(finest, STALLED, RUNNING))
-        smoothed = Descent(
-            state._replace(status=status.astype(zero.dtype)), width, point, last.stages + 1, close
-        )
-        settled = last._replace(state=last.state._replace(status=zero + CONVERGED))
+        scale = xp.minimum(abs(state.at.value), state.at.slope * extent)
+        is_done = is_solved & (is_finest | (state.at.slack <= _WANTED_GAP * gap_tol * scale))
+        is_close = is_solved & (state.at.slack <= _TOLERABLE_GAP * tol * scale)
+        status = xp.where(is_done, CONVERGED, xp.where(is_finest, STALLED, RUNNING)).astype(zero.dtype)
+        new = Descent(state._replace(status=status), width, point, last.stages + 1, is_close)
 
-        def finish() -> Descent:
-            polished = attempt(state.point, evaluate(state.point), state.count, patience=0, steps=6)
-            spent = smoothed._replace(state=smoothed.state._replace(count=polished.count))
+        def polished() -> Descent:
+            end = unsmoothed(state.point, evaluate(state.point), state.count, patience=0, steps=6)
             # Without curvature in the rows, the exact derivatives' test is too easily passed.
-            sure = (polished.status == CONVERGED) & (
-                (polished.at.curvature > 0) | (polished.decrement <= share * bulk)
+            is_sure = (end.status == CONVERGED) & (
+                (end.at.curvature > 0) | (end.decrement <= gap_tol * scale)
             )
-            return select(sure, smoothed._replace(state=polished, width=0 * width), spent)
+            unpolished = new._replace(state=new.state._replace(count=end.count))
+            return select(is_sure, new._replace(state=end, width=0 * width), unpolished)
 
+        settled = last._replace(state=last.state._replace(status=zero + CONVERGED))
         return select(
-            last.close & ~balanced, settled, rarely(balanced & (status == RUNNING), finish, smoothed)
+            last.close & ~is_solved, settled, rarely(is_solved & (status == RUNNING), polished, new)
         )
 
-    def unfinished(last: Descent) -> Array:
-        going = (last.state.status == RUNNING) | ((last.stages == 0) & (last.state.status == STALLED))
-        return going & (last.state.count < max_steps)
+    def is_unfinished(last: Descent) -> Array:
+        may_go_on = (last.state.status == RUNNING) | ((last.stages == 0) & (last.state.status == STALLED))
+        return may_go_on & (last.state.count < max_steps)
 
-    state = attempt(start, at, zero, patience=5, steps=40)
+    state = unsmoothed(start, at, zero, patience=5, steps=40)
     width = xp.where(state.status == CONVERGED, 0, _NARROWING * unit)
-    return while_loop(unfinished, stage, Descent(state, width, state.point, zero, zero > 0))
+    return while_loop(is_unfinished, stage, Descent(state, width, state.point, zero, zero > 0))

@@ -11,6 +11,11 @@ from jaxreg.backend import Array, cond, namespace, select
 from jaxreg.objectives import Evaluation
 from jaxreg.solvers.newton_step import NewtonMethod, NewtonState, is_finite
 
+# The Wolfe conditions on a trial's slope, as shares of the first: how much may be left, or be uphill.
+_LEFT_DOWNHILL, _TURNED_UPHILL = 0.5, 0.1
+_CLOSED = 1e-3  # A bracket this narrow, beside its length, holds a bend.
+_UNCHECKED = 0.01  # In widths, a last step that is sure to cross next to no bend.
+
 
 class Bracket(NamedTuple):
     """The trial is `point + length * move`. The slope changes sign between `low` and `high`."""
@@ -25,17 +30,17 @@ class Bracket(NamedTuple):
 class SecantMethod(NewtonMethod):
     width: Array = 0.0
 
-    def init(self, point: Array, at: Evaluation, reach: Array) -> NewtonState:
-        return _opened(super().init(point, at, reach))
+    def init(self, point: Array, at: Evaluation, radius: Array) -> NewtonState:
+        return _opened(super().init(point, at, radius))
 
     def step(self, state: NewtonState, new: Evaluation) -> NewtonState:
-        xp, old, (move, length, low, high) = namespace(state.point), state.at, state.search
+        old, (move, length, low, high) = state.at, state.search
         slope, first = self._slope(state.trial, new, move, -1), self._slope(state.point, old, move, 1)
         # No convex loss can rise by more than this where its smoothed form falls.
-        sound = is_finite(new) & (new.value - old.value <= 2 * self.width * old.slope + old.rounding)
-        past = ~sound | (slope > -0.1 * first)
-        low, high = select(past, (low, length), (length, high))
-        accepted = ~past & ((slope >= 0.5 * first) | (length == 1) | (high - low < 1e-3 * high))
+        is_sound = is_finite(new) & (new.value - old.value <= 2 * self.width * old.slope + old.rounding)
+        is_past = ~is_sound | (slope > -_TURNED_UPHILL * first)
+        low, high = select(is_past, (low, length), (length, high))
+        is_far_enough = (slope >= _LEFT_DOWNHILL * first) | (length == 1) | (high - low < _CLOSED * high)
 
         def advance() -> NewtonState:
             shortfall = state.decrement / (move @ self.metric @ move) * (1 / length - 1)
@@ -43,16 +48,16 @@ class SecantMethod(NewtonMethod):
 
         def cut_back() -> NewtonState:
             root = length - slope / (move @ new.hessian @ move)
-            halved = select(low > 0, (low + high) / 2, high / 4)
-            shorter = select(sound & (root > low) & (root < high), root, halved)
+            bisected = select(low > 0, (low + high) / 2, high / 4)
+            shorter = select(is_sound & (root > low) & (root < high), root, bisected)
             trial = state.point + shorter * move
-            stuck = xp.all(trial == state.trial)
-            return self.rejected(state, stuck)._replace(trial=trial, search=Bracket(move, shorter, low, high))
+            rejected = self.rejected(state, hopeless=(trial == state.trial).all())
+            return rejected._replace(trial=trial, search=Bracket(move, shorter, low, high))
 
-        return cond(accepted, advance, cut_back)
+        return cond(~is_past & is_far_enough, advance, cut_back)
 
     def longest_unchecked(self, at: Evaluation) -> Array:
-        return self.width / 100
+        return _UNCHECKED * self.width
 
     def _slope(self, point: Array, at: Evaluation, move: Array, side: int) -> Array:
         """The objective's slope along `move`, just after the point (`side` 1) or just before it (-1)."""

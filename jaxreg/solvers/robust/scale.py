@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,19 +15,22 @@ from jaxreg.rows import Block, sparse_safe
 from jaxreg.rows.median import bounded_median, weighted_median
 from jaxreg.rows.shards import ShardedRows
 from jaxreg.solvers.base import Solution, Start, Status
-from jaxreg.solvers.robust.threshold import next_threshold, tracked
+from jaxreg.solvers.robust.threshold import Tried, joint_steps, next_threshold, with_threshold
 
 _NORMAL_MAD = 0.6744897501960817
+_TOLERANCE, _SAMPLE_TOLERANCE = 1e-8, 2e-3  # Of the threshold. A sample's is about its sampling error.
+_ROUNDING = 1e-13  # Of a residual, as a share of the predictions.
+_COLLAPSED, _VANISHED = 1e-4, 1e-9  # A scale that shrinks by the first may be zero, and by both is.
+_NEAR = 3e-3  # After so small a change, the next median is sought beside the last.
+_MOST_ROUNDS, _JOINT_ROUNDS = 200, 3
+_SORTED_ROWS = 2**17  # Up to so many, a search near a known value saves nothing.
+
 Run = Callable[[LinearProblem, Start | None], Solution]
 Median = Callable[[Any, np.ndarray], float]
 
 
 def with_estimated_scale(
-    problem: LinearProblem,
-    start: Start | None,
-    run: Run,
-    pilot: Run,
-    median: Median | None = None,
+    problem: LinearProblem, start: Start | None, run: Run, pilot: Run, median: Median | None = None
 ) -> tuple[LinearProblem, Solution]:
     """Solve `threshold = tuning * median(|r|) / 0.6745`, where `r` are the residuals of that threshold's fit.
 
@@ -36,21 +38,18 @@ def with_estimated_scale(
     back holds the threshold; where the scale is zero it holds the absolute loss.
     """
     # In memory, the passes that a sample and joint steps would spare cost less than they do.
-    convex, track = (
-        problem.loss.family.convex,
-        median is None and problem.rows.streamed and problem.columns.full,
-    )
-    median, guess = median or median_residual, None
-    if track and convex and start is None and problem.rows.sample is not None:
+    spares_passes = median is None and problem.rows.streamed and problem.columns.full
+    median, guess, convex = median or median_residual, None, problem.loss.family.convex
+    if spares_passes and convex and start is None and problem.rows.sample is not None:
         guess = _from_sample(problem, len(problem.rows.sample.y), pilot)
     if guess is None:
         first = replace(problem, loss=losses.squared if convex else losses.absolute)
         start = start or Start(pilot(first, None).point)
         guess = start, _tuning(problem) * median(problem, start.point)
-    return _settled(problem, *guess, run, pilot, median, 1e-8, track)
+    return _fixed_point(problem, *guess, run, pilot, median, _TOLERANCE, spares_passes)
 
 
-def _settled(
+def _fixed_point(
     problem: LinearProblem,
     start: Start,
     threshold: float,
@@ -58,49 +57,48 @@ def _settled(
     pilot: Run,
     median: Median,
     tol: float,
-    track: bool,
+    takes_joint_steps: bool,
 ) -> tuple[LinearProblem, Solution]:
-    """Fit and take the median in turn. With `track`, the first rounds try to leap to the end."""
-    exact, tuning = replace(problem, loss=losses.absolute), _tuning(problem)
-    tried: list[tuple[float, float]] = []
+    """Fit and take the median in turn. Joint steps let the first rounds leap to the end."""
+    absolute, tuning = replace(problem, loss=losses.absolute), _tuning(problem)
+    tried: Tried = []
     # A scale on its way to zero may take the point with it, so a collapse is also judged by where it began.
-    collapsed, fallback = 1e-4 * threshold, None
-    for _ in range(200):
-        if threshold <= max(collapsed, 1e-13 * problem.magnitude(start.point)):
-            if fallback is not None:
-                return exact, fallback
-            fallback = pilot(exact, None)
-            start, threshold = Start(fallback.point), tuning * median(problem, fallback.point)
+    collapsed, limit = _COLLAPSED * threshold, None
+    for _ in range(_MOST_ROUNDS):
+        if threshold <= max(collapsed, _ROUNDING * problem.magnitude(start.point)):
+            if limit is not None:
+                return absolute, limit
+            limit = pilot(absolute, None)
+            start, threshold = Start(limit.point), tuning * median(problem, limit.point)
+            if threshold <= _ROUNDING * problem.magnitude(start.point):
+                return absolute, limit
             # A plane through many zeros is itself only rounding, and then the other targets set the scale.
-            if threshold <= 1e-13 * problem.magnitude(start.point) or (
-                threshold <= 1e-9 * collapsed
-                and threshold <= 1e-13 * problem.rows.reduce(_least_target, merge=min)
-            ):
-                return exact, fallback
-            collapsed, tried = 1e-4 * threshold, []
-        if track and len(tried) < 3:
-            point, threshold = tracked(problem, start.point, threshold, tuning)
+            if threshold <= _VANISHED * collapsed and threshold <= _ROUNDING * _least_target(problem):
+                return absolute, limit
+            collapsed, tried = _COLLAPSED * threshold, []
+        if takes_joint_steps and len(tried) < _JOINT_ROUNDS:
+            point, threshold = joint_steps(problem, start.point, threshold, tuning)
             start = Start(point)
-        current = replace(problem, loss=replace(problem.loss, parameters=(float(threshold),)))
+        current = with_threshold(problem, threshold)
         found = run(current, start)
-        is_near = median is median_residual and tried and abs(tried[-1][1]) < 3e-3 * threshold
-        measure = partial(median_residual, near=threshold / tuning) if is_near else median
-        start, implied = Start(found.point, found.hessian), tuning * measure(problem, found.point)
-        allowed = tol * threshold + 1e-14 * problem.magnitude(found.point)
+        if median is median_residual and tried and abs(tried[-1][1]) < _NEAR * threshold:
+            implied = tuning * median_residual(problem, found.point, near=threshold / tuning)
+        else:
+            implied = tuning * median(problem, found.point)
+        allowed = tol * threshold + _ROUNDING / 10 * problem.magnitude(found.point)
         if found.failed or abs(implied - threshold) <= allowed:
             return current, found
-        # A bracket that has closed on no root came from fits that have since become more exact.
-        stale = bool(tried) and abs(threshold - tried[-1][0]) < tol * threshold / 100
-        tried = [*([] if stale else tried), (threshold, implied - threshold)]
-        threshold = next_threshold(tried, implied)
-    return current, found.failing(
-        Status.NO_PROGRESS, f"The scale of {problem.loss} did not settle; pass the threshold."
-    )
+        if tried and abs(threshold - tried[-1][0]) < tol * threshold / 100:
+            tried = []  # A bracket that has closed on no root came from fits that were less exact.
+        tried.append((threshold, implied - threshold))
+        start, threshold = Start(found.point, found.hessian), next_threshold(tried, implied)
+    message = f"The scale of {problem.loss} did not settle; pass the threshold."
+    return current, found.failing(Status.NO_PROGRESS, message)
 
 
-@sparse_safe
-def _least_target(block: Block) -> float:
-    return np.abs(block.y).min(where=block.y != 0, initial=np.inf)
+def _least_target(problem: LinearProblem) -> float:
+    least = sparse_safe(lambda block: abs(block.y).min(where=block.y != 0, initial=np.inf))
+    return problem.rows.reduce(least, merge=min)
 
 
 def _tuning(problem: LinearProblem) -> float:
@@ -112,8 +110,8 @@ def _from_sample(problem: LinearProblem, count: int, pilot: Run) -> tuple[Start,
     part = sample(problem, count).problem
     start = Start(problem.penalty.project(least_squares_point(problem)))
     threshold = _tuning(problem) * median_residual(part, start.point)
-    tol = 2e-3 if part.n_rows < problem.n_rows else 1e-8
-    settled, found = _settled(part, start, threshold, pilot, pilot, median_residual, tol, False)
+    tol = _SAMPLE_TOLERANCE if part.n_rows < problem.n_rows else _TOLERANCE
+    settled, found = _fixed_point(part, start, threshold, pilot, pilot, median_residual, tol, False)
     threshold = 0.0 if settled.loss.slopes else settled.loss.parameters[0]
     return None if found.failed else (Start(found.point), threshold)
 
@@ -122,11 +120,11 @@ def median_residual(problem: LinearProblem, point: np.ndarray, near: float | Non
     """The weighted median of `|r|`, which is quicker to find if it is known to be very `near` some value."""
 
     def sizes(block: Block) -> np.ndarray:
-        return np.abs(problem.scaling.predict(block, point) - block.y)
+        return abs(problem.predict(block, point) - block.y)
 
     if isinstance(problem.rows, ShardedRows):
         return devices.median_residual(problem, point)
-    if not problem.rows.plain or (near is not None and problem.n_rows > 2**17):
+    if not problem.rows.plain or (near is not None and problem.n_rows > _SORTED_ROWS):
         return bounded_median(problem.rows, sizes, problem.weight, problem.n_rows, near)
     found = problem.rows.reduce(lambda block: [(sizes(block), block.weight)], merge=operator.add)
     values, weights = zip(*found, strict=True)

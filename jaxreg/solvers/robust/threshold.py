@@ -14,7 +14,14 @@ from jaxreg.rows import Block, add, sparse_safe
 from jaxreg.rows.median import weighted_median
 from jaxreg.solvers.newton_step import newton_method
 
-_KEPT_ROWS, _KEPT_CELLS = 2**15, 2**21
+_KEPT_ROWS, _KEPT_CELLS, _FEWEST_ROWS = 2**15, 2**21, 200  # Of the window.
+_WIDEST = 0.25  # Its half-width, as a share of the median.
+_MOST_STEPS, _MOST_SECANTS = 8, 12
+_WANTED_ERROR = 4e-9  # Within the tolerance of the caller's check.
+_SECANT_TOLERANCE, _SECANT_ROUNDING = 1e-4, 1e-12  # The first is a share of the step's own, quadratic, error.
+
+Tried = list[tuple[float, float]]
+"""Thresholds, each with how far above it lies the one that its fit implies."""
 
 
 class _Sums(NamedTuple):
@@ -25,65 +32,75 @@ class _Sums(NamedTuple):
     below: float
     inside: float
     """The weight of the rows whose `|r|` is below the window, and in it."""
-    count: int  # type: ignore[assignment]
-    """The number of rows in the window."""
+    n_inside: int
 
 
-def tracked(
+def with_threshold(problem: LinearProblem, threshold: float) -> LinearProblem:
+    return replace(problem, loss=replace(problem.loss, parameters=(float(threshold),)))
+
+
+def joint_steps(
     problem: LinearProblem, point: np.ndarray, threshold: float, tuning: float
 ) -> tuple[np.ndarray, float]:
     """A point and a threshold that all but solve `threshold = tuning * median(|r|)`, given fair guesses.
 
     It has no safeguard but to stop where its steps do not shrink, so the caller must check the result.
     """
-    margin, last = 0.25, 1.0
-    for _ in range(8):
-        current = replace(problem, loss=replace(problem.loss, parameters=(float(threshold),)))
-        sums, kept = _sweep(current, point, threshold / tuning, margin)
+    margin, last_error = _WIDEST, 1.0
+    for _ in range(_MOST_STEPS):
+        current = with_threshold(problem, threshold)
+        sums, kept = _one_pass(current, point, threshold / tuning, margin)
         if not 0 < problem.weight / 2 - sums.below < sums.inside:
             break
-        move, turn = _steps(current, point, sums, margin / 100)
-        growth = _fixed_point(problem, sums, kept, move, turn, tuning / threshold)
-        move += growth * turn
-        error = np.sqrt(abs(move @ problem.columns.metric @ move)) / threshold + abs(growth)
-        if not error < last / 2:
+        move, rate = _newton_step(current, point, sums, margin / 100)
+        growth = _growth(problem, sums, kept, move, rate, tuning / threshold)
+        move += growth * rate
+        error = np.sqrt(abs(move @ problem.metric @ move)) / threshold + abs(growth)
+        if not error < last_error / 2:
             break
         point, threshold = problem.penalty.project(point + move), threshold * (1 + growth)
-        noise = margin / np.sqrt(len(kept)) * (len(kept) < sums.count)
-        if noise + 10 * error**2 < 4e-9:
+        noise = margin / np.sqrt(len(kept)) if len(kept) < sums.n_inside else 0.0
+        if noise + 10 * error**2 < _WANTED_ERROR:
             break
-        margin, last = min(max(error, 10 * noise, 200 / problem.n_rows), 0.25), error + 10 * noise
+        margin = min(max(error, 10 * noise, _FEWEST_ROWS / problem.n_rows), _WIDEST)
+        last_error = error + 10 * noise
     return point, threshold
 
 
-def _sweep(
+def _one_pass(
     problem: LinearProblem, point: np.ndarray, median: float, margin: float
 ) -> tuple[_Sums, np.ndarray]:
-    """One pass, and some or all rows in `median * (1 ± margin)`: their design, residual and weight."""
+    """The sums, and some or all rows in the window `median * (1 ± margin)`: design, residual and weight."""
     room = max(min(_KEPT_ROWS, _KEPT_CELLS // problem.size), 2)
-    stride = 1 + int(margin * problem.n_rows / room)
+    least_stride = 1 + int(margin * problem.n_rows / room)
 
     @sparse_safe
     def sums(block: Block) -> tuple[_Sums, list[np.ndarray]]:
-        design = problem.scaling.design(block.x)
-        predictions, weights = block.plus_offset(design.matvec(point)), block.weights
-        residuals, terms = predictions - block.y, problem.loss.derivatives(predictions, block.y)[1:]
-        pulls, curvatures = terms if block.weight is None else (weights * term for term in terms)
+        design, weights = problem.scaling.design(block.x), block.weights
+        predictions = block.plus_offset(design.matvec(point))
+        _, scores, curvatures = problem.loss.derivatives(predictions, block.y)
+        if block.weight is not None:
+            scores, curvatures = weights * scores, weights * curvatures
+        residuals = predictions - block.y
         sizes = abs(residuals)
         below = sizes < median * (1 - margin)
         inside = np.flatnonzero((sizes <= median * (1 + margin)) & ~below)
-        step = max(stride, 1 + len(inside) // room)
-        rows = inside[::step]
-        kept = np.column_stack([problem.scaling.matrix(block.x[rows]), residuals[rows], step * weights[rows]])
+        stride = max(least_stride, 1 + len(inside) // room)
+        rows = inside[::stride]
+        kept = np.column_stack(
+            [problem.scaling.matrix(block.x[rows]), residuals[rows], stride * weights[rows]]
+        )
         # A slope is of degree one in the residual and the threshold together, so Euler's identity applies.
-        drift = design.rmatvec(pulls - residuals * curvatures)
-        matrix = design.gram(curvatures)
-        gradient = design.rmatvec(pulls)
-        return _Sums(gradient, drift, matrix, weights @ below, weights[inside].sum(), len(inside)), [kept]
+        derivatives = (
+            design.rmatvec(scores),
+            design.rmatvec(scores - residuals * curvatures),
+            design.gram(curvatures),
+        )
+        return _Sums(*derivatives, weights @ below, weights[inside].sum(), len(inside)), [kept]
 
     def merge(a: tuple[_Sums, list[np.ndarray]], b: tuple[_Sums, list[np.ndarray]]) -> tuple[_Sums, list]:
         kept = a[1] + b[1]
-        if sum(map(len, kept)) > 2 * room:
+        if sum(map(len, kept)) > 2 * room:  # Keep every other row, at twice its weight.
             kept = [np.concatenate(kept)[::2] * np.append(np.ones(problem.size + 1), 2)]
         return add(a[0], b[0]), kept
 
@@ -91,15 +108,15 @@ def _sweep(
     return total, np.concatenate(kept)
 
 
-def _steps(
+def _newton_step(
     problem: LinearProblem, point: np.ndarray, sums: _Sums, growth: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Newton's step at this threshold, and its rate of change as the threshold grows by a small share."""
+    """The step at this threshold, and its rate of change as the threshold grows by a small share."""
     (threshold,), size, zero = problem.loss.parameters, problem.magnitude(point), np.float64(0)
-    hessian = sums.hessian / problem.weight + np.diag(problem.penalty.curvature)
+    hessian = sums.hessian / problem.weight + problem.quadratic_hessian()
 
     def trial(total: np.ndarray) -> np.ndarray:
-        gradient = total / problem.weight + problem.penalty.curvature * point
+        gradient = total / problem.weight + problem.quadratic_times(point)
         at = Evaluation(zero, gradient, hessian, zero + threshold, zero + 1, size, zero, zero)
         return newton_method(problem, 0).init(point, at, np.inf).trial
 
@@ -107,24 +124,25 @@ def _steps(
     return here - point, (trial(sums.gradient + growth * sums.drift) - here) / growth
 
 
-def _fixed_point(
-    problem: LinearProblem, sums: _Sums, kept: np.ndarray, move: np.ndarray, turn: np.ndarray, factor: float
+def _growth(
+    problem: LinearProblem, sums: _Sums, kept: np.ndarray, move: np.ndarray, rate: np.ndarray, factor: float
 ) -> float:
-    """The share by which the threshold must grow, to be `factor` medians after `move + share * turn`."""
-    residuals, rates = kept[:, -2] + kept[:, :-2] @ move, kept[:, :-2] @ turn
-    weights = kept[:, -1] * (sums.inside / kept[:, -1].sum())
-    ratio, tried = 1.0, list[tuple[float, float]]()
-    for _ in range(12):
+    """The share by which the threshold must grow, to be `factor` medians after `move + share * rate`."""
+    design, residuals, weights = kept[:, :-2], kept[:, -2], kept[:, -1]
+    residuals, rates = residuals + design @ move, design @ rate
+    weights = weights * (sums.inside / weights.sum())
+    ratio, tried = 1.0, Tried()
+    for _ in range(_MOST_SECANTS):
         sizes = abs(residuals + (ratio - 1) * rates)
         implied = factor * weighted_median(sizes, weights, sums.below, problem.weight)
         tried.append((ratio, implied - ratio))
-        if abs(implied - ratio) < max(1e-4 * abs(ratio - 1) ** 2, 1e-12):
+        if abs(implied - ratio) < max(_SECANT_TOLERANCE * (ratio - 1) ** 2, _SECANT_ROUNDING):
             break
         ratio = next_threshold(tried, implied)
     return ratio - 1
 
 
-def next_threshold(tried: list[tuple[float, float]], implied: float) -> float:
+def next_threshold(tried: Tried, implied: float) -> float:
     """A secant step on `implied - threshold`, kept inside any bracket, else the plain iteration."""
     if len(tried) < 2:
         return implied
@@ -133,6 +151,7 @@ def next_threshold(tried: list[tuple[float, float]], implied: float) -> float:
     opposite = [threshold for threshold, other in tried if other * miss < 0]
     if opposite:
         low, high = sorted((opposite[-1], last))
+        # Every fifth step bisects, or one end of the bracket might never move.
         return secant if low < secant < high and len(tried) % 5 else (low + high) / 2
     if (secant - last) * miss <= 0:
         return implied
