@@ -79,6 +79,11 @@ class Data:
         return self.resident.classes
 
     @property
+    def has_labels(self) -> bool:
+        """Whether `y` holds places among `classes`."""
+        return self.classes is not None and self.y.ndim == 1
+
+    @property
     def sole_input(self) -> tuple[str, np.ndarray] | None:
         """The name and values of the only input, if it is numeric. `predict` takes a vector of it."""
         if self.source is None or len(self.encoder.inputs) != 1:

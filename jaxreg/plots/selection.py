@@ -23,15 +23,18 @@ def path_scores(path: Any, ax: Any = None) -> Any:
 def path_coefs(path: Any, ax: Any = None) -> Any:
     """Each coefficient against the strength, as a share of its largest size. The longest-lived are named."""
     ax, order = axes(ax), np.argsort(path.strengths)
-    sizes = np.abs(path.coefs).max(axis=0)
-    shares = path.coefs[order] / np.where(sizes > 0, sizes, 1)
+    coefs, names = path.coefs.reshape(len(order), -1), path.names
+    if path.coefs.ndim == 3:
+        names = [f"{predictor}: {name}" for predictor in path.best.classes for name in names]
+    sizes = np.abs(coefs).max(axis=0)
+    shares = coefs[order] / np.where(sizes > 0, sizes, 1)
     ranked = np.argsort(-np.abs(shares).sum(axis=0))
     ax.plot(path.strengths[order], shares[:, ranked[_MOST_NAMED:]], color="0.8", linewidth=0.7)
     lines = ax.plot(path.strengths[order], shares[:, ranked[:_MOST_NAMED]])
     _strength_axis(ax, path)
     ax.set_ylabel("coefficient / its largest size")
-    names = [path.names[j] for j in ranked[:_MOST_NAMED]]
-    name_lines(ax, lines, names, fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
+    shown = [names[j] for j in ranked[:_MOST_NAMED]]
+    name_lines(ax, lines, shown, fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
     return ax
 
 

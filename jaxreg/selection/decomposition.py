@@ -8,10 +8,13 @@ import numpy as np
 from jaxreg.errors import whole
 from jaxreg.fitting.resampling import counts
 from jaxreg.inputs import frames
+from jaxreg.losses.predictors import VectorLoss
 from jaxreg.rows.workspace import working
 from jaxreg.selection import wording
+from jaxreg.selection.fold_fits import fit_folds
+from jaxreg.selection.models import grouped
 from jaxreg.selection.neighbours import neighbours
-from jaxreg.selection.study import Model, Study
+from jaxreg.selection.study import Study
 
 _REASONS = {"underfits": "the extra error is mostly bias", "overfits": "the extra error is mostly variance"}
 
@@ -97,10 +100,15 @@ def bias_variance(
     for name in {"folds", "metric", "times"} & set(keywords):
         raise TypeError(f"bias_variance resamples rows and splits the squared error, so it takes no {name}.")
     repeats = whole("repeats", repeats, least=10)
-    study, choices, models = Study.of(X, y, **keywords).among([{}] if candidates is None else candidates)
-    data = study.data
+    study = Study.of(X, y, [{}] if candidates is None else candidates, **keywords)
+    data, models = study.data, study.models
+    if isinstance(models[0].loss, VectorLoss):
+        raise ValueError(
+            f"bias_variance splits the squared error of one prediction, and {models[0].loss} loss has "
+            "several. Use validation_curve or learning_curve."
+        )
     with working(data.rows.n_columns, study.progress):
-        rows, mean, variance, count = _out_of_bag(study, models, repeats)
+        rows, mean, variance, count = _out_of_bag(study, repeats)
     weights, y = None if data.weights is None else data.weights[rows], data.y[rows]
 
     def average(values: np.ndarray) -> np.ndarray:
@@ -130,10 +138,10 @@ def bias_variance(
     else:
         fine, biased = bias + variance <= 0.25 * noise + rounding, bias > variance
     verdicts = np.where(fine, "good", np.where(biased, "underfits", "overfits")).tolist()
-    return BiasVariance(choices, bias, variance, float(noise), best, verdicts)
+    return BiasVariance(study.choices, bias, variance, float(noise), best, verdicts)
 
 
-def _out_of_bag(study: Study, models: list[Model], repeats: int) -> tuple[np.ndarray, ...]:
+def _out_of_bag(study: Study, repeats: int) -> tuple[np.ndarray, ...]:
     """The rows left out twice or more, and by model their predictions' mean, variance and count."""
     rows, y = study.scheme.rows, study.data.y
     units = np.arange(len(rows)) if study.scheme.groups is None else study.scheme.groups[rows]
@@ -144,14 +152,14 @@ def _out_of_bag(study: Study, models: list[Model], repeats: int) -> tuple[np.nda
             if draws.any() and not draws.all():
                 yield np.repeat(rows, draws), rows[draws == 0]
 
-    study.check_levels(models, resamples())
-    sums = np.zeros((3, len(models), len(y)))
-    for members, sweep in study.sweeps(models):
-        for fitted in sweep.run(resamples()):
-            held = fitted.fold.pair[1]
+    study.check_levels(resamples())
+    sums = np.zeros((3, len(study.models), len(y)))
+    for members, group in grouped(study.data, study.models):
+        for fits in fit_folds(group, resamples()):
+            held = fits.fold.pair[1]
             # Sums of residuals, unlike sums of predictions, keep their digits when y is far from zero.
-            misses = sweep.loss.mean(fitted.predictions(fitted.fold.test)) - y[held]
-            sums[:, np.array(members)[:, None], held] += [misses**0, misses, misses**2]
+            errors = group.loss.mean(fits.predictions(fits.fold.test)) - y[held]
+            sums[:, np.array(members)[:, None], held] += [errors**0, errors, errors**2]
     rows = np.flatnonzero(sums[0, 0] > 1)
     if len(rows) < 2:
         raise ValueError("bias_variance needs at least 2 rows, or with groups at least 2 groups.")

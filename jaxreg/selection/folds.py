@@ -141,7 +141,7 @@ def relearned(data: Data, rows: np.ndarray) -> Data:
     return data.take(rows, like=data.encoder if expansion and expansion.mixing else None)
 
 
-def batches(data: Data, pairs: Iterable[Pair], conditioned: bool, share: bool) -> Iterator[list[Fold]]:
+def fold_batches(data: Data, pairs: Iterable[Pair], conditioned: bool, share: bool) -> Iterator[list[Fold]]:
     """The folds in order, in groups that `share` parts. With `conditioned`, columns may change basis."""
     share = share and not data.encoder.learns
     shared = _shared_parts(pairs, len(data.y)) if share and isinstance(pairs, list) else None

@@ -8,9 +8,12 @@ import numpy as np
 from jaxreg.inputs import arrays
 from jaxreg.rows.workspace import working
 from jaxreg.selection import wording
+from jaxreg.selection.fold_fits import fit_all_rows
+from jaxreg.selection.models import grouped
 from jaxreg.selection.neighbours import neighbours
-from jaxreg.selection.study import Model, Study
+from jaxreg.selection.study import Study
 
+_USUAL_GAP = 0.15  # The share by which training error may be below held-out error.
 _LESSONS = {
     "overfits": "The model overfits: its held-out error is well above its training error. More rows, fewer "
     "features or a stronger penalty should help.",
@@ -72,38 +75,42 @@ def learning_curve(X: Any, y: Any, sizes: Any = None, folds: Any = 5, **keywords
     >>> learning_curve(x, y).verdict, learning_curve(x, y, degree=2).verdict
     ('underfits', 'good')
     """
-    study, _, (model,) = Study.of(X, y, folds=folds, **keywords).among([{}])
+    study = Study.of(X, y, folds=folds, **keywords)
     scheme, rng = study.scheme, np.random.default_rng(study.scheme.seed)
     pairs = [
         (_interleaved(rng.permutation(train), scheme.classes), test)
         for train, test in scheme.pairs(study.data)
     ]
-    study.check_levels([model], pairs)
-    counts = _counts(sizes, min(len(train) for train, _ in pairs), model.expand(study.data).rows.n_columns)
+    study.check_levels(pairs)
+    n_coefs = study.models[0].expand(study.data).rows.n_columns * len(study.data.classes or [0])
+    counts = _counts(sizes, min(len(train) for train, _ in pairs), n_coefs)
     with working(study.data.rows.n_columns, study.progress):
-        found = [study.estimate([model], [(np.sort(a[:count]), b) for a, b in pairs]) for count in counts]
-        pattern = _missed_pattern(study, model)
+        found = [study.estimate([(np.sort(a[:count]), b) for a, b in pairs]) for count in counts]
+        pattern = _missed_pattern(study)
     mean, stderr, training = (np.concatenate([each[i] for each in found]) for i in (0, 1, 3))
-    held, own = study.errors(np.append(mean[-1] - found[-1].floor, training[-1] - found[-1].training_floor))
+    last = found[-1]
+    held, own = study.errors(np.append(last.mean - last.saturated, last.training - last.saturated_training))
     # Both faults are measured as shares of the error, and the larger one names the verdict.
     gap = 1 - own / held if own >= 0 and held > 0 else (held - own) / (abs(held) + abs(own) or 1)
-    if pattern is None or max(gap - 0.15, pattern) <= 0:
+    if pattern is None or max(gap - _USUAL_GAP, pattern) <= 0:
         verdict = "good"
     else:
         verdict = "overfits" if gap > pattern else "underfits"
     return LearningCurve(counts, training, mean, stderr, study.metric_name, verdict)
 
 
-def _missed_pattern(study: Study, model: Model) -> float | None:
+def _missed_pattern(study: Study) -> float | None:
     """The share of the residuals' variance that neighbours share: 0 within chance, None for an exact fit."""
-    ((_, sweep),), rows = study.sweeps([model]), study.scheme.rows
-    whole, y = sweep.on_all(rows), study.data.y[rows]
-    residuals = y - sweep.loss.mean(whole.predictions(whole.fold.train)[0])
-    if residuals.std() <= 1e-12 * np.abs(y).max() and len(rows) > 2 * whole.params.shape[1]:
+    ((_, group),), rows = grouped(study.data, study.models), study.scheme.rows
+    whole, y = fit_all_rows(group, rows), study.data.y[rows]
+    (linear,) = whole.predictions(whole.fold.train)
+    # A vector loss's slopes are its residuals, up to their sign.
+    residuals = group.loss.slopes_at(linear.T, y).T if group.loss.is_vector else y - group.loss.mean(linear)
+    if residuals.std() <= 1e-12 * np.abs(y).max() and len(rows) > 2 * whole.params[0].size:
         return None
     chosen, nearest = neighbours(study, rows)
-    residuals -= residuals[chosen].mean()
-    products, size = residuals[chosen] * residuals[nearest], np.mean(residuals[chosen] ** 2)
+    residuals = (residuals - residuals[chosen].mean(axis=0)).reshape(len(rows), -1)
+    products, size = (residuals[chosen] * residuals[nearest]).mean(axis=1), np.mean(residuals[chosen] ** 2)
     # Many rows are each other's nearest, so their products count twice.
     clear = products.mean() > max(2.5 * products.std() * np.sqrt(2 / len(chosen)), 0.05 * size)
     return float(products.mean() / size) if clear else 0.0
@@ -117,9 +124,9 @@ def _interleaved(rows: np.ndarray, classes: np.ndarray | None) -> np.ndarray:
     return np.append(rows[first], np.delete(rows, first))
 
 
-def _counts(sizes: Any, most: int, n_columns: int) -> np.ndarray:
+def _counts(sizes: Any, most: int, n_coefs: int) -> np.ndarray:
     if sizes is None:
-        fewest = min(max(most // 20, 2 * n_columns + 3), max(most // 2, 1))
+        fewest = min(max(most // 20, 2 * n_coefs + 3), max(most // 2, 1))
         return np.unique(np.geomspace(fewest, most, 8).round().astype(int))
     wanted = np.ravel(arrays.numbers("sizes", sizes))
     counts = np.ceil(wanted * most) if wanted.dtype.kind == "f" and np.all(wanted <= 1) else wanted

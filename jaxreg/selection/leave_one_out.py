@@ -8,53 +8,52 @@ from jaxreg.fitting.setup import set_up
 from jaxreg.objectives import LinearProblem
 from jaxreg.objectives.whitening import whitening
 from jaxreg.rows import Block
+from jaxreg.selection.fold_fits import fit_folds
 from jaxreg.selection.folds import relearned
-from jaxreg.selection.gram import proportions
-from jaxreg.selection.sweep import Sweep
+from jaxreg.selection.models import ModelGroup
+from jaxreg.solvers.newton.gram_path import proportions
 
 MAX_REFITS = 5000
 """The most rows for which leave-one-out refits the model, where it has no formula."""
+_EXACT_FIT = 1e-9  # A leverage this near to 1 is 1.
+_LEAST_DIVISOR, _LEAST_EXACT_DIVISOR = 1e-6, 1e-13  # Below these, `1 - leverage` leaves too few digits.
 
 
-def left_out_predictions(sweep: Sweep, rows: np.ndarray) -> np.ndarray:
-    """The linear predictions, by model and row: by formula where there is one, else by refitting."""
+def left_out_predictions(group: ModelGroup, rows: np.ndarray) -> np.ndarray:
+    """Linear predictions by model, row and any predictor: from a formula if there is one, else by refits."""
     if len(rows) < 2:
         raise ValueError("Leave-one-out needs at least 2 rows.")
-    found = (
-        _by_formula(sweep, rows)
-        if _has_formula(sweep)
-        else np.full((len(sweep.penalties), len(rows)), np.nan)
-    )
-    unknown = np.flatnonzero(np.isnan(found).any(axis=0))
+    if _has_formula(group):
+        found = _by_formula(group, rows)
+        unknown = np.flatnonzero(np.isnan(found).any(axis=0))
+    else:
+        found, unknown = np.empty((len(group), len(rows), *group.predictor_shape)), np.arange(len(rows))
     if len(unknown) > MAX_REFITS:
         raise ValueError(
             f"Leave-one-out would refit {len(unknown):,} times; the limit is {MAX_REFITS:,}. Use folds=10. "
             "It needs no refits for squared loss with no penalty or an unstandardised l2 penalty."
         )
     pairs = ((np.delete(rows, i), rows[i : i + 1]) for i in unknown)
-    for fitted, i in zip(sweep.run(pairs), unknown, strict=True):
-        found[:, i] = fitted.predictions(fitted.fold.test)[:, 0]
+    for fits, i in zip(fit_folds(group, pairs), unknown, strict=True):
+        found[:, i] = fits.predictions(fits.fold.test)[:, 0]
     return found
 
 
-def _has_formula(sweep: Sweep) -> bool:
+def _has_formula(group: ModelGroup) -> bool:
     """Whether leaving a row out changes the normal equations by that row alone."""
-    ridge = all(p is None or not (np.any(p.l1) or p.standardize) for p in sweep.penalties)
-    return sweep.is_quadratic and ridge and sweep.bounds is None and not sweep.data.encoder.learns
+    are_ridges = all(penalty.is_quadratic and not penalty.standardize for penalty in group.penalties)
+    return group.is_least_squares and are_ridges and group.bounds is None and not group.data.encoder.learns
 
 
-def _by_formula(sweep: Sweep, rows: np.ndarray) -> np.ndarray:
-    data = sweep.data if len(rows) == len(sweep.data.y) else relearned(sweep.data, rows)
-    data = data.conditioned() if sweep.is_unconstrained else data
-    whole = set_up(data, sweep.loss, None, None, data.intercept).columns
-    problems = sweep.problems(whole)
-    if not data.encoder.is_conditioned and any(map(sweep.lacks_digits, problems, range(len(problems)))):
+def _by_formula(group: ModelGroup, rows: np.ndarray) -> np.ndarray:
+    data = group.data if len(rows) == len(group.data.y) else relearned(group.data, rows)
+    data = data.conditioned() if group.may_change_basis else data
+    whole = set_up(data, group.loss, None, None, data.intercept).columns
+    problems = group.problems(whole)
+    if not data.encoder.is_conditioned and any(map(group.lacks_digits, problems, range(len(problems)))):
         return np.full((len(problems), len(rows)), np.nan)
-    if sweep.narrower is not None:
-        own = (
-            LinearProblem.of(whole.subset(among), sweep.loss, sweep.penalty(j))
-            for j, among in enumerate(sweep.subsets)
-        )
+    if group.nested is not None:
+        own = (group.problem(whole.subset(among), j) for j, among in enumerate(group.subsets))
         return np.vstack([_hat_formula(problem, np.ones(1)) for problem in own])
     factors = proportions(np.array([problem.penalty.curvature for problem in problems]))
     if factors is None:
@@ -75,30 +74,27 @@ def _hat_formula(problem: LinearProblem, factors: np.ndarray) -> np.ndarray:
     A basis in which both the Gram matrix and the penalty are diagonal makes that free, row by row.
     """
     columns, skip = problem.columns, int(problem.scaling.intercept)
-    (root, target, _), basis, lengths = (
-        columns.factor,
-        whitening(problem),
-        np.sqrt(problem.penalty.curvature[skip:]),
-    )
+    root, target, _ = columns.factor
+    basis, lengths = whitening(problem), np.sqrt(problem.column_penalty.curvature)
     if lengths.any() and basis.size:
         basis = basis @ np.linalg.svd(lengths[:, None] * basis, full_matrices=False)[2].T
-    seen = root @ basis
-    gram, ridge, cross = (seen**2).sum(axis=0), lengths**2 @ basis**2, target @ seen
+    rotated = root @ basis
+    gram, ridge, cross = (rotated**2).sum(axis=0), lengths**2 @ basis**2, target @ rotated
 
     def left_out(block: Block) -> list[np.ndarray]:
         z = problem.scaling.standardized(block.x) @ basis
         share = np.full(1, 1 / problem.weight) if block.weight is None else block.weight / problem.weight
         squares, found = z**2 / gram, np.empty((len(factors), len(z)))
         # Least squares fits some rows exactly. For them these two are zero, and must not be rounding.
-        slack, misses = 1 - share * (skip + squares.sum(axis=1)), block.response - columns.response_center
-        exact = np.abs(slack) < 1e-9
-        slack, misses = np.where(exact, 0, [slack, misses - z @ (cross / gram)])
+        slack, residuals = 1 - share * (skip + squares.sum(axis=1)), block.response - columns.response_center
+        exact = np.abs(slack) < _EXACT_FIT
+        slack, residuals = np.where(exact, 0, [slack, residuals - z @ (cross / gram)])
         for factor, row in zip(factors, found, strict=True):
             stiffness = factor * (1 - share)[:, None] * ridge
             shrinkage = stiffness / (gram + stiffness)
-            room = slack + share * np.vecdot(squares, shrinkage)
-            row[:] = block.y - (misses + np.vecdot(z, shrinkage * (cross / gram))) / room
-            row[~(room > np.where(exact, 1e-13, 1e-6))] = np.nan
+            divisor = slack + share * np.vecdot(squares, shrinkage)
+            row[:] = block.y - (residuals + np.vecdot(z, shrinkage * (cross / gram))) / divisor
+            row[~(divisor > np.where(exact, _LEAST_EXACT_DIVISOR, _LEAST_DIVISOR))] = np.nan
         return [found]
 
     return np.hstack(problem.rows.reduce(left_out, merge=operator.add))

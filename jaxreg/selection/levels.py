@@ -1,11 +1,28 @@
-"""Folds that hold out whole levels of a category, of which the training rows can then say nothing."""
+"""Folds that hold out whole levels or classes, of which the training rows can then say nothing."""
 
 from collections.abc import Iterable
 
 import numpy as np
 
+from jaxreg.errors import NoMinimumError
 from jaxreg.inputs.data import Data
+from jaxreg.losses import Loss
+from jaxreg.losses.softmax import Multinomial
 from jaxreg.selection.splits import Pair
+
+
+def refuse_absent_class(loss: Loss, data: Data, train: np.ndarray) -> None:
+    """No penalty keeps the intercept of a class without rows from falling for ever."""
+    if not (isinstance(loss, Multinomial) and data.classes and data.intercept):
+        return
+    y = data.y[train]
+    totals = np.bincount(y, minlength=len(data.classes)) if data.has_labels else y.sum(axis=0)
+    if not totals.all():
+        raise NoMinimumError(
+            f"The training rows of a fold lack class {data.classes[totals.argmin()]!r}, so they give it no "
+            "probability. Merge or drop rare classes, or choose folds that all train on every class.",
+            ["intercept"],
+        )
 
 
 def refuse_unseen_levels(data: Data, pairs: Iterable[Pair]) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxreg import penalties
@@ -19,15 +18,14 @@ from jaxreg.inputs import arrays
 from jaxreg.inputs.data import Data
 from jaxreg.objectives import Columns, LinearProblem
 from jaxreg.penalties import Penalty
-from jaxreg.penalties.arguments import as_penalty
 from jaxreg.rows.workspace import working
 from jaxreg.selection.estimates import Estimate, over_folds, over_rows
+from jaxreg.selection.fold_fits import fit_all_rows, fit_folds, start_at
 from jaxreg.selection.grid import default_strengths
-from jaxreg.selection.scoring import Fitted
+from jaxreg.selection.models import ModelGroup
+from jaxreg.selection.scoring import FoldFits
 from jaxreg.selection.splits import Pair
 from jaxreg.selection.study import MAX_MODELS, Study
-from jaxreg.selection.sweep import Sweep
-from jaxreg.solvers.base import Start
 
 
 class GridEdgeWarning(UserWarning):
@@ -55,11 +53,11 @@ class Path:
 
     strengths: np.ndarray
     coefs: np.ndarray
-    """Fitted to all rows."""
+    """Fitted to all rows. Under a loss of several predictors, a second axis runs over `best.classes`."""
     intercepts: np.ndarray
     """Zeros where none was fitted."""
     names: tuple[str, ...]
-    """Of the columns of `coefs`."""
+    """Of the last axis of `coefs`."""
     cv_error: np.ndarray
     """The mean of the folds' scores, in `metric`."""
     cv_stderr: np.ndarray
@@ -67,10 +65,10 @@ class Path:
     metric: str
     """The score's name."""
     best_strength: float
-    best: Fit
+    best: Fit | Any
     one_se_strength: float
     """The strongest whose score is within one standard error of the best."""
-    one_se: Fit
+    one_se: Fit | Any
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the held-out score against the strength, and return the axes. Needs matplotlib.
@@ -97,10 +95,10 @@ class Path:
         return path_coefs(self, ax)
 
     def __repr__(self) -> str:
-        def line(label: str, strength: float, fit: Fit) -> str:
+        def line(title: str, strength: float, fit: Fit) -> str:
             score = self.cv_error[np.argmax(self.strengths == strength)]
-            used = f"{np.count_nonzero(fit.coef)} of {len(self.names)} coefficients not zero"
-            return f"{label} strength {strength:.4g}, held-out {self.metric} {score:.6g}, {used}"
+            used = f"{np.count_nonzero(fit.coef)} of {fit.coef.size} coefficients not zero"
+            return f"{title} strength {strength:.4g}, held-out {self.metric} {score:.6g}, {used}"
 
         ends = f"{self.strengths.max():.4g} to {self.strengths.min():.4g}"
         best, simple = (
@@ -121,7 +119,7 @@ def path(
         penalty: A function from a strength to a penalty, such as `penalties.l2`, or a penalty for the
             strengths to multiply, such as `penalties.elastic_net(1, 0.9, standardize=True)`.
         strengths: The strengths, or how many. By default 50 to 100, from the empty model to nearly the
-            unpenalised one.
+            unpenalised one. A penalty of your own needs a list.
         folds: As in `cross_validate`, whose other keywords apply too.
 
     >>> rng = np.random.default_rng(0)
@@ -130,28 +128,29 @@ def path(
     >>> found.coefs.shape, found.one_se.coef.round().astype(int)
     ((50, 6), array([3, 0, 0, 0, 0, 0]))
     """
-    at = _as_function(penalty)
-    study, _, (model,) = Study.of(X, y, folds=folds, **keywords).among([{}])
+    at, study = _as_function(penalty), Study.of(X, y, folds=folds, **keywords)
+    (model,), scheme = study.models, study.scheme
     data = replace(model, penalty=at(1.0)).expand(study.data)
-    scheme, count = study.scheme, strengths
     given = strengths is not None and not isinstance(strengths, int | np.integer)
-    if not given and count is not None and count < 2:
-        raise ValueError(f"strengths must be a list, or a count of at least 2, not {count!r}.")
-    if (operator.length_hint(strengths) if given else count or 0) > MAX_MODELS:
+    if not given and strengths is not None and strengths < 2:
+        raise ValueError(f"strengths must be a list, or a count of at least 2, not {strengths!r}.")
+    if (operator.length_hint(strengths) if given else strengths or 0) > MAX_MODELS:
         raise ValueError(f"A path has at most {MAX_MODELS:,} strengths. A hundred are usually enough.")
     pairs = [] if scheme.leaves_one_out else scheme.pairs(data)
     with working(data.rows.n_columns, study.progress):
-        grid = _checked(strengths) if given else None
         unit = set_up(data, model.loss, at(1.0), model.bounds, data.intercept)
-        grid = default_strengths(unit, data.encoder.names, count) if grid is None else grid
+        if not (given or unit.penalty.piecewise_linear):
+            name = getattr(penalty, "__name__", type(penalty).__name__)
+            raise ValueError(f"Pass a list of strengths for {name}: only l1 and l2 penalties have defaults.")
+        grid = _checked(strengths) if given else default_strengths(unit, data.encoder.names, strengths)
         order = np.argsort(-grid, kind="stable")
-        sweep = Sweep(data, unit.loss, [at(strength) for strength in grid[order]], model.bounds, model.solver)
-        sweep = sweep.in_ridge_basis()
-        estimate, whole = _estimated(sweep, pairs, scheme.rows, study.metric)
+        group = ModelGroup(data, unit.loss, list(map(at, grid[order])), model.bounds, model.solver)
+        group = group.in_ridge_basis()
+        estimate, whole = _estimated(group, pairs, scheme.rows, study.metric)
         errors = study.errors(estimate.mean)
         best = int(np.argmin(errors))
         simple = min(best, int(np.argmax(errors <= errors[best] + np.nan_to_num(estimate.stderr[best]))))
-        fits = {j: _finished(sweep, j, whole, data, unit.columns) for j in dict.fromkeys((best, simple))}
+        fits = {j: _finished(group, j, whole, data, unit.columns) for j in dict.fromkeys((best, simple))}
         params = _reported(whole)
 
     ranked, back = grid[order], np.argsort(order)
@@ -161,8 +160,8 @@ def path(
         warn(f"{message} Extend the grid, or leave strengths out.", GridEdgeWarning)
     return Path(
         grid,
-        params[back, 1:],
-        params[back, 0],
+        params[back, ..., 1:],
+        params[back, ..., 0],
         data.encoder.names,
         estimate.mean[back],
         estimate.stderr[back],
@@ -174,47 +173,46 @@ def path(
     )
 
 
-def _estimated(sweep: Sweep, pairs: list[Pair], rows: np.ndarray, metric: Any) -> tuple[Estimate, Fitted]:
+def _estimated(
+    group: ModelGroup, pairs: list[Pair], rows: np.ndarray, metric: Any
+) -> tuple[Estimate, FoldFits]:
     """The held-out scores, by leaving one out if there are no `pairs`, and the fits to all rows."""
     if not pairs:
-        whole = sweep.on_all(rows)
-        return over_rows(sweep, whole, metric), whole
+        whole = fit_all_rows(group, rows)
+        return over_rows(group, whole, metric), whole
     # In one run, the fit to all rows shares the folds' passes.
-    fits = sweep.run([*pairs, (rows, rows[:0])])
+    fits = fit_folds(group, [*pairs, (rows, rows[:0])])
     estimate = over_folds(itertools.islice(fits, len(pairs)), metric, training=False)
     (whole,) = fits
     return estimate, whole
 
 
-def _finished(sweep: Sweep, j: int, whole: Fitted, data: Data, columns: Columns) -> Fit:
-    """One strength as a `Fit`. Plain `columns` need no new survey, and start from the answer."""
-    loss, penalty, bounds, solver = sweep.loss, sweep.penalties[j], sweep.bounds, sweep.solver
+def _finished(group: ModelGroup, j: int, whole: FoldFits, data: Data, columns: Columns) -> Fit:
+    """One strength as a `Fit`. Plain `columns` need no new first pass, and start from the answer."""
+    loss, penalty, bounds, solver = group.loss, group.penalties[j], group.bounds, group.solver
     if data.encoder.expansion is not None:
         return fit_data(data, loss=loss, penalty=penalty, bounds=bounds, solver=solver, progress=False)
     problem = LinearProblem.of(columns, loss, penalty, bounds)
-    point = problem.penalty.project(problem.scaling.to_inner(whole.params[j, not data.intercept :]))
-    return fit_problem(data, problem, solver, None if loss.family.convex is False else Start(point))
+    start = start_at(problem, whole.params[j, ..., not data.intercept :])
+    return fit_problem(data, problem, solver, None if loss.family.convex is False else start)
 
 
-def _reported(whole: Fitted) -> np.ndarray:
+def _reported(whole: FoldFits) -> np.ndarray:
     """The parameters of the columns that the names show."""
     data, params = whole.fold.source, whole.params.copy()
-    own = params[:, not data.intercept :]
+    own = params[..., not data.intercept :]
     if data.encoder.expansion is not None and data.encoder.is_conditioned:
         own[:] = own @ Conversion(data.encoder.expansion, data.intercept).matrix.T
-    for j, fit in whole.alone.items():
+    for j, fit in whole.separate.items():
         own[j] = fit.params
     return params
 
 
 def _as_function(penalty: Any) -> Callable[[float], Penalty]:
     if isinstance(penalty, Penalty):
-        as_penalty(penalty)
-        return lambda strength: jax.tree.map(lambda part: strength * part, penalty)
+        return penalty.scaled
     if not callable(penalty) or not isinstance(penalty(1.0), Penalty):
-        raise TypeError(
-            f"penalty must be penalties.l1, l2 or elastic_net, or one made by them, not {penalty!r}."
-        )
+        raise TypeError(f"penalty must be a Penalty, or a function such as penalties.l1, not {penalty!r}.")
     return penalty
 
 

@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxreg.backend import EPS
 from jaxreg.design.moments import Moments
+from jaxreg.fitting.linear_fit import LinearFit
 from jaxreg.fitting.metrics import measure
-from jaxreg.fitting.result import Fit
 from jaxreg.losses import Loss
 from jaxreg.rows import Block, sparse_safe
 from jaxreg.rows.threads import parallel_map
 from jaxreg.selection.folds import Fold, Part
-from jaxreg.selection.gram import mean_squared_errors
 
 _CELLS = 2**23  # Predictions held at once.
+_ACCURACY = 1e-10  # Of a squared error that is taken from sums.
 _FROM_MSE = {
     "mse": lambda mse, variance: mse,
     "rmse": lambda mse, variance: np.sqrt(mse),
@@ -25,44 +26,47 @@ _FROM_MSE = {
 }
 
 
-class Fitted(NamedTuple):
+class FoldFits(NamedTuple):
     """A fold's models."""
 
     fold: Fold
     params: np.ndarray
-    """A row per model: the intercept, or zero, then the coefficients of the fold's columns."""
+    """By model, and any predictor: the intercept, or zero, then the coefficients of the fold's columns."""
     losses: list[Loss]
     """As they were minimised, with any estimated threshold."""
-    alone: dict[int, Fit]
+    separate: dict[int, LinearFit]
     """The models that needed columns of their own. These stand in for their rows of `params`."""
 
     def predictions(self, parts: Sequence[Part], models: slice = slice(None)) -> np.ndarray:
-        """The linear predictions on these parts, by model and row."""
+        """The linear predictions on these parts, by model, row and any predictor."""
         params = self.params[models]
+        rows = params.reshape(-1, params.shape[-1])
 
         @sparse_safe
         def linear(block: Block) -> list[np.ndarray]:
-            found = np.ascontiguousarray((block.x @ params[:, 1:].T).T)
-            found += params[:, :1] if block.offset is None else params[:, :1] + block.offset
-            return [found]
+            found = np.ascontiguousarray((block.x @ rows[:, 1:].T).T)
+            found += rows[:, :1]
+            return [block.plus_offset(found.reshape(*params.shape[:-1], -1))]
 
         pieces = [piece for part in parts for piece in part.data.rows.reduce(linear, merge=operator.add)]
-        found = np.hstack(pieces)
+        found = np.concatenate(pieces, axis=-1).swapaxes(1, -1)
         if not np.isfinite(found.sum() + sum(part.data.y.sum() for part in parts)):
             for part in parts:
                 part.data.check_finite()
-        for row, j in zip(found, range(len(self.params))[models], strict=True):
-            if j in self.alone:
-                row[:] = np.concatenate([self.alone[j].predict_data(part.data, "linear") for part in parts])
+        for own, j in zip(found, range(len(self.params))[models], strict=True):
+            if j in self.separate:
+                own[:] = np.concatenate(
+                    [self.separate[j].predict_data(part.data, "linear") for part in parts]
+                )
         return found
 
     def scores(self, parts: Sequence[Part], metric: Any) -> np.ndarray:
         """Each model's metric on the rows of these parts."""
-        shared = self.losses[0].is_squared and not self.alone
-        if shared and (known := _from_sums(parts, self.params, metric)) is not None:
+        shares_columns = self.losses[0].is_squared and not self.separate
+        if shares_columns and (known := _from_sums(parts, self.params, metric)) is not None:
             return known
         y, weights = targets(parts)
-        found, step = np.empty(len(self.params)), max(_CELLS // len(y), 1)
+        found, step = np.empty(len(self.params)), max(_CELLS // (len(y) * self.losses[0].n_predictors), 1)
         for first in range(0, len(found), step):
             models = slice(first, first + step)
             runs = list(zip(self.losses[models], self.predictions(parts, models), strict=True))
@@ -74,17 +78,24 @@ class Fitted(NamedTuple):
 def targets(parts: Sequence[Part]) -> tuple[np.ndarray, np.ndarray | None]:
     """The targets of these parts, and their weights if they have any."""
     weights = [part.data.weights for part in parts if part.data.weights is not None]
-    y = np.concatenate([part.data.y for part in parts], dtype=np.float64)
+    y = np.concatenate(
+        [part.data.y for part in parts], dtype=None if parts[0].data.has_labels else np.float64
+    )
     return y, np.concatenate(weights, dtype=np.float64) if weights else None
 
 
 def _from_sums(parts: Sequence[Part], params: np.ndarray, metric: Any) -> np.ndarray | None:
-    """Squared errors need no pass where the parts' sums are at hand."""
+    """Squared errors need no pass where the parts' sums are at hand, unless too many digits cancel."""
     sums = [part.statistics.moments for part in parts if part.statistics is not None]
     if len(sums) < len(parts) or callable(metric) or metric not in _FROM_MSE:
         return None
     if metric == "r2" and parts[0].data.has_offset:
         return None
     moments = functools.reduce(Moments.merge, sums)
-    errors, variance = mean_squared_errors(moments, params), moments.squares[-1] / moments.weight
-    return None if errors is None or not variance > 0 else _FROM_MSE[metric](errors, variance)
+    coefs, mean, variances = params[:, 1:], moments.origin + moments.shift, moments.squares / moments.weight
+    explained = np.vecdot(2 * moments.cross - coefs @ moments.scatter, coefs) / moments.weight
+    errors = variances[-1] - explained + (params[:, 0] + coefs @ mean[:-1] - mean[-1]) ** 2
+    rounding = EPS * (abs(coefs) @ np.sqrt(variances[:-1]) + np.sqrt(variances[-1])) ** 2
+    if variances[-1] > 0 and np.all(rounding < _ACCURACY * errors):
+        return _FROM_MSE[metric](errors, variances[-1])
+    return None

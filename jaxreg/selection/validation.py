@@ -10,7 +10,7 @@ from jaxreg.fitting.result import Fit
 from jaxreg.rows.workspace import working
 from jaxreg.selection import wording
 from jaxreg.selection.splits import Pair, split_rows
-from jaxreg.selection.study import Model, Study
+from jaxreg.selection.study import Study
 
 _REASONS = {
     "underfits": "worse than the best on training and held-out rows alike",
@@ -97,7 +97,7 @@ class Search:
 
     choice: dict[str, Any]
     """The winning candidate."""
-    best: Fit
+    best: Fit | Any
     """The winner, refitted to the training and validation rows."""
     test_score: float | None
     """Its score on the test rows, which nothing else has seen; None with `test=0`."""
@@ -129,11 +129,12 @@ def cross_validate(X: Any, y: Any, folds: Any = 5, **keywords: Any) -> CrossVali
     Args:
         X: As in `fit`: an array, a frame, or a formula with the frame as `y`.
         y: The targets.
-        folds: How many, shuffled by `seed` and, for a binary loss, stratified; or "loo" for leave-one-out;
+        folds: How many, shuffled by `seed` and, for classes, stratified; or "loo" for leave-one-out;
             or a list of `(train, held_out)` row positions; or a scikit-learn splitter.
 
     Keywords:
-        metric: "mse", "rmse", "mae", "r2", "loss" or a function `(y, predicted)`.
+        metric: "mse", "rmse", "mae", "r2", "loss" or a function `(y, predicted)`; under a loss of several
+            predictors, "loss", "accuracy" or a function.
             By default "mse" for squared loss, "mae" where a threshold is estimated, and otherwise "loss".
         groups: A label per row, or a column's name. No fold parts a group.
         times: A time per row, or a column's name. Each fold trains on the past.
@@ -144,9 +145,9 @@ def cross_validate(X: Any, y: Any, folds: Any = 5, **keywords: Any) -> CrossVali
     >>> cross_validate([1, 2, 3, 4], [1, 2, 3, 8], folds=[([0, 1, 2], [3])], metric="mae").scores.round(9)
     array([4.])
     """
-    study, _, models = Study.of(X, y, folds=folds, **keywords).among([{}])
+    study = Study.of(X, y, folds=folds, **keywords)
     with working(study.data.rows.n_columns, study.progress):
-        mean, stderr, scores, training, _, _ = study.estimate(models)
+        mean, stderr, scores, training, _, _ = study.estimate()
     return CrossValidation(mean.item(), stderr.item(), scores[:, 0], training.item(), study.metric_name)
 
 
@@ -169,7 +170,7 @@ def validation_curve(X: Any, y: Any, candidates: Any, folds: Any = 5, **keywords
     >>> validation_curve(x, y, {"degree": [1, 2, 15]}).verdicts
     ['underfits', 'good', 'overfits']
     """
-    return _curve(*Study.of(X, y, folds=folds, **keywords).among(candidates), None)
+    return _curve(Study.of(X, y, candidates, folds=folds, **keywords), None)
 
 
 def search(
@@ -199,15 +200,15 @@ def search(
     >>> found.choice, found.best.n_rows, found.test_score < 1e-4
     ({'degree': 3}, 80, True)
     """
-    study, choices, models = Study.of(X, y, folds=folds, **keywords).among(candidates)
+    study = Study.of(X, y, candidates, folds=folds, **keywords)
     rows, *held = _set_aside(study, test, validation)
     pairs = [(rows, held[0])] if validation else None
     for held_out in held:
-        study.check_levels(models, [(rows, held_out)])
+        study.check_levels([(rows, held_out)])
     rows, test_rows = np.union1d(rows, held[0]) if validation else rows, held[-1] if test else rows[:0]
-    curve = _curve(replace(study, scheme=replace(study.scheme, rows=rows)), choices, models, pairs)
+    curve = _curve(replace(study, scheme=replace(study.scheme, rows=rows)), pairs)
 
-    winner = models[curve.best_index]
+    winner = study.models[curve.best_index]
     data = winner.expand(study.data)
     keys = {name: getattr(winner, name) for name in ("loss", "penalty", "bounds", "solver")}
     best = fit_data(data.take(rows) if test else data, progress=study.progress, **keys)
@@ -217,14 +218,9 @@ def search(
     elif test:
         # A rare level may occur in the test rows alone. The fit would refuse it, where a fold does not.
         with working(data.rows.n_columns, study.progress):
-            score = study.estimate([winner], [(rows, test_rows)]).mean.item()
-    return Search(
-        choices[curve.best_index],
-        best,
-        score,
-        test_rows if data.kept is None else data.kept[test_rows],
-        curve,
-    )
+            score = replace(study, models=[winner]).estimate([(rows, test_rows)]).mean.item()
+    positions = test_rows if data.kept is None else data.kept[test_rows]
+    return Search(study.choices[curve.best_index], best, score, positions, curve)
 
 
 def _set_aside(study: Study, test: float, validation: float) -> list[np.ndarray]:
@@ -243,15 +239,13 @@ def _set_aside(study: Study, test: float, validation: float) -> list[np.ndarray]
     return [np.sort(rows[each]) for each in sets]
 
 
-def _curve(
-    study: Study, choices: list[dict[str, Any]], models: list[Model], pairs: list[Pair] | None
-) -> ValidationCurve:
+def _curve(study: Study, pairs: list[Pair] | None) -> ValidationCurve:
     with working(study.data.rows.n_columns, study.progress):
-        mean, stderr, _, training, floor, training_floor = study.estimate(models, pairs)
-    held, own = study.errors(mean - floor), study.errors(training - training_floor)
+        mean, stderr, _, training, saturated, saturated_training = study.estimate(pairs)
+    held, own = study.errors(mean - saturated), study.errors(training - saturated_training)
     # Scores that differ by rounding alone are ties, and the earlier candidate takes them.
     rounding = 1e-12 * abs(held.min()) + 1e-13 * abs(own[np.isfinite(own)]).max(initial=0)
     best = int(np.argmax(held <= held.min() + rounding))
     fine = held <= held[best] + max(np.nan_to_num(stderr[best]), 0.01 * abs(held[best]), rounding)
     verdicts = np.where(fine, "good", np.where(own > own[best], "underfits", "overfits")).tolist()
-    return ValidationCurve(choices, training, mean, stderr, study.metric_name, best, verdicts)
+    return ValidationCurve(study.choices, training, mean, stderr, study.metric_name, best, verdicts)

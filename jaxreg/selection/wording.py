@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxreg.errors import listed
 from jaxreg.penalties import Penalty
+from jaxreg.penalties.l1_l2 import ElasticNet
 
 
 def label(choice: Mapping[str, Any]) -> str:
@@ -37,9 +38,14 @@ def _words(name: str, value: Any) -> str:
     if value is None:
         return f"no {name}"
     if isinstance(value, Penalty):
-        parts = {"l1": value.l1, "l2": value.l2}
-        shown = (
-            f"{k}({'...' if np.ndim(v) else format(v, '.3g')})" for k, v in parts.items() if v is not None
-        )
-        return " + ".join(shown) + " standardised" * value.standardize
+        shown = {key: _number(part) for key, part in value.strengths.items() if key != "standardize"}
+        if isinstance(value, ElasticNet):
+            text = " + ".join(f"{key}({part})" for key, part in shown.items())
+        else:
+            text = f"{type(value).__name__}({', '.join(f'{key}={part}' for key, part in shown.items())})"
+        return text + " standardised" * value.standardize
     return f"{name} {value}" if name in ("degree", "bounds") else str(getattr(value, "__name__", value))
+
+
+def _number(value: Any) -> str:
+    return format(value, ".3g") if isinstance(value, int | float | np.number) else "..."

@@ -6,7 +6,7 @@ from sklearn.linear_model import ElasticNetCV
 
 import jaxreg
 from jaxreg import losses, penalties, selection
-from jaxreg.selection import sweep
+from jaxreg.selection import fold_fits
 from tests.support import design, targets
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxreg.selection.GridEdgeWarning")
@@ -70,7 +70,7 @@ def test_fits_that_share_passes_equal_separate_fits(rng, monkeypatch, loss, pena
     )
     extra = {"weights": 0.5 + rng.random(6000), "offset": rng.random(6000), "loss": loss, **extra}
     with monkeypatch.context() as patch:
-        patch.delattr(sweep, "find_minimum")  # No fit may be left to the general solver.
+        patch.delattr(fold_fits, "find_minimum")  # No fit may be left to the general solver.
         found = selection.path(X, y, penalty, 30, pairs, **extra)
     assert_equals_separate_fits(found, X, y, penalty, pairs, every=7, **extra)
 

@@ -5,27 +5,24 @@ interpolation gives every fit a start and a Hessian. Then each round takes all t
 pass, as two matrix products, and gives each fit a Newton step, until it passes Newton's own optimality test.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from jaxreg.backend import Array
 from jaxreg.losses import Loss
 from jaxreg.losses.derivatives import exact_terms
-from jaxreg.objectives import Columns, Evaluation, LinearProblem
-from jaxreg.penalties.regularizer import Regularizer
+from jaxreg.objectives import Evaluation, LinearProblem
 from jaxreg.rows import Block, Rows
 from jaxreg.runtime import host_device, using_xla
-from jaxreg.selection.folds import Fold, columns_of
-from jaxreg.solvers import Newton
 from jaxreg.solvers.base import CONVERGED, Start
 from jaxreg.solvers.newton.quasi_newton import bfgs
-from jaxreg.solvers.newton_step import NewtonState, default_tolerance, newton_method
+from jaxreg.solvers.newton.solver import Newton
+from jaxreg.solvers.newton_step import NewtonState, newton_method
 from jaxreg.tracing import compiled
 
-_FOLD_TOLERANCE = 1e-6  # A fold's optimality test. The last step, which is free, adds two digits.
 _SPACING = 0.1  # Between anchors, in the units of Newton's optimality test.
 _TILE = (32, 2048)  # Fits by rows: one compiled shape, small enough to stay in the cache.
 
@@ -46,92 +43,58 @@ class _Anchor(NamedTuple):
     """The same on each training set, stacked."""
 
 
-def solve_folds(
-    folds: list[Fold],
-    loss: Loss,
-    problems: Callable[[Columns], list[LinearProblem]],
-    predicts_uniquely: Callable[[Columns], bool],
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each fold, the parameters of its `problems`, and which are final. Empty if none would be.
-
-    Parameters that are not final are NaN, or else a minimiser that may not be the shortest.
-    `predicts_uniquely` says of dependent columns whether all their minimisers predict alike.
-    """
-    parts = list(dict.fromkeys(part for fold in folds for part in fold.train))
-    whole, terms = LinearProblem.of(columns_of(parts, loss), loss), []
-    fold_columns = [columns_of(fold.train, loss) for fold in folds]
-    for columns in fold_columns:
-        if columns.statistics.lowest == columns.statistics.highest:
-            return []
-        units = whole.scaling.padded(whole.scaling.scale / columns.scaling.scale)
-        terms.append([problem.penalty.rescaled(units) for problem in problems(columns)])
-    # Only the general solver can tell that no minimum exists, or choose among many.
-    unique = whole.columns.whitener is not None and np.sum(whole.columns.whitener**2) < 1e6
-    tied = not unique and all(map(predicts_uniquely, fold_columns))
-    ridged = np.array([each.curvature > 1e-9 for each in terms[-1]])
-    held = ridged | ((unique or tied) & np.array([each.threshold + each.curvature > 0 for each in terms[-1]]))
-    if len(safe := np.flatnonzero(held[:, whole.scaling.intercept :].all(axis=1))) < 2:
-        return []
-    weights = [
-        [part.summarized(loss).moments.weight * (part in fold.train) for part in parts] for fold in folds
-    ]
-    tol = [_FOLD_TOLERANCE if fold.test else default_tolerance(whole.penalty.threshold) for fold in folds]
-    points, passed = np.zeros((len(folds), *held.shape)), np.zeros((len(folds), len(held)), bool)
-    rows, terms = [part.data.rows for part in parts], [[row[j] for j in safe] for row in terms]
-    points[:, safe], passed[:, safe] = _minimise(whole, rows, np.array(weights), terms, tol)
-    points[~passed] = np.nan
-    if tied:
-        # Any minimiser gives a fold its scores, but the coefficients of a fit to all rows are reported.
-        passed[[not fold.test for fold in folds]] &= ridged[:, whole.scaling.intercept :].all(axis=1)
-    return list(zip(whole.scaling.to_outer(points), passed, strict=True))
-
-
-def _minimise(
+def minimize_in_lockstep(
     whole: LinearProblem,
     parts: Sequence[Rows],
     weights: np.ndarray,
-    terms: list[list[Regularizer]],
-    tol: list[float],
-) -> tuple[np.ndarray, np.ndarray]:
-    """The points, by training set and strength, and which of them passed the optimality test.
+    paths: Sequence[Sequence[LinearProblem]],
+    tols: Sequence[float],
+) -> np.ndarray:
+    """The parameters by training set and strength, or NaN where they did not pass the optimality test.
 
     Args:
-        whole: The unpenalised problem on the rows of all the parts. Points and terms are in its coordinates.
+        whole: The unpenalised problem on the rows of all the parts.
         parts: Rows that do not overlap.
         weights: For each training set and part, the part's total weight, or zero where it is left out.
-        terms: For each training set, the penalties from strongest to weakest.
-        tol: For each training set.
+        paths: For each training set, its problems from strongest to weakest. Each must have a minimum.
+        tols: For each training set.
     """
-    problems = [[_with(whole, each) for each in row] for row in terms]
-    points, fits = np.empty((len(terms), len(terms[0]), whole.size)), {}
-    for j, (guess, before, after) in enumerate(_walk(whole, parts, weights, problems[-1])):
+    problems = [[_in_coordinates_of(whole, problem) for problem in path] for path in paths]
+    points, unfinished = np.empty((len(paths), len(paths[0]), whole.size)), {}
+    for j, (guess, before, after) in enumerate(_predicted_path(whole, parts, weights, problems[-1])):
         for i, at in enumerate(_interpolated(whole, guess, before, after)):
-            points[i, j], fits[i, j] = _step(problems[i][j], guess, at, 0).trial, _Progress(at, None, np.inf)
+            points[i, j] = _step(problems[i][j], guess, at, 0).trial
+            unfinished[i, j] = _Progress(at, None, np.inf)
 
-    passed = np.zeros(points.shape[:2], bool)
-    while fits:
-        sets, strengths = np.array(list(fits)).T
+    minima = np.full(points.shape, np.nan)
+    while unfinished:
+        sets, strengths = np.array(list(unfinished)).T
         gradients = _gradients(whole, parts, weights[sets], points[sets, strengths])
         for i, j, gradient in zip(sets, strengths, gradients, strict=True):
-            (at, previous, decrement), point = fits.pop((i, j)), points[i, j].copy()
-            if previous is not None and at.hessian is not None:
+            (at, previous, decrement), point = unfinished.pop((i, j)), points[i, j].copy()
+            if previous is not None:
                 at = at._replace(hessian=bfgs(at.hessian, point - previous, gradient - at.gradient)[0])
             at = at._replace(gradient=gradient)
-            state = _step(problems[i][j], point, at, tol[i])
+            state = _step(problems[i][j], point, at, tols[i])
             # These steps are undamped, so a fit that does not close in is left to the general solver.
             if state.status == CONVERGED:
-                points[i, j], passed[i, j] = state.point, True
+                minima[i, j] = state.point
             elif state.decrement < decrement / 2:
-                points[i, j], fits[i, j] = state.trial, _Progress(at, point, state.decrement)
-    return points, passed
+                points[i, j], unfinished[i, j] = state.trial, _Progress(at, point, state.decrement)
+    return whole.scaling.to_outer(minima)
 
 
-def _walk(
+def _in_coordinates_of(whole: LinearProblem, problem: LinearProblem) -> LinearProblem:
+    """`whole` under the problem's penalty."""
+    ratios = whole.scaling.padded(whole.scaling.scale / problem.scaling.scale)
+    return replace(whole, penalty=problem.penalty.rescaled(ratios), constrained=problem.constrained)
+
+
+def _predicted_path(
     whole: LinearProblem, parts: Sequence[Rows], weights: np.ndarray, problems: list[LinearProblem]
 ) -> list[tuple[np.ndarray, _Anchor, _Anchor]]:
     """For each strength a rough solution, and the anchors on either side of it."""
     totals, shares = weights.max(axis=0), weights / weights.sum(axis=1)[:, None]
-
     rough = Newton(tol=_SPACING / 4)
 
     def anchor(point: np.ndarray) -> _Anchor:
@@ -169,19 +132,15 @@ def _walk(
 def _interpolated(whole: LinearProblem, point: np.ndarray, a: _Anchor, b: _Anchor) -> list[Evaluation]:
     """Each training set's gradient and Hessian near two anchors, by Hermite's cubic between them."""
     line = b.point - a.point
-    pull = whole.columns.metric @ line
-    t = np.clip((point - a.point) @ pull / (line @ pull or 1), 0, 1)
+    dual = whole.metric @ line
+    t = np.clip((point - a.point) @ dual / (line @ dual or 1), 0, 1)
     first, second = a.sets, b.sets
-    bend_a, bend_b, rise = first.hessian @ line, second.hessian @ line, second.gradient - first.gradient
-    along = first.gradient + t * rise + t * (1 - t) * ((1 - t) * (bend_a - rise) - t * (bend_b - rise))
+    rate_a, rate_b, change = first.hessian @ line, second.hessian @ line, second.gradient - first.gradient
+    along = first.gradient + t * change + t * (1 - t) * ((1 - t) * (rate_a - change) - t * (rate_b - change))
     hessians = (1 - t) * first.hessian + t * second.hessian
     gradients = along + hessians @ (point - a.point - t * line)
     stack = (first if t < 0.5 else second)._replace(gradient=gradients, hessian=hessians)
     return [Evaluation(*fields) for fields in zip(*stack, strict=True)]
-
-
-def _with(whole: LinearProblem, terms: Regularizer) -> LinearProblem:
-    return replace(whole, penalty=terms, constrained=bool(terms.constrained.any()))
 
 
 def _step(problem: LinearProblem, point: np.ndarray, bare: Evaluation, tol: float) -> NewtonState:
@@ -219,5 +178,5 @@ def _gradient_sums(block: Block, problem: LinearProblem, points: np.ndarray) -> 
     return sums.reshape(-1, size)[:count]
 
 
-def _slopes(loss: Loss, predictions: Array, targets: Array) -> Array:
+def _slopes(loss: Loss, predictions: jax.Array, targets: jax.Array) -> jax.Array:
     return exact_terms(loss, predictions, targets[None])[1]

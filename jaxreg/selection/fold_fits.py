@@ -1,0 +1,265 @@
+"""Fit a group of models to every fold, by the route that shares the most work."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from jaxreg import progress
+from jaxreg.errors import ConvergenceWarning, NoMinimumError, listed, warn
+from jaxreg.fitting.estimability import null_direction
+from jaxreg.fitting.fit import prepared
+from jaxreg.fitting.monomials import refitted_in_working_basis
+from jaxreg.fitting.result import Fit
+from jaxreg.fitting.vector_fit import VectorFit
+from jaxreg.inputs.data import Data
+from jaxreg.objectives import LinearProblem
+from jaxreg.penalties import l2
+from jaxreg.penalties.arguments import is_by_position
+from jaxreg.penalties.l1_l2 import RESCUE_STRENGTH
+from jaxreg.selection.folds import Fold, columns_of, fold_batches
+from jaxreg.selection.levels import refuse_absent_class
+from jaxreg.selection.models import CLEAR_CURVATURE, ModelGroup
+from jaxreg.selection.scoring import FoldFits
+from jaxreg.selection.splits import Pair
+from jaxreg.solvers.base import Start, Status
+from jaxreg.solvers.newton.gram_path import least_squares_points
+from jaxreg.solvers.newton.lockstep import minimize_in_lockstep
+from jaxreg.solvers.newton_step import default_tolerance
+from jaxreg.solvers.pipeline import Minimum, find_minimum
+from jaxreg.solvers.refinement.decimal_newton import is_doubtful
+
+_GRAM_COLUMNS, _FEW_COLUMNS = 1000, 100  # Folds share Gram matrices up to the first, if they are not wide.
+
+# Fits in lockstep...
+_FEWEST_MODELS = 4
+_FEWEST_ROWS, _ROWS_PER_COLUMN = 2000, 20  # ...rely on good guesses, which need many rows.
+_HESSIAN_CELLS = 2**26  # ...keep a Hessian each.
+_MOST_INFLATION, _LEAST_RIDGE = 1e6, 1e-9  # ...need independent columns, or a ridge that sets them apart.
+_FOLD_TOLERANCE = 1e-6  # ...of a fold pass this test. The last step, which is free, adds two digits.
+
+
+def fit_folds(group: ModelGroup, pairs: Iterable[Pair]) -> Iterator[FoldFits]:
+    """Fit the training rows of each pair. Call it inside `working`."""
+    if group.bounds is not None:
+        group.columns(group.data)  # Bounds that leave no value are refused, as in `fit`.
+    notices: dict[str, str] = {}
+    done, shares_parts = 0, group.is_least_squares or _is_smooth_path(group)
+    with group.naming_bad_rows():
+        for folds in fold_batches(group.data, pairs, group.may_change_basis, shares_parts):
+            solvers = [_FoldSolver(group, fold, notices) for fold in folds]
+            if _suits_lockstep(group, folds):
+                _solve_in_lockstep(group, solvers)
+            for solver in solvers:
+                solver.finish()
+                progress.report("folds", done := done + 1)
+            yield from (solver.fits for solver in solvers)
+    for message in notices.values():
+        warn(message, ConvergenceWarning)
+
+
+def fit_all_rows(group: ModelGroup, rows: np.ndarray) -> FoldFits:
+    """The models on these rows, with none held out."""
+    (fits,) = fit_folds(group, [(rows, rows[:0])])
+    return fits
+
+
+class _FoldSolver:
+    """Fits a group to one fold, on the shared columns.
+
+    A polynomial for which those are too nearly dependent is fitted separately, in the basis that `fit` finds
+    for it. So is a model whose predictions would depend on which levels are the references; it then has a
+    column for every level.
+    """
+
+    def __init__(self, group: ModelGroup, fold: Fold, notices: dict[str, str]) -> None:
+        """`notices` gets one warning for each kind of fault."""
+        refuse_absent_class(group.loss, group.data, fold.pair[0])
+        self.group, self.fold, self.notices = group, fold, notices
+        shape = (len(group), *group.predictor_shape, 1 + group.data.rows.n_columns)
+        self.fits = FoldFits(fold, np.zeros(shape), [group.loss] * len(group), {})
+        self.params = self.fits.params[..., not group.data.intercept :]
+        self.has_guess, self.is_final = np.zeros((2, len(group)), bool)
+
+    def finish(self) -> None:
+        if self.group.is_least_squares:
+            self._by_least_squares()
+        elif not self.is_final.all():
+            self._by_warm_starts()
+
+    def _by_least_squares(self) -> None:
+        group, fold, last = self.group, self.fold, None
+        if group.data.rows.n_columns <= np.clip(len(fold.pair[0]), _FEW_COLUMNS, _GRAM_COLUMNS):
+            columns = columns_of(fold.train, group.loss)
+        else:
+            columns = group.columns(fold.training_data())
+        problems = group.problems(columns)
+
+        def solve(j: int, problem: LinearProblem) -> np.ndarray:
+            nonlocal last
+            if self._is_separate(j, problems[j]):
+                return np.zeros(problem.size)
+            minimum = self._solved(j, problem, last if group.nested is None else None)
+            last = Start(minimum.solution.point)
+            return minimum.params
+
+        for j, problem in enumerate(problems):
+            self._is_separate(j, problem)
+        gram_suffices = [columns.whitener is not None] * len(group)
+        if columns.whitener is None and group.is_dependent_by_coding_alone(columns):
+            # Any minimiser will do for scores. Coefficients are reported, and only a ridge makes them unique.
+            ridges = (problem.column_penalty.curvature.min() for problem in problems)
+            gram_suffices = [bool(fold.test) or ridge > CLEAR_CURVATURE for ridge in ridges]
+        points = least_squares_points(problems, group.subsets, solve, gram_suffices)
+        self.params[:] = columns.scaling.to_outer(points)
+
+    def _by_warm_starts(self) -> None:
+        """The general solver on each model that is not yet final, from its guess or the model before."""
+        columns, previous = self.group.columns(self.fold.training_data()), None
+        for j in np.flatnonzero(~self.is_final).tolist():
+            problem = self.group.problem(columns, j)
+            if self._is_separate(j, problem):
+                continue
+            start = None
+            if self.has_guess[j] or (j and self.is_final[j - 1]):
+                start = start_at(problem, self.params[j if self.has_guess[j] else j - 1])
+            elif previous is not None and problem.loss.family.convex is not False:
+                # Where a loss is not convex the start picks the minimum, which must be the one of `fit`.
+                start = _start_after(previous, problem)
+            previous = self._solved(j, problem, start)
+            self.params[j] = previous.params
+
+    def _solved(self, j: int, problem: LinearProblem, start: Start | None) -> Minimum:
+        """One model on the shared columns, and separately as well if those may have hidden its minimum."""
+        minimum, is_rescued = self._minimum(self.group.data, problem, start)
+        if is_rescued and self._may_take_every_level(j):
+            self._fit_separately(j, every_level=True)
+        elif self.group.has_powers and is_doubtful(minimum.problem, minimum.solution):
+            self._fit_separately(j)
+        else:
+            self._note(j, minimum)
+        return minimum
+
+    def _is_separate(self, j: int, problem: LinearProblem) -> bool:
+        """Fit a model separately if it is known to need that, as under a weaker l1 term than one that did."""
+        group, separate = self.group, self.fits.separate
+        if j in separate:
+            return True
+        before = separate.get(j - 1) if problem.constrained and group.nested is None else None
+        has_references = bool(self.fold.test) and not group.data.every_level
+        if has_references and null_direction(problem, self.fold.source) is not None:
+            # The training rows do not determine the prediction in some cell, as when they lack a level.
+            self._fit_separately(j, every_level=self._may_take_every_level(j))
+        elif before is not None or group.lacks_digits(problem, j):
+            self._fit_separately(j, before.params if before and group.loss.is_squared else None)
+        return j in separate
+
+    def _may_take_every_level(self, j: int) -> bool:
+        data = self.group.data
+        has_references = bool(data.encoder.categories) and not data.every_level
+        return has_references and not is_by_position(self.group.penalties[j], self.group.bounds)
+
+    def _fit_separately(self, j: int, start: np.ndarray | None = None, every_level: bool = False) -> None:
+        group = self.group
+        data = group.data if group.nested is None else group.nested[j]
+        data = data.with_columns(data.features, True) if every_level else data
+        data = data.take(self.fold.pair[0])
+        data, problem, first = prepared(
+            data, group.loss, group.penalties[j], group.bounds, [group.solver], start
+        )
+        data, minimum = refitted_in_working_basis(data, problem, self._minimum(data, problem, first)[0])
+        fit = (VectorFit if group.loss.is_vector else Fit).of(minimum, data)
+        # With every level, the shortest coefficients treat an absent one as the average of the others, as a
+        # vanishing ridge would. With references they do not, and the fit goes on refusing it.
+        self.fits.separate[j] = replace(fit, encoder=data.encoder) if data.every_level else fit
+        self._note(j, minimum)
+
+    def _note(self, j: int, minimum: Minimum) -> None:
+        self.fits.losses[j] = minimum.problem.loss
+        if minimum.solution.status not in (Status.STOPPED, Status.FIXED_LENGTH):
+            self.notices["unfinished"] = f"Some fits did not converge. {minimum.solution.message}"
+
+    def _minimum(self, data: Data, problem: LinearProblem, start: Start | None) -> tuple[Minimum, bool]:
+        """And whether it took a small ridge. Holding out rows can separate a level that all rows do not."""
+        try:
+            return find_minimum(problem, self.group.solver, start, data.encoder.names), False
+        except NoMinimumError as error:
+            if not self.fold.test:
+                raise
+            if error.columns == ("intercept",):
+                error.add_note("These were the training rows of a fold.")
+                raise
+            self.notices["no minimum"] = (
+                f"In some folds the training rows leave no minimum, because of {listed(error.columns)}. "
+                f"Those fits add penalties.l2({RESCUE_STRENGTH:g}, standardize=True); "
+                "pass your own to change that."
+            )
+        ridge = LinearProblem.of(problem.columns, problem.loss, l2(RESCUE_STRENGTH, standardize=True)).penalty
+        penalty = problem.penalty.with_curvature(problem.penalty.curvature + ridge.curvature)
+        return find_minimum(
+            replace(problem, penalty=penalty), self.group.solver, None, data.encoder.names
+        ), True
+
+
+def start_at(problem: LinearProblem, params: np.ndarray) -> Start:
+    return Start(problem.penalty.project(problem.scaling.to_inner(params).ravel()))
+
+
+def _start_after(previous: Minimum, problem: LinearProblem) -> Start:
+    """The minimum under another penalty, and its Hessian under this one."""
+    point, hessian = previous.solution.point, previous.solution.hessian
+    if hessian is None or not problem.columns.full:
+        return Start(point)
+    return Start(point, hessian - previous.problem.quadratic_hessian() + problem.quadratic_hessian())
+
+
+def _is_smooth_path(group: ModelGroup) -> bool:
+    loss = group.loss
+    if group.solver is not None or loss.is_squared or loss.is_vector or len(group) < _FEWEST_MODELS:
+        return False
+    return bool(loss.family.smooth and loss.family.convex)
+
+
+def _suits_lockstep(group: ModelGroup, folds: list[Fold]) -> bool:
+    n_columns, n_rows = group.data.rows.n_columns, min(len(fold.pair[0]) for fold in folds)
+    fits_in_memory = 0 < len(folds) * len(group) * n_columns**2 <= _HESSIAN_CELLS
+    return (
+        _is_smooth_path(group)
+        and fits_in_memory
+        and n_rows >= max(_FEWEST_ROWS, _ROWS_PER_COLUMN * n_columns)
+    )
+
+
+def _solve_in_lockstep(group: ModelGroup, solvers: list[_FoldSolver]) -> None:
+    """Only for models that are sure to have a minimum, and whose minimisers all predict alike."""
+    loss, folds = group.loss, [solver.fold for solver in solvers]
+    columns = [columns_of(fold.train, loss) for fold in folds]
+    if any(each.statistics.lowest == each.statistics.highest for each in columns):
+        return
+    parts = list(dict.fromkeys(part for fold in folds for part in fold.train))
+    whole, paths = LinearProblem.of(columns_of(parts, loss), loss), list(map(group.problems, columns))
+    whitener, penalties = whole.columns.whitener, [problem.column_penalty for problem in paths[-1]]
+    is_unique = np.array([penalty.curvature.min() > _LEAST_RIDGE for penalty in penalties])
+    is_coercive = np.array([penalty.coercive.all() for penalty in penalties])
+    if whitener is not None and np.sum(whitener**2) < _MOST_INFLATION:
+        is_unique |= is_coercive
+    predicts_uniquely = is_unique
+    if not is_unique.all() and all(map(group.is_dependent_by_coding_alone, columns)):
+        predicts_uniquely = is_unique | is_coercive
+    if len(chosen := np.flatnonzero(predicts_uniquely)) < 2:
+        return
+    weights = [
+        [part.summarized(loss).moments.weight * (part in fold.train) for part in parts] for fold in folds
+    ]
+    found = minimize_in_lockstep(
+        whole,
+        [part.data.rows for part in parts],
+        np.array(weights),
+        [[path[j] for j in chosen] for path in paths],
+        [_FOLD_TOLERANCE if fold.test else default_tolerance(whole.penalty.low) for fold in folds],
+    )
+    for solver, params in zip(solvers, found, strict=True):
+        passed = np.isfinite(params).all(axis=1)
+        solver.params[chosen[passed]], solver.has_guess[chosen[passed]] = params[passed], True
+        # Any minimiser gives a fold its scores, but the coefficients of a fit to all rows are reported.
+        solver.is_final = solver.has_guess & (is_unique | bool(solver.fold.test))

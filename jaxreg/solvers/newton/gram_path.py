@@ -1,0 +1,122 @@
+"""Squared loss under many penalties, or on many subsets of the columns, with no further pass."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import scipy.linalg
+
+from jaxreg.backend import EPS
+from jaxreg.linalg.dense import cholesky, cholesky_solve
+from jaxreg.objectives import Columns, Evaluation, LinearProblem
+from jaxreg.rows import Block, HostRows
+from jaxreg.solvers.certify.kkt import is_stationary
+
+_SVD_COLUMNS = 200  # From here, one SVD is quicker than a Cholesky factorisation for each ridge.
+_ROWS_PER_COLUMN = 4  # With more, a triangular factor is worth making to stand for the rows.
+
+
+def least_squares_points(
+    problems: Sequence[LinearProblem],
+    subsets: Sequence[np.ndarray],
+    solve: Callable[[int, LinearProblem], np.ndarray],
+    gram_suffices: Sequence[bool],
+) -> np.ndarray:
+    """The minimiser of each problem, with the coefficients outside its subset at zero. All share columns.
+
+    Direct methods go first. What they cannot do, or leave short of optimal, goes to `solve(j, problem)`.
+    `gram_suffices` says for each problem whether the Gram matrix has the digits to solve it.
+    """
+    columns = problems[0].columns
+    skip, n_columns = int(columns.intercept), columns.rows.n_columns
+    points = np.full((len(problems), skip + n_columns), np.nan)
+    points[:, :skip] = columns.response_center
+    are_ridges = not any(problem.constrained for problem in problems)
+    suits_svd = len(problems) > 2 and (n_columns > _SVD_COLUMNS or not any(gram_suffices))
+    if are_ridges and suits_svd and all(len(among) == n_columns for among in subsets):
+        points[:, skip:] = _ridge_path(columns, np.array([p.column_penalty.curvature for p in problems]))
+
+    compressed, previous = None, np.zeros(n_columns)
+    for j, (problem, among, point) in enumerate(zip(problems, subsets, points, strict=True)):
+        coef, is_done = point[skip:], _is_optimal(problem, among, point)
+        if not is_done and gram_suffices[j] and problem.penalty.piecewise_linear:
+            coef[:] = 0
+            coef[among] = _from_gram(problem, among, previous[among])
+            is_done = _is_optimal(problem, among, point)
+        if not is_done:
+            coef[:] = 0
+        if not is_done and len(among):
+            compressed = compressed or _compressed(columns)
+            params = solve(j, _restated(problem, compressed, among))
+            coef[among] = params[compressed.intercept :] * columns.scaling.scale[among]
+        previous = coef
+    return points
+
+
+def proportions(ridges: np.ndarray) -> np.ndarray | None:
+    """Each row as a positive multiple of the middle one, where it is one."""
+    middle = ridges[np.argsort(ridges.sum(axis=1))[len(ridges) // 2]]
+    factors = ridges.sum(axis=1) / middle.sum()
+    if np.all(factors > 0) and np.allclose(ridges, factors[:, None] * middle, rtol=1e-13, atol=0):
+        return factors
+    return None
+
+
+def _from_gram(problem: LinearProblem, among: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """The objective is its own quadratic model, so one proximal Newton step solves it."""
+    columns, penalty = problem.columns, problem.column_penalty
+    gram, cross = columns.gram, columns.cross
+    if len(among) < len(cross):
+        gram, cross, penalty = gram[np.ix_(among, among)], cross[among], penalty.take(among)
+    hessian = gram + np.diag(penalty.curvature)
+    if columns.whitener is None:
+        # As in Newton's method, a floor at the level of rounding keeps a singular matrix solvable.
+        hessian += np.diag(8 * EPS * np.sqrt(len(among)) * hessian.diagonal())
+    if not (problem.constrained and len(among)):
+        return cholesky_solve(cholesky(hessian), cross)
+    start = penalty.project(start)
+    return penalty.minimize_model(hessian, hessian @ start - cross, start)
+
+
+def _ridge_path(columns: Columns, ridges: np.ndarray) -> np.ndarray:
+    """Every ridge from one singular value decomposition; NaN unless they differ by a factor alone."""
+    factors = proportions(ridges)
+    if factors is None or not ridges.all():
+        return np.full(ridges.shape, np.nan)
+    (root, target, _), lengths = columns.factor, np.sqrt(ridges[0] / factors[0])
+    left, sizes, right = scipy.linalg.svd(root / lengths, full_matrices=False, check_finite=False)
+    sizes[sizes < 64 * EPS * sizes.max(initial=0)] = 0
+    return (target @ left * sizes / (sizes**2 + factors[:, None])) @ right / lengths
+
+
+def _is_optimal(problem: LinearProblem, among: np.ndarray, point: np.ndarray) -> bool:
+    """Whether the KKT residual of these columns is down to rounding."""
+    columns, skip = problem.columns, int(problem.columns.intercept)
+    if np.isnan(coef := point[skip:]).any():
+        return False
+    products = columns.gram @ coef if columns.full else (columns.factor.root @ coef) @ columns.factor.root
+    gradient = problem.quadratic_times(point)
+    gradient[skip + among] += (products - columns.cross)[among]
+    size = abs(coef).sum() + columns.response_spread
+    at = Evaluation(np.nan, gradient, None, slope=0.0, curvature=1.0, size=size, rounding=0.0, slack=0.0)
+    return is_stationary(problem, point, at, tol=0.0)
+
+
+def _compressed(columns: Columns) -> Columns:
+    """A few rows with the same objective, less its intercept, in the same units."""
+    if not columns.full or columns.n_rows <= _ROWS_PER_COLUMN * columns.rows.n_columns:
+        return columns
+    root, target, rest = columns.factor
+    x, y = np.vstack([root, 0 * root[:1]]) * columns.scaling.scale, np.append(target, np.sqrt(rest))
+    small = Columns(HostRows(Block(x * np.sqrt(len(y)), y * np.sqrt(len(y)))), intercept=False)
+    # The new rows are known no better than the ones that they stand for.
+    small.noise = np.maximum(small.noise, columns.noise * columns.scaling.scale / small.scaling.scale)
+    return small
+
+
+def _restated(problem: LinearProblem, compressed: Columns, among: np.ndarray) -> LinearProblem:
+    """The problem on some columns of the compressed rows."""
+    columns = compressed if len(among) == compressed.rows.n_columns else compressed.subset(among)
+    kept = np.append(np.arange(columns.intercept), among + problem.columns.intercept)
+    inner = LinearProblem.with_penalty(columns, problem.loss, problem.user_penalty.take(kept))
+    return replace(inner, constrained=problem.constrained)
