@@ -174,8 +174,7 @@ def _fit(
     )
     if shared:
         # Printing or saving is often left to one process, which could not then read the others' rows.
-        if isinstance(fit, Fit):
-            fit._analysis.record()
+        fit._analysis.record()
         exchange(None, "the end of the fit")
     return fit
 

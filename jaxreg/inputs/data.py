@@ -134,9 +134,7 @@ class Data:
         return self._with(replace(self.resident, weights=weights, frequencies=None), self.encoder)
 
     def with_target(self, y: np.ndarray, name: str | None = None) -> "Data":
-        """The same rows with another target, for a loss of one predictor."""
-        if self.offset is not None:
-            arrays.check_offset_shape(self.offset, ())
+        """The same rows with another target."""
         return self._with(replace(self.resident, y=y, target=name or self.resident.target), self.encoder)
 
     def conditioned(self, ridge: np.ndarray | None = None) -> "Data":

@@ -145,7 +145,8 @@ def source_of(
     "numbers", either of which may also be columns.
     """
     formula, sheet = None, None
-    if targets != "one" and has_columns(X, y):
+    is_vector = targets in ("labels", "numbers")
+    if is_vector and has_columns(X, y):
         targets = "many"
     given = {"frame": y} if isinstance(X, str) else {"X": X, "y": y}
     indexes = check_aligned(given | {"weights": weights, "offset": offset, "frequencies": frequencies})
@@ -199,7 +200,7 @@ def source_of(
         there = beside(inputs, values) if frequencies is None or name == "offset" else None
         extras[name] = per_row(sheet, values, name, n_rows) if there is None else there
         companions[values if isinstance(values, str) else name] = extras[name]
-    if offset is not None and targets == "one":
+    if offset is not None and not is_vector:
         arrays.check_offset_shape(extras["offset"], ())
     if like is None and sheet is not None:
         sheet.detach(() if isinstance(inputs, Table) else names)

@@ -115,10 +115,9 @@ class _FoldSolver:
 
     def _by_warm_starts(self) -> None:
         """The general solver on each model that is not yet final, from its guess or the model before."""
-        columns, previous = self.group.columns(self.fold.training_data()), None
-        for j in np.flatnonzero(~self.is_final).tolist():
-            problem = self.group.problem(columns, j)
-            if self._is_separate(j, problem):
+        previous = None
+        for j, problem in enumerate(self.group.problems(self.group.columns(self.fold.training_data()))):
+            if self.is_final[j] or self._is_separate(j, problem):
                 continue
             start = None
             if self.has_guess[j] or (j and self.is_final[j - 1]):

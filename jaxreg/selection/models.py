@@ -79,6 +79,8 @@ class ModelGroup:
     solver: Any = None
     nested: list[Data] | None = None
     """Each model's own data, where its columns are only some of these. Only for least squares."""
+    factors: np.ndarray | None = None
+    """Where the penalties are known to be multiples of one, those multiples."""
 
     def __len__(self) -> int:
         return len(self.penalties)
@@ -142,7 +144,16 @@ class ModelGroup:
         return LinearProblem.of(columns, self.loss, self._shared_penalties[j], self.bounds)
 
     def problems(self, columns: Columns) -> list[LinearProblem]:
-        return [self.problem(columns, j) for j in range(len(self))]
+        """Multiples of a penalty are scaled from the first, so that a user's own is compiled only once."""
+        if self.factors is None:
+            return [self.problem(columns, j) for j in range(len(self))]
+        first = self.problem(columns, 0)
+        return [
+            replace(first, penalty=first.penalty.times(factor / self.factors[0]))
+            if factor
+            else self.problem(columns, j)
+            for j, factor in enumerate(self.factors)
+        ]
 
     def lacks_digits(self, problem: LinearProblem, j: int) -> bool:
         """Whether powers that no penalty holds are nearly dependent. With kinks or bounds it shows later."""

@@ -145,6 +145,8 @@ def path(
         grid = _checked(strengths) if given else default_strengths(unit, data.encoder.names, strengths)
         order = np.argsort(-grid, kind="stable")
         group = ModelGroup(data, unit.loss, list(map(at, grid[order])), model.bounds, model.solver)
+        if isinstance(penalty, Penalty) or penalty in (penalties.l1, penalties.l2, penalties.elastic_net):
+            group = replace(group, factors=grid[order])
         group = group.in_ridge_basis()
         estimate, whole = _estimated(group, pairs, scheme.rows, study.metric)
         errors = study.errors(estimate.mean)

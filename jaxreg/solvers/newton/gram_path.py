@@ -1,18 +1,19 @@
 """Squared loss under many penalties, or on many subsets of the columns, with no further pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 import scipy.linalg
 
 from jaxreg.backend import EPS
-from jaxreg.linalg.dense import cholesky, cholesky_solve
+from jaxreg.linalg.dense import cholesky, cholesky_solve, solve_where
 from jaxreg.objectives import Columns, Evaluation, LinearProblem
 from jaxreg.rows import Block, HostRows
 from jaxreg.solvers.certify.kkt import is_stationary
 
 _SVD_COLUMNS = 200  # From here, one SVD is quicker than a Cholesky factorisation for each ridge.
+_FEW_COLUMNS = 50  # Up to here, most steps along a path keep the active set.
 _ROWS_PER_COLUMN = 4  # With more, a triangular factor is worth making to stand for the rows.
 
 
@@ -36,20 +37,21 @@ def least_squares_points(
     if are_ridges and suits_svd and all(len(among) == n_columns for among in subsets):
         points[:, skip:] = _ridge_path(columns, np.array([p.column_penalty.curvature for p in problems]))
 
-    compressed, previous = None, np.zeros(n_columns)
+    compressed = None
     for j, (problem, among, point) in enumerate(zip(problems, subsets, points, strict=True)):
         coef, is_done = point[skip:], _is_optimal(problem, among, point)
-        if not is_done and gram_suffices[j] and problem.penalty.piecewise_linear:
-            coef[:] = 0
-            coef[among] = _from_gram(problem, among, previous[among])
-            is_done = _is_optimal(problem, among, point)
-        if not is_done:
-            coef[:] = 0
+        if is_done:
+            continue
+        coef[:] = 0
+        if gram_suffices[j] and problem.penalty.piecewise_linear and len(among):
+            previous = points[j - 1, skip + among] if j else coef[among]
+            for coef[among] in _from_gram(problem, among, previous):
+                if is_done := _is_optimal(problem, among, point):
+                    break
         if not is_done and len(among):
             compressed = compressed or _compressed(columns)
             params = solve(j, _restated(problem, compressed, among))
             coef[among] = params[compressed.intercept :] * columns.scaling.scale[among]
-        previous = coef
     return points
 
 
@@ -62,8 +64,8 @@ def proportions(ridges: np.ndarray) -> np.ndarray | None:
     return None
 
 
-def _from_gram(problem: LinearProblem, among: np.ndarray, start: np.ndarray) -> np.ndarray:
-    """The objective is its own quadratic model, so one proximal Newton step solves it."""
+def _from_gram(problem: LinearProblem, among: np.ndarray, start: np.ndarray) -> Iterator[np.ndarray]:
+    """Candidates, cheapest first. The objective is its own quadratic model, so one Newton step solves it."""
     columns, penalty = problem.columns, problem.column_penalty
     gram, cross = columns.gram, columns.cross
     if len(among) < len(cross):
@@ -72,10 +74,15 @@ def _from_gram(problem: LinearProblem, among: np.ndarray, start: np.ndarray) -> 
     if columns.whitener is None:
         # As in Newton's method, a floor at the level of rounding keeps a singular matrix solvable.
         hessian += np.diag(8 * EPS * np.sqrt(len(among)) * hessian.diagonal())
-    if not (problem.constrained and len(among)):
-        return cholesky_solve(cholesky(hessian), cross)
+    if not problem.constrained:
+        yield cholesky_solve(cholesky(hessian), cross)
+        return
     start = penalty.project(start)
-    return penalty.minimize_model(hessian, hessian @ start - cross, start)
+    gradient = hessian @ start - cross
+    if len(among) <= _FEW_COLUMNS:
+        step = solve_where(hessian, gradient + penalty.nonsmooth_gradient(start), penalty.is_free(start))
+        yield penalty.project(start - step)
+    yield penalty.minimize_model(hessian, gradient, start)
 
 
 def _ridge_path(columns: Columns, ridges: np.ndarray) -> np.ndarray:
