@@ -1,16 +1,16 @@
 """`bootstrap`: the same fit on many resamplings of the rows."""
 
-import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from jaxreg import losses, progress
 from jaxreg.errors import ConvergenceWarning, NoMinimumError, warn, whole
-from jaxreg.fitting.fit import fit_data
+from jaxreg.fitting.fit import any_basis_will_do, fit_data
+from jaxreg.fitting.monomials import refitted_in_working_basis, reported
+from jaxreg.fitting.predictors import targets_of
 from jaxreg.fitting.resampling import Resampling
 from jaxreg.fitting.result import Fit
 from jaxreg.fitting.setup import set_up
@@ -21,12 +21,13 @@ from jaxreg.inference.reference import Reference, covers
 from jaxreg.inputs.data import Data, read
 from jaxreg.objectives import Columns, LinearProblem
 from jaxreg.penalties import Penalty
-from jaxreg.penalties.arguments import wants_every_level
+from jaxreg.penalties.arguments import as_penalty, wants_every_level
 from jaxreg.rows import Block, HostRows, collect
+from jaxreg.rows.host import even_spans
 from jaxreg.rows.threads import parallel_map
 from jaxreg.rows.workspace import working
 from jaxreg.solvers.base import Start
-from jaxreg.solvers.newton.batched import Reweighted
+from jaxreg.solvers.newton.batched import BatchedNewton
 from jaxreg.solvers.pipeline import find_minimum
 
 _GROUP_CELLS, _MAX_CELLS = 2**18, 2**27
@@ -49,17 +50,17 @@ class Bootstrap:
     ((200, 2), array([3., 3.]))
     """
 
-    fit: Fit
+    fit: Fit | Any
     """On the rows as they were given."""
     params: np.ndarray = field(repr=False)
-    """One row per draw; NaN where the draw had no unique minimum."""
+    """By draw, in the shape of `fit.params`; NaN where the draw had no unique minimum."""
     _reference: Reference | str = field(repr=False)
     """How the estimates over their errors are distributed; or the reason that no interval is valid."""
 
     @property
     def converged(self) -> np.ndarray:
         """For each draw, whether it counts."""
-        return np.isfinite(self.params).all(axis=1)
+        return np.isfinite(self.params).reshape(len(self.params), -1).all(axis=1)
 
     def stderr(self) -> np.ndarray:
         """Each parameter's standard deviation over the draws; NaN if too few rows or groups bear on it.
@@ -73,7 +74,7 @@ class Bootstrap:
         return np.where(np.isnan(self._reference.scale), np.nan, errors)
 
     def conf_int(self, level: float = 0.95) -> np.ndarray:
-        """A row `(low, high)` of percentiles for each parameter.
+        """The percentiles `(low, high)` of each parameter, along a last axis.
 
         Where few rows or groups bear on a parameter, percentiles are too narrow and Student's t is used.
 
@@ -87,11 +88,10 @@ class Bootstrap:
             raise ValueError(f"level must be between 0 and 1, not {level!r}.")
         if isinstance(self._reference, str):
             raise NoErrorsError(self._reference)
-        percentiles = np.quantile(self.params[self.converged], [(1 - level) / 2, (1 + level) / 2], axis=0).T
-        student = self.fit.params[:, None] + np.outer(
-            self.stderr() * self._reference.critical(level), [-1, 1]
-        )
-        return np.where(covers(Reference(np.inf), self._reference)[:, None], percentiles, student)
+        ends = np.quantile(self.params[self.converged], [(1 - level) / 2, (1 + level) / 2], axis=0)
+        margins = np.multiply.outer([-1, 1], self.stderr() * self._reference.critical(level))
+        ends = np.where(covers(Reference(np.inf), self._reference), ends, self.fit.params + margins)
+        return np.moveaxis(ends, 0, -1)
 
 
 def bootstrap(
@@ -131,28 +131,28 @@ def bootstrap(
         features=features,
         missing=missing,
         device=device,
+        targets=targets_of(loss),
         aside=groups,
         frequencies=frequencies,
         every_level=wants_every_level(penalty, bounds),
     )
-    if draws * (data.rows.n_columns + 1) > _MAX_CELLS:
-        raise ValueError(f"{draws:,} draws would hold over {_MAX_CELLS:,} parameters in all. Ask for fewer.")
     fit = fit_data(data, loss=loss, penalty=penalty, bounds=bounds, progress=progress)
+    if draws * fit.params.size > _MAX_CELLS:
+        raise ValueError(f"{draws:,} draws would hold over {_MAX_CELLS:,} parameters in all. Ask for fewer.")
     if fit.dependent:
         raise ValueError("The columns are linearly dependent, so no draw would determine their coefficients.")
     codes = None if groups is None else data.groups(groups)
     resampling = Resampling.of(data, codes, seed)
     assert fit.problem is not None
     with working(data.rows.n_columns, progress):
-        if fit.basis is not None and (bounds is not None or getattr(penalty, "l1", None) is not None):
-            # The fit's working basis knows nothing of these terms.
-            params = _refitted(
-                data, loss, set_up(data, loss, penalty, bounds, data.intercept), resampling, draws
-            )
-        else:
+        if fit.basis is None or (as_penalty(penalty).is_quadratic and any_basis_will_do(None, bounds, None)):
             problem = replace(fit.problem, loss=loss) if getattr(loss, "needs_scale", False) else fit.problem
-            params = _resampled(problem, fit.working_params, resampling, draws)
+            params = _resampled(problem, resampling, draws, fit.working_params)
             params = params if fit.basis is None else params @ fit.basis.T
+        else:
+            # The fit's working basis knows nothing of l1 terms or bounds, so each draw finds its own.
+            problem = set_up(data, loss, penalty, bounds, data.intercept)
+            params = _resampled(problem, resampling, draws, None, data)
     found = Bootstrap(fit, params, _reference(fit, codes))
     failed = int(draws - found.converged.sum())
     cause = "had no unique minimum, as when a rare category is left out or the classes are separated"
@@ -180,7 +180,7 @@ def _reference(fit: Fit, codes: np.ndarray | None) -> Reference | str:
         else:
             design = ClusteredDesign.of(cases, codes)
             support = design.support(*design.sums(), factor=1.0)
-        parameters = np.eye(len(fit.params)) if fit.basis is None else fit.basis
+        parameters = np.eye(fit.problem.width) if fit.basis is None else fit.basis
         return support.reference(fit.problem.scaling.gradient_to_inner(parameters), np.inf)
 
 
@@ -191,55 +191,47 @@ def _is_biased(fit: Fit) -> bool:
         return True
 
 
-def _resampled(problem: LinearProblem, params: np.ndarray, resampling: Resampling, draws: int) -> np.ndarray:
-    block, point = collect(problem.rows), problem.scaling.to_inner(params)
-    together, length = Reweighted.of(problem, block, point), max(1, _GROUP_CELLS // len(block.y))
+def _resampled(
+    problem: LinearProblem,
+    resampling: Resampling,
+    draws: int,
+    params: np.ndarray | None,
+    monomials: Data | None = None,
+) -> np.ndarray:
+    """Each draw's parameters, started from `params`: all at once where that works, and else one by one."""
+    block = collect(problem.rows)
+    found = problem.shaped(np.full((draws, problem.size), np.nan))
+    batched = None if params is None else BatchedNewton.of(problem, block, problem.scaling.to_inner(params))
+    if batched is not None:
 
-    def weights(draw: int) -> np.ndarray:
-        return resampling.factors(draw) * block.weights
+        def of_span(span: slice) -> np.ndarray:
+            factors = np.array([resampling.factors(draw) for draw in range(draws)[span]])
+            return problem.scaling.to_outer(batched.minima(factors * block.weights))
 
-    def some(together: Reweighted, first: int) -> np.ndarray:
-        return together.minima(np.array([weights(draw) for draw in range(first, min(first + length, draws))]))
-
-    found = np.full((draws, problem.size), np.nan)
-    if together is not None:
-        with parallel_map(partial(some, together), range(0, draws, length)) as results:
-            for first, points in zip(range(0, draws, length), results, strict=True):
-                found[first : first + length] = problem.scaling.to_outer(points)
-                progress.report("resampling", first, draws)
-    for draw in np.flatnonzero(np.isnan(found).any(axis=1)).tolist():
-        with progress.showing(False):
-            found[draw] = _alone(problem, block._replace(weight=weights(draw)), params)
+        spans = even_spans(draws, _GROUP_CELLS // len(block.y))
+        with parallel_map(of_span, spans) as results:
+            for span, found[span] in zip(spans, results, strict=True):
+                progress.report("resampling", span.start, draws)
+    for draw in np.flatnonzero(np.isnan(found.reshape(draws, -1)).any(axis=1)).tolist():
+        with progress.showing(False), suppress(NoMinimumError):
+            drawn = block._replace(weight=resampling.factors(draw) * block.weights)
+            found[draw] = _refitted(problem, drawn, params, monomials)
         progress.report("resampling", draw, draws)
     return found
-
-
-def _alone(problem: LinearProblem, block: Block, start: np.ndarray) -> np.ndarray:
-    """One draw by the default solver."""
-    columns = Columns(HostRows(block), problem.scaling.intercept, problem.columns.full)
-    drawn = LinearProblem.with_penalty(columns, problem.loss, problem.user_penalty)
-    try:
-        minimum = find_minimum(drawn, None, Start(drawn.scaling.to_inner(start)), [""] * problem.size)
-    except NoMinimumError:
-        return np.nan * start
-    # Of the ways in which l1 lets columns share an effect, as a category's levels do, the shortest counts.
-    is_determined = problem.penalty.threshold[problem.scaling.intercept + minimum.dependent].all()
-    return minimum.params if is_determined and minimum.solution.converged else np.nan * start
 
 
 def _refitted(
-    data: Data, loss: Any, problem: LinearProblem, resampling: Resampling, draws: int
-) -> np.ndarray:
-    """Each draw as a fit of its own, under the problem's penalty and bounds."""
-    own = problem.user_penalty.take(slice(data.intercept, None))
-    l1, l2, low, high = own.threshold, own.curvature, own.low, own.high
-    found = np.full((draws, problem.size), np.nan)
-    for draw in range(draws):
-        weights = np.ones(len(data.y)) if data.weights is None else np.array(data.weights, float)
-        weights[weights > 0] *= resampling.factors(draw)
-        with suppress(NoMinimumError), warnings.catch_warnings(action="ignore"):
-            drawn = data.reweighted(weights).take(weights > 0, like=data.encoder)
-            fit = fit_data(drawn, loss=loss, penalty=Penalty(l1, l2), bounds=(low, high), progress=False)
-            found[draw] = fit.params if fit.converged and not fit.dependent else np.nan
-        progress.report("resampling", draw, draws)
-    return found
+    problem: LinearProblem, block: Block, start: np.ndarray | None, monomials: Data | None
+) -> np.ndarray | float:
+    """One draw by the default solver, or NaN. `monomials` are given if they may need a working basis."""
+    columns = Columns(HostRows(block), problem.scaling.intercept, problem.columns.full)
+    drawn = LinearProblem.with_penalty(columns, problem.loss, problem.user_penalty)
+    first = None if start is None else Start(drawn.scaling.to_inner(start).ravel())
+    minimum = find_minimum(drawn, None, first, [""] * problem.width)
+    params, dependent = minimum.params, minimum.dependent
+    if monomials is not None:
+        data, minimum = refitted_in_working_basis(monomials.reweighted(block.weights), drawn, minimum)
+        params, *_, dependent = reported(minimum, data)
+    # Of the ways in which l1 lets columns share an effect, as a category's levels do, the shortest counts.
+    has_l1 = problem.column_penalty.in_nonsmooth_term & problem.penalty.piecewise_linear
+    return params if has_l1[dependent].all() and minimum.solution.converged else np.nan

@@ -130,8 +130,9 @@ class Data:
         return np.where(sources >= 0, params[..., sources], 0.0)
 
     def reweighted(self, weights: np.ndarray) -> "Data":
-        """The same rows and columns under other weights."""
-        return self._with(replace(self.resident, weights=weights, frequencies=None), self.encoder)
+        """The same columns, with other weights for the rows of positive weight."""
+        source = replace(self.resident.weighty(), weights=weights, frequencies=None)
+        return self._with(source.weighty(), self.encoder)
 
     def with_target(self, y: np.ndarray, name: str | None = None) -> "Data":
         """The same rows with another target."""

@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -128,9 +127,13 @@ def path(
     >>> found.coefs.shape, found.one_se.coef.round().astype(int)
     ((50, 6), array([3, 0, 0, 0, 0, 0]))
     """
-    at, study = _as_function(penalty), Study.of(X, y, folds=folds, **keywords)
+    at_one = penalty(1.0) if callable(penalty) and not isinstance(penalty, Penalty) else penalty
+    if not isinstance(at_one, Penalty):
+        raise TypeError(f"penalty must be a Penalty, or a function such as penalties.l1, not {penalty!r}.")
+    at = penalty.scaled if penalty is at_one else penalty
+    study = Study.of(X, y, folds=folds, penalty=at_one, **keywords)
     (model,), scheme = study.models, study.scheme
-    data = replace(model, penalty=at(1.0)).expand(study.data)
+    data = model.expand(study.data)
     given = strengths is not None and not isinstance(strengths, int | np.integer)
     if not given and strengths is not None and strengths < 2:
         raise ValueError(f"strengths must be a list, or a count of at least 2, not {strengths!r}.")
@@ -138,14 +141,14 @@ def path(
         raise ValueError(f"A path has at most {MAX_MODELS:,} strengths. A hundred are usually enough.")
     pairs = [] if scheme.leaves_one_out else scheme.pairs(data)
     with working(data.rows.n_columns, study.progress):
-        unit = set_up(data, model.loss, at(1.0), model.bounds, data.intercept)
+        unit = set_up(data, model.loss, at_one, model.bounds, data.intercept)
         if not (given or unit.penalty.piecewise_linear):
-            name = getattr(penalty, "__name__", type(penalty).__name__)
+            name = type(at_one).__name__
             raise ValueError(f"Pass a list of strengths for {name}: only l1 and l2 penalties have defaults.")
         grid = _checked(strengths) if given else default_strengths(unit, data.encoder.names, strengths)
         order = np.argsort(-grid, kind="stable")
         group = ModelGroup(data, unit.loss, list(map(at, grid[order])), model.bounds, model.solver)
-        if isinstance(penalty, Penalty) or penalty in (penalties.l1, penalties.l2, penalties.elastic_net):
+        if penalty is at_one or penalty in (penalties.l1, penalties.l2, penalties.elastic_net):
             group = replace(group, factors=grid[order])
         group = group.in_ridge_basis()
         estimate, whole = _estimated(group, pairs, scheme.rows, study.metric)
@@ -208,14 +211,6 @@ def _reported(whole: FoldFits) -> np.ndarray:
     for j, fit in whole.separate.items():
         own[j] = fit.params
     return params
-
-
-def _as_function(penalty: Any) -> Callable[[float], Penalty]:
-    if isinstance(penalty, Penalty):
-        return penalty.scaled
-    if not callable(penalty) or not isinstance(penalty(1.0), Penalty):
-        raise TypeError(f"penalty must be a Penalty, or a function such as penalties.l1, not {penalty!r}.")
-    return penalty
 
 
 def _checked(strengths: Any) -> np.ndarray:

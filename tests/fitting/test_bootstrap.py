@@ -8,6 +8,7 @@ import jaxreg
 from jaxreg import losses, penalties
 from jaxreg.fitting.resampling import counts
 from tests.support import design, targets
+from tests.test_own_penalties import Pairs
 
 
 @pytest.mark.parametrize(
@@ -30,6 +31,30 @@ def test_each_draw_is_the_fit_on_its_rows(rng, loss, penalty):
         jaxreg.fit(X, y, weights=weights * counts(7, draw, 200), **keywords).params for draw in range(4)
     ]
     assert_allclose(found.params, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("penalty", [None, penalties.l1(0.02), Pairs(0.05)], ids=["free", "l1", "own"])
+@pytest.mark.parametrize("loss", [losses.multinomial, losses.squared], ids=str)
+def test_draws_of_classes_and_under_an_own_penalty(rng, loss, penalty):
+    X = rng.standard_normal((150, 4)) * [1, 5, 0.3, 1]
+    y = np.argmax(X[:, :3] + rng.gumbel(size=(150, 3)), axis=1)
+    keywords = {"loss": loss, "penalty": penalty}
+    found = jaxreg.bootstrap(X, y, draws=3, seed=7, **keywords)
+    expected = [jaxreg.fit(X, y, weights=counts(7, draw, 150), **keywords).params for draw in range(3)]
+    assert_allclose(found.params, expected, atol=1e-6)
+
+
+def test_errors_of_classes_approach_the_sandwich(rng):
+    x = rng.standard_normal(600)
+    y = np.array(list("cab"))[np.argmax(np.c_[x, 0 * x, -x] + rng.gumbel(size=(600, 3)), axis=1)]
+    found = jaxreg.bootstrap(x, y, loss=losses.multinomial, draws=300)
+    assert found.params.shape == (300, 3, 2)
+    assert_allclose(found.stderr(), found.fit.stderr("HC0"), rtol=0.15)
+    assert_allclose(found.conf_int(), found.fit.conf_int("HC0"), atol=0.05)
+    y[:2] = "z"
+    with pytest.warns(jaxreg.ConvergenceWarning, match="of 30 draws"):
+        found = jaxreg.bootstrap(x, y, loss=losses.multinomial, draws=30, penalty=penalties.l2(0.1))
+    assert found.converged.tolist() == [counts(0, draw, 600)[:2].any() for draw in range(30)]
 
 
 def test_errors_approach_the_sandwich(rng):

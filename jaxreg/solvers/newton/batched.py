@@ -1,4 +1,7 @@
-"""Carry a known minimum over to many other weightings of the same rows, all at once."""
+"""Newton's method on many weightings of the same rows at once, from the minimum under one of them.
+
+The steps are undamped and taken as arrays: a `NewtonMethod` for each weighting would cost more than its sums.
+"""
 
 from dataclasses import dataclass
 
@@ -11,14 +14,15 @@ from jaxreg.rows import Block
 from jaxreg.solvers.newton_step import default_tolerance
 
 _PAIR_CELLS = 2**25
+_MOST_STEPS = 8
+_MOST_INFLATION = 1e3  # Over the first inverse Hessian. Beyond it, a weighting needs the full solver's care.
+_FLOOR = 1e-13  # It keeps a singular Hessian invertible.
+_LAST_STEP = 1e3  # A step may be this many times the tolerance, since it leaves about its square.
 
 
 @dataclass(frozen=True)
-class Reweighted:
-    """Each weighting's minimum is close by, so plain Newton corrections reach it, or else it is left as NaN.
-
-    All weightings' Hessians are one matrix product: their weights, times the products of pairs of columns.
-    """
+class BatchedNewton:
+    """All Hessians are one matrix product: the weights, times the products of pairs of columns."""
 
     problem: LinearProblem
     y: np.ndarray
@@ -32,53 +36,49 @@ class Reweighted:
     curvatures: np.ndarray
 
     @classmethod
-    def of(cls, problem: LinearProblem, block: Block, point: np.ndarray) -> "Reweighted | None":
-        """None where the objective has kinks, or is too large or too ill-conditioned for this."""
-        family, large = problem.loss.family, len(block.y) * problem.size**2 > 2 * _PAIR_CELLS
-        if (
-            problem.constrained
-            or large
-            or not (family.smooth and family.convex)
-            or (problem.columns.whitener is None and ridge_whitener(problem) is None)
-        ):
+    def of(cls, problem: LinearProblem, block: Block, point: np.ndarray) -> "BatchedNewton | None":
+        """None unless the objective is smooth, convex, of one predictor, small and well conditioned."""
+        loss = problem.loss
+        if problem.constrained or loss.is_vector or not (loss.family.smooth and loss.family.convex):
             return None
-        basis, design = (
-            triangular_inverse(cholesky(problem.evaluate(point).hessian)),
-            problem.scaling.matrix(block.x),
-        )
-        predictions, design = design @ point + (block.y - block.response), design @ basis
+        if len(block.y) * problem.size**2 / 2 > _PAIR_CELLS:
+            return None
+        if problem.columns.whitener is None and ridge_whitener(problem) is None:
+            return None
+        basis = triangular_inverse(cholesky(problem.evaluate(point).hessian))
+        design, predictions = problem.scaling.matrix(block.x) @ basis, problem.predict(block, point)
         pairs = np.hstack([design[:, [j]] * design[:, j:] for j in range(problem.size)])
-        _, slopes, curvatures = problem.loss.derivatives(predictions, block.y)
+        _, slopes, curvatures = loss.derivatives(predictions, block.y)
         return cls(problem, block.y, point, basis, design, pairs, predictions, slopes, curvatures)
 
     def minima(self, weights: np.ndarray) -> np.ndarray:
-        """A point for each row of `weights`."""
-        size, l2, basis = self.problem.size, self.problem.penalty.curvature, self.basis
-        shares, upper = weights / weights.sum(axis=1, keepdims=True), np.triu_indices(size)
-        moves, hessians = np.zeros((len(shares), size)), np.empty((len(shares), size, size))
-        slopes, curvatures = self.slopes, self.curvatures
+        """A point for each row of `weights`; NaN where the steps did not converge."""
+        problem, basis, slopes, curvatures = self.problem, self.basis, self.slopes, self.curvatures
+        shares, (i, j) = weights / weights.sum(axis=1, keepdims=True), np.triu_indices(problem.size)
+        moves, identity = np.zeros((len(shares), problem.size)), np.eye(problem.size)
+        hessians, ridge = (
+            np.empty((len(shares), *identity.shape)),
+            basis.T @ problem.quadratic_hessian() @ basis,
+        )
         # Each weighting has its own scale: the huge slope of a light or absent row must not loosen its test.
-        enough = (default_tolerance(self.point) * (shares @ abs(slopes))) ** 2 / (shares @ curvatures)
-        for turn in range(8):
-            hessians[:, upper[0], upper[1]] = hessians[:, upper[1], upper[0]] = (
-                shares * curvatures
-            ) @ self.pairs
-            hessians += basis.T @ (l2[:, None] * basis)
-            # A weighting that leaves a direction with next to no curvature needs the full solver's care.
-            sound = np.isfinite(hessians).all(axis=(1, 2))
-            hessians[~sound] = np.eye(size)
-            inverses = np.linalg.inv(hessians + 1e-13 * np.eye(size))
-            sound &= abs(inverses).max(axis=(1, 2)) < 1e3
-            gradients = (shares * slopes) @ self.design + (l2 * (self.point + moves @ basis.T)) @ basis
+        tol = _LAST_STEP * default_tolerance(self.point)
+        allowed = (tol * (shares @ abs(slopes))) ** 2 / (shares @ curvatures)
+        for _ in range(_MOST_STEPS):
+            hessians[:, i, j] = hessians[:, j, i] = (shares * curvatures) @ self.pairs
+            hessians += ridge
+            is_sound = np.isfinite(hessians).all(axis=(1, 2))
+            hessians[~is_sound] = identity
+            inverses = np.linalg.inv(hessians + _FLOOR * identity)
+            is_sound &= abs(inverses).max(axis=(1, 2)) < _MOST_INFLATION
+            points = self.point + moves @ basis.T
+            gradients = (shares * slopes) @ self.design + problem.quadratic_times(points) @ basis
             steps = np.einsum("bij,bj->bi", inverses, gradients)
-            moves = np.where(sound[:, None], moves - steps, np.nan)
-            # One step solves least squares. Otherwise the error that a step leaves is about its square.
-            settled = ~(np.einsum("bi,bi->b", steps, gradients) > 1e6 * enough) | self.problem.loss.is_squared
-            if settled.all() or turn == 7:
+            moves = np.where(is_sound[:, None], moves - steps, np.nan)
+            # One step solves least squares.
+            is_done = ~(np.vecdot(steps, gradients) > allowed) | problem.loss.is_squared
+            if is_done.all():
                 break
-            slopes, curvatures = self._terms(self.predictions + moves @ self.design.T)
-        return np.where(settled[:, None], self.point + moves @ basis.T, np.nan)
-
-    def _terms(self, predictions: np.ndarray) -> list[np.ndarray]:
-        terms = self.problem.loss.derivatives(predictions.ravel(), np.tile(self.y, len(predictions)))
-        return [part.reshape(predictions.shape) for part in terms[1:]]
+            predictions = self.predictions + moves @ self.design.T
+            terms = problem.loss.derivatives(predictions.ravel(), np.tile(self.y, len(moves)))
+            slopes, curvatures = (part.reshape(predictions.shape) for part in terms[1:])
+        return np.where(is_done[:, None], self.point + moves @ basis.T, np.nan)

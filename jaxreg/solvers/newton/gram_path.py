@@ -45,7 +45,8 @@ def least_squares_points(
         coef[:] = 0
         if gram_suffices[j] and problem.penalty.piecewise_linear and len(among):
             previous = points[j - 1, skip + among] if j else coef[among]
-            for coef[among] in _from_gram(problem, among, previous):
+            for candidate in _from_gram(problem, among, previous):
+                coef[among] = candidate
                 if is_done := _is_optimal(problem, among, point):
                     break
         if not is_done and len(among):
