@@ -15,6 +15,7 @@ from jaxreg.backend import Array
 from jaxreg.closures import fresh_jaxpr
 from jaxreg.errors import RankWarning, listed
 from jaxreg.fitting import metrics
+from jaxreg.fitting.base import Result
 from jaxreg.fitting.curve_setup import CurveData, model_input
 from jaxreg.fitting.fit import fit
 from jaxreg.fitting.parameters import named_leaves
@@ -26,7 +27,6 @@ from jaxreg.objectives.curve import CurveProblem
 from jaxreg.objectives.indexing import check_indices
 from jaxreg.rows.workspace import working
 from jaxreg.runtime import require_xla
-from jaxreg.solvers.history import History
 from jaxreg.tracing import trace
 
 _SHARED_FACTS = ("Log-likelihood", "Residual s.d.", "Dispersion", "Standard errors")
@@ -66,8 +66,10 @@ class SolvedCurve(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CurveFit:
+class CurveFit(Result):
     """A fitted curve. Its numbers are NumPy float64, and its errors are those of the model linearised there.
+
+    `params` has the structure of the start, and `value` is the weighted mean loss.
 
     >>> import jaxreg
     >>> line = jaxreg.fit_curve(lambda p, x: p[0] + p[1] * x, [1, 2, 3, 4, 5], [3, 5, 8, 9, 10], [0, 0])
@@ -75,16 +77,6 @@ class CurveFit:
     (array([1.6, 1.8]), array([0.766, 0.231]), array([19.6]))
     """
 
-    params: Any
-    """In the structure of the start; in `history.params` each leaf gains a first axis."""
-    value: float
-    """The weighted mean loss at `params`."""
-    converged: bool
-    """Whether the optimality test passed."""
-    message: str
-    """How the run ended, and what to try if it failed."""
-    history: History
-    """The accepted steps."""
     model: Callable[[Any, Any], Array]
     """The function that was fitted, with the variables that it reads as they were then."""
     loss: Loss
@@ -155,7 +147,7 @@ class CurveFit:
         >>> line.stderr().round(3)
         array([0.766, 0.231])
         """
-        return self.data.unknowns.params(self._linearised_for(groups).stderr(kind, groups), 0)
+        return self.data.unknowns.params(self._linearized_for(groups).stderr(kind, groups), 0)
 
     def covariance(self, kind: str | None = None, groups: Any = None) -> np.ndarray:
         """The covariance matrix of the parameters in `names`.
@@ -165,7 +157,7 @@ class CurveFit:
         >>> line.covariance().round(3).tolist()
         [[0.587, -0.16], [-0.16, 0.053]]
         """
-        return self._linearised_for(groups).covariance(kind, groups)
+        return self._linearized_for(groups).covariance(kind, groups)
 
     def conf_int(self, kind: str | None = None, groups: Any = None, *, level: float = 0.95) -> np.ndarray:
         """A row `(low, high)` for each of `names`.
@@ -175,7 +167,7 @@ class CurveFit:
         >>> line.conf_int(level=0.9)[1].round(2)
         array([1.26, 2.34])
         """
-        return self._linearised_for(groups).conf_int(kind, groups, level=level)
+        return self._linearized_for(groups).conf_int(kind, groups, level=level)
 
     def summary(self, kind: str | None = None, groups: Any = None, *, level: float = 0.95) -> Summary:
         """A table of the parameters in `names`, with their errors and intervals, or the reason for none.
@@ -196,7 +188,7 @@ class CurveFit:
             return Summary(
                 title, facts, {"name": self.names, "estimate": self._point}, [self._refusal], level, "t"
             )
-        linear = self._linearised_for(groups).summary(kind, groups, level=level)
+        linear = self._linearized_for(groups).summary(kind, groups, level=level)
         facts |= {name: text for name, text in linear.facts.items() if name in _SHARED_FACTS}
         return replace(linear, title=title, facts=facts)
 
@@ -274,13 +266,13 @@ class CurveFit:
             )
         return None
 
-    def _linearised_for(self, groups: Any) -> Fit:
+    def _linearized_for(self, groups: Any) -> Fit:
         """The linear fit has no pandas indexes of its own, so `groups` is checked here."""
         check_aligned({"groups": groups}, self.data.indexes)
-        return self._linearised
+        return self._linearized
 
     @cached_property
-    def _linearised(self) -> Fit:
+    def _linearized(self) -> Fit:
         """The linear fit on the Jacobian's columns, which has the same minimum."""
         if self._refusal:
             raise NoErrorsError(self._refusal)

@@ -109,9 +109,9 @@ class CurveData:
         weights = jax.tree.map(jnp.asarray, self.total_weights)
         stand_in = None if weights is None else weights.argmax()
         curve = Curve(program, constants, jnp.ravel(y), weights, stand_in)
-        mends = bool(primitives(program.jaxpr) & _INFINITELY_STEEP)
+        guards = bool(primitives(program.jaxpr) & _INFINITELY_STEEP)
         bounds = box_regularizer(unknowns.low, unknowns.high)
-        return CurveProblem(curve, loss, bounds, unknowns.bounded, mends=mends), in_range
+        return CurveProblem(curve, loss, bounds, unknowns.bounded, guards), in_range
 
 
 def _for_each_target(name: str, values: Any, y: Array, dtype: Any) -> Array | None:

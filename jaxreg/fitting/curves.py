@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,16 +16,25 @@ from jaxreg.fitting.curve_results import CurveFit, SolvedCurve
 from jaxreg.fitting.curve_setup import CurveData, as_array
 from jaxreg.fitting.notices import warn_if_failed
 from jaxreg.fitting.parameters import Layout, Unknowns, as_arrays
+from jaxreg.inference.traced import least_squares_errors
 from jaxreg.inputs import arrays
 from jaxreg.objectives.curve import CurveProblem
+from jaxreg.rows.median import weighted_median
 from jaxreg.rows.workspace import working
 from jaxreg.runtime import require_xla
 from jaxreg.snapshots import snapshot
 from jaxreg.solvers import Newton
+from jaxreg.solvers.base import Solution, Solver, Start
+from jaxreg.solvers.certify.local.certificate import certify
+from jaxreg.solvers.certify.local.curves import CurveTest
+from jaxreg.solvers.first_order.general import promised_tolerance
 from jaxreg.solvers.history import History
 from jaxreg.solvers.newton_step import is_finite
-from jaxreg.solvers.nonlinear.curve import find_curve_minimum
+from jaxreg.solvers.nonlinear.curve import CurveSolver, first_order_descent
+from jaxreg.solvers.nonlinear.restarts import joined
+from jaxreg.solvers.nonlinear.retries import best_minimum, undetermined_parameters
 from jaxreg.solvers.pipeline import as_solver
+from jaxreg.solvers.robust.scale import with_estimated_scale
 from jaxreg.solvers.traced.curve import solve_curve
 
 
@@ -87,46 +97,57 @@ def fit_curve(
         return _in_trace(*data.posed(model, losses.as_loss(loss, dtype)), data, solver)
 
 
-def _in_trace(problem: CurveProblem, in_range: Array, data: CurveData, solver: Any) -> SolvedCurve:
+def _in_trace(problem: CurveProblem, in_range: Array, data: CurveData, solver: Solver) -> SolvedCurve:
     if problem.loss.needs_scale or not isinstance(solver, Newton):
         raise ValueError(
             "Under jit, vmap or grad, fit_curve needs solvers.Newton and a loss's own threshold."
         )
     unknowns = data.unknowns
     # No value can be looked at here, so the model's operations tell whether it may have an infinite slope.
-    curve = replace(problem.curve, y=jnp.where(in_range, problem.curve.y, jnp.nan), singular=problem.mends)
-    inputs = cast((curve, problem.loss, (unknowns.start[unknowns.free], problem.penalty)), curve.y.dtype)
-    point, value, converged, errors = solve_curve(
-        *inputs,
-        data.frequencies,
-        solver=solver,
-        constrained=problem.constrained,
-        weighted=data.weights is not None,
-    )
+    curve = replace(problem.curve, y=jnp.where(in_range, problem.curve.y, jnp.nan), singular=problem.guards)
+    inputs = cast((replace(problem, curve=curve), unknowns.start[unknowns.free]), curve.y.dtype)
+    point, value, converged, errors = _solved(*inputs, data.frequencies, solver, data.weights is not None)
     errors = unknowns.params(errors, 0) if problem.loss.is_squared else None
     return SolvedCurve(unknowns.params(point), value, converged, errors)
 
 
-def _on_host(model: Callable[..., Array], data: CurveData, problem: CurveProblem, solver: Any) -> CurveFit:
+@partial(jax.jit, static_argnames=("solver", "weighted"))
+def _solved(
+    problem: CurveProblem, start: jax.Array, frequencies: jax.Array | None, solver: Newton, weighted: bool
+) -> SolvedCurve:
+    """On flat parameters. The curve's weights include the `frequencies`, and if `weighted` are more."""
+    point, converged = solve_curve(problem, start, solver)
+    table = problem.table(point)
+    value = table.shares @ problem.loss(table.offset, table.y)
+    converged &= jnp.isfinite(value)
+    # An estimate on a bound is not normally distributed, and it moves the others.
+    valid = converged & problem.penalty.is_free(point).all()
+    errors = jnp.where(valid, least_squares_errors(table, frequencies, weighted), jnp.nan)
+    return SolvedCurve(point * jnp.where(jnp.isfinite(value), 1, jnp.nan), value, converged, errors)
+
+
+def _on_host(model: Callable[..., Array], data: CurveData, problem: CurveProblem, solver: Solver) -> CurveFit:
     unknowns = data.unknowns
     start, names = problem.penalty.project(unknowns.start[unknowns.free]), unknowns.names
-    plain = replace(problem, loss=losses.absolute) if problem.loss.needs_scale else problem
-    _check_targets(plain)
-    if not is_finite(plain.evaluate(start)):
-        problem = replace(problem, mends=True)
-        _check_start(replace(plain, mends=True), start, names)
-    problem, solution, dependent = find_curve_minimum(problem, solver, start, names)
+    first = replace(problem, loss=losses.absolute) if problem.loss.needs_scale else problem
+    _check_targets(first)
+    first = first.finite_at(start)
+    _check_start(first, start, names)
+    if problem.loss.needs_scale:
+        problem, solution = _with_estimated_scale(replace(first, loss=problem.loss), solver, start, names)
+    else:
+        problem, solution = first, _certified(first, solver, start, names)
     warn_if_failed(solution)
-    if len(dependent) and not solution.failed:
+    if solution.converged and (undetermined := undetermined_parameters(problem, solution)):
         warn(
-            f"The data does not determine {listed([names[j] for j in dependent])}: other values fit equally "
-            "well. Hold a parameter with fixed=, or take one out of the model.",
+            f"The data does not determine {listed([names[j] for j in undetermined])}: other values fit "
+            "equally well. Hold a parameter with fixed=, or take one out of the model.",
             RankWarning,
         )
     return CurveFit(
         unknowns.params(solution.point),
         float(solution.value),
-        not solution.failed,
+        solution.converged,
         solution.message or "Converged to a local minimum.",
         History.of(solution, unknowns.params(solution.history.point), solution.history.gradient),
         snapshot(model),
@@ -134,6 +155,39 @@ def _on_host(model: Callable[..., Array], data: CurveData, problem: CurveProblem
         data,
         problem,
     )
+
+
+def _certified(
+    problem: CurveProblem, solver: Solver, start: np.ndarray, names: list[str], is_warm: bool = False
+) -> Solution:
+    """Run and certify. Only Newton's method goes on from a lower point, and tries again in doubt."""
+    if isinstance(solver, Newton):
+        return best_minimum(
+            CurveSolver(problem, solver.tolerance(start), solver.max_steps), start, names, is_warm
+        )
+    tol = promised_tolerance(solver)
+    test = CurveTest(problem, start, tol, names, step_tol=tol)
+    solution, verdict = certify(test, first_order_descent(problem, solver, start))
+    return replace(solution, point=verdict.point) if verdict and solution.flat else solution
+
+
+def _with_estimated_scale(
+    problem: CurveProblem, solver: Solver, start: np.ndarray, names: list[str]
+) -> tuple[CurveProblem, Solution]:
+    """The problem with its threshold, and its solution."""
+
+    def run(problem: CurveProblem, warm: Start) -> Solution:
+        return _certified(problem, solver, warm.point, names, is_warm=True)
+
+    def median_residual(problem: CurveProblem, point: np.ndarray) -> float:
+        sizes = abs(np.asarray(problem.curve.targets) - problem.predict(point))
+        return weighted_median(sizes, jax.tree.map(np.asarray, problem.curve.weights))
+
+    # A curve can bend towards an outlier, so the first scale comes from the absolute loss.
+    first = _certified(replace(problem, loss=losses.absolute), Newton(), start, names)
+    settle: Any = with_estimated_scale
+    problem, solution = settle(problem, Start(first.point), run, lambda *_: first, median_residual)
+    return problem, joined(first, solution)
 
 
 def _check_targets(problem: CurveProblem) -> None:

@@ -1,7 +1,7 @@
 """`minimize`: any objective written over the parameters."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from jaxreg.alignment import check_aligned
 from jaxreg.backend import is_traced
 from jaxreg.errors import whole
+from jaxreg.fitting.base import Result
 from jaxreg.fitting.notices import warn_if_failed
 from jaxreg.fitting.parameters import Layout, as_arrays, is_numbers, named_leaves
 from jaxreg.inputs import arrays
@@ -18,36 +19,32 @@ from jaxreg.rows.workspace import working
 from jaxreg.runtime import require_xla
 from jaxreg.solvers import Newton
 from jaxreg.solvers.base import Solution, Status
-from jaxreg.solvers.certify.local.functions import certify_function
-from jaxreg.solvers.certify.local.messages import SADDLE, function_failure
-from jaxreg.solvers.certify.local.verdict import Finding
+from jaxreg.solvers.certify.local.certificate import certify
+from jaxreg.solvers.certify.local.functions import FunctionTest
 from jaxreg.solvers.first_order.general import promised_tolerance
 from jaxreg.solvers.history import History
+from jaxreg.solvers.nonlinear.function import certified_minimum
 from jaxreg.solvers.pipeline import as_solver
 
+_LOWER = 1e-6  # Of the value and its decrease: a run that ends lower by less found the same minimum.
 
-@dataclass(frozen=True, eq=False)
-class Minimized:
-    """What `minimize` returns.
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Minimized(Result):
+    """What `minimize` returns. `params` has the structure of the start.
 
     >>> minimize(lambda p: (p[0] + p[1] - 1) ** 2, [0, 0]).kind
     'flat'
     """
 
-    params: Any
-    """In the structure of the start; in `history.params` each leaf gains a first axis."""
-    value: float
-    """The objective at `params`."""
-    converged: bool
-    """Whether the optimality test passed, at a point that is no saddle."""
     kind: str
     """A local "minimum"; "flat", if other points nearby are as low; a "saddle"; or "unknown"."""
-    message: str
-    """How the run ended, and what to try if it failed."""
-    history: History = field(repr=False)
-    """The accepted steps."""
-    runs: tuple["Minimized", ...] = field(default=(), repr=False)
+    runs: tuple["Minimized", ...] = ()
     """With `starts`, the result from each, best first."""
+
+    def __repr__(self) -> str:
+        shown = ("params", "value", "converged", "kind", "message")
+        return f"Minimized({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
 
 def minimize(
@@ -84,7 +81,8 @@ def minimize(
         function, point = posed_function(fn, start, args)
         if starts is None:
             return minimize_function(function, point, solver)
-        return _best_of(function, _starts(_layout(function, point), point, starts, spread, seed), solver)
+        layout = _layout(function, point)
+        return _best_of(function, layout, _starts(layout, point, starts, spread, seed), solver)
 
 
 def posed_function(fn: Callable[..., Any], start: Any, args: Any) -> tuple[Function, np.ndarray]:
@@ -111,46 +109,45 @@ def posed_function(fn: Callable[..., Any], start: Any, args: Any) -> tuple[Funct
 
 def minimize_function(function: Function, start: np.ndarray, solver: Any) -> Minimized:
     """Run a solver on a checked function. Call it inside `working`."""
-    result, solution = _run(function, start, solver)
+    solution = _certified(function, start, solver)
     warn_if_failed(solution)
-    return result
+    return _result(_layout(function, start), solution)
 
 
-def _best_of(function: Function, points: list[np.ndarray], solver: Any) -> Minimized:
+def _certified(function: Function, start: np.ndarray, solver: Any) -> Solution:
+    """Run and certify. Only Newton's method goes on from a lower point."""
+    solver = Newton() if solver is None else as_solver(solver)
+    solution = solver.run_function(function, start)
+    if isinstance(solver, Newton):
+        return certified_minimum(function, solution, solver.tolerance(start), solver.max_steps)
+    return certify(FunctionTest(Derivatives(function, start), promised_tolerance(solver)), solution)[0]
+
+
+def _best_of(function: Function, layout: Layout, points: list[np.ndarray], solver: Any) -> Minimized:
     """The lowest minimum from the starts at which the function is finite."""
     derivatives = Derivatives(function, points[0])
     usable = [p for p in points if np.isfinite(np.append(*derivatives.value_and_gradient(p))).all()]
-    runs = [_run(function, p, solver) for p in usable]
-    runs.sort(key=lambda run: (not run[0].converged, run[0].value))
-    (best, solution), results = runs[0], tuple(result for result, _ in runs)
-    lowest = min(results, key=lambda result: result.value)
-    if lowest.value < best.value - 1e-6 * (abs(best.value) + abs(best.history.values[0] - best.value)):
-        note = f" A run that did not converge went lower, to {lowest.value:.6g}; see runs."
-        best = replace(best, message=best.message + note)
-    warn_if_failed(solution)
-    return replace(best, runs=results)
+    solutions = [_certified(function, point, solver) for point in usable]
+    solutions.sort(key=lambda solution: (not solution.converged, solution.value))
+    warn_if_failed(solutions[0])
+    runs = tuple(_result(layout, solution) for solution in solutions)
+    best, lowest = runs[0], min(run.value for run in runs)
+    message = best.message
+    if lowest < best.value - _LOWER * (abs(best.value) + abs(best.history.values[0] - best.value)):
+        message += f" A run that did not converge went lower, to {lowest:.6g}; see runs."
+    return replace(best, message=message, runs=runs)
 
 
-def _run(function: Function, start: np.ndarray, solver: Any) -> tuple[Minimized, Solution]:
-    solver = Newton() if solver is None else as_solver(solver)
-    solution = solver.run_function(function, start)
-    # Newton's method has taken the test already, so as to go on where it fails.
-    if not solution.failed and not isinstance(solver, Newton):
-        derivatives, tol = Derivatives(function, start), promised_tolerance(solver)
-        _, verdict = certify_function(derivatives, solution.point, solution.history.point, tol)
-        solution = replace(solution, flat=bool(verdict.finding == Finding.FLAT))
-        if trouble := function_failure(verdict):
-            solution = solution.failing(Status.NOT_OPTIMAL, trouble)
-    if solution.failed:
-        kind, message = "saddle" if solution.message == SADDLE else "unknown", solution.message
+def _result(layout: Layout, solution: Solution) -> Minimized:
+    if not solution.converged:
+        kind, message = "saddle" if solution.status is Status.SADDLE else "unknown", solution.message
     elif solution.flat:
         kind, message = "flat", "Converged to a local minimum, but a flat one: points nearby are as low."
     else:
         kind, message = "minimum", "Converged to a local minimum."
-    layout = _layout(function, start)
     history = History.of(solution, layout.structured(solution.history.point), solution.history.gradient)
     params = layout.structured(solution.point)
-    return Minimized(params, float(solution.value), not solution.failed, kind, message, history), solution
+    return Minimized(params, float(solution.value), solution.converged, message, history, kind)
 
 
 def _layout(function: Function, point: np.ndarray) -> Layout:

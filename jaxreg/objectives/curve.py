@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ from jaxreg.backend import Array, epsilon, namespace, rarely
 from jaxreg.jaxprs import Traced
 from jaxreg.losses import Loss, squared
 from jaxreg.objectives.base import Evaluation
+from jaxreg.objectives.linear import ROUNDING_UNITS
 from jaxreg.objectives.rewriting import PIECEWISE, Response, primitives, response
 from jaxreg.objectives.traced import Table, evaluation, terms_at
 from jaxreg.penalties.regularizer import Regularizer
@@ -39,18 +39,16 @@ class Curve:
     basis: Array | None = None
     origin: Array | None = None
     """With these, a point stands for the parameters `origin + basis @ point`."""
-    bulk: Array = 0.0
+    origin_size: Array = 0.0
     """How large the numbers are that add up to a prediction at the origin."""
     singular: bool = field(default=False, metadata={"static": True})
     """Whether to take differences where autodiff gives no number, as for `sqrt(a * x)` at `x = 0`."""
 
     @property
     def shares(self) -> Array:
-        return (
-            jnp.full_like(self.y, 1 / len(self.y))
-            if self.weights is None
-            else self.weights / self.weights.sum()
-        )
+        if self.weights is None:
+            return jnp.full_like(self.y, 1 / len(self.y))
+        return self.weights / self.weights.sum()
 
     @property
     def targets(self) -> Array:
@@ -60,11 +58,9 @@ class Curve:
     def may_have_kinks(self) -> bool:
         return bool(primitives(self.model.jaxpr) & PIECEWISE)
 
-    def params(self, point: Array) -> Array:
-        return point if self.basis is None else self.origin + self.basis @ point
-
     def predict(self, point: Array) -> Array:
-        return self._filled(self.model(self.constants, self.params(point)))
+        params = point if self.basis is None else self.origin + self.basis @ point
+        return self._filled(self.model(self.constants, params))
 
     def columns(self, point: Array) -> tuple[Array, Any]:
         """The predictions, and their derivative in each parameter: a list if there are few, else an array."""
@@ -78,16 +74,16 @@ class Curve:
             return predictions, columns
         exact = jnp.asarray(columns)
 
-        def mended() -> Array:
+        def with_differences() -> Array:
             steps = epsilon(point) ** (1 / 3) * jnp.where(point == 0, 1, abs(point))[:, None]
             ahead, behind = (
                 self._in_batches(self.predict, point[None] + side * steps * units) for side in (1, -1)
             )
             return jnp.where(jnp.isfinite(exact), exact, (ahead - behind) / (2 * steps))
 
-        return predictions, rarely(~jnp.isfinite(exact.sum()), mended, exact)
+        return predictions, rarely(~jnp.isfinite(exact.sum()), with_differences, exact)
 
-    def linearised(self, point: Array) -> Table:
+    def linearized(self, point: Array) -> Table:
         """The Jacobian as a design, and the predictions as its offset."""
         predictions, columns = self.columns(point)
         return Table(jnp.asarray(columns), self.targets, self.shares, predictions)
@@ -109,67 +105,59 @@ class Curve:
         return values if self.weights is None else jnp.where(self.weights > 0, values, values[self.stand_in])
 
 
-class Spreads(NamedTuple):
-    """What a solver reads of a linear model's `Columns`."""
-
-    metric: Array
-    """The mean square of each parameter's effect on the predictions, as a diagonal matrix."""
-    response_spread: Array
-
-
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class CurveProblem:
-    """A curve, a loss and bounds, with the parts of `Problem` that the Newton solvers use."""
+    """An `Objective`: a curve, a loss and bounds. Its Hessian is Gauss-Newton's. A pytree."""
 
     curve: Curve
     loss: Loss
     penalty: Regularizer
-    constrained: bool
-    columns: Spreads | None = None
-    """As measured at some point, by `measured`."""
-    mends: bool = False
+    constrained: bool = field(metadata={"static": True})
+    guards: bool = field(default=False, metadata={"static": True})
     """Whether the host turns to the `singular` curve where autodiff fails. If not, it steps back."""
     moving: Array | None = None
     """If given, the other parameters get no derivatives, which holds them still."""
+    metric: Array = None
+    """Each parameter's mean squared effect, as a diagonal matrix. `measured_at` sets this and the next."""
+    response_spread: Array = None
 
     @property
-    def metric(self) -> Array:
-        return self.columns.metric
+    def columns(self) -> "CurveProblem":
+        """Where `trust_radius` looks for `response_spread`."""
+        return self
 
     def evaluate(self, point: Array, width: Array | None = None, hessian: bool = True) -> Evaluation:
         if namespace(point) is jnp:
-            at = Evaluation(*_evaluate(point, self.curve, self.loss, width))
+            at = _evaluate(point, self.curve, self.loss, width)
         else:
-            at = self._on_host(point, width)
+            at = self._remembered(self._on_host, point, width)
         if self.moving is None:
             return at
         return at._replace(
             gradient=at.gradient * self.moving, hessian=at.hessian * self.moving * self.moving[:, None]
         )
 
-    def _on_host(self, point: np.ndarray, width: float | None) -> Evaluation:
-        # The checks before and after a descent ask about the same points as it does.
-        if self._last.get("key") != (point.tobytes(), width):
-            at = Evaluation(*_run(_evaluate, point, self.curve, self.loss, width))
-            if self.mends and np.isfinite(at.value) and not np.isfinite(at.gradient).all():
-                at = Evaluation(*_run(_evaluate, point, self._singular, self.loss, width))
-            self._last.update(key=(point.tobytes(), width), at=at)
-        return self._last["at"]
+    def finite_at(self, point: np.ndarray, width: float | None = None) -> "CurveProblem":
+        """This problem, with guards if autodiff fails at the point."""
+        at = self.evaluate(point, width)
+        return self if np.isfinite(at.gradient.sum() + at.hessian.sum()) else replace(self, guards=True)
 
-    @cached_property
-    def _last(self) -> dict[str, Any]:
-        return {}
-
-    @property
-    def _singular(self) -> Curve:
-        """The host compiles this form only once autodiff has failed at some point."""
-        return replace(self.curve, singular=True)
+    def measured_at(self, point: Array) -> "CurveProblem":
+        design, y, shares, _ = self.table(point)
+        xp, squares = namespace(point), design**2 @ shares
+        spread = xp.sqrt(shares @ (y - shares @ y) ** 2)
+        return replace(self, metric=xp.diag(xp.where(squares > 0, squares, 1)), response_spread=spread)
 
     def table(self, point: Array) -> Table:
         table = Table(*_run(_table, point, self.curve))
         if namespace(point) is np and not np.isfinite(table.design.sum()):
             return Table(*_run(_table, point, self._singular))
         return table
+
+    def gram(self, point: np.ndarray) -> np.ndarray:
+        """Of the Jacobian's columns."""
+        return self._remembered(lambda point: self.table(point).gram(1), point)
 
     def predict(self, point: Array) -> Array:
         return _run(_predict, point, self.curve)[0]
@@ -179,27 +167,42 @@ class CurveProblem:
         return Response(*_run(_response, point, self.curve, self.loss, direction, yardstick))
 
     def magnitude(self, point: Array) -> Array:
-        return replace(self, loss=squared, mends=True).evaluate(point).size
+        return replace(self, loss=squared, guards=True).evaluate(point).size
 
-    def measured(self, point: Array) -> Spreads:
-        design, y, shares, _ = self.table(point)
-        xp, squares = namespace(point), design**2 @ shares
-        return Spreads(xp.diag(xp.where(squares > 0, squares, 1)), xp.sqrt(shares @ (y - shares @ y) ** 2))
+    def _on_host(self, point: np.ndarray, width: float | None) -> Evaluation:
+        at = Evaluation(*_run(_evaluate, point, self.curve, self.loss, width))
+        if self.guards and np.isfinite(at.value) and not np.isfinite(at.gradient).all():
+            return Evaluation(*_run(_evaluate, point, self._singular, self.loss, width))
+        return at
+
+    def _remembered(self, compute: Callable[..., Any], point: np.ndarray, *args: Any) -> Any:
+        """The checks before and after a descent ask about the same points as it does."""
+        last = vars(self).setdefault(f"_last {compute.__name__}", {})
+        key = point.tobytes(), args
+        if last.get("key") != key:
+            last.update(key=key, result=compute(point, *args))
+        return last["result"]
+
+    @property
+    def _singular(self) -> Curve:
+        """The host compiles this form only once autodiff has failed at some point."""
+        return replace(self.curve, singular=True)
 
 
-def _evaluate(point: Array, curve: Curve, loss: Loss, width: Array | None) -> tuple[Array, ...]:
+def _evaluate(point: Array, curve: Curve, loss: Loss, width: Array | None) -> Evaluation:
     predictions, columns = curve.columns(point)
     terms = terms_at(loss, predictions, curve.targets, abs(predictions) + abs(curve.targets), width)
     shares = 1 / len(curve.y) if curve.weights is None else curve.shares
     at = evaluation(Table(columns, curve.targets, shares, predictions), terms, None)
     # A parameter's own rounding moves the predictions too.
-    levers = jnp.where(at.curvature > 0, (abs(at.hessian.diagonal()) * point**2).sum() / at.curvature, 0)
-    size = jnp.sqrt(at.size**2 + levers) + curve.bulk
-    return at._replace(size=size, rounding=at.rounding + 8 * epsilon(point) * at.slope * (size - at.size))
+    effects = jnp.where(at.curvature > 0, (abs(at.hessian.diagonal()) * point**2).sum() / at.curvature, 0)
+    size = jnp.sqrt(at.size**2 + effects) + curve.origin_size
+    rounding = at.rounding + ROUNDING_UNITS * epsilon(point) * at.slope * (size - at.size)
+    return at._replace(size=size, rounding=rounding)
 
 
-def _table(point: Array, curve: Curve) -> tuple[Array, ...]:
-    return curve.linearised(point)
+def _table(point: Array, curve: Curve) -> Table:
+    return curve.linearized(point)
 
 
 def _predict(point: Array, curve: Curve) -> tuple[Array, ...]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,16 @@ from jaxreg.backend import EPS, Array
 from jaxreg.closures import fresh_jaxpr
 from jaxreg.objectives import rewriting
 from jaxreg.objectives.indexing import check_indices
+from jaxreg.objectives.linear import ROUNDING_UNITS
 from jaxreg.objectives.rewriting import Response
 from jaxreg.tracing import specialised
 
 MAX_DENSE = 1000
-"""The most parameters for which the whole Hessian is formed."""
+"""The most parameters for which a first-order solver forms the whole Hessian."""
+_POWER_STEPS = 30
+_START_SHARE = (
+    1e-3  # A parameter that passes near zero still needs a difference that stands out from rounding.
+)
 
 
 @jax.tree_util.register_dataclass
@@ -66,6 +71,11 @@ class Function:
 
         return replace(self, flat=flat)
 
+    @cached_property
+    def kernels(self) -> dict[str, Callable[..., Any]]:
+        """What `Derivatives` has compiled, which all runs on this function share."""
+        return {}
+
     def __call__(self, point: Array) -> Array:
         return self.flat(point, self.arrays)
 
@@ -83,26 +93,32 @@ class Function:
         return lengths[0]
 
 
-Kernel = Callable[[np.ndarray, np.ndarray], Any]
+def rounding(point: np.ndarray, value: float, gradient: np.ndarray) -> Array:
+    """How far rounding, of the value and of the parameters, may have moved a function's value."""
+    return ROUNDING_UNITS * EPS * (abs(value) + abs(gradient) @ abs(point))
 
 
+@dataclass(frozen=True)
 class Derivatives:
     """A function's compiled value, gradient and Hessian products, on NumPy vectors."""
 
-    def __init__(self, function: Function, like: np.ndarray) -> None:
-        self.function, self._like = function, like
-        self.mends = True
-        """Whether to turn to the guarded function where autodiff fails."""
+    function: Function
+    start: np.ndarray
+    guards: bool = True
+    """Whether to turn to the guarded function where autodiff fails."""
 
-    def evaluate(self, point: np.ndarray, vector: np.ndarray) -> tuple[np.float64, np.ndarray, np.ndarray]:
+    def evaluate(
+        self, point: np.ndarray, vector: np.ndarray | None = None
+    ) -> tuple[np.float64, np.ndarray, np.ndarray]:
         """The value, the gradient, and the Hessian's product with the vector."""
-        value, gradient, product = map(np.asarray, self._plain(point, vector))
-        if self.mends and np.isfinite(value) and not np.isfinite(gradient.sum() + product.sum()):
-            value, gradient, product = map(np.asarray, self._guarded(point, vector))
+        vector = np.zeros_like(point) if vector is None else vector
+        value, gradient, product = self._run("plain", point, vector)
+        if self.guards and np.isfinite(value) and not np.isfinite(gradient.sum() + product.sum()):
+            value, gradient, product = self._run("guarded", point, vector)
         return np.float64(value), gradient, product
 
     def value_and_gradient(self, point: np.ndarray) -> tuple[np.float64, np.ndarray]:
-        return self.evaluate(point, np.zeros_like(point))[:2]
+        return self.evaluate(point)[:2]
 
     def hessian_times(self, point: np.ndarray, vector: np.ndarray) -> np.ndarray:
         return self.evaluate(point, vector)[2]
@@ -110,67 +126,60 @@ class Derivatives:
     def hessian(self, point: np.ndarray) -> np.ndarray:
         """Column by column, so that memory stays that of one gradient."""
         units = np.eye(len(point))
-        columns = np.array([self._plain(point, unit)[2] for unit in units])
-        if self.mends and not np.isfinite(columns).all() and np.isfinite(self.value_and_gradient(point)[0]):
-            columns = np.array([self._guarded(point, unit)[2] for unit in units])
+        columns = np.array([self._run("plain", point, unit)[2] for unit in units])
+        if self.guards and not np.isfinite(columns).all() and np.isfinite(self.evaluate(point)[0]):
+            columns = np.array([self._run("guarded", point, unit)[2] for unit in units])
         return (columns + columns.T) / 2
 
     def top_curvature(self, point: np.ndarray) -> float:
         """The largest size of an eigenvalue of the Hessian, by power iteration."""
         vector = np.random.default_rng(0).standard_normal(len(point))
-        for _ in range(30):
+        for _ in range(_POWER_STEPS):
             vector = self.hessian_times(point, vector / (np.linalg.norm(vector) or 1))
         return float(np.linalg.norm(vector))
 
     def response(self, point: np.ndarray, direction: np.ndarray, yardstick: np.ndarray) -> Response:
         """How the value would vary along the direction, if nothing underflowed or saturated."""
-        return Response(*map(np.bool_, self._response(self.function, point, direction, yardstick)))
+        kernels, args = self.function.kernels, (self.function, point, direction, yardstick)
+        if "response" not in kernels:
+            kernels["response"] = specialised(rewriting.response, *args)
+        return Response(*map(np.bool_, kernels["response"](*args)))
 
     def is_singular(self, point: np.ndarray) -> bool:
         """Whether plain autodiff gives derivatives that are not finite."""
-        return not np.isfinite(self._plain(point, np.zeros_like(point))[1:]).all()
+        return not np.isfinite(self._run("plain", point, np.zeros_like(point))[1:]).all()
 
-    @cached_property
-    def _plain(self) -> Kernel:
-        return self._kernel(self.function)
-
-    @cached_property
-    def _guarded(self) -> Kernel:
-        return self._kernel(self.function.guarded())
-
-    @cached_property
-    def _response(self) -> Callable[..., Response]:
-        return specialised(rewriting.response, self.function, *[self._like] * 3)
-
-    def _kernel(self, function: Function) -> Kernel:
-        try:
-            return self._compiled(_forward_over_reverse, function)
-        except TypeError:
-            # JAX has no other way to ask whether a `custom_vjp`'s rules admit forward mode.
-            return partial(_by_differences, self._compiled(_reverse, function), self._like)
-
-    def _compiled(self, kernel: Callable[..., Any], function: Function) -> Kernel:
-        return partial(specialised(kernel, function, self._like, self._like), function)
+    def _run(
+        self, form: Literal["plain", "guarded"], point: np.ndarray, vector: np.ndarray
+    ) -> list[np.ndarray]:
+        kernels = self.function.kernels
+        if form not in kernels:
+            function = self.function if form == "plain" else self.function.guarded()
+            try:
+                kernels[form] = specialised(_forward_over_reverse, function, point, point)
+            except TypeError:
+                # JAX has no other way to ask whether a `custom_vjp`'s rules admit forward mode.
+                kernels[form] = partial(_by_differences, specialised(_reverse, function, point), self.start)
+        return [np.asarray(part) for part in kernels[form](self.function, point, vector)]
 
 
-def _forward_over_reverse(function: Function, point: Array, vector: Array) -> tuple[Array, ...]:
+def _forward_over_reverse(function: Function, point: jax.Array, vector: jax.Array) -> tuple[jax.Array, ...]:
     (value, gradient), (_, product) = jax.jvp(jax.value_and_grad(function), (point,), (vector,))
     return value, gradient, product
 
 
-def _reverse(function: Function, point: Array, _: Array) -> tuple[Array, ...]:
+def _reverse(function: Function, point: jax.Array) -> tuple[jax.Array, ...]:
     return jax.value_and_grad(function)(point)
 
 
 def _by_differences(
-    reverse: Kernel, start: np.ndarray, point: np.ndarray, vector: np.ndarray
+    reverse: Callable[..., Any], start: np.ndarray, function: Function, point: np.ndarray, vector: np.ndarray
 ) -> tuple[Array, ...]:
     """The Hessian's product from central differences of the gradient, as for a solver of ODEs."""
-    value, gradient = reverse(point, vector)
+    value, gradient = reverse(function, point)
     if not vector.any():
         return value, gradient, vector
-    # A parameter that passes near zero still needs a step that stands out from rounding.
-    sizes = np.maximum(abs(point), 1e-3 * np.where(start == 0, 1, abs(start)))
+    sizes = np.maximum(abs(point), _START_SHARE * np.where(start == 0, 1, abs(start)))
     step = EPS ** (1 / 3) / abs(vector / sizes).max()
-    ahead, behind = (np.asarray(reverse(point + side * step * vector, vector)[1]) for side in (1, -1))
+    ahead, behind = (np.asarray(reverse(function, point + side * step * vector)[1]) for side in (1, -1))
     return value, gradient, (ahead - behind) / (2 * step)

@@ -9,10 +9,13 @@ from jaxreg.backend import Array, epsilon, namespace
 from jaxreg.objectives import Evaluation
 from jaxreg.objectives.curve import CurveProblem
 from jaxreg.solvers.continuation import Descent, descend
-from jaxreg.solvers.drivers import Watch, on_host
+from jaxreg.solvers.drivers import Watch, drive
 from jaxreg.solvers.loops import each
 from jaxreg.solvers.newton_step import NewtonState
-from jaxreg.solvers.nonlinear.marquardt import MarquardtMethod, descend_in_trace, first_metric
+from jaxreg.solvers.nonlinear.marquardt import FIRST_STEP, CompiledOnce, MarquardtMethod, first_metric
+
+PILOT_TOL = 1e-3
+"""The tolerance of a descent whose end is only a start."""
 
 
 def descend_curve(
@@ -26,22 +29,22 @@ def descend_curve(
     """Levenberg-Marquardt; for a loss that may have kinks, Newton's method on ever narrower secants."""
     xp = namespace(start)
     if not problem.loss.family.smooth:
-        measured = replace(problem, columns=problem.measured(start))
-        return descend(measured, start, problem.evaluate(start), tol, max_steps, watch)  # type: ignore[arg-type]
+        return descend(problem.measured_at(start), start, problem.evaluate(start), tol, max_steps, watch)  # type: ignore[arg-type]
 
     def begin(method: MarquardtMethod, at: Evaluation) -> NewtonState:
-        reach = xp.where(at.slope * at.curvature > 0, at.slope / at.curvature, 1) * (1 if even else 30)
-        return replace(method, metric=first_metric(start, at, even)).init(start, at, reach)
+        typical = xp.where(at.slope * at.curvature > 0, at.slope / at.curvature, 1)
+        radius = typical if even else FIRST_STEP * typical
+        return replace(method, metric=first_metric(start, at, even)).init(start, at, radius)
 
     penalty = problem.penalty if problem.constrained else None
+    patience = MarquardtMethod.patience + max_steps // 3
+    unmeasured = np.eye(len(start), dtype=start.dtype)  # `begin` replaces it.
     # The Gauss-Newton Hessian shows no saddle, so looking for one would be wasted.
-    method = MarquardtMethod(
-        penalty, None, tol, bool(problem.loss.family.convex), patience=max_steps // 3 + 60
-    )
+    method = MarquardtMethod(penalty, unmeasured, tol, bool(problem.loss.family.convex), patience)
     if xp is np:
-        state = on_host(method, problem.evaluate, begin(method, problem.evaluate(start)), max_steps, watch)
+        state = drive(method, problem.evaluate, begin(method, problem.evaluate(start)), max_steps, watch)
     else:
-        state = descend_in_trace(method, problem.evaluate, begin, start, max_steps)
+        state = CompiledOnce(method, begin).run(problem.evaluate, start, max_steps)
     return Descent(state, xp.zeros_like(state.at.slope)[()], start, 0 * state.count)
 
 

@@ -1,261 +1,166 @@
 """Newton's method for any smooth objective: with the whole Hessian, or with its products alone."""
 
-import itertools
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from jaxreg import progress
-from jaxreg.backend import EPS
+from jaxreg.linalg.krylov import conjugate_gradients, equilibrated
 from jaxreg.objectives import Evaluation
-from jaxreg.objectives.function import Derivatives, Function
-from jaxreg.objectives.rewriting import PIECEWISE, STEEP
-from jaxreg.solvers.base import RUNNING, Iterate, Solution, Status, stacked
-from jaxreg.solvers.certify.local.functions import DENSE, certify_function
-from jaxreg.solvers.certify.local.messages import FADING, KINKED, UNBOUNDED, function_failure
-from jaxreg.solvers.certify.local.verdict import Finding, Pursuit, Verdict
-from jaxreg.solvers.drivers import on_host
+from jaxreg.objectives.function import Derivatives, Function, rounding
+from jaxreg.objectives.rewriting import STEEP
+from jaxreg.solvers.base import RUNNING, Iterate, Solution, Status
+from jaxreg.solvers.certify.local.functions import DENSE, FunctionTest
+from jaxreg.solvers.certify.local.verdict import Verdict
+from jaxreg.solvers.drivers import drive
 from jaxreg.solvers.newton_step import NewtonMethod, NewtonState
-from jaxreg.solvers.nonlinear.krylov import conjugate_gradients, equilibrated
-from jaxreg.solvers.nonlinear.marquardt import MarquardtMethod
+from jaxreg.solvers.nonlinear.marquardt import FIRST_STEP, MarquardtMethod
+from jaxreg.solvers.nonlinear.monitor import Monitor
+from jaxreg.solvers.nonlinear.restarts import until_certified
 from jaxreg.solvers.recording import outcome
 
-_ABYSS = 1e100
-_HISTORY_CELLS = 2**24
 _MOST_DESCENTS = 12
-_LOOK_EVERY = 50
-_STEP_SHARE = 1e-3
-"""Of `tol`. A step is measured against the parameters' whole effect, which ill-conditioning inflates."""
+_STEP_SHARE = (
+    1e-3  # Of `tol`. A step is measured against the parameters' norm, which ill-conditioning inflates.
+)
+_START_SHARE = 1e-3  # A parameter that passes near zero keeps this much of its first size,
+_VALUE_SHARE = 1e-6  # and a point next to zero gets its scale from this much of the value.
+_MOST_NORM = 1e12  # In values: the most that a distant point's squared norm counts for.
+_LEAST_CURVATURE = 1e-3  # Of slope over size: a parameter with less moves by some times its size at first.
+_MEMORY = 0.3  # A true Hessian's diagonal changes faster than Gauss-Newton's, so less of it is kept.
+# Without the Hessian:
+_EQUILIBRATE_EVERY = 10  # Steps. It costs up to a hundred products.
+_FORCING = 1e-4, 0.1  # The least and the most residual that conjugate gradients may leave.
+_UPHILL = 1e3  # In roundings: a rise that is surely real.
+_PATIENCE = 200  # Rejections in a row.
+_TINY = float(np.finfo(float).tiny)
 
 
-def newton_on_function(function: Function, start: np.ndarray, tol: float, max_steps: int) -> Solution:
-    """Descend, and again from any lower point that the optimality test comes upon."""
-    run = _Run(Derivatives(function, start), start, _STEP_SHARE * tol)
-    point, trouble, flat = _pursued(run, max_steps)
-    value, gradient = run.derivatives.value_and_gradient(point)
-    if not np.array_equal(point, run.iterates[-1][1].point):
-        run.record(point, value, gradient)
-    steps, iterates = zip(*run.iterates, strict=True)
-    found = Solution(point, value, stacked(iterates), steps=np.array(steps), flat=flat)
-    return found.failing(Status.NOT_OPTIMAL, trouble) if trouble else found
+def newton_on_function(
+    function: Function, start: np.ndarray, tol: float, max_steps: int, is_restart: bool = False
+) -> Solution:
+    """One descent, in scales that are taken at `start`."""
+    tol, derivatives = _STEP_SHARE * tol, Derivatives(function, start)
+    test = FunctionTest(derivatives, tol)
+    # A step into overflow is best refused at first, but the minimum may lie beyond it.
+    if not (is_restart or function.primitives & STEEP or derivatives.is_singular(start)):
+        derivatives = Derivatives(function, start, guards=False)
+
+    def evaluate(point: np.ndarray) -> Iterate:
+        return Iterate(point, *derivatives.value_and_gradient(point))
+
+    first = evaluate(start)
+    if len(start) <= DENSE:
+        method: _Dense | _Subspace = _Dense(derivatives, first, tol, max_steps)
+    else:
+        method = _Subspace(derivatives, first, tol)
+    monitor = Monitor(method, test, first)
+    state = drive(monitor, evaluate, method.start, max_steps)
+    # Where it can get no lower, it is for the optimality test to say whether that will do.
+    status, message = monitor.ending or (outcome(state) if state.status == RUNNING else (Status.STOPPED, ""))
+    return replace(monitor.solution(state.point), status=status, message=message)
 
 
-def _pursued(run: "_Run", max_steps: int) -> tuple[np.ndarray, str | None, bool]:
-    """The last point, why it is no minimum if it is none, and whether it is a flat one."""
-    origin, pursuit = run.start, Pursuit()
-    for descents in itertools.count(1):
-        state = run.descend(origin, max_steps)
-        if run.escape or (state.status == RUNNING and not run.spent):
-            return state.point, run.escape or outcome(state._replace(count=run.count))[1], False
-        point, verdict = run.certify(state.point)
-        if pursuit.is_endless(verdict):
-            plunged = state.at.value < -(_ABYSS**0.1) * (1 + abs(run.first))
-            return point, UNBOUNDED if plunged else FADING, False
-        if verdict.passed or np.array_equal(verdict.lowest, point):
-            return point, function_failure(verdict), bool(verdict.finding == Finding.FLAT)
-        if descents == _MOST_DESCENTS:
-            break
-        origin, pursuit = verdict.lowest, pursuit.after(point, verdict)
-        run.count += 1
-        run.record(origin, *run.derivatives.value_and_gradient(origin))
-    if verdict.finding == Finding.SADDLE:
-        # A saddle is left in one descent. What wears out so many is a valley.
-        verdict = verdict._replace(finding=Finding.SHORT)
-    return point, function_failure(verdict), False
+def certified_minimum(function: Function, solution: Solution, tol: float, max_steps: int) -> Solution:
+    """From the end of `newton_on_function`, the certified one."""
+
+    def descend(verdict: Verdict, steps_left: int) -> Solution:
+        return newton_on_function(function, verdict.lowest, tol, steps_left, is_restart=True)
+
+    test = FunctionTest(Derivatives(function, solution.history.point[0]), _STEP_SHARE * tol)
+    return until_certified(test, solution, descend, max_steps, _MOST_DESCENTS)
 
 
-class _Run:
-    """The descents from one start, and their history."""
+def _evaluation(new: Iterate, diagonal: np.ndarray, first: Iterate) -> Evaluation:
+    """With the sizes that a linear model would take from its rows, from the Hessian's `diagonal`.
 
-    def __init__(self, derivatives: Derivatives, start: np.ndarray, tol: float) -> None:
-        self.derivatives, self.start, self.tol = derivatives, start, tol
-        self.first, gradient = derivatives.value_and_gradient(start)
-        self.iterates, self.count, self.moves, self.stride = (
-            [(0, Iterate(start, self.first, gradient))],
-            0,
-            0,
-            1,
-        )
-        self.looked, self.escape = (0, start, self.first), ""
-        self.origin, self.height = start, self.first
-        self.spent = False
-        """Whether the last descent was stopped because its steps had ceased to gain anything."""
-        self.tested_at = 0
+    A descent then stops once Newton's step is tiny beside both the parameters and the values.
+    """
+    point, value, gradient = new
+    squared_norm = diagonal @ np.hypot(point, _START_SHARE * first.point) ** 2
+    squared_norm = min(squared_norm, _MOST_NORM * (abs(value) + abs(first.value - value)))
+    slope = np.sqrt(squared_norm + _VALUE_SHARE * abs(value))
+    size = np.sqrt(diagonal @ point**2)
+    return Evaluation(value, gradient, None, slope, np.float64(1), size, rounding(*new), 0)
 
-    def descend(self, origin: np.ndarray, max_steps: int) -> NewtonState:
-        """One descent, in scales that are taken afresh at `origin`."""
-        self.origin, self.height = origin, self.derivatives.value_and_gradient(origin)[0]
-        self.spent = False
-        # A step into overflow is best refused at first, but the minimum may lie beyond it.
-        derivatives = self.derivatives
-        steep = bool(derivatives.function.primitives & STEEP)
-        derivatives.mends = steep or self.count > 0 or derivatives.is_singular(origin)
-        state = (self.dense if len(origin) <= DENSE else self.matrix_free)(origin, max_steps)
-        derivatives.mends = True
-        return state
 
-    def certify(self, point: np.ndarray) -> tuple[np.ndarray, Verdict]:
-        visited = np.array([visit.point for _, visit in self.iterates])
-        return certify_function(self.derivatives, point, visited, self.tol)
+class _Dense:
+    """Levenberg-Marquardt steps on the whole Hessian."""
 
-    def record(self, point: np.ndarray, value: float, gradient: np.ndarray) -> None:
-        """Keep the last point, and of the others every second one each time that they fill the memory."""
-        if self.moves % self.stride:
-            self.iterates.pop()
-        self.moves += 1
-        self.iterates.append((self.moves, Iterate(point, value, gradient)))
-        if (
-            len(self.iterates) * len(point) > _HISTORY_CELLS
-            and len(self.iterates) % 2
-            and len(self.iterates) > 4
-        ):
-            self.iterates, self.stride = self.iterates[::2], 2 * self.stride
-
-    def going(self, state: NewtonState, max_steps: int) -> bool:
-        """Whether to take another step. Now and then it looks whether more steps would be wasted."""
-        point, value = state.point, state.at.value
-        if value < -_ABYSS * (1 + abs(self.first)):
-            self.escape = UNBOUNDED
-        elif abs(point).max() > _ABYSS**0.5 * (1 + abs(self.start).max()) and self.count > 3 * _LOOK_EVERY:
-            self.escape = FADING
-        elif self.count >= self.looked[0] + _LOOK_EVERY:
-            move, gain = point - self.looked[1], self.looked[2] - value
-            self.looked = (self.count, point, value)
-            falls = [value - self.derivatives.value_and_gradient(point + t * move)[0] for t in (1, 1e6, 1e30)]
-            if falls[0] > 0 and falls[1] > 1e5 * falls[0] and falls[2] > 1e29 * falls[0]:
-                self.escape = UNBOUNDED
-            elif gain <= 1e-4 * min(abs(value), self.first - value) and self._straddles_kink():
-                self.escape = KINKED
-            elif gain <= state.at.rounding + EPS * (self.first - value):
-                self.spent = not move.any() or self._is_on_asymptote(point)
-        return bool(state.status == RUNNING and self.count < max_steps and not (self.escape or self.spent))
-
-    def _is_on_asymptote(self, point: np.ndarray) -> bool:
-        """Under a large constant, steps that gain nothing visible may still be on their way to a minimum."""
-        if self.count < 2 * self.tested_at:
-            return False
-        self.tested_at = self.count
-        return self.certify(point)[1].finding in (Finding.ASYMPTOTE, Finding.PLATEAU)
-
-    def _straddles_kink(self) -> bool:
-        """Whether the slope jumps within a few of the last steps.
-
-        Bisection closes in on the sharpest turn. That of a smooth function shrinks with the interval.
-        """
-        if not self.derivatives.function.primitives & PIECEWISE:
-            return False
-        points = [visit.point for _, visit in self.iterates[-2:]]
-        point, move = points[-1], 8 * (points[-1] - points[0])
-
-        def slope(share: float) -> float:
-            value, gradient = self.derivatives.value_and_gradient(point + share * move)
-            return gradient @ move if np.isfinite(value) else np.nan
-
-        low, high = -1.0, 1.0
-        low_slope, high_slope = slope(low), slope(high)
-        whole_turn = high_slope - low_slope
-        if not whole_turn > 1e3 * abs(move @ self.derivatives.hessian_times(point, move)):
-            return False
-        for _ in range(40):
-            middle = (low + high) / 2
-            middle_slope = slope(middle)
-            if middle_slope - low_slope > high_slope - middle_slope:
-                high, high_slope = middle, middle_slope
-            else:
-                low, low_slope = middle, middle_slope
-        return bool(high_slope - low_slope > whole_turn / 100)
-
-    def evaluation(self, point: np.ndarray, diagonal: np.ndarray) -> Evaluation:
-        """The value and gradient, with the sizes that a linear model would take from its rows.
-
-        The descent then stops once Newton's step is tiny beside both the parameters and the values.
-        """
-        value, gradient = self.derivatives.value_and_gradient(point)
-        extent = np.hypot(point, 1e-3 * self.origin)
-        squares = abs(diagonal) @ extent**2
-        energy = min(squares, 1e12 * (abs(value) + abs(self.height - value))) + 1e-6 * abs(value)
-        rounding = 8 * EPS * (abs(value) + abs(gradient) @ abs(point))
-        size = np.sqrt(abs(diagonal) @ point**2)
-        return Evaluation(value, gradient, None, np.sqrt(energy), np.float64(1), size, rounding, 0)
-
-    def dense(self, point: np.ndarray, max_steps: int) -> NewtonState:
-        def evaluate(point: np.ndarray) -> Evaluation:
-            hessian = self.derivatives.hessian(point)
-            return self.evaluation(point, hessian.diagonal())._replace(hessian=hessian)
-
-        def watch(state: NewtonState) -> None:
-            if state.moved:
-                self.record(state.point, state.at.value, state.at.gradient)
-
-        at = evaluate(point)
-        # A parameter with no curvature moves by some times its own size at first.
-        scales = np.maximum(abs(np.diag(at.hessian)), abs(at.gradient) / np.maximum(abs(point), 1) / 1e3)
+    def __init__(self, derivatives: Derivatives, first: Iterate, tol: float, max_steps: int) -> None:
+        self.derivatives, self.first = derivatives, first
+        at = self._evaluation(first)
+        least = _LEAST_CURVATURE * abs(at.gradient) / np.maximum(abs(first.point), 1)
+        scales = np.maximum(abs(at.hessian.diagonal()), least)
         scales = np.where(scales > 0, scales, 1)
-        method = MarquardtMethod(None, np.diag(scales), self.tol, patience=max_steps // 2 + 60, memory=0.3)
-        state = method.init(point, at, 30 * np.sqrt(at.gradient**2 @ (1 / scales)) or 1)._replace(
-            count=self.count
+        patience = NewtonMethod.patience + max_steps // 2
+        self.method = MarquardtMethod(None, np.diag(scales), tol, patience=patience, memory=_MEMORY)
+        self.start = self.method.init(
+            first.point, at, FIRST_STEP * np.sqrt(at.gradient**2 @ (1 / scales)) or 1
         )
-        while self.going(state, max_steps):
-            state = on_host(method, evaluate, state, state.count + 1, watch)
-            self.count += 1
-        return state
 
-    def matrix_free(self, point: np.ndarray, max_steps: int) -> NewtonState:
-        """Each step is Newton's within a few directions, the chief of them from conjugate gradients."""
-        rng, last, damping = np.random.default_rng(0), np.zeros_like(point), 1 / 30
-        roots, steepest = np.ones_like(point), 0.0
-        for turn in itertools.count():
-            times = partial(self.derivatives.hessian_times, point)
-            roots = roots if turn % 10 else equilibrated(times, roots, rng)
-            at = self.evaluation(point, roots**2)
-            slope = at.gradient / roots
-            steepest = max(steepest, float(np.linalg.norm(slope)), 1e-300)
+    def step(self, state: NewtonState, new: Iterate) -> NewtonState:
+        return self.method.step(state, self._evaluation(new))
 
-            def scaled(vector: np.ndarray, times: Callable = times, roots: np.ndarray = roots) -> np.ndarray:
-                return times(vector / roots) / roots
+    def _evaluation(self, new: Iterate) -> Evaluation:
+        hessian = self.derivatives.hessian(new.point)
+        return _evaluation(new, abs(hessian.diagonal()), self.first)._replace(hessian=hessian)
 
-            accuracy = np.clip(np.sqrt(np.linalg.norm(slope) / steepest), 1e-4, 0.1)
-            directions = [*conjugate_gradients(scaled, -slope, damping, accuracy), slope, last * roots]
-            basis = np.linalg.qr(
-                np.transpose([d for d in directions if d is not None and d.any()] or [roots])
-            )[0]
-            hessian = basis.T @ np.transpose([scaled(column) for column in basis.T])
-            state = self._within(
-                point, basis / roots[:, None], at, (hessian + hessian.T) / 2, roots, damping, max_steps
-            )
-            last, damping = basis @ state.point / roots, state.damping
-            point, state = point + last, state._replace(point=point + last)
-            if state.moved:
-                self.record(point, state.at.value, state.search)
-            progress.report("solving", self.count)
-            if not self.going(state, max_steps):
-                break
-        return state
 
-    def _within(
-        self,
-        point: np.ndarray,
-        basis: np.ndarray,
-        at: Evaluation,
-        hessian: np.ndarray,
-        roots: np.ndarray,
-        damping: float,
-        max_steps: int,
-    ) -> NewtonState:
-        """One accepted step from `point` along the basis. `search` holds the whole gradient after it."""
-        origin = np.zeros(len(hessian))
-        method = NewtonMethod(None, np.eye(len(origin)), self.tol, patience=200)
-        at = at._replace(gradient=at.gradient @ basis, hessian=hessian)
-        state = method.init(origin, at, np.linalg.norm(at.gradient) / max(damping, 1e-300) or 1)
-        while state.status == RUNNING and not state.moved and self.count < max_steps:
-            new = self.evaluation(point + basis @ state.trial, roots**2)
-            # The Hessian is the old one, so it must not vouch for a step that went uphill.
-            stale = hessian * (new.value <= at.value + 1e3 * at.rounding)
-            stepped = method.step(state, new._replace(gradient=new.gradient @ basis, hessian=stale))
-            self.count += 1
-            if stepped.moved:
-                # The test is valid only on fresh directions, so it waits for those.
-                return stepped._replace(point=state.trial, status=state.status, search=new.gradient)
-            state = stepped
-        return state
+class _Subspace:
+    """Newton's steps within a few directions: the gradient, the last step, and conjugate gradients'."""
+
+    inner: NewtonState
+    """In the coordinates of `basis`."""
+
+    def __init__(self, derivatives: Derivatives, first: Iterate, tol: float) -> None:
+        self.derivatives, self.first, self.tol = derivatives, first, tol
+        self.rng, self.moves, self.steepest = np.random.default_rng(0), 0, _TINY
+        self.roots = np.ones_like(first.point)
+        """Of the Hessian's diagonal, roughly. The directions are orthonormal in parameters times these."""
+        self.start = self._renewed(first, np.zeros_like(first.point), 1 / FIRST_STEP, 0)
+
+    def step(self, state: NewtonState, new: Iterate) -> NewtonState:
+        at = _evaluation(new, self.roots**2, self.first)
+        # The Hessian is the old one, so it must not vouch for a step that went uphill.
+        hessian = self.inner.at.hessian * (at.value <= state.at.value + _UPHILL * state.at.rounding)
+        self.inner = self.method.step(
+            self.inner, at._replace(gradient=at.gradient @ self.basis, hessian=hessian)
+        )
+        if not self.inner.moved:
+            return self._lifted(state.point, state.at)
+        # The stopping test is valid only on fresh directions, so it waits for those.
+        self.moves += 1
+        return self._renewed(new, new.point - state.point, self.inner.damping, self.inner.count)._replace(
+            moved=True
+        )
+
+    def _renewed(self, here: Iterate, last_move: np.ndarray, damping: float, count: int) -> NewtonState:
+        """The state with fresh directions at a point."""
+        times = partial(self.derivatives.hessian_times, here.point)
+        if self.moves % _EQUILIBRATE_EVERY == 0:
+            self.roots = equilibrated(times, self.roots, self.rng)
+
+        def scaled(vector: np.ndarray) -> np.ndarray:
+            return times(vector / self.roots) / self.roots
+
+        slope = here.gradient / self.roots
+        self.steepest = max(self.steepest, float(np.linalg.norm(slope)))
+        forcing = np.clip(np.sqrt(np.linalg.norm(slope) / self.steepest), *_FORCING)
+        directions = [*conjugate_gradients(scaled, -slope, damping, forcing), slope, last_move * self.roots]
+        columns = [direction for direction in directions if direction is not None and direction.any()]
+        basis = np.linalg.qr(np.transpose(columns or [self.roots]))[0]
+        hessian = basis.T @ np.transpose([scaled(column) for column in basis.T])
+        self.basis = basis / self.roots[:, None]
+
+        at = _evaluation(here, self.roots**2, self.first)
+        within = at._replace(gradient=at.gradient @ self.basis, hessian=(hessian + hessian.T) / 2)
+        radius = np.linalg.norm(within.gradient) / max(damping, _TINY) or 1
+        self.method = NewtonMethod(None, np.eye(len(hessian)), self.tol, patience=_PATIENCE)
+        self.inner = self.method.init(np.zeros(len(hessian)), within, radius)._replace(count=count)
+        return self._lifted(here.point, at)
+
+    def _lifted(self, origin: np.ndarray, at: Evaluation) -> NewtonState:
+        """The state within the subspace, in the function's own parameters."""
+        point, trial = (origin + self.basis @ within for within in (self.inner.point, self.inner.trial))
+        return self.inner._replace(point=point, trial=trial, at=at)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,14 @@ import jax.numpy as jnp
 from jaxreg.backend import Array, epsilon, namespace, select
 from jaxreg.objectives import Evaluation
 from jaxreg.solvers.base import CONVERGED, RUNNING
+from jaxreg.solvers.drivers import drive
 from jaxreg.solvers.newton_step import NewtonMethod, NewtonState, is_finite
+
+FIRST_STEP = 30
+"""The first step may be this many of Newton's typical ones long."""
+_MEASURABLE = 100  # In roundings: a smaller predicted decrease says nothing of the model.
+_ACCURATE = 0.1  # A gain ratio this near 1 lets the damping fade with the gradient.
+_STALE = 4  # The factor by which the metric must exceed a parameter's curvature to have held it still.
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,8 @@ class MarquardtMethod(NewtonMethod):
 
     memory: float = 0.7
     """The share of the metric that is kept from one step downhill to the next."""
+    proposes: bool = True
+    """If not, it leaves the next trial to its caller."""
 
     def step(self, state: NewtonState, new: Evaluation) -> NewtonState:
         xp, lower = namespace(state.point), is_finite(new) & (new.value < state.at.value)
@@ -29,57 +39,45 @@ class MarquardtMethod(NewtonMethod):
         )
         return NewtonMethod.step(replace(self, metric=xp.diag(scales)), state._replace(search=scales), new)
 
-    def init(self, point: Array, at: Evaluation, reach: Array) -> NewtonState:
-        return super().init(point, at, reach)._replace(search=self.metric.diagonal())
+    def init(self, point: Array, at: Evaluation, radius: Array) -> NewtonState:
+        return super().init(point, at, radius)._replace(search=self.metric.diagonal())
 
     def accepted(self, state: NewtonState, new: Evaluation, damping: Array) -> NewtonState:
-        """The damping follows the share of the expected fall that came true (Nielsen, 1999)."""
+        """The damping follows the gain ratio, actual over predicted decrease (Nielsen, 1999)."""
         xp, eased = namespace(state.point), super().accepted(state, new, damping)
-        expected = (state.decrement + damping * (state.search * (state.trial - state.point) ** 2).sum()) / 2
-        gain = xp.where(expected > 100 * new.rounding, (state.at.value - new.value) / expected, 1)
+        predicted = (state.decrement + damping * (state.search * (state.trial - state.point) ** 2).sum()) / 2
+        gain = xp.where(predicted > _MEASURABLE * new.rounding, (state.at.value - new.value) / predicted, 1)
         cautious = damping * xp.maximum(1 - (2 * xp.maximum(gain, 0) - 1) ** 3, 1 / 3)
-        return eased._replace(damping=xp.where(abs(gain - 1) < 0.1, eased.damping, cautious))
+        return eased._replace(damping=xp.where(abs(gain - 1) < _ACCURATE, eased.damping, cautious))
 
     def propose(self, state: NewtonState) -> NewtonState:
         """A test that passed only because the metric held a parameter still is taken again in a fresh one."""
+        if not self.proposes:
+            return state
         scales, at = self.metric.diagonal(), state.at
         proposed, own = super().propose(state), _own(at, scales)
-        stiff = (state.damping + epsilon(own) ** 0.5 * at.curvature) * scales > 4 * at.curvature * own
-        stale = (proposed.status == CONVERGED) & (stiff & (scales > 4 * own)).any()
+        stiff = (state.damping + epsilon(own) ** 0.5 * at.curvature) * scales > _STALE * at.curvature * own
+        stale = (proposed.status == CONVERGED) & (stiff & (scales > _STALE * own)).any()
         again = state._replace(trial=state.point, decrement=0 * at.value)
         return select(stale, again if state.search is None else again._replace(search=own), proposed)
 
 
-class _Deferred(MarquardtMethod):
-    """Leaves the next trial for its caller to propose."""
+class CompiledOnce(NamedTuple):
+    """A method whose `begin` is the loop's first step, so that a trace holds one objective and one solve."""
 
-    def propose(self, state: NewtonState) -> NewtonState:
-        return state
+    method: MarquardtMethod
+    begin: Callable[[MarquardtMethod, Evaluation], NewtonState]
 
+    def run(self, evaluate: Callable[[Array], Evaluation], start: Array, max_steps: Array) -> NewtonState:
+        shapes = jax.eval_shape(lambda: self.begin(replace(self.method, proposes=False), evaluate(start)))
+        blank = jax.tree.map(jnp.zeros_like, shapes)
+        before = blank._replace(trial=start, status=blank.status + RUNNING, count=blank.count - 1)
+        return drive(self, evaluate, before, max_steps)
 
-def descend_in_trace(
-    method: MarquardtMethod,
-    evaluate: Callable[[Array], Evaluation],
-    begin: Callable[[MarquardtMethod, Evaluation], NewtonState],
-    start: Array,
-    max_steps: Array,
-) -> NewtonState:
-    """The steps of `drivers.in_trace`, with `begin` as the loop's first turn.
-
-    So the objective and the solve for a trial are compiled once, not twice.
-    """
-    deferred = _Deferred(**vars(method))
-
-    def advance(state: NewtonState) -> NewtonState:
-        new = evaluate(state.trial)
-        state = select(state.count < 0, begin(deferred, new), deferred.step(state, new))
-        return replace(method, metric=jnp.diag(state.search)).propose(state)
-
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: begin(deferred, evaluate(start))))
-    before = blank._replace(trial=start, status=blank.status + RUNNING, count=blank.count - 1)
-    return jax.lax.while_loop(
-        lambda state: (state.status == RUNNING) & (state.count < max_steps), advance, before
-    )
+    def step(self, state: NewtonState, new: Evaluation) -> NewtonState:
+        deferred = replace(self.method, proposes=False)
+        state = select(state.count < 0, self.begin(deferred, new), deferred.step(state, new))
+        return replace(self.method, metric=jnp.diag(state.search)).propose(state)
 
 
 def first_metric(point: Array, at: Evaluation, even: bool = False) -> Array:

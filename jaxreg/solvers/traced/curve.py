@@ -12,15 +12,13 @@ from jaxreg.backend import Array, epsilon, rarely, select
 from jaxreg.losses import Loss
 from jaxreg.objectives.curve import Curve, CurveProblem
 from jaxreg.objectives.traced import terms_at
-from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.solvers.base import CONVERGED, STALLED
-from jaxreg.solvers.certify.local.curves import allowance, curve_candidate
+from jaxreg.solvers.certify.local.curves import CurveTest
 from jaxreg.solvers.certify.local.rank import Secants, certify_by_rank
 from jaxreg.solvers.newton.solver import Newton
 from jaxreg.solvers.newton_step import is_finite
-from jaxreg.solvers.nonlinear.curve_descent import descend_curve, linear_parameters, pilot
+from jaxreg.solvers.nonlinear.curve_descent import PILOT_TOL, descend_curve, linear_parameters, pilot
 from jaxreg.solvers.traced.batching import in_groups
-from jaxreg.solvers.traced.errors import least_squares_errors
 from jaxreg.solvers.traced.implicit import (
     Contacts,
     attached,
@@ -29,8 +27,11 @@ from jaxreg.solvers.traced.implicit import (
     secant_contacts,
 )
 
-_MOST_ATTEMPTS = 6
-"""They share the solver's steps."""
+_MOST_ATTEMPTS = 6  # They share the solver's steps.
+_PILOT_STEPS = 200
+_SMOOTH_TOL = (
+    1e-5  # Gauss-Newton steps gain the last digits slowly. This leaves far less than a standard error.
+)
 
 
 class _Result(NamedTuple):
@@ -51,7 +52,7 @@ class _Attempt(NamedTuple):
     next_start: Array
 
 
-class _Plan(NamedTuple):
+class _Search(NamedTuple):
     """The best result so far, and the next attempt."""
 
     best: _Result
@@ -62,39 +63,19 @@ class _Plan(NamedTuple):
     steps_left: Array
 
 
-@partial(jax.jit, static_argnames=("solver", "constrained", "weighted"))
-def solve_curve(
-    curve: Curve,
-    loss: Loss,
-    setting: tuple[Array, Regularizer],
-    frequencies: Array | None,
-    solver: Newton,
-    constrained: bool,
-    weighted: bool,
-) -> tuple[Array, Array, Array, Array]:
-    """From a start and bounds: the point, its value, whether it converged, and its least-squares errors.
-
-    The curve's weights include the `frequencies`. `weighted` says whether they are more than that.
-    """
-    search = in_groups(jax.jit(partial(_search, solver, constrained)))
-    point, converged, contacts = search(*stop_gradient((curve, loss, *setting)))
-    point = attached(_gradient, jax.jacfwd(_gradient), point, (curve, loss, contacts), setting[1])
-    point = nan_derivative_unless(converged, point)
-    table = curve.linearised(point)
-    value = table.shares @ loss(table.offset, table.y)
-    converged &= jnp.isfinite(value)
-    # An estimate on a bound is not normally distributed, and it moves the others.
-    valid = converged & setting[1].is_free(point).all()
-    errors = jnp.where(valid, least_squares_errors(table, frequencies, weighted), jnp.nan)
-    return point * jnp.where(jnp.isfinite(value), 1, jnp.nan), value, converged, errors
+def solve_curve(problem: CurveProblem, start: Array, solver: Newton) -> tuple[Array, Array]:
+    """The point, which can be differentiated, and whether it converged."""
+    search = in_groups(jax.jit(partial(_search, solver)))
+    point, converged, contacts = search(*stop_gradient((problem, start)))
+    inputs = problem.curve, problem.loss, contacts
+    point = attached(_gradient, jax.jacfwd(_gradient), point, inputs, problem.penalty)
+    return nan_derivative_unless(converged, point), converged
 
 
 # `vmap` traces this again, after the caller's setting has ended.
 @jax.default_matmul_precision("highest")
-def _search(
-    solver: Newton, constrained: bool, curve: Curve, loss: Loss, start: Array, bounds: Regularizer
-) -> tuple[Array, Array, Contacts | None]:
-    problem = CurveProblem(curve, loss, bounds, constrained)
+def _search(solver: Newton, problem: CurveProblem, start: Array) -> tuple[Array, Array, Contacts | None]:
+    curve, loss, bounds = problem.curve, problem.loss, problem.penalty
     best = _best_attempt(problem, solver, _piloted(problem, solver, bounds.project(start)))
     converged = best.converged & jnp.all(curve.shares >= 0) & jnp.all(bounds.low <= bounds.high)
     if loss.family.smooth:
@@ -110,7 +91,8 @@ def _piloted(problem: CurveProblem, solver: Newton, start: Array) -> Array:
     rough = pilot(problem)
     if rough is None:
         return start
-    point = descend_curve(rough, _piloted(rough, solver, start), 1e-3, min(solver.max_steps, 200)).state.point
+    max_steps = min(solver.max_steps, _PILOT_STEPS)
+    point = descend_curve(rough, _piloted(rough, solver, start), PILOT_TOL, max_steps).state.point
     return jnp.where(problem.evaluate(point).value < problem.evaluate(start).value, point, start)
 
 
@@ -119,38 +101,37 @@ def _best_attempt(problem: CurveProblem, solver: Newton, start: Array) -> _Resul
     curve = problem.curve
     variance = curve.shares @ (curve.targets - curve.shares @ curve.targets) ** 2
 
-    def advance(plan: _Plan) -> _Plan:
-        attempt = _attempt(problem, solver, plan, start)
-        old, new = plan.best, attempt.result
+    def advance(search: _Search) -> _Search:
+        attempt = _attempt(problem, solver, search, start)
+        old, new = search.best, attempt.result
         tied = new.value <= old.value + epsilon(start) ** 0.5 * abs(old.value) + attempt.rounding
         best = select((new.value < old.value) | (tied & new.converged & ~old.converged), new, old)
         # Such a fit may have stepped across a pole of the model.
         worse_than_constant = problem.loss.is_squared & (2 * best.value > variance) & (variance > 0)
         doubtful = (~best.converged | worse_than_constant) & jnp.isfinite(best.value)
-        steps_left = plan.steps_left - attempt.steps
-        onward = attempt.onward & (plan.restarted | (plan.attempts_left > _MOST_ATTEMPTS // 2 + 1))
-        restart = doubtful & ~onward & ~plan.restarted & (steps_left > 0)
+        steps_left = search.steps_left - attempt.steps
+        onward = attempt.onward & (search.restarted | (search.attempts_left > _MOST_ATTEMPTS // 2 + 1))
+        restart = doubtful & ~onward & ~search.restarted & (steps_left > 0)
         going = restart | (doubtful & onward & (steps_left > 0))
-        return _Plan(
+        return _Search(
             best,
             jnp.where(restart, start, attempt.next_start),
-            rarely(restart, lambda: ~linear_parameters(problem, start), jnp.zeros_like(plan.held)),
-            plan.restarted | restart,
-            jnp.where(going, plan.attempts_left - 1, 0),
+            rarely(restart, lambda: ~linear_parameters(problem, start), jnp.zeros_like(search.held)),
+            search.restarted | restart,
+            jnp.where(going, search.attempts_left - 1, 0),
             steps_left,
         )
 
     zero, no = jnp.zeros((), start.dtype), jnp.asarray(False)
     nothing = _Result(start, zero + jnp.inf, no, zero)
-    first = _Plan(nothing, start, jnp.zeros(len(start), bool), no, _MOST_ATTEMPTS, solver.max_steps)
-    return jax.lax.while_loop(lambda plan: plan.attempts_left > 0, advance, first).best
+    first = _Search(nothing, start, jnp.zeros(len(start), bool), no, _MOST_ATTEMPTS, solver.max_steps)
+    return jax.lax.while_loop(lambda search: search.attempts_left > 0, advance, first).best
 
 
-def _attempt(problem: CurveProblem, solver: Newton, plan: _Plan, first: Array) -> _Attempt:
+def _attempt(problem: CurveProblem, solver: Newton, search: _Search, first: Array) -> _Attempt:
     smooth = problem.loss.family.smooth
-    # Gauss-Newton steps gain the last digits slowly. This leaves an error far below a standard error.
-    tol = solver.tol if solver.tol is not None else max(solver.tolerance(first), 1e-5 * smooth)
-    end = descend_curve(replace(problem, moving=~plan.held), plan.start, tol, plan.steps_left)
+    tol = solver.tol if solver.tol is not None else max(solver.tolerance(first), _SMOOTH_TOL * smooth)
+    end = descend_curve(replace(problem, moving=~search.held), search.start, tol, search.steps_left)
     point, at, status = end.state.point, end.state.at, end.state.status
     secants = None
     if not smooth:
@@ -158,10 +139,9 @@ def _attempt(problem: CurveProblem, solver: Newton, plan: _Plan, first: Array) -
         width = jnp.where(end.width > 0, end.width, epsilon(first) ** 0.5 * at.size)
         at, secants = problem.evaluate(point, width), Secants(width, end.width > 0)
     stopped = (status == CONVERGED) | (smooth & (status == STALLED) & is_finite(at))
-    tested = stopped & ~plan.held.any()
-    candidate = curve_candidate(problem, point, at, allowance(at, tol))
-    passed, next_start = certify_by_rank(problem, secants, candidate, at, first)
-    onward = plan.held.any() | (tested & jnp.any(next_start != point))
+    tested = stopped & ~search.held.any()
+    passed, next_start = certify_by_rank(CurveTest(problem, first, tol), secants, point, at)
+    onward = search.held.any() | (tested & jnp.any(next_start != point))
     found = _Result(point, at.value, tested & passed, end.width)
     next_start = jnp.where(tested, next_start, point)
     return _Attempt(found, end.state.count, at.rounding, onward, next_start)
@@ -170,5 +150,5 @@ def _attempt(problem: CurveProblem, solver: Newton, plan: _Plan, first: Array) -
 @jax.default_matmul_precision("highest")
 def _gradient(point: Array, inputs: tuple[Curve, Loss, Contacts | None]) -> Array:
     curve, loss, contacts = inputs
-    table = curve.linearised(point)
+    table = curve.linearized(point)
     return table.design @ (table.shares * row_balance(loss, table.offset, table.y, contacts)[0])

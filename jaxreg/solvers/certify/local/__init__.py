@@ -1,1 +1,1 @@
-"""The optimality test of `fit_curve` and `minimize`. Start with `certify.py`."""
+"""The optimality test of `fit_curve` and `minimize`. Start with `certificate.py`."""

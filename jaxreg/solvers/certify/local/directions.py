@@ -1,204 +1,161 @@
-"""The verdict along one direction, from the objective's profiles on both sides of the candidate."""
+"""The second part of the optimality test: a verdict from the profiles on both sides of each direction."""
 
-from typing import NamedTuple
-
-import jax
 import numpy as np
 
-from jaxreg.backend import Array
 from jaxreg.objectives.rewriting import Response
-from jaxreg.solvers.certify.local import onsets
-from jaxreg.solvers.certify.local.model import Candidate, Model, Objective, least_curvature, parameter_scales
-from jaxreg.solvers.certify.local.profiles import LEVEL, RISES, UNDEFINED, Profile, Ray, Trial, profile
+from jaxreg.solvers.certify.local.candidate import LEAST_CURVATURE, Candidate, Quadratic
+from jaxreg.solvers.certify.local.profiles import End, Profile, has_tail, hidden_dip, profile, rises_smoothly
 from jaxreg.solvers.certify.local.verdict import Finding, Verdict
-from jaxreg.solvers.loops import each
 
-_LONG = 1 / 256
-"""A profile that is level over this share of the parameters' size is flat."""
-_BENT = 1e-4
-"""A valley bends if following it takes a profile this far across its ray, as a share of the way along."""
-_RADIAL = 1e-2
-"""A line that passes the origin within this share of the way there is taken to meet it."""
-_CLEARLY = 1e3
-"""The factor by which one quantity must exceed another, where both are rough estimates."""
+_LONG = 1 / 256  # A profile that is level over this share of the parameters' size is flat.
+_BENT = 1e-4  # A valley bends if following it leads this far across the ray, as a share of the way along.
+_RADIAL = 1e-2  # A line that passes the origin within this share of the way there is taken to meet it.
+_CLEARLY = 1e3  # The factor by which one quantity must exceed another, where both are rough estimates.
 
 
-class _Line(NamedTuple):
-    """A direction through the candidate, and what the quadratic model says of it."""
+def verdict_by_profiles(candidate: Candidate, model: Quadratic, axes: np.ndarray) -> Verdict:
+    """Along the axes with these indices, Newton's step, the radius, and the directions of least curvature."""
+    point, free, rng = candidate.point, candidate.free, np.random.default_rng(0)
+    verdict = Verdict.minimum(candidate)
+    all_inert = model.inert * candidate.scales * rng.uniform(1, 2, len(point))
+    if model.inert.all() and candidate.oracle.response(point, all_inert, all_inert).has_slope:
+        # Nothing here shows the way, and a blind search would end anywhere.
+        return verdict._replace(finding=Finding.PLATEAU, direction=np.ones_like(point))
 
-    direction: Array
-    """Of the parameters' own size."""
-    scaled: Array
-    """In scaled parameters, with 1 as its largest entry."""
-    is_axis: Array
-    is_dead: Array
-    """Whether it moves only parameters that have neither slope nor curvature."""
-    is_weak: Array
-    """Whether the effects of several parameters cancel along it."""
-    promised: Array
-    """Twice the fall that the model expects."""
-
-
-class _Shape(NamedTuple):
-    """What the two profiles show together."""
-
-    flat: Array
-    bent: Array
-    """Whether they followed a valley, and may have ended only because they lost it."""
-    one_sided: Array
-    """Whether one is level for good and the other is not, as at a hinge or on an asymptote."""
+    units = (np.arange(len(point)) == axes[:, None]) * free * 1.0
+    # A decrease of third order, as in `x * y * z`, shows only where the weak directions are mixed.
+    weak = np.array([model.is_weak(candidate, direction) for direction in model.weakest])
+    mixture = (weak.sum() > 1) * (weak * rng.uniform(-1, 1, len(weak))) @ model.weakest
+    for direction in (*units, all_inert, model.newton_step, point * free, mixture, *model.weakest):
+        if direction.any() and np.isfinite(direction.sum()):
+            verdict = verdict.combined(_Line(candidate, model, direction).verdict())
+    return verdict
 
 
-def verdict_along(
-    objective: Objective, candidate: Candidate, model: Model, dead: Array, direction: Array
-) -> Verdict:
-    """`dead` marks the parameters that have neither slope nor curvature."""
-    line = _line(candidate, model, dead, direction)
+class _Line:
+    """A line through the candidate: what the quadratic model says of it, and its two profiles."""
 
-    def corrector(gradient: Array) -> Array:
-        return np.where(line.is_weak, model.corrector(gradient), 0)
+    def __init__(self, candidate: Candidate, model: Quadratic, direction: np.ndarray) -> None:
+        self.candidate = candidate
+        scaled = direction / candidate.scales
+        scaled = scaled / abs(scaled).max()
+        self.scaled = np.where(abs(scaled) > LEAST_CURVATURE, scaled, 0)
+        self.is_axis = np.count_nonzero(self.scaled) == 1
+        self.is_inert = model.inert[self.scaled != 0].all()
+        direction, length = self._of_own_size()
+        self.is_weak = not self.is_axis and model.is_weak(candidate, direction)
+        """Whether the effects of several parameters cancel along it."""
 
-    both_ways = np.stack([line.direction, -line.direction])
-    sides = each(lambda way: profile(objective, candidate, Ray(way, corrector)), both_ways)
-    shape, lower_side = _shape(candidate, line, sides), _side(sides, np.argmin(sides.lowest.at.value))
-    if not lower_side.lowest.distance and not shape.bent:
-        lower_side = _with_hidden_dip(objective, candidate, sides, shape) or lower_side
+        # A line that all but meets the origin must meet it exactly: a ratio of parameters varies near a miss.
+        radial = candidate.point * (abs(self.scaled) > _RADIAL)
+        miss = abs((direction - radial) / candidate.scales).max()
+        if (self.is_weak or self.is_axis) and miss < _RADIAL * length:
+            direction = radial
+        self.direction = direction
 
-    lowest = lower_side.lowest
-    if lowest.distance > 0:
-        finding = _after_fall(candidate, line, lower_side, shape)
-    else:
-        finding = _without_fall(objective, candidate, line, sides, shape)
-    fall = candidate.at.value - lowest.at.value
-    blocked = line.is_axis & np.all(sides.end == RISES) & _is_sloping(candidate, line)
-    blocked &= _CLEARLY * fall < line.promised
-    return Verdict(finding, line.scaled, lowest.point, lowest.at.value, blocked & (line.scaled != 0))
+        curvature = abs(direction @ model.times(direction))
+        curvature += LEAST_CURVATURE * candidate.squared_norm(direction)
+        self.decrement = (candidate.at.gradient @ direction) ** 2 / curvature if curvature > 0 else 0.0
+        self.is_sloping = self.decrement > _CLEARLY * candidate.slack
 
+        corrector = model.corrector if self.is_weak else np.zeros_like
+        self.sides = [profile(candidate, way, corrector) for way in (direction, -direction)]
+        self.ends = {side.end for side in self.sides}
+        self.is_bent = any(map(self._is_bent, self.sides))
+        """Whether a profile followed a valley, and may have ended only because it lost it."""
+        is_closed = bool(self.ends & {End.RISES, End.UNDEFINED})
+        self.is_one_sided = End.LEVEL in self.ends and is_closed and not self.is_bent
+        """Whether one side is level for good and the other is not, as at a hinge or on an asymptote."""
 
-def _line(candidate: Candidate, model: Model, dead: Array, direction: Array) -> _Line:
-    point, scales = candidate.point, parameter_scales(candidate)
-    scaled = direction / scales
-    scaled = scaled / abs(scaled).max()
-    scaled = np.where(abs(scaled) > least_curvature(point), scaled, 0)
-    is_axis, direction = (scaled != 0).sum() == 1, scaled * scales
-    # Its length is the distance to the point on the line that is nearest to the origin.
-    size = scaled @ (point / scales) / (scaled @ scaled)
-    # That is next to nothing on a line at right angles, so some parameter must change by its own size too.
-    shortest = abs(point[scaled != 0] / direction[scaled != 0]).min()
-    size = np.copysign(max(abs(size), shortest), size)
-    direction = np.where(size != 0, size * direction, direction / abs(direction).max())
-    # A line that all but meets the origin must meet it exactly. A ratio of parameters would vary near a miss.
-    radial = point * (abs(scaled) > _RADIAL)
-    miss = abs((direction - radial) / scales).max()
-    is_weak = model.is_weak(candidate, direction) & ~is_axis
-    direction = np.where((is_weak | is_axis) & (miss < _RADIAL * abs(size)), radial, direction)
+    def verdict(self) -> Verdict:
+        candidate = self.candidate
+        side = self._lower_side()
+        lowest = side.lowest
+        finding = self._with_decrease(side) if lowest.distance > 0 else self._without_decrease()
+        falls_short = _CLEARLY * (candidate.at.value - lowest.at.value) < self.decrement
+        is_blocked = self.is_axis and self.is_sloping and falls_short and self.ends == {End.RISES}
+        blocked = is_blocked & (self.scaled != 0)
+        return Verdict(finding, candidate.point, self.scaled, lowest.point, lowest.at.value, blocked)
 
-    curvature = abs(direction @ model.times(direction)) + least_curvature(point) * candidate.energy(direction)
-    promised = (candidate.at.gradient @ direction) ** 2 / np.where(curvature > 0, curvature, np.inf)
-    return _Line(direction, scaled, is_axis, np.all(dead | (scaled == 0)), is_weak, promised)
+    def _of_own_size(self) -> tuple[np.ndarray, float]:
+        """The direction that leads to the line's point nearest the origin, and its scaled length."""
+        point, scaled, scales = self.candidate.point, self.scaled, self.candidate.scales
+        direction = scaled * scales
+        to_nearest = scaled @ (point / scales) / (scaled @ scaled)
+        # That is next to nothing on a line at right angles, so some parameter must change by its size too.
+        length = max(abs(to_nearest), abs(point[scaled != 0] / direction[scaled != 0]).min())
+        if length == 0:
+            return direction / abs(direction).max(), length
+        return np.copysign(length, to_nearest) * direction, length
 
+    def _lower_side(self) -> Profile:
+        lower = min(self.sides, key=lambda side: side.lowest.at.value)
+        if lower.lowest.distance or self.is_bent:
+            return lower
+        for side in self.sides:
+            was_long_level = self.is_one_sided or side.level.distance >= _LONG
+            if side.end is not End.LEVEL and was_long_level and (dip := hidden_dip(self.candidate, side)):
+                return side._replace(end=End.RISES, lowest=dip)
+        return lower
 
-def _shape(candidate: Candidate, line: _Line, sides: Profile) -> _Shape:
-    scales, level = parameter_scales(candidate), sides.level
-    long = level.distance >= _LONG
-    across, along = (
-        abs(level.offset / scales).max(axis=1),
-        level.distance * abs(line.direction / scales).max(),
-    )
-    bent = np.any(long & (across > _BENT * along))
-    # Along an axis, a long level stretch may also be the bottom of `1 + x**4`. A floor has no slope at all.
-    floor = level.at.gradient @ line.direction == 0
-    flat = np.any((sides.end == LEVEL) | long & (line.is_weak | floor))
-    closed = (sides.end == RISES) | (sides.end == UNDEFINED)
-    return _Shape(flat, bent, ~bent & np.any(sides.end == LEVEL) & closed.any())
+    def _with_decrease(self, side: Profile) -> Finding:
+        """The finding where a profile went lower than the candidate."""
+        at, lowest = self.candidate.at, side.lowest
+        tangent = at.gradient @ (lowest.point - self.candidate.point)
+        if lowest.at.value - at.value < _CLEARLY * min(tangent, 0) and not self.is_sloping:
+            return Finding.SADDLE
+        if side.end is End.UNDEFINED:
+            return Finding.DOMAIN_EDGE
+        if side.end is End.LEVEL or self.is_bent:
+            return Finding.ASYMPTOTE
+        return Finding.LOWER_POINT
 
+    def _without_decrease(self) -> Finding:
+        """The finding where no profile went lower. It passes if they rise, or are level for a true reason."""
+        candidate, ends = self.candidate, self.ends
+        is_flat = any(map(self._is_flat, self.sides))
+        is_at_edge = any(side.end is End.UNDEFINED and side.level.distance < _LONG for side in self.sides)
+        if self.is_axis and (is_at_edge or (ends == {End.UNDEFINED, End.RISES} and not is_flat)):
+            return Finding.DOMAIN_EDGE
 
-def _is_sloping(candidate: Candidate, line: _Line) -> Array:
-    return line.promised > _CLEARLY * candidate.slack
+        if self.is_inert or (self.is_axis and ends == {End.LEVEL}):
+            if self._response(candidate.point).has_slope:
+                return Finding.PLATEAU
+        elif self.is_one_sided:
+            # Across several parameters, the rounding of other terms can look like a slope.
+            far = next(side.level for side in self.sides if side.end is End.LEVEL)
+            if self.is_axis and self._response(far.point).has_slope:
+                return Finding.ASYMPTOTE
+        elif is_flat and self.is_weak:
+            # With no loss left, saturated terms have nothing to hide.
+            has_loss = abs(candidate.at.value) > _CLEARLY * candidate.slack
+            if has_loss and self._response(candidate.point).hides_slope:
+                return Finding.PLATEAU
 
+        # The model may predict a decrease along a level valley that is too far off for a profile to see.
+        if self.is_sloping and self.is_weak and (self.is_bent or End.LEVEL in ends):
+            return Finding.ASYMPTOTE
+        if self.is_one_sided:
+            if any(has_tail(candidate, side) for side in self.sides if side.end is not End.LEVEL):
+                return Finding.ASYMPTOTE
+        elif not self.is_bent:
+            rising = [side for side in self.sides if side.end is End.RISES]
+            if not all(rises_smoothly(candidate, side) for side in rising):
+                return Finding.NONSMOOTH
+        return Finding.FLAT if is_flat else Finding.MINIMUM
 
-def _after_fall(candidate: Candidate, line: _Line, side: Profile, shape: _Shape) -> Finding:
-    """The finding where a profile went lower than the candidate."""
-    lowest = side.lowest
-    tangent = candidate.at.gradient @ (lowest.point - candidate.point)
-    below_tangent = lowest.at.value - candidate.at.value < _CLEARLY * np.minimum(tangent, 0)
-    return _gravest(
-        (Finding.SADDLE, below_tangent & ~_is_sloping(candidate, line)),
-        (Finding.WALL, side.end == UNDEFINED),
-        (Finding.ASYMPTOTE, (side.end == LEVEL) | shape.bent),
-        (Finding.SHORT, lowest.distance > 0),
-    )
+    def _is_bent(self, side: Profile) -> bool:
+        level, scales = side.level, self.candidate.scales
+        along = level.distance * abs(self.direction / scales).max()
+        return level.distance >= _LONG and abs(level.offset / scales).max() > _BENT * along
 
+    def _is_flat(self, side: Profile) -> bool:
+        # Along an axis, a long level stretch may also be the bottom of `1 + x**4`. A floor has no slope.
+        is_floor = side.level.at.gradient @ self.direction == 0
+        return side.end is End.LEVEL or (side.level.distance >= _LONG and (self.is_weak or is_floor))
 
-def _without_fall(
-    objective: Objective, candidate: Candidate, line: _Line, sides: Profile, shape: _Shape
-) -> Finding:
-    """The finding where no profile went lower. It passes if they rise, or are level for a true reason."""
-    ends = sides.end
-    near = sides.level.distance < _LONG
-    walled = line.is_axis & np.any((ends == UNDEFINED) & (near | ~shape.flat & (ends[::-1] == RISES)))
-    # The model may promise a fall along a level valley that is too far off for a profile to see.
-    unseen_fall = _is_sloping(candidate, line) & line.is_weak & (shape.bent | np.any(ends == LEVEL))
-
-    idle = line.is_dead | line.is_axis & np.all(ends == LEVEL)
-    fading = shape.one_sided & ~idle
-    # With no loss left, saturated terms have nothing to hide.
-    redundant = shape.flat & line.is_weak & ~fading & (abs(candidate.at.value) > _CLEARLY * candidate.slack)
-    place = np.where(fading, sides.level.point[np.argmax(ends == LEVEL)], candidate.point)
-    response = Response(np.False_, np.False_)
-    if idle | fading | redundant:
-        response = objective.response(place, line.direction, _yardstick(candidate, line))
-    asymptote, rough = fading & response.has_slope, False
-    if not shape.bent:
-        tail, rough = _tail_and_roughness(objective, candidate, line, sides, shape)
-        # Across several parameters, the rounding of other terms can look like a slope.
-        asymptote = tail or (asymptote and line.is_axis)
-    return _gravest(
-        (Finding.WALL, walled),
-        (Finding.PLATEAU, idle & response.has_slope | redundant & response.hides_slope),
-        (Finding.ASYMPTOTE, asymptote | unseen_fall),
-        (Finding.ROUGH, rough),
-        (Finding.FLAT, shape.flat),
-    )
-
-
-def _gravest(*cases: tuple[Finding, Array]) -> Finding:
-    return max((finding for finding, holds in cases if holds), default=Finding.MINIMUM)
-
-
-def _yardstick(candidate: Candidate, line: _Line) -> Array:
-    """A direction as long as the line's, in which all parameters move."""
-    scales = parameter_scales(candidate)
-    return abs(line.direction / scales).max() * scales * np.cos(np.arange(len(scales)))
-
-
-def _with_hidden_dip(
-    objective: Objective, candidate: Candidate, sides: Profile, shape: _Shape
-) -> Profile | None:
-    """After a long level stretch, the trials may have stepped over a dip just before the rise."""
-    for side in (_side(sides, 0), _side(sides, 1)):
-        if side.end != LEVEL and (shape.one_sided or side.level.distance >= _LONG):
-            # A profile that ended on a bound has seen only that the bound is as high as the candidate.
-            foot: Trial = onsets.onset(objective, candidate, side.level, side.last)
-            if foot is not side.last and foot.at.value < candidate.at.value:
-                return side._replace(end=np.asarray(RISES), lowest=foot)
-    return None
-
-
-def _tail_and_roughness(
-    objective: Objective, candidate: Candidate, line: _Line, sides: Profile, shape: _Shape
-) -> tuple[bool, bool]:
-    """Whether a one-sided rise has a tail, and whether another rise is only noise or a jump."""
-    tail = rough = False
-    for side, way in ((_side(sides, 0), line.direction), (_side(sides, 1), -line.direction)):
-        if shape.one_sided and side.end != LEVEL:
-            tail = onsets.has_tail(objective, candidate, side, way)
-        elif side.end == RISES:
-            rough |= (
-                onsets.smooth_rise(objective, candidate, side.last.point, side.last.distance * way) is None
-            )
-    return tail, rough
-
-
-def _side(sides: Profile, index: Array) -> Profile:
-    return jax.tree.map(lambda leaf: leaf[index], sides)
+    def _response(self, point: np.ndarray) -> Response:
+        """How the value would vary along the line there, if nothing saturated."""
+        scales = self.candidate.scales
+        yardstick = abs(self.direction / scales).max() * scales * np.cos(np.arange(len(scales)))
+        return self.candidate.oracle.response(point, self.direction, yardstick)

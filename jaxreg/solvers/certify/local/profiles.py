@@ -1,50 +1,49 @@
-"""Profile an objective along a ray: step ever farther out, until its value is seen to rise.
+"""Profile an objective along a ray: step ever farther out until its value rises, and examine that rise.
 
 A valley may bend away from the ray, so each trial can be corrected across it, as in predictor-corrector
-continuation.
+continuation. A ray's direction has the parameters' own size: at distance 1, on one side, they pass zero.
 """
 
-from collections.abc import Callable
+from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.backend import EPS, Array, epsilon
-from jaxreg.solvers.certify.local.model import Candidate, Objective, Sample
+from jaxreg.backend import EPS, Array
+from jaxreg.linalg.krylov import Product
+from jaxreg.solvers.certify.local.candidate import Candidate, Sample
 
-RISES, LEVEL, BOUNDED, UNDEFINED = range(4)
-"""How a profile ends: on a rise, without one, on a bound, or where the objective is not finite."""
-
-GROWTH = 4
-"""The ratio of one trial's distance to the last one's."""
-
-_NEAREST, _FARTHEST = GROWTH**-5.0, GROWTH**10.0
-"""In units of the parameters' own size, the first trial is at least this near, and the last this far."""
+_GROWTH = 4  # The ratio of one trial's distance to the last one's.
+_NEAREST, _FARTHEST = _GROWTH**-5.0, _GROWTH**10.0  # The least span of a profile's distances.
 _MOST_CORRECTIONS = 8
-_MOST_POWER = 16
-"""A change of value that is this many times what the slopes account for is noise, or a jump."""
-_NOISE_MARGIN = 16
-"""A change must be this many times the noise that a few samples show."""
+_MOST_UNEXPLAINED = 16  # A change of value so many times what the slopes account for is noise, or a jump.
+_NOISE_MARGIN = 16  # A change must be this many times the noise that a few samples show.
+_MOST_BISECTIONS = 400  # Enough to come from a parameter of 1e100 down to 1, and then to find all its digits.
+_MOST_EXTENSIONS = 8  # Further trials, in search of a clearer rise than the one that ended a profile.
+_CLEAR_RISE = 1e6  # In margins: there the slope is well clear of rounding.
+_HIGHEST_POWER = 8  # A rise like `distance**power` starts within `power * rise / slope`. A tail does not.
+_DIFFERENCE_SHARE, _DIFFERENCE_ERROR = 1e-3, 0.1  # What a finite difference takes of a rise, and may miss by.
 
 
-class Ray(NamedTuple):
-    direction: Array
-    """Of the parameters' own size, so that at distance 1, on one side, they pass zero."""
-    corrector: Callable[[Array], Array]
-    """From a gradient, a step across the ray."""
+class End(Enum):
+    RISES = "on a rise"
+    LEVEL = "without one"
+    BOUNDED = "on a bound"
+    UNDEFINED = "where the objective is not finite"
 
 
 class Trial(NamedTuple):
-    point: Array
+    point: np.ndarray
     at: Sample
-    distance: Array = 0.0
+    distance: float = 0.0
     """Along the ray."""
     offset: Array = 0.0
     """Across it."""
 
 
 class Profile(NamedTuple):
-    end: Array
+    direction: np.ndarray
+    end: End
     last: Trial
     level: Trial
     """The farthest trial that had not risen."""
@@ -52,88 +51,170 @@ class Profile(NamedTuple):
     """The candidate itself, at distance zero, unless a trial was clearly lower."""
 
 
-def profile(objective: Objective, candidate: Candidate, ray: Ray) -> Profile:
-    """Trials at distances that grow geometrically, from where the value cannot yet have changed."""
-    low, high = objective.bounds
-    nearest, farthest = _distances(candidate, ray.direction)
-    last = level = lowest = Trial(candidate.point, candidate.at, 0.0, np.zeros_like(candidate.point))
+def profile(candidate: Candidate, direction: np.ndarray, corrector: Product) -> Profile:
+    """Trials at distances that grow geometrically. `corrector` gives the step across, from a gradient."""
+    low, high = candidate.oracle.bounds
+    nearest, farthest = _distances(candidate, direction)
+    last = level = lowest = Trial(candidate.point, candidate.at)
     while True:
-        distance = max(GROWTH * last.distance, nearest)
+        distance = max(_GROWTH * last.distance, nearest)
         # A valley leaves its tangent quadratically.
-        last = _corrected(objective, candidate, ray, distance, GROWTH**2 * last.offset)
+        last = _corrected(candidate, direction, corrector, distance, _GROWTH**2 * last.offset)
         if not np.isfinite(last.at.value):
-            return Profile(UNDEFINED, last, level, lowest)
-        change = clear_change(objective, candidate, lowest, last)
+            return Profile(direction, End.UNDEFINED, last, level, lowest)
+        change = _clear_change(candidate, lowest, last)
         if change > 0:
-            return Profile(RISES, last, level, lowest)
+            return Profile(direction, End.RISES, last, level, lowest)
         level = last
         if change < 0:
             lowest = last
-        if np.any((ray.direction < 0) & (last.point <= low) | (ray.direction > 0) & (last.point >= high)):
-            return Profile(BOUNDED, last, level, lowest)
+        if np.any((direction < 0) & (last.point <= low) | (direction > 0) & (last.point >= high)):
+            return Profile(direction, End.BOUNDED, last, level, lowest)
         if not distance < farthest:
-            return Profile(LEVEL, last, level, lowest)
+            return Profile(direction, End.LEVEL, last, level, lowest)
 
 
-def margin(candidate: Candidate, trial: Trial) -> Array:
-    """The least change of value at a trial that counts. Far out, the parameters' own rounding adds to it."""
-    eps, far, near = epsilon(trial.point), candidate.energy(trial.point), candidate.energy(candidate.point)
-    # Rounded constants give a level direction a slope in the last digit, which a long way magnifies.
-    tilt = 8 * eps * (abs(candidate.at.value) + near) ** 0.5 * np.maximum(far - 4 * near, 0) ** 0.5
-    return candidate.slack + trial.at.rounding + eps**1.75 * far + tilt
+def hidden_dip(candidate: Candidate, side: Profile) -> Trial | None:
+    """A lower point that the trials stepped over, just before the profile's end."""
+    foot = _foot_of_rise(candidate, side.level, side.last)
+    # A profile that ended on a bound has seen only that the bound is as high as the candidate.
+    return foot if foot is not side.last and foot.at.value < candidate.at.value else None
 
 
-def clear_change(objective: Objective, candidate: Candidate, old: Trial, new: Trial) -> Array:
-    """The change of value, or zero where it may be noise: too small, or unexplained by the slopes."""
-    move = new.point - old.point
-    change, least = new.at.value - old.at.value, margin(candidate, new)
-    old_slope, new_slope = old.at.gradient @ move, new.at.gradient @ move
-    explained = _MOST_POWER * np.where(change > 0, new_slope, np.maximum(abs(old_slope), abs(new_slope)))
-    # Cancellation can leave far more noise than `rounding` says, but hardly half of the digits.
-    extent = np.where(candidate.point == 0, 1, new.point) * (move != 0)
-    most_noise = least + epsilon(move) ** 0.5 * (abs(old.at.value) + candidate.energy(extent))
-    large = abs(change) > most_noise
-    modest = ~large & (abs(change) > least) & (abs(change) <= explained)
-    if modest:
-        modest = abs(change) > _NOISE_MARGIN * _measured_noise(objective, new)
-    return np.where((large | modest) & np.isfinite(change), change, 0)
+def rises_smoothly(candidate: Candidate, side: Profile) -> bool:
+    """Whether the rise that ended a profile is more than noise or a jump."""
+    return _confirmed_rise(candidate, side.last.point, side.last.distance * side.direction) is not None
 
 
-def _measured_noise(objective: Objective, trial: Trial) -> float:
-    """How far the value strays from its tangent as the parameters' last digits change."""
-    moves = 64 * EPS * trial.point * np.random.default_rng(0).standard_normal((3, len(trial.point)))
-    points = np.clip(trial.point + moves, *objective.bounds)
-    values = np.array([objective.sample(point, np.zeros_like(point)).value for point in points])
-    return abs(values - trial.at.value - (points - trial.point) @ trial.at.gradient).max()
+def has_tail(candidate: Candidate, side: Profile) -> bool:
+    """Whether the rise that ended a profile fades away behind it, where that of a hinge would stop."""
+    risen, direction = side.last, side.direction
+    for height in (1, _CLEAR_RISE):
+        for _ in range(_MOST_EXTENSIONS):
+            if not _has_risen(candidate, risen, height):
+                distance = _GROWTH * risen.distance
+                risen = _trial(candidate, candidate.point + distance * direction, distance)
+        foot = _foot_of_rise(candidate, side.level, risen, height)
+        last_digit = EPS * (abs(foot.point[direction != 0]).max() / abs(direction).max() or 1)
+        trial = _confirmed_rise(candidate, foot.point, last_digit * direction)
+        if trial is not None:
+            rise, slope = trial.at.value - candidate.at.value, trial.at.gradient @ direction
+            behind = _trial(candidate, trial.point - _HIGHEST_POWER * rise / slope * direction)
+            # An exponential tail keeps `exp(-power)` of its slope there, and an algebraic one more.
+            return behind.at.gradient @ direction > slope * np.exp(-_HIGHEST_POWER) / 10
+    return False
 
 
-def _distances(candidate: Candidate, direction: Array) -> tuple[Array, Array]:
-    """The first trial's distance, which is a power of `GROWTH`, and the last one's."""
-    energy = candidate.energy(direction)
-    unseen = np.sqrt(candidate.slack / np.where(energy > 0, energy, np.inf))
-    unseen = np.where((unseen > 0) & np.isfinite(unseen), unseen, 1)
-    power = np.floor(np.log2(np.minimum(unseen, _NEAREST)) / 2).astype(int)
+def _trial(candidate: Candidate, point: np.ndarray, distance: float = 0.0, offset: Array = 0.0) -> Trial:
+    point = candidate.project(point)
+    return Trial(point, candidate.oracle.sample(point), distance, offset)
+
+
+def _distances(candidate: Candidate, direction: np.ndarray) -> tuple[float, float]:
+    """The first trial's, a power of `_GROWTH` at which the value cannot yet have changed, and the last's."""
+    unseen = np.sqrt(candidate.slack / candidate.squared_norm(direction))
+    if not 0 < unseen < np.inf:
+        unseen = 1.0
+    first = _GROWTH ** np.floor(np.log2(min(unseen, _NEAREST)) / np.log2(_GROWTH))
     # Parameters that are zero but for rounding have no size of their own, and then 1 stands for it.
-    last = np.maximum(_FARTHEST * np.maximum(unseen, 1), 1 / abs(direction).max())
-    return np.ldexp(np.ones_like(unseen), 2 * power), np.minimum(last, np.finfo(direction.dtype).max / 16)
+    last = max(_FARTHEST * max(unseen, 1), 1 / abs(direction).max())
+    return first, min(last, np.finfo(float).max / _GROWTH**2)
 
 
-def _corrected(objective: Objective, candidate: Candidate, ray: Ray, distance: Array, offset: Array) -> Trial:
+def _corrected(
+    candidate: Candidate, direction: np.ndarray, corrector: Product, distance: float, offset: Array
+) -> Trial:
     """The lowest trial that chord steps across the ray reach, from a first guess at the offset."""
-    on_ray = candidate.point + distance * ray.direction
-    best = Trial(on_ray + offset, candidate.at._replace(value=np.float64(np.inf)), distance, offset)
+    on_ray = candidate.point + distance * direction
+    best = Trial(on_ray + offset, candidate.at._replace(value=np.inf), distance, offset)
     # No correction may be longer than the way along the ray.
-    last_gain = candidate.energy(distance * ray.direction)
+    last_gain = candidate.squared_norm(distance * direction)
     for _ in range(_MOST_CORRECTIONS):
-        point = np.clip(on_ray + offset, *objective.bounds)
-        trial = Trial(point, objective.sample(point, np.zeros_like(point)), distance, offset)
+        trial = _trial(candidate, on_ray + offset, distance, offset)
         if trial.at.value < best.at.value:
             best = trial
-        step = ray.corrector(trial.at.gradient)
+        step = corrector(trial.at.gradient)
         gain = -(trial.at.gradient @ step) / 2
         # A step is worth taking if it may undo much of the rise, and the steps still converge.
-        worthwhile = 4 * gain > np.maximum(trial.at.value - candidate.at.value, margin(candidate, trial))
-        if not (worthwhile and gain < last_gain / 2):
+        rise = np.maximum(trial.at.value - candidate.at.value, _margin(candidate, trial))
+        if not rise / 4 < gain < last_gain / 2:
             break
         offset, last_gain = offset + step, gain
     return best
+
+
+def _margin(candidate: Candidate, trial: Trial) -> float:
+    """The least change of value at a trial that counts. Far out, the parameters' own rounding adds to it."""
+    far, near = candidate.squared_norm(trial.point), candidate.squared_norm(candidate.point)
+    # Rounded constants give a level direction a slope in the last digit, which a long way magnifies.
+    tilt = 8 * EPS * (abs(candidate.at.value) + near) ** 0.5 * np.maximum(far - 4 * near, 0) ** 0.5
+    return candidate.slack + trial.at.rounding + EPS**1.75 * far + tilt
+
+
+def _has_risen(candidate: Candidate, trial: Trial, height: float = 1) -> bool:
+    """By `height` margins. A value that is not finite counts as risen."""
+    rise = trial.at.value - candidate.at.value
+    return not (np.isfinite(rise) and rise <= height * _margin(candidate, trial))
+
+
+def _clear_change(candidate: Candidate, old: Trial, new: Trial) -> float:
+    """The change of value, or zero where it may be noise: too small, or unexplained by the slopes."""
+    change, margin = new.at.value - old.at.value, _margin(candidate, new)
+    if not margin < abs(change) < np.inf:
+        return 0.0
+    move = new.point - old.point
+    # Cancellation can leave far more noise than `rounding` says, but hardly half of the digits.
+    extent = np.where(candidate.point == 0, 1, new.point) * (move != 0)
+    if abs(change) > margin + EPS**0.5 * (abs(old.at.value) + candidate.squared_norm(extent)):
+        return change
+    slope = new.at.gradient @ move
+    if change < 0:
+        slope = np.maximum(abs(old.at.gradient @ move), abs(slope))
+    is_explained = abs(change) <= _MOST_UNEXPLAINED * slope
+    return change if is_explained and abs(change) > _NOISE_MARGIN * _noise(candidate, new) else 0.0
+
+
+def _noise(candidate: Candidate, trial: Trial) -> float:
+    """How far the value strays from its tangent as the parameters' last digits change."""
+    moves = 64 * EPS * trial.point * np.random.default_rng(0).standard_normal((3, len(trial.point)))
+    points = candidate.project(trial.point + moves)
+    values = np.array([candidate.oracle.sample(point).value for point in points])
+    return abs(values - trial.at.value - (points - trial.point) @ trial.at.gradient).max()
+
+
+def _foot_of_rise(candidate: Candidate, level: Trial, risen: Trial, height: float = 1) -> Trial:
+    """By bisection, where the value has risen by `height` margins. A dip on the way is returned instead."""
+    here = Trial(candidate.point, candidate.at)
+    for _ in range(_MOST_BISECTIONS):
+        point = (level.point + risen.point) / 2
+        if np.array_equal(point, level.point) or np.array_equal(point, risen.point):
+            break
+        middle = _trial(candidate, point, (level.distance + risen.distance) / 2)
+        if middle.at.value < candidate.at.value and _clear_change(candidate, here, middle):
+            return middle
+        if _has_risen(candidate, middle, height):
+            risen = middle
+        else:
+            level = middle
+    return risen
+
+
+def _confirmed_rise(candidate: Candidate, start: np.ndarray, move: np.ndarray) -> Trial | None:
+    """The first trial from `start` on whose slope a finite difference confirms. In noise there is none.
+
+    The trials lie at growing multiples of `move`, up to a few times the parameters' size.
+    """
+    extent = np.where(candidate.point == 0, 1, np.maximum(abs(start), abs(candidate.point)))
+    to_own_size = np.min(extent[move != 0] / abs(move[move != 0]), initial=np.inf)
+    farthest = min(max(_GROWTH**2 * to_own_size, _GROWTH**_MOST_EXTENSIONS), 1 / EPS**2)
+    multiple = 0.0
+    while multiple <= farthest:
+        trial = _trial(candidate, start + multiple * move)
+        slope = trial.at.gradient @ move
+        if _has_risen(candidate, trial) and slope > 0:
+            expected = _DIFFERENCE_SHARE * (trial.at.value - candidate.at.value)
+            behind = _trial(candidate, trial.point - expected / slope * move)
+            if abs((trial.at.value - behind.at.value) / expected - 1) < _DIFFERENCE_ERROR:
+                return trial
+        multiple = max(_GROWTH * multiple, 1)
+    return None

@@ -1,13 +1,15 @@
 """The optimality test for a traced curve, from QR factorizations of its weighted Jacobian.
 
-A trace compiles every branch, and the profiles of `directions.py` would be most of the program. This asks for
-the same evidence as `certify.py`, is stricter where that is in doubt, and holds one copy of the model:
+A trace compiles every branch, and the profiles of `directions.py` would be most of the program; float32 also
+leaves them too few digits. This asks for the same evidence as `certificate.py`, and is stricter in doubt:
 
 1. No Gauss-Newton step gains anything. The factorization resolves twice the digits that the Hessian does.
 2. The factor's diagonal is steady over many negligible steps. On an asymptote it fades.
 3. Any loss of rank is the model's own, or comes from a height of zero. Saturation loses rank only locally.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -18,22 +20,15 @@ from jaxreg.backend import Array, epsilon, select
 from jaxreg.objectives import Evaluation
 from jaxreg.objectives.curve import CurveProblem
 from jaxreg.objectives.traced import terms_at
-from jaxreg.solvers.certify.local.kinks import least_on_segment
-from jaxreg.solvers.certify.local.model import NOISE_SHARE, PROBE_STEPS, Candidate
+from jaxreg.solvers.certify.local.candidate import NOISE_SHARE, PROBE_STEPS
+from jaxreg.solvers.certify.local.curves import NUDGE, CurveTest, least_subgradient
 from jaxreg.solvers.newton_step import slope_noise
 
-_ROUNDING_UNITS = 4
-"""A sum that cancels to within so many rounding units of its terms is taken for zero."""
-_MOST_DRIFT = 1.5
-"""The factor by which a steady pivot may change."""
-_POLISHED = 1 / 4
-"""The share of the solver's allowance for rounding that Gauss-Newton steps reach on a smooth loss."""
-_CHANCE = 6.0
-"""A t statistic that a column of rounding errors seldom reaches against the residuals."""
-_NUDGE = 0.1
-"""The share by which parameters are moved off a special value, such as zero or one another's."""
-_SHRINKAGE = 1e-3
-"""Scaling the parameters by this brings them back from an asymptote on which they may have started."""
+_ROUNDING_UNITS = 4  # A sum that cancels to within so many rounding units of its terms is taken for zero.
+_MOST_DRIFT = 1.5  # The factor by which a steady pivot may change.
+_POLISHED = 1 / 4  # The share of the solver's allowance for rounding that Gauss-Newton steps reach.
+_CHANCE = 6.0  # A t statistic that a column of rounding errors seldom reaches against the residuals.
+_SHRINKAGE = 1e-3  # Scaling the parameters by this brings them back from an asymptote.
 
 _HERE, _PROBE, _LIFTED, _POISONED, _START, _NUDGED, _SHRUNK = range(7)
 """The points at which the Jacobian is factored, in order. At full rank the first two are enough."""
@@ -78,24 +73,53 @@ class _Evidence(NamedTuple):
 
 
 def certify_by_rank(
-    problem: CurveProblem, secants: Secants | None, candidate: Candidate, at: Evaluation, start: Array
+    test: CurveTest, secants: Secants | None, point: Array, at: Evaluation
 ) -> tuple[Array, Array]:
-    """Whether the candidate passes; and the Gauss-Newton point if a solver should go on, else its own."""
-    bounds, eps = problem.penalty, epsilon(start)
-    free, curvature = candidate.free((bounds.low, bounds.high)), at.curvature
+    """Whether the point passes; and the Gauss-Newton point if a solver should go on, else its own."""
+    problem, candidate, eps = test.problem, test.candidate(point, at), epsilon(point)
+    free, curvature = candidate.free, at.curvature
     if secants is not None:
         # That of the parabola with the loss's value and slope.
         curvature = jnp.where(secants.touching & (at.value != 0), at.slope**2 / abs(2 * at.value), curvature)
-    point = jnp.where(candidate.vanished(start), bounds.project(jnp.zeros_like(start)), candidate.point)
+    zeroed = test.with_true_zeros(candidate)
     tolerance = candidate.tolerance + candidate.floor
     radius = PROBE_STEPS * jnp.sqrt(tolerance + eps**1.5 * curvature * at.size**2)
-    nudged = start + _NUDGE * np.cos(np.arange(len(start)), dtype=start.dtype) * jnp.where(
-        start == 0, 1, start
-    )
+    seen = _evidence(test, partial(_factor, problem, secants, curvature), zeroed, free, radius)
+    here = seen.here
+
+    # Each of these is twice a decrease of the value, as a squared score is.
+    rows = jnp.count_nonzero(problem.curve.shares).astype(point.dtype)
+    variance, noise = at.slope**2 / curvature, slope_noise(at) * (_POLISHED if secants is None else 1)
+    negligible = 2 * tolerance + NOISE_SHARE * variance / rows + noise**2 / curvature
+    by_chance = variance * _CHANCE**2 / (_CHANCE**2 + jnp.maximum(rows - len(point), 1))
+
+    scores = jnp.where(here.independent, here.scores, 0)
+    if secants is None and problem.curve.may_have_kinks:
+        step = -radius * scores / jnp.linalg.norm(scores)
+        across = problem.evaluate(problem.penalty.project(zeroed + step @ here.whitener))
+        scores = least_subgradient(scores, here.independent * (here.whitener @ across.gradient) - step)
+    stationary = scores @ scores <= negligible
+    # A column that differs from the others only in its last digit, as a timestamp can, may yet be real.
+    unreal = jnp.all(here.independent | (here.scores**2 <= by_chance + negligible))
+    # So may the last of a series whose pivots fall steadily, as the powers of a year do.
+    distinct = jnp.all(~here.independent | (abs(here.whitener) @ here.lengths < eps**-0.5))
+    explained = ~seen.is_deficient(free) | seen.structural & unreal & distinct
+    newton_point = problem.penalty.project(zeroed - scores @ here.whitener)
+    onward = seen.steady & ~stationary & jnp.isfinite(newton_point).all()
+    return stationary & seen.steady & explained, jnp.where(onward, newton_point, point)
+
+
+def _evidence(
+    test: CurveTest, factor: Callable[[Array, Array], _Factor], point: Array, free: Array, radius: Array
+) -> _Evidence:
+    """Factor the Jacobian at each stage's point, in one loop, so that the model is compiled once."""
+    start = test.start
+    pattern = np.cos(np.arange(len(start)), dtype=start.dtype)
+    nudged = start + NUDGE * pattern * jnp.where(start == 0, 1, start)
 
     def gather(seen: _Evidence) -> _Evidence:
         among = jnp.where(seen.stage == _PROBE, seen.here.independent, free)
-        new = _factor(problem, secants, curvature, bounds.project(seen.place), among)
+        new = factor(test.problem.penalty.project(seen.place), among)
         here, stage, rank = select(seen.stage == _HERE, new, seen.here), seen.stage, new.independent.sum()
         drift = new.whitener.diagonal() / here.whitener.diagonal()
         steady = jnp.all(~here.independent | (drift <= _MOST_DRIFT) & (1 / drift <= _MOST_DRIFT))
@@ -114,32 +138,11 @@ def certify_by_rank(
     def is_open(seen: _Evidence) -> Array:
         return seen.stage <= jnp.where(seen.is_deficient(free), _SHRUNK, _PROBE)
 
-    blank, yes = _Factor(jnp.zeros_like(at.hessian), 0 * start, 0 * start), jnp.asarray(True)
-    seen = jax.lax.while_loop(
+    blank = _Factor(jnp.zeros((len(start), len(start)), start.dtype), 0 * start, 0 * start)
+    yes = jnp.asarray(True)
+    return jax.lax.while_loop(
         is_open, gather, _Evidence(jnp.int32(_HERE), point, blank, yes, len(start), yes)
     )
-    here = seen.here
-
-    # Each of these is twice a fall of the value, as a squared score is.
-    rows = jnp.count_nonzero(problem.curve.shares).astype(start.dtype)
-    scatter, noise = at.slope**2 / curvature, slope_noise(at) * (_POLISHED if secants is None else 1)
-    negligible = 2 * tolerance + NOISE_SHARE * scatter / rows + noise**2 / curvature
-    by_chance = scatter * _CHANCE**2 / (_CHANCE**2 + jnp.maximum(rows - len(start), 1))
-
-    scores = jnp.where(here.independent, here.scores, 0)
-    if secants is None and problem.curve.may_have_kinks:
-        step = -radius * scores / jnp.linalg.norm(scores)
-        across = problem.evaluate(bounds.project(point + step @ here.whitener))
-        scores = least_on_segment(scores, here.independent * (here.whitener @ across.gradient) - step)
-    stationary = scores @ scores <= negligible
-    # A column that differs from the others only in its last digit, as a timestamp can, may yet be real.
-    unreal = jnp.all(here.independent | (here.scores**2 <= by_chance + negligible))
-    # So may the last of a series whose pivots fall steadily, as the powers of a year do.
-    distinct = jnp.all(~here.independent | (abs(here.whitener) @ here.lengths < eps**-0.5))
-    explained = ~seen.is_deficient(free) | seen.structural & unreal & distinct
-    newton_point = bounds.project(point - scores @ here.whitener)
-    onward = seen.steady & ~stationary & jnp.isfinite(newton_point).all()
-    return stationary & seen.steady & explained, jnp.where(onward, newton_point, candidate.point)
 
 
 def _factor(
@@ -159,9 +162,9 @@ def _factor(
     lengths = jnp.linalg.norm(jnp.where(jnp.isfinite(predictions), weighted, jnp.nan), axis=1)
     size, n_rows = design.shape
 
-    def eliminate(turn: Array, table: Array) -> Array:
-        # Each column takes two turns, since a long sum's rounding can exceed all that should be left.
-        j = turn // 2
+    def eliminate(sweep: Array, table: Array) -> Array:
+        # Each column is swept twice, since a long sum's rounding can exceed all that should be left.
+        j = sweep // 2
         products = table[:, :n_rows] @ table[j, :n_rows]
         inverse = jnp.where(products[j] > 0, jax.lax.rsqrt(products[j]), 0)
         unit, places = table[j] * inverse, jnp.arange(size)

@@ -1,101 +1,125 @@
-"""What the optimality test can find."""
+"""What the optimality test can find, and what each finding means to a user."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.backend import Array
+from jaxreg.errors import listed
+from jaxreg.solvers.base import Status
+from jaxreg.solvers.certify.local.candidate import Candidate
 
-_MOST_GROWTH = 1e15
-"""Beside a parameter that has grown by this factor, numbers of its first size are lost in rounding."""
-_RUN_OFF = 3
-"""A fall that never turns, and carries a parameter this many times farther out, seems endless."""
-_CRAWL = 1.5
-"""Falls that carried a parameter this far out and then became flat were a tail. A hinge ends close by."""
+_MOST_GROWTH = 1e15  # Beside a parameter that has grown so much, numbers of its first size are lost.
+_NAMED_SHARE = 0.1  # Of a direction's largest entry, from which a message names a parameter.
 
 
 class Finding(IntEnum):
     """The first two pass. Where directions differ, the later finding is the one reported."""
 
     MINIMUM = 0
-    FLAT = 1
-    """A minimum, with other points nearby that are as low."""
-    ROUGH = 2
-    """Values and slopes disagree, as in noise or at a jump."""
-    SHORT = 3
-    """The solver stopped short of lower points."""
+    FLAT = 1  # A minimum, with other points nearby that are as low.
+    NONSMOOTH = 2  # Values and slopes disagree, as in noise or at a jump.
+    LOWER_POINT = 3  # The solver stopped short.
     ASYMPTOTE = 4
-    PLATEAU = 5
-    """Level only through underflow or saturation."""
-    WALL = 6
-    """At the edge of where the objective is finite."""
+    PLATEAU = 5  # Level only through underflow or saturation.
+    DOMAIN_EDGE = 6  # The objective is not finite just beyond.
     SADDLE = 7
+    UNBOUNDED = 8  # Only a descent's course can show this.
+
+
+FAILURES = {
+    Finding.NONSMOOTH: (
+        Status.NO_PROGRESS,
+        "The objective's values and slopes disagree near the result, so no minimum can be confirmed. It is "
+        "not smooth there, or is lost in rounding.",
+    ),
+    Finding.LOWER_POINT: (
+        Status.NOT_OPTIMAL,
+        "Lower points still lie nearby, along a valley that may have no minimum. Start again from the "
+        "result, or elsewhere.",
+    ),
+    Finding.ASYMPTOTE: (
+        Status.DIVERGENCE,
+        "The objective keeps falling, ever more slowly, so it has no minimum along this path (as when "
+        "classes are separated). Add a penalty, or start elsewhere.",
+    ),
+    Finding.PLATEAU: (
+        Status.NOT_OPTIMAL,
+        "The objective is level here only because terms of it underflow or saturate, so this is no minimum. "
+        "Start elsewhere, or add a penalty.",
+    ),
+    Finding.DOMAIN_EDGE: (
+        Status.NO_PROGRESS,
+        "The objective is not finite just beyond the result, and has no minimum before that edge. "
+        "Transform the parameters so that all values are allowed, as with exp.",
+    ),
+    Finding.SADDLE: (
+        Status.SADDLE,
+        "The gradient is zero, but at a saddle point, not a minimum. Leave solver out.",
+    ),
+    Finding.UNBOUNDED: (
+        Status.DIVERGENCE,
+        "The objective falls without bound, so it has no minimum. Check its sign.",
+    ),
+}
+_CURVE_MESSAGES = {
+    Finding.ASYMPTOTE: (
+        "The fit keeps improving as {} grow without bound or fade away, so this is no minimum. "
+        "Start nearer the data, set bounds, or simplify the model."
+    ),
+    Finding.PLATEAU: (
+        "The model does not respond to {} where the fit ended, since terms of it underflow or saturate, "
+        "so this is no minimum. Start nearer the data."
+    ),
+    Finding.DOMAIN_EDGE: (
+        "The model or its loss is not finite just beyond this value of {}, and has no minimum before "
+        "that edge. Set bounds, or start elsewhere."
+    ),
+}
 
 
 class Verdict(NamedTuple):
     finding: Finding
-    direction: Array
+    point: np.ndarray
+    """The solver's, or that with zeros for the parameters that had all but vanished."""
+    direction: np.ndarray
     """Along which the finding was made, in scaled parameters."""
-    lowest: Array
-    """The lowest point seen. If it is not the candidate, a solver can go on from it."""
-    least: Array
+    lowest: np.ndarray
+    """The lowest point seen. If it is not `point`, a solver can go on from it."""
+    least: float
     """The value there."""
-    blocked: Array
-    """The parameters whose slope promises a fall that does not come, as at a kink. They stall a solver."""
+    blocked: np.ndarray
+    """The parameters whose slope predicts a decrease that does not come, as at a kink."""
 
     @classmethod
-    def clear(cls, point: Array, value: Array) -> "Verdict":
-        """The verdict where nothing was found."""
-        return cls(Finding.MINIMUM, np.zeros_like(point), point, value, np.zeros(len(point), bool))
+    def minimum(cls, candidate: Candidate) -> "Verdict":
+        point = candidate.point
+        nowhere = np.zeros_like(point)
+        return cls(Finding.MINIMUM, point, nowhere, point, candidate.at.value, nowhere != 0)
 
     @property
     def passed(self) -> bool:
         return self.finding <= Finding.FLAT
 
     def combined(self, other: "Verdict") -> "Verdict":
+        """The graver finding, and the lower point."""
         graver = other if other.finding > self.finding else self
         lower = other if other.least < self.least else self
-        blocked = self.blocked | other.blocked
-        return Verdict(graver.finding, graver.direction, lower.lowest, lower.least, blocked)
+        return graver._replace(lowest=lower.lowest, least=lower.least, blocked=self.blocked | other.blocked)
 
-    def runs_off(self, point: Array, growth: float = _RUN_OFF) -> bool:
-        """Whether the way from the candidate to the lowest point looks like a fall without end."""
-        farther = (point != 0) & (abs(self.lowest) > growth * abs(point))
-        return self.finding in (Finding.ASYMPTOTE, Finding.PLATEAU) and bool(farther.any())
-
-    def unless_run_off(self, point: Array, start: Array) -> "Verdict":
-        """Fail a flat verdict on parameters that have grown until the data is lost in their rounding.
-
-        So far out, no number at the point itself can tell an asymptote from a redundancy.
-        """
-        run_off = (start != 0) & (abs(point) > _MOST_GROWTH * abs(start))
-        if self.finding == Finding.FLAT and run_off.any():
-            return self._replace(finding=Finding.ASYMPTOTE, direction=run_off * 1.0)
+    def unless_diverged(self, start: np.ndarray) -> "Verdict":
+        """Far enough from the start, nothing at the point itself tells an asymptote from a redundancy."""
+        diverged = (start != 0) & (abs(self.point) > _MOST_GROWTH * abs(start))
+        if self.finding is Finding.FLAT and diverged.any():
+            return self._replace(finding=Finding.ASYMPTOTE, direction=diverged * 1.0)
         return self
 
-
-class Pursuit(NamedTuple):
-    """What the verdicts of successive descents have shown of a fall without end.
-
-    Far enough down such a slope rounding makes it look flat, so the last verdict alone would pass.
-    """
-
-    first: Array | None = None
-    """The point at which the present run of falls began."""
-    leapt: bool = False
-    """Whether the last fall alone looked endless."""
-    crept: bool = False
-    """Whether the run of them does."""
-
-    def after(self, point: Array, verdict: Verdict) -> "Pursuit":
-        if verdict.finding not in (Finding.ASYMPTOTE, Finding.PLATEAU):
-            return Pursuit()
-        first = point if self.first is None else self.first
-        return Pursuit(first, verdict.runs_off(point), verdict.runs_off(first, _CRAWL))
-
-    def is_endless(self, verdict: Verdict) -> bool:
-        """Given the verdict after one more descent."""
-        if verdict.finding == Finding.FLAT:
-            return self.leapt or self.crept
-        return self.leapt and verdict.finding == Finding.ASYMPTOTE
+    def failure(self, names: Sequence[str]) -> tuple[Status, str]:
+        """Why it did not pass. `names` are a curve's parameters; a function has none."""
+        status, message = FAILURES[self.finding]
+        if names and self.finding in _CURVE_MESSAGES:
+            shares = abs(self.direction)
+            involved = np.flatnonzero(shares >= _NAMED_SHARE * shares.max()).tolist()
+            message = _CURVE_MESSAGES[self.finding].format(listed([names[j] for j in involved]))
+        return status, message
