@@ -11,11 +11,12 @@ import numpy as np
 from jaxreg import losses
 from jaxreg.fitting.fit import fit_problem, prepared
 from jaxreg.fitting.minimize import minimize_function, posed_function
+from jaxreg.fitting.predictors import targets_of
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import read
 from jaxreg.objectives import LinearProblem
 from jaxreg.penalties import Penalty
-from jaxreg.penalties.arguments import wants_every_level
+from jaxreg.penalties.arguments import as_penalty, wants_every_level
 from jaxreg.rows.workspace import working
 from jaxreg.runtime import require_xla
 from jaxreg.solvers import GradientDescent
@@ -107,7 +108,7 @@ def compare(X: Any, y: Any = None, *, solvers: Mapping[str, Any] | None = None, 
         import optax
 
         solvers = {"gradient descent": GradientDescent()}
-        if getattr(keywords.get("penalty"), "l1", None) is None and keywords.get("bounds") is None:
+        if as_penalty(keywords.get("penalty")).is_quadratic and keywords.get("bounds") is None:
             solvers |= {"adam": optax.adam(0.05), "l-bfgs": optax.lbfgs()}
     if not isinstance(solvers, Mapping) or not solvers:
         raise TypeError('solvers must map names to solvers, as in {"adam": optax.adam(0.05)}.')
@@ -147,6 +148,7 @@ def _race_linear(
         missing=missing,
         device=device,
         frequencies=frequencies,
+        targets=targets_of(loss),
         every_level=wants_every_level(penalty, bounds),
     )
     with working(data.rows.n_columns, progress):
@@ -214,10 +216,8 @@ def _linear_gaps(problem: LinearProblem, reference: Fit, fit: Fit) -> np.ndarray
         gaps = fit.history.values - reference.value
         return np.maximum(gaps, 0) if problem.loss.family.convex else gaps
     # The quadratic form does not cancel, as a difference of values would.
-    skip, apart = (
-        int(problem.scaling.intercept),
-        problem.scaling.to_inner(fit.history.params - reference.params),
-    )
+    skip = int(problem.scaling.intercept)
+    apart = problem.scaling.to_inner(fit.history.params - reference.params)
     moved = np.hstack([apart[:, :skip], apart[:, skip:] @ problem.columns.factor.root.T])
     return (np.einsum("ij,ij->i", moved, moved) + apart**2 @ problem.penalty.curvature) / 2
 

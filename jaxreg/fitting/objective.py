@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg import losses
-from jaxreg.backend import Array
+from jaxreg.backend import Array, cast
+from jaxreg.fitting.predictors import targets_of
 from jaxreg.fitting.setup import set_up
 from jaxreg.inputs.data import read
+from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives import LinearProblem
 from jaxreg.penalties import Penalty
 from jaxreg.penalties.arguments import wants_every_level
@@ -33,6 +35,7 @@ def objective(
     """The function `f(params)` that `fit` minimises, for `jax.grad`, `jax.hessian` and `convexity.check`.
 
     It holds a copy of the data, and computes in the precision that JAX is set to when it is called.
+    Under a vector loss, `params` has a row for each predictor.
 
     >>> import jax
     >>> jax.grad(objective([1, 2], [2, 4], intercept=False))(jnp.zeros(1))
@@ -46,6 +49,7 @@ def objective(
         intercept=intercept,
         features=features,
         missing=missing,
+        targets=targets_of(loss),
         every_level=wants_every_level(penalty, None),
     )
     with working():
@@ -54,19 +58,27 @@ def objective(
 
 def pure_objective(problem: LinearProblem, loss: Callable[[Array, Array], Array]) -> Callable[[Array], Array]:
     """A problem's objective over the user's parameters, without its bounds."""
-    block, skip = jax.tree.map(np.array, collect(problem.rows)), int(problem.scaling.intercept)
-    l1, l2 = problem.user_penalty.threshold, problem.user_penalty.curvature
-    constants = (block.x, block.y, block.weights / problem.weight, block.y - block.response, l1, l2)
+    block, skip = collect(problem.rows), int(problem.scaling.intercept)
+    penalty, shape = problem.user_penalty, problem.shaped(problem.penalty.low).shape
+    has_labels = isinstance(loss, VectorLoss) and loss.size is None and block.y.ndim == 1
+    targets = block.y.astype(int) if has_labels else block.y
+    offset = 0.0 if block.offset is None else block.offset
+    constants = jax.tree.map(np.array, (block.x, targets, block.weights / problem.weight, offset, penalty))
+    is_penalized = penalty.penalized.any()
 
     def f(params: Array) -> Array:
         params = jnp.asarray(params, float)
-        if params.shape != (problem.size,):
-            raise ValueError(f"params must have shape ({problem.size},), not {params.shape}.")
+        if params.shape != shape:
+            raise ValueError(f"params must have shape {shape}, not {params.shape}.")
         # Fresh views: JAX would reuse a float32 copy of an array that it has seen in 32-bit mode.
-        x, y, weights, offset, lasso, ridge = (jnp.asarray(part.view(), params.dtype) for part in constants)
-        predictions = x @ params[skip:] + params[:skip].sum() + offset
-        value = weights @ jnp.vectorize(loss)(predictions, y)
-        value += ridge @ params**2 / 2 if l2.any() else 0
-        return value + lasso @ abs(params) if l1.any() else value
+        x, y, shares, offset, penalty = cast(jax.tree.map(np.ndarray.view, constants), params.dtype)
+        if params.ndim == 1:
+            values = jnp.vectorize(loss)(x @ params[skip:] + params[:skip].sum() + offset, y)
+        else:
+            values = jax.vmap(loss)(x @ params[:, skip:].T + params[:, :skip].sum(axis=1)[None] + offset, y)
+        value = shares @ values
+        if is_penalized:
+            value += sum(map(penalty.value, params)) if params.ndim == 2 else penalty.value(params)
+        return value
 
     return f

@@ -1,4 +1,4 @@
-"""Objectives whose rows are all at hand, with the predictions' Jacobian as one array."""
+"""Objectives inside a trace, where all rows are at hand and their sums take one loop."""
 
 import math
 from collections.abc import Iterable
@@ -10,16 +10,49 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.backend import Array, epsilon
+from jaxreg.design.products import Design, ExplicitDesign
 from jaxreg.losses import Loss, logistic
 from jaxreg.losses.derivatives import exact_terms, off_kinks
+from jaxreg.losses.hessians import RowHessians
 from jaxreg.objectives.base import Evaluation
-from jaxreg.objectives.linear import LinearProblem
+from jaxreg.objectives.linear import ROUNDING_UNITS, LinearProblem
+from jaxreg.rows import Block
 
-_STAGE = 1024
+_STAGE = 1024  # Rows in each partial sum.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TracedProblem(LinearProblem):
+    """A linear model whose rows are one block, with one `Design` for all steps."""
+
+    design: Design
+    block: Block
+    """Its weights add up to one."""
+
+    def predictions(self, point: jax.Array) -> jax.Array:
+        return self.block.plus_offset(self.design.matvec(self.shaped(point)))
+
+    def terms(self, point: jax.Array, width: jax.Array | None = None) -> tuple[Array, ...]:
+        """Each row's value, slope and curvature."""
+        return terms_at(self.loss, self.predictions(point), self.block.y, self.magnitude(point), width)
+
+    def evaluate(
+        self, point: Array, width: Array | None = None, hessian: bool = True, kept: Any = None
+    ) -> Evaluation:
+        terms, shares = self.terms(point, width), self.block.weights
+        sums = _means(_summands(terms), shares)
+        gradient = self.design.rmatvec(terms[1] * shares).ravel()
+        matrix = gram_of(self.design, terms[2] * shares) if hessian else None
+        return self.penalized(point, _from_sums(sums, gradient, matrix, self.magnitude(point)))
+
+
+def gram_of(design: Design, curvatures: jax.Array | RowHessians) -> jax.Array:
+    """The Hessian in the parameters, from the rows' weighted curvatures."""
+    return curvatures.gram(design) if isinstance(curvatures, RowHessians) else design.gram(curvatures)
 
 
 class Table(NamedTuple):
-    """Rows in a solver's coordinates: the predictions are `point @ design + offset`."""
+    """A model linearised at a point: a step changes the predictions to `step @ design + offset`."""
 
     design: Array
     """One row per parameter, so that sums over the data run along memory."""
@@ -28,24 +61,9 @@ class Table(NamedTuple):
     """The weights, which add up to one."""
     offset: Array
 
-    def predict(self, point: Array) -> Array:
-        return self.times(point) + self.offset
-
-    def times(self, point: Array) -> Array:
-        """The predictions without the offset."""
-        return point @ self.design
-
-    def pull(self, values: Array) -> Array:
-        """The sum of the rows, each times its value."""
-        return self.design @ values
-
-    def squares(self) -> Array:
-        """About each row's squared length."""
-        return (self.design**2).sum(axis=0)
-
     def gram(self, factors: Array) -> Array:
         """The weighted mean of `factor * row * row'`."""
-        return (self.design * (self.shares * factors)[None]) @ self.design.T
+        return ExplicitDesign(self.design.T).gram(self.shares * factors)
 
 
 def terms_at(loss: Loss, predictions: Array, y: Array, size: Array, width: Array | None) -> tuple[Array, ...]:
@@ -72,33 +90,43 @@ def _softplus_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
     return _softplus(x), jnp.where(positive, 1, small) / (1 + small) * tangents[0]
 
 
-def evaluation(table: Any, terms: tuple[Array, ...], size: Array | None) -> Evaluation:
+def evaluation(table: Table, terms: tuple[Array, ...], size: Array | None) -> Evaluation:
     """The sums over rows with these `row_terms`. With a Jacobian as design, the Hessian is Gauss-Newton's.
 
     Without a `size`, it is that of the offset. The design may be a short list of columns: all sums then take
     one loop over the rows, and no matrix is stored.
     """
-    shares, (values, slopes, curvatures, *slack) = table.shares, terms
-    parts = [
-        values,
-        abs(values),
-        slopes**2,
-        abs(curvatures),
-        *slack,
-        *([table.offset**2] if size is None else []),
-    ]
-    if isinstance(table, Table) and isinstance(design := table.design, list):
+    design, slopes, curvatures = table.design, terms[1], terms[2]
+    parts = [*_summands(terms), table.offset**2]
+    count = len(parts)
+    if isinstance(design, list):
         upper = np.triu_indices(len(design))
         products = [curvatures * design[j] * design[k] for j, k in zip(*upper, strict=True)]
-        sums = _means([*parts, *(slopes * column for column in design), *products], shares)
+        sums = _means([*parts, *(slopes * column for column in design), *products], table.shares)
         places = np.zeros((len(design),) * 2, int)
-        places[upper] = places.T[upper] = len(parts) + len(design) + np.arange(len(products))
-        gradient, hessian = sums[len(parts) : -len(products)], sums[places]
+        places[upper] = places.T[upper] = count + len(design) + np.arange(len(products))
+        gradient, hessian = sums[count : -len(products)], sums[places]
     else:
-        sums, gradient, hessian = _means(parts, shares), table.pull(shares * slopes), table.gram(curvatures)
-    slope, size = jnp.sqrt(sums[2]), jnp.sqrt(sums[len(parts) - 1]) if size is None else size
-    rounding, gap = 8 * epsilon(sums) * (sums[1] + slope * size), sums[4] if slack else jnp.zeros_like(slope)
-    return Evaluation(sums[0], gradient, hessian, slope, sums[3], size, rounding, gap)
+        sums = _means(parts, table.shares)
+        gradient, hessian = design @ (table.shares * slopes), table.gram(curvatures)
+    size = jnp.sqrt(sums[count - 1]) if size is None else size
+    return _from_sums(sums[: count - 1], gradient, hessian, size)
+
+
+def _summands(terms: tuple[Array, ...]) -> list[Array]:
+    """For each row: its value, the value's size, its squared slope, its curvature's size, and any slack."""
+    values, slopes, curvatures, *slack = terms
+    squares = slopes**2 if slopes.ndim == 1 else (slopes**2).sum(axis=0)
+    return [values, abs(values), squares, abs(curvatures), *slack]
+
+
+def _from_sums(sums: Array, gradient: Array, hessian: Array | None, size: Array) -> Evaluation:
+    """From the means of `_summands`."""
+    value, bulk, squares, curvature, *slack = sums
+    slope = jnp.sqrt(squares)
+    rounding = ROUNDING_UNITS * epsilon(sums) * (bulk + slope * size)
+    gap = slack[0] if slack else jnp.zeros_like(slope)
+    return Evaluation(value, gradient, hessian, slope, curvature, size, rounding, gap)
 
 
 def _means(parts: list[Array], shares: Array) -> Array:
@@ -118,20 +146,3 @@ def _sums(parts: list[Array]) -> Array:
         return along(parts, 0)
     blocks = along((part[:whole].reshape(-1, _STAGE) for part in parts), 1)
     return blocks.sum(axis=1) + along((part[whole:] for part in parts), 0)
-
-
-@dataclass(frozen=True)
-class ResidentProblem(LinearProblem):
-    """A linear model that keeps its standardised design, rather than form it anew at each step."""
-
-    table: Any = None
-    """A `Table`, or something with its products."""
-
-    def terms(self, point: Array, width: Array | None = None) -> tuple[Array, ...]:
-        """Each row's value, slope and curvature."""
-        return terms_at(self.loss, self.table.predict(point), self.table.y, self.magnitude(point), width)
-
-    def evaluate(
-        self, point: Array, width: Array | None = None, hessian: bool = True, kept: Any = None
-    ) -> Evaluation:
-        return self.penalized(point, evaluation(self.table, self.terms(point, width), self.magnitude(point)))

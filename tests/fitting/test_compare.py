@@ -96,3 +96,34 @@ def test_a_race_on_a_polynomial_of_calendar_years(rng):
     expected = np.polynomial.Chebyshev.fit(years, y, 9)(years)
     assert_allclose(race.fits["gd"].predict(years), expected, atol=1e-7)
     assert race.gaps["gd"][-1] < 1e-14 < race.gaps["gd"][0]
+
+
+def test_a_race_on_classes(rng):
+    X, y = rng.normal(size=(200, 2)), rng.choice(list("abc"), 200)
+    race = jaxreg.compare(X, y, solvers=CONTENDERS, loss=losses.multinomial)
+    assert "Newton (reference)" in str(race)
+    for name, fit in race.fits.items():
+        assert fit.history.params.shape == (len(race.gaps[name]), 3, 3)
+        assert race.gaps[name][-1] < 1e-14 < race.gaps[name][0]
+        assert race.errors[name] < 1e-6
+
+
+@pytest.mark.parametrize(
+    "loss", [losses.multinomial, losses.vector(optax.softmax_cross_entropy_with_integer_labels)], ids=repr
+)
+def test_the_objective_of_a_vector_loss_is_level_at_the_fit(rng, loss):
+    X, y = rng.normal(size=(50, 2)), rng.choice(list("abc"), 50)
+    options = {"loss": loss, "penalty": penalties.l2(0.1), "offset": rng.normal(size=(50, 3))}
+    fit, f = jaxreg.fit(X, y, **options), jaxreg.objective(X, y, **options)
+    with jax.enable_x64(True):
+        value, gradient = jax.jit(jax.value_and_grad(f))(fit.params)
+    assert_allclose(value, fit.value, rtol=1e-12)
+    assert_allclose(gradient, 0, atol=1e-12)
+    with pytest.raises(ValueError, match=r"shape \(3, 3\)"):
+        f(np.zeros(9))
+
+
+@pytest.mark.parametrize("penalty", [None, penalties.l1(0.1), penalties.l2(0.1)], ids=["none", "l1", "l2"])
+def test_an_objective_is_proved_convex(rng, penalty):
+    f = jaxreg.objective(rng.normal(size=(20, 2)), np.arange(20) % 2, loss=losses.logistic, penalty=penalty)
+    assert convexity.check(f, like=np.zeros(3)).verdict == "convex"

@@ -4,7 +4,9 @@ import numpy as np
 import optax
 import pytest
 import scipy.sparse
+import scipy.special
 from numpy.testing import assert_allclose
+from sklearn.linear_model import LogisticRegression
 
 import jaxreg
 from jaxreg import losses, penalties
@@ -186,4 +188,55 @@ def test_sparse_mini_batches_take_the_steps_of_dense_ones(rng):
     options = {"y": rng.random(3000), "loss": losses.gamma, "penalty": penalties.l1(1e-5), "solver": solver}
     found, wanted = (jaxreg.fit(x, **options).history for x in (X, X.toarray()))
     assert_allclose(found.params, wanted.params, atol=1e-10)
+    assert found.params[-1].any()
+
+
+@pytest.fixture
+def classes(rng):
+    X = rng.normal(1, 1, (200, 3))
+    return X, (X + rng.gumbel(size=(200, 3))).argmax(axis=1)
+
+
+@pytest.mark.parametrize("solver", [GradientDescent(), optax.adam(0.05)], ids=["gd", "adam"])
+def test_classes_match_scikit_learn(classes, solver):
+    fit = jaxreg.fit(*classes, loss=losses.multinomial, penalty=penalties.l2(0.01), solver=solver)
+    expected = LogisticRegression(C=0.5, solver="newton-cg", tol=1e-12).fit(*classes)
+    assert fit.converged
+    assert_allclose(fit.coef, expected.coef_, rtol=1e-6)
+    assert_allclose(fit.intercept, expected.intercept_, rtol=1e-6)
+
+
+def test_proximal_gradient_descent_on_classes(classes, rng):
+    options = {"loss": losses.multinomial, "penalty": penalties.l1(0.05), "offset": rng.normal(size=(200, 3))}
+    fit = jaxreg.fit(*classes, solver=GradientDescent(), **options)
+    assert fit.converged and (fit.coef == 0).any()
+    assert_allclose(fit.params, jaxreg.fit(*classes, **options).params, rtol=1e-6)
+
+
+def test_an_explicit_step_on_classes_runs_the_textbook_iteration(classes):
+    X, y = classes
+    A, w = np.column_stack([np.ones(200), X]), np.zeros((3, 4))
+    history = jaxreg.fit(
+        X, y, loss=losses.multinomial, solver=GradientDescent(0.5, max_steps=5, tol=0)
+    ).history
+    for step in range(6):
+        logs = scipy.special.log_softmax(A @ w.T, axis=1)
+        gradient = (np.exp(logs) - np.eye(3)[y]).T @ A / 200
+        assert_allclose(history.params[step], w, atol=1e-12)
+        assert_allclose(history.values[step], -logs[np.arange(200), y].mean())
+        assert_allclose(history.grad_norms[step], np.linalg.norm(gradient))
+        w -= 0.5 * gradient
+
+
+def test_separated_classes_have_no_minimum_under_a_first_order_solver():
+    with pytest.raises(jaxreg.NoMinimumError):
+        jaxreg.fit(np.arange(9.0), np.arange(9) // 3, loss=losses.multinomial, solver=optax.lbfgs())
+
+
+def test_sparse_classes_take_the_steps_of_dense_ones(rng):
+    X = scipy.sparse.random_array((3000, 1500), density=2e-3, rng=rng, format="csr")
+    solver = GradientDescent(batch_size=200, max_steps=5, tol=0)
+    options = {"y": rng.integers(0, 3, 3000), "loss": losses.multinomial, "penalty": penalties.l2(1e-3)}
+    found, wanted = (jaxreg.fit(x, solver=solver, **options).history for x in (X, X.toarray()))
+    assert_allclose(found.params, wanted.params, atol=1e-8)
     assert found.params[-1].any()

@@ -9,10 +9,13 @@ import numpy as np
 import optax
 import pytest
 import scipy.sparse
+import statsmodels.api as sm
 from numpy.testing import assert_allclose
 
 import jaxreg
 from jaxreg import losses, penalties, solvers
+from jaxreg.solvers.certify.traced import Run
+from jaxreg.solvers.traced import pipeline
 from tests.judge.cases import draw
 from tests.support import design, targets
 
@@ -66,8 +69,10 @@ def test_jit_and_vmap_give_what_fit_gives(rng, x64, loss, setting, dtype):
     solved = jax.jit(jax.vmap(lambda X, y: jaxreg.solve(X, y, **keywords)))(X, y)
     assert solved.coef.dtype == solved.intercept.dtype == dtype
     assert solved.converged.all()
-    for x, target, found in zip(X, y, np.asarray(params(solved)), strict=True):
-        expected = jaxreg.fit(x, target, **keywords).predict(x, scale="linear")
+    for x, target, found, value in zip(X, y, np.asarray(params(solved)), solved.value, strict=True):
+        fit = jaxreg.fit(x, target, **keywords)
+        assert_allclose(value, fit.value, rtol=1e-5 if dtype == "float32" else 1e-12)
+        expected = fit.predict(x, scale="linear")
         assert_allclose(found[0] + x @ found[1:], expected, atol=2e-4 if dtype == "float32" else 1e-8)
 
 
@@ -99,7 +104,7 @@ def test_gradients_match_finite_differences(rng, x64, make, setting):
     def predicted(X, y, weights, offset, strength, number):
         keywords = {"loss": make(number), "weights": weights, "offset": offset, **SETTINGS[setting](strength)}
         solved = jaxreg.solve(X, y, **keywords)
-        return solved.intercept + inputs[0][:3].sum(axis=0) @ solved.coef
+        return solved.intercept + inputs[0][:3].sum(axis=0) @ solved.coef + 3 * solved.value
 
     both = jax.jit(jax.value_and_grad(predicted, range(6)))
     for i, gradient in enumerate(both(*inputs)[1]):
@@ -166,6 +171,8 @@ def test_the_chosen_solver_is_the_one_that_runs(rng):
     solved = jax.jit(lambda: jaxreg.solve([1, 2], [2, 4], intercept=False, solver=textbook))()
     assert_allclose(solved.coef, 0.875, rtol=1e-6)
     assert not solved.converged
+    assert solved.steps == 2
+    assert_allclose(solved.value, 1.25 * (2 - 0.875) ** 2, rtol=1e-6)
     X, y = sample(rng, losses.logistic)
     for solver, setting in ((optax.adam(0.05), "l2"), (solvers.GradientDescent(), "net")):
         keywords = {"loss": losses.logistic, **SETTINGS[setting](1.0)}
@@ -217,6 +224,10 @@ def test_sparse_input_is_sent_to_fit():
         ({"X": np.ones((4, 2, 2))}, "use vmap"),
         ({"weights": np.ones((4, 2))}, "weights must have one value per row"),
         ({"penalty": penalties.l2([1, 2, 3])}, "one per coefficient"),
+        ({"start": np.ones(2)}, r"start must have shape \(3,\)"),
+        ({"loss": losses.multinomial, "offset": np.ones(4)}, "offset must have 2 columns"),
+        ({"loss": losses.multinomial, "start": np.ones(3)}, r"start must have shape \(2, 3\)"),
+        ({"loss": [losses.multinomial]}, "pass it alone"),
         ({"loss": losses.huber()}, "needs the threshold"),
         ({"loss": losses.absolute, "solver": solvers.ClosedForm()}, "cannot handle"),
     ],
@@ -262,10 +273,15 @@ def test_large_columns_are_solved_and_differentiated_in_blocks(rng, x64, loss):
 
     @jax.jit
     def solved(X):
-        return jax.jvp(lambda w: params(jaxreg.solve(X, y, loss=loss, weights=w)), (weights,), (nudge,))
+        def params_and_value(weights):
+            solved = jaxreg.solve(X, y, loss=loss, weights=weights)
+            return jnp.append(params(solved), solved.value)
+
+        return jax.jvp(params_and_value, (weights,), (nudge,))
 
     def fitted(X, step):
-        return jaxreg.fit(X, y, loss=loss, weights=weights + step * nudge).params
+        fit = jaxreg.fit(X, y, loss=loss, weights=weights + step * nudge)
+        return np.append(fit.params, fit.value)
 
     nearly_dependent = np.column_stack([X[:, :-1], X[:, 1] * (1 + 1e-5 * rng.normal(size=len(X)))])
     for x in (X, nearly_dependent):
@@ -317,3 +333,84 @@ def test_only_derivatives_that_need_an_unconverged_result_are_nan():
     values, forward, reverse = jax.jit(derivatives)(1.0)
     assert np.isfinite(values).all()
     assert_allclose([forward, reverse], [[-values[0], np.nan]] * 2, rtol=1e-4)
+
+
+def test_a_start_at_the_minimum_saves_the_steps(rng, x64):
+    X, y = sample(rng, losses.logistic)
+    expected = sm.Logit(y, sm.add_constant(X)).fit(disp=0)
+    nearly_dependent = np.column_stack([X[:, :2], X[:, 0] * (1 + 1e-5 * rng.normal(size=60))])
+    run = jax.jit(lambda X, y, start: jaxreg.solve(X, y, loss=losses.logistic, start=start))
+    for x in (nearly_dependent, X):
+        cold = run(x, y, np.zeros(4))
+        warm = run(x, y, params(cold))
+        assert cold.converged and warm.converged
+        assert warm.steps <= 1 < cold.steps
+    assert_allclose(params(warm), expected.params, rtol=1e-7)
+    assert_allclose(warm.value, -expected.llf / 60, rtol=1e-12)
+    assert np.isnan(run(X, y, np.full(4, np.nan)).coef).all()
+    separated = 1.0 * (X[:, 0] > np.median(X[:, 0]))
+    assert not run(X, separated, params(run(X, separated, np.zeros(4)))).converged
+
+
+def test_a_start_picks_the_minimum_and_has_no_derivative():
+    y = jnp.array([0.0, 0.0, 0.0, 10.0, 10.0])
+
+    def level(start):
+        return jaxreg.solve(jnp.ones((5, 0)), y, loss=losses.tukey(2.0), start=start).intercept
+
+    found, slope = jax.jit(jax.value_and_grad(level))(9.5)
+    assert_allclose([found, slope], [10, 0], atol=1e-5)
+
+
+def test_a_result_is_the_carry_of_a_scan_and_unpacks_into_three(rng):
+    X, y = sample(rng, losses.squared)
+    Y = np.column_stack([y, -y])
+
+    def step(last, strength):
+        return jaxreg.solve(X, Y, penalty=penalties.l1(strength), start=params(last)), None
+
+    shapes = jax.eval_shape(jaxreg.solve, X, Y)
+    last = jax.lax.scan(step, jax.tree.map(jnp.zeros_like, shapes), jnp.array([0.1, 0.01]))[0]
+    coef, _, converged = last
+    assert converged.all() and last[0] is coef
+    assert_allclose(last.value, jaxreg.fit(X, y, penalty=penalties.l1(0.01)).value, rtol=1e-5)
+
+
+def test_a_vector_loss_takes_offsets_and_weights_with_their_derivatives(rng, x64):
+    X, y = design(rng, 60, 2)[0], rng.integers(0, 3, 60)
+    offset, weights = rng.normal(size=(60, 3)), rng.uniform(1, 2, 60) * (np.arange(60) > 0)
+    moves = rng.normal(size=(60, 3)), rng.uniform(size=60)
+    keywords = {"loss": losses.multinomial, "penalty": penalties.l1(0.01, standardize=True)}
+
+    def solved(offset, weights):
+        found = jaxreg.solve(X, y, offset=offset, weights=weights, **keywords)
+        return jnp.append(params(found), found.value)
+
+    def fitted(step):
+        fit = jaxreg.fit(X, y, offset=offset + step * moves[0], weights=weights + step * moves[1], **keywords)
+        return np.append(fit.params, fit.value)
+
+    with jax.numpy_rank_promotion("raise"):
+        found, change = jax.jit(lambda *at: jax.jvp(solved, at, moves))(offset, weights)
+    assert_allclose(found, fitted(0), rtol=1e-7)
+    assert_allclose(change, (4 * fitted(1e-4) - 3 * fitted(0) - fitted(2e-4)) / 2e-4, rtol=1e-4, atol=1e-9)
+
+
+def test_first_order_solvers_take_a_vector_loss_and_see_separation(x64):
+    x, overlapping = np.arange(9.0), np.array([0, 1, 0, 1, 2, 1, 2, 0, 2])
+    own = losses.vector(optax.softmax_cross_entropy_with_integer_labels, size=3)
+    run = jax.jit(lambda y: jaxreg.solve(x, y, loss=own, solver=solvers.GradientDescent()))
+    expected = sm.MNLogit(overlapping, sm.add_constant(x)).fit(disp=0).params.T
+    found = run(overlapping)
+    assert found.converged
+    assert_allclose(params(found)[1:] - params(found)[0], expected, atol=1e-6)
+    assert not run(np.sort(overlapping)).converged
+
+
+def test_the_certificate_overrules_a_solver_that_stops_early(rng, monkeypatch):
+    def hasty(problem, solver, start, conditioning):
+        point = jnp.zeros(problem.size)
+        return Run(point, True, 0, problem.evaluate(point), 0.0), None
+
+    monkeypatch.setattr(pipeline, "run_solver", hasty)
+    assert not jaxreg.solve(*sample(rng, losses.squared), solver=solvers.GradientDescent()).converged

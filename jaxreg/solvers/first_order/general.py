@@ -10,7 +10,7 @@ import numpy as np
 from jaxreg.backend import Array
 from jaxreg.objectives.function import MAX_DENSE, Derivatives, Function
 from jaxreg.objectives.rewriting import STEEP
-from jaxreg.solvers.first_order.surface import Surface, Walk, yardstick
+from jaxreg.solvers.first_order.surface import Diagonal, Surface, Walk, yardstick
 
 
 @jax.tree_util.register_dataclass
@@ -67,11 +67,11 @@ def function_walk(function: Function, start: np.ndarray, standardize: bool) -> W
     origin, scale, unit = np.zeros_like(start), np.ones_like(start), np.float64(1)
     if standardize and dense and np.all(hessian.diagonal() > 0):
         value, gradient = derivatives.value_and_gradient(start)
-        fall = np.sum((gradient @ whitener) ** 2)
+        decrement = np.sum((gradient @ whitener) ** 2)
         achieved = value - derivatives.value_and_gradient(start - whitener @ (gradient @ whitener))[0]
-        if achieved > fall / 4 > 0:
-            origin, scale, unit = start, np.sqrt(fall / hessian.diagonal()), fall
-    surface = _General(origin, scale, unit, None, function, whitener, size)
+        if achieved > decrement / 4 > 0:
+            origin, scale, unit = start, np.sqrt(decrement / hessian.diagonal()), decrement
+    surface = _General(Diagonal(origin, scale), unit, None, function, whitener, size)
 
     def recheck(u: np.ndarray) -> Surface:
         point = surface.params(u)
@@ -87,4 +87,4 @@ def function_walk(function: Function, start: np.ndarray, standardize: bool) -> W
     def spectrum() -> np.ndarray:
         return np.linalg.eigvalsh(hessian * np.outer(scale, scale) / unit) if dense else hessian[0]
 
-    return Walk(surface, (start - origin) / scale, spectrum, False, lambda: function.n_rows, recheck)
+    return Walk(surface, surface.reparam.to_inner(start), spectrum, False, lambda: function.n_rows, recheck)

@@ -1,4 +1,4 @@
-"""Gradient descent: `w <- w - step * gradient`, with a proximal step for l1 terms and bounds."""
+"""Gradient descent: `w <- w - step * gradient`, with a proximal step for a nonsmooth penalty and bounds."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,9 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.backend import Array, epsilon, namespace
+from jaxreg.objectives import LinearProblem
+from jaxreg.penalties.proximal import ProximalRegularizer
 from jaxreg.solvers.first_order.method import Reading, Rule
 from jaxreg.solvers.first_order.solver import FirstOrderSolver
 from jaxreg.solvers.first_order.surface import Surface, Walk
+
+_ARMIJO = 0.1  # The share of its predicted decrease that a step must achieve.
+_GROWTH, _SHRINKAGE = 1.2, 0.5  # Of the step, after an accepted and after a rejected trial.
+_RESOLVED = 0.64  # As a power of the rounding unit: the share by which values must differ to be trusted.
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,15 @@ class GradientDescent(FirstOrderSolver):
     @property
     def rescales(self) -> bool:
         return self.step_size is None if self.standardize is None else self.standardize
+
+    def objection(self, problem: LinearProblem) -> str | None:
+        penalty = problem.user_penalty
+        if not isinstance(penalty, ProximalRegularizer) or penalty.is_separable:
+            return None
+        # Such a proximal map takes one step for all coefficients, in the penalty's own units.
+        if self.rescales or np.any(penalty.scale != 1):
+            return "a penalty that is not separable, unless both have standardize=False"
+        return None
 
     def rule(self, walk: Walk, batch_size: int | None) -> Rule:
         if self.step_size is not None:
@@ -72,19 +87,19 @@ class _Descent(Rule):
     ) -> tuple[Array, Any]:
         step = memory[0] / (1 + self.decay * memory[1])
         point = at.point - step * at.gradient
-        if surface.kinks is not None:
-            point = surface.kinks.prox(point, step)
+        if surface.penalty is not None:
+            point = surface.penalty.prox(point, step)
         return point, (memory[0], memory[1] + 1)
 
     def judge(self, memory: Any, old: Reading, new: Reading) -> tuple[Array, Any]:
         if not self.backtracks:
             return super().judge(memory, old, new)
         move, rise = new.point - old.point, new.value - old.value
-        fall = move @ move / memory[0]
+        predicted = move @ move / memory[0]
         # Where the values differ by little more than rounding, the slopes at both ends tell the same.
-        unresolved = abs(rise) <= epsilon(rise) ** 0.64 * abs(old.value) + 4 * epsilon(rise)
-        enough = jnp.where(
-            unresolved, (new.gradient - old.gradient) @ move <= 1.8 * fall, rise <= -0.1 * fall
-        )
-        accepted = enough & jnp.isfinite(new.value + new.gradient.sum())
-        return accepted, (memory[0] * jnp.where(accepted, jnp.where(fall > 0, 1.2, 1), 0.5), memory[1])
+        is_unresolved = abs(rise) <= epsilon(rise) ** _RESOLVED * abs(old.value) + 4 * epsilon(rise)
+        by_slopes = (new.gradient - old.gradient) @ move <= 2 * (1 - _ARMIJO) * predicted
+        accepted = jnp.where(is_unresolved, by_slopes, rise <= -_ARMIJO * predicted)
+        accepted &= jnp.isfinite(new.value + new.gradient.sum())
+        factor = jnp.where(accepted, jnp.where(predicted > 0, _GROWTH, 1), _SHRINKAGE)
+        return accepted, (memory[0] * factor, memory[1])

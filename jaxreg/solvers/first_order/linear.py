@@ -4,152 +4,176 @@ On the host a step on squared loss costs `d**2`, whatever the number of rows.
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.backend import Array, epsilon, namespace
-from jaxreg.design.standardization import Standardization
+from jaxreg.design.reparam import Chain, Inverse, PerPredictor, Reparam
+from jaxreg.design.traced import Static
 from jaxreg.linalg.dense import cholesky
 from jaxreg.losses import Loss
 from jaxreg.objectives import Evaluation, LinearProblem, gram
 from jaxreg.objectives.hessian_operator import HessianOperator
 from jaxreg.objectives.start import starts, trust_radius
-from jaxreg.objectives.traced import ResidentProblem
 from jaxreg.objectives.whitening import whitening
-from jaxreg.solvers.first_order.surface import Surface, Walk, yardstick
-from jaxreg.solvers.first_order.tables import Compressed, Dense, Held, table_of
+from jaxreg.solvers.first_order.mean_loss import Factored, MeanLoss, rows_of
+from jaxreg.solvers.first_order.surface import Diagonal, Surface, Walk, yardstick
 
-_STATIC = {"static": True}
+_MOST_EIGENVALUES = 500  # Of more, Lanczos's method finds the largest sooner, unless the Hessian is at hand.
+_LANCZOS_TOLERANCE = 1e-2
+
+
+class _Centering(NamedTuple):
+    """The `Reparam` that holds at zero each parameter's mean over the predictors, where `gauge` is 1."""
+
+    gauge: Array
+
+    def to_outer(self, points: Array) -> Array:
+        rows = points.reshape(*points.shape[:-1], -1, len(self.gauge))
+        return (rows - rows.mean(axis=-2, keepdims=True) * self.gauge).reshape(points.shape)
+
+    def to_inner(self, points: Array) -> Array:
+        return points
+
+    def gradient_to_inner(self, gradients: Array) -> Array:
+        return self.to_outer(gradients)
+
+    def gradient_to_outer(self, gradients: Array) -> Array:
+        return gradients
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _Linear(Surface):
+    """Its parameters are the problem's point."""
+
     loss: Loss
-    l2: Array
-    table: Any
-    compressed: Compressed | None
-    center: Array
-    column_scale: Array
+    ridge: Array
+    whole: MeanLoss
+    batched: MeanLoss | None
+    """Where `whole` cannot give a batch."""
+    to_user: Reparam
     whitener: Array
     diagonal: Array
+    """That of the Hessian in one predictor's coefficients, over `curvature`."""
     curvature: Array
     slope: Array
     size: Array
     """These three are the best constant model's."""
-    intercept: bool = field(metadata=_STATIC)
-    standard: bool = field(metadata=_STATIC)
-    """Whether the parameters are in the problem's frame, rather than in the user's units."""
-
-    @property
-    def scaling(self) -> Standardization:
-        return Standardization(self.center, self.column_scale, self.intercept, False)
+    skip: int = field(metadata={"static": True})
+    """1 with an intercept."""
 
     def objective(self, params: Array, rows: Array | None) -> tuple[Array, Array]:
-        point = params if self.standard else self.scaling.to_inner(params)
-        table = self.compressed if rows is None and self.compressed is not None else self.table
-        value, squares = table.means(self.loss, point, rows)
-        return value + self.l2 @ point**2 / 2, squares
+        source = self.whole if rows is None or self.batched is None else self.batched
+        value, squares = source.means(self.loss, self._shaped(params), rows)
+        return value + self.ridge @ params**2 / 2, squares
 
     def distance(self, params: Array, gradient: Array, squares: Array, /) -> Array:
-        scaling, skip = self.scaling, int(self.intercept)
-        point, user = (
-            (params, scaling.to_outer(params)) if self.standard else (scaling.to_inner(params), params)
-        )
-        gradient = gradient if self.standard else scaling.gradient_to_inner(gradient)
-        level, slopes = gradient[:skip], gradient[skip:]
+        point, gradient, skip = self._shaped(params), self._shaped(gradient), self.skip
+        level, slopes = gradient[..., :skip], gradient[..., skip:]
         length = jnp.maximum(jnp.sum((slopes @ self.whitener) ** 2), jnp.sum(slopes**2 / self.diagonal))
         noise = 4 * epsilon(point) * self.size * self.curvature
-        effects = self.curvature * jnp.append(user[:skip], point[skip:] * jnp.sqrt(self.diagonal))
-        excess = jnp.maximum(jnp.sqrt(length + level @ level) - noise, 0)
+        excess = jnp.maximum(jnp.sqrt(length + jnp.sum(level**2)) - noise, 0)
+        intercepts = self.to_user.to_outer(point)[..., :skip]
+        effects = self.curvature * jnp.append(intercepts, point[..., skip:] * jnp.sqrt(self.diagonal))
         return excess / yardstick(self.slope, jnp.sqrt(squares), effects)
+
+    def _shaped(self, vector: Array) -> Array:
+        return vector.reshape(self.loss.n_predictors, -1) if self.loss.is_vector else vector
 
 
 def linear_walk(
-    problem: LinearProblem, scaling: Standardization, start: Array | None, standardize: bool, batched: bool
+    problem: LinearProblem, to_user: Reparam, start: Array | None, standardize: bool, batched: bool
 ) -> Walk:
-    """The walk in units of the best constant model. `frame` takes the problem's points to the user's."""
-    columns, skip, null = problem.columns, int(scaling.intercept), starts(problem, constant=True)[0]
-    xp, squared = namespace(null), problem.loss.is_squared
+    """With `standardize`, the walk in units of the best constant model; otherwise in the user's.
 
-    def evaluate(point: Array, hessian: bool) -> Evaluation:
-        if squared and xp is np:
-            return (gram.from_gram if hessian else gram.cheaply)(problem, point)
-        return problem.evaluate(point, hessian=hessian)
-
-    at = evaluate(null, False)
+    `to_user` is a pytree that takes one predictor's part of a point to the user's parameters.
+    """
+    columns, count, skip = problem.columns, problem.loss.n_predictors, int(problem.scaling.intercept)
+    null = starts(problem, constant=True)[0]
+    xp, at = namespace(null), _evaluate(problem, null, hessian=False)
     length = trust_radius(problem, at)
     slope = xp.where(at.slope > 0, at.slope, at.curvature * length + xp.finfo(null.dtype).tiny ** (1 / 3))
     curvature = slope / length
-    diagonal = columns.spreads**2 + problem.penalty.curvature[skip:] / curvature
+    diagonal = columns.spreads**2 + problem.column_penalty.curvature / curvature
     diagonal = xp.where(diagonal > columns.noise**2, diagonal, 1)
+
+    reparam: Reparam
+    linear_part: Reparam
     if standardize:
-        origin = xp.where(xp.arange(problem.size) < skip, null, 0)
-        scale, unit = length / xp.sqrt(scaling.padded(diagonal)), slope * length
-        first, terms = (null if start is None else start), problem.penalty
-        u = (first - origin) / scale
+        origin = xp.where(xp.arange(problem.size) % problem.width < skip, null, 0)
+        scale = xp.tile(length / xp.sqrt(problem.scaling.padded(diagonal)), count)
+        reparam, linear_part = Diagonal(origin, scale), Diagonal(0, scale)
+        unit, default, stretch = slope * length, null, 1 / scale
     else:
-        origin, scale, unit = xp.zeros_like(null), xp.ones_like(null), xp.ones_like(slope)
-        first = problem.penalty.project(origin) if start is None else start
-        u, terms = scaling.to_outer(first), problem.penalty.rescaled(scaling.padded(1 / scaling.scale))
+        reparam = linear_part = Inverse(PerPredictor(to_user, Static(count)))
+        stretch = problem.scaling.padded(to_user.to_outer(xp.ones_like(null[: problem.width]))[skip:])
+        unit, default, stretch = xp.ones_like(slope), problem.penalty.rest, xp.tile(stretch, count)
+    if problem.gauge is not None:
+        # The gauge's own term would add a curvature that the user's objective does not have.
+        reparam, linear_part = (Chain(_Centering(problem.gauge), each) for each in (reparam, linear_part))
 
-    def to_point(moves: Array) -> Array:
-        return moves * scale if standardize else scaling.to_inner(moves)
-
-    def spectrum() -> Array:
-        if columns.full and not (xp is np and columns.stays_sparse and problem.size > 500):
-            stretch = to_point(xp.eye(problem.size, dtype=null.dtype))
-            return xp.linalg.eigvalsh(
-                xp.nan_to_num(stretch @ evaluate(first, True).hessian @ stretch.T / unit)
-            )
-        from scipy.sparse.linalg import LinearOperator, eigsh
-
-        def times(move: np.ndarray) -> np.ndarray:
-            turn = model.times(to_point(move))
-            return (turn * scale if standardize else scaling.gradient_to_outer(turn)) / unit + 1e-200 * move
-
-        model, guess = HessianOperator(problem, first), np.random.default_rng(0).normal(size=problem.size)
-        top = 1.02 * eigsh(LinearOperator((problem.size,) * 2, times, dtype=float), 1, v0=guess, tol=1e-2)[0]
-        # Standardised, the diagonal and so the mean eigenvalue is about 1.
-        return np.append(np.full((problem.size - 1) * standardize, min(1, top[0])), top)
-
-    (table, compressed), kinks = _tables(problem, batched), terms.rescaled(1 / scale)
+    is_factored = xp is np and problem.loss.is_squared and (columns.full or not columns.stays_sparse)
+    rows = rows_of(problem) if batched or not is_factored else None
+    factored = Factored(columns.response_center, *map(np.asarray, columns.factor)) if is_factored else None
     surface = _Linear(
-        origin,
-        scale,
+        reparam,
         unit,
-        kinks.times(1 / unit) if problem.constrained else None,
+        problem.penalty.rescaled(stretch).times(1 / unit) if problem.constrained else None,
         problem.loss,
         problem.penalty.curvature,
-        table,
-        compressed,
-        scaling.center,
-        scaling.scale,
+        factored or rows,  # type: ignore[arg-type]
+        factored and rows,
+        to_user,
         _whitener(problem, curvature, diagonal),
         diagonal,
         curvature,
         slope,
         at.size,
-        scaling.intercept,
-        standardize,
+        skip,
     )
-    return Walk(surface, u, spectrum, squared, lambda: problem.n_rows if table is None else int(table.count))
+    first = default if start is None else start
+    return Walk(
+        surface,
+        reparam.to_inner(first),
+        partial(_spectrum, problem, first, linear_part, unit, standardize),
+        problem.loss.is_squared,
+        lambda: problem.n_rows if rows is None else int(rows.n_rows),
+        is_in_user_units=not standardize and problem.gauge is None,
+    )
 
 
-def _tables(problem: LinearProblem, batched: bool) -> tuple[Any, Compressed | None]:
-    if isinstance(problem, ResidentProblem):
-        design, y, shares, offset = problem.table
-        return Held(Dense(design.T), y, shares, jnp.broadcast_to(offset, y.shape), len(y)), None
-    columns = problem.columns
-    if not problem.loss.is_squared or (columns.stays_sparse and not columns.full):
-        return table_of(problem), None
-    root, target, rest = columns.factor
-    return table_of(problem) if batched else None, Compressed(
-        columns.response_center, root, target, np.float64(rest)
-    )
+def _evaluate(problem: LinearProblem, point: Array, hessian: bool) -> Evaluation:
+    if problem.loss.is_squared and namespace(point) is np:
+        return (gram.from_gram if hessian else gram.cheaply)(problem, point)
+    return problem.evaluate(point, hessian=hessian)
+
+
+def _spectrum(
+    problem: LinearProblem, point: Array, reparam: Reparam, unit: Array, standardize: bool
+) -> Array:
+    """The Hessian's eigenvalues on the inner side of a `reparam` without an origin."""
+    xp, columns, size = namespace(point), problem.columns, problem.size
+    is_costly = xp is np and size > _MOST_EIGENVALUES and (columns.stays_sparse or problem.loss.is_vector)
+    if columns.full and not is_costly:
+        hessian = _evaluate(problem, point, hessian=True).hessian
+        hessian = reparam.gradient_to_inner(reparam.gradient_to_inner(hessian).T) / unit
+        return xp.linalg.eigvalsh(xp.nan_to_num(hessian))
+    from scipy.sparse.linalg import LinearOperator, eigsh
+
+    def times(move: np.ndarray) -> np.ndarray:
+        # ARPACK fails on a matrix of zeros.
+        return reparam.gradient_to_inner(model.times(reparam.to_outer(move))) / unit + 1e-200 * move
+
+    model, guess = HessianOperator(problem, point), np.random.default_rng(0).normal(size=size)
+    top = eigsh(LinearOperator((size, size), times, dtype=float), 1, v0=guess, tol=_LANCZOS_TOLERANCE)[0]
+    top *= 1 + 2 * _LANCZOS_TOLERANCE
+    # Standardised, the diagonal and so the mean eigenvalue is about 1.
+    return np.append(np.full((size - 1) * standardize, min(1, top[0])), top)
 
 
 def _whitener(problem: LinearProblem, curvature: Array, diagonal: Array) -> Array:

@@ -12,13 +12,17 @@ from jaxreg.backend import Array, select
 from jaxreg.solvers.base import CONVERGED, DIVERGED, RUNNING
 from jaxreg.solvers.first_order.surface import Surface
 
+NO_RISE = 1e-9
+"""A value that rises by a smaller share may have done so by the rounding of a long sum."""
+_TIED = 1e-14
+
 
 class Reading(NamedTuple):
     """The surface at one point."""
 
     point: Array
     value: Array
-    """With the l1 term, unlike the gradient."""
+    """With the nonsmooth term, unlike the gradient."""
     gradient: Array
     distance: Array
 
@@ -70,17 +74,17 @@ class FirstOrderMethod(NamedTuple):
     def evaluate(self, point: Array) -> Reading:
         surface, params = self.surface, self.surface.params(point)
         (value, found), gradient = jax.value_and_grad(surface.objective, has_aux=True)(params, None)
-        value, gradient = value / surface.unit, gradient * surface.scale / surface.unit
-        value += 0 if surface.kinks is None else surface.kinks.nonsmooth_value(point)
-        return Reading(
-            point, value, gradient, surface.distance(params, surface.steepest(point, gradient), found)
-        )
+        value = value / surface.unit
+        if surface.penalty is not None:
+            value += surface.penalty.nonsmooth_value(point)
+        gradient = surface.reparam.gradient_to_inner(gradient) / surface.unit
+        distance = surface.distance(params, surface.kkt_residual(point, gradient), found)
+        return Reading(point, value, gradient, distance)
 
     def init(self, point: Array) -> FirstOrderState:
         """A state whose first step, number 0, evaluates the start."""
-        nowhere = Reading(
-            point, jnp.asarray(jnp.inf, point.dtype), 0 * point, jnp.asarray(jnp.inf, point.dtype)
-        )
+        infinity = jnp.asarray(jnp.inf, point.dtype)
+        nowhere = Reading(point, infinity, 0 * point, infinity)
         memory = jax.tree.map(
             lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), self.rule.init(self.surface, point)
         )
@@ -89,20 +93,19 @@ class FirstOrderMethod(NamedTuple):
         )
 
     def step(self, state: FirstOrderState, new: Reading) -> FirstOrderState:
-        first = state.count < 0
-        accepted, memory = select(first, (True, state.memory), self.rule.judge(state.memory, state.at, new))
+        is_first = state.count < 0
+        verdict = self.rule.judge(state.memory, state.at, new)
+        accepted, memory = select(is_first, (True, state.memory), verdict)
         at, best = select(accepted, new, state.at), state.best
-        sane = jnp.isfinite(at.value + at.gradient.sum()) & (
-            first | (at.value < float(jnp.finfo(at.value.dtype).max) ** (1 / 3) * (1 + abs(best.value)))
-        )
-        passed = sane & (at.distance <= self.tol) & (self.tol > 0)
+        ceiling = float(jnp.finfo(at.value.dtype).max) ** (1 / 3) * (1 + abs(best.value))
+        is_sound = jnp.isfinite(at.value + at.gradient.sum()) & (is_first | (at.value < ceiling))
+        passed = is_sound & (at.distance <= self.tol) & (self.tol > 0)
         # Near the optimum values differ by rounding alone, and the distance tells points apart.
-        tied = abs(at.value - best.value) <= 1e-14 * abs(at.value)
-        better = jnp.where(tied, at.distance < best.distance, at.value < best.value)
-        best = select(
-            first | (sane & (better | (passed & (at.value <= best.value + 1e-9 * abs(best.value))))), at, best
-        )
-        status = jnp.where(passed, CONVERGED, jnp.where(sane, RUNNING, DIVERGED)).astype(int)
+        is_tied = abs(at.value - best.value) <= _TIED * abs(at.value)
+        is_better = jnp.where(is_tied, at.distance < best.distance, at.value < best.value)
+        is_better |= passed & (at.value <= best.value + NO_RISE * abs(best.value))
+        best = select(is_first | (is_sound & is_better), at, best)
+        status = jnp.where(passed, CONVERGED, jnp.where(is_sound, RUNNING, DIVERGED)).astype(int)
         trial, memory = self._move(memory, at, state.count + 1)
         memory = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), memory, state.memory)
         return FirstOrderState(at, best, trial, memory, status, state.count + 1)

@@ -35,7 +35,9 @@ class Optax(FirstOrderSolver):
             raise TypeError(f"Optax needs an optimiser, such as optax.adam(0.05), not {self.optimizer!r}.")
 
     def objection(self, problem: LinearProblem) -> str | None:
-        return "an l1 penalty or bounds" if problem.constrained else None
+        if not problem.constrained:
+            return None
+        return "an l1 penalty or bounds" if problem.penalty.piecewise_linear else "this penalty"
 
     def rule(self, walk: Walk, batch_size: int | None) -> Rule:
         import optax

@@ -1,4 +1,4 @@
-"""The settings that gradient descent and optax share, and the verdict on a run."""
+"""The settings that gradient descent and optax share, and their run on the host."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
@@ -7,19 +7,22 @@ from typing import ClassVar
 import numpy as np
 
 from jaxreg.backend import EPS
+from jaxreg.design.traced import traceable_scaling
 from jaxreg.objectives import LinearProblem, gram
 from jaxreg.objectives.function import Function
 from jaxreg.runtime import using_xla
-from jaxreg.solvers.base import DIVERGED, Iterate, Solution, Solver, Start, Status, check_settings
+from jaxreg.solvers.base import DIVERGED, Solution, Solver, Start, Status, check_settings
 from jaxreg.solvers.first_order.general import function_walk
 from jaxreg.solvers.first_order.linear import linear_walk
-from jaxreg.solvers.first_order.method import Batches, FirstOrderMethod, Rule
+from jaxreg.solvers.first_order.method import NO_RISE, Batches, FirstOrderMethod, Rule
 from jaxreg.solvers.first_order.stretches import run_in_stretches
 from jaxreg.solvers.first_order.surface import Walk
 from jaxreg.solvers.start import undefined_loss
 
 _TOLERANCE = 1e-9
 _RESOLUTION = 1e-7  # Values cannot tell closer points apart, so a search on values alone stops near here.
+_LEAST_MISFIT = 1e-5  # Below this share of the targets' variance, a value from the Gram matrix is rough.
+_FEW_ROWS = 20_000  # So many can be read after every batch.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,16 +93,10 @@ class FirstOrderSolver(Solver):
         return self.batch_size if self.batch_size and self.batch_size < walk.count_rows() else None
 
     def run(self, problem: LinearProblem, start: Start | None) -> Solution:
-        scaling, batched = problem.scaling, (self.batch_size or np.inf) < problem.n_rows
-        walk = linear_walk(problem, scaling, start and start.point, self.rescales, batched)
-        found = self._walk(walk)
-        if not self.rescales:
-            history = Iterate(
-                scaling.to_inner(found.history.point),
-                found.history.value,
-                scaling.gradient_to_inner(found.history.gradient),
-            )
-            found = replace(found, point=scaling.to_inner(found.point), history=history, params=found.point)
+        center, scale, intercept, _ = problem.scaling
+        to_user = traceable_scaling(center, scale, intercept)
+        batched = (self.batch_size or np.inf) < problem.n_rows
+        found = self._walk(linear_walk(problem, to_user, start and start.point, self.rescales, batched))
         if not np.isfinite(found.history.value[0]):
             raise undefined_loss(problem, found.history.point[0])
         if problem.constrained:
@@ -108,7 +105,7 @@ class FirstOrderSolver(Solver):
             for end in (problem.penalty.low, problem.penalty.high):
                 point = np.where(np.isclose(point, end, rtol=4 * EPS, atol=0), end, point)
             found = replace(found, point=point)
-        if problem.loss.is_squared and found.value < 1e-5 * problem.columns.response_spread**2:
+        if problem.loss.is_squared and found.value < _LEAST_MISFIT * problem.columns.response_spread**2:
             found = replace(found, value=gram.from_rows(problem, found.point, hessian=False).value)
         return found
 
@@ -120,17 +117,20 @@ class FirstOrderSolver(Solver):
         if size is not None:
             n_rows = walk.count_rows()
             # Reading all rows for the history must not cost far more than the batches themselves.
-            most = 1 if walk.quadratic or n_rows <= 20_000 else min(n_rows // size, self.max_steps // 20) or 1
+            most = (
+                1 if walk.quadratic or n_rows <= _FEW_ROWS else min(n_rows // size, self.max_steps // 20) or 1
+            )
             per_step = max(count for count in range(1, most + 1) if self.max_steps % count == 0)
             batches = Batches(size, per_step, np.int64(n_rows), np.int64(self.seed))
         with using_xla():
             method = FirstOrderMethod(walk.surface, self.rule(walk, size), np.float64(self.tol), batches)
             state, history, steps = run_in_stretches(method, walk, self.max_steps, type(self).__name__)
         best, taken = state.best, int(state.count) * (batches.per_step if batches else 1)
-        rose = size is None and history.value[-1] > history.value[0] + 1e-9 * abs(history.value[0])
+        rose = size is None and history.value[-1] > history.value[0] + NO_RISE * abs(history.value[0])
         diverged = state.status == DIVERGED or rose
+        point, value = walk.surface.params(best.point), float(best.value * walk.surface.unit)
         found = Solution(
-            walk.surface.params(best.point), float(best.value * walk.surface.unit), history, steps=steps
+            point, value, history, steps=steps, params=best.point if walk.is_in_user_units else None
         )
         if best.distance <= self.enough:
             return found

@@ -20,14 +20,14 @@ from jaxreg.tracing import specialised
 _HISTORY_CELLS = 2**25
 
 
-class Run(NamedTuple):
+class Walked(NamedTuple):
     state: FirstOrderState
     history: Iterate
     steps: np.ndarray
-    """The number of updates before each row of the trail."""
+    """The number of updates before each row of the history."""
 
 
-def run_in_stretches(method: FirstOrderMethod, walk: Walk, max_steps: int, name: str) -> Run:
+def run_in_stretches(method: FirstOrderMethod, walk: Walk, max_steps: int, name: str) -> Walked:
     """Step until the test passes, the run diverges or the steps are spent. Call it in 64-bit mode."""
     per_step, size = 1 if method.batches is None else method.batches.per_step, len(walk.start)
     total, capacity = max_steps // per_step, int(np.clip(2**20 // size, 1, 2048))
@@ -52,12 +52,12 @@ def run_in_stretches(method: FirstOrderMethod, walk: Walk, max_steps: int, name:
         if walk.recheck is not None and (state.status != RUNNING or count == total):
             surface, best = walk.recheck(state.best.point), state.best
             distance = np.asarray(
-                surface.distance(best.point, surface.steepest(best.point, best.gradient), None)
+                surface.distance(best.point, surface.kkt_residual(best.point, best.gradient), None)
             )
             again = state.status == CONVERGED and not distance <= method.tol
             state = state._replace(best=best._replace(distance=distance), status=state.status * (not again))
             method = method._replace(surface=jax.device_put(surface))
-    return Run(state, stacked(iterates), np.concatenate(steps))
+    return Walked(state, stacked(iterates), np.concatenate(steps))
 
 
 def _compiled(fn: Callable[..., Any], constants: tuple[Any, ...], *args: Any) -> Callable[..., Any]:
@@ -73,6 +73,6 @@ def _stretch(
 ) -> tuple[FirstOrderState, Iterate]:
     def record(state: FirstOrderState) -> Iterate:
         surface, (point, value, gradient, _) = method.surface, state.at
-        return Iterate(surface.params(point), value * surface.unit, surface.steepest(point, gradient))
+        return Iterate(surface.params(point), value * surface.unit, surface.kkt_residual(point, gradient))
 
     return in_trace(method, method.evaluate, state, limit, record, capacity)

@@ -3,23 +3,45 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxreg.backend import Array, epsilon, namespace
+from jaxreg.design.reparam import Reparam
 from jaxreg.penalties.regularizer import Regularizer
+
+_EFFECT_MARGIN = 100  # An effect is resolved to this many times the tolerance.
+_LEAST_YARDSTICK = 5e10  # In rounding units. Times the default tolerance, it is still above rounding.
+
+
+class Diagonal(NamedTuple):
+    """The `Reparam` `origin + scale * inner`."""
+
+    origin: Array
+    scale: Array
+
+    def to_outer(self, points: Array) -> Array:
+        return self.origin + self.scale * points
+
+    def to_inner(self, points: Array) -> Array:
+        return (points - self.origin) / self.scale
+
+    def gradient_to_inner(self, gradients: Array) -> Array:
+        return gradients * self.scale
+
+    def gradient_to_outer(self, gradients: Array) -> Array:
+        return gradients / self.scale
 
 
 @dataclass(frozen=True)
 class Surface(ABC):
-    """A pytree. The solver's `u` stands for the parameters `origin + scale * u`; values are in `unit`s."""
+    """A pytree. The solver's `u` is on the inner side of `reparam`, and its values are in `unit`s."""
 
-    origin: Array
-    scale: Array
+    reparam: Reparam
     unit: Array
-    kinks: Regularizer | None
-    """The l1 terms and bounds on `u`, which `value` leaves out."""
+    penalty: Regularizer | None
+    """For the nonsmooth term and the bounds on `u`, which `value` leaves out."""
 
     @abstractmethod
     def objective(self, params: Array, rows: Array | None) -> tuple[Array, Any]:
@@ -27,18 +49,18 @@ class Surface(ABC):
 
     @abstractmethod
     def distance(self, params: Array, gradient: Array, found: Any, /) -> Array:
-        """How far from optimal a point with this least subgradient is, free of units."""
+        """How far from optimal a point with this KKT residual is, free of units."""
 
     def params(self, u: Array) -> Array:
-        return self.origin + self.scale * u
+        return self.reparam.to_outer(u)
 
     def value(self, u: Array, rows: Array | None = None) -> Array:
         return self.objective(self.params(u), rows)[0] / self.unit
 
-    def steepest(self, u: Array, gradient: Array) -> Array:
-        """From the gradient of `value`, the objective's least subgradient in the parameters."""
-        gradient = gradient if self.kinks is None else self.kinks.kkt_residual(u, gradient)
-        return gradient * self.unit / self.scale
+    def kkt_residual(self, u: Array, gradient: Array) -> Array:
+        """From the gradient of `value`, the objective's least-norm subgradient in the parameters."""
+        gradient = gradient if self.penalty is None else self.penalty.kkt_residual(u, gradient)
+        return self.reparam.gradient_to_outer(gradient * self.unit)
 
     def unravel(self, u: Array) -> Any:
         """The flat vector in the structure that the user knows."""
@@ -57,14 +79,17 @@ class Walk:
     count_rows: Callable[[], int]
     recheck: Callable[[np.ndarray], Surface] | None = None
     """The surface with its optimality measure taken afresh at a `u`, where that measure is only local."""
+    is_in_user_units: bool = False
+    """Whether `u` is a linear model's intercept and coefficients."""
 
 
 def yardstick(whole: Array, left: Array, effects: Array) -> Array:
-    """What a gradient must be tiny beside: the `whole` that there was to explain, as a rule.
+    """The size against which a gradient is measured: as a rule, the `whole` slope that there was at first.
 
-    That would leave a faint effect unresolved, so it shrinks with the faintest, down to the misfit that is
-    `left`, which drowns any fainter one, or to where rounding sets in.
+    That would leave a small effect unresolved, so it shrinks with the smallest of the `effects`. It stops at
+    the slope that is `left`, which drowns any smaller effect, or where rounding sets in.
     """
     xp = namespace(effects)
-    faintest = xp.where(effects == 0, xp.inf, abs(effects)).min(initial=xp.inf)
-    return xp.clip(xp.maximum(left, 100 * faintest), min(5e10 * epsilon(effects), 1) * whole, whole)
+    smallest = xp.where(effects == 0, xp.inf, abs(effects)).min(initial=xp.inf)
+    floor = min(_LEAST_YARDSTICK * epsilon(effects), 1) * whole
+    return xp.clip(xp.maximum(left, _EFFECT_MARGIN * smallest), floor, whole)

@@ -39,6 +39,8 @@ def secant_contacts(terms: Callable[[Array], Any], width: Array, slope: Array, u
 
 def row_balance(loss: Loss, predictions: Array, y: Array, contacts: Contacts | None) -> tuple[Array, Array]:
     """The rows' slopes and curvatures, in a form whose derivatives describe the minimum."""
+    if loss.is_vector:
+        return loss.derivatives(predictions, y)[1:]  # type: ignore[return-value]
     function = guarded(loss) if loss.is_custom else loss
     _, slopes, curvatures = exact_terms(function, predictions, y)
     if contacts is None:
@@ -78,18 +80,31 @@ def _root_jvp(gradient: Any, hessian: Any, tree: Any, primals: Any, tangents: An
     point, leaves = _root(gradient, hessian, tree, *primals), primals[1]
     inputs, kinks = tree.unflatten(leaves)
     free = kinks.is_free(point)
-    moving = {i: dot for i, dot in enumerate(tangents[1]) if not isinstance(dot, SymbolicZero)}
 
-    def conditions(changed: dict[int, Array]) -> tuple[Array, Array]:
-        inputs, penalty = tree.unflatten(changed.get(*pair) for pair in enumerate(leaves))
+    def conditions(leaves: list[Array]) -> tuple[Array, Array]:
+        inputs, penalty = tree.unflatten(leaves)
         low, high = penalty.low, penalty.high
         held = jnp.where(point <= low, low, jnp.where(point >= high, high, 0))
         return gradient(point, inputs) + penalty.nonsmooth_gradient(point), held
 
     with jax.default_matmul_precision("highest"):
-        pull, shift = jax.jvp(conditions, ({i: leaves[i] for i in moving},), (moving,))[1]
+        gradient_change, shift = _tangent(conditions, leaves, tangents[1])
         matrix = hessian(point, inputs)
-        return point, shift - _solve_free(matrix, pull + matrix @ shift, free)
+        return point, shift - _solve_free(matrix, gradient_change + matrix @ shift, free)
+
+
+def _tangent(fn: Callable[[Any], Any], primals: Any, tangents: Any) -> Any:
+    """That of `fn` at a pytree. Leaves that do not move are left out, since their slope may be infinite."""
+    tree: Any = jax.tree.structure(primals)
+    leaves = jax.tree.leaves(primals)
+    moving = {
+        i: dot for i, dot in enumerate(tree.flatten_up_to(tangents)) if not isinstance(dot, SymbolicZero)
+    }
+
+    def of_moving(changed: dict[int, Array]) -> Any:
+        return fn(tree.unflatten(changed.get(*pair) for pair in enumerate(leaves)))
+
+    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
 
 
 @jax.custom_jvp
@@ -120,9 +135,9 @@ def recalled(fn: Callable[..., Array], known: Array, *args: Any) -> Array:
     return known
 
 
-@recalled.defjvp
+@partial(recalled.defjvp, symbolic_zeros=True)
 def _recalled_jvp(fn: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return jax.jvp(fn, primals[1:], tangents[1:])
+    return recalled(fn, *primals), _tangent(lambda args: fn(*args), primals[1:], tangents[1:])
 
 
 def _solve_free(matrix: Array, right: Array, free: Array) -> Array:

@@ -2,94 +2,132 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
-from jaxreg.backend import Array, epsilon, rarely, select
-from jaxreg.design.columns import SufficientStatistics, block_statistics
+from jaxreg.backend import epsilon, rarely, select
+from jaxreg.design.columns import Columns, SufficientStatistics, block_statistics
+from jaxreg.design.products import ExplicitDesign
+from jaxreg.design.reparam import Basis
+from jaxreg.design.traced import BlockwiseDesign, Conditioning, in_blocks, is_large, traceable_scaling
 from jaxreg.linalg.dense import cholesky, power_of_two
 from jaxreg.losses import Loss
-from jaxreg.objectives import Columns, LinearProblem
-from jaxreg.objectives.traced import ResidentProblem
+from jaxreg.losses.softmax import Multinomial
+from jaxreg.objectives import LinearProblem
+from jaxreg.objectives.traced import TracedProblem
 from jaxreg.penalties import Penalty
-from jaxreg.penalties.arguments import regularizer_of
+from jaxreg.penalties.arguments import as_penalty, regularizer_of
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.rows import Block, DeviceRows
-from jaxreg.solvers.traced.coordinates import Coordinates, in_blocks, shares_of, standard_table
+
+_MOST_DOUBT = 0.3  # As a power of the rounding unit: a null vector's larger entries are never rounding.
+_NULL_MARK = 2.0  # Above the other singular values, which are at most 1.
 
 
-def is_valid(problem: LinearProblem, block: Block, user: Regularizer) -> Array:
+def is_valid(problem: LinearProblem, block: Block, user: Regularizer) -> jax.Array:
     """Whether the data is finite and within range, and the penalty and bounds make sense."""
-    targets, columns = problem.loss.family.targets, jnp.isfinite(problem.columns.spreads.sum())
-    rows = jnp.isfinite(block.response) & (block.weights >= 0) & (targets is None or targets.accepts(block.y))
-    return (
-        columns
-        & rows.all()
-        & jnp.all((user.threshold >= 0) & (user.curvature >= 0) & (user.low <= user.high))
-    )
+    loss, y = problem.loss, block.y
+    checks = [
+        jnp.isfinite(problem.columns.spreads.sum()),
+        jnp.isfinite(y),
+        block.weights >= 0,
+        (user.threshold >= 0) & (user.curvature >= 0) & (user.low <= user.high),
+    ]
+    if block.offset is not None:
+        checks.append(jnp.isfinite(block.offset))
+    if loss.family.targets is not None:
+        checks.append(loss.family.targets.accepts(y))
+    if isinstance(loss, Multinomial):
+        checks.append((y >= 0) if y.ndim == 2 else (y >= 0) & (y < loss.n_predictors) & (y % 1 == 0))
+    return jnp.stack([jnp.all(check) for check in checks]).all()
 
 
-def column_units(x: Array) -> Array:
+def with_shares(block: Block) -> Block:
+    """With weights that add up to one."""
+    return block._replace(weight=block.weights / block.weights.sum())
+
+
+def column_units(x: jax.Array) -> jax.Array:
     """Powers of two that bring the columns near 1, so that their squares stay within float32's range."""
     return power_of_two(abs(x).max(axis=0))
 
 
 def user_penalty(
-    block: Block, unit: Array, penalty: Penalty | None, bounds: Any, intercept: bool
+    block: Block, unit: jax.Array, penalty: Penalty | None, bounds: Any, intercept: bool
 ) -> Regularizer:
     """The penalty and bounds on the user's parameters."""
-    deviations = unit
-    if isinstance(penalty, Penalty) and penalty.standardize:
-        shares, x = shares_of(block), (block.x - block.x[:1]) / unit[None]
-        variances = shares @ (x - (shares @ x)[None]) ** 2
-        deviations = jnp.sqrt(jnp.where(variances > 0, variances, 1)) * unit
-        deviations = jnp.where(variances > 0, deviations, float(intercept))
-    return regularizer_of(penalty, bounds, deviations, intercept)
+    if not as_penalty(penalty).standardize:
+        return regularizer_of(penalty, bounds, unit, intercept)
+    # A row of weight zero counts in the derivatives, unless it is not finite or overflows.
+    origin = block.x[jnp.argmax(block.weights)]
+    x = (block.x - origin[None]) / unit[None]
+    is_usable = (block.weights != 0) | jnp.isfinite((x**2).sum(axis=1) + block.response)
+    x, weights = jnp.where(is_usable[:, None], x, 0), jnp.where(is_usable, block.weights, 0)
+    shares = weights / weights.sum()
+    variances = shares @ (x - (shares @ x)[None]) ** 2
+    deviations = jnp.sqrt(jnp.where(variances > 0, variances, 1)) * unit
+    return regularizer_of(penalty, bounds, jnp.where(variances > 0, deviations, float(intercept)), intercept)
 
 
-def stretched(user: Regularizer, scale: Array) -> Regularizer:
+def stretched(user: Regularizer, scale: jax.Array) -> Regularizer:
     """The terms for coefficients multiplied by `scale`, with the intercept as it is."""
-    scaled = user.rescaled(jnp.pad(scale, (len(user.threshold) - len(scale), 0), constant_values=1))
+    scaled = user.rescaled(jnp.pad(scale, (user.size - len(scale), 0), constant_values=1))
     # The square of an extreme scale may be zero, and no penalty must stay none.
     return scaled.with_curvature(jnp.where(user.curvature == 0, 0, scaled.curvature))
 
 
-def posed(
-    block: Block, unit: Array, loss: Loss, user: Regularizer, intercept: bool, constrained: bool, whiten: bool
-) -> tuple[ResidentProblem, Coordinates]:
-    """The problem and its coordinates. With `whiten`, nearly dependent columns get a basis of their own."""
-    statistics = in_blocks(
-        lambda x, *rest: block_statistics(Block(x / unit[None], *rest), True), block[:4], _merged
-    )
-    given, block, user = block.x, block._replace(x=block.x / unit[None]), stretched(user, unit)
-    columns, outer, basis = (
-        Columns(DeviceRows(block), intercept, statistics=statistics),
-        (0 * unit, unit),
-        None,
-    )
-    turned = jnp.asarray(False)
-    if whiten and len(unit):
-        scaling, shares = columns.scaling, shares_of(block)
+def set_up(
+    block: Block,
+    unit: jax.Array,
+    loss: Loss,
+    user: Regularizer,
+    intercept: bool,
+    constrained: bool,
+    is_exact: bool,
+) -> tuple[TracedProblem, Conditioning]:
+    """The problem and its coordinates. Only an exact solver gets whitened columns, or blockwise products."""
+
+    def statistics_of(x: jax.Array, *rest: Any) -> SufficientStatistics:
+        return block_statistics(Block(x / unit[None], *rest), True)
+
+    statistics = in_blocks(statistics_of, block[:4], _merged)
+    scaled, user = block._replace(x=block.x / unit[None]), stretched(user, unit)
+    outer = traceable_scaling(0 * unit, unit, intercept)
+    basis, is_whitened = None, jnp.asarray(False)
+    if is_exact and not constrained and len(unit):
+        given = Columns(DeviceRows(scaled), intercept, statistics=statistics)
+        scaling = given.scaling
         ridge = user.curvature[intercept:] / scaling.scale / scaling.scale
+        margin = epsilon(unit) ** 0.5 + len(unit) * given.noise**2
+        is_definite = jnp.isfinite(cholesky(given.gram + jnp.diag(ridge - margin)).sum())
+        is_whitened = ~is_definite & jnp.isfinite(given.gram.sum())
 
         def whitened() -> tuple[Any, ...]:
-            z = scaling.standardized(given / unit[None])
+            z, shares = scaling.standardized(block.x / unit[None]), with_shares(block).weights
             rows = (z - intercept * (shares @ z)[None]) * jnp.sqrt(shares)[:, None]
-            basis, strengths = _whitening(rows, ridge, columns.noise, scaling.scale * unit)
-            statistics = block_statistics(block._replace(x=z @ basis), True)
-            return statistics, strengths, basis, (scaling.center * unit, scaling.scale * unit)
+            vectors, duals, strengths = _whitening(rows, ridge, given.noise, scaling.scale * unit)
+            standard = traceable_scaling(scaling.center * unit, scaling.scale * unit, intercept)
+            statistics = block_statistics(block._replace(x=z @ vectors), True)
+            return statistics, strengths, Basis(vectors, duals, outer.intercept), standard
 
-        margin = epsilon(unit) ** 0.5 + len(unit) * columns.noise**2
-        doubtful = ~jnp.isfinite(cholesky(columns.gram + jnp.diag(ridge - margin)).sum())
-        turned = doubtful & jnp.isfinite(columns.gram.sum())
-        usual = (statistics, user.curvature[intercept:], jnp.eye(len(unit), dtype=unit.dtype), outer)
-        statistics, strengths, basis, outer = rarely(turned, whitened, usual)
+        eye = jnp.eye(len(unit), dtype=unit.dtype)
+        usual = statistics, user.curvature[intercept:], Basis(eye, eye, outer.intercept), outer
+        statistics, strengths, basis, outer = rarely(is_whitened, whitened, usual)
+        user = user.with_curvature(user.curvature.at[intercept:].set(strengths))
         # Apart from the rest, so that no copy is made where nothing reads it.
-        x = rarely(turned, lambda: scaling.standardized(block.x) @ basis, block.x)
-        block, user = block._replace(x=x), user.with_curvature(user.curvature.at[intercept:].set(strengths))
-        columns = Columns(DeviceRows(block), intercept, statistics=statistics)
+        x = rarely(is_whitened, lambda: scaling.standardized(scaled.x) @ basis.vectors, scaled.x)
+        scaled = scaled._replace(x=x)
+
+    columns = Columns(DeviceRows(scaled), intercept, statistics=statistics)
+    inner = traceable_scaling(columns.scaling.center, columns.scaling.scale, intercept)
+    conditioning = Conditioning(outer, basis, inner, is_whitened)
+    # Beside the rows' Hessians under a vector loss, a copy costs little.
+    is_blockwise = is_exact and is_large(block.x) and not loss.is_vector
+    design = (
+        BlockwiseDesign(block.x, conditioning) if is_blockwise else ExplicitDesign(inner.matrix(scaled.x))
+    )
     problem = LinearProblem.with_penalty(columns, loss, user, constrained)
-    resident = ResidentProblem(**vars(problem), table=standard_table(block, block.x, columns.scaling))
-    return resident, Coordinates(outer, basis, (columns.scaling.center, columns.scaling.scale), turned)
+    return TracedProblem(**vars(problem), design=design, block=with_shares(block)), conditioning
 
 
 def _merged(a: SufficientStatistics, b: SufficientStatistics) -> SufficientStatistics:
@@ -97,33 +135,37 @@ def _merged(a: SufficientStatistics, b: SufficientStatistics) -> SufficientStati
     return select(b.moments.weight == 0, a, select(a.moments.weight == 0, b, a.merge(b)))
 
 
-def _whitening(rows: Array, ridge: Array, noise: Array, scale: Array) -> tuple[Array, Array]:
-    """A basis in which the columns are orthogonal and the l2 penalty is diagonal, and that diagonal.
+def _whitening(
+    rows: jax.Array, ridge: jax.Array, noise: jax.Array, scale: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A basis in which the columns are orthogonal and the l2 penalty is diagonal; its duals; that diagonal.
 
     Each direction that changes neither leaves a column of zeros. The other columns are at right angles to
-    such directions in the user's units, so that every point stands for the shortest of its equals.
+    such directions in the user's units, so that every point stands for the least-norm one of its equals.
     """
     eps, size = epsilon(rows), len(ridge)
-    # A column is only known to within its noise, so in these units a singular value below 1 may be zero.
-    noise = noise - 56 * eps
+    noise = noise - 56 * eps  # A QR factorisation rounds less than the Gram matrix that `noise` allows for.
     triangle = jnp.linalg.qr(jnp.concatenate([rows, jnp.diag(jnp.sqrt(ridge))]), mode="r")
+    # A column is only known to within its noise, so a singular value below the noise may be zero.
     noise = noise * jnp.maximum(jnp.linalg.norm(triangle, axis=0), 1)
-    lengths = noise / noise.min()
-    _, sizes, turn = jnp.linalg.svd(triangle / lengths[None])
-    kept = sizes > noise.min() * size**0.5
-    basis = turn.T / lengths[:, None] * jnp.where(kept, 1 / sizes, 0)[None]
+    lengths, least = noise / noise.min(), noise.min() * size**0.5
+    _, sizes, rotation = jnp.linalg.svd(triangle / lengths[None])
+    kept = sizes > least
+    basis = rotation.T / lengths[:, None] * jnp.where(kept, 1 / sizes, 0)[None]
 
     # An entry that rounding alone could produce would tie in a column of very different units.
-    null = turn.T @ jnp.where(kept[:, None], 0, turn)
+    null = rotation.T @ jnp.where(kept[:, None], 0, rotation)
     # Nearly dependent columns magnify that rounding.
-    doubt = jnp.linalg.norm(basis, axis=1) * lengths * noise.min() * size**0.5
-    doubt = jnp.minimum(doubt[:, None] + doubt[None] + 16 * eps * size**0.5, eps**0.3)
+    doubt = jnp.linalg.norm(basis, axis=1) * lengths * least
+    doubt = jnp.minimum(doubt[:, None] + doubt[None] + 16 * eps * size**0.5, eps**_MOST_DOUBT)
     null = jnp.where(abs(null) > doubt, null, 0) / lengths[:, None]
     null /= power_of_two(abs(null / scale[:, None]).max(axis=0))[None]
-    basis -= null @ jnp.linalg.lstsq(null / scale[:, None], basis / scale[:, None], rcond=eps**0.3)[0]
+    basis -= null @ jnp.linalg.lstsq(null / scale[:, None], basis / scale[:, None], rcond=eps**_MOST_DOUBT)[0]
 
     # The marks keep the zero columns from mixing with others that cost no penalty.
-    charged = jnp.concatenate([jnp.sqrt(ridge)[:, None] * basis, jnp.diag(jnp.where(kept, 0, 2 + 0 * ridge))])
-    _, sizes, turn = jnp.linalg.svd(charged, full_matrices=False)
-    used = sizes < 1.5
-    return jnp.where(used[None], basis @ turn.T, 0), jnp.where(used & (sizes > 8 * eps), sizes**2, 0)
+    marks = jnp.diag(jnp.where(kept, 0, _NULL_MARK + 0 * ridge))
+    charged = jnp.concatenate([jnp.sqrt(ridge)[:, None] * basis, marks])
+    _, sizes, rotation = jnp.linalg.svd(charged, full_matrices=False)
+    used = sizes < (1 + _NULL_MARK) / 2
+    basis = jnp.where(used[None], basis @ rotation.T, 0)
+    return basis, triangle.T @ (triangle @ basis), jnp.where(used & (sizes > 8 * eps), sizes**2, 0)

@@ -1,0 +1,131 @@
+"""How a linear model's minimum moves with its inputs: the optimality conditions that `attached` solves."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+
+from jaxreg.design.products import Design
+from jaxreg.design.traced import Conditioning, FoldedDesign, is_large
+from jaxreg.losses import Loss
+from jaxreg.losses.derivatives import guarded
+from jaxreg.objectives.traced import gram_of
+from jaxreg.penalties.regularizer import Regularizer
+from jaxreg.rows import Block, DeviceRows
+from jaxreg.solvers.traced.implicit import Contacts, attached, nan_derivative_unless, recalled, row_balance
+from jaxreg.solvers.traced.setup import stretched, with_shares
+
+
+class Found(NamedTuple):
+    """What a solver's run leaves for the derivatives."""
+
+    point: jax.Array
+    """Under a vector loss, with a row for each predictor."""
+    value: jax.Array
+    converged: jax.Array
+    conditioning: Conditioning
+    contacts: Contacts | None
+    hessian: jax.Array | None
+    """Of the loss alone, where it is known exactly."""
+    gauge: jax.Array | None
+
+
+class _Model(NamedTuple):
+    """All that the optimality conditions depend on."""
+
+    found: Found
+    rows: tuple[Any, ...]
+    loss: Loss
+    ridge: jax.Array
+    """The penalty's curvature in one predictor's parameters, in the user's units."""
+
+
+def differentiable(
+    found: Found, block: Block, loss: Loss, penalty: Regularizer, constrained: bool
+) -> tuple[jax.Array, jax.Array]:
+    """The user's parameters and the objective, as functions of the rows, the loss and the penalty."""
+    model = _Model(found, block[:4], loss, penalty.curvature)
+    if block.weight is not None:
+        model = _with_weightless_rows(model)
+    outer, _, inner, _ = found.conditioning
+    kinks = stretched(penalty if constrained else stop_gradient(penalty), outer.scale * inner.scale)
+    point = attached(_gradient, _hessian, found.point.ravel(), model, kinks.tiled(loss.n_predictors))
+    point = nan_derivative_unless(found.converged, point)
+    params = _params(point, found)
+    if found.gauge is not None and inner.intercept:
+        params = params.at[:, 0].add(-found.gauge[0] * params[:, 0].mean())
+    return params, recalled(_value, found.value, point, model, penalty)
+
+
+def _with_weightless_rows(model: _Model) -> _Model:
+    """A row of weight zero counts in the derivatives, unless it is not finite or overflows."""
+    block, found = Block(*model.rows), model.found
+    fixed = stop_gradient(model._replace(found=found._replace(contacts=None)))
+    design, _, slopes, curvatures = _linearized(found.point, fixed)
+    sizes = jnp.atleast_2d(abs(slopes)).sum(axis=0) + abs(curvatures)
+    lengths = design.matvec(jnp.ones_like(found.point, shape=found.point.shape[-1]))
+    is_weightless = block.weights == 0
+    is_unusable = is_weightless & ~jnp.isfinite(sizes**2 * lengths**2)
+    x, y, _, offset = DeviceRows(block._replace(weight=~is_unusable)).data[:4]
+    if found.contacts is not None:
+        contacts = found.contacts._replace(widths=jnp.where(is_weightless, 0, found.contacts.widths))
+        found = found._replace(contacts=contacts)
+    return model._replace(found=found, rows=(x, y, jnp.where(is_unusable, 0, block.weights), offset))
+
+
+def _params(point: jax.Array, found: Found) -> jax.Array:
+    return found.conditioning.reparam.to_outer(point.reshape(found.point.shape))
+
+
+def _predicted(point: jax.Array, model: _Model) -> tuple[Design, Block, jax.Array]:
+    """Large columns are not copied, unless rows on kinks need the very predictions that the solver had."""
+    block, found = with_shares(Block(*model.rows)), model.found
+    is_folded = is_large(block.x) and found.contacts is None
+    design = FoldedDesign(block.x, found.conditioning) if is_folded else found.conditioning.explicit(block.x)
+    return design, block, block.plus_offset(design.matvec(point.reshape(found.point.shape)))
+
+
+def _linearized(point: jax.Array, model: _Model) -> tuple[Design, jax.Array, jax.Array, Any]:
+    """The design, and the rows' shares, slopes and curvatures."""
+    design, block, predictions = _predicted(point, model)
+    return design, block.weights, *row_balance(model.loss, predictions, block.y, model.found.contacts)
+
+
+def _quadratic_terms(point: jax.Array, model: _Model) -> jax.Array:
+    """The penalty's quadratic part, and the gauge."""
+    value = (model.ridge * _params(point, model.found) ** 2).sum() / 2
+    if model.found.gauge is None:
+        return value
+    points = point.reshape(model.found.point.shape)
+    return value + model.found.gauge @ points.sum(axis=0) ** 2 / (2 * len(points))
+
+
+# Autodiff calls these three after the caller's settings have ended.
+@jax.numpy_rank_promotion("allow")
+def _gradient(point: jax.Array, model: _Model) -> jax.Array:
+    design, shares, slopes, _ = _linearized(point, model)
+    return design.rmatvec(slopes * shares).ravel() + jax.grad(_quadratic_terms)(point, model)
+
+
+@jax.numpy_rank_promotion("allow")
+def _hessian(point: jax.Array, model: _Model) -> jax.Array:
+    def of_loss(point: jax.Array, model: _Model) -> jax.Array:
+        design, shares, _, curvatures = _linearized(point, model)
+        return gram_of(design, curvatures * shares)
+
+    known = model.found.hessian
+    matrix = of_loss(point, model) if known is None else recalled(of_loss, known, point, model)
+    return matrix + jax.hessian(_quadratic_terms)(point, model)
+
+
+@jax.numpy_rank_promotion("allow")
+@jax.default_matmul_precision("highest")
+def _value(point: jax.Array, model: _Model, penalty: Regularizer) -> jax.Array:
+    _, block, predictions = _predicted(point, model)
+    loss = model.loss
+    if loss.is_vector:
+        values = jax.vmap(loss, (1, 0))(predictions, block.y)
+    else:
+        values = (guarded(loss) if loss.is_custom else loss)(predictions, block.y)
+    return block.weights @ values + penalty.value(_params(point, model.found)).sum()
