@@ -91,7 +91,7 @@ def _by_columns(problem: LinearProblem) -> tuple[np.ndarray, float]:
 
     is_costly = columns.n_rows * problem.size > _SMALL or problem.rows.streamed
     size = abs(coef).sum() + columns.response_spread
-    sizes = np.maximum(abs(np.append(params[:skip], coef)), _NEGLIGIBLE * size if is_costly else _TINY)
+    sizes = np.maximum(abs(np.concatenate([params[:skip], coef])), _NEGLIGIBLE * size if is_costly else _TINY)
     # A residual's rounding, times this, bounds each parameter's relative error.
     growth = EPS * (_sensitivities(scaling, basis) / sizes).max()
     if is_cholesky and is_costly:
