@@ -53,7 +53,7 @@ class Reported(NamedTuple):
     params: np.ndarray
     working_params: np.ndarray
     basis: np.ndarray | None
-    """From one predictor's working parameters to its monomials', where they differ."""
+    """Where they differ, `params.ravel() = basis @ working_params.ravel()`."""
     history: History
     dependent: np.ndarray
 
@@ -134,7 +134,7 @@ def reported(minimum: Minimum, data: Data) -> Reported:
         working = working + move
     if isinstance(solver, ClosedForm):
         history.params[-1] = params
-    return Reported(params, working, conversion.matrix, history, dependent)
+    return Reported(params, working, problem.block_diagonal(conversion.matrix), history, dependent)
 
 
 def _history(minimum: Minimum, reparam: Reparam) -> History:

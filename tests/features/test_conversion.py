@@ -38,4 +38,5 @@ def test_several_predictors_are_reported_in_monomials(rng, n_values):
     found = reported(find_minimum(problem, None, None, data.encoder.names), data)
     wanted = jaxreg.fit(x[:, None] ** [1, 2, 3], y, loss=losses.multinomial)
     assert_allclose(found.params, wanted.params, rtol=1e-6)
+    assert_allclose(found.basis @ found.working_params.ravel(), found.params.ravel(), rtol=1e-6)
     assert found.history.params.shape[1:] == (3, 4)
