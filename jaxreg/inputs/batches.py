@@ -15,7 +15,7 @@ from jaxreg.errors import listed
 from jaxreg.inputs import arrays, frames
 from jaxreg.inputs.categories import Categories, is_labels
 from jaxreg.inputs.encoder import Encoder
-from jaxreg.inputs.missing import Dropped, unmasked
+from jaxreg.inputs.missing import Dropped, drops_rows, unmasked
 from jaxreg.inputs.sources import Source, source_of
 from jaxreg.rows import Block, held
 
@@ -48,9 +48,7 @@ class Batches:
         targets: str,
         streamed: bool = True,
     ) -> None:
-        if missing not in ("raise", "drop"):
-            raise ValueError(f"missing must be 'raise' or 'drop', not {missing!r}.")
-        self.open_batches, self.formula, self.missing = open_batches, formula, missing
+        self.open_batches, self.formula, self.drops_rows = open_batches, formula, drops_rows(missing)
         self.targets = targets
         """As `source_of` takes it."""
         self.classes: tuple[Any, ...] | None = None
@@ -108,7 +106,7 @@ class Batches:
                 return reading
             source = reading.rows.with_classes(self.classes)
             block = Block(encoder.matrix(source.inputs), source.y, source.weights, source.offset)
-            if form and self.missing == "raise" and all(map(operator.is_, block, Block(*batch))):
+            if form and not self.drops_rows and all(map(operator.is_, block, Block(*batch))):
                 known = form
             return reading._replace(rows=block._replace(first=first, kept=source.kept))
 
@@ -192,7 +190,7 @@ class Batches:
         return source
 
     def _unmasked(self, values: Any) -> Any:
-        return unmasked(values) if self.missing == "drop" else values
+        return unmasked(values) if self.drops_rows else values
 
     def _check_alike(self, source: Source) -> None:
         layout = (source.has_weights, source.offset is None, source.formula and source.formula.text)
@@ -221,8 +219,8 @@ class Batches:
         if source is None:
             return _Reading(0, b"")
         transformed = transformed or isinstance(source.inputs, frames.Table)
-        dropped = source.gaps() if self.missing == "drop" or transformed else source.dropped
-        if self.missing == "raise":
+        dropped = source.gaps() if self.drops_rows or transformed else source.dropped
+        if not self.drops_rows:
             dropped.refuse()
         reading = _Reading(source.n_given, _mark(source.y), dropped)
         if len(dropped) == source.n_given:
@@ -233,7 +231,9 @@ class Batches:
         if encoder is None:
             self._check_labels(source)
         # Neither a level nor a class is learned from a row of weight zero.
-        source = (source.weighty() if transformed or isinstance(source.y, Categories) else source).checked()
+        source = (
+            source.of_positive_weight() if transformed or isinstance(source.y, Categories) else source
+        ).checked()
         if source.frequencies is None:
             return reading._replace(rows=source)
         frequencies = np.zeros(source.n_given)

@@ -12,7 +12,7 @@ from jaxreg.inputs import arrays, frames
 from jaxreg.inputs.categories import categories
 from jaxreg.inputs.design import Design
 from jaxreg.inputs.encoder import Encoder
-from jaxreg.inputs.missing import unmasked
+from jaxreg.inputs.missing import drops_rows, unmasked
 from jaxreg.inputs.sources import Source, source_of
 from jaxreg.losses import Loss
 from jaxreg.rows import Block, Rows, rows_of
@@ -66,12 +66,8 @@ class Data:
 
     @property
     def kept(self) -> np.ndarray | None:
-        """Each row's position among the `n_given` rows of the input; None if all are here, in order."""
+        """Each row's position among the rows of the input; None if all are here, in order."""
         return self.resident.kept
-
-    @property
-    def n_given(self) -> int:
-        return self.resident.n_given
 
     @property
     def classes(self) -> tuple[Any, ...] | None:
@@ -108,7 +104,7 @@ class Data:
         every_level = every_level and bool(self.encoder.categories)
         if features is None and self.features is None and every_level == self.every_level:
             return self
-        source, encoder = self.resident.weighty(), self.encoder
+        source, encoder = self.resident.of_positive_weight(), self.encoder
         if every_level or self.every_level:
             design, features, every_level = _design(source, self.intercept, features, every_level)
             encoder = replace(encoder, design=design)
@@ -131,8 +127,8 @@ class Data:
 
     def reweighted(self, weights: np.ndarray) -> "Data":
         """The same columns, with other weights for the rows of positive weight."""
-        source = replace(self.resident.weighty(), weights=weights, frequencies=None)
-        return self._with(source.weighty(), self.encoder)
+        source = replace(self.resident.of_positive_weight(), weights=weights, frequencies=None)
+        return self._with(source.of_positive_weight(), self.encoder)
 
     def with_target(self, y: np.ndarray, name: str | None = None) -> "Data":
         """The same rows with another target."""
@@ -203,14 +199,8 @@ def read(
     """The rows of a fit, from `(X, y)` or `(formula, frame)`. For `targets`, see `source_of`."""
     if missing == "drop":
         X, y, weights, offset, frequencies = map(unmasked, (X, y, weights, offset, frequencies))
-    return encoded(
-        source_of(X, y, weights, offset, targets, aside=aside, frequencies=frequencies),
-        intercept,
-        features,
-        missing,
-        device,
-        every_level,
-    )
+    source = source_of(X, y, weights, offset, targets, aside=aside, frequencies=frequencies)
+    return encoded(source, intercept, features, missing, device, every_level)
 
 
 def encoded(
@@ -257,13 +247,11 @@ def _cleaned(
     source: Source, missing: str, transformed: bool, classes: tuple[Any, ...] | None = None
 ) -> Source:
     """Plain numbers are not searched for gaps here, since the fit's first pass shows if there are any."""
-    if missing not in ("raise", "drop"):
-        raise ValueError(f"missing must be 'raise' or 'drop', not {missing!r}.")
-    if missing == "drop":
+    if drops_rows(missing):
         source = source.complete()
     elif transformed:
         source.gaps().refuse()
-    return (source.weighty() if transformed else source).checked().with_classes(classes)
+    return (source.of_positive_weight() if transformed else source).checked().with_classes(classes)
 
 
 def _design(source: Source, intercept: bool, features: Any, every_level: bool) -> tuple[Design, Any, bool]:

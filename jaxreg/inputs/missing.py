@@ -64,6 +64,13 @@ def find(inputs: Any, names: Sequence[str], others: Mapping[str, Column], among:
     return Dropped(np.flatnonzero(np.any(list(found.values()), axis=0)), counts) if counts else Dropped()
 
 
+def drops_rows(missing: str) -> bool:
+    """What the keyword `missing` asks for."""
+    if missing not in ("raise", "drop"):
+        raise ValueError(f"missing must be 'raise' or 'drop', not {missing!r}.")
+    return missing == "drop"
+
+
 def unmasked(values: Any) -> Any:
     """A masked array with NaN in its gaps; anything else as it is."""
     return np.where(values.mask, np.nan, values) if isinstance(values, np.ma.MaskedArray) else values

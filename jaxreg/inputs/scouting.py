@@ -59,6 +59,9 @@ class ClassTally(NamedTuple):
         return cls(replace(labels, codes=np.arange(count)), np.bincount(labels.codes, weights, count), n_rows)
 
     def merge(self, other: "ClassTally") -> "ClassTally":
+        first, second = self.labels.levels[0], other.labels.levels[0]
+        if isinstance(first, str) != isinstance(second, str):
+            raise ValueError(f"y holds both {first!r} and {second!r}. Tell the reader the column's type.")
         labels = _joined("y", [self.labels, other.labels])
         return ClassTally.of(labels, np.append(self.totals, other.totals), self.n_rows + other.n_rows)
 

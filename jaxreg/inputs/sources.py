@@ -69,7 +69,7 @@ class Source:
             raise ValueError(f"Every row has a missing value: {dropped.tally}.")
         return replace(self.take(np.delete(np.arange(self.n_given), dropped.rows)), dropped=dropped)
 
-    def weighty(self) -> "Source":
+    def of_positive_weight(self) -> "Source":
         """Without the rows of weight zero, from which no level or knot may be learned."""
         if self.weights is None or self.weights.all() or not self.weights.any():
             return self

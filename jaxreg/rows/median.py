@@ -36,9 +36,8 @@ def weighted_median(
     """
     if weights is None:
         return float(np.median(values))
-    return float(
-        _reaching(values, weights, _halves(weights.sum() if total is None else total) - below).mean()
-    )
+    halves = _halves(weights.sum() if total is None else total)
+    return float(_reaching(values, weights, halves - below).mean())
 
 
 def bounded_median(

@@ -38,11 +38,11 @@ class Stage:
             self._append(batch)
             return
         for start in range(0, count, self.size):
-            yield from self.joined(_cut(batch, slice(start, start + self.size)))
+            yield from self.joined(batch.run(slice(start, start + self.size), _as_it_is))
 
     def copy(self, batch: Block, span: slice) -> Block:
         """At most `size` rows of a batch, as a block of their own."""
-        self._append(_cut(batch, span))
+        self._append(batch.run(span, _as_it_is))
         (block,) = self.flushed()
         return block
 
@@ -111,8 +111,5 @@ class SparseStage(Stage):
         ]
 
 
-def _cut(batch: Block, span: slice) -> Block:
-    x, y, weight, offset = (None if own is None else own[span] for own in batch[:4])
-    if batch.kept is None:
-        return Block(x, y, weight, offset, batch.first + span.start)
-    return Block(x, y, weight, offset, batch.first, batch.kept[span])
+def _as_it_is(array: Any) -> Any:
+    return array

@@ -53,11 +53,9 @@ class BiasVariance:
         if len(self.verdicts) > 1:
             return wording.statement(self.labels, self.verdicts, self.best_index, _REASONS)
         verdict = self.verdicts[0]
-        return (
-            f"The model {verdict}: {_REASONS[verdict]}."
-            if verdict in _REASONS
-            else "The error is mostly noise."
-        )
+        if verdict == "good":
+            return "The error is mostly noise."
+        return f"The model {verdict}: {_REASONS[verdict]}."
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the three parts and their sum by candidate, and return the axes. Needs matplotlib.

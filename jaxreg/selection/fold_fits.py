@@ -93,7 +93,7 @@ class _FoldSolver:
             columns = columns_of(fold.train, group.loss)
         else:
             columns = group.columns(fold.training_data())
-        problems = group.problems(columns)
+        problems = list(group.problems(columns))
 
         def solve(j: int, problem: LinearProblem) -> np.ndarray:
             nonlocal last
@@ -178,12 +178,14 @@ class _FoldSolver:
         if minimum.solution.status not in (Status.STOPPED, Status.FIXED_LENGTH):
             self.notices["unfinished"] = f"Some fits did not converge. {minimum.solution.message}"
 
-    def _minimum(self, data: Data, problem: LinearProblem, start: Start | None) -> tuple[Minimum, bool]:
-        """And whether it took a small ridge. Holding out rows can separate a level that all rows do not."""
+    def _minimum(
+        self, data: Data, problem: LinearProblem, start: Start | None, is_rescue: bool = False
+    ) -> tuple[Minimum, bool]:
+        """The minimum, and whether it needed a small ridge, as when holding out rows separates a level."""
         try:
-            return find_minimum(problem, self.group.solver, start, data.encoder.names), False
+            return find_minimum(problem, self.group.solver, start, data.encoder.names), is_rescue
         except NoMinimumError as error:
-            if not self.fold.test:
+            if not self.fold.test or is_rescue:
                 raise
             if error.columns == ("intercept",):
                 error.add_note("These were the training rows of a fold.")
@@ -195,9 +197,7 @@ class _FoldSolver:
             )
         ridge = LinearProblem.of(problem.columns, problem.loss, l2(RESCUE_STRENGTH, standardize=True)).penalty
         penalty = problem.penalty.with_curvature(problem.penalty.curvature + ridge.curvature)
-        return find_minimum(
-            replace(problem, penalty=penalty), self.group.solver, None, data.encoder.names
-        ), True
+        return self._minimum(data, replace(problem, penalty=penalty), None, is_rescue=True)
 
 
 def start_at(problem: LinearProblem, params: np.ndarray) -> Start:
@@ -221,12 +221,8 @@ def _is_smooth_path(group: ModelGroup) -> bool:
 
 def _suits_lockstep(group: ModelGroup, folds: list[Fold]) -> bool:
     n_columns, n_rows = group.data.rows.n_columns, min(len(fold.pair[0]) for fold in folds)
-    fits_in_memory = 0 < len(folds) * len(group) * n_columns**2 <= _HESSIAN_CELLS
-    return (
-        _is_smooth_path(group)
-        and fits_in_memory
-        and n_rows >= max(_FEWEST_ROWS, _ROWS_PER_COLUMN * n_columns)
-    )
+    is_tall = n_rows >= max(_FEWEST_ROWS, _ROWS_PER_COLUMN * n_columns)
+    return _is_smooth_path(group) and is_tall and 0 < len(folds) * len(group) * n_columns**2 <= _HESSIAN_CELLS
 
 
 def _solve_in_lockstep(group: ModelGroup, solvers: list[_FoldSolver]) -> None:
@@ -236,7 +232,8 @@ def _solve_in_lockstep(group: ModelGroup, solvers: list[_FoldSolver]) -> None:
     if any(each.statistics.lowest == each.statistics.highest for each in columns):
         return
     parts = list(dict.fromkeys(part for fold in folds for part in fold.train))
-    whole, paths = LinearProblem.of(columns_of(parts, loss), loss), list(map(group.problems, columns))
+    whole = LinearProblem.of(columns_of(parts, loss), loss)
+    paths = [list(group.problems(each)) for each in columns]
     whitener, penalties = whole.columns.whitener, [problem.column_penalty for problem in paths[-1]]
     is_unique = np.array([penalty.curvature.min() > _LEAST_RIDGE for penalty in penalties])
     is_coercive = np.array([penalty.coercive.all() for penalty in penalties])
@@ -247,13 +244,11 @@ def _solve_in_lockstep(group: ModelGroup, solvers: list[_FoldSolver]) -> None:
         predicts_uniquely = is_unique | is_coercive
     if len(chosen := np.flatnonzero(predicts_uniquely)) < 2:
         return
-    weights = [
-        [part.summarized(loss).moments.weight * (part in fold.train) for part in parts] for fold in folds
-    ]
+    totals = np.array([part.summarized(loss).moments.weight for part in parts])
     found = minimize_in_lockstep(
         whole,
         [part.data.rows for part in parts],
-        np.array(weights),
+        totals * [[part in fold.train for part in parts] for fold in folds],
         [[path[j] for j in chosen] for path in paths],
         [_FOLD_TOLERANCE if fold.test else default_tolerance(whole.penalty.low) for fold in folds],
     )

@@ -69,7 +69,7 @@ class Scheme:
 
 def _given(folds: Iterable[Any], data: Data, rows: np.ndarray) -> list[Pair]:
     """The user's own folds, whose positions count the rows as they were passed."""
-    places = np.full(data.n_given, -1)
+    places = np.full(data.resident.n_given, -1)
     places[rows if data.kept is None else data.kept[rows]] = rows
     pairs = []
     for number, pair in enumerate(folds):
@@ -130,9 +130,8 @@ class Fold(NamedTuple):
 def columns_of(parts: list[Part], loss: Loss) -> Columns:
     """The columns on the rows of several parts, from their sums alone."""
     statistics = functools.reduce(SufficientStatistics.merge, [part.summarized(loss) for part in parts])
-    return Columns(
-        _Chained([part.data.rows for part in parts]), parts[0].data.intercept, statistics=statistics
-    )
+    rows = _Chained([part.data.rows for part in parts])
+    return Columns(rows, parts[0].data.intercept, statistics=statistics)
 
 
 def relearned(data: Data, rows: np.ndarray) -> Data:
@@ -156,9 +155,8 @@ def fold_batches(data: Data, pairs: Iterable[Pair], conditioned: bool, share: bo
 
     def cut(label: int) -> Part:
         positions = np.flatnonzero(labels == label)
-        return Part(
-            data if len(positions) == len(labels) else data.take(positions, like=data.encoder), positions
-        )
+        own = data if len(positions) == len(labels) else data.take(positions, like=data.encoder)
+        return Part(own, positions)
 
     (labels, roles), data = shared, data.conditioned() if conditioned else data
     used = roles.any(axis=0)
@@ -193,14 +191,12 @@ def _shared_parts(pairs: list[Pair], n_rows: int) -> tuple[np.ndarray, np.ndarra
 class _Chained(View):
     def __init__(self, pieces: list[Rows]) -> None:
         super().__init__(pieces[0])
-        *starts, self.n_rows = itertools.accumulate((piece.n_rows or 0 for piece in pieces), initial=0)
-        self.pieces = [
-            piece.map(
-                sparse_safe(lambda block, start=start: block._replace(first=block.first + start)),
-                piece.n_columns,
-            )
-            for piece, start in zip(pieces, starts, strict=True)
-        ]
+        self.pieces = pieces
+        *self.starts, self.n_rows = itertools.accumulate((piece.n_rows or 0 for piece in pieces), initial=0)
 
     def reduce(self, block_fn: Callable[..., T], *args: Any, merge: Callable[[T, T], T] = add) -> T:
-        return functools.reduce(merge, (piece.reduce(block_fn, *args, merge=merge) for piece in self.pieces))
+        def of_piece(piece: Rows, start: int) -> T:
+            renumber = sparse_safe(lambda block: block._replace(first=block.first + start))
+            return piece.map(renumber, piece.n_columns).reduce(block_fn, *args, merge=merge)
+
+        return functools.reduce(merge, map(of_piece, self.pieces, self.starts))

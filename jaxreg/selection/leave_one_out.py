@@ -49,7 +49,7 @@ def _by_formula(group: ModelGroup, rows: np.ndarray) -> np.ndarray:
     data = group.data if len(rows) == len(group.data.y) else relearned(group.data, rows)
     data = data.conditioned() if group.may_change_basis else data
     whole = set_up(data, group.loss, None, None, data.intercept).columns
-    problems = group.problems(whole)
+    problems = list(group.problems(whole))
     if not data.encoder.is_conditioned and any(map(group.lacks_digits, problems, range(len(problems)))):
         return np.full((len(problems), len(rows)), np.nan)
     if group.nested is not None:

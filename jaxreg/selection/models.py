@@ -143,17 +143,14 @@ class ModelGroup:
         """One model on these rows of the shared columns."""
         return LinearProblem.of(columns, self.loss, self._shared_penalties[j], self.bounds)
 
-    def problems(self, columns: Columns) -> list[LinearProblem]:
+    def problems(self, columns: Columns) -> Iterator[LinearProblem]:
         """Multiples of a penalty are scaled from the first, so that a user's own is compiled only once."""
-        if self.factors is None:
-            return [self.problem(columns, j) for j in range(len(self))]
-        first = self.problem(columns, 0)
-        return [
-            replace(first, penalty=first.penalty.times(factor / self.factors[0]))
-            if factor
-            else self.problem(columns, j)
-            for j, factor in enumerate(self.factors)
-        ]
+        yield (first := self.problem(columns, 0))
+        for j in range(1, len(self)):
+            if self.factors is None or not self.factors[j]:
+                yield self.problem(columns, j)
+            else:
+                yield replace(first, penalty=first.penalty.times(self.factors[j] / self.factors[0]))
 
     def lacks_digits(self, problem: LinearProblem, j: int) -> bool:
         """Whether powers that no penalty holds are nearly dependent. With kinks or bounds it shows later."""
@@ -208,8 +205,12 @@ class ModelGroup:
         return None
 
 
-def grouped(data: Data, models: Sequence[Model]) -> Iterator[tuple[list[int], ModelGroup]]:
-    """The groups, each with its members' positions. Call it inside `working`."""
+Groups = Iterator[tuple[list[int], ModelGroup]]
+"""Each group with its members' positions."""
+
+
+def grouped(data: Data, models: Sequence[Model]) -> Groups:
+    """Call it inside `working`."""
     members: dict[Any, list[int]] = {}
     for position, model in enumerate(models):
         members.setdefault(model.group_key, []).append(position)
@@ -217,9 +218,7 @@ def grouped(data: Data, models: Sequence[Model]) -> Iterator[tuple[list[int], Mo
         yield from _groups(data, models, positions)
 
 
-def _groups(
-    data: Data, models: Sequence[Model], positions: list[int]
-) -> Iterator[tuple[list[int], ModelGroup]]:
+def _groups(data: Data, models: Sequence[Model], positions: list[int]) -> Groups:
     """Of models with one `group_key`."""
     top = max((models[i] for i in positions), key=lambda model: model.polynomial_degree or 0)
     expanded, loss = top.expand(data), as_loss(top.loss)
@@ -227,9 +226,8 @@ def _groups(
         loss = settled_for(loss, expanded)
     if len(positions) > 1:
         positions = sorted(positions, key=lambda i: -_strength(models[i].penalty, expanded.rows.n_columns))
-    group = ModelGroup(
-        expanded, loss, [as_penalty(models[i].penalty) for i in positions], top.bounds, top.solver
-    )
+    penalties = [as_penalty(models[i].penalty) for i in positions]
+    group = ModelGroup(expanded, loss, penalties, top.bounds, top.solver)
     mixed = group.in_ridge_basis()
     highest = [i for i in positions if models[i].polynomial_degree == top.polynomial_degree]
     if highest == positions:

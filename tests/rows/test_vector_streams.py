@@ -80,7 +80,9 @@ def test_losses_of_ones_own(rng):
     softmax = losses.vector(lambda p, label: jax.nn.logsumexp(p) - p[label])
     for loss, targets in ((normal, y), (softmax, NAMES[codes])):
         assert_same(fit_batches(batches_of(X, targets), loss=loss), jaxreg.fit(X, targets, loss=loss), 1e-8)
-    shifted = fit_batches(batches_of(X, y, np.ones(1000), np.tile([3.0, -1], (1000, 1))), loss=normal)
+    offset = np.tile([3.0, -1], (1000, 1))
+    shifted = fit_batches(batches_of(X, y), offset=offset, loss=normal)
+    assert_same(shifted, jaxreg.fit(X, y, offset=offset, loss=normal), 1e-8)
     assert_allclose(shifted.intercept + np.array([3, -1]), jaxreg.fit(X, y, loss=normal).intercept, atol=1e-8)
 
 
@@ -94,6 +96,7 @@ def test_faults_are_named(rng):
         ([(X, ["a"] * 30)] * 2, "at least two classes"),
         ([(X, X[:, 0]), (X, X[:, 1])], "looks like measurements"),
         ([(X, ["a", "b"] * 15), (X, ["a", None] * 15)], "batch 1: Values are missing"),
+        ([(X, ["1", "2"] * 15), (X, [1, 2] * 15)], "both '1' and 1"),
         ([(X, counts * [1, 1, 0])], "No minimum"),
     ):
         with pytest.raises(ValueError, match=message):
