@@ -213,8 +213,6 @@ class Conversion:
         unmixed = self._solve_triangle(points, transposed=False)
         return unmixed if self._mixing is None else _solve_rows(self._mixing, unmixed)
 
-    solve = to_inner
-
     def gradient_to_inner(self, gradients: np.ndarray) -> np.ndarray:
         return gradients @ self.matrix
 

@@ -16,7 +16,6 @@ from jaxreg.fitting.result import Fit
 from jaxreg.fitting.setup import set_up, starting
 from jaxreg.fitting.vector_fit import VectorFit
 from jaxreg.inputs.data import Data, read
-from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives import LinearProblem
 from jaxreg.penalties import Penalty
 from jaxreg.penalties.arguments import as_penalty, wants_every_level
@@ -128,8 +127,7 @@ def prepared(
     set_up: Callable[..., LinearProblem] = set_up,
 ) -> tuple[Data, LinearProblem, Start | None]:
     """The data, problem and start, with polynomials in a well-conditioned basis where the solvers allow."""
-    may_change_basis = data.encoder.expansion is not None and not isinstance(loss, VectorLoss)
-    if may_change_basis and all(any_basis_will_do(penalty, bounds, one) for one in solvers):
+    if data.encoder.expansion is not None and all(any_basis_will_do(penalty, bounds, one) for one in solvers):
         data = data.conditioned()
     problem = set_up(data, loss, penalty, bounds, data.intercept)
     if all(any_basis_will_do(None, bounds, one) for one in solvers):
@@ -137,13 +135,13 @@ def prepared(
     start = data.padded(start)
     first = starting(problem, start)
     if first is not None and data.encoder.expansion is not None and data.encoder.is_conditioned:
-        params = np.ravel(start).astype(np.float64)
-        first = starting(problem, Conversion(data.encoder.expansion, data.intercept).solve(params))
+        params = problem.shaped(np.ravel(start).astype(np.float64))
+        first = starting(problem, Conversion(data.encoder.expansion, data.intercept).to_inner(params))
     return data, problem, first
 
 
 def fit_problem(data: Data, problem: LinearProblem, solver: Any, start: Start | None) -> Fit:
-    """Solve a posed problem, and warn of what the user should know. Call it inside `working`."""
+    """Solve a problem that is set up, and warn of what the user should know. Call it inside `working`."""
     return _result(data, find_minimum(problem, solver, start, data.encoder.names))
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.design.columns import SufficientStatistics
 from jaxreg.design.moments import near_mean
+from jaxreg.design.statistics import SufficientStatistics
 from jaxreg.fitting.metrics import on_scale
 from jaxreg.fitting.result import Fit
 from jaxreg.fitting.setup import set_up

@@ -60,7 +60,7 @@ class Reported(NamedTuple):
 
 def in_ridge_basis(data: Data, problem: LinearProblem) -> tuple[Data, LinearProblem]:
     """A ridge problem in a working basis, where it is too weak to make up for the monomials' rounding."""
-    if data.encoder.expansion is None or problem.constrained or problem.loss.is_vector:
+    if data.encoder.expansion is None or problem.constrained:
         return data, problem
     columns, ridge = problem.columns, problem.column_penalty.curvature
     if (

@@ -33,7 +33,7 @@ def minimize_quadratic_by_prox(
         move = _minimize_envelope(hessian, gradient, start, center, move, prox, jacobian, steps)
         found = prox(center + move, steps)
         multiplier = (center + move - found) / steps
-        gap = np.linalg.norm(lengths * (start + move - found))
+        gap = float(np.linalg.norm(lengths * (start + move - found)))
         rounding = 16 * EPS * np.linalg.norm(lengths * (abs(center) + abs(move)))
         if not gap > _ACCURACY * np.sqrt(abs(move @ hessian @ move)) + rounding:
             break

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.design.columns import SufficientStatistics
 from jaxreg.design.standardization import Standardization
+from jaxreg.design.statistics import SufficientStatistics
 from jaxreg.objectives.linear import LinearProblem
 from jaxreg.rows import Block, Rows
 from jaxreg.rows.mesh import AXIS, MeshRows, across_devices, gathered, launch

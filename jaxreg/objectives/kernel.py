@@ -9,7 +9,6 @@ from jaxreg.linalg.dense import cholesky, cholesky_solve
 from jaxreg.objectives.linear import LinearProblem
 from jaxreg.rows import Block, collect
 
-_SMALL = 2**15  # Cells, up to which a QR of the columns is as quick.
 _LEAST_RECIPROCAL_CONDITION = 1e-11  # Two rounds of refinement then restore every digit.
 _NULL_ROUNDING = 1e-10  # Of a unit vector's part in the null space.
 
@@ -44,8 +43,6 @@ def kernel(problem: LinearProblem, least_squares: bool) -> Kernel | None:
     """
     scaling, count = problem.scaling, problem.n_rows
     lengths = np.sqrt(problem.column_penalty.curvature)
-    if count >= len(lengths) or count * len(lengths) <= _SMALL:
-        return None
     is_least_norm = least_squares and not (lengths.any() or scaling.distant)
     if is_least_norm:
         lengths = scaling.scale.max() / scaling.scale

@@ -84,9 +84,13 @@ def from_record(
     key = "working_params" if encoder.is_conditioned else "params"
     params, working = shaped(record["params"], "params", *shape), shaped(record[key], key, *shape)
     if encoder.expansion is not None and encoder.is_conditioned:
-        fields["basis"] = basis = Conversion(encoder.expansion, intercept).matrix
+        own = Conversion(encoder.expansion, intercept).matrix
+        fields["basis"] = basis = np.kron(np.eye(params.size // len(own)), own)
         # The shortest coefficients for dependent columns may lie far from those that predict.
-        check(record["dependent"] or _agree(basis, params, working), "params and working_params disagree")
+        check(
+            record["dependent"] or _agree(basis, params.ravel(), working.ravel()),
+            "params and working_params disagree",
+        )
     history = History(
         shaped(past["values"], "history.values", steps),
         shaped(past["params"], "history.params", steps, *shape),

@@ -14,7 +14,7 @@ from jaxreg.objectives.whitening import ridge_whitener, whitening
 from jaxreg.rows import Rows
 from jaxreg.rows.shards import ShardedRows
 from jaxreg.solvers.base import Iterate, LocalModel, Solution, Solver, Start
-from jaxreg.solvers.plan import Algorithm, Plan
+from jaxreg.solvers.plan import Algorithm, Plan, suits_kernel
 
 _SMALL = 2**17  # Up to this many cells, extra precision costs about a millisecond.
 _NEGLIGIBLE = 1e-4  # In a large fit, a parameter below this share of the others needs no digits of its own.
@@ -52,7 +52,7 @@ class ClosedForm(Solver):
         return "an l1 penalty or bounds" if problem.penalty.piecewise_linear else "this penalty"
 
     def run(self, problem: LinearProblem, start: Start | None) -> Solution:
-        wide = kernel(problem, least_squares=True)
+        wide = kernel(problem, least_squares=True) if suits_kernel(problem) else None
         params, value = _by_columns(problem) if wide is None else _by_rows(problem, wide)
         origin = np.zeros(problem.size) if start is None else start.point
         points = np.array([origin, problem.scaling.to_inner(params)])

@@ -160,10 +160,15 @@ def _coordinates_for_hessians(problem: LinearProblem) -> Coordinates:
     whitener = ridge_whitener(problem) if columns.whitener is None else columns.whitener
     if whitener is not None and np.vdot(whitener, whitener) < _WELL_CONDITIONED:
         return Coordinates.STANDARDIZED
-    n_rows, n_columns = problem.n_rows, problem.rows.n_columns
-    if n_rows < n_columns and n_rows * n_columns > _SMALL_KERNEL and _has_ridge_everywhere(problem):
+    if suits_kernel(problem) and _has_ridge_everywhere(problem):
         return Coordinates.ROW_SPACE
     return Coordinates.WHITENED
+
+
+def suits_kernel(problem: LinearProblem) -> bool:
+    """Whether to factorise the rows' inner products rather than the columns'."""
+    n_rows, n_columns = problem.n_rows, problem.rows.n_columns
+    return n_rows < n_columns and n_rows * n_columns > _SMALL_KERNEL
 
 
 def working_set_coordinates(problem: LinearProblem, n_columns: int) -> tuple[Coordinates, ...]:

@@ -196,3 +196,15 @@ def test_a_repeated_column_of_years_does_not_spoil_predictions(rng):
     with pytest.warns(jaxreg.RankWarning):
         fit = jaxreg.fit(X, y, features=recipe)
     assert_allclose(fit.predict(X), jaxreg.fit(years, y, features=recipe).predict(years), rtol=1e-9)
+
+
+@pytest.mark.parametrize("ridge", [0, 1e-12])
+def test_two_classes_on_powers_of_years_equal_a_logistic_fit(rng, tmp_path, ridge):
+    years = rng.uniform(1990, 2020, 400)
+    y, powers = np.sin(years / 4) > rng.logistic(size=400), features.polynomial(6)
+    logistic = jaxreg.fit(years, y, loss=losses.logistic, features=powers, penalty=penalties.l2(ridge))
+    # Each class has half of the logistic coefficients.
+    classes = jaxreg.fit(years, y, loss=losses.multinomial, features=powers, penalty=penalties.l2(2 * ridge))
+    classes.save(tmp_path / "fit.json")
+    for fit in (classes, jaxreg.load(tmp_path / "fit.json")):
+        assert_allclose(fit.predict(years)[:, 1], logistic.predict(years), rtol=1e-7)
