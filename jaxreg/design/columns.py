@@ -24,7 +24,7 @@ _NOISE_SHARE = 0.01  # The most of any direction's variance that may be the colu
 _CONDITION_LIMIT = 1e10  # Beyond it, the Gram matrix has too few digits left to rely on.
 
 
-class Factor(NamedTuple):
+class Compression(NamedTuple):
     """A few rows with the same least-squares objective as all: `|root @ coef - target|**2 + rest`."""
 
     root: np.ndarray
@@ -112,11 +112,11 @@ class Columns:
         return inverse if clear and inflation.sum() < _CONDITION_LIMIT else None
 
     @cached_property
-    def factor(self) -> Factor:
+    def factor(self) -> Compression:
         """By Cholesky where that is accurate, and otherwise by a second pass of stacked QR."""
         if self.whitener is not None:
             target = self.cross @ self.whitener
-            return Factor(self._cholesky, target, max(self.response_spread**2 - target @ target, 0.0))
+            return Compression(self._cholesky, target, max(self.response_spread**2 - target @ target, 0.0))
         refuse_if_too_wide(min(self.n_rows, self.rows.n_columns))
         if self.stays_sparse and self.n_rows > self.rows.n_columns:
             stacked = sparse_factor(self.rows, self.scaling, self.metric, self.response_center, self.weight)
@@ -130,7 +130,7 @@ class Columns:
             # A rounded centre leaves a trace of the intercept in every column; project it out.
             ones = stacked[:, 0] / np.linalg.norm(stacked[:, 0])
             stacked = stacked[:, 1:] - np.outer(ones, ones @ stacked[:, 1:])
-        return Factor(stacked[:, :-1], stacked[:, -1], 0.0)
+        return Compression(stacked[:, :-1], stacked[:, -1], 0.0)
 
     def dependence(self, among: np.ndarray) -> Dependence:
         """How the columns with these indices depend on each other and on the intercept."""

@@ -70,7 +70,7 @@ class Variables(dict[int, np.ndarray]):
         return self[variable]
 
 
-class Step(NamedTuple):
+class Recurrence(NamedTuple):
     """`term = parent * (variable - node) * scale`."""
 
     term: Monomial
@@ -109,14 +109,14 @@ class Expansion:
         return replace(self, nodes={}, mixing=None, restraint=None)
 
     @cached_property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[Recurrence]:
         """Each term from a lower one, by one multiplication."""
-        steps: dict[Monomial, Step] = {}
+        steps: dict[Monomial, Recurrence] = {}
         for term in self.terms:
             while term and term not in steps:
                 variable, power = term[-1]
                 node = self.nodes[variable][power - 1] if variable in self.nodes else (0.0, 1.0)
-                steps[term] = Step(term, lowered(term, variable), variable, *node)
+                steps[term] = Recurrence(term, lowered(term, variable), variable, *node)
                 term = steps[term].parent
                 if len(steps) * (len(term) + 8) > _MOST_FACTORS:
                     raise ValueError("The features' products have too many factors. Lower their degree.")

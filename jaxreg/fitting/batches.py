@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxreg import losses
 from jaxreg.fitting.fit import fit_data
-from jaxreg.fitting.predictors import Targets, check_rows, settled, targets_of
+from jaxreg.fitting.predictors import TargetSummary, check_rows, settled, targets_of
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.batch_data import BatchData
 from jaxreg.inputs.batches import Batches
@@ -112,7 +112,7 @@ class _Outline(NamedTuple):
     formula: str | None
     by_name: bool
     sparse: bool
-    targets: Targets | None
+    targets: TargetSummary | None
     """Under a vector loss."""
     is_empty: bool = False
     """Whether this process has no rows, and knows the rest from another."""
@@ -126,7 +126,7 @@ class _Outline(NamedTuple):
             formula=first.formula.text if first.formula else None,
             by_name=first.sheet is not None,
             sparse=isinstance(first.inputs, SparseMatrix),
-            targets=Targets.of(first.with_classes())._replace(totals=None) if is_vector else None,
+            targets=TargetSummary.of(first.with_classes())._replace(totals=None) if is_vector else None,
         )
 
 
@@ -227,7 +227,9 @@ def _scouted(
     return outline, findings, tally
 
 
-def _all_targets(firsts: list[Targets | None], tallies: Sequence[ClassTally | None]) -> Targets | None:
+def _all_targets(
+    firsts: list[TargetSummary | None], tallies: Sequence[ClassTally | None]
+) -> TargetSummary | None:
     """From each process's first batch and tally. Every process gets the same."""
     if firsts[0] is None:
         return None
@@ -240,7 +242,7 @@ def _all_targets(firsts: list[Targets | None], tallies: Sequence[ClassTally | No
     labels, totals, n_rows = functools.reduce(ClassTally.merge, filter(None, tallies))
     present = np.flatnonzero(totals)
     classes = tuple(labels.levels[k] for k in present)
-    return Targets(classes, np.arange(len(classes)), n_rows, totals[present], firsts[0].mean_offset)
+    return TargetSummary(classes, np.arange(len(classes)), n_rows, totals[present], firsts[0].mean_offset)
 
 
 def _own_rows(batches: Batches, encoder: Encoder, outline: _Outline, loss: Any, device: Any) -> Rows:

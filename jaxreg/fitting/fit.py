@@ -9,9 +9,10 @@ import numpy as np
 from jaxreg import losses
 from jaxreg.errors import NoMinimumError
 from jaxreg.features.basis import Conversion
-from jaxreg.fitting.many import asks_for_many, fit_many, kind_of_y
+from jaxreg.fitting.many import asks_for_many, fit_many
 from jaxreg.fitting.monomials import in_ridge_basis, refitted_in_working_basis
 from jaxreg.fitting.notices import warn_if_failed, warn_of_dependence
+from jaxreg.fitting.predictors import targets_of
 from jaxreg.fitting.result import Fit
 from jaxreg.fitting.setup import set_up, starting
 from jaxreg.fitting.vector_fit import VectorFit
@@ -91,7 +92,7 @@ def fit(
         return fit_across_processes(X, y, reading, loss=loss, **solving)
     if asks_for_many(X, y, loss):
         return fit_many(partial(fit_data, **solving), X, y, loss, reading)
-    return fit_data(read(X, y, **reading, targets=kind_of_y(X, y, loss)), loss=loss, **solving)
+    return fit_data(read(X, y, **reading, targets=targets_of(loss)), loss=loss, **solving)
 
 
 def fit_data(

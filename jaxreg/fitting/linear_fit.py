@@ -210,6 +210,7 @@ class LinearFit(Result, Saving):
             check_aligned({"X": X, "offset": offset})
             sheet = frames.Sheet(X) if frames.is_frame(X) else None
             offset = sources.per_row(sheet, offset, "offset", x.shape[0])
+            self._check_offset(offset)
         return x, self.encoder.linear(X, x, self.working_params.T if params is None else params, offset)
 
     def predict_data(self, data: Data, scale: str = "mean") -> np.ndarray:
@@ -218,8 +219,8 @@ class LinearFit(Result, Saving):
         :meta private:
         """
         source = data.resident
-        if data.offset is not None and data.offset.ndim == 2:
-            arrays.check_offset_shape(data.offset, self.params.shape[:-1])
+        if data.offset is not None:
+            self._check_offset(data.offset)
         x = self.encoder.matrix(source.inputs)
         self.encoder.refuse_inestimable(x, lambda: source.inputs, source.position)
         return metrics.on_scale(self.loss, lazy.linear(x, self.working_params.T, data.offset), scale)
@@ -252,6 +253,11 @@ class LinearFit(Result, Saving):
     def _targets(self, data: Data) -> np.ndarray:
         """The targets of other rows, as the loss takes them."""
         return data.y
+
+    def _check_offset(self, offset: np.ndarray) -> None:
+        """One column of zeros stands for none, whatever the number of predictors."""
+        if offset.ndim > 1 or (self.loss.is_vector and offset.any()):
+            arrays.check_offset_shape(offset, self.params.shape[:-1])
 
     def _require_offset(self, offset: Any, method: str) -> None:
         if self.has_offset and offset is None:

@@ -111,13 +111,6 @@ def asks_for_many(X: Any, y: Any, loss: Any) -> bool:
     return isinstance(loss, list | tuple) or (has_columns(X, y) and not isinstance(loss, VectorLoss))
 
 
-def kind_of_y(X: Any, y: Any, loss: Any) -> str:
-    """The `targets` of `read` for one fit."""
-    if not isinstance(loss, VectorLoss):
-        return "one"
-    return "labels" if loss.size is None or loss.is_multinomial else "numbers"
-
-
 def fit_many(fit_data: Callable[..., Fit], X: Any, y: Any, loss: Any, reading: dict[str, Any]) -> Fits:
     """A fit for each column of `y`, each loss, or each pair of the two. `reading` goes to `read`."""
     columns, chosen = has_columns(X, y), loss if isinstance(loss, list | tuple) else [loss]

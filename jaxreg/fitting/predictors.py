@@ -18,7 +18,7 @@ _FEW_CLASSES = 20  # So many are never mistaken for measurements.
 _EXAMPLES = 16
 
 
-class Targets(NamedTuple):
+class TargetSummary(NamedTuple):
     """What a vector loss needs to know of the rows of positive weight."""
 
     classes: tuple[Any, ...]
@@ -31,7 +31,7 @@ class Targets(NamedTuple):
     mean_offset: np.ndarray | float
 
     @classmethod
-    def of(cls, source: Source) -> "Targets":
+    def of(cls, source: Source) -> "TargetSummary":
         """From rows whose labels, if they have any, are places among their `classes`."""
         counted = slice(None) if source.weights is None else source.weights > 0
         weights = None if source.weights is None else source.weights[counted]
@@ -58,10 +58,10 @@ def settled_for(loss: VectorLoss, data: Data) -> VectorLoss:
         check_rows(loss, count, Block(None, data.y, data.weights, data.offset), data.source.position)
     if loss.origin is not None and loss.size == count:
         return loss
-    return settled(loss, Targets.of(data.resident), data.rows.n_columns, data.intercept)
+    return settled(loss, TargetSummary.of(data.resident), data.rows.n_columns, data.intercept)
 
 
-def settled(loss: VectorLoss, targets: Targets, n_columns: int, intercept: bool) -> VectorLoss:
+def settled(loss: VectorLoss, targets: TargetSummary, n_columns: int, intercept: bool) -> VectorLoss:
     """The loss with its size, and with the best constant predictions as its origin where they are known."""
     count, width = _size(loss, targets.classes), intercept + n_columns
     if count * width > _MOST_PARAMETERS:
@@ -105,7 +105,7 @@ def _size(loss: VectorLoss, classes: tuple[Any, ...] | None) -> int:
     return len(classes or ()) if targets_of(loss) == "labels" else loss.n_predictors
 
 
-def _check_labels(loss: VectorLoss, targets: Targets) -> None:
+def _check_labels(loss: VectorLoss, targets: TargetSummary) -> None:
     classes = targets.classes or ("",)
     if len(classes) < 2:
         raise ValueError(f"y must hold at least two classes, but every row has {classes[0]!r}.")

@@ -121,7 +121,7 @@ class Optimum(Cases):
         return collect(self.rows, pick)
 
     @cached_property
-    def window(self) -> kinks.Window | None:
+    def window(self) -> kinks.DensityWindow | None:
         """For a loss that has kinks, or bends too sharply for these rows to tell the difference."""
         if self.distribution or not (self.is_kinked or self._bends_sharply()):
             return None
@@ -130,7 +130,7 @@ class Optimum(Cases):
         if not (self.is_kinked or kinks.follows_residual(self.loss, predictions, sample.y)):
             return None
         z, rounding = self.whitened.rows(sample), self.rounding(sample.y - predictions)
-        return kinks.Window.of(self.loss, z, predictions, sample.y, self.n_rows, rounding)
+        return kinks.DensityWindow.of(self.loss, z, predictions, sample.y, self.n_rows, rounding)
 
     @property
     def is_sparse_safe(self) -> bool:

@@ -10,7 +10,7 @@ from jaxreg.inference import families, influence, intervals
 from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.inference.reference import Reference
 from jaxreg.inputs.categories import Categories
-from jaxreg.inputs.frames import Table
+from jaxreg.inputs.frames import NamedColumns
 
 _GRID = 200
 
@@ -135,7 +135,7 @@ def _bands(
 
 def _inputs(fit: Any) -> dict[str, Any]:
     inputs = fit.data.resident.inputs
-    if isinstance(inputs, Table):
+    if isinstance(inputs, NamedColumns):
         return inputs.columns
     return dict(zip(fit.encoder.inputs, np.asarray(inputs).T, strict=True))
 

@@ -19,7 +19,7 @@ _PAST_ROUNDING = 1 + 1e-9
 
 
 @dataclass(frozen=True)
-class Spread:
+class LinearSpread:
     """A linear guess at how large a row's residual is, relative to the average."""
 
     center: np.ndarray
@@ -27,7 +27,7 @@ class Spread:
     n_rows: int
 
     @classmethod
-    def of(cls, z: np.ndarray, sizes: np.ndarray, n_rows: int) -> "Spread":
+    def of(cls, z: np.ndarray, sizes: np.ndarray, n_rows: int) -> "LinearSpread":
         sizes, center = np.minimum(sizes, np.quantile(sizes, 0.95)), z.mean(axis=0)
         relative = sizes / sizes.mean() - 1
         slopes, _, rank, _ = np.linalg.lstsq(z - center, relative, rcond=1e-6)
@@ -42,9 +42,9 @@ class Spread:
 
 
 @dataclass(frozen=True)
-class Window:
+class DensityWindow:
     loss: Loss
-    spread: Spread
+    spread: LinearSpread
     width: float
     """Half of the secants' span for a row of average spread, in the units of a prediction."""
     share: float
@@ -57,13 +57,13 @@ class Window:
     @classmethod
     def of(
         cls, loss: Loss, z: np.ndarray, predictions: np.ndarray, y: np.ndarray, n_rows: int, rounding: float
-    ) -> "Window":
+    ) -> "DensityWindow":
         """From a sample of the rows. A residual below `rounding` is zero."""
         refuse_without_density(loss, predictions, y, z.shape[1], n_rows, rounding)
         sizes, share = np.abs(y - predictions), window_share(loss, y - predictions, n_rows)
         on_fit = nearest(sizes, z.shape[1], n_rows, rounding)
         z, predictions, y, sizes = (part[sizes > on_fit] for part in (z, predictions, y, sizes))
-        spread = Spread.of(z, sizes, n_rows)
+        spread = LinearSpread.of(z, sizes, n_rows)
         width = half_width(sizes / spread(z), share)
         pooled = slope_changes(loss, predictions, y, width * spread(z)).mean()
         return cls(loss, spread, width, share, pooled, on_fit)

@@ -205,7 +205,7 @@ class Batches:
             raise ValueError(f"y has the columns {now}, but began with {then}.")
 
     def _check_labels(self, source: Source) -> None:
-        columns = source.inputs.columns if isinstance(source.inputs, frames.Table) else {}
+        columns = source.inputs.columns if isinstance(source.inputs, frames.NamedColumns) else {}
         labelled = {name for name, values in columns.items() if is_labels(values)}
         self._labelled = labelled if self._labelled is None else self._labelled
         for name in sorted(labelled ^ self._labelled):
@@ -218,7 +218,7 @@ class Batches:
         source = self._source(batch, first, encoder)
         if source is None:
             return _Reading(0, b"")
-        transformed = transformed or isinstance(source.inputs, frames.Table)
+        transformed = transformed or isinstance(source.inputs, frames.NamedColumns)
         dropped = source.gaps() if self.drops_rows or transformed else source.dropped
         if not self.drops_rows:
             dropped.refuse()

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
 
-class Part(NamedTuple):
+class FactorUse(NamedTuple):
     """A factor's place in a term."""
 
     factor: int
@@ -38,7 +38,7 @@ def flags_without_margins(
 
 def parts(
     terms: Sequence[Sequence[int]], categories: Set[int], intercept: bool, always_full: Sequence[Set[int]]
-) -> Iterator[tuple[Part, ...]]:
+) -> Iterator[tuple[FactorUse, ...]]:
     """Leave out the reference levels that earlier terms already span, by patsy's rule.
 
     A term spans one piece for each subset of its categories. The new pieces are kept, and two that differ by
@@ -57,7 +57,7 @@ def parts(
         numbers = frozenset(term) - categories
         spanned.update(numbers.union(subset) for subset in _subsets([i for i in term if i in categories]))
         for piece in _joined(pieces, reducible):
-            yield tuple(Part(i, piece.get(i, True)) for i in term if i in piece or i in rest)
+            yield tuple(FactorUse(i, piece.get(i, True)) for i in term if i in piece or i in rest)
 
 
 def _subsets(factors: Sequence[int]) -> Iterator[tuple[int, ...]]:

@@ -10,7 +10,7 @@ from jaxreg.features.expansion import Expansion
 from jaxreg.features.recipes import as_features, expand
 from jaxreg.inputs import arrays, frames
 from jaxreg.inputs.categories import categories
-from jaxreg.inputs.design import Design
+from jaxreg.inputs.design import Terms
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.missing import drops_rows, unmasked
 from jaxreg.inputs.sources import Source, source_of
@@ -213,7 +213,7 @@ def encoded(
 ) -> Data:
     """A source's rows, with the encoder that they teach."""
     intercept = bool(intercept) and (source.formula is None or source.formula.intercept)
-    labelled = isinstance(source.inputs, frames.Table)
+    labelled = isinstance(source.inputs, frames.NamedColumns)
     source = _cleaned(source, missing, labelled or features is not None)
     design = None
     if labelled:
@@ -254,7 +254,7 @@ def _cleaned(
     return (source.of_positive_weight() if transformed else source).checked().with_classes(classes)
 
 
-def _design(source: Source, intercept: bool, features: Any, every_level: bool) -> tuple[Design, Any, bool]:
+def _design(source: Source, intercept: bool, features: Any, every_level: bool) -> tuple[Terms, Any, bool]:
     """The design, the features as they apply to it, and whether it has every level after all.
 
     Features count the columns as they are without a penalty. One that picks `zone[T.west]` needs a reference.
@@ -276,7 +276,7 @@ def _expanded(encoder: Encoder, source: Source, features: Any, intercept: bool) 
     return replace(encoder, expansion=expand(features, x, source.weights, encoder.names, groups, intercept))
 
 
-def _written_polynomial(design: Design) -> Expansion | None:
+def _written_polynomial(design: Terms) -> Expansion | None:
     """A formula's cubes and higher powers as an expansion, so that they get its basis and accuracy."""
     powers = design.monomials()
     if len(set(powers)) < len(powers) or all(power < 3 for _, power in powers):

@@ -12,8 +12,8 @@ import numpy as np
 from jaxreg.errors import listed
 from jaxreg.inputs import coding, expressions, lazy
 from jaxreg.inputs.categories import Categories, categories, is_labels, refuse_if_disguised
-from jaxreg.inputs.coding import Part
-from jaxreg.inputs.frames import Column, Table, numeric
+from jaxreg.inputs.coding import FactorUse
+from jaxreg.inputs.frames import Column, NamedColumns, numeric
 from jaxreg.inputs.labels import places_among
 from jaxreg.rows.sparse import SparseMatrix
 
@@ -43,18 +43,18 @@ class Factor:
     def inputs(self) -> tuple[str, ...]:
         return expressions.inputs(self.name) if self.is_expression else (self.name,)
 
-    def learn(self, table: Table, frequencies: np.ndarray | None = None) -> tuple["Factor", Column]:
+    def learn(self, table: NamedColumns, frequencies: np.ndarray | None = None) -> tuple["Factor", Column]:
         """The factor with its transforms learned from these rows, and its value on them."""
         if not self.is_expression:
             return self, table.columns[self.name]
-        evaluation = expressions.Evaluation(self.name, table.columns, frequencies=frequencies)
+        evaluation = expressions.ExpressionValue(self.name, table.columns, frequencies=frequencies)
         width = len(evaluation.value) if getattr(evaluation.value, "ndim", 1) == 2 else None
         return replace(self, width=width, learned=tuple(evaluation.learned)), evaluation.value
 
-    def value(self, table: Table) -> Column:
+    def value(self, table: NamedColumns) -> Column:
         if not self.is_expression:
             return table.columns[self.name]
-        return expressions.Evaluation(self.name, table.columns, self.learned, self.bitwise).value
+        return expressions.ExpressionValue(self.name, table.columns, self.learned, self.bitwise).value
 
     def encoded(self, value: Column) -> np.ndarray:
         """Positions among the levels, or numbers with one column to a row."""
@@ -65,7 +65,7 @@ class Factor:
             raise ValueError(f"The term {self.name!r} gives {len(numbers)} columns, not {self.width or 1}.")
         return numbers
 
-    def codes(self, table: Table) -> np.ndarray:
+    def codes(self, table: NamedColumns) -> np.ndarray:
         """For a category or a boolean, each row's position among the levels."""
         encoded = self.encoded(self.value(table))
         return encoded if self.levels is not None else (encoded[0] != 0).astype(np.intp)
@@ -82,22 +82,22 @@ class Factor:
 
 
 @dataclass(frozen=True)
-class Design:
+class Terms:
     factors: tuple[Factor, ...]
-    terms: tuple[tuple[Part, ...], ...]
+    terms: tuple[tuple[FactorUse, ...], ...]
 
     @classmethod
     def of(
         cls,
         terms: Sequence[Sequence[Factor]],
-        table: Table,
+        table: NamedColumns,
         intercept: bool,
         position: Callable[[int], int],
         *,
         from_formula: bool,
         every_level: bool,
         frequencies: np.ndarray | None,
-    ) -> "Design":
+    ) -> "Terms":
         """The design with its levels and transforms learned from a table. `position` gives a row's number.
 
         Only in a formula is a boolean a category. With `every_level`, a category has a reference level only
@@ -134,7 +134,7 @@ class Design:
             )
         return design
 
-    def relearned(self, table: Table) -> "Design":
+    def relearned(self, table: NamedColumns) -> "Terms":
         """With the same levels, and transforms learned from other rows."""
         return replace(self, factors=tuple(f.learn(table)[0] if f.learned else f for f in self.factors))
 
@@ -186,7 +186,7 @@ class Design:
                 stride *= size
         return found
 
-    def cell(self, factors: Sequence[int], row: Table) -> str:
+    def cell(self, factors: Sequence[int], row: NamedColumns) -> str:
         """One row's levels of these categories and booleans, for a message."""
         chosen = [self.factors[i] for i in factors]
         levels = [(factor.levels or (False, True))[factor.codes(row)[0]] for factor in chosen]
@@ -207,7 +207,7 @@ class Design:
                 powers[start] = places[power[0]], power[1]
         return powers
 
-    def matrix(self, table: Table) -> Any:
+    def matrix(self, table: NamedColumns) -> Any:
         """The columns for a table's rows."""
         values = [factor.encoded(factor.value(table)) for factor in self.factors]
 

@@ -12,7 +12,7 @@ from jaxreg.errors import listed
 from jaxreg.features.expansion import Expansion
 from jaxreg.features.functions import Spline
 from jaxreg.inputs import arrays, frames, lazy, missing
-from jaxreg.inputs.design import Design
+from jaxreg.inputs.design import Terms
 from jaxreg.rows import Block, HostRows
 
 
@@ -23,7 +23,7 @@ class Encoder:
     inputs: tuple[str, ...]
     by_name: bool = False
     """Whether the input was a frame."""
-    design: Design | None = None
+    design: Terms | None = None
     expansion: Expansion | None = None
     ordered: bool = True
     """Whether the user gave the inputs in this order, so that an array may stand for them."""
@@ -79,7 +79,7 @@ class Encoder:
 
     def reference_columns(self) -> np.ndarray:
         """Which columns stand for the first level of some category."""
-        return self._built_on(Design.reference_columns)
+        return self._built_on(Terms.reference_columns)
 
     def __call__(self, X: Any) -> Any:
         """New input as the columns that were fitted: an array, or a `Lazy` where that would be large."""
@@ -114,7 +114,7 @@ class Encoder:
         involved = [
             i
             for i in self.categories
-            if moved[self._built_on(partial(Design.columns_with, factors={i}))].any()
+            if moved[self._built_on(partial(Terms.columns_with, factors={i}))].any()
         ]
         raise ValueError(
             f"The fitted rows do not determine a prediction for row {position(rows[0])}, where "
@@ -172,7 +172,7 @@ class Encoder:
     def refuse_missing(self, inputs: Any) -> None:
         missing.find(inputs, self.inputs, {}).refuse("Fill or drop those rows.")
 
-    def _built_on(self, marked: Callable[[Design], np.ndarray]) -> np.ndarray:
+    def _built_on(self, marked: Callable[[Terms], np.ndarray]) -> np.ndarray:
         """Which columns have a factor among the marked columns of the design."""
         if self.design is None:
             return np.zeros(len(self.names), bool)

@@ -93,7 +93,7 @@ def as_power(text: str) -> tuple[str, int] | None:
     return None
 
 
-class Evaluation:
+class ExpressionValue:
     """An expression's value on some columns. Without `learned`, its transforms learn from these rows."""
 
     def __init__(
@@ -171,7 +171,7 @@ class Evaluation:
             if self._given is not None:
                 state = self._given[len(self.learned)]
             elif np.isfinite(x).all():
-                sample = transforms.Sample(x, self._frequencies)
+                sample = transforms.CountedValues(x, self._frequencies)
                 state = transforms.LEARN[name](sample, *map(self._visit, args[1:]), **keywords)
             else:
                 raise ValueError(f"{ast.unparse(args[0])} is not finite in row {np.argmin(np.isfinite(x))}")

@@ -31,7 +31,7 @@ _SERIES_TYPES = ("Series", "ChunkedArray", "Categorical", "CategoricalIndex", "D
 
 
 @dataclass(frozen=True)
-class Table:
+class NamedColumns:
     """Columns by name. Indexing picks rows."""
 
     columns: dict[str, Column]
@@ -40,8 +40,8 @@ class Table:
     def __len__(self) -> int:
         return self.n_rows
 
-    def __getitem__(self, rows: np.ndarray) -> "Table":
-        return Table({name: _taken(column, rows) for name, column in self.columns.items()}, len(rows))
+    def __getitem__(self, rows: np.ndarray) -> "NamedColumns":
+        return NamedColumns({name: _taken(column, rows) for name, column in self.columns.items()}, len(rows))
 
 
 def _taken(values: Column, rows: np.ndarray) -> Column:
@@ -134,16 +134,16 @@ class Sheet:
         values = self.native[self._labels[name]]
         return column(name, values if _length(values) is not None else [values] * self.n_rows, exact)
 
-    def table(self, names: Sequence[str]) -> Table:
+    def table(self, names: Sequence[str]) -> NamedColumns:
         self.require(names)
         few = len(names) > 3 and self.n_rows * len(self.names) <= min(_SMALL_CELLS, 2**14 * len(names))
         if few and _is_pandas(self.native) and set(self.native.dtypes.to_numpy()) == {np.dtype(np.float64)}:
             columns = dict(zip(self.names, self.native.to_numpy().T, strict=True))
-            return Table({name: columns[name] for name in names}, self.n_rows)
-        return Table({name: self.column(name) for name in names}, self.n_rows)
+            return NamedColumns({name: columns[name] for name in names}, self.n_rows)
+        return NamedColumns({name: self.column(name) for name in names}, self.n_rows)
 
     def read(self, names: tuple[str, ...]) -> Any:
-        """The columns as a matrix where all are numbers, and otherwise as a `Table`. Little is copied."""
+        """The columns as a matrix where all are numbers, and otherwise as a `NamedColumns`. Little is copied."""
         if self._matrix is not None and names == self.names:
             return self._matrix
         whole = bool(names) and names == self.names and self._holds_plain_numbers()
@@ -166,10 +166,10 @@ class Sheet:
     def matrix(self, names: tuple[str, ...]) -> Any:
         """Columns that must be numbers."""
         found = self.read(names)
-        return stacked(found) if isinstance(found, Table) else found
+        return stacked(found) if isinstance(found, NamedColumns) else found
 
 
-def stacked(table: Table) -> Any:
+def stacked(table: NamedColumns) -> Any:
     """Columns that must be numbers, as a matrix."""
     columns = [numeric(name, part) for name, part in table.columns.items()]
 

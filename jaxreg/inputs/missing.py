@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxreg.inputs import lazy
 from jaxreg.inputs.categories import Categories
-from jaxreg.inputs.frames import Column, Table
+from jaxreg.inputs.frames import Column, NamedColumns
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Dropped:
 
 def find(inputs: Any, names: Sequence[str], others: Mapping[str, Column], among: Any = None) -> Dropped:
     """The missing values of a table, or a matrix with these column names, and of other columns."""
-    if isinstance(inputs, Table):
+    if isinstance(inputs, NamedColumns):
         masks = {name: _mask(values) for name, values in inputs.columns.items()}
     else:
         masks = _matrix_masks(inputs, names)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxreg.inputs.categories import Categories, categories
 from jaxreg.inputs.design import Factor
-from jaxreg.inputs.frames import Column, Table, stacked
+from jaxreg.inputs.frames import Column, NamedColumns, stacked
 from jaxreg.inputs.sources import Source
 
 _ROWS, _CELLS = 2**16, 2**22
@@ -68,7 +68,7 @@ class ClassTally(NamedTuple):
 
 def needs_scouting(source: Source) -> bool:
     """Whether the columns depend on the rows: through levels, learned transforms, or a polynomial's basis."""
-    if not isinstance(source.inputs, Table):
+    if not isinstance(source.inputs, NamedColumns):
         return False
     found = list(_learned(source))
     if len(found) < len(_factors(source)) or any(f.learned or isinstance(v, Categories) for f, v in found):
@@ -104,8 +104,10 @@ def together(parts: list[Findings]) -> Findings:
         inputs: Any = np.concatenate([source.inputs for source in sources])
     else:
         tables = [_by_name(source) for source in sources]
-        inputs = Table({name: _joined(name, [own[name] for own in tables]) for name in first.names}, count)
-        inputs = inputs if isinstance(first.inputs, Table) else np.asarray(stacked(inputs))
+        inputs = NamedColumns(
+            {name: _joined(name, [own[name] for own in tables]) for name in first.names}, count
+        )
+        inputs = inputs if isinstance(first.inputs, NamedColumns) else np.asarray(stacked(inputs))
     weights = None if first.weights is None else np.concatenate([source.weights for source in sources])
     frequencies = None if first.frequencies is None else np.concatenate([s.frequencies for s in sources])
     source = replace(first, inputs=inputs, y=np.zeros(count), weights=weights, frequencies=frequencies)
@@ -115,7 +117,9 @@ def together(parts: list[Findings]) -> Findings:
 
 def _by_name(source: Source) -> dict[str, Column]:
     inputs = source.inputs
-    return inputs.columns if isinstance(inputs, Table) else dict(zip(source.names, inputs.T, strict=True))
+    return (
+        inputs.columns if isinstance(inputs, NamedColumns) else dict(zip(source.names, inputs.T, strict=True))
+    )
 
 
 def _size(source: Source) -> int:
@@ -125,7 +129,7 @@ def _size(source: Source) -> int:
 def _thinned(found: Findings, rate: float) -> Findings:
     """A copy of the rows whose keys are below the rate, and of those that show a level or an extreme."""
     source = found.source
-    if isinstance(source.inputs, Table):
+    if isinstance(source.inputs, NamedColumns):
         values = [*source.inputs.columns.values(), *(v for f, v in _learned(source) if f.is_expression)]
     else:
         values = [np.asarray(source.inputs).T]
@@ -138,7 +142,7 @@ def _thinned(found: Findings, rate: float) -> Findings:
         else:
             chosen[value.argmin(axis=-1)] = chosen[value.argmax(axis=-1)] = True
     few = source.take(np.flatnonzero(chosen))
-    inputs = few.inputs if isinstance(few.inputs, Table) else np.asarray(few.inputs)
+    inputs = few.inputs if isinstance(few.inputs, NamedColumns) else np.asarray(few.inputs)
     bare = replace(few, inputs=inputs, offset=None, sheet=None, kept=None, companions={}, indexes={})
     return Findings(bare, found.keys[chosen], found.seen)
 

@@ -10,16 +10,16 @@ from jaxreg.alignment import Indexes, check_aligned
 from jaxreg.errors import listed
 from jaxreg.inputs import arrays, formulas, frames, missing
 from jaxreg.inputs.categories import Categories, categories, not_numbers
-from jaxreg.inputs.design import Design, Factor
+from jaxreg.inputs.design import Factor, Terms
 from jaxreg.inputs.encoder import Encoder
-from jaxreg.inputs.frames import Column, Sheet, Table
+from jaxreg.inputs.frames import Column, NamedColumns, Sheet
 from jaxreg.rows.placement import beside
 
 
 @dataclass(frozen=True)
 class Source:
     inputs: Any
-    """A matrix, or a `Table` where there are categories or a formula."""
+    """A matrix, or a `NamedColumns` where there are categories or a formula."""
     names: tuple[str, ...]
     y: Any
     weights: Any = None
@@ -96,10 +96,10 @@ class Source:
             return replace(self, y=self.y[:, [self.classes.index(name) for name in classes]], classes=classes)
         return self
 
-    def design(self, intercept: bool, every_level: bool = False) -> Design:
+    def design(self, intercept: bool, every_level: bool = False) -> Terms:
         formula = self.formula
         terms = [[Factor(name)] for name in self.names] if formula is None else formula.terms
-        design = Design.of(
+        design = Terms.of(
             terms,
             self.inputs,
             intercept,
@@ -171,7 +171,7 @@ def source_of(
     else:
         inputs = arrays.matrix("X", X)
         names = _numbered(inputs.shape[1])
-    if not (n_rows := len(inputs) if isinstance(inputs, Table) else inputs.shape[0]):
+    if not (n_rows := len(inputs) if isinstance(inputs, NamedColumns) else inputs.shape[0]):
         raise ValueError("X has no rows.")
 
     companions: dict[str, Column] = {}
@@ -203,7 +203,7 @@ def source_of(
     if offset is not None and not is_vector:
         arrays.check_offset_shape(extras["offset"], ())
     if like is None and sheet is not None:
-        sheet.detach(() if isinstance(inputs, Table) else names)
+        sheet.detach(() if isinstance(inputs, NamedColumns) else names)
     if frequencies is not None:
         extras |= _with_frequencies(extras.get("weights"), extras["frequencies"])
     return Source(

@@ -1,6 +1,6 @@
 """The transforms of a formula that learn from the fitted rows.
 
-Each is called with a `Sample` and the formula's arguments, and gives plain numbers. `APPLY` turns those
+Each is called with a `CountedValues` and the formula's arguments, and gives plain numbers. `APPLY` turns those
 and any rows into columns, one to a row, so that predictions and saved fits repeat the transform exactly.
 """
 
@@ -14,7 +14,7 @@ from jaxreg.features import functions
 _MOST_COLUMNS = 1000
 
 
-class Sample(NamedTuple):
+class CountedValues(NamedTuple):
     """A column's values, each as often as its frequency."""
 
     values: np.ndarray
@@ -40,21 +40,23 @@ class Sample(NamedTuple):
         return below + ranks % 1 * (above - below)
 
 
-def _center(x: Sample) -> dict[str, Any]:
+def _center(x: CountedValues) -> dict[str, Any]:
     return _scale(x, scale=False)
 
 
-def _scale(x: Sample, center: bool = True, scale: bool = True, ddof: float = 1) -> dict[str, Any]:
+def _scale(x: CountedValues, center: bool = True, scale: bool = True, ddof: float = 1) -> dict[str, Any]:
     mean = x.total(x.values) / x.size if center else 0.0
     spread = float(np.sqrt(np.divide(x.total((x.values - mean) ** 2), x.size - ddof))) if scale else 1.0
     return {"kind": "scale", "mean": mean, "spread": spread or 1.0}
 
 
-def _standardize(x: Sample, center: bool = True, rescale: bool = True, ddof: float = 0) -> dict[str, Any]:
+def _standardize(
+    x: CountedValues, center: bool = True, rescale: bool = True, ddof: float = 0
+) -> dict[str, Any]:
     return _scale(x, center, rescale, ddof)
 
 
-def _poly(sample: Sample, degree: float = 1, raw: bool = False) -> dict[str, Any]:
+def _poly(sample: CountedValues, degree: float = 1, raw: bool = False) -> dict[str, Any]:
     """Polynomials that are orthonormal over the rows, as in R, by their three-term recurrence."""
     x, count = sample.values, _count("degree", degree, 1)
     if raw:
@@ -80,7 +82,7 @@ def _orthogonal(x: np.ndarray, first: float, steps: list[list[float]]) -> np.nda
 
 
 def _bs(
-    x: Sample,
+    x: CountedValues,
     df: float | None = None,
     knots: list[float] | None = None,
     degree: float = 3,
@@ -98,7 +100,7 @@ def _bs(
 
 
 def _ns(
-    x: Sample,
+    x: CountedValues,
     df: float | None = None,
     knots: list[float] | None = None,
     lower_bound: float | None = None,
@@ -119,7 +121,7 @@ def _natural(x: np.ndarray, knots: list[float]) -> np.ndarray:
     return spline(inside) + spline(inside, 1) * (x - inside)
 
 
-def _knots(x: Sample, count: int, given: Any, low: Any, high: Any) -> list[float]:
+def _knots(x: CountedValues, count: int, given: Any, low: Any, high: Any) -> list[float]:
     low = x.values.min() if low is None else low
     high = x.values.max() if high is None else high
     if given is None:

@@ -36,7 +36,7 @@ class Kernel(NamedTuple):
 
 
 def kernel(problem: LinearProblem, least_squares: bool) -> Kernel | None:
-    """The kernel of a large, wide, wholly penalised problem, if it is well conditioned; otherwise None.
+    """The kernel of a wide problem, if it is wholly penalised and well conditioned; otherwise None.
 
     For `least_squares`, the rows' inverse weights are added to the diagonal. That problem may also have no
     penalty: it is the limit of a vanishing one in the user's units.

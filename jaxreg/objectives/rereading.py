@@ -107,6 +107,11 @@ def _agree(then: SufficientStatistics, now: SufficientStatistics, ordered: bool)
         (new.squares - old.squares, lengths**2),
         (new.cross - old.cross, lengths[:-1] * lengths[-1]),
         (now.offset_squares - then.offset_squares, then.offset_squares),
+        # Targets with several columns are not among the moments.
+        (
+            now.target_sum - then.target_sum,
+            old.weight * max(-then.lowest, then.highest) + abs(then.target_sum),
+        ),
         # The origin is the mean of a few rows in fixed places, so it also shows a shuffle, as no sum does.
         (moved * ordered, deviations + np.abs(old.origin)),
     ]

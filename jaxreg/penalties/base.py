@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jaxreg.backend import Array, namespace
+from jaxreg.penalties.bounds import per_parameter
 from jaxreg.penalties.proximal import ProximalRegularizer
 from jaxreg.penalties.regularizer import Regularizer
 
@@ -138,9 +139,12 @@ class _Modified(Penalty):
     def __call__(self, coef: Array) -> Array:
         return self.factor * self.penalty(coef) + self.ridge * (coef**2).sum() / 2
 
-    def prox(self, coef: Array, step: Array) -> Array:
-        shrinkage = 1 + step * self.ridge
-        return self.penalty.prox(coef / shrinkage, self.factor * step / shrinkage)
+    def regularizer(self, deviations: Array, low: Array, high: Array) -> Regularizer:
+        own = self.penalty.regularizer(deviations, low, high).times(self.factor)
+        intercept, unit = len(low) > len(deviations), deviations**2 if self.standardize else 1
+        return own.with_curvature(
+            own.curvature + per_parameter("ridge", self.ridge, 0, deviations, intercept, unit)
+        )
 
     @property
     def is_strictly_convex(self) -> bool:

@@ -11,10 +11,10 @@ from jaxreg.features.expansion import Derived, Expansion, Monomial
 from jaxreg.features.functions import KNOWN, Function, Spline
 from jaxreg.features.recipes import MAX_SPLINE_DEGREE
 from jaxreg.inputs import design
-from jaxreg.inputs.coding import Part
-from jaxreg.inputs.design import Design, Factor
+from jaxreg.inputs.coding import FactorUse
+from jaxreg.inputs.design import Factor, Terms
 from jaxreg.inputs.encoder import Encoder
-from jaxreg.inputs.frames import Table
+from jaxreg.inputs.frames import NamedColumns
 from jaxreg.saving.schema import check, shaped
 
 
@@ -53,11 +53,11 @@ def own_functions(encoder: Encoder) -> list[Callable[[Any], Any]]:
     return list(dict.fromkeys(t.kept for t in transforms if isinstance(t, Function) and not t.known))
 
 
-def _design(record: dict[str, Any]) -> Design:
+def _design(record: dict[str, Any]) -> Terms:
     factors = tuple(map(_factor, record["factors"]))
     check(all(i < len(factors) for term in record["terms"] for i, _ in term), "a term has an unknown factor")
     check(all(record["terms"]), "a term is empty")
-    plan = Design(factors, tuple(tuple(Part(*part) for part in term) for term in record["terms"]))
+    plan = Terms(factors, tuple(tuple(FactorUse(*part) for part in term) for term in record["terms"]))
     check(plan.edges[-1] <= design.MAX_COLUMNS, "it has too many columns")
     return plan
 
@@ -80,7 +80,7 @@ def _factor(fields: dict[str, Any]) -> Factor:
     )
     if levels is None and "C(" not in name:
         # One made-up row shows whether what was learned suits the expression.
-        factor.encoded(factor.value(Table(dict.fromkeys(factor.inputs, np.ones(1)), 1)))
+        factor.encoded(factor.value(NamedColumns(dict.fromkeys(factor.inputs, np.ones(1)), 1)))
     return factor
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxreg.design.columns import SufficientStatistics, block_statistics
+from jaxreg.design.statistics import SufficientStatistics, block_statistics
 from jaxreg.inputs import arrays
 from jaxreg.inputs.data import Data
 from jaxreg.losses import Loss

@@ -32,7 +32,7 @@ class Preconditioner(NamedTuple):
     inward: Callable[[np.ndarray], np.ndarray]
 
 
-class Model(Protocol):
+class QuadraticModel(Protocol):
     """An objective around one point."""
 
     point: np.ndarray
@@ -48,7 +48,7 @@ class Model(Protocol):
         """The same objective around another point."""
 
 
-M = TypeVar("M", bound=Model)
+M = TypeVar("M", bound=QuadraticModel)
 
 
 class Step(NamedTuple):
@@ -114,7 +114,7 @@ class TruncatedNewton(NamedTuple):
 
     def _solve(
         self,
-        model: Model,
+        model: QuadraticModel,
         residual: np.ndarray,
         preconditioner: Preconditioner,
         damping: float,
