@@ -196,19 +196,10 @@ def _race(
 ) -> Race:
     fits, compiling, running = ({name: run[i] for name, run in runs.items()} for i in range(3))
     best = _flat(reference.params)
-    errors = {
-        name: float(np.linalg.norm(_flat(f.params) - best) / (np.linalg.norm(best) or 1))
-        for name, f in fits.items()
-    }
-    return Race(
-        reference,
-        fits,
-        {name: gaps(f) for name, f in fits.items()},
-        errors,
-        compiling,
-        running,
-        (seconds[0], seconds[1]),
-    )
+    length = np.linalg.norm(best) or 1
+    errors = {name: float(np.linalg.norm(_flat(fit.params) - best) / length) for name, fit in fits.items()}
+    all_gaps = {name: gaps(fit) for name, fit in fits.items()}
+    return Race(reference, fits, all_gaps, errors, compiling, running, (seconds[0], seconds[1]))
 
 
 def _linear_gaps(problem: LinearProblem, reference: Fit, fit: Fit) -> np.ndarray:

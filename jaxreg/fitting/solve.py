@@ -20,8 +20,8 @@ from jaxreg.penalties.arguments import as_penalty
 from jaxreg.rows import Block, DeviceRows
 from jaxreg.runtime import require_xla
 from jaxreg.solvers.pipeline import as_solver
-from jaxreg.solvers.traced.pipeline import Inputs, Options, solve_linear
-from jaxreg.solvers.traced.setup import column_units, user_penalty
+from jaxreg.solvers.traced.pipeline import solve_linear
+from jaxreg.solvers.traced.setup import Inputs, Options, column_units, user_penalty
 
 
 @jax.tree_util.register_dataclass

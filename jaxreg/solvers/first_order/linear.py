@@ -15,12 +15,12 @@ from jaxreg.backend import Array, epsilon, namespace
 from jaxreg.design.reparam import Chain, Inverse, PerPredictor, Reparam
 from jaxreg.design.traced import Static
 from jaxreg.linalg.dense import cholesky
-from jaxreg.losses import Loss
+from jaxreg.losses import Loss, squared
 from jaxreg.objectives import Evaluation, LinearProblem, gram
 from jaxreg.objectives.hessian_operator import HessianOperator
 from jaxreg.objectives.start import starts, trust_radius
 from jaxreg.objectives.whitening import whitening
-from jaxreg.solvers.first_order.mean_loss import Factored, MeanLoss, rows_of
+from jaxreg.solvers.first_order.mean_loss import OnMesh, OnOneDevice, factored_rows, rows_of
 from jaxreg.solvers.first_order.surface import Diagonal, Surface, Walk, yardstick
 
 _MOST_EIGENVALUES = 500  # Of more, Lanczos's method finds the largest sooner, unless the Hessian is at hand.
@@ -53,8 +53,8 @@ class _Linear(Surface):
 
     loss: Loss
     ridge: Array
-    whole: MeanLoss
-    batched: MeanLoss | None
+    whole: OnOneDevice | OnMesh
+    batched: OnOneDevice | OnMesh | None
     """Where `whole` cannot give a batch."""
     to_user: Reparam
     whitener: Array
@@ -119,12 +119,12 @@ def linear_walk(
 
     is_factored = xp is np and problem.loss.is_squared and (columns.full or not columns.stays_sparse)
     rows = rows_of(problem) if batched or not is_factored else None
-    factored = Factored(columns.response_center, *map(np.asarray, columns.factor)) if is_factored else None
+    factored = factored_rows(columns) if is_factored else None
     surface = _Linear(
         reparam,
         unit,
         problem.penalty.rescaled(stretch).times(1 / unit) if problem.constrained else None,
-        problem.loss,
+        squared if problem.loss.is_squared else problem.loss,
         problem.penalty.curvature,
         factored or rows,  # type: ignore[arg-type]
         factored and rows,

@@ -1,11 +1,12 @@
 """A linear model's rows as pytrees, from which a compiled loop takes the mean loss on all or on a batch."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
+from scipy.linalg import block_diag
 
 from jaxreg.backend import Array
 from jaxreg.design.products import ExplicitDesign
@@ -13,17 +14,12 @@ from jaxreg.design.standardization import Standardization
 from jaxreg.design.traced_sparse import SparseDesign, rounded_up
 from jaxreg.losses import Loss
 from jaxreg.losses.derivatives import linearised
-from jaxreg.objectives import LinearProblem
+from jaxreg.objectives import Columns, LinearProblem
 from jaxreg.objectives.traced import TracedProblem
 from jaxreg.rows import Block, collect, sparse_safe
 from jaxreg.rows.mesh import AXIS, MeshRows, across_devices
 from jaxreg.rows.shards import ShardedRows
 from jaxreg.rows.sparse import SparseMatrix
-
-
-class MeanLoss(Protocol):
-    def means(self, loss: Loss, point: jax.Array, rows: Any, /) -> tuple[jax.Array, jax.Array]:
-        """Of the loss and of the squared slope: over all rows, or estimated from those with these indices."""
 
 
 class OnOneDevice(NamedTuple):
@@ -32,10 +28,11 @@ class OnOneDevice(NamedTuple):
     design: Any
     """An `ExplicitDesign` or a `SparseDesign`."""
     block: Block
-    """Without columns. Its weights add up to one."""
+    """Without columns. Its weights are each row's share of the mean."""
     n_rows: Array
 
     def means(self, loss: Loss, point: jax.Array, rows: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        """Of the loss and of the squared slope: over all rows, or estimated from those with these indices."""
         design, block = self.design, self.block
         if rows is not None:
             design = (
@@ -72,19 +69,12 @@ class OnMesh(NamedTuple):
         return value + jnp.vdot(gradient, point - stop_gradient(point)), squares
 
 
-class Factored(NamedTuple):
-    """For squared loss, the response's centre and a `Factor` stand for all rows."""
-
-    center: Array
-    root: Array
-    target: Array
-    rest: Array
-
-    def means(self, loss: Loss, point: jax.Array, rows: None) -> tuple[jax.Array, jax.Array]:
-        skip = len(point) - self.root.shape[1]
-        residuals = jnp.append(point[:skip] - self.center, self.root @ point[skip:] - self.target)
-        squares = residuals @ residuals + self.rest
-        return squares / 2, squares
+def factored_rows(columns: Columns) -> OnOneDevice:
+    """A few rows whose squared losses add up to the mean of all: the intercept's, then a `Factor`'s."""
+    (root, target, rest), skip = columns.factor, int(columns.intercept)
+    matrix = block_diag(np.eye(skip), root, np.zeros((1, 0)))
+    y = np.concatenate([np.full(skip, columns.response_center), target, [np.sqrt(rest)]])
+    return OnOneDevice(ExplicitDesign(matrix), Block(None, y, np.ones(len(y))), np.float64(len(y)))
 
 
 def rows_of(problem: LinearProblem) -> OnOneDevice | OnMesh:

@@ -21,7 +21,7 @@ from jaxreg.solvers.start import undefined_loss
 
 _TOLERANCE = 1e-9
 _RESOLUTION = 1e-7  # Values cannot tell closer points apart, so a search on values alone stops near here.
-_LEAST_MISFIT = 1e-5  # Below this share of the targets' variance, a value from the Gram matrix is rough.
+LEAST_MISFIT = 1e-5  # Below this share of the targets' variance, a value from the Gram matrix is rough.
 _FEW_ROWS = 20_000  # So many can be read after every batch.
 
 
@@ -105,7 +105,7 @@ class FirstOrderSolver(Solver):
             for end in (problem.penalty.low, problem.penalty.high):
                 point = np.where(np.isclose(point, end, rtol=4 * EPS, atol=0), end, point)
             found = replace(found, point=point)
-        if problem.loss.is_squared and found.value < _LEAST_MISFIT * problem.columns.response_spread**2:
+        if problem.loss.is_squared and found.value < LEAST_MISFIT * problem.columns.response_spread**2:
             found = replace(found, value=gram.from_rows(problem, found.point, hessian=False).value)
         return found
 

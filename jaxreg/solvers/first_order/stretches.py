@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,19 +18,16 @@ from jaxreg.solvers.first_order.surface import Walk
 from jaxreg.tracing import specialised
 
 _HISTORY_CELLS = 2**25
+_LOG_CELLS, _LOG_ROWS = 2**20, 2048  # The most that one stretch records.
+_STRETCH_SECONDS = 0.2
 
 
-class Walked(NamedTuple):
-    state: FirstOrderState
-    history: Iterate
-    steps: np.ndarray
-    """The number of updates before each row of the history."""
-
-
-def run_in_stretches(method: FirstOrderMethod, walk: Walk, max_steps: int, name: str) -> Walked:
-    """Step until the test passes, the run diverges or the steps are spent. Call it in 64-bit mode."""
+def run_in_stretches(
+    method: FirstOrderMethod, walk: Walk, max_steps: int, name: str
+) -> tuple[FirstOrderState, Iterate, np.ndarray]:
+    """The last state, the history, and the count of updates at each of its rows. Call it in 64-bit mode."""
     per_step, size = 1 if method.batches is None else method.batches.per_step, len(walk.start)
-    total, capacity = max_steps // per_step, int(np.clip(2**20 // size, 1, 2048))
+    total, capacity = max_steps // per_step, int(np.clip(_LOG_CELLS // size, 1, _LOG_ROWS))
     keep_every = -(-(total + 1) * size // _HISTORY_CELLS)
     method = method if is_on_mesh(method) else jax.device_put(method)
     state = _compiled(FirstOrderMethod.init, (), method, walk.start)(method, walk.start)
@@ -40,7 +37,7 @@ def run_in_stretches(method: FirstOrderMethod, walk: Walk, max_steps: int, name:
         began, before = time.perf_counter(), count
         state, log = advance(method, state, np.int64(min(count + min(length, capacity), total)))
         count = int(state.count)
-        length = max(1, int(length * min(8, 0.2 / (time.perf_counter() - began))))
+        length = max(1, int(length * min(8, _STRETCH_SECONDS / (time.perf_counter() - began))))
         numbered = np.arange(before + 1, count + 1)
         finite = np.isfinite(np.asarray(log.value)[: len(numbered)]) | (numbered == 0)
         last = (numbered == count) & (count == total or int(state.status) != RUNNING)
@@ -57,7 +54,7 @@ def run_in_stretches(method: FirstOrderMethod, walk: Walk, max_steps: int, name:
             again = state.status == CONVERGED and not distance <= method.tol
             state = state._replace(best=best._replace(distance=distance), status=state.status * (not again))
             method = method._replace(surface=jax.device_put(surface))
-    return Walked(state, stacked(iterates), np.concatenate(steps))
+    return state, stacked(iterates), np.concatenate(steps)
 
 
 def _compiled(fn: Callable[..., Any], constants: tuple[Any, ...], *args: Any) -> Callable[..., Any]:

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg import losses
-from jaxreg.backend import epsilon, rarely
+from jaxreg.backend import cast, epsilon, rarely
+from jaxreg.design.reparam import Reparam
 from jaxreg.design.traced import BlockwiseDesign, Conditioning
 from jaxreg.linalg.dense import cholesky_solve, cholesky_where
 from jaxreg.objectives import Evaluation
@@ -18,23 +19,24 @@ from jaxreg.solvers.base import CONVERGED, Solver
 from jaxreg.solvers.certify.traced import Run
 from jaxreg.solvers.continuation import descend
 from jaxreg.solvers.drivers import in_trace
-from jaxreg.solvers.first_order.solver import FirstOrderSolver
+from jaxreg.solvers.first_order.linear import linear_walk
+from jaxreg.solvers.first_order.method import Batches, FirstOrderMethod
+from jaxreg.solvers.first_order.solver import LEAST_MISFIT, FirstOrderSolver
 from jaxreg.solvers.least_squares import ClosedForm
 from jaxreg.solvers.newton.solver import Newton
 from jaxreg.solvers.newton_step import FIRST_RADIUS, newton_method
 from jaxreg.solvers.quantile.interior_point import interior_point
 from jaxreg.solvers.quantile.solver import InteriorPoint
-from jaxreg.solvers.traced.first_order import first_order_run
 from jaxreg.solvers.traced.implicit import Contacts, secant_contacts
 from jaxreg.solvers.traced.setup import with_shares
 
 _EXACT_ENOUGH = 1e-13  # The normal equations' error bound under which, as in `fit`, they are not refined.
-_LEAST_MISFIT = 1e-5  # Below this share of the targets' variance, a value from the Gram matrix is rough.
 _STRIDE = 16  # A sample takes every such row,
 _SAMPLE_ROWS = 100  # if that leaves so many for each parameter.
 _SAMPLE_TOLERANCE = 1e-2  # The sample's own error is larger.
 _SAMPLE_STEPS, _CHORD_STEPS = 15, 7
 _LARGEST_GAP = 1e-10  # The point errs by about the root of the gap, so float32 too needs a tiny one.
+_LEAST_TOLERANCE = 16  # In rounding units. The first-order default is beyond float32.
 
 
 def run_solver(
@@ -51,7 +53,7 @@ def run_solver(
     if isinstance(solver, InteriorPoint):
         return _vertex(problem, solver, start)
     if isinstance(solver, FirstOrderSolver):
-        return first_order_run(problem, solver, start, conditioning.reparam), None
+        return _first_order(problem, solver, start, conditioning.reparam), None
     newton = solver if isinstance(solver, Newton) else Newton()
     if problem.loss.is_squared:
         return _least_squares(problem, newton, start), None
@@ -70,7 +72,7 @@ def _least_squares(problem: TracedProblem, solver: Newton, start: jax.Array | No
     def refined(start: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, Evaluation]:
         method = newton_method(problem, tol)
         state = in_trace(method, evaluate, method.init(start, evaluate(start), jnp.inf), solver.max_steps)[0]
-        return state.point, state.status == CONVERGED, state.count + 1, state.at
+        return state.point, state.status == CONVERGED, state.count + (not problem.constrained), state.at
 
     if problem.constrained:
         return Run(*refined(start), tol)
@@ -88,7 +90,7 @@ def _least_squares(problem: TracedProblem, solver: Newton, start: jax.Array | No
     error = (epsilon(start) + abs(columns.residues).max()) * (inflation.max() * inflation.sum()) ** 0.5
     variance = columns.response_spread**2
     squares = variance - columns.cross @ start[columns.intercept :]
-    is_accurate = (error < _EXACT_ENOUGH) & (squares >= _LEAST_MISFIT * variance)
+    is_accurate = (error < _EXACT_ENOUGH) & (squares >= LEAST_MISFIT * variance)
     one, size = jnp.ones_like(squares), problem.magnitude(start)
     at = Evaluation(squares / 2, hessian @ start - right, hessian, squares**0.5, one, size, 0 * one, 0 * one)
     return Run(*rarely(~is_accurate, lambda: refined(start), (start, is_solved, jnp.ones((), int), at)), tol)
@@ -163,3 +165,27 @@ def _vertex(problem: TracedProblem, solver: InteriorPoint, start: jax.Array | No
     inside = jnp.minimum(slopes - left, right - slopes) / (right - left)
     is_on_kink = misses <= jnp.minimum(inside, eps**0.5) * unit + rounding
     return run, Contacts(jnp.where(is_on_kink, 2 * misses + rounding, 0), slopes, eps**0.5 * unit)
+
+
+def _first_order(
+    problem: TracedProblem, solver: FirstOrderSolver, start: jax.Array | None, to_user: Reparam
+) -> Run:
+    """It ends on the best point that the solver meets."""
+    walk = linear_walk(problem, to_user, start, solver.rescales, batched=True)
+    size = solver.batch_for(walk)
+    batches = Batches(size, 1, walk.count_rows(), solver.seed) if size else None
+    least = _LEAST_TOLERANCE * epsilon(walk.start)
+    tol = max(solver.tol, least)
+    rule = cast(solver.rule(walk, size), walk.start.dtype)
+    method = FirstOrderMethod(walk.surface, rule, tol * (solver.tol > 0), batches)
+    state = in_trace(method, method.evaluate, method.init(walk.start), solver.max_steps)[0]
+
+    # Values tie in float32 long before the test passes, so the last point may be the better one.
+    passed = state.at.distance <= tol
+    stopped = passed | (state.best.distance <= max(solver.enough, least))
+    point = problem.penalty.project(walk.surface.params(jnp.where(passed, state.at.point, state.best.point)))
+    first = problem.evaluate(starts(problem, constant=True)[0], hessian=False)
+    at = problem.evaluate(point, hessian=not problem.loss.family.attained)
+    # A perfect fit leaves no slopes to measure the gradient against.
+    at = at._replace(slope=jnp.maximum(at.slope, first.slope))
+    return Run(point, stopped, state.count, at, solver.tol, first)

@@ -8,13 +8,11 @@ from jax.lax import stop_gradient
 
 from jaxreg.design.products import Design
 from jaxreg.design.traced import Conditioning, FoldedDesign, is_large
-from jaxreg.losses import Loss
 from jaxreg.losses.derivatives import guarded
 from jaxreg.objectives.traced import gram_of
-from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.rows import Block, DeviceRows
 from jaxreg.solvers.traced.implicit import Contacts, attached, nan_derivative_unless, recalled, row_balance
-from jaxreg.solvers.traced.setup import stretched, with_shares
+from jaxreg.solvers.traced.setup import Inputs, stretched, with_shares
 
 
 class Found(NamedTuple):
@@ -31,37 +29,27 @@ class Found(NamedTuple):
     gauge: jax.Array | None
 
 
-class _Model(NamedTuple):
-    """All that the optimality conditions depend on."""
-
-    found: Found
-    rows: tuple[Any, ...]
-    loss: Loss
-    ridge: jax.Array
-    """The penalty's curvature in one predictor's parameters, in the user's units."""
+_Model = tuple[Found, Inputs]
 
 
-def differentiable(
-    found: Found, block: Block, loss: Loss, penalty: Regularizer, constrained: bool
-) -> tuple[jax.Array, jax.Array]:
-    """The user's parameters and the objective, as functions of the rows, the loss and the penalty."""
-    model = _Model(found, block[:4], loss, penalty.curvature)
-    if block.weight is not None:
-        model = _with_weightless_rows(model)
+def differentiable(found: Found, inputs: Inputs, constrained: bool) -> tuple[jax.Array, jax.Array]:
+    """The user's parameters and the objective, as functions of the inputs."""
+    if Block(*inputs.rows).weight is not None:
+        found, inputs = _with_weightless_rows(found, inputs)
+    penalty, model = inputs.penalty, (found, inputs)
     outer, _, inner, _ = found.conditioning
     kinks = stretched(penalty if constrained else stop_gradient(penalty), outer.scale * inner.scale)
-    point = attached(_gradient, _hessian, found.point.ravel(), model, kinks.tiled(loss.n_predictors))
+    point = attached(_gradient, _hessian, found.point.ravel(), model, kinks.tiled(inputs.loss.n_predictors))
     point = nan_derivative_unless(found.converged, point)
     params = _params(point, found)
     if found.gauge is not None and inner.intercept:
         params = params.at[:, 0].add(-found.gauge[0] * params[:, 0].mean())
-    return params, recalled(_value, found.value, point, model, penalty)
+    return params, recalled(_value, found.value, point, model)
 
 
-def _with_weightless_rows(model: _Model) -> _Model:
+def _with_weightless_rows(found: Found, inputs: Inputs) -> _Model:
     """A row of weight zero counts in the derivatives, unless it is not finite or overflows."""
-    block, found = Block(*model.rows), model.found
-    fixed = stop_gradient(model._replace(found=found._replace(contacts=None)))
+    block, fixed = Block(*inputs.rows), stop_gradient((found._replace(contacts=None), inputs))
     design, _, slopes, curvatures = _linearized(found.point, fixed)
     sizes = jnp.atleast_2d(abs(slopes)).sum(axis=0) + abs(curvatures)
     lengths = design.matvec(jnp.ones_like(found.point, shape=found.point.shape[-1]))
@@ -71,7 +59,7 @@ def _with_weightless_rows(model: _Model) -> _Model:
     if found.contacts is not None:
         contacts = found.contacts._replace(widths=jnp.where(is_weightless, 0, found.contacts.widths))
         found = found._replace(contacts=contacts)
-    return model._replace(found=found, rows=(x, y, jnp.where(is_unusable, 0, block.weights), offset))
+    return found, inputs._replace(rows=(x, y, jnp.where(is_unusable, 0, block.weights), offset))
 
 
 def _params(point: jax.Array, found: Found) -> jax.Array:
@@ -80,7 +68,8 @@ def _params(point: jax.Array, found: Found) -> jax.Array:
 
 def _predicted(point: jax.Array, model: _Model) -> tuple[Design, Block, jax.Array]:
     """Large columns are not copied, unless rows on kinks need the very predictions that the solver had."""
-    block, found = with_shares(Block(*model.rows)), model.found
+    found, inputs = model
+    block = with_shares(Block(*inputs.rows))
     is_folded = is_large(block.x) and found.contacts is None
     design = FoldedDesign(block.x, found.conditioning) if is_folded else found.conditioning.explicit(block.x)
     return design, block, block.plus_offset(design.matvec(point.reshape(found.point.shape)))
@@ -88,17 +77,19 @@ def _predicted(point: jax.Array, model: _Model) -> tuple[Design, Block, jax.Arra
 
 def _linearized(point: jax.Array, model: _Model) -> tuple[Design, jax.Array, jax.Array, Any]:
     """The design, and the rows' shares, slopes and curvatures."""
+    found, inputs = model
     design, block, predictions = _predicted(point, model)
-    return design, block.weights, *row_balance(model.loss, predictions, block.y, model.found.contacts)
+    return design, block.weights, *row_balance(inputs.loss, predictions, block.y, found.contacts)
 
 
 def _quadratic_terms(point: jax.Array, model: _Model) -> jax.Array:
     """The penalty's quadratic part, and the gauge."""
-    value = (model.ridge * _params(point, model.found) ** 2).sum() / 2
-    if model.found.gauge is None:
+    found, inputs = model
+    value = (inputs.penalty.curvature * _params(point, found) ** 2).sum() / 2
+    if found.gauge is None:
         return value
-    points = point.reshape(model.found.point.shape)
-    return value + model.found.gauge @ points.sum(axis=0) ** 2 / (2 * len(points))
+    points = point.reshape(found.point.shape)
+    return value + found.gauge @ points.sum(axis=0) ** 2 / (2 * len(points))
 
 
 # Autodiff calls these three after the caller's settings have ended.
@@ -114,18 +105,18 @@ def _hessian(point: jax.Array, model: _Model) -> jax.Array:
         design, shares, _, curvatures = _linearized(point, model)
         return gram_of(design, curvatures * shares)
 
-    known = model.found.hessian
+    known = model[0].hessian
     matrix = of_loss(point, model) if known is None else recalled(of_loss, known, point, model)
     return matrix + jax.hessian(_quadratic_terms)(point, model)
 
 
 @jax.numpy_rank_promotion("allow")
 @jax.default_matmul_precision("highest")
-def _value(point: jax.Array, model: _Model, penalty: Regularizer) -> jax.Array:
+def _value(point: jax.Array, model: _Model) -> jax.Array:
     _, block, predictions = _predicted(point, model)
-    loss = model.loss
+    found, (_, _, loss, penalty, _) = model
     if loss.is_vector:
         values = jax.vmap(loss, (1, 0))(predictions, block.y)
     else:
         values = (guarded(loss) if loss.is_custom else loss)(predictions, block.y)
-    return block.weights @ values + penalty.value(_params(point, model.found)).sum()
+    return block.weights @ values + penalty.value(_params(point, found)).sum()

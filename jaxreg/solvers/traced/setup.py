@@ -1,6 +1,6 @@
 """A linear model in well-conditioned coordinates, found without leaving the trace."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,22 +19,48 @@ from jaxreg.penalties import Penalty
 from jaxreg.penalties.arguments import as_penalty, regularizer_of
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.rows import Block, DeviceRows
+from jaxreg.solvers.base import Solver
+from jaxreg.solvers.first_order.solver import FirstOrderSolver
 
 _MOST_DOUBT = 0.3  # As a power of the rounding unit: a null vector's larger entries are never rounding.
 _NULL_MARK = 2.0  # Above the other singular values, which are at most 1.
 
 
-def is_valid(problem: LinearProblem, block: Block, user: Regularizer) -> jax.Array:
-    """Whether the data is finite and within range, and the penalty and bounds make sense."""
-    loss, y = problem.loss, block.y
+class Inputs(NamedTuple):
+    """The arrays of a call to `solve`, in the user's units."""
+
+    rows: tuple[Any, ...]
+    """The first four fields of a `Block`."""
+    unit: jax.Array
+    """The `column_units`."""
+    loss: Loss
+    penalty: Regularizer
+    start: jax.Array | None
+
+
+class Options(NamedTuple):
+    """Its other arguments, for which a program is compiled."""
+
+    solver: Solver | None
+    intercept: bool
+    constrained: bool
+
+    @property
+    def is_first_order(self) -> bool:
+        return isinstance(self.solver, FirstOrderSolver)
+
+
+def is_valid(problem: TracedProblem, inputs: Inputs) -> jax.Array:
+    """Whether the data and the start are finite and within range, and the penalty and bounds make sense."""
+    loss, block, user = problem.loss, problem.block, inputs.penalty
+    y, weights = block.y, Block(*inputs.rows).weights
     checks = [
         jnp.isfinite(problem.columns.spreads.sum()),
         jnp.isfinite(y),
-        block.weights >= 0,
+        weights >= 0,
         (user.threshold >= 0) & (user.curvature >= 0) & (user.low <= user.high),
     ]
-    if block.offset is not None:
-        checks.append(jnp.isfinite(block.offset))
+    checks += [jnp.isfinite(part) for part in (block.offset, inputs.start) if part is not None]
     if loss.family.targets is not None:
         checks.append(loss.family.targets.accepts(y))
     if isinstance(loss, Multinomial):
@@ -76,25 +102,19 @@ def stretched(user: Regularizer, scale: jax.Array) -> Regularizer:
     return scaled.with_curvature(jnp.where(user.curvature == 0, 0, scaled.curvature))
 
 
-def set_up(
-    block: Block,
-    unit: jax.Array,
-    loss: Loss,
-    user: Regularizer,
-    intercept: bool,
-    constrained: bool,
-    is_exact: bool,
-) -> tuple[TracedProblem, Conditioning]:
+def set_up(inputs: Inputs, options: Options) -> tuple[TracedProblem, Conditioning]:
     """The problem and its coordinates. Only an exact solver gets whitened columns, or blockwise products."""
+    block, unit, loss = DeviceRows(Block(*inputs.rows)).data, inputs.unit, inputs.loss
+    intercept, is_exact = options.intercept, not options.is_first_order
 
     def statistics_of(x: jax.Array, *rest: Any) -> SufficientStatistics:
         return block_statistics(Block(x / unit[None], *rest), True)
 
     statistics = in_blocks(statistics_of, block[:4], _merged)
-    scaled, user = block._replace(x=block.x / unit[None]), stretched(user, unit)
+    scaled, user = block._replace(x=block.x / unit[None]), stretched(inputs.penalty, unit)
     outer = traceable_scaling(0 * unit, unit, intercept)
     basis, is_whitened = None, jnp.asarray(False)
-    if is_exact and not constrained and len(unit):
+    if is_exact and not options.constrained and len(unit):
         given = Columns(DeviceRows(scaled), intercept, statistics=statistics)
         scaling = given.scaling
         ridge = user.curvature[intercept:] / scaling.scale / scaling.scale
@@ -126,7 +146,7 @@ def set_up(
     design = (
         BlockwiseDesign(block.x, conditioning) if is_blockwise else ExplicitDesign(inner.matrix(scaled.x))
     )
-    problem = LinearProblem.with_penalty(columns, loss, user, constrained)
+    problem = LinearProblem.with_penalty(columns, loss, user, options.constrained)
     return TracedProblem(**vars(problem), design=design, block=with_shares(block)), conditioning
 
 
