@@ -31,6 +31,8 @@ from jaxreg.tracing import trace
 
 _SHARED_FACTS = ("Log-likelihood", "Residual s.d.", "Dispersion", "Standard errors")
 """The lines of the linearised fit's summary that hold for the curve too."""
+_ON_BOUND = 1e-9  # A parameter this near its bound, as a share of its size, is held by it.
+_SAME_MODEL = 1e-6  # Compiled code rounds in another order, which an integrator or cancellation can magnify.
 
 
 class SolvedCurve(NamedTuple):
@@ -97,12 +99,12 @@ class CurveFit(Result):
     @property
     def shape(self) -> tuple[int, ...]:
         """That of `y`."""
-        return tuple(self.data.y.shape)
+        return self.data.y.shape
 
     @property
     def residuals(self) -> np.ndarray:
         """Each target less its predicted mean; NaN where the weight is zero."""
-        misses = np.ravel(np.asarray(self.data.y)) - metrics.on_scale(self.loss, self._fitted, "mean")
+        misses = self.data.y.ravel() - metrics.on_scale(self.loss, self._fitted, "mean")
         return np.where(self._weights > 0, misses, np.nan).reshape(self.shape)
 
     @property
@@ -115,7 +117,7 @@ class CurveFit(Result):
         0.9529
         """
         used = self._weights > 0
-        y, weights = np.ravel(np.asarray(self.data.y))[used], self._weights[used]
+        y, weights = self.data.y.ravel()[used], self._weights[used]
         total = weights @ (y - np.average(y, weights=weights)) ** 2
         return float(1 - weights @ self.residuals.ravel()[used] ** 2 / total) if np.ptp(y) else np.nan
 
@@ -177,17 +179,14 @@ class CurveFit(Result):
         >>> "params[1]" in str(line.summary())
         True
         """
-        cases = (
-            np.ones(self.data.y.size) if self.data.frequencies is None else np.asarray(self.data.frequencies)
-        )
+        cases = np.ones(self.data.y.size) if self.data.frequencies is None else self.data.frequencies
         title, facts = f"{self.loss} loss", {"Rows": f"{cases[self._weights > 0].sum():,.0f}"}
         facts["R squared"] = f"{self.r2:z.4f}"
         if not self.loss.is_squared:
             facts["Objective"] = f"{self.value:.6g}"
         if self._refusal:
-            return Summary(
-                title, facts, {"name": self.names, "estimate": self._point}, [self._refusal], level, "t"
-            )
+            columns: dict[str, Any] = {"name": self.names, "estimate": self._point}
+            return Summary(title, facts, columns, [self._refusal], level, "t")
         linear = self._linearized_for(groups).summary(kind, groups, level=level)
         facts |= {name: text for name, text in linear.facts.items() if name in _SHARED_FACTS}
         return replace(linear, title=title, facts=facts)
@@ -203,9 +202,7 @@ class CurveFit(Result):
     def __getstate__(self) -> dict[str, Any]:
         """A traced model cannot be pickled, so it is traced again when it is needed."""
         state = {name: part for name, part in vars(self).items() if not name.startswith("_")}
-        # JAX would round its own arrays to float32 as they are read.
-        parts = {name: getattr(self.data, name) for name in ("x", "y", "weights", "frequencies")}
-        return state | {"data": replace(self.data, **jax.tree.map(np.array, parts)), "_fitted": self._fitted}
+        return state | {"_fitted": self._fitted}
 
     @property
     def _point(self) -> np.ndarray:
@@ -214,8 +211,7 @@ class CurveFit(Result):
 
     @property
     def _weights(self) -> np.ndarray:
-        weights, frequencies = jax.tree.map(np.asarray, (self.data.weights, self.data.frequencies))
-        total = replace(self.data, weights=weights, frequencies=frequencies).total_weights
+        total = self.data.total_weights
         return np.ones(self.data.y.size) if total is None else total
 
     @cached_property
@@ -243,8 +239,7 @@ class CurveFit(Result):
             return
         used = self._weights > 0
         then, now = self._fitted[used], self._model_at(self.data.x).ravel()[used]
-        # Compiled code rounds in another order, which a solver of ODEs or a cancelling sum can magnify.
-        if not np.allclose(now, then, rtol=0, atol=1e-6 * abs(then).max()):
+        if not np.allclose(now, then, rtol=0, atol=_SAME_MODEL * abs(then).max()):
             raise ValueError(
                 "The model no longer gives its fitted values: something that it reads has changed since the "
                 "fit. Restore that, or fit again."
@@ -258,7 +253,7 @@ class CurveFit(Result):
             return f"Standard errors hold only at a minimum. {self.message}"
         point, unknowns = self._point, self.data.unknowns
         room = np.minimum(point - unknowns.low, unknowns.high - point)
-        if held := [self.names[j] for j in np.flatnonzero(room <= 1e-9 * abs(point))]:
+        if held := [self.names[j] for j in np.flatnonzero(room <= _ON_BOUND * abs(point))]:
             return (
                 f"A bound holds {listed(held)}, so no standard errors are valid: an estimate on a bound is "
                 "not normally distributed, and it moves the others. Relax the bound, or if the value is "
@@ -283,8 +278,8 @@ class CurveFit(Result):
                 dict(zip(self.names, design, strict=True)),
                 y,
                 loss=self.loss,
-                weights=jax.tree.map(np.asarray, self.data.weights),
-                frequencies=jax.tree.map(np.asarray, self.data.frequencies),
+                weights=self.data.weights,
+                frequencies=self.data.frequencies,
                 offset=predictions - self._point @ design,
                 start=self._point,
                 intercept=False,

@@ -1,7 +1,7 @@
 """From a model and its data to a problem."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -82,6 +82,11 @@ class CurveData:
         if self.weights is None or self.frequencies is None:
             return self.frequencies if self.weights is None else self.weights
         return namespace(self.weights).where(self.frequencies > 0, self.weights * self.frequencies, 0)
+
+    def on_host(self) -> "CurveData":
+        """With NumPy arrays. Outside a fit, JAX would round its own to float32 as they are read."""
+        parts = {name: getattr(self, name) for name in ("x", "y", "weights", "frequencies")}
+        return replace(self, **jax.tree.map(np.asarray, parts))
 
     def posed(self, model: Callable[[Any, Any], Array], loss: Loss) -> tuple[CurveProblem, Array]:
         """The problem, with the model as it behaves now, and whether any traced indices are in range."""

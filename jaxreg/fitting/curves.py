@@ -152,7 +152,7 @@ def _on_host(model: Callable[..., Array], data: CurveData, problem: CurveProblem
         History.of(solution, unknowns.params(solution.history.point), solution.history.gradient),
         snapshot(model),
         problem.loss,
-        data,
+        data.on_host(),
         problem,
     )
 
@@ -162,9 +162,8 @@ def _certified(
 ) -> Solution:
     """Run and certify. Only Newton's method goes on from a lower point, and tries again in doubt."""
     if isinstance(solver, Newton):
-        return best_minimum(
-            CurveSolver(problem, solver.tolerance(start), solver.max_steps), start, names, is_warm
-        )
+        marquardt = CurveSolver(problem, solver.tolerance(start), solver.max_steps)
+        return best_minimum(marquardt, start, names, is_warm)
     tol = promised_tolerance(solver)
     test = CurveTest(problem, start, tol, names, step_tol=tol)
     solution, verdict = certify(test, first_order_descent(problem, solver, start))

@@ -100,16 +100,12 @@ class Layout:
         for path, value in pairs:
             places = self.places(argument, name := _dotted(path))
             covered += len(places)
-            value = absent if value is None else value
-            value = (
-                value.ravel()
-                if isinstance(value, jax.core.Tracer)
-                else arrays.numbers(argument, value).ravel()
-            )
+            if not isinstance(value, jax.core.Tracer):
+                value = arrays.numbers(argument, absent if value is None else value)
+            value = value.ravel()
             if len(value) not in (1, len(places)):
-                raise ValueError(
-                    f"{argument} has {len(value)} numbers for the {len(places)} of {name or 'start'}."
-                )
+                subject = name or "start"
+                raise ValueError(f"{argument} has {len(value)} numbers for the {len(places)} of {subject}.")
             if namespace(value) is np and namespace(values) is np:
                 values[places] = value
             else:
@@ -228,7 +224,6 @@ class Unknowns:
             rest = xp.asarray(self.start if rest is None else rest, points.dtype)
             order = np.arange(size)
             order[self.free] = size + np.arange(len(self.free))
-            points = xp.concatenate([xp.broadcast_to(rest, (*points.shape[:-1], size)), points], -1)[
-                ..., order
-            ]
+            held = xp.broadcast_to(rest, (*points.shape[:-1], size))
+            points = xp.concatenate([held, points], axis=-1)[..., order]
         return self.layout.structured(points)

@@ -129,6 +129,15 @@ def test_a_wide_logistic_objective_matches_fit(rng):
     assert found.history.params["coef"].shape == (len(found.history), 120)
 
 
+def test_many_starts_trace_the_function_no_more_than_one():
+    def traces(starts):
+        calls = []
+        minimize(lambda p: calls.append(p) or rosenbrock(p), [-1.2, 1], starts=starts)
+        return len(calls)
+
+    assert traces(6) == traces(None)
+
+
 def test_many_starts_find_the_lowest_well():
     def rippled(p):
         return p**2 / 10 - jnp.cos(2 * p)

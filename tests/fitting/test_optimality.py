@@ -11,6 +11,9 @@ from numpy.testing import assert_allclose
 from scipy.optimize import least_squares
 
 from jaxreg import ConvergenceWarning, RankWarning, fit_curve, losses, minimize, solvers
+from jaxreg.fitting.minimize import _certified, posed_function
+from jaxreg.rows.workspace import working
+from jaxreg.solvers.base import Iterate, Solution, Status, stacked
 from tests import nist_nonlinear
 
 T = np.linspace(0, 10, 30)
@@ -82,6 +85,42 @@ def test_a_first_order_solver_takes_the_same_test():
     with pytest.warns(ConvergenceWarning, match="no minimum"):
         assert not minimize(lambda x: -jnp.tanh(x), 50.0, solver=solvers.GradientDescent()).converged
     assert minimize(lambda x: relu(1 - x) ** 2, 50.0, solver=solvers.GradientDescent()).kind == "flat"
+
+
+class Stays(solvers.Solver):
+    """A user's solver, which claims that its start is the minimum."""
+
+    def run(self, problem, start):
+        raise NotImplementedError
+
+    def run_function(self, function, start):
+        value = float(function(start))
+        return Solution(start, value, stacked([Iterate(start, value, 0 * start)]))
+
+
+@pytest.mark.parametrize(
+    ("fn", "solver", "status"),
+    [
+        (lambda x: (x - 1) ** 2, Stays(), Status.STOPPED),
+        (lambda x: (x - 2) ** 2, Stays(), Status.NOT_OPTIMAL),
+        (lambda x: jnp.cos(x - 1), Stays(), Status.SADDLE),
+        (lambda x: -x, None, Status.DIVERGENCE),
+        (lambda x: 1 + jnp.exp(-x), None, Status.DIVERGENCE),
+        (lambda x: jnp.where(x > 2, jnp.nan, -x), None, Status.NO_PROGRESS),
+        (lambda x: jnp.cosh(x - 9), solvers.Newton(max_steps=2), Status.STEP_LIMIT),
+    ],
+)
+def test_a_status_says_why_any_solver_has_not_converged(fn, solver, status):
+    with working():
+        solution = _certified(*posed_function(fn, 1.0, ()), solver)
+    assert (solution.status, solution.converged) == (status, status is Status.STOPPED)
+
+
+def test_a_users_solver_takes_the_test_on_a_curve():
+    y = 2 * T / (3 + T)
+    assert fit_curve(saturation, T, y, [2, 3], solver=Stays()).converged
+    with pytest.warns(ConvergenceWarning, match="Lower points"):
+        assert not fit_curve(saturation, T, y, [2, 2.9], solver=Stays()).converged
 
 
 TRUE_MINIMA = {
@@ -206,6 +245,17 @@ def test_a_break_point_may_end_on_a_row():
     slope, level = np.polyfit(np.maximum(T - T[12], 0), y, 1)
     assert found.converged
     assert_allclose(found.params, [level, slope, T[12]], rtol=1e-6)
+
+
+def test_two_break_points_may_both_end_on_rows():
+    x = np.arange(15.0).repeat(2)
+    hinges = np.transpose([np.ones(30), np.maximum(x - 4, 0), np.maximum(x - 10, 0)])
+    y = hinges @ [1, 1, -2] - (x == 4) + 1.5 * (x == 10) + 0.4 * np.random.default_rng(4).normal(size=30)
+    found = fit_curve(
+        lambda p, x: p[0] + p[1] * relu(x - p[3]) + p[2] * relu(x - p[4]), x, y, [0, 2, -1, 3.3, 9.2]
+    )
+    assert found.converged
+    assert_allclose(found.params, [*np.linalg.lstsq(hinges, y)[0], 4, 10], rtol=1e-6)
 
 
 def level_off(p, x):
