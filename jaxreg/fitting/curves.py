@@ -30,9 +30,9 @@ from jaxreg.solvers.certify.local.curves import CurveTest
 from jaxreg.solvers.first_order.general import promised_tolerance
 from jaxreg.solvers.history import History
 from jaxreg.solvers.newton_step import is_finite
-from jaxreg.solvers.nonlinear.curve import CurveSolver, first_order_descent
+from jaxreg.solvers.nonlinear.curve import CurveSolver, first_order_descent, undetermined_parameters
 from jaxreg.solvers.nonlinear.restarts import joined
-from jaxreg.solvers.nonlinear.retries import best_minimum, undetermined_parameters
+from jaxreg.solvers.nonlinear.retries import best_minimum
 from jaxreg.solvers.pipeline import as_solver
 from jaxreg.solvers.robust.scale import with_estimated_scale
 from jaxreg.solvers.traced.curve import solve_curve

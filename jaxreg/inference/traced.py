@@ -7,9 +7,7 @@ from jaxreg.inference.leverage import is_absorbed
 from jaxreg.linalg.dense import cholesky, cholesky_solve
 from jaxreg.objectives.traced import Table
 
-_ROUNDING_UNITS = (
-    100  # A variance that is inflated by more than one over so many is an inverted rounding error.
-)
+_ROUNDING_UNITS = 100  # A scaled Gram matrix whose eigenvalue is fewer of these may be singular.
 
 
 def least_squares_errors(table: Table, frequencies: Array | None, weighted: bool) -> Array:

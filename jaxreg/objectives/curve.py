@@ -134,9 +134,8 @@ class CurveProblem:
             at = self._remembered(self._on_host, point, width)
         if self.moving is None:
             return at
-        return at._replace(
-            gradient=at.gradient * self.moving, hessian=at.hessian * self.moving * self.moving[:, None]
-        )
+        both_moving = self.moving[None] & self.moving[:, None]
+        return at._replace(gradient=at.gradient * self.moving, hessian=at.hessian * both_moving)
 
     def finite_at(self, point: np.ndarray, width: float | None = None) -> "CurveProblem":
         """This problem, with guards if autodiff fails at the point."""

@@ -21,9 +21,7 @@ from jaxreg.tracing import specialised
 MAX_DENSE = 1000
 """The most parameters for which a first-order solver forms the whole Hessian."""
 _POWER_STEPS = 30
-_START_SHARE = (
-    1e-3  # A parameter that passes near zero still needs a difference that stands out from rounding.
-)
+_START_SHARE = 1e-3  # Near zero, a parameter's differences must still stand out from rounding.
 
 
 @jax.tree_util.register_dataclass
@@ -40,18 +38,16 @@ class Function:
     @classmethod
     def of(cls, fn: Callable[..., Any], start: Any, args: tuple[Any, ...]) -> tuple["Function", np.ndarray]:
         """The function and its flat start. Call it, and use them, with JAX's 64-bit mode on."""
-        point, unravel = ravel_pytree(
-            jax.tree.map(lambda leaf: jnp.asarray(np.array(leaf, np.float64)), start)
-        )
+        start = jax.tree.map(lambda leaf: jnp.asarray(np.array(leaf, np.float64)), start)
+        point, unravel = ravel_pytree(start)
         tree: Any
         leaves, tree = jax.tree.flatten(args)
         places = [i for i, leaf in enumerate(leaves) if np.ndim(leaf)]
 
         def flat(point: Array, arrays: list[Array]) -> Array:
             given = dict(zip(places, arrays, strict=True))
-            value = jnp.asarray(
-                fn(unravel(point), *tree.unflatten(given.get(*pair) for pair in enumerate(leaves)))
-            )
+            args = tree.unflatten(given.get(i, leaf) for i, leaf in enumerate(leaves))
+            value = jnp.asarray(fn(unravel(point), *args))
             if value.shape or not jnp.issubdtype(value.dtype, jnp.floating):
                 raise ValueError(f"fn must return one real number, not {value.dtype} of shape {value.shape}.")
             return value.astype(point.dtype)

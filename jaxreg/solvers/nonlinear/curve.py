@@ -30,9 +30,7 @@ SINGULAR = 1e-14  # Below this, none.
 
 _MOST_DESCENTS = 6  # From one start.
 _MOST_WHITENINGS = 3
-_ACROSS = (
-    1e4  # A descent stalls within rounding of a kink, so a step that gains so many roundings crosses it.
-)
+_ACROSS = 1e4  # A descent stalls within rounding of a kink. A step worth so many roundings crosses it.
 _STEP_SHARES = 0.5 ** np.arange(8)  # Of a step along a kink. The kink may bend, or meet another.
 _MOST_SCALE = 10  # Of its start: the largest unit that a first-order solver's parameter may have.
 
@@ -51,7 +49,7 @@ class CurveSolver:
         for _ in range(_MOST_WHITENINGS):
             assert found.model is not None
             hessian = found.model.at.hessian
-            if not np.isfinite(hessian).all() or not is_near_singular(hessian, ILL_CONDITIONED):
+            if not np.isfinite(hessian).all() or not _is_near_singular(hessian, ILL_CONDITIONED):
                 break
             found, is_final = self._whitened_descent(found)
             if is_final:
@@ -91,7 +89,7 @@ class CurveSolver:
         """Go on in a basis where the Jacobian is orthonormal. The flag says that no other would help."""
         problem, origin = self.problem, found.point
         free = problem.penalty.is_free(origin)
-        linear = linearized(problem, origin, free)
+        linear = _linearized(problem, origin, free)
         basis = np.eye(len(free))[:, free] @ (whitening(linear) / linear.scaling.scale[:, None])
         if not basis.size or not np.isfinite(basis).all():
             return found, True
@@ -108,7 +106,7 @@ class CurveSolver:
         history = Iterate(origin + points @ basis.T, values, gradients @ np.linalg.pinv(basis))
         outer = replace(onward, point=point, value=at.value, history=history, model=LocalModel(at))
         assert onward.model is not None
-        return joined(found, outer), not is_near_singular(onward.model.at.hessian, ILL_CONDITIONED)
+        return joined(found, outer), not _is_near_singular(onward.model.at.hessian, ILL_CONDITIONED)
 
     def _along_kinks(self, found: Solution) -> Solution:
         """Go on from where a kink of the model has stalled a descent, if one has."""
@@ -147,12 +145,29 @@ def first_order_descent(problem: CurveProblem, solver: Solver, start: np.ndarray
     return replace(found, point=found.point * scale, value=found.value * unit, history=history)
 
 
-def is_near_singular(gram: np.ndarray, limit: float) -> bool:
+def undetermined_parameters(problem: CurveProblem, found: Solution) -> list[int]:
+    """Those whose columns of the Jacobian are linearly dependent."""
+    if not is_rank_deficient(problem, found, ILL_CONDITIONED):
+        return []
+    free = np.flatnonzero(problem.penalty.is_free(found.point))
+    return _linearized(problem, found.point).columns.dependence(free).involved.tolist()
+
+
+def is_rank_deficient(problem: CurveProblem, found: Solution, limit: float) -> bool:
+    """Whether the Jacobian may be. Under a smooth convex loss, the Hessian is a Gram matrix of it."""
+    family = problem.loss.family
+    if not (family.smooth and family.convex):
+        return _is_near_singular(problem.gram(found.point), limit)
+    hessian = problem.evaluate(found.point).hessian if found.hessian is None else found.hessian
+    return _is_near_singular(hessian, limit)
+
+
+def _is_near_singular(gram: np.ndarray, limit: float) -> bool:
     """Whether, scaled to a unit diagonal, it has an eigenvalue below the limit."""
     return not np.isfinite(cholesky(gram - limit * np.diag(gram.diagonal())).sum())
 
 
-def linearized(problem: CurveProblem, point: np.ndarray, among: Array = slice(None)) -> LinearProblem:
+def _linearized(problem: CurveProblem, point: np.ndarray, among: Array = slice(None)) -> LinearProblem:
     """Least squares of the residuals on some of the Jacobian's columns."""
     design, y, shares, predictions = problem.table(point)
     rows = HostRows(Block(design[among].T, y - predictions, shares))

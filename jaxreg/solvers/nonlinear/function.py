@@ -20,9 +20,7 @@ from jaxreg.solvers.nonlinear.restarts import until_certified
 from jaxreg.solvers.recording import outcome
 
 _MOST_DESCENTS = 12
-_STEP_SHARE = (
-    1e-3  # Of `tol`. A step is measured against the parameters' norm, which ill-conditioning inflates.
-)
+_STEP_SHARE = 1e-3  # Of `tol`: ill-conditioning inflates the norm against which a step is measured.
 _START_SHARE = 1e-3  # A parameter that passes near zero keeps this much of its first size,
 _VALUE_SHARE = 1e-6  # and a point next to zero gets its scale from this much of the value.
 _MOST_NORM = 1e12  # In values: the most that a distant point's squared norm counts for.
@@ -95,9 +93,8 @@ class _Dense:
         scales = np.where(scales > 0, scales, 1)
         patience = NewtonMethod.patience + max_steps // 2
         self.method = MarquardtMethod(None, np.diag(scales), tol, patience=patience, memory=_MEMORY)
-        self.start = self.method.init(
-            first.point, at, FIRST_STEP * np.sqrt(at.gradient**2 @ (1 / scales)) or 1
-        )
+        radius = FIRST_STEP * np.sqrt(at.gradient**2 @ (1 / scales))
+        self.start = self.method.init(first.point, at, radius or 1)
 
     def step(self, state: NewtonState, new: Iterate) -> NewtonState:
         return self.method.step(state, self._evaluation(new))
@@ -124,16 +121,14 @@ class _Subspace:
         at = _evaluation(new, self.roots**2, self.first)
         # The Hessian is the old one, so it must not vouch for a step that went uphill.
         hessian = self.inner.at.hessian * (at.value <= state.at.value + _UPHILL * state.at.rounding)
-        self.inner = self.method.step(
-            self.inner, at._replace(gradient=at.gradient @ self.basis, hessian=hessian)
-        )
+        within = at._replace(gradient=at.gradient @ self.basis, hessian=hessian)
+        self.inner = self.method.step(self.inner, within)
         if not self.inner.moved:
             return self._lifted(state.point, state.at)
         # The stopping test is valid only on fresh directions, so it waits for those.
         self.moves += 1
-        return self._renewed(new, new.point - state.point, self.inner.damping, self.inner.count)._replace(
-            moved=True
-        )
+        renewed = self._renewed(new, new.point - state.point, self.inner.damping, self.inner.count)
+        return renewed._replace(moved=True)
 
     def _renewed(self, here: Iterate, last_move: np.ndarray, damping: float, count: int) -> NewtonState:
         """The state with fresh directions at a point."""

@@ -33,10 +33,9 @@ class MarquardtMethod(NewtonMethod):
     """If not, it leaves the next trial to its caller."""
 
     def step(self, state: NewtonState, new: Evaluation) -> NewtonState:
-        xp, lower = namespace(state.point), is_finite(new) & (new.value < state.at.value)
-        scales = xp.where(
-            lower, xp.maximum(self.memory * state.search, _own(new, state.search)), state.search
-        )
+        xp, scales = namespace(state.point), state.search
+        is_lower = is_finite(new) & (new.value < state.at.value)
+        scales = xp.where(is_lower, xp.maximum(self.memory * scales, _own(new, scales)), scales)
         return NewtonMethod.step(replace(self, metric=xp.diag(scales)), state._replace(search=scales), new)
 
     def init(self, point: Array, at: Evaluation, radius: Array) -> NewtonState:

@@ -15,9 +15,7 @@ _HISTORY_CELLS = 2**24
 _CHECK_EVERY = 50  # Steps.
 # Growth beyond these, over the start's size, is divergence. A little more would overflow in products.
 _MOST_VALUE, _MOST_PARAMETER = 1e100, 1e50
-_EXTRAPOLATIONS = np.array(
-    [1e6, 1e30]
-)  # Of the latest move. A bounded objective cannot keep its slope so far.
+_EXTRAPOLATIONS = 1e6, 1e30  # Of the latest move. No bounded objective keeps a tenth of its slope so far.
 _CRAWLING = 1e-4  # A check's gain, as a share of the value or of all gains, at which a kink is suspected.
 _KINK_STEPS = 8  # It is sought within so many of the last step's lengths.
 _KINK_EXCESS = 1e3  # There the slope changes this many times more than the Hessian predicts,

@@ -10,9 +10,7 @@ from jaxreg.solvers.certify.local.certificate import OptimalityTest, certify
 from jaxreg.solvers.certify.local.verdict import Finding, Verdict
 
 _LEAP = 3  # A decrease that never turns, and carries a parameter this many times farther out, seems endless.
-_CREEP = (
-    1.5  # Decreases that carried one this far out and then became flat were a tail. A hinge ends close by.
-)
+_CREEP = 1.5  # Decreases that carried one this far out and then became flat were a tail, not a hinge.
 _PLUNGE = 1e10  # An endless decrease by this many first values has no bound.
 _RECEDING = (Finding.ASYMPTOTE, Finding.PLATEAU)
 
@@ -62,9 +60,8 @@ def _steps(solution: Solution) -> np.ndarray:
 def _moved(test: OptimalityTest, solution: Solution, point: np.ndarray) -> Solution:
     at = test.sample(point)
     history = stacked([Iterate(point, at.value, at.gradient)])
-    return joined(
-        solution, replace(solution, point=point, value=at.value, history=history, steps=None, model=None)
-    )
+    moved = replace(solution, point=point, value=at.value, history=history, steps=None, model=None)
+    return joined(solution, moved)
 
 
 def _is_endless(tail: list[Verdict], verdict: Verdict) -> bool:

@@ -8,13 +8,7 @@ import numpy as np
 from jaxreg.objectives.curve import CurveProblem
 from jaxreg.solvers.base import Solution
 from jaxreg.solvers.certify.local.curves import NUDGE
-from jaxreg.solvers.nonlinear.curve import (
-    ILL_CONDITIONED,
-    SINGULAR,
-    CurveSolver,
-    is_near_singular,
-    linearized,
-)
+from jaxreg.solvers.nonlinear.curve import ILL_CONDITIONED, SINGULAR, CurveSolver, is_rank_deficient
 from jaxreg.solvers.nonlinear.curve_descent import PILOT_TOL, descend_curve, linear_parameters, pilot
 from jaxreg.solvers.nonlinear.restarts import joined
 
@@ -37,7 +31,7 @@ def best_minimum(
         return replace(solver, problem=problem.finite_at(point)).descend(point, even)
 
     def is_suspect(found: Solution, limit: float) -> bool:
-        return not found.converged or is_near_singular(_jacobian_gram(problem, found), limit)
+        return not found.converged or is_rank_deficient(problem, found, limit)
 
     def better(old: Solution, new: Solution) -> Solution:
         """Of a certified solution and an untested one. The test can be dear, so a sure loser is spared it."""
@@ -74,22 +68,6 @@ def best_minimum(
         if np.isfinite(problem.evaluate(point).value):
             best = better(best, descent(point))
     return best
-
-
-def undetermined_parameters(problem: CurveProblem, found: Solution) -> list[int]:
-    """Those whose columns of the Jacobian are linearly dependent."""
-    if not is_near_singular(_jacobian_gram(problem, found), ILL_CONDITIONED):
-        return []
-    free = np.flatnonzero(problem.penalty.is_free(found.point))
-    return linearized(problem, found.point).columns.dependence(free).involved.tolist()
-
-
-def _jacobian_gram(problem: CurveProblem, found: Solution) -> np.ndarray:
-    """The Gram matrix of the Jacobian's columns, under some positive weights."""
-    family = problem.loss.family
-    if not (family.smooth and family.convex):
-        return problem.gram(found.point)
-    return problem.evaluate(found.point).hessian if found.hessian is None else found.hessian
 
 
 def _fits_poorly(problem: CurveProblem, found: Solution, start: np.ndarray) -> bool:

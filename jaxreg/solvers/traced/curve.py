@@ -29,9 +29,7 @@ from jaxreg.solvers.traced.implicit import (
 
 _MOST_ATTEMPTS = 6  # They share the solver's steps.
 _PILOT_STEPS = 200
-_SMOOTH_TOL = (
-    1e-5  # Gauss-Newton steps gain the last digits slowly. This leaves far less than a standard error.
-)
+_SMOOTH_TOL = 1e-5  # Far below a standard error. Gauss-Newton steps gain the last digits slowly.
 
 
 class _Result(NamedTuple):

@@ -16,9 +16,7 @@ from jaxreg.solvers.certify.local.verdict import Finding, Verdict
 from jaxreg.solvers.newton_step import is_finite
 
 NUDGE = 0.1  # The share by which parameters are moved off a special value, such as zero or one another's.
-_LEEWAY = (
-    10  # A solver tests a damped step, or a duality gap. The test's own measure may be this much larger.
-)
+_LEEWAY = 10  # A solver tests a damped step or a duality gap, which may be this much below our measure.
 
 
 @dataclass(frozen=True)

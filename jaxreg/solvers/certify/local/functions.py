@@ -30,6 +30,7 @@ _SAMPLING_RADIUS = 1e-9  # Of the parameters: beyond rounding, and within the so
 _BALANCED = 1e-6  # The most that sampled gradients of unit size may leave when they cancel.
 # Without the Hessian:
 _MOST_AXES = 8
+_STEADY = 1 / 2  # The share by which the curvature may change over a probe, as for a whole Hessian.
 _SHIFT = 1e-14  # Rounding alone must not pass for negative curvature.
 _PROBE_RESIDUAL = 1e-3  # Over the number of parameters: far below a random vector's part along any one.
 _STEP_RESIDUAL = 1e-2  # Only the step's rough size and direction are needed.
@@ -48,9 +49,8 @@ class FunctionTest:
 
     def sample(self, point: np.ndarray, vector: np.ndarray | None = None) -> Sample:
         value, gradient, product = self.derivatives.evaluate(point, vector)
-        return Sample(
-            value, gradient, rounding(point, value, np.nan_to_num(abs(gradient), posinf=0)), product
-        )
+        slopes = np.nan_to_num(abs(gradient), posinf=0)
+        return Sample(value, gradient, rounding(point, value, slopes), product)
 
     def response(self, point: np.ndarray, direction: np.ndarray, yardstick: np.ndarray) -> Response:
         return self.derivatives.response(point, direction, yardstick)
@@ -107,7 +107,7 @@ class FunctionTest:
 
         changes = curvature_changes(candidate, model)
         axes = np.argsort(-changes)[:_MOST_AXES]
-        axes = axes[changes[axes] > 1 / 2]
+        axes = axes[changes[axes] > _STEADY]
         is_definite = curved.all() and weakest @ scaled(weakest) > WEAK_CURVATURE * (weakest @ weakest)
         if is_definite and not len(axes) and abs(at.gradient @ step) <= 2 * candidate.slack:
             return candidate, model, Verdict.minimum(candidate)

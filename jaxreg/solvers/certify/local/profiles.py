@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxreg.backend import EPS, Array
 from jaxreg.linalg.krylov import Product
+from jaxreg.objectives.linear import ROUNDING_UNITS
 from jaxreg.solvers.certify.local.candidate import Candidate, Sample
 
 _GROWTH = 4  # The ratio of one trial's distance to the last one's.
@@ -18,6 +19,7 @@ _NEAREST, _FARTHEST = _GROWTH**-5.0, _GROWTH**10.0  # The least span of a profil
 _MOST_CORRECTIONS = 8
 _MOST_UNEXPLAINED = 16  # A change of value so many times what the slopes account for is noise, or a jump.
 _NOISE_MARGIN = 16  # A change must be this many times the noise that a few samples show.
+_LAST_DIGITS = 64 * EPS  # The share by which those samples move the parameters.
 _MOST_BISECTIONS = 400  # Enough to come from a parameter of 1e100 down to 1, and then to find all its digits.
 _MOST_EXTENSIONS = 8  # Further trials, in search of a clearer rise than the one that ended a profile.
 _CLEAR_RISE = 1e6  # In margins: there the slope is well clear of rounding.
@@ -147,7 +149,9 @@ def _margin(candidate: Candidate, trial: Trial) -> float:
     """The least change of value at a trial that counts. Far out, the parameters' own rounding adds to it."""
     far, near = candidate.squared_norm(trial.point), candidate.squared_norm(candidate.point)
     # Rounded constants give a level direction a slope in the last digit, which a long way magnifies.
-    tilt = 8 * EPS * (abs(candidate.at.value) + near) ** 0.5 * np.maximum(far - 4 * near, 0) ** 0.5
+    tilt = (
+        ROUNDING_UNITS * EPS * (abs(candidate.at.value) + near) ** 0.5 * np.maximum(far - 4 * near, 0) ** 0.5
+    )
     return candidate.slack + trial.at.rounding + EPS**1.75 * far + tilt
 
 
@@ -176,7 +180,7 @@ def _clear_change(candidate: Candidate, old: Trial, new: Trial) -> float:
 
 def _noise(candidate: Candidate, trial: Trial) -> float:
     """How far the value strays from its tangent as the parameters' last digits change."""
-    moves = 64 * EPS * trial.point * np.random.default_rng(0).standard_normal((3, len(trial.point)))
+    moves = _LAST_DIGITS * trial.point * np.random.default_rng(0).standard_normal((3, len(trial.point)))
     points = candidate.project(trial.point + moves)
     values = np.array([candidate.oracle.sample(point).value for point in points])
     return abs(values - trial.at.value - (points - trial.point) @ trial.at.gradient).max()

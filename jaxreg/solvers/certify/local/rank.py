@@ -139,10 +139,8 @@ def _evidence(
         return seen.stage <= jnp.where(seen.is_deficient(free), _SHRUNK, _PROBE)
 
     blank = _Factor(jnp.zeros((len(start), len(start)), start.dtype), 0 * start, 0 * start)
-    yes = jnp.asarray(True)
-    return jax.lax.while_loop(
-        is_open, gather, _Evidence(jnp.int32(_HERE), point, blank, yes, len(start), yes)
-    )
+    first = _Evidence(jnp.int32(_HERE), point, blank, jnp.asarray(True), len(start), jnp.asarray(True))
+    return jax.lax.while_loop(is_open, gather, first)
 
 
 def _factor(
@@ -169,9 +167,8 @@ def _factor(
         inverse = jnp.where(products[j] > 0, jax.lax.rsqrt(products[j]), 0)
         unit, places = table[j] * inverse, jnp.arange(size)
         later = (places > j) & _exceeds_rounding(unit[n_rows:], lengths)
-        return jnp.where(
-            (places == j)[:, None], unit, table - (later * products * inverse)[:, None] * unit[None]
-        )
+        reduced = table - (later * products * inverse)[:, None] * unit[None]
+        return jnp.where((places == j)[:, None], unit, reduced)
 
     # The identity beside the columns records how they are combined.
     table = jnp.hstack([weighted, jnp.eye(size, dtype=point.dtype)])
