@@ -29,6 +29,28 @@ def traceable_scaling(center: jax.Array, scale: jax.Array, intercept: bool) -> S
     return Standardization(center, scale, *flags)
 
 
+class ColumnMajorDesign(ExplicitDesign):
+    """Made from the matrix's transpose, so that a compiled loop's sums over the rows run along memory."""
+
+    @property
+    def matrix(self) -> jax.Array:  # type: ignore[override]
+        return self[0].T
+
+    def take(self, rows: jax.Array) -> ExplicitDesign:
+        return ExplicitDesign(self[0][:, rows].T)
+
+
+class RowMajorDesign(ExplicitDesign):
+    """For drawing many batches of rows between passes over all."""
+
+    def matvec(self, point: jax.Array) -> jax.Array:
+        # In this order, XLA does not transpose the matrix at every step.
+        return (self.matrix @ point.T).T
+
+    def take(self, rows: jax.Array) -> "RowMajorDesign":
+        return RowMajorDesign(self.matrix[rows])
+
+
 class Conditioning(NamedTuple):
     """From the user's columns to a solver's: standardise, whiten if need be, and standardise again."""
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.backend import Array
-from jaxreg.design.products import ExplicitDesign
 from jaxreg.design.standardization import Standardization
+from jaxreg.design.traced import RowMajorDesign
 
 
 @jax.tree_util.register_dataclass
@@ -25,7 +25,7 @@ class SparseDesign:
     """Where each row's non-zeros begin."""
     levels: Array
     """What centring takes from each column outside the panel."""
-    panel: ExplicitDesign
+    panel: RowMajorDesign
     in_panel: Array
     longest: int = field(metadata={"static": True})
     """No row has more non-zeros."""
@@ -47,7 +47,7 @@ class SparseDesign:
             np.pad(rows, padding, constant_values=len(lengths) - 1),
             cells.indptr,
             np.pad(np.where(is_far, 0, scaling.center / scaling.scale), (skip, 0)),
-            ExplicitDesign(panel),
+            RowMajorDesign(panel),
             np.flatnonzero(scaling.padded(is_far)),
             1 << int(lengths.max()).bit_length(),
         )
@@ -64,8 +64,9 @@ class SparseDesign:
         """The rows with these indices."""
         places = self.edges[rows][:, None] + jnp.arange(self.longest)[None]
         values = jnp.where(places < self.edges[rows + 1][:, None], self.values[places], 0)
-        panel = ExplicitDesign(self.panel.matrix[rows])
-        return replace(self, values=values, columns=self.columns[places], rows=None, panel=panel)
+        return replace(
+            self, values=values, columns=self.columns[places], rows=None, panel=self.panel.take(rows)
+        )
 
 
 def rounded_up(count: int) -> int:

@@ -9,8 +9,8 @@ from jax.lax import stop_gradient
 from scipy.linalg import block_diag
 
 from jaxreg.backend import Array
-from jaxreg.design.products import ExplicitDesign
 from jaxreg.design.standardization import Standardization
+from jaxreg.design.traced import RowMajorDesign
 from jaxreg.design.traced_sparse import SparseDesign, rounded_up
 from jaxreg.losses import Loss
 from jaxreg.losses.derivatives import linearised
@@ -26,7 +26,7 @@ class OnOneDevice(NamedTuple):
     """Batches are drawn from the first `n_rows`; any others are weightless."""
 
     design: Any
-    """An `ExplicitDesign` or a `SparseDesign`."""
+    """A `Design` that can `take` rows."""
     block: Block
     """Without columns. Its weights are each row's share of the mean."""
     n_rows: Array
@@ -35,9 +35,7 @@ class OnOneDevice(NamedTuple):
         """Of the loss and of the squared slope: over all rows, or estimated from those with these indices."""
         design, block = self.design, self.block
         if rows is not None:
-            design = (
-                design.take(rows) if isinstance(design, SparseDesign) else ExplicitDesign(design.matrix[rows])
-            )
+            design = design.take(rows)
             block = Block(*jax.tree.map(lambda part: part[rows], block[:4]))
             block = block._replace(weight=block.weights * (self.n_rows / len(rows)))
         return _sums(loss, block.plus_offset(design.matvec(point)), block.y, block.weights)
@@ -74,7 +72,7 @@ def factored_rows(columns: Columns) -> OnOneDevice:
     (root, target, rest), skip = columns.factor, int(columns.intercept)
     matrix = block_diag(np.eye(skip), root, np.zeros((1, 0)))
     y = np.concatenate([np.full(skip, columns.response_center), target, [np.sqrt(rest)]])
-    return OnOneDevice(ExplicitDesign(matrix), Block(None, y, np.ones(len(y))), np.float64(len(y)))
+    return OnOneDevice(RowMajorDesign(matrix), Block(None, y, np.ones(len(y))), np.float64(len(y)))
 
 
 def rows_of(problem: LinearProblem) -> OnOneDevice | OnMesh:
@@ -85,13 +83,13 @@ def rows_of(problem: LinearProblem) -> OnOneDevice | OnMesh:
     if isinstance(rows, ShardedRows):
         return OnMesh(rows.on_device, problem.scaling, problem.weight, np.float64(rows.n_rows))
     order = np.append(np.arange(count), np.zeros(rounded_up(count) - count, int))
-    design: ExplicitDesign | SparseDesign
+    design: RowMajorDesign | SparseDesign
     if problem.columns.stays_sparse:
         cells, block = _sparse_rows(problem)
         design = SparseDesign.of(cells[order], problem.scaling)
     else:
         block = collect(rows, lambda block: block._replace(x=problem.scaling.matrix(block.x)))
-        design = ExplicitDesign(block.x[order])
+        design = RowMajorDesign(block.x[order])
     shares = np.pad(block.weights / problem.weight, (0, len(order) - count))
     offset = None if block.offset is None else block.offset[order]
     return OnOneDevice(design, Block(None, block.y[order], shares, offset), np.float64(count))

@@ -7,9 +7,15 @@ import jax.numpy as jnp
 
 from jaxreg.backend import epsilon, rarely, select
 from jaxreg.design.columns import Columns, SufficientStatistics, block_statistics
-from jaxreg.design.products import ExplicitDesign
 from jaxreg.design.reparam import Basis
-from jaxreg.design.traced import BlockwiseDesign, Conditioning, in_blocks, is_large, traceable_scaling
+from jaxreg.design.traced import (
+    BlockwiseDesign,
+    ColumnMajorDesign,
+    Conditioning,
+    in_blocks,
+    is_large,
+    traceable_scaling,
+)
 from jaxreg.linalg.dense import cholesky, power_of_two
 from jaxreg.losses import Loss
 from jaxreg.losses.softmax import Multinomial
@@ -144,7 +150,9 @@ def set_up(inputs: Inputs, options: Options) -> tuple[TracedProblem, Conditionin
     # Beside the rows' Hessians under a vector loss, a copy costs little.
     is_blockwise = is_exact and is_large(block.x) and not loss.is_vector
     design = (
-        BlockwiseDesign(block.x, conditioning) if is_blockwise else ExplicitDesign(inner.matrix(scaled.x))
+        BlockwiseDesign(block.x, conditioning)
+        if is_blockwise
+        else ColumnMajorDesign(inner.matrix(scaled.x).T)
     )
     problem = LinearProblem.with_penalty(columns, loss, user, options.constrained)
     return TracedProblem(**vars(problem), design=design, block=with_shares(block)), conditioning
