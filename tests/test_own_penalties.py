@@ -148,3 +148,48 @@ def test_what_cannot_be_served_is_refused_by_name(rng):
         jaxreg.fit(X, y, loss=losses.absolute, penalty=Pairs(0.1), solver=jaxreg.solvers.InteriorPoint())
     with pytest.raises(ValueError, match="GradientDescent cannot handle"):
         jaxreg.fit(X, y, penalty=Pairs(0.1), solver=jaxreg.solvers.GradientDescent())
+
+
+@pytest.mark.parametrize("units", [[1, 1, 1e-8, 1], [1e-10, 1e-10, 1e-10, 1], [1e6, 1, 1e-6, 1e3]], ids=str)
+@pytest.mark.parametrize("loss", [losses.squared, losses.logistic], ids=str)
+def test_one_that_is_not_separable_takes_columns_in_any_units(rng, loss, units):
+    X, y = table(rng, loss, d=4, decades=0)
+    for own, exact in [(Ridge(0.05), penalties.l2(0.05)), (TangledLasso(0.05), penalties.l1(0.05))]:
+        fit, best = (jaxreg.fit(X * units, y, loss=loss, penalty=each) for each in (own, exact))
+        assert fit.converged and fit.value == pytest.approx(best.value, rel=1e-10)
+
+
+def test_a_wrong_proximal_map_and_an_infinite_start_are_refused(rng):
+    class Forgetful(Lasso):
+        def prox(self, coef, step):
+            return super().prox(coef, 1)
+
+    class Barrier(Lasso):
+        def __call__(self, coef):
+            return -jnp.log(coef).sum()
+
+    X, y = table(rng, losses.squared)
+    with pytest.raises(ValueError, match=r"Forgetful\.prox\(coef, step\) must return the x that minimises"):
+        jaxreg.fit(X, y, penalty=Forgetful(0.1))
+    with pytest.raises(
+        ValueError, match="Barrier and its prox must be finite where all coefficients are zero"
+    ):
+        jaxreg.fit(X, y, penalty=Barrier(0.1))
+
+
+def test_a_norm_with_ties_keeps_wide_classes_from_separating(rng):
+    class Largest(penalties.Penalty):
+        def __call__(self, coef):
+            return 0.05 * abs(coef).max()
+
+        def prox(self, coef, step):
+            totals = jnp.cumsum(jnp.sort(abs(coef))[::-1])
+            limit = jnp.maximum(((totals - 0.05 * step) / jnp.arange(1, len(coef) + 1)).max(), 0)
+            return jnp.clip(coef, -limit, limit)
+
+    X = rng.normal(size=(20, 30))
+    y = X[:, 0] > rng.logistic(size=20)
+    fit = jaxreg.fit(X, y, loss=losses.logistic, penalty=Largest())
+    # At the minimum, the gradient's l1 norm is the strength: the dual norm's condition.
+    gradient = (fit.predict(X) - y) @ X / len(y)
+    assert fit.converged and abs(gradient).sum() == pytest.approx(0.05, rel=1e-6)

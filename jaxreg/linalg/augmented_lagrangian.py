@@ -15,9 +15,12 @@ Map = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """A function of a point, and of a step for each of its entries."""
 
 _ACCURACY = 1e-7  # As a share of the move from the start.
+_ROUNDING = 64 * EPS  # As a share of the point.
 _MOST_ROUNDS, _MOST_STEPS = 60, 50
 _SLOW, _STIFFENING = 0.1, 10  # A round that gains less than the first divides the steps by the second.
 _INEXACT = 1e-6  # A round ends when its Newton decrement is this share of the envelope's gap.
+_DAMPING = 1e-3  # At most, as a share of the Hessian's diagonal.
+_JITTER = 1e-11
 _LINE_SEARCH = 1e-3  # The relative accuracy of a step that is cut short.
 
 
@@ -34,10 +37,12 @@ def minimize_quadratic_by_prox(
         found = prox(center + move, steps)
         multiplier = (center + move - found) / steps
         gap = float(np.linalg.norm(lengths * (start + move - found)))
-        rounding = 16 * EPS * np.linalg.norm(lengths * (abs(center) + abs(move)))
-        if not gap > _ACCURACY * np.sqrt(abs(move @ hessian @ move)) + rounding:
+        # Long steps lose the digits of the point beside those of the multiplier.
+        lost = EPS * np.linalg.norm(lengths * steps * multiplier)
+        size = np.linalg.norm(lengths * (abs(start) + abs(found)))
+        if not gap + lost > _ACCURACY * np.sqrt(abs(move @ hessian @ move)) + _ROUNDING * size:
             break
-        if gap > _SLOW * last_gap:
+        if gap > _SLOW * last_gap or gap < lost:
             steps = steps / _STIFFENING
         last_gap = gap
     return found
@@ -64,10 +69,17 @@ def _minimize_envelope(
         return slopes(move + share * direction)[0] @ direction
 
     identity, everything = np.eye(len(move)), np.ones(len(move), bool)
+    lengths = np.sqrt(hessian.diagonal())
+    # Right on a tie, autodiff mixes the branches into a matrix that is no generalised Jacobian.
+    off_kinks = 1 + _JITTER * np.random.default_rng(0).uniform(-1, 1, len(move))
     for _ in range(_MOST_STEPS):
         slope, found = slopes(move)
-        stiffness = (identity - jacobian(center + move, steps)) / steps[:, None]
-        direction = -solve_where(hessian + (stiffness + stiffness.T) / 2, slope, everything)
+        stiffness = (identity - jacobian((center + move) * off_kinks, steps)) / steps[:, None]
+        # Damping that fades with the slope bounds the step where the Hessian is singular.
+        length = np.linalg.norm(slope / lengths)
+        damping = _DAMPING * length / (np.linalg.norm(lengths * (start + move)) + length or 1)
+        matrix = hessian + (stiffness + stiffness.T) / 2 + np.diag(damping * lengths**2)
+        direction = -solve_where(matrix, slope, everything)
         decrement = -slope @ direction
         rounding = (16 * EPS) ** 2 * np.sum((abs(center) + abs(move)) ** 2 / steps)
         if not decrement > _INEXACT * np.sum((start + move - found) ** 2 / steps) + rounding:

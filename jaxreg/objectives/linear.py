@@ -144,7 +144,7 @@ class LinearProblem:
     def units(self) -> np.ndarray:
         """The diagonal of `metric`, which needs no Gram matrix."""
         units = self.scaling.padded(self.columns.spreads**2)
-        return np.tile(units, self.loss.n_predictors) if self.loss.is_vector else units
+        return namespace(units).tile(units, self.loss.n_predictors) if self.loss.is_vector else units
 
     @property
     def predictor_penalty(self) -> Regularizer:
@@ -259,7 +259,7 @@ class LinearProblem:
 
     @cached_property
     def source(self) -> tuple[Rows, Any]:
-        """Rows, and what makes a `Design` of their columns. A few rows are standardised once, not at each pass."""
+        """Rows, and what makes their `Design`. A few rows are standardised once, not at each pass."""
         if not self.is_small:
             return self.rows, self.scaling
         block = collect(self.rows)

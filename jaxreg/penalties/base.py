@@ -116,10 +116,7 @@ class Penalty:
 
     @property
     def is_by_position(self) -> bool:
-        """Whether it treats coefficients differently by their place, and so rests on one list of columns.
-
-        :meta private:
-        """
+        """Whether it tells coefficients apart by their place. If not, every level of a category gets one."""
         return True
 
 

@@ -156,6 +156,13 @@ class ElasticNetRegularizer(Regularizer):
     def kkt_residual(self, point: Array, gradient: Array) -> Array:
         return quadratic.least_subgradient(point, gradient, self.l1, self.low, self.high)
 
+    def decrement(self, point: Array, gradient: Array, stiffness: Array) -> Array:
+        xp, residual = namespace(point), self.kkt_residual(point, gradient)
+        # A parameter that is next to its kink or bound has little to gain, however steep the way there.
+        low, high = self.face(point, residual)
+        room = xp.where(residual > 0, point - low, high - point)
+        return xp.fmin(residual**2 / stiffness, abs(residual) * room).max(initial=0)
+
     def minimize_model(self, hessian: Array, gradient: Array, point: Array) -> Array:
         solve = decimals.minimize_quadratic if point.dtype == object else quadratic.minimize_quadratic
         return solve(hessian, gradient, point, self.l1, self.low, self.high)

@@ -1,6 +1,6 @@
 """The `Regularizer` of any convex penalty that has a proximal map, such as a user's own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array, epsilon, namespace
+from jaxreg.backend import EPS, Array, namespace
 from jaxreg.linalg.augmented_lagrangian import minimize_quadratic_by_prox
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.runtime import using_xla
@@ -17,6 +17,9 @@ from jaxreg.tracing import Program, compiled, trace
 _STATIC = {"static": True}
 _BESIDE = 1e-10  # A share of a point's size: enough to leave a kink, and too little to reach another.
 _TINY = 1e-30
+_RUNG = 100.0  # The ratio between steps that are tried, where one length cannot suit columns in all units.
+_ROUNDING = 100 * EPS  # Of a penalty's value.
+_WRONG_PROX = 1e-6  # A share of the proximal objective by which no other point may be lower.
 
 
 @jax.tree_util.register_dataclass
@@ -60,6 +63,7 @@ class ProximalRegularizer(Regularizer):
         # A fit outlives this moment, and the user may write to these arrays later.
         constants = jax.tree.map(np.array, (value_constants, prox_constants))
         functions = _Functions(value, prox, size, bool(penalty.is_separable), *constants)
+        _check(functions, name)
         scale = np.ones(len(low))
         if penalty.standardize:
             scale[intercept:] = 1 / np.where(deviations > 0, deviations, 1)
@@ -101,11 +105,20 @@ class ProximalRegularizer(Regularizer):
         # A step that moves the point by about its own size loses no digits to the subtraction.
         size = xp.where(point.any(), abs(point).max(), 1)
         slope = abs(gradient).max() + abs(self.nonsmooth_change(0 * point, point)) / size
-        steps = self._admissible(xp.ones_like(point) * size / (slope + _TINY))
-        residual = (point - self.prox(point - steps * gradient, steps)) / steps
-        return xp.where(
-            abs(residual) > 8 * epsilon(point) * (abs(point) / steps + abs(gradient)), residual, 0
-        )
+        residual = 0 * point
+        for steps, suited in self._ladder(xp.ones_like(point) * size / (slope + _TINY)):
+            residual = xp.where(
+                suited, (point - self.prox(point - steps * gradient, steps)) / steps, residual
+            )
+        return residual
+
+    def decrement(self, point: Array, gradient: Array, stiffness: Array) -> Array:
+        gains, rounding = [0.0], _ROUNDING * abs(self.nonsmooth_value(point))
+        for steps, _ in self._ladder(1 / stiffness):
+            move = self.prox(point - steps * gradient, steps) - point
+            smooth_change = gradient @ move + move @ (stiffness * move) / 2
+            gains.append(-2 * (smooth_change + self.nonsmooth_change(point, point + move)) - rounding)
+        return np.max(gains)
 
     def minimize_model(self, hessian: Array, gradient: Array, point: Array) -> Array:
         steps = self._admissible(1 / hessian.diagonal())
@@ -176,12 +189,22 @@ class ProximalRegularizer(Regularizer):
         return block_diag(*blocks, 0)[np.ix_(self.places, self.places)]
 
     def _admissible(self, steps: Array) -> Array:
-        """Steps at least as long as these, for which `prox` is known."""
+        """Steps for which `prox` is known, and that are as long as these for a typical column."""
         if self.is_separable:
             return steps
         xp, in_term = namespace(steps), self.in_nonsmooth_term
-        common = xp.where(in_term, steps / self.scale**2, 0).max()
+        common = xp.nanmedian(xp.where(in_term | ~in_term.any(), steps / self.scale**2, np.nan))
         return xp.where(in_term, common * self.scale**2, steps)
+
+    def _ladder(self, wanted: Array) -> Iterator[tuple[Array, Array]]:
+        """Admissible steps of all lengths that these call for, each with the parameters that it suits."""
+        steps = self._admissible(wanted)
+        if namespace(steps) is not np:
+            yield steps, True  # In a trace, all coefficients have one scale.
+            return
+        rungs = np.round(np.log(wanted / steps) / np.log(_RUNG))
+        for rung in np.unique(rungs):
+            yield np.where(self.in_nonsmooth_term, steps * _RUNG**rung, steps), rungs == rung
 
     def _own_steps(self, step: Array) -> Array:
         """In the penalty's own units."""
@@ -205,6 +228,39 @@ class ProximalRegularizer(Regularizer):
         with using_xla():
             run = compiled(fn, self.functions, *(part[0] for part in rows))
             return np.stack([run(self.functions, *row) for row in zip(*rows, strict=True)])
+
+
+def _check(functions: _Functions, name: str) -> None:
+    """Refuse a proximal map that does not minimise its objective at a few points, as if it forgot `step`."""
+    probe = np.random.default_rng(0).standard_normal(functions.size)
+
+    def run(fn: Callable[..., Array], *args: np.ndarray) -> np.ndarray:
+        with using_xla():
+            return np.asarray(compiled(fn, functions, *args)(functions, *args))
+
+    def prox(coef: np.ndarray, step: float) -> np.ndarray:
+        return run(_prox, coef, np.full(len(coef) if functions.is_separable else (), step))
+
+    at_zero = run(_value, 0 * probe)
+    if not np.isfinite(at_zero + prox(0 * probe, 1.0).sum()):
+        raise ValueError(f"{name} and its prox must be finite where all coefficients are zero.")
+    natural = np.nan_to_num(probe @ probe / abs(run(_value, probe) - at_zero), posinf=1) or 1
+    for step in natural * np.array([0.03, 0.3, 3]):
+        found = prox(probe, step)
+        rivals = [
+            0 * probe,
+            probe,
+            0.9 * found,
+            0.9 * found + 0.1 * probe,
+            prox(probe, step / 2),
+            prox(probe, 2 * step),
+        ]
+        own, *others = (run(_value, x) + (x - probe) @ (x - probe) / (2 * step) for x in [found, *rivals])
+        if not own <= min(others) + _WRONG_PROX * abs(min(others)) + EPS / step:
+            raise ValueError(
+                f"{name}.prox(coef, step) must return the x that minimises {name}(x) + |x - coef|**2 / "
+                f"(2 step), but at a step of {step:.3g} another point is lower."
+            )
 
 
 def _sources(places: np.ndarray, size: int) -> np.ndarray:

@@ -48,8 +48,12 @@ class Regularizer(ABC):
         """The least-norm subgradient, given the gradient of the smooth terms. It is zero at a minimum."""
 
     @abstractmethod
+    def decrement(self, point: Array, gradient: Array, stiffness: Array) -> Array:
+        """About twice what a proximal step can gain, where the Hessian's diagonal is `stiffness`."""
+
+    @abstractmethod
     def minimize_model(self, hessian: Array, gradient: Array, point: Array) -> Array:
-        """The `x` that minimises `gradient @ d + d @ hessian @ d / 2 + nonsmooth_value(x)`, `d = x - point`."""
+        """The minimiser of the nonsmooth term plus the quadratic model around `point`."""
 
     @abstractmethod
     def nonsmooth_gradient(self, point: Array, toward: Array = 0) -> Array:

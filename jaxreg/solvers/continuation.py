@@ -18,6 +18,7 @@ from jaxreg.solvers.drivers import Watch, drive
 from jaxreg.solvers.newton_step import FIRST_RADIUS, NewtonState, default_tolerance, newton_method
 from jaxreg.solvers.smoothing import SecantMethod
 
+_UNSMOOTHED_PATIENCE = 1000  # Rejections.
 _NARROWING = 5
 _FIRST_RADIUS_IN_WIDTHS = 10
 _FINEST = 100  # In rounding units of a prediction, the least width.
@@ -55,7 +56,7 @@ def descend(
     evaluate, zero = evaluate or problem.evaluate, xp.zeros((), int)
     if problem.loss.is_vector:
         # No smoothing eases a loss that bends sharply beside its targets, so it may need many rejections.
-        exact = replace(exact, patience=exact.patience + max_steps // 10)
+        exact = replace(exact, patience=_UNSMOOTHED_PATIENCE)
         evaluate = partial(_with_least_slope, evaluate, epsilon(start) ** 0.25 * at.slope)
     if problem.loss.family.smooth or problem.loss.is_vector:
         state = drive(exact, evaluate, exact.init(start, at, FIRST_RADIUS * unit), max_steps, watch)

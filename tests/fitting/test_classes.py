@@ -239,3 +239,12 @@ def test_a_loaded_fit_scores_with_the_loss_passed_again(sample, tmp_path):
     assert jaxreg.load(tmp_path / "fit.json", loss=own).score(X, y) == pytest.approx(found.value)
     with pytest.raises(ValueError, match="your own loss"):
         jaxreg.load(tmp_path / "fit.json").score(X, y)
+
+
+@pytest.mark.parametrize(("seed", "decades"), [(2, 12), (4, 12), (4, 0), (5, 0)])
+def test_wide_classes_under_a_ridge_have_a_minimum_in_any_units_and_weights(seed, decades):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(30, 120)) * 10.0 ** rng.integers(-4, 5, 120)
+    y, weights = rng.integers(0, 3, 30), 10.0 ** rng.uniform(-decades, 0, 30)
+    fit = jaxreg.fit(X, y, loss=losses.multinomial, penalty=penalties.l2(1e-4), weights=weights)
+    assert fit.converged and fit.value < 1e-7

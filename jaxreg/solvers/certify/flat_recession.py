@@ -33,6 +33,9 @@ _SUMS_TO_ZERO = 1e-12
 
 def check(problem: LinearProblem, point: np.ndarray, at: Evaluation, first: Evaluation) -> None:
     """Raise `RecessionError` if the run that ended here was following a direction of recession."""
+    assert isinstance(problem.loss, VectorLoss)
+    if problem.loss.is_multinomial and problem.column_penalty.coercive.all():
+        return  # Every class has rows, so the intercepts alone cannot separate any.
     if (loose := _without_idle_bounds(problem)) is not problem:
         problem, point = loose, _centred(loose, point)
         at = problem.evaluate(point)
@@ -49,6 +52,9 @@ def _suspects(problem: LinearProblem, point: np.ndarray, basis: np.ndarray) -> I
     yield basis @ (point @ problem.metric @ basis)
     # Some rows may owe their margins to the rest of the point. A run within the flat directions has no rest.
     yield _descent_within(problem, basis)
+    # A penalty that is not coercive may be level along the point itself, and kinked beside it.
+    if not problem.penalty.piecewise_linear:
+        yield point
 
 
 def _flat_basis(problem: LinearProblem, point: np.ndarray, at: Evaluation, least: float) -> np.ndarray:

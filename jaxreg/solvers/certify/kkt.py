@@ -6,13 +6,14 @@ between the slopes and a column.
 
 import numpy as np
 
-from jaxreg.backend import EPS
+from jaxreg.backend import EPS, Array, namespace
 from jaxreg.objectives import Evaluation, LinearProblem
 from jaxreg.objectives.start import extent
 from jaxreg.solvers.base import CONVERGED, Solution
 from jaxreg.solvers.newton_step import newton_method, slope_noise
 
-_ROUNDING_MARGIN = 100  # An evaluation may come from sums over many rows, or from a Gram matrix.
+ROUNDING_MARGIN = 100
+"""An evaluation may come from sums over many rows, or from a Gram matrix."""
 _UNDECIDED = 1e-3  # The share of a parameter's threshold beyond which the gradient's noise matters.
 _CANCELLING = 1e3  # Terms this much larger than any ordinary prediction must cancel.
 _GAP_ROUNDING = 1e4 * EPS
@@ -21,23 +22,24 @@ _LEAST_GAP = 1e-70  # Where all targets are zero, the interior point method has 
 
 
 def is_stationary(problem: LinearProblem, point: np.ndarray, at: Evaluation, tol: float) -> bool:
-    """Whether no single parameter can lower the objective by more than `tol` allows: a necessary condition."""
-    penalty, curvature = problem.penalty, at.curvature or 1.0
-    units = problem.units
+    """Whether no single parameter can lower the objective by more than `tol` allows."""
+    allowed = tol * at.slope + ROUNDING_MARGIN * _noise(problem, point, at)
+    # Targets near the largest float overflow the allowance, and leave nothing to compare.
+    is_small = scaled_residual(problem, point, at) <= allowed or not np.isfinite(allowed)
+    return bool(is_small and np.isfinite(point).all())
+
+
+def scaled_residual(problem: LinearProblem, point: Array, at: Evaluation) -> Array:
+    """The largest KKT residual in the units of the rows' slopes, on the host or in a trace."""
+    xp, curvature = namespace(point), at.curvature + (at.curvature == 0)
     if at.hessian is None:
-        units = units + penalty.curvature / curvature
+        units = problem.units + problem.penalty.curvature / curvature
     else:
-        units = np.maximum(units, abs(at.hessian.diagonal()) / curvature)
-    residual = penalty.kkt_residual(point, at.gradient) if problem.constrained else at.gradient
-    squares = residual**2 / (units + (units == 0))
-    if problem.constrained:
-        # A parameter that is next to its kink or bound has little to gain, however steep the way there.
-        low, high = penalty.face(point, residual)
-        room = np.where(residual > 0, point - low, high - point)
-        squares = np.fmin(squares, abs(residual) * room * curvature)
-    allowed = tol * at.slope + _ROUNDING_MARGIN * _noise(problem, point, at)
-    # Targets near the largest float overflow both sides, and leave nothing to compare.
-    return bool(np.isfinite(point).all()) and not np.sqrt(squares.max(initial=0)) > allowed
+        units = xp.maximum(problem.units, abs(at.hessian.diagonal()) / curvature)
+    units = units + (units == 0)
+    if not problem.constrained:
+        return (abs(at.gradient) / xp.sqrt(units)).max(initial=0)
+    return xp.sqrt(problem.penalty.decrement(point, at.gradient, units * curvature) * curvature)
 
 
 def is_lost_in_rounding(problem: LinearProblem, point: np.ndarray, at: Evaluation, tol: float) -> bool:

@@ -149,9 +149,7 @@ def _confirmed(
         return np.all(signs == signs[0], axis=0) & (rates <= noise)
 
     direction = _projected(problem, step, among, tried, lambda block: ~may_move(block))
-    if direction is None or problem.penalty.nonsmooth_change(point, point + far * direction) > _penalty_noise(
-        problem, point, far * direction
-    ):
+    if direction is None or _raises_penalty(problem, point, far * direction / np.linalg.norm(direction)):
         return None
     least = least_change(problem, tried[0])
 
@@ -165,9 +163,13 @@ def _confirmed(
     return direction if problem.rows.reduce(has_witness, merge=max) else None
 
 
-def _penalty_noise(problem: LinearProblem, point: np.ndarray, move: np.ndarray) -> float:
-    """What the errors of a direction add to a penalty that is constant along the exact one."""
-    return _EXACT * (abs(problem.penalty.nonsmooth_value(point)) + problem.penalty.threshold @ abs(move))
+def _raises_penalty(problem: LinearProblem, point: np.ndarray, move: np.ndarray) -> bool:
+    """Whether it still rises beyond a long move, by more than the errors of the move's direction explain."""
+    penalty = problem.penalty
+    if penalty.piecewise_linear:
+        return False  # Its parameters were held.
+    noise = _EXACT * (abs(penalty.nonsmooth_value(point)) + penalty.threshold @ abs(move))
+    return not penalty.nonsmooth_change(point + move, point + 2 * move) <= noise
 
 
 def _projected(

@@ -67,7 +67,8 @@ class QuasiNewton:
         length = (move @ problem.metric @ move) ** 0.5
         short = 0 < length * old.curvature < _SHORT_STRIDE * old.slope and length < _SHORT_MOVE * old.size
         # A stiff penalty can fall by many orders over a step that changes no prediction.
-        if short and abs(old.gradient @ move) < _MOST_DECREASE * old.rounding:
+        # The slopes alone of several predictors are no cheaper.
+        if short and not problem.loss.is_vector and abs(old.gradient @ move) < _MOST_DECREASE * old.rounding:
             at = _nearby(problem, before, old, point)
         elif length * old.curvature < self.stride * old.slope:
             at = problem.evaluate(point, hessian=False)
