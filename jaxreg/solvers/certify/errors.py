@@ -6,9 +6,8 @@ import numpy as np
 
 from jaxreg.errors import NoMinimumError, listed
 from jaxreg.objectives import LinearProblem
-from jaxreg.solvers.certify.blame import Separation, separation
+from jaxreg.solvers.certify.blame import Run, Separation, separation
 from jaxreg.solvers.certify.recession import RecessionError
-from jaxreg.solvers.certify.separation import Run
 
 # A column is named if its part in a direction is this share of the largest column's, and not rounding.
 _PROMINENT, _ROUNDING = 0.1, 1e-6
