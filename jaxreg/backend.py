@@ -9,8 +9,11 @@ import jax.custom_batching
 import jax.numpy as jnp
 import numpy as np
 
-Array: TypeAlias = Any
-"""A NumPy array, a JAX array or a tracer."""
+Array: TypeAlias = np.ndarray | Any
+"""A NumPy array, a JAX array, a tracer or a number, in code that runs on all of them.
+
+Any of those may be passed for it, and the type checker holds each use of it to NumPy's interface.
+"""
 
 T = TypeVar("T")
 EPS = np.finfo(np.float64).eps

@@ -13,13 +13,14 @@ import numpy as np
 from jaxreg.alignment import check_aligned
 from jaxreg.backend import Array
 from jaxreg.closures import fresh_jaxpr
-from jaxreg.errors import RankWarning, listed
+from jaxreg.errors import RankWarning
 from jaxreg.fitting import metrics
 from jaxreg.fitting.base import Result
 from jaxreg.fitting.curve_setup import CurveData, model_input
 from jaxreg.fitting.fit import fit
 from jaxreg.fitting.parameters import named_leaves
 from jaxreg.fitting.result import Fit
+from jaxreg.inference.analysis import bound_refusal
 from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.inference.summary import Summary
 from jaxreg.losses import Loss, as_loss
@@ -31,7 +32,6 @@ from jaxreg.tracing import trace
 
 _SHARED_FACTS = ("Log-likelihood", "Residual s.d.", "Dispersion", "Standard errors")
 """The lines of the linearised fit's summary that hold for the curve too."""
-_ON_BOUND = 1e-9  # A parameter this near its bound, as a share of its size, is held by it.
 _SAME_MODEL = 1e-6  # Compiled code rounds in another order, which an integrator or cancellation can magnify.
 
 
@@ -251,15 +251,9 @@ class CurveFit(Result):
         """Why no kind of standard error is valid, if so."""
         if not self.converged:
             return f"Standard errors hold only at a minimum. {self.message}"
-        point, unknowns = self._point, self.data.unknowns
-        room = np.minimum(point - unknowns.low, unknowns.high - point)
-        if held := [self.names[j] for j in np.flatnonzero(room <= _ON_BOUND * abs(point))]:
-            return (
-                f"A bound holds {listed(held)}, so no standard errors are valid: an estimate on a bound is "
-                "not normally distributed, and it moves the others. Relax the bound, or if the value is "
-                "known, hold it with fixed=."
-            )
-        return None
+        return bound_refusal(
+            self._problem.penalty, self._point, self.names, "if the value is known, hold it with fixed="
+        )
 
     def _linearized_for(self, groups: Any) -> Fit:
         """The linear fit has no pandas indexes of its own, so `groups` is checked here."""

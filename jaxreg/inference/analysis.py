@@ -217,15 +217,23 @@ def _refusal(
             f"{subject} has no valid standard errors: it chose the columns by looking at the target, and "
             "shrank the rest. Refit the chosen columns without it, on other rows."
         )
-    margin = _ON_BOUND * np.abs(point)
-    if not exact:
-        margin += _ZERO * np.abs(point[intercept:]).max(initial=0.0)
-    if held := list(compress(names, (point - penalty.low <= margin) | (penalty.high - point <= margin))):
-        return (
-            f"A bound holds {listed(held)}, so no standard errors are valid: an estimate on a bound is not "
-            "normally distributed, and it moves the others. Relax the bound, or move the term into offset."
-        )
+    zero = 0.0 if exact else _ZERO * np.abs(point[intercept:]).max(initial=0.0)
+    if refusal := bound_refusal(penalty, point, names, "move the term into offset", zero):
+        return refusal
     return "A bound may hold this fit, so no standard errors are valid." if exact else None
+
+
+def bound_refusal(
+    penalty: Regularizer, point: np.ndarray, names: Sequence[str], way_out: str, zero: float = 0.0
+) -> str | None:
+    """Why there are no errors, if a bound holds some parameter. A smaller distance than `zero` is none."""
+    room = np.minimum(point - penalty.low, penalty.high - point)
+    if not (held := list(compress(names, room <= _ON_BOUND * np.abs(point) + zero))):
+        return None
+    return (
+        f"A bound holds {listed(held)}, so no standard errors are valid: an estimate on a bound is not "
+        f"normally distributed, and it moves the others. Relax the bound, or {way_out}."
+    )
 
 
 def _vector_refusal(loss: VectorLoss, penalty: Regularizer) -> str | None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxreg.backend import Array, namespace
 from jaxreg.inference.coordinates import Whitened, lengths
 from jaxreg.inference.reference import Support
 from jaxreg.rows import Block
@@ -25,16 +26,16 @@ def is_absorbed(leverage: np.ndarray) -> np.ndarray:
     return leverage > 1 - _LEAST_RESIDUAL
 
 
-def residual_share(leverage: np.ndarray, relative_weight: np.ndarray) -> np.ndarray:
+def residual_share(leverage: Array, relative_weight: Array) -> Array:
     """The share of a row's variance that its residual keeps; 1 for an absorbed row, which has none to scale.
 
     Among equal weights it is `1 - leverage`, as in HC2. A row that outweighs the others without being more
     precise keeps only the square of that, as in HC3. Between the two, the part of the residual that comes
     from other rows' noise falls with the row's weight relative to theirs.
     """
-    rest = 1 - leverage
-    share = rest * (rest + leverage / np.maximum(relative_weight, 1))
-    return np.where(is_absorbed(leverage), 1, share)
+    xp, rest = namespace(leverage), 1 - leverage
+    share = rest * (rest + leverage / xp.maximum(relative_weight, 1))
+    return xp.where(is_absorbed(leverage), 1, share)
 
 
 class Concentration(NamedTuple):

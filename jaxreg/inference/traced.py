@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 from jaxreg.backend import Array, epsilon
-from jaxreg.inference.leverage import is_absorbed
+from jaxreg.inference.leverage import is_absorbed, residual_share
 from jaxreg.linalg.dense import cholesky, cholesky_solve
 from jaxreg.objectives.traced import Table
 
@@ -31,8 +31,7 @@ def least_squares_errors(table: Table, frequencies: Array | None, weighted: bool
     influences = inverse @ design
     leverages = shares * (influences * design).sum(axis=0)
     absorbed = is_absorbed(leverages)
-    rest = jnp.where(absorbed, 1, 1 - leverages)
-    kept = rest * (rest + leverages / jnp.maximum(shares * cases.sum(), 1))
+    kept = residual_share(leverages, shares * cases.sum())
     pooled = shares * dispersion
     own = jnp.maximum(shares**2 * squares / kept, leverages * pooled)
     cautious = jnp.maximum(pooled, shares**2 * (cases @ squares) / spare_cases)

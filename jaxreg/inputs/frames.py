@@ -143,7 +143,7 @@ class Sheet:
         return NamedColumns({name: self.column(name) for name in names}, self.n_rows)
 
     def read(self, names: tuple[str, ...]) -> Any:
-        """The columns as a matrix where all are numbers, and otherwise as a `NamedColumns`. Little is copied."""
+        """The columns as a matrix where all are numbers, and otherwise by name. Little is copied."""
         if self._matrix is not None and names == self.names:
             return self._matrix
         whole = bool(names) and names == self.names and self._holds_plain_numbers()

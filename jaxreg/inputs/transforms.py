@@ -1,6 +1,6 @@
 """The transforms of a formula that learn from the fitted rows.
 
-Each is called with a `CountedValues` and the formula's arguments, and gives plain numbers. `APPLY` turns those
+Each is called with `CountedValues` and the formula's arguments, and gives plain numbers. `APPLY` turns those
 and any rows into columns, one to a row, so that predictions and saved fits repeat the transform exactly.
 """
 

@@ -27,7 +27,7 @@ _LINE_SEARCH = 1e-3  # The relative accuracy of a step that is cut short.
 def minimize_quadratic_by_prox(
     hessian: np.ndarray, gradient: np.ndarray, start: np.ndarray, prox: Map, jacobian: Map, steps: np.ndarray
 ) -> np.ndarray:
-    """The minimiser of `gradient @ d + d @ hessian @ d / 2 + term(start + d)`, with the prox's exact zeros."""
+    """The minimiser of `gradient @ d + d @ hessian @ d / 2 + term(start + d)`, with exact zeros."""
     lengths = np.sqrt(hessian.diagonal())
     ahead = start - steps * gradient
     multiplier, move, last_gap = (ahead - prox(ahead, steps)) / steps, np.zeros_like(start), np.inf

@@ -3,6 +3,7 @@
 from typing import NamedTuple, Protocol
 
 from jaxreg.backend import Array
+from jaxreg.losses.base import Loss
 from jaxreg.penalties.regularizer import Regularizer
 
 
@@ -31,11 +32,22 @@ class Objective(Protocol):
     """A smooth or smoothed function of a flat point, plus a penalty: a linear model or a curve."""
 
     @property
+    def loss(self) -> Loss: ...
+
+    @property
     def penalty(self) -> Regularizer: ...
 
     @property
     def constrained(self) -> bool:
         """Whether any parameter has a nonsmooth term or a bound."""
+
+    @property
+    def metric(self) -> Array:
+        """`step' metric step` is the mean squared change in the predictions."""
+
+    @property
+    def response_spread(self) -> Array:
+        """The targets' standard deviation, or without an intercept their root mean square."""
 
     def evaluate(self, point: Array, width: Array | None = None, hessian: bool = True) -> Evaluation:
         """With a `width`, the derivatives are those of the loss averaged over that half-width."""

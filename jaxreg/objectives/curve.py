@@ -122,11 +122,6 @@ class CurveProblem:
     """Each parameter's mean squared effect, as a diagonal matrix. `measured_at` sets this and the next."""
     response_spread: Array = None
 
-    @property
-    def columns(self) -> "CurveProblem":
-        """Where `trust_radius` looks for `response_spread`."""
-        return self
-
     def evaluate(self, point: Array, width: Array | None = None, hessian: bool = True) -> Evaluation:
         if namespace(point) is jnp:
             at = _evaluate(point, self.curve, self.loss, width)

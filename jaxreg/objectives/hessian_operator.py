@@ -1,4 +1,4 @@
-"""A linear model's objective around one point, with a Hessian that multiplies vectors without being formed."""
+"""A linear model's objective around one point, with a Hessian that is known by its products."""
 
 from collections.abc import Callable
 from typing import Any

@@ -141,6 +141,10 @@ class LinearProblem:
         return self.block_diagonal(self.columns.metric)
 
     @property
+    def response_spread(self) -> Array:
+        return self.columns.response_spread
+
+    @property
     def units(self) -> np.ndarray:
         """The diagonal of `metric`, which needs no Gram matrix."""
         units = self.scaling.padded(self.columns.spreads**2)

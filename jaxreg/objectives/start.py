@@ -7,7 +7,7 @@ from jaxreg.linalg.dense import cholesky, cholesky_solve
 from jaxreg.losses.derivatives import off_kinks
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives import devices
-from jaxreg.objectives.base import Evaluation
+from jaxreg.objectives.base import Evaluation, Objective
 from jaxreg.objectives.linear import LinearProblem
 from jaxreg.rows import Block, DeviceRows, HostRows, collect, sparse_safe
 from jaxreg.rows.shards import ShardedRows
@@ -65,9 +65,9 @@ def least_squares_point(problem: LinearProblem) -> Array:
     return xp.concatenate([columns.response_center[None], coef]) if columns.intercept else coef
 
 
-def trust_radius(problem: LinearProblem, at: Evaluation) -> Array:
+def trust_radius(problem: Objective, at: Evaluation) -> Array:
     """A typical distance from a row's prediction to its best one, in the prediction's units."""
-    xp, spread = namespace(at.gradient), problem.columns.response_spread
+    xp, spread = namespace(at.gradient), problem.response_spread
     spread = xp.where(spread > 0, spread, xp.where(at.size > _ZERO_SIZE, at.size, 1))
     newton = at.slope / at.curvature
     # A row on a point of infinite curvature makes Newton's length meaningless.

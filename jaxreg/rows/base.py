@@ -75,7 +75,7 @@ def sparse_safe(fn: T) -> T:
 
 
 def traceable(fn: T) -> T:
-    """Mark a sparse-safe, module-level block function that can also be traced, and so run whole on a device."""
+    """Mark a sparse-safe, module-level block function that can also be traced, and so run on a device."""
     vars(fn)["traceable"] = True
     return sparse_safe(fn)
 

@@ -11,7 +11,8 @@ from functools import partial
 from typing import NamedTuple
 
 from jaxreg.backend import EPS, Array, epsilon, namespace, rarely, select, while_loop
-from jaxreg.objectives import Evaluation, LinearProblem
+from jaxreg.objectives import Evaluation
+from jaxreg.objectives.base import Objective
 from jaxreg.objectives.start import trust_radius
 from jaxreg.solvers.base import CONVERGED, RUNNING, STALLED
 from jaxreg.solvers.drivers import Watch, drive
@@ -43,7 +44,7 @@ def _with_least_slope(evaluate: Callable[[Array], Evaluation], least: Array, poi
 
 
 def descend(
-    problem: LinearProblem,
+    problem: Objective,
     start: Array,
     at: Evaluation,
     tol: Array,

@@ -74,7 +74,7 @@ def _of_one_predictor(
 def _tied(
     penalty: Regularizer, point: np.ndarray, gradient: np.ndarray, usual_gradient: float
 ) -> tuple[np.ndarray, ...]:
-    """The equicorrelation set, among which weight can shift at no cost, and the box that keeps their signs."""
+    """The equicorrelation set, among which weight shifts at no cost, and the box that keeps their signs."""
     residual = gradient + penalty.nonsmooth_gradient(point, np.copysign(1, -gradient))
     allowed = _TIED * np.where(penalty.in_nonsmooth_term, penalty.threshold, usual_gradient)
     is_tied = penalty.is_free(point) | (abs(residual) <= allowed)

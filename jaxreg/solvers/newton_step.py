@@ -8,7 +8,7 @@ import numpy as np
 from jaxreg.backend import Array, cond, epsilon, namespace, rarely, select
 from jaxreg.linalg.dense import cholesky, cholesky_solve
 from jaxreg.objectives import Evaluation
-from jaxreg.objectives.linear import LinearProblem
+from jaxreg.objectives.base import Objective
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.solvers.base import CONVERGED, RUNNING, STALLED
 
@@ -215,7 +215,7 @@ class NewtonMethod:
         return namespace(point).sqrt(slope @ (slope / self._units))
 
 
-def newton_method(problem: LinearProblem, tol: Array) -> NewtonMethod:
+def newton_method(problem: Objective, tol: Array) -> NewtonMethod:
     """The method on a problem's exact derivatives."""
     penalty = problem.penalty if problem.constrained else None
     return NewtonMethod(penalty, problem.metric, tol, convex=bool(problem.loss.family.convex))

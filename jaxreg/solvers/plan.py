@@ -188,8 +188,8 @@ def newton_algorithms(problem: LinearProblem) -> tuple[Algorithm, ...]:
     if problem.loss.is_vector and problem.size > _MOST_VECTOR_PARAMETERS:
         raise ValueError(
             f"{problem.loss.n_predictors:,} classes or predictions of {problem.width:,} parameters each need "
-            f"a Hessian over {problem.size:,}, and the limit is {_MOST_VECTOR_PARAMETERS:,}. Multinomial loss "
-            "with an l2 penalty alone needs none."
+            f"a Hessian over {problem.size:,}, and the limit is {_MOST_VECTOR_PARAMETERS:,}. Multinomial "
+            "loss with an l2 penalty alone needs none."
         )
     if _products_are_cheaper(problem):
         return Algorithm.CONJUGATE_GRADIENTS, Algorithm.CHOLESKY
@@ -224,7 +224,7 @@ def has_no_fallback(problem: LinearProblem) -> bool:
 
 
 def quantile_algorithm(problem: LinearProblem, balance: float) -> tuple[Algorithm, int]:
-    """How `InteriorPoint` runs, and the size of its sample. `balance` is 1 for a median, near 0 for a tail."""
+    """How `InteriorPoint` runs, and its sample's size. `balance` is 1 for a median, near 0 for a tail."""
     cells = problem.n_rows * problem.size
     count = max(_QUANTILE_SAMPLE_ROWS, _QUANTILE_ROWS_PER_PARAMETER * problem.size, np.sqrt(cells) / 2)
     count = int(count / balance**0.5)

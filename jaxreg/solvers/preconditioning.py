@@ -30,7 +30,7 @@ def whitened(problem: LinearProblem) -> LinearProblem:
 
 
 def row_space(problem: LinearProblem) -> LinearProblem | None:
-    """On a basis of the rows' span, in which their kernel's factor is the design. None if that is singular."""
+    """On a basis of the rows' span, where their kernel's factor is the design. None if that is singular."""
     if (wide := kernel(problem, least_squares=False)) is None:
         return None
     span = solve_triangular(wide.root, wide.rows, trans="T", check_finite=False).T

@@ -179,7 +179,7 @@ def _projected(
     tried: list[np.ndarray],
     is_held: Callable[[Block], np.ndarray],
 ) -> np.ndarray | None:
-    """The step, projected until it moves no held row. Each attempt joins `tried`, which may hold more rows."""
+    """The step, projected until it moves no held row. Each attempt joins `tried`, and may hold more rows."""
     penalty, skip = problem.penalty, int(problem.scaling.intercept)
     # The recession cone of the bounds: a coefficient can run away only on a side where it has none.
     low, high = (np.where(np.isfinite(end), 0, end) for end in (penalty.low, penalty.high))

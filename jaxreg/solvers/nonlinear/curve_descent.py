@@ -29,7 +29,7 @@ def descend_curve(
     """Levenberg-Marquardt; for a loss that may have kinks, Newton's method on ever narrower secants."""
     xp = namespace(start)
     if not problem.loss.family.smooth:
-        return descend(problem.measured_at(start), start, problem.evaluate(start), tol, max_steps, watch)  # type: ignore[arg-type]
+        return descend(problem.measured_at(start), start, problem.evaluate(start), tol, max_steps, watch)
 
     def begin(method: MarquardtMethod, at: Evaluation) -> NewtonState:
         typical = xp.where(at.slope * at.curvature > 0, at.slope / at.curvature, 1)
