@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 Array: TypeAlias = np.ndarray | Any
-"""A NumPy array, a JAX array, a tracer or a number, in code that runs on all of them.
-
-Any of those may be passed for it, and the type checker holds each use of it to NumPy's interface.
-"""
+"""A NumPy array, a JAX array or a tracer. The type checker holds each use of it to NumPy's interface."""
+Scalar: TypeAlias = float | Any
+"""One number, which in a trace is a JAX array. Each use of it is held to a float's interface."""
+Integer: TypeAlias = int | Any
+"""Likewise a count, a status code or a flag."""
 
 T = TypeVar("T")
 EPS = np.finfo(np.float64).eps

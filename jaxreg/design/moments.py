@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.backend import Array, namespace
+from jaxreg.backend import Array, Integer, Scalar, namespace
 from jaxreg.rows.base import Block
 from jaxreg.rows.matrix import Matrix
 
@@ -12,8 +12,8 @@ from jaxreg.rows.matrix import Matrix
 class Moments(NamedTuple):
     """Vectors hold the columns, then the response. The mean is `origin + shift`, kept apart for accuracy."""
 
-    count: Array
-    weight: Array
+    count: Integer  # type: ignore[assignment]
+    weight: Scalar
     origin: Array
     shift: Array
     squares: Array

@@ -81,10 +81,9 @@ class ImplicitDesign(NamedTuple):
     def gram(self, weights: Array) -> Array:
         x = self.x
         if isinstance(x, Matrix):
-            z = x.standardized(self.center, self.scale)
-            return (
-                bordered(weights.sum(), weights @ z, z.gram(weights)) if self.intercept else z.gram(weights)
-            )
+            lazy = x.standardized(self.center, self.scale)
+            products = lazy.gram(weights)
+            return bordered(weights.sum(), weights @ lazy, products) if self.intercept else products
         if namespace(x) is not np or weights.min() < 0:
             matrix = self.dense()
             return matrix.T @ (matrix * weights[:, None])

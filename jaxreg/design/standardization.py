@@ -1,6 +1,6 @@
 """Centred and scaled columns: the coordinates in which every linear problem is stated."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,7 +42,7 @@ class Standardization(NamedTuple):
         """The same without the intercept's column."""
         return standardized(x, self.center, self.scale)
 
-    def standardized_lazily(self, x: Array) -> Array:
+    def standardized_lazily(self, x: Any) -> Any:
         """`standardized`, but sparse columns stay sparse, and those on a device stay there."""
         return x.standardized(self.center, self.scale) if isinstance(x, Matrix) else self.standardized(x)
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.backend import Array, namespace
+from jaxreg.backend import Scalar, namespace
 from jaxreg.design.moments import Moments, block_moments
 from jaxreg.linalg.dense import power_of_two
 from jaxreg.rows import Block, Rows, sparse_safe, traceable
@@ -18,11 +18,11 @@ class SufficientStatistics(NamedTuple):
     """The sums of the first pass."""
 
     moments: Moments
-    target_sum: Array
-    offset_squares: Array
-    lowest: Array
-    highest: Array
-    lightest: Array
+    target_sum: Scalar
+    offset_squares: Scalar
+    lowest: Scalar
+    highest: Scalar
+    lightest: Scalar
     """The least positive weight."""
 
     def merge(self, other: "SufficientStatistics") -> "SufficientStatistics":

@@ -77,7 +77,7 @@ def power_of_two(sizes: Array) -> Array:
     return xp.ldexp(xp.ones_like(sizes), xp.minimum(xp.frexp(sizes)[1], xp.finfo(sizes.dtype).maxexp - 1))
 
 
-def _small_cholesky(matrix: jax.Array) -> jax.Array:
+def _small_cholesky(matrix: Array) -> Array:
     size = len(matrix)
     root: dict[tuple[int, int], Array] = {}
     for i in range(size):
@@ -87,7 +87,7 @@ def _small_cholesky(matrix: jax.Array) -> jax.Array:
     return jnp.array([[root.get((i, j), 0) for j in range(size)] for i in range(size)], matrix.dtype)
 
 
-def _small_solve(root: jax.Array, right: jax.Array) -> jax.Array:
+def _small_solve(root: Array, right: Array) -> Array:
     size, x = len(root), list(right)
     for i in range(size):
         x[i] = (x[i] - sum(root[k, i] * x[k] for k in range(i))) / root[i, i]

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxreg.backend import Array, epsilon, namespace, while_loop
+from jaxreg.backend import Array, Integer, epsilon, namespace, while_loop
 from jaxreg.linalg.dense import solve_where
 
 _LENGTHS = 1, 0.7, 0.5, 0.3, 0.15, 0.05, 0.01  # The shares of a move that are tried, besides its first stop.
@@ -16,7 +16,7 @@ class _Search(NamedTuple):
     slope: Array  # of the quadratic alone
     entering: Array  # coefficients on a kink or a bound that the next move may release
     done: Array
-    count: Array
+    rounds: Integer
 
 
 def least_subgradient(point: Array, slope: Array, l1: Array, low: Array, high: Array) -> Array:
@@ -82,8 +82,8 @@ def minimize_quadratic(
         entering = xp.where(retry, search.entering & ~blocked, waiting & (solved | ~moved | (best == 0)))
         stuck = ~moved & ~retry & xp.any(search.entering)
         done = stuck | ((solved | (~moved & ~retry)) & ~xp.any(waiting))
-        return _Search(point, slope, entering, done, search.count + 1)
+        return _Search(point, slope, entering, done, search.rounds + 1)
 
     first = _Search(start, slope, violators(start, slope), xp.asarray(False), xp.asarray(0))
     most_rounds = 50 + 2 * len(start)
-    return while_loop(lambda search: ~search.done & (search.count < most_rounds), improve, first).point
+    return while_loop(lambda search: ~search.done & (search.rounds < most_rounds), improve, first).point

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array
+from jaxreg.backend import Array, Scalar
 from jaxreg.losses import derivatives
 from jaxreg.tracing import Program
 
@@ -112,9 +112,7 @@ class Loss:
         numbers = (f"{n:g}" if isinstance(n, float) else str(n) for n in self.parameters)
         return f"{self.family.name}({', '.join(numbers)})"
 
-    def derivatives(
-        self, predictions: Array, targets: Array, width: Array | None = None
-    ) -> tuple[Array, ...]:
+    def derivatives(self, predictions: Array, targets: Array, width: Scalar | None = None) -> tuple[Any, ...]:
         """Each row's value, slope and curvature. With a `width` they are smoothed, and a slack follows them.
 
         :meta private:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array, epsilon, namespace
+from jaxreg.backend import Array, Scalar, epsilon, namespace
 from jaxreg.losses.replay import on_rows
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ RowLoss = Callable[[Array, Array], Array]
 
 
 def row_terms(
-    loss: "Loss", predictions: Array, targets: Array, width: Array | None = None
+    loss: "Loss", predictions: Array, targets: Array, width: Scalar | None = None
 ) -> tuple[Array, ...]:
     """Values, slopes and curvatures. With a `width` the last two are secants, and `slack` follows them."""
     if namespace(predictions) is not np:
@@ -45,7 +45,7 @@ def exact_terms(loss: RowLoss, predictions: Array, targets: Array) -> tuple[Arra
     return values, slopes, curvatures
 
 
-def secant_terms(loss: RowLoss, predictions: Array, targets: Array, width: Array) -> tuple[Array, ...]:
+def secant_terms(loss: RowLoss, predictions: Array, targets: Array, width: Scalar) -> tuple[Array, ...]:
     """The true value, the derivatives of the loss averaged over `predictions ± width`, and the slack.
 
     For a convex loss, the line through the value with that slope lies at most `slack` above the loss
@@ -79,13 +79,13 @@ def guarded(loss: RowLoss) -> RowLoss:
         anchor = jnp.where(works(targets, targets), targets, 0)
         anchor = jnp.where(works(predictions, targets), predictions, anchor)
 
-        def halve(span: tuple[Array, ...]) -> tuple[Array, ...]:
+        def halve(span: tuple[Any, ...]) -> tuple[Any, ...]:
             good, bad, count = span
             middle = (good + bad) / 2
             fine = works(middle, targets)
             return jnp.where(fine, middle, good), jnp.where(fine, bad, middle), count + 1
 
-        def loose(span: tuple[Array, ...]) -> Array:
+        def loose(span: tuple[Any, ...]) -> Array:
             return jnp.any(jnp.abs(span[1] - span[0]) > jnp.abs(span[0] - anchor) / 64) & (span[2] < 100)
 
         edge = jax.lax.while_loop(loose, halve, (anchor, predictions, 0))[0]
@@ -115,7 +115,7 @@ def linearised(loss: "Loss", predictions: Array, targets: Array) -> Array:
     return values + slopes * (predictions - fixed)
 
 
-def off_kinks(predictions: Array, size: Array) -> Array:
+def off_kinks(predictions: Array, size: Scalar) -> Array:
     """Predictions moved by a rounding error. Autodiff is wrong right on a kink, where round numbers land."""
     return predictions + (2 * epsilon(predictions) * size + float(np.finfo(predictions.dtype).tiny) ** 0.25)
 
@@ -126,7 +126,7 @@ def _with_slope(fn: Callable[..., Any], points: Array, *args: Array) -> tuple[An
     return jax.jvp(lambda p: fn(p, *args), (points,), (jnp.ones_like(points),))
 
 
-def _terms(predictions: Array, targets: Array, loss: RowLoss, width: Array | None) -> tuple[Array, ...]:
+def _terms(predictions: Array, targets: Array, loss: RowLoss, width: Scalar | None) -> tuple[Array, ...]:
     if width is None:
         return exact_terms(loss, predictions, targets)
     return secant_terms(loss, predictions, targets, width)
@@ -143,5 +143,5 @@ def _slopes(predictions: Array, targets: Array, loss: RowLoss) -> tuple[Array, .
     return _with_slope(loss, predictions, targets)[1:]
 
 
-def _guarded(predictions: Array, targets: Array, loss: RowLoss, width: Array | None) -> tuple[Array, ...]:
+def _guarded(predictions: Array, targets: Array, loss: RowLoss, width: Scalar | None) -> tuple[Array, ...]:
     return _terms(predictions, targets, guarded(loss), width)

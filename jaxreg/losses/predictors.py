@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array, epsilon, namespace
+from jaxreg.backend import Array, Scalar, epsilon, namespace
 from jaxreg.losses.base import Family, Loss
 from jaxreg.losses.hessians import DenseHessians
 from jaxreg.runtime import using_xla
@@ -95,7 +95,7 @@ class VectorLoss(Loss):
         return max(BLOCK_CELLS // self.n_predictors**2, _PROBE_ROWS)
 
     def derivatives(
-        self, predictions: Array, targets: Array, width: Array | None = None
+        self, predictions: Array, targets: Array, width: Scalar | None = None
     ) -> tuple[Array, ...]:
         """The curvatures are `RowHessians`. Such a loss must be smooth, and takes no `width`.
 

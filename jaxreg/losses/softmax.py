@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array, namespace
+from jaxreg.backend import Array, Scalar, namespace
 from jaxreg.design.products import Design, ExplicitDesign, ImplicitDesign
 from jaxreg.losses.hessians import RowHessians
 from jaxreg.losses.predictors import BLOCK_CELLS, VectorLoss
@@ -35,7 +35,7 @@ class Multinomial(VectorLoss):
         return replace(self, size=size, is_shift_invariant=True)
 
     def derivatives(
-        self, predictions: Array, targets: Array, width: Array | None = None
+        self, predictions: Array, targets: Array, width: Scalar | None = None
     ) -> tuple[Array, ...]:
         if namespace(predictions) is not np:
             return super().derivatives(predictions, targets)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from jaxreg.backend import Array
+from jaxreg.backend import Array, Scalar
 from jaxreg.losses.base import Loss
 from jaxreg.penalties.regularizer import Regularizer
 
@@ -10,21 +10,21 @@ from jaxreg.penalties.regularizer import Regularizer
 class Evaluation(NamedTuple):
     """An objective at one point, with the sizes that make tests on it free of units."""
 
-    value: Array
+    value: Scalar
     """The whole objective."""
     gradient: Array
     """Of all but the penalty's nonsmooth term; likewise the Hessian."""
     hessian: Array
     """None where it was not asked for."""
-    slope: Array
+    slope: Scalar
     """The root mean square of the rows' slopes."""
-    curvature: Array
+    curvature: Scalar
     """The mean size of the rows' curvatures."""
-    size: Array
+    size: Scalar
     """How large the numbers are that add up to a prediction."""
-    rounding: Array
+    rounding: Scalar
     """How far rounding may have moved the value."""
-    slack: Array
+    slack: Scalar
     """For secant derivatives, their duality gap; otherwise zero."""
 
 
@@ -46,8 +46,8 @@ class Objective(Protocol):
         """`step' metric step` is the mean squared change in the predictions."""
 
     @property
-    def response_spread(self) -> Array:
+    def response_spread(self) -> Scalar:
         """The targets' standard deviation, or without an intercept their root mean square."""
 
-    def evaluate(self, point: Array, width: Array | None = None, hessian: bool = True) -> Evaluation:
+    def evaluate(self, point: Array, width: Scalar | None = None, hessian: bool = True) -> Evaluation:
         """With a `width`, the derivatives are those of the loss averaged over that half-width."""

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array, epsilon, namespace, rarely
+from jaxreg.backend import Array, Scalar, epsilon, namespace, rarely
 from jaxreg.jaxprs import Traced
 from jaxreg.losses import Loss, squared
 from jaxreg.objectives.base import Evaluation
@@ -122,7 +122,7 @@ class CurveProblem:
     """Each parameter's mean squared effect, as a diagonal matrix. `measured_at` sets this and the next."""
     response_spread: Array = None
 
-    def evaluate(self, point: Array, width: Array | None = None, hessian: bool = True) -> Evaluation:
+    def evaluate(self, point: Array, width: Scalar | None = None, hessian: bool = True) -> Evaluation:
         if namespace(point) is jnp:
             at = _evaluate(point, self.curve, self.loss, width)
         else:
@@ -160,7 +160,7 @@ class CurveProblem:
         """How the value would vary along the direction, if nothing underflowed or saturated."""
         return Response(*_run(_response, point, self.curve, self.loss, direction, yardstick))
 
-    def magnitude(self, point: Array) -> Array:
+    def magnitude(self, point: Array) -> Scalar:
         return replace(self, loss=squared, guards=True).evaluate(point).size
 
     def _on_host(self, point: np.ndarray, width: float | None) -> Evaluation:
@@ -183,7 +183,7 @@ class CurveProblem:
         return replace(self.curve, singular=True)
 
 
-def _evaluate(point: Array, curve: Curve, loss: Loss, width: Array | None) -> Evaluation:
+def _evaluate(point: Array, curve: Curve, loss: Loss, width: Scalar | None) -> Evaluation:
     predictions, columns = curve.columns(point)
     terms = terms_at(loss, predictions, curve.targets, abs(predictions) + abs(curve.targets), width)
     shares = 1 / len(curve.y) if curve.weights is None else curve.shares

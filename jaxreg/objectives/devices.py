@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg.backend import Array
 from jaxreg.design.standardization import Standardization
 from jaxreg.design.statistics import SufficientStatistics
 from jaxreg.objectives.linear import LinearProblem
@@ -99,7 +100,7 @@ def probe(problem: LinearProblem, count: int) -> Block:
     return block.take(np.flatnonzero(block.weights))
 
 
-def _sample(count: int, rows: MeshRows, scaling: Standardization, whitener: jax.Array | None) -> tuple:
+def _sample(count: int, rows: MeshRows, scaling: Standardization, whitener: Array | None) -> tuple:
     chances = rows.weights > 0
     if whitener is not None:
         leverages = rows.each(lambda block: ((scaling.matrix(block.x) @ whitener) ** 2).mean(axis=1))
@@ -114,7 +115,7 @@ def _probe(count: int, rows: MeshRows) -> tuple:
     return gathered(rows.take(jnp.append(spaced, ends), jnp.append(weights, rows.weights[ends])))[:4]
 
 
-def _stratified(count: int, chances: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _stratified(count: int, chances: Array, weights: Array) -> tuple[Array, Array]:
     """One row from each of `count` stretches of equal chance, which suits sorted data, and their weights."""
     running = jnp.cumsum(chances, dtype=np.float64)
     # Multiples of the golden ratio place the rows within their stretches, in step with no period.
@@ -128,12 +129,12 @@ def median_residual(problem: LinearProblem, point: np.ndarray) -> float:
     return float(launch(_median, _mesh_rows(problem), problem.scaling, point, problem.weight))
 
 
-def _median(rows: MeshRows, scaling: Standardization, point: jax.Array, weight: jax.Array) -> jax.Array:
+def _median(rows: MeshRows, scaling: Standardization, point: Array, weight: Array) -> Array:
     """By bisection on the floats' bits, which keep their order. Its 63 reads cost far less than a sort."""
     bits = abs(rows.each(lambda block: scaling.predict(block, point) - block.y)).view(np.int64)
 
-    def quantile(wanted: jax.Array) -> jax.Array:
-        def halve(_: jax.Array, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def quantile(wanted: Array) -> Array:
+        def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
             low, high = ends
             middle = low + (high - low) // 2
             is_enough = jax.lax.psum(jnp.where(bits <= middle, rows.weights, 0).sum(), AXIS) >= wanted

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxreg.backend import EPS, Array
+from jaxreg.backend import EPS, Array, Scalar
 from jaxreg.design.standardization import Standardization
 from jaxreg.linalg import compensated
 from jaxreg.linalg.compensated import Pair
@@ -87,7 +87,7 @@ def exact_sums(table: Pair, block: Block, params: np.ndarray, scale: Array) -> P
     return Pair(np.append(high * ratios, scores.high @ residuals.high), np.append(low * ratios, 0))
 
 
-def _evaluation(squares: float, gradient: np.ndarray, hessian: np.ndarray | None, size: float) -> Evaluation:
+def _evaluation(squares: Scalar, gradient: np.ndarray, hessian: np.ndarray | None, size: float) -> Evaluation:
     slope = np.sqrt(squares)
     rounding = ROUNDING_UNITS * EPS * (squares + slope * size)
     return Evaluation(squares / 2, gradient, hessian, slope, np.float64(1), size, rounding, np.float64(0))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreg.backend import Array, epsilon, namespace
+from jaxreg.backend import Array, Scalar, epsilon, namespace
 from jaxreg.design.columns import Columns
 from jaxreg.design.products import Design, ExplicitDesign
 from jaxreg.design.reparam import Chain, PerPredictor, Reparam
@@ -15,6 +15,7 @@ from jaxreg.losses.base import Loss
 from jaxreg.losses.derivatives import off_kinks
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives.base import Evaluation
+from jaxreg.objectives.traced import gram_of
 from jaxreg.penalties.arguments import as_penalty, regularizer_of
 from jaxreg.penalties.base import Penalty
 from jaxreg.penalties.regularizer import Regularizer
@@ -50,7 +51,7 @@ class LinearProblem:
     constrained: bool
     """Whether any parameter has a nonsmooth term or a bound."""
     n_rows: int
-    weight: Array
+    weight: Scalar
     """The count and total weight of `rows`, which may be a sample of the rows that `columns` describes."""
     parent: Parent | None = None
     has_minimum: bool = False
@@ -141,7 +142,7 @@ class LinearProblem:
         return self.block_diagonal(self.columns.metric)
 
     @property
-    def response_spread(self) -> Array:
+    def response_spread(self) -> Scalar:
         return self.columns.response_spread
 
     @property
@@ -185,13 +186,13 @@ class LinearProblem:
         """How a step moves a block's predictions."""
         return self.scaling.design(block.x).matvec(self.shaped(step))
 
-    def magnitude(self, point: Array) -> Array:
+    def magnitude(self, point: Array) -> Scalar:
         """How large the numbers are that add up to a prediction at `point`."""
         offset_squares = self.columns.statistics.offset_squares / self.columns.weight
         return namespace(point).sqrt(point @ point + offset_squares)
 
     def evaluate(
-        self, point: Array, width: Array | None = None, hessian: bool = True, kept: Curvatures | None = None
+        self, point: Array, width: Scalar | None = None, hessian: bool = True, kept: Curvatures | None = None
     ) -> Evaluation:
         """One pass over the rows. With a `width`, the derivatives are secants of that half-width."""
         rows, scaling = self.source
@@ -202,7 +203,7 @@ class LinearProblem:
         value, bulk, squares, curvature, slack = sums / self.weight
         slope = squares**0.5
         rounding = ROUNDING_UNITS * epsilon(point) * (bulk + slope * size)
-        matrix = matrix / self.weight if hessian else None
+        matrix = None if matrix is None else matrix / self.weight
         bare = Evaluation(
             value, gradient.ravel() / self.weight, matrix, slope, curvature, size, rounding, slack
         )
@@ -283,8 +284,8 @@ def _block_sums(
     scaling: Standardization,
     loss: Loss,
     point: Array,
-    size: Array,
-    width: Array | None,
+    size: Scalar,
+    width: Scalar | None,
     hessian: bool,
     kept: Curvatures | None,
 ) -> tuple[Array, Array, Array | None]:
@@ -306,18 +307,18 @@ def _block_sums(
         kept[int(block.position(0))] = curvatures
     matrix = None
     if hessian:
-        matrix = curvatures.gram(design) if loss.is_vector else design.gram(curvatures)
+        matrix = gram_of(design, curvatures)
     return xp.asarray(sums), design.rmatvec(scores), matrix
 
 
 @traceable
-def _block_gradient(block: Block, scaling: Standardization, loss: Loss, point: Array, size: Array) -> Array:
+def _block_gradient(block: Block, scaling: Standardization, loss: Loss, point: Array, size: Scalar) -> Array:
     design = scaling.design(block.x)
     slopes = loss.slopes_at(_predictions(block, design, loss, point, size), block.y)
     return design.rmatvec(slopes if block.weight is None else _weighted(slopes, block.weight))
 
 
-def _predictions(block: Block, design: Design, loss: Loss, point: Array, size: Array) -> Array:
+def _predictions(block: Block, design: Design, loss: Loss, point: Array, size: Scalar) -> Array:
     predictions = block.plus_offset(design.matvec(point))
     return off_kinks(predictions, size) if loss.is_custom else predictions
 

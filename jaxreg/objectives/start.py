@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxreg.backend import Array, namespace
+from jaxreg.backend import Array, Scalar, namespace
 from jaxreg.linalg.dense import cholesky, cholesky_solve
 from jaxreg.losses.derivatives import off_kinks
 from jaxreg.losses.predictors import VectorLoss
@@ -65,7 +65,7 @@ def least_squares_point(problem: LinearProblem) -> Array:
     return xp.concatenate([columns.response_center[None], coef]) if columns.intercept else coef
 
 
-def trust_radius(problem: Objective, at: Evaluation) -> Array:
+def trust_radius(problem: Objective, at: Evaluation) -> Scalar:
     """A typical distance from a row's prediction to its best one, in the prediction's units."""
     xp, spread = namespace(at.gradient), problem.response_spread
     spread = xp.where(spread > 0, spread, xp.where(at.size > _ZERO_SIZE, at.size, 1))

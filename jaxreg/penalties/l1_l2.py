@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from jaxreg.backend import Array, namespace
+from jaxreg.backend import Array, Scalar, namespace
 from jaxreg.linalg import decimals, quadratic
 from jaxreg.penalties.base import Penalty
 from jaxreg.penalties.bounds import per_parameter
@@ -146,7 +146,7 @@ class ElasticNetRegularizer(Regularizer):
     def nonsmooth_value(self, points: Array) -> Array:
         return abs(points) @ self.l1
 
-    def nonsmooth_change(self, before: Array, after: Array) -> Array:
+    def nonsmooth_change(self, before: Array, after: Array) -> Scalar:
         # Subtracting first keeps the digits of a small step.
         return self.l1 @ (abs(after) - abs(before))
 
@@ -156,7 +156,7 @@ class ElasticNetRegularizer(Regularizer):
     def kkt_residual(self, point: Array, gradient: Array) -> Array:
         return quadratic.least_subgradient(point, gradient, self.l1, self.low, self.high)
 
-    def decrement(self, point: Array, gradient: Array, stiffness: Array) -> Array:
+    def decrement(self, point: Array, gradient: Array, stiffness: Array) -> Scalar:
         xp, residual = namespace(point), self.kkt_residual(point, gradient)
         # A parameter that is next to its kink or bound has little to gain, however steep the way there.
         low, high = self.face(point, residual)

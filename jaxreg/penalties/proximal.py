@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import EPS, Array, namespace
+from jaxreg.backend import EPS, Array, Scalar, namespace
 from jaxreg.linalg.augmented_lagrangian import minimize_quadratic_by_prox
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.runtime import using_xla
@@ -112,7 +112,7 @@ class ProximalRegularizer(Regularizer):
             )
         return residual
 
-    def decrement(self, point: Array, gradient: Array, stiffness: Array) -> Array:
+    def decrement(self, point: Array, gradient: Array, stiffness: Array) -> Scalar:
         gains, rounding = [0.0], _ROUNDING * abs(self.nonsmooth_value(point))
         for steps, _ in self._ladder(1 / stiffness):
             move = self.prox(point - steps * gradient, steps) - point
@@ -171,7 +171,9 @@ class ProximalRegularizer(Regularizer):
         return replace(self, curvature=factor * self.curvature, factor=factor * self.factor)
 
     def _rearranged(self, fn: Callable[[Array], Array], places: np.ndarray) -> "ProximalRegularizer":
-        parts = {name: fn(getattr(self, name)) for name in ("curvature", "low", "high", "scale")}
+        parts: dict[str, Any] = {
+            name: fn(getattr(self, name)) for name in ("curvature", "low", "high", "scale")
+        }
         return replace(self, places=places, sources=_sources(places, self.functions.size), **parts)
 
     def _coefficients(self, point: Array) -> Array:

@@ -2,11 +2,11 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from jaxreg.backend import Array, namespace
+from jaxreg.backend import Array, Scalar, namespace
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Regularizer(ABC):
         """The least-norm subgradient, given the gradient of the smooth terms. It is zero at a minimum."""
 
     @abstractmethod
-    def decrement(self, point: Array, gradient: Array, stiffness: Array) -> Array:
+    def decrement(self, point: Array, gradient: Array, stiffness: Array) -> Scalar:
         """About twice what a proximal step can gain, where the Hessian's diagonal is `stiffness`."""
 
     @abstractmethod
@@ -117,7 +117,7 @@ class Regularizer(ABC):
         """Which parameters have a nonsmooth term or a bound, so that a linear solve cannot place them."""
         return self.in_nonsmooth_term | self.bounded
 
-    def value(self, points: Array) -> Array:
+    def value(self, points: Array) -> Any:
         """The whole penalty, for points along the last axis."""
         return self.nonsmooth_value(points) + (points * self.curvature * points).sum(axis=-1) / 2
 
@@ -129,7 +129,7 @@ class Regularizer(ABC):
         """Likewise."""
         return np.diag(self.curvature)
 
-    def nonsmooth_change(self, before: Array, after: Array) -> Array:
+    def nonsmooth_change(self, before: Array, after: Array) -> Scalar:
         """The nonsmooth term's rise from one point to another."""
         return self.nonsmooth_value(after) - self.nonsmooth_value(before)
 

@@ -19,11 +19,12 @@ class Block(NamedTuple):
     Under a loss of several predictors, `y` may have several columns, and `offset` has one for each predictor.
     """
 
-    x: Array
+    x: Any
+    """An array, a `Matrix`, or in a block that holds all rows, anything that gives those for a slice."""
     y: Array
     weight: Array | None = None
     offset: Array | None = None
-    first: int = 0
+    first: Any = 0
     """The position of the first row among all rows."""
     kept: Array | None = None
     """Each row's distance from `first`, where rows were left out."""
@@ -46,7 +47,7 @@ class Block(NamedTuple):
         """For one predictor, or with a row for each."""
         return predictions if self.offset is None else predictions + self.offset.T
 
-    def position(self, row: Array) -> Array:
+    def position(self, row: Any) -> Any:
         """Where a row of this block stands among all rows."""
         return self.first + (row if self.kept is None else self.kept[row])
 

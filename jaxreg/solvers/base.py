@@ -62,7 +62,7 @@ class Iterate(NamedTuple):
     """One row of a history, or many stacked."""
 
     point: Array
-    value: Array
+    value: Any
     gradient: Array
 
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from jaxreg.backend import EPS, Array, epsilon, namespace, rarely, select, while_loop
+from jaxreg.backend import EPS, Array, Integer, Scalar, epsilon, namespace, rarely, select, while_loop
 from jaxreg.objectives import Evaluation
 from jaxreg.objectives.base import Objective
 from jaxreg.objectives.start import trust_radius
@@ -28,7 +28,7 @@ _WANTED_GAP, _TOLERABLE_GAP = 1 / 25, 200  # In tolerances. The latter is for wh
 
 class Descent(NamedTuple):
     state: NewtonState
-    width: Array
+    width: Scalar
     """The half-width of the secants on which it ended; zero for exact derivatives."""
     previous: Array
     """The solution of the stage before."""
@@ -37,7 +37,7 @@ class Descent(NamedTuple):
     """Whether its duality gap would do, should rounding defeat the next stage."""
 
 
-def _with_least_slope(evaluate: Callable[[Array], Evaluation], least: Array, point: Array) -> Evaluation:
+def _with_least_slope(evaluate: Callable[[Array], Evaluation], least: Scalar, point: Array) -> Evaluation:
     """On separated classes the slopes vanish together with the gradient, and the test would never pass."""
     at = evaluate(point)
     return at._replace(slope=namespace(point).maximum(at.slope, least))
@@ -47,7 +47,7 @@ def descend(
     problem: Objective,
     start: Array,
     at: Evaluation,
-    tol: Array,
+    tol: Scalar,
     max_steps: int,
     watch: Watch | None = None,
     evaluate: Callable[[Array], Evaluation] | None = None,
@@ -67,14 +67,14 @@ def descend(
     # must bring it as low as float64 does.
     gap_tol = xp.where(tol <= default_tolerance(start), xp.minimum(tol, default_tolerance(EPS)), tol)
 
-    def unsmoothed(point: Array, at: Evaluation, count: Array, patience: int, steps: int) -> NewtonState:
+    def unsmoothed(point: Array, at: Evaluation, count: Integer, patience: int, steps: int) -> NewtonState:
         """Exact derivatives, given up as soon as they look unpromising."""
         method = replace(exact, patience=patience)
         state = method.init(point, at, FIRST_RADIUS * unit)._replace(count=count)
         limit = xp.where(at.curvature > 0, xp.minimum(count + steps, max_steps), count)
         return drive(method, evaluate, state, limit, watch)
 
-    def smoothed(guess: Array, width: Array, count: Array) -> NewtonState:
+    def smoothed(guess: Array, width: Scalar, count: Integer) -> NewtonState:
         method = SecantMethod(exact.penalty, exact.metric, tol, exact.convex, width=width)
         state = method.init(guess, problem.evaluate(guess, width), _FIRST_RADIUS_IN_WIDTHS * width)
         limit = xp.minimum(count + 200 + 30 * len(start), max_steps)

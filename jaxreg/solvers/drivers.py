@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg import progress
-from jaxreg.backend import Array
+from jaxreg.backend import Array, Integer
 from jaxreg.solvers.base import RUNNING, Method, State
 
 S = TypeVar("S", bound=State)
@@ -15,7 +15,7 @@ Watch = Callable[[Any], None]
 
 
 def drive(
-    method: Method, evaluate: Callable[[Array], Any], state: S, limit: Array, watch: Watch | None = None
+    method: Method, evaluate: Callable[[Array], Any], state: S, limit: Integer, watch: Watch | None = None
 ) -> S:
     """Step until the method stops or its count reaches `limit`, with the driver that suits the arrays."""
     if isinstance(state.trial, jax.Array):
@@ -37,7 +37,7 @@ def in_trace(
     method: Method,
     evaluate: Callable[[Array], Any],
     state: S,
-    limit: Array,
+    limit: Integer,
     record: Callable[[S], Any] = lambda state: None,
     capacity: int = 0,
     watch: Watch | None = None,

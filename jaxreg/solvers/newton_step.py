@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreg.backend import Array, cond, epsilon, namespace, rarely, select
+from jaxreg.backend import Array, Integer, Scalar, cond, epsilon, namespace, rarely, select
 from jaxreg.linalg.dense import cholesky, cholesky_solve
 from jaxreg.objectives import Evaluation
 from jaxreg.objectives.base import Objective
@@ -29,15 +29,15 @@ class NewtonState(NamedTuple):
     point: Array
     at: Evaluation
     trial: Array
-    damping: Array
-    residual: Array
+    damping: Scalar
+    residual: Scalar
     """The size of the KKT residual."""
-    decrement: Array
+    decrement: Scalar
     """The Newton decrement, squared: twice the decrease that the model predicts of the trial."""
-    status: Array
-    count: Array  # type: ignore[assignment]
-    rejections: Array
-    moved: Array
+    status: Integer
+    count: Integer  # type: ignore[assignment]
+    rejections: Integer
+    moved: Integer
     """Whether the last trial was accepted."""
     search: Any = None
     """The state of a line search, in a method that has one."""
@@ -54,10 +54,10 @@ class NewtonMethod:
     penalty: Regularizer | None
     """None where no parameter has a kink or a bound."""
     metric: Array
-    tol: Array
+    tol: Scalar
     convex: bool = False
     """Whether the Hessian is known to be positive semi-definite."""
-    patience: Array = 60
+    patience: Integer = 60
     """How many rejections to bear."""
     _units: Array = field(init=False)
     """The metric's diagonal, with 1 for a parameter that changes no prediction."""
@@ -66,7 +66,7 @@ class NewtonMethod:
         diagonal = self.metric.diagonal()
         object.__setattr__(self, "_units", diagonal + (diagonal == 0))
 
-    def init(self, point: Array, at: Evaluation, radius: Array) -> NewtonState:
+    def init(self, point: Array, at: Evaluation, radius: Scalar) -> NewtonState:
         """The first trial changes the predictions by about `radius` at most."""
         xp = namespace(point)
         zero, usable, residual = xp.zeros((), int)[()], is_finite(at), self._residual(point, at)
@@ -110,7 +110,7 @@ class NewtonMethod:
         accepted = finite & cond(improved, lambda: improved, model_holds)
         return self.propose(cond(accepted, lambda: self.accepted(state, new, state.damping), stiffened))
 
-    def accepted(self, state: NewtonState, new: Evaluation, damping: Array) -> NewtonState:
+    def accepted(self, state: NewtonState, new: Evaluation, damping: Scalar) -> NewtonState:
         """The state at the trial. The damping fades with the gradient, which keeps convergence quadratic."""
         residual = self._residual(state.trial, new)
         damping = damping * select(residual < state.residual, residual / state.residual, 1.0) / 4
@@ -125,8 +125,9 @@ class NewtonMethod:
             state.residual <= self.tol * state.at.slope + slope_noise(state.at) * len(state.point) ** 0.5
         )
         status = state.status + hopeless * select(is_stationary, CONVERGED, STALLED)
-        counts = {"count": state.count + 1, "rejections": state.rejections + 1}
-        return state._replace(status=status, moved=state.moved & False, **counts)
+        return state._replace(
+            status=status, moved=state.moved & False, count=state.count + 1, rejections=state.rejections + 1
+        )
 
     def propose(self, state: NewtonState) -> NewtonState:
         """The state with its next trial, or with the optimality test passed."""
@@ -183,7 +184,7 @@ class NewtonMethod:
         going = state._replace(trial=trial, decrement=decrement, status=status)
         return cond(is_stationary, finished, lambda: going)
 
-    def longest_unchecked(self, at: Evaluation) -> Array:
+    def longest_unchecked(self, at: Evaluation) -> Scalar:
         """How far a last step may change the predictions."""
         # At a point next to zero, the rows' own steps give the scale.
         row_step = at.slope / (at.curvature + (at.curvature == 0))
@@ -192,7 +193,7 @@ class NewtonMethod:
         size = at.size + self.tol * namespace(at.gradient).minimum(row_step, 2 * descent)
         return (at.curvature > 0) * (self.tol + epsilon(at.gradient)) ** 0.5 * size
 
-    def _leave_saddle(self, state: NewtonState, stay: tuple[Array, ...]) -> tuple[Array, ...]:
+    def _leave_saddle(self, state: NewtonState, stay: tuple[Array, Any, Any]) -> tuple[Array, Any, Any]:
         """At a stationary point, a trial along the most negative curvature, if there is any."""
         xp, point, at = namespace(state.point), state.point, state.at
         free = xp.ones_like(point) if self.penalty is None else self.penalty.is_free(point)
@@ -215,7 +216,7 @@ class NewtonMethod:
         return namespace(point).sqrt(slope @ (slope / self._units))
 
 
-def newton_method(problem: Objective, tol: Array) -> NewtonMethod:
+def newton_method(problem: Objective, tol: Scalar) -> NewtonMethod:
     """The method on a problem's exact derivatives."""
     penalty = problem.penalty if problem.constrained else None
     return NewtonMethod(penalty, problem.metric, tol, convex=bool(problem.loss.family.convex))
@@ -231,7 +232,7 @@ def is_finite(at: Evaluation) -> Array:
     return namespace(at.gradient).isfinite(at.value + at.slope + at.gradient.sum() + at.hessian.sum())
 
 
-def slope_noise(at: Evaluation) -> Array:
+def slope_noise(at: Evaluation) -> Scalar:
     """How far the rounding of its prediction moves a row's slope."""
     return 8 * epsilon(at.gradient) * at.size * at.curvature
 

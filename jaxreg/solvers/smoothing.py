@@ -7,7 +7,7 @@ overshoots is cut back to where the slope along it is zero, which lands on the n
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxreg.backend import Array, cond, namespace, select
+from jaxreg.backend import Array, Scalar, cond, namespace, select
 from jaxreg.objectives import Evaluation
 from jaxreg.solvers.newton_step import NewtonMethod, NewtonState, is_finite
 
@@ -28,9 +28,9 @@ class Bracket(NamedTuple):
 
 @dataclass(frozen=True)
 class SecantMethod(NewtonMethod):
-    width: Array = 0.0
+    width: Scalar = 0.0
 
-    def init(self, point: Array, at: Evaluation, radius: Array) -> NewtonState:
+    def init(self, point: Array, at: Evaluation, radius: Scalar) -> NewtonState:
         return _opened(super().init(point, at, radius))
 
     def step(self, state: NewtonState, new: Evaluation) -> NewtonState:
@@ -56,7 +56,7 @@ class SecantMethod(NewtonMethod):
 
         return cond(~is_past & is_far_enough, advance, cut_back)
 
-    def longest_unchecked(self, at: Evaluation) -> Array:
+    def longest_unchecked(self, at: Evaluation) -> Scalar:
         return _UNCHECKED * self.width
 
     def _slope(self, point: Array, at: Evaluation, move: Array, side: int) -> Array:

@@ -6,7 +6,7 @@ between the slopes and a column.
 
 import numpy as np
 
-from jaxreg.backend import EPS, Array, namespace
+from jaxreg.backend import EPS, Array, Scalar, namespace
 from jaxreg.objectives import Evaluation, LinearProblem
 from jaxreg.objectives.start import extent
 from jaxreg.solvers.base import CONVERGED, Solution
@@ -29,7 +29,7 @@ def is_stationary(problem: LinearProblem, point: np.ndarray, at: Evaluation, tol
     return bool(is_small and np.isfinite(point).all())
 
 
-def scaled_residual(problem: LinearProblem, point: Array, at: Evaluation) -> Array:
+def scaled_residual(problem: LinearProblem, point: Array, at: Evaluation) -> Scalar:
     """The largest KKT residual in the units of the rows' slopes, on the host or in a trace."""
     xp, curvature = namespace(point), at.curvature + (at.curvature == 0)
     if at.hessian is None:

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
+from jaxreg.backend import Array
 from jaxreg.losses import Loss
 from jaxreg.losses.derivatives import exact_terms
 from jaxreg.objectives import Evaluation, LinearProblem
@@ -140,7 +140,7 @@ def _interpolated(whole: LinearProblem, point: np.ndarray, a: _Anchor, b: _Ancho
     hessians = (1 - t) * first.hessian + t * second.hessian
     gradients = along + hessians @ (point - a.point - t * line)
     stack = (first if t < 0.5 else second)._replace(gradient=gradients, hessian=hessians)
-    return [Evaluation(*fields) for fields in zip(*stack, strict=True)]
+    return [Evaluation(*fields) for fields in zip(*map(np.asarray, stack), strict=True)]
 
 
 def _step(problem: LinearProblem, point: np.ndarray, bare: Evaluation, tol: float) -> NewtonState:
@@ -178,5 +178,5 @@ def _gradient_sums(block: Block, problem: LinearProblem, points: np.ndarray) -> 
     return sums.reshape(-1, size)[:count]
 
 
-def _slopes(loss: Loss, predictions: jax.Array, targets: jax.Array) -> jax.Array:
+def _slopes(loss: Loss, predictions: Array, targets: Array) -> Array:
     return exact_terms(loss, predictions, targets[None])[1]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array
+from jaxreg.backend import Array, Integer, Scalar
 from jaxreg.objectives import Evaluation, LinearProblem
 from jaxreg.objectives.devices import packed
 from jaxreg.rows.mesh import launch
@@ -56,7 +56,13 @@ def descend_on_device(
 
 
 def _descend(
-    capacity: int, quasi: bool, parts: dict[str, Any], start: Array, at: Evaluation, tol: Array, limit: Array
+    capacity: int,
+    quasi: bool,
+    parts: dict[str, Any],
+    start: Array,
+    at: Evaluation,
+    tol: Scalar,
+    limit: Integer,
 ) -> tuple[Descent, NewtonState, Array]:
     problem, count = LinearProblem(**parts), jax.new_ref(jnp.zeros((), int))
 

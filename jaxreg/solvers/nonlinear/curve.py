@@ -130,7 +130,7 @@ def first_order_descent(problem: CurveProblem, solver: Solver, start: np.ndarray
         length = at.slope / at.curvature if at.slope * at.curvature > 0 else measured.response_spread or 1.0
         scale = length / np.sqrt(measured.metric.diagonal())
         scale = np.where(start == 0, scale, np.minimum(scale, _MOST_SCALE * abs(start)))
-        unit = at.slope * length or 1.0
+        unit = float(at.slope * length) or 1.0
 
     def flat(u: Array, arrays: list[Array]) -> Array:
         rows, y, weights = arrays

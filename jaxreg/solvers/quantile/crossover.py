@@ -1,5 +1,7 @@
 """Crossover: from the interior point method's last point to the kinks on which the minimum lies exactly."""
 
+from typing import Any
+
 import numpy as np
 import scipy.linalg
 
@@ -48,7 +50,7 @@ def _down_edges(
     rows = normals.T / (lengths + (lengths == 0))[:, None]
     rounding = _EDGE_ROUNDING * epsilon(point) * xp.linalg.norm(lengths)
 
-    def walk(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def walk(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         point, active, _, count = carry
         residuals = method.residuals(point)
         gradient = normals @ ((method.left + (residuals > 0)) * ~active)

@@ -96,7 +96,7 @@ def _one_pass(
             design.rmatvec(scores - residuals * curvatures),
             design.gram(curvatures),
         )
-        return _Sums(*derivatives, weights @ below, weights[inside].sum(), len(inside)), [kept]
+        return _Sums(*derivatives, float(weights @ below), weights[inside].sum(), len(inside)), [kept]
 
     def merge(a: tuple[_Sums, list[np.ndarray]], b: tuple[_Sums, list[np.ndarray]]) -> tuple[_Sums, list]:
         kept = a[1] + b[1]

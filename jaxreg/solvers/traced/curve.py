@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from jaxreg.backend import Array, epsilon, rarely, select
+from jaxreg.backend import Array, Integer, epsilon, rarely, select
 from jaxreg.losses import Loss
 from jaxreg.objectives.curve import Curve, CurveProblem
 from jaxreg.objectives.traced import terms_at
@@ -58,7 +58,7 @@ class _Search(NamedTuple):
     held: Array
     restarted: Array
     attempts_left: Array
-    steps_left: Array
+    steps_left: Integer
 
 
 def solve_curve(problem: CurveProblem, start: Array, solver: Newton) -> tuple[Array, Array]:

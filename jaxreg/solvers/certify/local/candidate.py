@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from jaxreg.backend import EPS, Array, epsilon, namespace
+from jaxreg.backend import EPS, Array, Scalar, epsilon, namespace
 from jaxreg.linalg.dense import cholesky_solve, cholesky_where
 from jaxreg.linalg.krylov import Product
 from jaxreg.objectives.rewriting import Response
@@ -23,9 +23,9 @@ _MOST_EIGENVECTORS = 6
 class Sample(NamedTuple):
     """An objective at one point."""
 
-    value: Array
+    value: Scalar
     gradient: Array
-    rounding: Array
+    rounding: Scalar
     """How far rounding may have moved the value."""
     product: Array = None
     """Of the Hessian with a vector, if one was given."""
@@ -51,7 +51,7 @@ class Candidate:
     at: Sample
     diagonal: Array
     """The sizes of the Hessian's diagonal entries, or estimates."""
-    tolerance: Array
+    tolerance: Scalar
     """How far above the minimum the solver was allowed to stop."""
     significant: Array
     """A change of value that matters: for a curve, about that of a move by one standard error."""
