@@ -43,7 +43,7 @@ class Solved:
     value: jax.Array
     """The objective at the result."""
     steps: jax.Array
-    """How many steps the solver took on all rows, rejected ones included; -1 for `InteriorPoint`."""
+    """How many steps the solver took on all rows, rejected ones included."""
 
     def __iter__(self) -> Iterator[jax.Array]:
         return iter((self.coef, self.intercept, self.converged))

@@ -228,9 +228,10 @@ def test_an_explicit_step_on_classes_runs_the_textbook_iteration(classes):
         w -= 0.5 * gradient
 
 
-def test_separated_classes_have_no_minimum_under_a_first_order_solver():
+@pytest.mark.parametrize("solver", [GradientDescent(), optax.lbfgs()], ids=["gd", "lbfgs"])
+def test_separated_classes_have_no_minimum_under_a_first_order_solver(solver):
     with pytest.raises(jaxreg.NoMinimumError):
-        jaxreg.fit(np.arange(9.0), np.arange(9) // 3, loss=losses.multinomial, solver=optax.lbfgs())
+        jaxreg.fit(np.arange(9.0), np.arange(9) // 3, loss=losses.multinomial, solver=solver)
 
 
 def test_sparse_classes_take_the_steps_of_dense_ones(rng):

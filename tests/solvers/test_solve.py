@@ -68,7 +68,7 @@ def test_jit_and_vmap_give_what_fit_gives(rng, x64, loss, setting, dtype):
     keywords = {"loss": loss, **SETTINGS[setting](1.0)}
     solved = jax.jit(jax.vmap(lambda X, y: jaxreg.solve(X, y, **keywords)))(X, y)
     assert solved.coef.dtype == solved.intercept.dtype == dtype
-    assert solved.converged.all()
+    assert solved.converged.all() and (solved.steps > 0).all()
     for x, target, found, value in zip(X, y, np.asarray(params(solved)), solved.value, strict=True):
         fit = jaxreg.fit(x, target, **keywords)
         assert_allclose(value, fit.value, rtol=1e-5 if dtype == "float32" else 1e-12)

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxreg.linalg.rank import flat_part
 from jaxreg.objectives import Evaluation, LinearProblem, gram
-from jaxreg.objectives.start import trust_radius
+from jaxreg.objectives.start import starts, trust_radius
 from jaxreg.solvers.base import Solution, Start, Status
 from jaxreg.solvers.certify import flat_recession, kkt, recession
 
@@ -45,7 +45,7 @@ def certify(
         is_optimal = is_optimal and (
             model is None or kkt.is_stationary(problem, solution.point, model.at, tol)
         )
-    if (flat := is_flat(problem, solution)) or solution.failed:
+    if (flat := is_flat(problem, solution)) or solution.failed or not is_optimal:
         check_for_recession(problem, solution)
 
     if is_optimal and not solution.failed:
@@ -73,6 +73,9 @@ def check_for_recession(problem: LinearProblem, solution: Solution) -> None:
     if first is None:
         return
     if problem.loss.is_vector:
+        if not solution.failed and first.curvature < FLAT:
+            # A start far along a direction of recession has no curvature to compare with.
+            first = problem.evaluate(starts(problem)[0], hessian=False)
         flat_recession.check(problem, point, at, first)
         return
     projection = flat_projection(problem, at, flat_recession.VANISHED * _usual_curvature(solution))

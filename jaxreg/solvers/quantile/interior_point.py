@@ -33,6 +33,7 @@ class Vertex(NamedTuple):
     status: Array
     slopes: Array
     """The data rows' weighted slopes, which balance the penalty's."""
+    steps: Array
 
     @property
     def converged(self) -> Array:
@@ -70,9 +71,11 @@ def interior_point(
         is_coarse = tol * unit > xp.maximum(_MUCH_FINER * tol, _FINE_ENOUGH) * new_unit
         # A point that is exactly zero would otherwise be chased to ever smaller sizes.
         is_coarse &= (typical <= unit) | (n_runs < 2)
-        return select(is_kept, vertex, last), is_kept & is_coarse, n_runs + 1
+        kept = select(is_kept, vertex, last)._replace(steps=last.steps + vertex.steps)
+        return kept, is_kept & is_coarse, n_runs + 1
 
-    first = Vertex(start, 0 * start.sum(), xp.asarray(RUNNING), 0 * block.y), xp.asarray(True), xp.asarray(0)
+    nothing = Vertex(start, 0 * start.sum(), xp.asarray(RUNNING), 0 * block.y, xp.zeros((), int))
+    first = nothing, xp.asarray(True), xp.asarray(0)
     return while_loop(lambda carry: carry[1] & (carry[2] < _MOST_RUNS), run, first)[0]
 
 
@@ -156,7 +159,7 @@ def _solve(
     is_optimal = is_feasible & (gap <= GAP_MARGIN * method.wanted_gap + rounding)
     status = xp.where(is_optimal, CONVERGED, xp.where(state.status == RUNNING, RUNNING, STALLED))
     slopes = (method.left + state.duals[0])[:n_rows] * steepness
-    return Vertex(select(is_no_worse | has_walked, vertex, interior), gap, status, slopes)
+    return Vertex(select(is_no_worse | has_walked, vertex, interior), gap, status, slopes, state.count)
 
 
 def _penalty_kinks(problem: LinearProblem, slope_range: Array) -> _Kinks:

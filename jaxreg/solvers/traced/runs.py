@@ -153,7 +153,7 @@ def _vertex(problem: TracedProblem, solver: InteriorPoint, start: jax.Array | No
     tol = solver.tol if solver.tol is not None else min(solver.tolerance(problem.penalty.low), _LARGEST_GAP)
     found = interior_point(problem, problem.rows.reduce(lambda block: block), start, tol, solver.max_steps)
     at = problem.evaluate(found.point, hessian=False)
-    run = Run(found.point, found.converged, jnp.asarray(-1, int), at, tol, gap=found.gap)
+    run = Run(found.point, found.converged, found.steps, at, tol, gap=found.gap)
 
     # A row is on its kink if its residual is small beside its dual's distance from the nearer slope.
     eps, shares = epsilon(start), problem.block.weights
