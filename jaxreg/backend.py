@@ -66,7 +66,7 @@ def _anywhere(test: Array) -> Array:
 _anywhere.def_vmap(lambda size, batched, tests: (_anywhere(tests.any()), False))
 
 
-def rarely(test: Array, instead: Callable[[], T], usual: T) -> T:
+def rarely(test: Array, instead: Callable[[], T], usual: Any) -> T:
     """`instead()` if the test holds. Unlike `cond`, under `vmap` it is free unless some member needs it."""
     if namespace(test) is jnp:
         return jax.lax.cond(_anywhere(test), lambda: select(test, instead(), usual), lambda: usual)

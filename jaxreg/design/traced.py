@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreg.backend import rarely
+from jaxreg.backend import Array, rarely
 from jaxreg.design.products import ExplicitDesign, ImplicitDesign, bordered
 from jaxreg.design.reparam import Basis, Chain, Reparam
 from jaxreg.design.standardization import Standardization
@@ -23,7 +23,7 @@ class Static(int):
     """A flag or a count in a `Reparam` that `jit` is not to trace."""
 
 
-def traceable_scaling(center: jax.Array, scale: jax.Array, intercept: bool) -> Standardization:
+def traceable_scaling(center: Array, scale: Array, intercept: bool) -> Standardization:
     """A `Standardization` that can be an argument or a result of a compiled function."""
     flags: Any = Static(intercept), Static(False)
     return Standardization(center, scale, *flags)
@@ -33,21 +33,21 @@ class ColumnMajorDesign(ExplicitDesign):
     """Made from the matrix's transpose, so that a compiled loop's sums over the rows run along memory."""
 
     @property
-    def matrix(self) -> jax.Array:  # type: ignore[override]
+    def matrix(self) -> Array:  # type: ignore[override]
         return self[0].T
 
-    def take(self, rows: jax.Array) -> ExplicitDesign:
+    def take(self, rows: Array) -> ExplicitDesign:
         return ExplicitDesign(self[0][:, rows].T)
 
 
 class RowMajorDesign(ExplicitDesign):
     """For drawing many batches of rows between passes over all."""
 
-    def matvec(self, point: jax.Array) -> jax.Array:
+    def matvec(self, point: Array) -> Array:
         # In this order, XLA does not transpose the matrix at every step.
         return (self.matrix @ point.T).T
 
-    def take(self, rows: jax.Array) -> "RowMajorDesign":
+    def take(self, rows: Array) -> "RowMajorDesign":
         return RowMajorDesign(self.matrix[rows])
 
 
@@ -57,14 +57,14 @@ class Conditioning(NamedTuple):
     outer: Standardization
     basis: Basis | None
     inner: Standardization
-    is_whitened: jax.Array
+    is_whitened: Array
     """Otherwise the basis is the identity."""
 
     @property
     def reparam(self) -> Reparam:
         return Chain(self.outer, self.inner if self.basis is None else Chain(self.basis, self.inner))
 
-    def explicit(self, x: jax.Array) -> ExplicitDesign:
+    def explicit(self, x: Array) -> ExplicitDesign:
         """The design matrix as a copy."""
         z = self.outer.standardized(x)
         return ExplicitDesign(self.inner.matrix(z if self.basis is None else z @ self.basis.vectors))
@@ -74,34 +74,34 @@ class Conditioning(NamedTuple):
 class BlockwiseDesign:
     """The products of `conditioning.explicit(x)`, which is formed a block of rows at a time."""
 
-    x: jax.Array
+    x: Array
     conditioning: Conditioning
 
     @property
     def intercept(self) -> bool:
         return self.conditioning.inner.intercept
 
-    def matvec(self, point: jax.Array) -> jax.Array:
+    def matvec(self, point: Array) -> Array:
         coef, level = point[..., self.intercept :], point[..., : self.intercept].sum(axis=-1, keepdims=True)
         return self._by_blocks(lambda z: z @ coef.T, merge=None).T + level
 
-    def rmatvec(self, values: jax.Array) -> jax.Array:
+    def rmatvec(self, values: Array) -> Array:
         total = values.sum(axis=-1, keepdims=True)
         products = self._by_blocks(lambda z, v: v.T @ z, values.T)
         return jnp.concatenate([total[..., : self.intercept], products], axis=-1)
 
-    def gram(self, weights: jax.Array) -> jax.Array:
+    def gram(self, weights: Array) -> Array:
         edge, products = self._by_blocks(lambda z, w: (w @ z, z.T @ (z * w[:, None])), weights)
         return bordered(weights.sum(), edge, products) if self.intercept else products
 
-    def gram_diagonal(self, weights: jax.Array) -> jax.Array:
+    def gram_diagonal(self, weights: Array) -> Array:
         return self.gram(weights).diagonal()
 
-    def _by_blocks(self, product: Callable[..., Any], *vectors: jax.Array, merge: Any = add) -> Any:
+    def _by_blocks(self, product: Callable[..., Any], *vectors: Array, merge: Any = add) -> Any:
         outer, basis, inner, is_whitened = self.conditioning
 
         def over_all(basis: Basis | None) -> Any:
-            def of_block(x: jax.Array, *vectors: jax.Array) -> Any:
+            def of_block(x: Array, *vectors: Array) -> Any:
                 z = outer.standardized(x)
                 return product(inner.standardized(z if basis is None else z @ basis.vectors), *vectors)
 
@@ -117,10 +117,10 @@ class FoldedDesign(BlockwiseDesign):
     The products round about as the data itself was rounded, which will do for a derivative but not a solver.
     """
 
-    def matvec(self, point: jax.Array) -> jax.Array:
+    def matvec(self, point: Array) -> Array:
         return self._unchanged.matvec(self.conditioning.reparam.to_outer(point))
 
-    def rmatvec(self, values: jax.Array) -> jax.Array:
+    def rmatvec(self, values: Array) -> Array:
         return self.conditioning.reparam.gradient_to_inner(self._unchanged.rmatvec(values))
 
     @property
@@ -129,7 +129,7 @@ class FoldedDesign(BlockwiseDesign):
         return ImplicitDesign(self.x, zeros, zeros + 1, self.intercept)
 
 
-def is_large(x: jax.Array) -> bool:
+def is_large(x: Array) -> bool:
     return x.size >= _LARGE
 
 

@@ -52,7 +52,7 @@ class SparseDesign:
             1 << int(lengths.max()).bit_length(),
         )
 
-    def matvec(self, point: jax.Array) -> jax.Array:
+    def matvec(self, point: Array) -> Array:
         products = self.values * point[..., self.columns]
         if self.rows is None:
             sums = products.sum(axis=-1)
@@ -60,7 +60,7 @@ class SparseDesign:
             sums = jax.ops.segment_sum(products.T, self.rows, len(self.edges) - 1, indices_are_sorted=True).T
         return sums + self.panel.matvec(point[..., self.in_panel]) - (point @ self.levels)[..., None]
 
-    def take(self, rows: jax.Array) -> "SparseDesign":
+    def take(self, rows: Array) -> "SparseDesign":
         """The rows with these indices."""
         places = self.edges[rows][:, None] + jnp.arange(self.longest)[None]
         values = jnp.where(places < self.edges[rows + 1][:, None], self.values[places], 0)

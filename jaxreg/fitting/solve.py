@@ -17,7 +17,7 @@ from jaxreg.losses import Loss
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.penalties import Penalty
 from jaxreg.penalties.arguments import as_penalty
-from jaxreg.rows import Block, DeviceRows
+from jaxreg.rows import Block, TracedRows
 from jaxreg.runtime import require_xla
 from jaxreg.solvers.pipeline import as_solver
 from jaxreg.solvers.traced.pipeline import solve_linear
@@ -34,18 +34,18 @@ class Solved:
     (1.0, True)
     """
 
-    coef: jax.Array
+    coef: Array
     """One per column; NaN where the input was not valid."""
-    intercept: jax.Array
+    intercept: Array
     """Zero where none was fitted."""
-    converged: jax.Array
+    converged: Array
     """Whether the optimality test passed on valid input."""
-    value: jax.Array
+    value: Array
     """The objective at the result."""
-    steps: jax.Array
+    steps: Array
     """How many steps the solver took on all rows, rejected ones included."""
 
-    def __iter__(self) -> Iterator[jax.Array]:
+    def __iter__(self) -> Iterator[Array]:
         return iter((self.coef, self.intercept, self.converged))
 
     def __getitem__(self, index: Any) -> Any:
@@ -98,10 +98,10 @@ def solve(
     constrained = bounds is not None or not as_penalty(penalty).is_quadratic
     options = Options(None if solver is None else as_solver(solver), skip, constrained)
     # Rows of weight zero may hold anything, and become copies of another here.
-    filled = DeviceRows(block).data
+    filled = TracedRows(block).data
     unit = column_units(stop_gradient(filled.x))
 
-    def one(loss: Loss, y: jax.Array, start: jax.Array | None) -> tuple[jax.Array, ...]:
+    def one(loss: Loss, y: Array, start: Array | None) -> tuple[Array, ...]:
         return solve_linear(Inputs(block._replace(y=y)[:4], unit, cast(loss, y.dtype), user, start), options)
 
     with jax.default_matmul_precision("highest"):
@@ -184,7 +184,7 @@ def _block(X: Any, y: Any, weights: Any, offset: Any, is_vector: bool) -> tuple[
         )
     count, working = len(x), jnp.promote_types(dtype, jnp.float32)
 
-    def per_row(name: str, values: Any, most_axes: int = 1) -> jax.Array:
+    def per_row(name: str, values: Any, most_axes: int = 1) -> Array:
         values = jnp.asarray(values, working)
         values = values[:, 0] if values.shape[1:] == (1,) else values
         if not 1 <= values.ndim <= most_axes or len(values) != count:

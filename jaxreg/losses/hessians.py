@@ -56,3 +56,8 @@ class DenseHessians(RowHessians):
             return np.block([[upper[min(k, m), max(k, m)] for m in range(count)] for k in range(count)])
         blocks = jax.lax.map(jax.vmap(design.gram), self.entries)
         return blocks.transpose(0, 2, 1, 3).reshape(count * blocks.shape[-1], -1)
+
+
+def gram_of(design: Design, curvatures: Array | RowHessians) -> Array:
+    """The Hessian in the parameters, from the rows' weighted curvatures for one predictor or several."""
+    return curvatures.gram(design) if isinstance(curvatures, RowHessians) else design.gram(curvatures)

@@ -39,7 +39,7 @@ class Function:
     def of(cls, fn: Callable[..., Any], start: Any, args: tuple[Any, ...]) -> tuple["Function", np.ndarray]:
         """The function and its flat start. Call it, and use them, with JAX's 64-bit mode on."""
         start = jax.tree.map(lambda leaf: jnp.asarray(np.array(leaf, np.float64)), start)
-        unravel: Callable[[Any], Any]
+        unravel: Any
         point, unravel = ravel_pytree(start)
         tree: Any
         leaves, tree = jax.tree.flatten(args)

@@ -13,9 +13,9 @@ from jaxreg.design.reparam import Chain, PerPredictor, Reparam
 from jaxreg.design.standardization import Standardization
 from jaxreg.losses.base import Loss
 from jaxreg.losses.derivatives import off_kinks
+from jaxreg.losses.hessians import gram_of
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives.base import Evaluation
-from jaxreg.objectives.traced import gram_of
 from jaxreg.penalties.arguments import as_penalty, regularizer_of
 from jaxreg.penalties.base import Penalty
 from jaxreg.penalties.regularizer import Regularizer
@@ -305,9 +305,7 @@ def _block_sums(
     ]
     if kept is not None:
         kept[int(block.position(0))] = curvatures
-    matrix = None
-    if hessian:
-        matrix = gram_of(design, curvatures)
+    matrix = gram_of(design, curvatures) if hessian else None
     return xp.asarray(sums), design.rmatvec(scores), matrix
 
 

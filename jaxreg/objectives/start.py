@@ -9,7 +9,7 @@ from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives import devices
 from jaxreg.objectives.base import Evaluation, Objective
 from jaxreg.objectives.linear import LinearProblem
-from jaxreg.rows import Block, DeviceRows, HostRows, collect, sparse_safe
+from jaxreg.rows import Block, HostRows, TracedRows, collect, sparse_safe
 from jaxreg.rows.shards import ShardedRows
 
 _PROBE_ROWS = 100
@@ -111,7 +111,7 @@ def _regress(problem: LinearProblem, cross: Array) -> Array:
 
 
 def _probe(problem: LinearProblem) -> Block:
-    if isinstance(problem.rows, DeviceRows):
+    if isinstance(problem.rows, TracedRows):
         return problem.rows.data
     if isinstance(problem.rows, ShardedRows):
         return devices.probe(problem, _PROBE_ROWS)

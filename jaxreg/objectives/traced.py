@@ -13,7 +13,7 @@ from jaxreg.backend import Array, epsilon
 from jaxreg.design.products import Design, ExplicitDesign
 from jaxreg.losses import Loss, logistic
 from jaxreg.losses.derivatives import exact_terms, off_kinks
-from jaxreg.losses.hessians import RowHessians
+from jaxreg.losses.hessians import gram_of
 from jaxreg.objectives.base import Evaluation
 from jaxreg.objectives.linear import ROUNDING_UNITS, LinearProblem
 from jaxreg.rows import Block
@@ -29,10 +29,10 @@ class TracedProblem(LinearProblem):
     block: Block
     """Its weights add up to one."""
 
-    def predictions(self, point: jax.Array) -> jax.Array:
+    def predictions(self, point: Array) -> Array:
         return self.block.plus_offset(self.design.matvec(self.shaped(point)))
 
-    def terms(self, point: jax.Array, width: jax.Array | None = None) -> tuple[Array, ...]:
+    def terms(self, point: Array, width: Array | None = None) -> tuple[Array, ...]:
         """Each row's value, slope and curvature."""
         return terms_at(self.loss, self.predictions(point), self.block.y, self.magnitude(point), width)
 
@@ -44,11 +44,6 @@ class TracedProblem(LinearProblem):
         gradient = self.design.rmatvec(terms[1] * shares).ravel()
         matrix = gram_of(self.design, terms[2] * shares) if hessian else None
         return self.penalized(point, _from_sums(sums, gradient, matrix, self.magnitude(point)))
-
-
-def gram_of(design: Design, curvatures: jax.Array | RowHessians) -> jax.Array:
-    """The Hessian in the parameters, from the rows' weighted curvatures."""
-    return curvatures.gram(design) if isinstance(curvatures, RowHessians) else design.gram(curvatures)
 
 
 class Table(NamedTuple):
@@ -67,7 +62,7 @@ class Table(NamedTuple):
 
 
 def terms_at(loss: Loss, predictions: Array, y: Array, size: Array, width: Array | None) -> tuple[Array, ...]:
-    """`row_terms`, a rounding error away from any kink that a user's loss may have."""
+    """`Loss.derivatives`, a rounding error away from any kink that a user's loss may have."""
     if loss.family is logistic.family and width is None:
         return exact_terms(lambda p, y: _softplus((1 - 2 * y) * p), predictions, y)
     return loss.derivatives(off_kinks(predictions, size) if loss.is_custom else predictions, y, width)
@@ -91,7 +86,7 @@ def _softplus_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
 
 
 def evaluation(table: Table, terms: tuple[Array, ...], size: Array | None) -> Evaluation:
-    """The sums over rows with these `row_terms`. With a Jacobian as design, the Hessian is Gauss-Newton's.
+    """The sums over rows with these `Loss.derivatives`. With a Jacobian as design, the Hessian is Gauss-Newton's.
 
     Without a `size`, it is that of the offset. The design may be a short list of columns: all sums then take
     one loop over the rows, and no matrix is stored.

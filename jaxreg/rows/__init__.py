@@ -1,13 +1,13 @@
 """The one way to the data: `rows.reduce(block_fn, *args, merge=...)`."""
 
 from jaxreg.rows.base import Block, Rows, View, add, sparse_safe, traceable
-from jaxreg.rows.device import DeviceRows
 from jaxreg.rows.host import HostRows, collect
 from jaxreg.rows.placement import held, placed, rows_of
+from jaxreg.rows.traced import TracedRows
 
 __all__ = [
     "Block",
-    "DeviceRows",
+    "TracedRows",
     "HostRows",
     "Rows",
     "View",

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxreg.backend import Array, select
 from jaxreg.rows.base import Block, Rows, add
-from jaxreg.rows.device import DeviceRows
+from jaxreg.rows.traced import TracedRows
 from jaxreg.runtime import using_xla
 
 T = TypeVar("T")
@@ -69,7 +69,7 @@ class MeshRows(Rows):
     def take(self, rows: Array, weights: Array) -> Block:
         """Some of this device's rows, with new weights."""
         x, y, _, offset = jax.tree.map(lambda array: array[rows].astype(np.float64), self.arrays)
-        return self._transformed(DeviceRows(Block(x, y, weights, offset)).data)
+        return self._transformed(TracedRows(Block(x, y, weights, offset)).data)
 
     @property
     def _layout(self) -> tuple[int, int]:
@@ -88,7 +88,7 @@ class MeshRows(Rows):
         x, y, weight, offset = jax.tree.map(
             lambda array: jax.lax.dynamic_slice_in_dim(array, start, size).astype(np.float64), self.arrays
         )
-        block = DeviceRows(Block(x, y, weight, offset, start)).data
+        block = TracedRows(Block(x, y, weight, offset, start)).data
         if blocks * size * self.mesh.size > self.n_rows:
             rows = start + jnp.arange(size)
             block = block._replace(weight=block.weights * ((rows >= index * size) & self._is_real(rows)))
@@ -110,7 +110,7 @@ def across_devices(own: T, present: Any, merge: Callable[[T, T], T] = add) -> T:
 
 def gathered(block: Block) -> Block:
     """A few rows from each device, on all of them."""
-    return DeviceRows(Block(*jax.lax.all_gather(block[:4], AXIS, tiled=True))).data
+    return TracedRows(Block(*jax.lax.all_gather(block[:4], AXIS, tiled=True))).data
 
 
 def launch(

@@ -16,7 +16,8 @@ ROUNDING_MARGIN = 100
 """An evaluation may come from sums over many rows, or from a Gram matrix."""
 _UNDECIDED = 1e-3  # The share of a parameter's threshold beyond which the gradient's noise matters.
 _CANCELLING = 1e3  # Terms this much larger than any ordinary prediction must cancel.
-_GAP_ROUNDING = 1e4 * EPS
+GAP_ROUNDING = 1e4
+"""In rounding units of a prediction."""
 _RESOLUTION = 1e-9  # Of the targets' range. One enormous weight makes the objective itself as small as that.
 _LEAST_GAP = 1e-70  # Where all targets are zero, the interior point method has a floor of its own below this.
 
@@ -70,17 +71,11 @@ def has_small_gap(problem: LinearProblem, solution: Solution, tol: float) -> boo
     assert solution.duality is not None
     slope = solution.model.at.slope if solution.model else 1.0
     statistics = problem.columns.statistics
-    rounding = (
-        _GAP_ROUNDING
-        * problem.size**0.5
-        * (problem.magnitude(solution.point) + problem.columns.response_spread)
-    )
+    size = problem.magnitude(solution.point) + problem.response_spread
+    rounding = GAP_ROUNDING * EPS * problem.size**0.5 * size
     resolution = _RESOLUTION * (statistics.highest - statistics.lowest)
-    allowed = (
-        tol * (abs(solution.value) + abs(solution.history.value[0]))
-        + (rounding + resolution) * slope
-        + _LEAST_GAP
-    )
+    scale = abs(solution.value) + abs(solution.history.value[0])
+    allowed = tol * scale + (rounding + resolution) * slope + _LEAST_GAP
     return bool(solution.duality.gap <= allowed)
 
 

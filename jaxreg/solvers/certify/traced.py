@@ -6,19 +6,17 @@ to zero, so then the Hessian is searched for a flat direction. A trace cannot ra
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 
-from jaxreg.backend import epsilon, rarely
+from jaxreg.backend import Array, epsilon, rarely
 from jaxreg.linalg.dense import cholesky_solve, cholesky_where
 from jaxreg.objectives import Evaluation
 from jaxreg.objectives.traced import TracedProblem
 from jaxreg.solvers.base import Solver
+from jaxreg.solvers.certify import kkt
 from jaxreg.solvers.newton_step import slope_noise
 
 _LEAST_TOLERANCE = 0.38  # As a power of the rounding unit: 1e-6 in float64, and 2e-3 in float32.
-_ROUNDING_MARGIN = 100  # An evaluation comes from sums over many rows, or from a Gram matrix.
-_GAP_ROUNDING = 1e4  # In rounding units.
 _FLAT = 1e-3  # Below this share of the first curvature, a direction deserves a closer look.
 _VANISHED = 0.6  # As a power of the rounding unit: below this share, a curvature counts as none.
 _TAIL = 10  # On an exponential tail, the curvature is within this factor of the gradient.
@@ -29,22 +27,22 @@ _SPENT = 0.01  # Below this share of the first slope, a row has nothing left to 
 class Run(NamedTuple):
     """Where a solver ended, and what it knows there."""
 
-    point: jax.Array
-    stopped: jax.Array
+    point: Array
+    stopped: Array
     """Whether the solver's own test passed."""
-    steps: jax.Array
+    steps: Array
     at: Evaluation
     tol: float
     """That of the solver's own test."""
     first: Evaluation | None = None
     """At the default start, whose curvature tells what is flat. None where a minimum is sure to exist."""
-    gap: jax.Array | None = None
+    gap: Array | None = None
     """A duality gap, which stands in for the gradient."""
-    is_smoothed: jax.Array | bool = False
+    is_smoothed: Array | bool = False
     """Whether `at` holds secants."""
 
 
-def certify(problem: TracedProblem, solver: Solver, run: Run) -> jax.Array:
+def certify(problem: TracedProblem, solver: Solver, run: Run) -> Array:
     """Whether the run converged. It makes a pass only if it sees a flat direction."""
     tol = max(solver.certified_tolerance, epsilon(run.point) ** _LEAST_TOLERANCE)
     is_optimal = _is_stationary(problem, run, tol) if run.gap is None else _has_small_gap(problem, run, tol)
@@ -54,41 +52,25 @@ def certify(problem: TracedProblem, solver: Solver, run: Run) -> jax.Array:
     return is_optimal & ~_is_receding(problem, run, run.first, is_optimal)
 
 
-def _is_stationary(problem: TracedProblem, run: Run, tol: float) -> jax.Array:
+def _is_stationary(problem: TracedProblem, run: Run, tol: float) -> Array:
     """Whether no single parameter can lower the objective by more than `tol` allows."""
-    point, at, penalty = run.point, run.at, problem.penalty
-    curvature = jnp.where(at.curvature > 0, at.curvature, 1)
-    diagonal = penalty.curvature if at.hessian is None else abs(at.hessian.diagonal())
-    units = jnp.maximum(problem.metric.diagonal(), diagonal / curvature)
-    residual = _kkt_residual(problem, run)
-    squares = residual**2 / (units + (units == 0))
-    if problem.constrained:
-        # A parameter that is next to its kink or bound has little to gain, however steep the way there.
-        low, high = penalty.face(point, residual)
-        room = jnp.where(residual > 0, point - low, high - point)
-        squares = jnp.fmin(squares, abs(residual) * room * curvature)
-    allowed = tol * at.slope + _ROUNDING_MARGIN * slope_noise(at) * problem.size**0.5
-    return jnp.sqrt(squares.max()) <= allowed
+    allowed = tol * run.at.slope + kkt.ROUNDING_MARGIN * slope_noise(run.at) * problem.size**0.5
+    return kkt.scaled_residual(problem, run.point, run.at) <= allowed
 
 
-def _has_small_gap(problem: TracedProblem, run: Run, tol: float) -> jax.Array:
+def _has_small_gap(problem: TracedProblem, run: Run, tol: float) -> Array:
     """Whether the duality gap is small beside the objective, or within the predictions' rounding."""
     size = run.at.size + problem.columns.response_spread
     rounding = epsilon(size) * size + jnp.finfo(size.dtype).tiny ** 0.25
-    return run.gap <= tol * abs(run.at.value) + _GAP_ROUNDING * problem.size**0.5 * rounding
+    return run.gap <= tol * abs(run.at.value) + kkt.GAP_ROUNDING * problem.size**0.5 * rounding
 
 
-def _kkt_residual(problem: TracedProblem, run: Run) -> jax.Array:
-    gradient = run.at.gradient
-    return problem.penalty.kkt_residual(run.point, gradient) if problem.constrained else gradient
-
-
-def _is_receding(problem: TracedProblem, run: Run, first: Evaluation, is_optimal: jax.Array) -> jax.Array:
+def _is_receding(problem: TracedProblem, run: Run, first: Evaluation, is_optimal: Array) -> Array:
     """Whether a stationary point lies on a direction of recession, along which the curvature vanishes."""
     penalty, loss = problem.penalty, problem.loss
     free = penalty.is_free(run.point) & ~penalty.in_nonsmooth_term & (problem.metric.diagonal() > 0)
 
-    def is_flat(hessian: jax.Array, share: jax.Array | float, among: jax.Array) -> jax.Array:
+    def is_flat(hessian: Array, share: Array | float, among: Array) -> Array:
         return ~_is_definite(hessian - share * first.curvature * problem.metric, among)
 
     if not loss.is_vector:
@@ -107,9 +89,7 @@ def _is_receding(problem: TracedProblem, run: Run, first: Evaluation, is_optimal
     return is_flat(run.at.hessian + stiffening, epsilon(gradient) ** _VANISHED + _TAIL * gradient, free)
 
 
-def _curvature_fades(
-    problem: TracedProblem, point: jax.Array, first: Evaluation, free: jax.Array
-) -> jax.Array:
+def _curvature_fades(problem: TracedProblem, point: Array, first: Evaluation, free: Array) -> Array:
     """Whether it is lost in rounding, or one more Newton step cuts it, where at a minimum nothing changes."""
     eps, design, is_built_in = epsilon(point), problem.design, not problem.loss.is_custom
     at = problem.evaluate(point)
@@ -129,5 +109,5 @@ def _curvature_fades(
     return fades | (is_lost & ((at.curvature > 0) | is_built_in))
 
 
-def _is_definite(matrix: jax.Array, among: jax.Array) -> jax.Array:
+def _is_definite(matrix: Array, among: Array) -> Array:
     return jnp.isfinite(cholesky_where(matrix, among).sum())

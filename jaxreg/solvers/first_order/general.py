@@ -50,7 +50,7 @@ def function_walk(function: Function, start: np.ndarray, standardize: bool) -> W
     # The Hessian costs a gradient per parameter; unless it sets the scales, it can wait for a rough pass.
     dense = fits and (standardize or len(start) <= 50)
 
-    def measured(point: np.ndarray, dense: bool) -> tuple[np.ndarray, np.ndarray, np.float64]:
+    def measured(point: np.ndarray, dense: bool) -> tuple[np.ndarray, np.ndarray, Array]:
         """The Hessian, and the measure that compares Newton's step with the size of the parameters."""
         extent, value = np.hypot(point, 1e-3 * start), derivatives.value_and_gradient(point)[0]
         hessian = derivatives.hessian(point) if dense else np.array([[derivatives.top_curvature(point)]])

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array, epsilon, namespace
+from jaxreg.backend import Array, Scalar, epsilon, namespace
 from jaxreg.design.reparam import Chain, Inverse, PerPredictor, Reparam
 from jaxreg.design.traced import Static
 from jaxreg.linalg.dense import cholesky
@@ -176,7 +176,7 @@ def _spectrum(
     return np.append(np.full((size - 1) * standardize, min(1, top[0])), top)
 
 
-def _whitener(problem: LinearProblem, curvature: Array, diagonal: Array) -> Array:
+def _whitener(problem: LinearProblem, curvature: Scalar, diagonal: Array) -> Array:
     """The columns of a basis in which the Hessian is near the identity; none where its diagonal must do."""
     columns, xp = problem.columns, namespace(diagonal)
     if problem.constrained or (xp is np and columns.stays_sparse and not columns.full):

@@ -31,7 +31,7 @@ class OnOneDevice(NamedTuple):
     """Without columns. Its weights are each row's share of the mean."""
     n_rows: Array
 
-    def means(self, loss: Loss, point: jax.Array, rows: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    def means(self, loss: Loss, point: Array, rows: Array | None) -> tuple[Array, Array]:
         """Of the loss and of the squared slope: over all rows, or estimated from those with these indices."""
         design, block = self.design, self.block
         if rows is not None:
@@ -49,9 +49,9 @@ class OnMesh(NamedTuple):
     weight: Array
     n_rows: Array
 
-    def means(self, loss: Loss, point: jax.Array, rows: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    def means(self, loss: Loss, point: Array, rows: Array | None) -> tuple[Array, Array]:
         def sums(block: Block) -> Any:
-            def at(point: jax.Array) -> tuple[jax.Array, jax.Array]:
+            def at(point: Array) -> tuple[Array, Array]:
                 return _sums(loss, self.scaling.predict(block, point), block.y, block.weights / self.weight)
 
             return jax.value_and_grad(at, has_aux=True)(stop_gradient(point))
@@ -95,7 +95,7 @@ def rows_of(problem: LinearProblem) -> OnOneDevice | OnMesh:
     return OnOneDevice(design, Block(None, block.y[order], shares, offset), np.float64(count))
 
 
-def _sums(loss: Loss, predictions: jax.Array, y: jax.Array, shares: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _sums(loss: Loss, predictions: Array, y: Array, shares: Array) -> tuple[Array, Array]:
     if loss.is_vector:
         values, slopes = jax.vmap(jax.value_and_grad(loss), (1, 0))(predictions, y)
         return shares @ values, shares @ (slopes**2).sum(axis=1)

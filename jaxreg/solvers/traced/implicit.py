@@ -29,7 +29,7 @@ class Contacts(NamedTuple):
 def secant_contacts(terms: Callable[[Array], Any], width: Array, slope: Array, unit: Array) -> Contacts:
     """The contacts where a run ended on secants of this half-width; none if that is zero.
 
-    `terms(width)` gives the `row_terms` there. `slope` and `unit` are a typical slope and residual.
+    `terms(width)` gives the `Loss.derivatives` there. `slope` and `unit` are a typical slope and residual.
     """
     (_, slopes, secants, _), exact = terms(jnp.where(width > 0, width, 1)), terms(None)[2]
     jumps, small = (abs(secants) - 100 * abs(exact)) * width, epsilon(width) ** 0.5

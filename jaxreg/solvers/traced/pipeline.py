@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
+from jaxreg.backend import Array
 from jaxreg.solvers.certify.traced import certify
 from jaxreg.solvers.pipeline import choose
 from jaxreg.solvers.traced.batching import in_groups
@@ -14,7 +15,7 @@ from jaxreg.solvers.traced.sensitivity import Found, differentiable
 from jaxreg.solvers.traced.setup import Inputs, Options, is_valid, set_up
 
 
-def solve_linear(inputs: Inputs, options: Options) -> tuple[jax.Array, ...]:
+def solve_linear(inputs: Inputs, options: Options) -> tuple[Array, ...]:
     """The user's parameters, the objective, whether the run converged, and its steps."""
     # An optax optimiser may close over tracers, so it cannot be a static argument.
     run = _solve if options.is_first_order else _compiled_solve
@@ -22,7 +23,7 @@ def solve_linear(inputs: Inputs, options: Options) -> tuple[jax.Array, ...]:
 
 
 @jax.numpy_rank_promotion("allow")
-def _solve(inputs: Inputs, options: Options) -> tuple[jax.Array, ...]:
+def _solve(inputs: Inputs, options: Options) -> tuple[Array, ...]:
     search = jax.jit(partial(_search, options))
     grouped = search if options.is_first_order else in_groups(search)
     found, steps, valid = grouped(stop_gradient(inputs))
@@ -35,7 +36,7 @@ _compiled_solve = jax.jit(_solve, static_argnums=1)
 
 
 @jax.numpy_rank_promotion("allow")
-def _search(options: Options, inputs: Inputs) -> tuple[Found, jax.Array, jax.Array]:
+def _search(options: Options, inputs: Inputs) -> tuple[Found, Array, Array]:
     """The solver's run, which is never differentiated; its steps; and whether the input was valid."""
     problem, conditioning = set_up(inputs, options)
     solver, start = choose(problem, options.solver), inputs.start

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg import losses
-from jaxreg.backend import cast, epsilon, rarely
+from jaxreg.backend import Array, Integer, cast, epsilon, rarely
 from jaxreg.design.reparam import Reparam
 from jaxreg.design.traced import BlockwiseDesign, Conditioning
 from jaxreg.linalg.dense import cholesky_solve, cholesky_where
@@ -40,7 +40,7 @@ _LEAST_TOLERANCE = 16  # In rounding units. The first-order default is beyond fl
 
 
 def run_solver(
-    problem: TracedProblem, solver: Solver, start: jax.Array | None, conditioning: Conditioning
+    problem: TracedProblem, solver: Solver, start: Array | None, conditioning: Conditioning
 ) -> tuple[Run, Contacts | None]:
     """Minimise with the solver's own method. Under a loss with kinks, also find the rows that are on one."""
     if not isinstance(solver, ClosedForm | InteriorPoint | Newton | FirstOrderSolver):
@@ -60,16 +60,16 @@ def run_solver(
     return _newton(problem, newton, start)
 
 
-def _least_squares(problem: TracedProblem, solver: Newton, start: jax.Array | None) -> Run:
+def _least_squares(problem: TracedProblem, solver: Newton, start: Array | None) -> Run:
     """The normal equations. Newton's steps check and refine their solution, on the same Gram matrix."""
     columns, hessian = problem.columns, problem.metric + problem.quadratic_hessian()
     start = starts(problem)[0] if start is None else start
     tol = solver.tolerance(problem.penalty.low)
 
-    def evaluate(point: jax.Array) -> Evaluation:
+    def evaluate(point: Array) -> Evaluation:
         return problem.evaluate(point, hessian=False)._replace(hessian=hessian)
 
-    def refined(start: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, Evaluation]:
+    def refined(start: Array) -> tuple[Array, Array, Array, Evaluation]:
         method = newton_method(problem, tol)
         state = in_trace(method, evaluate, method.init(start, evaluate(start), jnp.inf), solver.max_steps)[0]
         return state.point, state.status == CONVERGED, state.count + (not problem.constrained), state.at
@@ -96,18 +96,18 @@ def _least_squares(problem: TracedProblem, solver: Newton, start: jax.Array | No
     return Run(*rarely(~is_accurate, lambda: refined(start), (start, is_solved, jnp.ones((), int), at)), tol)
 
 
-def _newton(problem: TracedProblem, solver: Newton, start: jax.Array | None) -> tuple[Run, Contacts | None]:
+def _newton(problem: TracedProblem, solver: Newton, start: Array | None) -> tuple[Run, Contacts | None]:
     family = problem.loss.family
     # A start near the minimum says nothing of the usual slope and curvature, which the tests below need.
     usual = start if start is not None and family.attained and family.smooth else starts(problem)[0]
     tol, first = solver.tolerance(problem.penalty.low), problem.evaluate(usual)
 
-    def evaluate(point: jax.Array) -> Evaluation:
+    def evaluate(point: Array) -> Evaluation:
         # On separated classes the slopes vanish together with the gradient, and the test would never pass.
         at = problem.evaluate(point)
         return at if family.attained else at._replace(slope=jnp.maximum(at.slope, tol * first.slope))
 
-    steps = jnp.zeros((), int)
+    steps: Integer = jnp.zeros((), int)
     if start is None and family.smooth and family.convex:
         start, steps = _from_sample(problem, usual, first, tol, solver.max_steps)
     if start is None or start is usual:
@@ -126,8 +126,8 @@ def _newton(problem: TracedProblem, solver: Newton, start: jax.Array | None) -> 
 
 
 def _from_sample(
-    problem: TracedProblem, start: jax.Array, first: Evaluation, tol: float, max_steps: int
-) -> tuple[jax.Array, jax.Array]:
+    problem: TracedProblem, start: Array, first: Evaluation, tol: float, max_steps: int
+) -> tuple[Array, Array]:
     """On many rows, a better start: a sample's minimum, then chord steps on all rows, and their count."""
     design, block = problem.design, problem.block
     if not isinstance(design, BlockwiseDesign) or len(block.y) < _STRIDE * _SAMPLE_ROWS * problem.size:
@@ -138,7 +138,7 @@ def _from_sample(
     state = method.init(start, sample.evaluate(start), FIRST_RADIUS * trust_radius(problem, first))
     rough = in_trace(method, sample.evaluate, state, min(max_steps, _SAMPLE_STEPS))[0]
 
-    def evaluate(point: jax.Array) -> Evaluation:
+    def evaluate(point: Array) -> Evaluation:
         return problem.evaluate(point, hessian=False)._replace(hessian=rough.at.hessian)
 
     method = replace(method, tol=30 * tol, patience=0)
@@ -148,7 +148,7 @@ def _from_sample(
     return jnp.where(is_better, state.point, start), state.count
 
 
-def _vertex(problem: TracedProblem, solver: InteriorPoint, start: jax.Array | None) -> tuple[Run, Contacts]:
+def _vertex(problem: TracedProblem, solver: InteriorPoint, start: Array | None) -> tuple[Run, Contacts]:
     start = starts(problem)[0] if start is None else start
     tol = solver.tol if solver.tol is not None else min(solver.tolerance(problem.penalty.low), _LARGEST_GAP)
     found = interior_point(problem, problem.rows.reduce(lambda block: block), start, tol, solver.max_steps)
@@ -168,7 +168,7 @@ def _vertex(problem: TracedProblem, solver: InteriorPoint, start: jax.Array | No
 
 
 def _first_order(
-    problem: TracedProblem, solver: FirstOrderSolver, start: jax.Array | None, to_user: Reparam
+    problem: TracedProblem, solver: FirstOrderSolver, start: Array | None, to_user: Reparam
 ) -> Run:
     """It ends on the best point that the solver meets."""
     walk = linear_walk(problem, to_user, start, solver.rescales, batched=True)

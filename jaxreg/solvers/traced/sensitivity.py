@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
+from jaxreg.backend import Array
 from jaxreg.design.products import Design
 from jaxreg.design.traced import Conditioning, FoldedDesign, is_large
 from jaxreg.losses.derivatives import guarded
-from jaxreg.objectives.traced import gram_of
-from jaxreg.rows import Block, DeviceRows
+from jaxreg.losses.hessians import gram_of
+from jaxreg.rows import Block, TracedRows
 from jaxreg.solvers.traced.implicit import Contacts, attached, nan_derivative_unless, recalled, row_balance
 from jaxreg.solvers.traced.setup import Inputs, stretched, with_shares
 
@@ -18,21 +19,21 @@ from jaxreg.solvers.traced.setup import Inputs, stretched, with_shares
 class Found(NamedTuple):
     """What a solver's run leaves for the derivatives."""
 
-    point: jax.Array
+    point: Array
     """Under a vector loss, with a row for each predictor."""
-    value: jax.Array
-    converged: jax.Array
+    value: Array
+    converged: Array
     conditioning: Conditioning
     contacts: Contacts | None
-    hessian: jax.Array | None
+    hessian: Array | None
     """Of the loss alone, where it is known exactly."""
-    gauge: jax.Array | None
+    gauge: Array | None
 
 
 _Model = tuple[Found, Inputs]
 
 
-def differentiable(found: Found, inputs: Inputs, constrained: bool) -> tuple[jax.Array, jax.Array]:
+def differentiable(found: Found, inputs: Inputs, constrained: bool) -> tuple[Array, Array]:
     """The user's parameters and the objective, as functions of the inputs."""
     if Block(*inputs.rows).weight is not None:
         found, inputs = _with_weightless_rows(found, inputs)
@@ -43,7 +44,7 @@ def differentiable(found: Found, inputs: Inputs, constrained: bool) -> tuple[jax
     point = nan_derivative_unless(found.converged, point)
     params = _params(point, found)
     if found.gauge is not None and inner.intercept:
-        params = params.at[:, 0].add(-found.gauge[0] * params[:, 0].mean())
+        params = jnp.asarray(params).at[:, 0].add(-found.gauge[0] * params[:, 0].mean())
     return params, recalled(_value, found.value, point, model)
 
 
@@ -55,18 +56,18 @@ def _with_weightless_rows(found: Found, inputs: Inputs) -> _Model:
     lengths = design.matvec(jnp.ones_like(found.point, shape=found.point.shape[-1]))
     is_weightless = block.weights == 0
     is_unusable = is_weightless & ~jnp.isfinite(sizes**2 * lengths**2)
-    x, y, _, offset = DeviceRows(block._replace(weight=~is_unusable)).data[:4]
+    x, y, _, offset = TracedRows(block._replace(weight=~is_unusable)).data[:4]
     if found.contacts is not None:
         contacts = found.contacts._replace(widths=jnp.where(is_weightless, 0, found.contacts.widths))
         found = found._replace(contacts=contacts)
     return found, inputs._replace(rows=(x, y, jnp.where(is_unusable, 0, block.weights), offset))
 
 
-def _params(point: jax.Array, found: Found) -> jax.Array:
+def _params(point: Array, found: Found) -> Array:
     return found.conditioning.reparam.to_outer(point.reshape(found.point.shape))
 
 
-def _predicted(point: jax.Array, model: _Model) -> tuple[Design, Block, jax.Array]:
+def _predicted(point: Array, model: _Model) -> tuple[Design, Block, Array]:
     """Large columns are not copied, unless rows on kinks need the very predictions that the solver had."""
     found, inputs = model
     block = with_shares(Block(*inputs.rows))
@@ -75,14 +76,14 @@ def _predicted(point: jax.Array, model: _Model) -> tuple[Design, Block, jax.Arra
     return design, block, block.plus_offset(design.matvec(point.reshape(found.point.shape)))
 
 
-def _linearized(point: jax.Array, model: _Model) -> tuple[Design, jax.Array, jax.Array, Any]:
+def _linearized(point: Array, model: _Model) -> tuple[Design, Array, Array, Any]:
     """The design, and the rows' shares, slopes and curvatures."""
     found, inputs = model
     design, block, predictions = _predicted(point, model)
     return design, block.weights, *row_balance(inputs.loss, predictions, block.y, found.contacts)
 
 
-def _quadratic_terms(point: jax.Array, model: _Model) -> jax.Array:
+def _quadratic_terms(point: Array, model: _Model) -> Array:
     """The penalty's quadratic part, and the gauge."""
     found, inputs = model
     value = (inputs.penalty.curvature * _params(point, found) ** 2).sum() / 2
@@ -94,14 +95,14 @@ def _quadratic_terms(point: jax.Array, model: _Model) -> jax.Array:
 
 # Autodiff calls these three after the caller's settings have ended.
 @jax.numpy_rank_promotion("allow")
-def _gradient(point: jax.Array, model: _Model) -> jax.Array:
+def _gradient(point: Array, model: _Model) -> Array:
     design, shares, slopes, _ = _linearized(point, model)
     return design.rmatvec(slopes * shares).ravel() + jax.grad(_quadratic_terms)(point, model)
 
 
 @jax.numpy_rank_promotion("allow")
-def _hessian(point: jax.Array, model: _Model) -> jax.Array:
-    def of_loss(point: jax.Array, model: _Model) -> jax.Array:
+def _hessian(point: Array, model: _Model) -> Array:
+    def of_loss(point: Array, model: _Model) -> Array:
         design, shares, _, curvatures = _linearized(point, model)
         return gram_of(design, curvatures * shares)
 
@@ -112,7 +113,7 @@ def _hessian(point: jax.Array, model: _Model) -> jax.Array:
 
 @jax.numpy_rank_promotion("allow")
 @jax.default_matmul_precision("highest")
-def _value(point: jax.Array, model: _Model) -> jax.Array:
+def _value(point: Array, model: _Model) -> Array:
     _, block, predictions = _predicted(point, model)
     found, (_, _, loss, penalty, _) = model
     if loss.is_vector:

@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 
-from jaxreg.backend import epsilon, rarely, select
-from jaxreg.design.columns import Columns, SufficientStatistics, block_statistics
+from jaxreg.backend import Array, epsilon, rarely, select
+from jaxreg.design.columns import Columns
 from jaxreg.design.reparam import Basis
+from jaxreg.design.statistics import SufficientStatistics, block_statistics
 from jaxreg.design.traced import (
     BlockwiseDesign,
     ColumnMajorDesign,
@@ -24,7 +24,7 @@ from jaxreg.objectives.traced import TracedProblem
 from jaxreg.penalties import Penalty
 from jaxreg.penalties.arguments import as_penalty, regularizer_of
 from jaxreg.penalties.regularizer import Regularizer
-from jaxreg.rows import Block, DeviceRows
+from jaxreg.rows import Block, TracedRows
 from jaxreg.solvers.base import Solver
 from jaxreg.solvers.first_order.solver import FirstOrderSolver
 
@@ -37,11 +37,11 @@ class Inputs(NamedTuple):
 
     rows: tuple[Any, ...]
     """The first four fields of a `Block`."""
-    unit: jax.Array
+    unit: Array
     """The `column_units`."""
     loss: Loss
     penalty: Regularizer
-    start: jax.Array | None
+    start: Array | None
 
 
 class Options(NamedTuple):
@@ -56,7 +56,7 @@ class Options(NamedTuple):
         return isinstance(self.solver, FirstOrderSolver)
 
 
-def is_valid(problem: TracedProblem, inputs: Inputs) -> jax.Array:
+def is_valid(problem: TracedProblem, inputs: Inputs) -> Array:
     """Whether the data and the start are finite and within range, and the penalty and bounds make sense."""
     loss, block, user = problem.loss, problem.block, inputs.penalty
     y, weights = block.y, Block(*inputs.rows).weights
@@ -79,13 +79,13 @@ def with_shares(block: Block) -> Block:
     return block._replace(weight=block.weights / block.weights.sum())
 
 
-def column_units(x: jax.Array) -> jax.Array:
+def column_units(x: Array) -> Array:
     """Powers of two that bring the columns near 1, so that their squares stay within float32's range."""
     return power_of_two(abs(x).max(axis=0))
 
 
 def user_penalty(
-    block: Block, unit: jax.Array, penalty: Penalty | None, bounds: Any, intercept: bool
+    block: Block, unit: Array, penalty: Penalty | None, bounds: Any, intercept: bool
 ) -> Regularizer:
     """The penalty and bounds on the user's parameters."""
     if not as_penalty(penalty).standardize:
@@ -101,7 +101,7 @@ def user_penalty(
     return regularizer_of(penalty, bounds, jnp.where(variances > 0, deviations, float(intercept)), intercept)
 
 
-def stretched(user: Regularizer, scale: jax.Array) -> Regularizer:
+def stretched(user: Regularizer, scale: Array) -> Regularizer:
     """The terms for coefficients multiplied by `scale`, with the intercept as it is."""
     scaled = user.rescaled(jnp.pad(scale, (user.size - len(scale), 0), constant_values=1))
     # The square of an extreme scale may be zero, and no penalty must stay none.
@@ -110,10 +110,10 @@ def stretched(user: Regularizer, scale: jax.Array) -> Regularizer:
 
 def set_up(inputs: Inputs, options: Options) -> tuple[TracedProblem, Conditioning]:
     """The problem and its coordinates. Only an exact solver gets whitened columns, or blockwise products."""
-    block, unit, loss = DeviceRows(Block(*inputs.rows)).data, inputs.unit, inputs.loss
+    block, unit, loss = TracedRows(Block(*inputs.rows)).data, inputs.unit, inputs.loss
     intercept, is_exact = options.intercept, not options.is_first_order
 
-    def statistics_of(x: jax.Array, *rest: Any) -> SufficientStatistics:
+    def statistics_of(x: Array, *rest: Any) -> SufficientStatistics:
         return block_statistics(Block(x / unit[None], *rest), True)
 
     statistics = in_blocks(statistics_of, block[:4], _merged)
@@ -121,7 +121,7 @@ def set_up(inputs: Inputs, options: Options) -> tuple[TracedProblem, Conditionin
     outer = traceable_scaling(0 * unit, unit, intercept)
     basis, is_whitened = None, jnp.asarray(False)
     if is_exact and not options.constrained and len(unit):
-        given = Columns(DeviceRows(scaled), intercept, statistics=statistics)
+        given = Columns(TracedRows(scaled), intercept, statistics=statistics)
         scaling = given.scaling
         ridge = user.curvature[intercept:] / scaling.scale / scaling.scale
         margin = epsilon(unit) ** 0.5 + len(unit) * given.noise**2
@@ -139,12 +139,12 @@ def set_up(inputs: Inputs, options: Options) -> tuple[TracedProblem, Conditionin
         eye = jnp.eye(len(unit), dtype=unit.dtype)
         usual = statistics, user.curvature[intercept:], Basis(eye, eye, outer.intercept), outer
         statistics, strengths, basis, outer = rarely(is_whitened, whitened, usual)
-        user = user.with_curvature(user.curvature.at[intercept:].set(strengths))
+        user = user.with_curvature(jnp.asarray(user.curvature).at[intercept:].set(strengths))
         # Apart from the rest, so that no copy is made where nothing reads it.
         x = rarely(is_whitened, lambda: scaling.standardized(scaled.x) @ basis.vectors, scaled.x)
         scaled = scaled._replace(x=x)
 
-    columns = Columns(DeviceRows(scaled), intercept, statistics=statistics)
+    columns = Columns(TracedRows(scaled), intercept, statistics=statistics)
     inner = traceable_scaling(columns.scaling.center, columns.scaling.scale, intercept)
     conditioning = Conditioning(outer, basis, inner, is_whitened)
     # Beside the rows' Hessians under a vector loss, a copy costs little.
@@ -163,9 +163,7 @@ def _merged(a: SufficientStatistics, b: SufficientStatistics) -> SufficientStati
     return select(b.moments.weight == 0, a, select(a.moments.weight == 0, b, a.merge(b)))
 
 
-def _whitening(
-    rows: jax.Array, ridge: jax.Array, noise: jax.Array, scale: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _whitening(rows: Array, ridge: Array, noise: Array, scale: Array) -> tuple[Array, Array, Array]:
     """A basis in which the columns are orthogonal and the l2 penalty is diagonal; its duals; that diagonal.
 
     Each direction that changes neither leaves a column of zeros. The other columns are at right angles to

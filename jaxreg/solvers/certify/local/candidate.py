@@ -85,12 +85,12 @@ class Candidate:
         return float(np.finfo(self.point.dtype).tiny) ** 0.75
 
     @cached_property
-    def resolution(self) -> Array:
+    def resolution(self) -> Scalar:
         """The change of value that comes from the last quarter of the parameters' digits."""
         return epsilon(self.point) ** 1.5 * self.squared_norm(self.point) + self.floor
 
     @cached_property
-    def slack(self) -> Array:
+    def slack(self) -> Scalar:
         """A point that is lower by less than this is as good."""
         return self.tolerance + self.at.rounding + self.resolution
 

@@ -93,7 +93,7 @@ def certify_by_rank(
     negligible = 2 * tolerance + NOISE_SHARE * variance / rows + noise**2 / curvature
     by_chance = variance * _CHANCE**2 / (_CHANCE**2 + jnp.maximum(rows - len(point), 1))
 
-    scores = jnp.where(here.independent, here.scores, 0)
+    scores: Array = jnp.where(here.independent, here.scores, 0)
     if secants is None and problem.curve.may_have_kinks:
         step = -radius * scores / jnp.linalg.norm(scores)
         across = problem.evaluate(problem.penalty.project(zeroed + step @ here.whitener))

@@ -7,7 +7,7 @@ from jaxreg.backend import Array
 from jaxreg.rows.base import Block, OneBlock
 
 
-class DeviceRows(OneBlock):
+class TracedRows(OneBlock):
     """All rows form one block, so a pass has fixed shapes and can be traced."""
 
     def __init__(self, data: Block) -> None:
