@@ -26,20 +26,20 @@ class Moments(NamedTuple):
     def merge(self, other: "Moments") -> "Moments":
         """The moments of both sets of rows (Chan, Golub and LeVeque, 1979)."""
         weight = self.weight + other.weight
-        apart = (other.origin - self.origin) + (other.shift - self.shift)
-        pull = apart * (self.weight / weight * other.weight)
+        gap = (other.origin - self.origin) + (other.shift - self.shift)
+        weighted_gap = gap * (self.weight / weight * other.weight)
         scatter = None
         if self.scatter is not None:
-            scatter = apart[:-1, None] * pull[None, :-1]
+            scatter = gap[:-1, None] * weighted_gap[None, :-1]
             scatter += self.scatter
             scatter += other.scatter
         return Moments(
             self.count + other.count,
             weight,
             self.origin,
-            self.shift + apart * (other.weight / weight),
-            self.squares + other.squares + apart * pull,
-            self.cross + other.cross + apart[:-1] * pull[-1],
+            self.shift + gap * (other.weight / weight),
+            self.squares + other.squares + gap * weighted_gap,
+            self.cross + other.cross + gap[:-1] * weighted_gap[-1],
             scatter,
         )
 

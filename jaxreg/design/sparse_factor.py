@@ -56,12 +56,12 @@ def _remainders(
         left = z @ mixes[skip:]
         left += mixes[:skip].sum(axis=0)
         left[:, -1] += part.response - center
-        pulls = left * shares[:, None]
-        cross = np.vstack([(shares @ left)[None][:skip], (pulls.T @ z).T])
+        weighted = left * shares[:, None]
+        cross = np.vstack([(shares @ left)[None][:skip], (weighted.T @ z).T])
         if not last:
             return cross, np.zeros((0, width))
         # What an exact dependence leaves is rounding, and not worth a factorisation.
-        real = np.einsum("ij,ij->j", pulls, left) > (32 * EPS) ** 2 * shares.sum()
+        real = np.einsum("ij,ij->j", weighted, left) > (32 * EPS) ** 2 * shares.sum()
         real[-1] = True
         triangle = np.zeros((min(real.sum(), len(left)), width))
         triangle[:, real] = np.linalg.qr(left[:, real] * np.sqrt(shares)[:, None], mode="r")

@@ -219,7 +219,7 @@ class CurveFit(Result):
         require_xla()
         with working():
             self._check_unchanged()
-            return self.data.posed(self.model, as_loss(self.loss))[0]
+            return self.data.problem_of(self.model, as_loss(self.loss))[0]
 
     @cached_property
     def _fitted(self) -> np.ndarray:

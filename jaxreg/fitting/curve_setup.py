@@ -88,7 +88,7 @@ class CurveData:
         parts = {name: getattr(self, name) for name in ("x", "y", "weights", "frequencies")}
         return replace(self, **jax.tree.map(np.asarray, parts))
 
-    def posed(self, model: Callable[[Any, Any], Array], loss: Loss) -> tuple[CurveProblem, Array]:
+    def problem_of(self, model: Callable[[Any, Any], Array], loss: Loss) -> tuple[CurveProblem, Array]:
         """The problem, with the model as it behaves now, and whether any traced indices are in range."""
         unknowns, y, dtype = self.unknowns, self.y, self.y.dtype
         x, held = jax.tree.map(jnp.asarray, self.x), jnp.asarray(unknowns.start, dtype)

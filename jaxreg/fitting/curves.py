@@ -86,7 +86,7 @@ def fit_curve(
     if not is_traced((given, unknowns.start, unknowns.low, unknowns.high, jax.device_put(0))):
         with working(show=progress):
             data = CurveData.of(*given, unknowns, jnp.float64)
-            problem, _ = data.posed(model, losses.as_loss(loss))
+            problem, _ = data.problem_of(model, losses.as_loss(loss))
             if not is_traced((problem.curve, problem.loss)):
                 return _on_host(model, data, problem, solver)
 
@@ -94,7 +94,7 @@ def fit_curve(
     # On a GPU, a float32 product is otherwise rounded to ten bits. That holds for the model's own too.
     with jax.default_matmul_precision("highest"):
         data = CurveData.of(*given, unknowns, dtype)
-        return _in_trace(*data.posed(model, losses.as_loss(loss, dtype)), data, solver)
+        return _in_trace(*data.problem_of(model, losses.as_loss(loss, dtype)), data, solver)
 
 
 def _in_trace(problem: CurveProblem, in_range: Array, data: CurveData, solver: Solver) -> SolvedCurve:

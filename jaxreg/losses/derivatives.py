@@ -54,14 +54,20 @@ def secant_terms(loss: RowLoss, predictions: Array, targets: Array, width: Scala
     values = loss(predictions, targets)
     left, left_slopes = _with_slope(loss, predictions - width, targets)
     right, right_slopes = _with_slope(loss, predictions + width, targets)
-    turn = right_slopes - left_slopes
+    slope_change = right_slopes - left_slopes
     # The ends' slopes bracket the secant, which removes the rounding of a difference of large values.
     steepest, flattest = jnp.maximum(left_slopes, right_slopes), jnp.minimum(left_slopes, right_slopes)
     slopes = jnp.clip((right - left) / (2 * width), flattest, steepest)
     # The loss lies above the two ends' tangents, which cross this far below the chord between the ends.
-    sag = 2 * width * (slopes - left_slopes) * (right_slopes - slopes) / jnp.where(turn == 0, 1, turn)
-    slack = jnp.clip(values - (left + right) / 2 + sag, 0, width * jnp.abs(turn))
-    return values, slopes, turn / (2 * width), slack
+    sag = (
+        2
+        * width
+        * (slopes - left_slopes)
+        * (right_slopes - slopes)
+        / jnp.where(slope_change == 0, 1, slope_change)
+    )
+    slack = jnp.clip(values - (left + right) / 2 + sag, 0, width * jnp.abs(slope_change))
+    return values, slopes, slope_change / (2 * width), slack
 
 
 def guarded(loss: RowLoss) -> RowLoss:

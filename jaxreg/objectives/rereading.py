@@ -26,7 +26,7 @@ def reread(problem: LinearProblem) -> LinearProblem:
 
 
 def checked(rows: Rows, statistics: SufficientStatistics) -> Rows:
-    """Rows that raise at the end of any pass that disagrees with the survey."""
+    """Rows that raise at the end of any pass that disagrees with the first one's statistics."""
     return rows if rows.frozen else _CheckedRows(rows, statistics)
 
 
@@ -88,7 +88,7 @@ def _mixture(moments: Moments) -> np.ndarray | None:
 
 
 def _mixed(statistics: SufficientStatistics, mixture: np.ndarray) -> SufficientStatistics:
-    """The survey of the single column `x @ mixture`."""
+    """The statistics of the single column `x @ mixture`."""
     old = statistics.moments
     origin, shift = (np.array([part[:-1] @ mixture, part[-1]]) for part in (old.origin, old.shift))
     squares = np.array([mixture @ old.scatter @ mixture, old.squares[-1]])
@@ -97,7 +97,7 @@ def _mixed(statistics: SufficientStatistics, mixture: np.ndarray) -> SufficientS
 
 
 def _agree(then: SufficientStatistics, now: SufficientStatistics, ordered: bool) -> bool:
-    """Whether two surveys differ by no more than the order of their additions can explain."""
+    """Whether two passes' statistics differ by no more than the order of their additions can explain."""
     old, new = then.moments, now.moments
     lengths = np.sqrt(np.abs(old.squares))
     deviations, moved = lengths / np.sqrt(old.weight), new.origin - old.origin

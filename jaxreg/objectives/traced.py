@@ -86,7 +86,7 @@ def _softplus_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
 
 
 def evaluation(table: Table, terms: tuple[Array, ...], size: Array | None) -> Evaluation:
-    """The sums over rows with these `Loss.derivatives`. With a Jacobian as design, the Hessian is Gauss-Newton's.
+    """The sums of the rows' derivatives. With a Jacobian as design, the Hessian is Gauss-Newton's.
 
     Without a `size`, it is that of the offset. The design may be a short list of columns: all sums then take
     one loop over the rows, and no matrix is stored.

@@ -7,9 +7,9 @@ from jaxreg.rows.traced import TracedRows
 
 __all__ = [
     "Block",
-    "TracedRows",
     "HostRows",
     "Rows",
+    "TracedRows",
     "View",
     "add",
     "collect",

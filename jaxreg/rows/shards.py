@@ -135,7 +135,7 @@ class DeviceVector(NDArrayOperatorsMixin):
 
 
 class ShardedRows(Rows):
-    """Portable block functions run compiled on the devices. Others run on the host, on a `Window`."""
+    """Traceable block functions run compiled on the devices. Others run on the host, on a `Window`."""
 
     n_rows: int
     frozen = True

@@ -202,8 +202,8 @@ class SparseMatrix(Matrix):
         for span in even_spans(len(self), 32768):
             columns = cells.indices.reshape(-1, each)[span].T.astype(np.intp, order="C")
             values = cells.data.reshape(-1, each)[span].T.copy()
-            for starts, pulls in zip(columns * width, values * weights[span], strict=True):
-                np.add.at(products, (starts + columns).ravel(), (pulls * values).ravel())
+            for starts, weighted in zip(columns * width, values * weights[span], strict=True):
+                np.add.at(products, (starts + columns).ravel(), (weighted * values).ravel())
         return products.reshape(width, width)
 
 

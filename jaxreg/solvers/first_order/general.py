@@ -10,7 +10,15 @@ import numpy as np
 from jaxreg.backend import Array
 from jaxreg.objectives.function import MAX_DENSE, Derivatives, Function
 from jaxreg.objectives.rewriting import STEEP
+from jaxreg.solvers.base import CERTIFIED_TOLERANCE
 from jaxreg.solvers.first_order.surface import Diagonal, Surface, Walk, yardstick
+
+_CHEAP_HESSIAN = 50  # Parameters.
+_START_SHARE = 1e-3  # A parameter that ends at zero is measured against this share of its start.
+_VALUE_SHARE = 1e-6  # And all of them at zero, against this share of the value.
+_LEAST_EIGENVALUE = 1e-12  # Of the Hessian, scaled to a unit diagonal.
+_LEAST_SIZE = 1e-150
+_NEAR = 1e-2  # From this distance to the minimum on, the whole Hessian is worth its cost.
 
 
 @jax.tree_util.register_dataclass
@@ -36,7 +44,7 @@ def promised_tolerance(solver: Any) -> float:
 
     A first-order solver stops on an estimate of it, so it gets some leeway.
     """
-    return 10 * getattr(solver, "enough", 1e-7)
+    return 10 * getattr(solver, "enough", CERTIFIED_TOLERANCE / 10)
 
 
 def function_walk(function: Function, start: np.ndarray, standardize: bool) -> Walk:
@@ -48,20 +56,22 @@ def function_walk(function: Function, start: np.ndarray, standardize: bool) -> W
     elif function.primitives & STEEP:
         function = function.guarded(STEEP)
     # The Hessian costs a gradient per parameter; unless it sets the scales, it can wait for a rough pass.
-    dense = fits and (standardize or len(start) <= 50)
+    dense = fits and (standardize or len(start) <= _CHEAP_HESSIAN)
 
     def measured(point: np.ndarray, dense: bool) -> tuple[np.ndarray, np.ndarray, Array]:
         """The Hessian, and the measure that compares Newton's step with the size of the parameters."""
-        extent, value = np.hypot(point, 1e-3 * start), derivatives.value_and_gradient(point)[0]
+        extent = np.hypot(point, _START_SHARE * start)
+        value = derivatives.value_and_gradient(point)[0]
         hessian = derivatives.hessian(point) if dense else np.array([[derivatives.top_curvature(point)]])
         hessian = np.nan_to_num(hessian, posinf=0, neginf=0)
         diagonal = np.abs(hessian.diagonal())
         widths = np.sqrt(np.where(diagonal > 0, diagonal, diagonal.max() or 1))
         values, vectors = np.linalg.eigh(hessian / np.outer(widths, widths))
-        whitener = vectors / widths[:, None] / np.sqrt(np.maximum(np.abs(values), 1e-12))
-        size = np.sqrt(np.sum(diagonal * extent**2) + 1e-6 * abs(value)) + 1e-150
-        size = yardstick(size, np.sqrt(abs(value)), np.sqrt(diagonal) * extent)[()] if dense else size
-        return hessian, whitener if dense else whitener[0, 0] * (np.eye(len(start)) if fits else 1), size
+        whitener = vectors / widths[:, None] / np.sqrt(np.maximum(np.abs(values), _LEAST_EIGENVALUE))
+        size = np.sqrt(np.sum(diagonal * extent**2) + _VALUE_SHARE * abs(value)) + _LEAST_SIZE
+        if dense:
+            return hessian, whitener, yardstick(size, np.sqrt(abs(value)), np.sqrt(diagonal) * extent)[()]
+        return hessian, whitener[0, 0] * (np.eye(len(start)) if fits else 1), size
 
     hessian, whitener, size = measured(start, dense)
     origin, scale, unit = np.zeros_like(start), np.ones_like(start), np.float64(1)
@@ -76,12 +86,10 @@ def function_walk(function: Function, start: np.ndarray, standardize: bool) -> W
     def recheck(u: np.ndarray) -> Surface:
         point = surface.params(u)
         _, whitener, size = measured(point, dense)
-        if (
-            fits
-            and not dense
-            and np.linalg.norm(derivatives.value_and_gradient(point)[1] @ whitener) <= 1e-2 * size
-        ):
-            _, whitener, size = measured(point, True)
+        if fits and not dense:
+            distance = np.linalg.norm(derivatives.value_and_gradient(point)[1] @ whitener)
+            if distance <= _NEAR * size:
+                _, whitener, size = measured(point, True)
         return replace(surface, whitener=whitener, size=size)
 
     def spectrum() -> np.ndarray:

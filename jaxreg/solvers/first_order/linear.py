@@ -23,6 +23,7 @@ from jaxreg.objectives.whitening import whitening
 from jaxreg.solvers.first_order.mean_loss import OnMesh, OnOneDevice, factored_rows, rows_of
 from jaxreg.solvers.first_order.surface import Diagonal, Surface, Walk, yardstick
 
+_NOT_ZERO = 1e-200  # Lanczos' method breaks down on a matrix of zeros.
 _MOST_EIGENVALUES = 500  # Of more, Lanczos's method finds the largest sooner, unless the Hessian is at hand.
 _LANCZOS_TOLERANCE = 1e-2
 
@@ -167,7 +168,7 @@ def _spectrum(
 
     def times(move: np.ndarray) -> np.ndarray:
         # ARPACK fails on a matrix of zeros.
-        return reparam.gradient_to_inner(model.times(reparam.to_outer(move))) / unit + 1e-200 * move
+        return reparam.gradient_to_inner(model.times(reparam.to_outer(move))) / unit + _NOT_ZERO * move
 
     model, guess = HessianOperator(problem, point), np.random.default_rng(0).normal(size=size)
     top = eigsh(LinearOperator((size, size), times, dtype=float), 1, v0=guess, tol=_LANCZOS_TOLERANCE)[0]

@@ -60,7 +60,7 @@ def proportions(ridges: np.ndarray) -> np.ndarray | None:
     """Each row as a positive multiple of the middle one, where it is one."""
     middle = ridges[np.argsort(ridges.sum(axis=1))[len(ridges) // 2]]
     factors = ridges.sum(axis=1) / middle.sum()
-    if np.all(factors > 0) and np.allclose(ridges, factors[:, None] * middle, rtol=1e-13, atol=0):
+    if np.all(factors > 0) and np.allclose(ridges, factors[:, None] * middle, rtol=500 * EPS, atol=0):
         return factors
     return None
 
