@@ -17,6 +17,7 @@ class Penalty:
     A new one is a subclass with `__call__` and `prox`, both written in JAX. `Penalty(l1, l2, standardize)`
     itself is `sum(l1 |coef| + l2 coef**2 / 2)`, with None for a part that is absent.
 
+    >>> import jax.numpy as jnp
     >>> import jaxreg
     >>> class Shrink(Penalty):
     ...     def __call__(self, coef):
