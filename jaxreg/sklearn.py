@@ -16,7 +16,7 @@ from jaxreg.errors import ConvergenceWarning, NoMinimumError, listed, warn
 from jaxreg.fitting.metrics import on_scale
 from jaxreg.inputs import arrays
 from jaxreg.inputs.frames import Labelled
-from jaxreg.penalties.arguments import as_penalty
+from jaxreg.penalties.arguments import with_ridge
 from jaxreg.penalties.l1_l2 import RESCUE_STRENGTH
 
 __all__ = ["Classifier", "Regressor", "SeparationWarning"]
@@ -155,7 +155,7 @@ class Classifier(ClassifierMixin, _Linear):
         try:
             self.fit_, self.penalty_ = jaxreg.fit(X, codes, **options), self.penalty
         except NoMinimumError as error:
-            self.penalty_ = as_penalty(self.penalty).with_ridge(RESCUE_STRENGTH)
+            self.penalty_ = with_ridge(self.penalty, RESCUE_STRENGTH)
             units = " on standardised columns" * self.penalty_.standardize
             warn(
                 f"The classes are separable, by {listed(error.columns)}, so the loss has no minimum. "

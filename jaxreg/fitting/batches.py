@@ -24,6 +24,7 @@ from jaxreg.inputs.sources import Source
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.penalties import Penalty
 from jaxreg.penalties.arguments import as_penalty, wants_every_level
+from jaxreg.penalties.base import EveryLevel
 from jaxreg.rows import Block, Rows, placed, rows_of
 from jaxreg.rows.processes import ProcessRows, exchange, is_distributed, shared_faults
 from jaxreg.rows.shards import Shards
@@ -180,7 +181,7 @@ def _fit(
 
 
 def _model(
-    batches: Batches, shared: bool, intercept: bool, features: Any, every_level: bool
+    batches: Batches, shared: bool, intercept: bool, features: Any, every_level: EveryLevel
 ) -> tuple[Data, _Outline]:
     """A few rows with the encoder for all, and the stream's outline. Levels or classes cost a pass."""
 

@@ -31,7 +31,8 @@ def set_up(data: Data, loss: Any, penalty: Penalty | None, bounds: Any, intercep
     full = wants_gram(rows, loss, as_penalty(penalty), bounds)
     statistics = _checked_statistics(rows, data, loss, full)
     rows = checked(rows, statistics) if rows.streamed else rows
-    problem = LinearProblem.of(Columns(rows, bool(intercept), full, statistics), loss, penalty, bounds)
+    columns = Columns(rows, bool(intercept), full, statistics)
+    problem = LinearProblem.of(columns, loss, penalty, bounds, data.naming)
     if bounds is not None:
         low, high = problem.penalty.low, problem.penalty.high
         for j in np.flatnonzero(~(low <= high) | (low == np.inf) | (high == -np.inf))[:1]:

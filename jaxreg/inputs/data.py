@@ -13,8 +13,10 @@ from jaxreg.inputs.categories import categories
 from jaxreg.inputs.design import Terms
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.missing import drops_rows, unmasked
+from jaxreg.inputs.naming import ColumnNames
 from jaxreg.inputs.sources import Source, source_of
 from jaxreg.losses import Loss
+from jaxreg.penalties.base import EveryLevel
 from jaxreg.rows import Block, Rows, rows_of
 
 
@@ -30,8 +32,12 @@ class Data:
     """None for a stream."""
     features: Any = None
     device: Any = None
-    every_level: bool = False
+    every_level: EveryLevel = False
     """Whether categories have a column for their first level too, as a penalty needs."""
+
+    @property
+    def naming(self) -> ColumnNames:
+        return ColumnNames(self.encoder)
 
     @property
     def resident(self) -> Source:
@@ -99,9 +105,9 @@ class Data:
             encoder = _expanded(replace(encoder, design=design), source, self.features, self.intercept)
         return self._with(source, encoder)
 
-    def with_columns(self, features: Any, every_level: bool) -> "Data":
+    def with_columns(self, features: Any, every_level: EveryLevel) -> "Data":
         """The same rows under other features, and with or without reference levels."""
-        every_level = every_level and bool(self.encoder.categories)
+        every_level = bool(self.encoder.categories) and every_level
         if features is None and self.features is None and every_level == self.every_level:
             return self
         source, encoder = self.resident.of_positive_weight(), self.encoder
@@ -194,7 +200,7 @@ def read(
     targets: str = "one",
     aside: Any = None,
     frequencies: Any = None,
-    every_level: bool = False,
+    every_level: EveryLevel = False,
 ) -> Data:
     """The rows of a fit, from `(X, y)` or `(formula, frame)`. For `targets`, see `source_of`."""
     if missing == "drop":
@@ -209,7 +215,7 @@ def encoded(
     features: Any,
     missing: str = "raise",
     device: Any = None,
-    every_level: bool = False,
+    every_level: EveryLevel = False,
 ) -> Data:
     """A source's rows, with the encoder that they teach."""
     intercept = bool(intercept) and (source.formula is None or source.formula.intercept)
@@ -221,7 +227,7 @@ def encoded(
     encoder = Encoder(source.names, source.sheet is not None, design, None, source.formula is None)
     encoder = _expanded(encoder, source, features, intercept) if labelled or features is not None else encoder
     rows = _rows(source, encoder.matrix(source.inputs))
-    every_level = every_level and bool(encoder.categories)
+    every_level = bool(encoder.categories) and every_level
     return Data(rows, encoder, source.offset is not None, intercept, source, features, device, every_level)
 
 
@@ -254,7 +260,9 @@ def _cleaned(
     return (source.of_positive_weight() if transformed else source).checked().with_classes(classes)
 
 
-def _design(source: Source, intercept: bool, features: Any, every_level: bool) -> tuple[Terms, Any, bool]:
+def _design(
+    source: Source, intercept: bool, features: Any, every_level: EveryLevel
+) -> tuple[Terms, Any, EveryLevel]:
     """The design, the features as they apply to it, and whether it has every level after all.
 
     Features count the columns as they are without a penalty. One that picks `zone[T.west]` needs a reference.
@@ -265,7 +273,7 @@ def _design(source: Source, intercept: bool, features: Any, every_level: bool) -
     recipe = recipe.by_name(design.names)
     if any("[T." in str(column) for column in recipe.chosen):
         return design, features, False
-    return source.design(intercept, every_level), recipe, True
+    return source.design(intercept, every_level), recipe, every_level
 
 
 def _expanded(encoder: Encoder, source: Source, features: Any, intercept: bool) -> Encoder:

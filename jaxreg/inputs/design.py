@@ -15,6 +15,7 @@ from jaxreg.inputs.categories import Categories, categories, is_labels, refuse_i
 from jaxreg.inputs.coding import FactorUse
 from jaxreg.inputs.frames import Column, NamedColumns, numeric
 from jaxreg.inputs.labels import places_among
+from jaxreg.penalties.base import EveryLevel
 from jaxreg.rows.sparse import SparseMatrix
 
 MAX_COLUMNS = 1_000_000
@@ -95,7 +96,7 @@ class Terms:
         position: Callable[[int], int],
         *,
         from_formula: bool,
-        every_level: bool,
+        every_level: EveryLevel,
         frequencies: np.ndarray | None,
     ) -> "Terms":
         """The design with its levels and transforms learned from a table. `position` gives a row's number.
@@ -113,7 +114,8 @@ class Terms:
         unreferenced = {i for i in labelled if learned[i][1].reference is None}
 
         def always_full(term: list[int]) -> set[int]:
-            if not every_level:
+            is_named = isinstance(every_level, frozenset) and every_level & set(_names(factors, term))
+            if not (is_named or every_level is True):
                 return set()
             # Beside an intercept, one column already treats True and False alike: only its sign differs.
             return set(term) & (unreferenced if intercept and len(term) == 1 else unreferenced | flags)
@@ -159,6 +161,10 @@ class Terms:
         """A category has one entry in each row, however many levels it has."""
         entries = sum(math.prod(self.factors[i].width or 1 for i, _ in term) for term in self.terms)
         return self.edges[-1] > _DENSE_COLUMNS + _DENSE_RATIO * entries
+
+    def term_names(self, term: tuple[FactorUse, ...]) -> list[str]:
+        """What a user may call a term, its own name first."""
+        return _names(self.factors, [i for i, _ in term])
 
     @property
     def indicators(self) -> dict[str, range]:
@@ -282,6 +288,13 @@ class Terms:
                 stride *= factor.size(full)
             filled = all(self.factors[i].levels is None for i, _ in term)
             yield start, stop, None if filled else places, np.asarray(numbers)
+
+
+def _names(factors: Sequence[Factor], term: list[int]) -> list[str]:
+    """A term's name, and the same with `C(region)` or `bs(age, df=5)` called by its column."""
+    own = [factors[i] for i in term]
+    plain = [factor.inputs[0] if len(factor.inputs) == 1 else factor.name for factor in own]
+    return [":".join(factor.name for factor in own), ":".join(plain)]
 
 
 def _crossed(operation: np.ufunc, slow: np.ndarray, fast: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from jaxreg.inputs.categories import Categories, categories, not_numbers
 from jaxreg.inputs.design import Factor, Terms
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.frames import Column, NamedColumns, Sheet
+from jaxreg.penalties.base import EveryLevel
 from jaxreg.rows.placement import beside
 
 
@@ -96,7 +97,7 @@ class Source:
             return replace(self, y=self.y[:, [self.classes.index(name) for name in classes]], classes=classes)
         return self
 
-    def design(self, intercept: bool, every_level: bool = False) -> Terms:
+    def design(self, intercept: bool, every_level: EveryLevel = False) -> Terms:
         formula = self.formula
         terms = [[Factor(name)] for name in self.names] if formula is None else formula.terms
         design = Terms.of(

@@ -18,6 +18,7 @@ from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives.base import Evaluation
 from jaxreg.penalties.arguments import as_penalty, regularizer_of
 from jaxreg.penalties.base import Penalty
+from jaxreg.penalties.coefficients import Coefficients, Naming
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.rows import Block, HostRows, Rows, collect, traceable
 from jaxreg.rows.base import OneBlock
@@ -59,13 +60,18 @@ class LinearProblem:
 
     @classmethod
     def of(
-        cls, columns: Columns, loss: Loss, penalty: Penalty | None = None, bounds: Any = None
+        cls,
+        columns: Columns,
+        loss: Loss,
+        penalty: Penalty | None = None,
+        bounds: Any = None,
+        naming: Naming | None = None,
     ) -> "LinearProblem":
         """The problem with a penalty and bounds as a user gives them."""
         xp, deviations = namespace(columns.deviations), columns.deviations
         if columns.intercept:
             deviations = xp.where(columns.spreads > columns.noise, deviations, 1)
-        regularizer = regularizer_of(penalty, bounds, deviations, columns.intercept)
+        regularizer = regularizer_of(penalty, bounds, Coefficients.of(deviations, columns.intercept, naming))
         may_constrain = bounds is not None or not as_penalty(penalty).is_quadratic
         return cls.with_penalty(columns, loss, regularizer, may_constrain)
 

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-
-from jaxreg.backend import Array
-from jaxreg.penalties.base import Penalty
-from jaxreg.penalties.bounds import limits
-from jaxreg.penalties.l1_l2 import ElasticNet
+from jaxreg.penalties.base import EveryLevel, Penalty
+from jaxreg.penalties.bounds import are_by_position, limits
+from jaxreg.penalties.coefficients import Coefficients
+from jaxreg.penalties.composite import total
+from jaxreg.penalties.l1_l2 import ElasticNet, box_regularizer, l2
 from jaxreg.penalties.regularizer import Regularizer
 
 _NO_PENALTY = ElasticNet()
@@ -20,18 +19,26 @@ def as_penalty(penalty: Any) -> Penalty:
     return _NO_PENALTY if penalty is None else penalty
 
 
-def regularizer_of(penalty: Penalty | None, bounds: Any, deviations: Array, intercept: bool) -> Regularizer:
-    """In the user's units, for columns with these standard deviations."""
-    return as_penalty(penalty).regularizer(deviations, *limits(bounds, deviations, intercept))
+def regularizer_of(penalty: Penalty | None, bounds: Any, coefficients: Coefficients) -> Regularizer:
+    """In the user's units."""
+    own = as_penalty(penalty).regularizer(coefficients)
+    return own if bounds is None else total([own, box_regularizer(*limits(bounds, coefficients))])
+
+
+def with_ridge(penalty: Penalty | None, strength: float) -> Penalty:
+    """Plus an l2 penalty, on standardised columns if this one is zero, and otherwise on its own scale."""
+    penalty = as_penalty(penalty)
+    if penalty.is_zero:
+        return l2(strength, standardize=True)
+    return penalty + l2(strength, standardize=penalty.standardize)
 
 
 def is_by_position(penalty: Penalty | None, bounds: Any) -> bool:
     """Whether strengths or bounds are given for each coefficient, and so rest on one list of columns."""
-    sides = bounds if isinstance(bounds, tuple | list) else ()
-    has_lists = any(isinstance(side, tuple | list) or np.ndim(side) > 0 for side in sides)
-    return has_lists or as_penalty(penalty).is_by_position
+    return are_by_position(bounds) or as_penalty(penalty).is_by_position
 
 
-def wants_every_level(penalty: Penalty | None, bounds: Any) -> bool:
-    """Whether each level of a category gets a column. A penalty would spare one that had none."""
-    return not (as_penalty(penalty).is_zero or is_by_position(penalty, bounds))
+def wants_every_level(penalty: Penalty | None, bounds: Any) -> EveryLevel:
+    """Which categories get a column for each level. A penalty would spare one that had none."""
+    penalty = as_penalty(penalty)
+    return not (penalty.is_zero or is_by_position(penalty, bounds)) and penalty.levelled

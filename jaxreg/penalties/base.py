@@ -1,14 +1,16 @@
 """`Penalty`: what a user passes. A solver sees it as a `Regularizer`, together with the bounds."""
 
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
 from jaxreg.backend import Array, namespace
-from jaxreg.penalties.bounds import per_parameter
+from jaxreg.penalties.coefficients import Coefficients
 from jaxreg.penalties.proximal import ProximalRegularizer
 from jaxreg.penalties.regularizer import Regularizer
+
+EveryLevel = bool | frozenset[str]
+"""Which categories have a column for their first level too: all, none, or the terms with these names."""
 
 
 class Penalty:
@@ -55,19 +57,33 @@ class Penalty:
         """
         raise NotImplementedError
 
-    def regularizer(self, deviations: Array, low: Array, high: Array) -> Regularizer:
-        """This penalty within bounds, in the user's units. The bounds may start with an intercept's.
+    def __add__(self, other: Any) -> "Penalty":
+        from jaxreg.penalties.sums import added  # It stands on this class.
+
+        return added(self, other)
+
+    def __radd__(self, other: Any) -> "Penalty":
+        return self + other
+
+    def regularizer(self, coefficients: Coefficients) -> Regularizer:
+        """This penalty as a function of one predictor's parameters, in the user's units.
 
         :meta private:
         """
         name = type(self).__name__
         if type(self).prox is Penalty.prox or type(self).__call__ is Penalty.__call__:
             raise TypeError(f"{name} must define both __call__(coef) and prox(coef, step), as Penalty shows.")
-        if namespace(low) is not np:
+        if namespace(coefficients.deviations) is not np:
             raise ValueError(f"solve takes only l1 and l2 penalties, not {name}; use fit.")
-        if not self.is_separable and np.isfinite([low, high]).any():
-            raise ValueError(f"{name} cannot be combined with bounds, since it is not separable.")
-        return ProximalRegularizer.of(self, deviations, low, high)
+        return ProximalRegularizer.of(self, coefficients)
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether it is a sum over coefficients or over groups of them, so that a working set can serve.
+
+        :meta private:
+        """
+        return self.is_separable
 
     @property
     def is_zero(self) -> bool:
@@ -98,7 +114,9 @@ class Penalty:
 
         :meta private:
         """
-        return _Modified(self, factor, 0.0)
+        from jaxreg.penalties.sums import Multiple  # It stands on this class.
+
+        return Multiple(self, factor)
 
     @property
     def strengths(self) -> dict[str, Any]:
@@ -108,42 +126,15 @@ class Penalty:
         """
         return dict(vars(self))
 
-    def with_ridge(self, strength: float) -> "Penalty":
-        """Plus an l2 penalty, on standardised columns if this one is zero, and otherwise on its own scale.
-
-        :meta private:
-        """
-        return _Modified(self, 1.0, strength)
-
     @property
     def is_by_position(self) -> bool:
         """Whether it tells coefficients apart by their place. If not, every level of a category gets one."""
         return True
 
-
-@dataclass(frozen=True)
-class _Modified(Penalty):
-    """`factor * penalty(coef) + ridge * |coef|**2 / 2`."""
-
-    penalty: Penalty
-    factor: float
-    ridge: float
-
-    def __post_init__(self) -> None:
-        vars(self).update(
-            {name: getattr(self.penalty, name) for name in ("standardize", "is_separable", "is_smooth")}
-        )
-
-    def __call__(self, coef: Array) -> Array:
-        return self.factor * self.penalty(coef) + self.ridge * (coef**2).sum() / 2
-
-    def regularizer(self, deviations: Array, low: Array, high: Array) -> Regularizer:
-        own = self.penalty.regularizer(deviations, low, high).times(self.factor)
-        intercept, unit = len(low) > len(deviations), deviations**2 if self.standardize else 1
-        return own.with_curvature(
-            own.curvature + per_parameter("ridge", self.ridge, 0, deviations, intercept, unit)
-        )
-
     @property
-    def is_strictly_convex(self) -> bool:
-        return self.ridge > 0
+    def levelled(self) -> EveryLevel:
+        """The categories that it reaches, unless it `is_by_position`.
+
+        :meta private:
+        """
+        return True

@@ -1,41 +1,41 @@
-"""Bounds and strengths as users write them, read into one number for each parameter."""
+"""Bounds as users write them, read into one number for each parameter."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxreg.backend import Array, namespace
+from jaxreg.backend import Array
+from jaxreg.penalties.coefficients import Coefficients
+from jaxreg.penalties.strengths import is_by_position
 
 
-def limits(bounds: Any, like: Array, intercept: bool) -> tuple[Array, Array]:
-    """The lower and the upper bound of each parameter. `like` has an entry for each coefficient."""
-    low, high = _sides(bounds, len(like))
+def limits(bounds: Any, coefficients: Coefficients) -> tuple[Array, Array]:
+    """The lower and the upper bound of each parameter."""
+    low, high = _sides(bounds, coefficients.size)
     return (
-        per_parameter("The lower bound", low, -np.inf, like, intercept),
-        per_parameter("The upper bound", high, np.inf, like, intercept),
+        coefficients.per_parameter("The lower bound", low, -np.inf),
+        coefficients.per_parameter("The upper bound", high, np.inf),
     )
 
 
-def per_parameter(
-    name: str, values: Any, absent: float, like: Array, intercept: bool, factor: Array = 1
-) -> Array:
-    """One number or one per coefficient, times `factor`. None, and the intercept's entry, are `absent`."""
-    xp, size = namespace(like), len(like)
-    if values is None:
-        return xp.full(intercept + size, absent, like.dtype)
-    if isinstance(values, tuple | list):
-        values = [absent if value is None else value for value in values]
-    values = xp.asarray(values, like.dtype)
-    if values.shape not in ((), (size,)):
-        raise ValueError(f"{name} has shape {values.shape}; pass one number, or {size}: one per coefficient.")
-    values = xp.broadcast_to(values * factor, (size,))
-    return xp.concatenate([xp.full(int(intercept), absent, like.dtype), values])
+def are_by_position(bounds: Any) -> bool:
+    """Whether the bounds rest on one list of columns."""
+    sides = bounds if isinstance(bounds, tuple | list) else [bounds]
+    return any(isinstance(side, tuple | list) or is_by_position(side) for side in sides)
 
 
 def _sides(bounds: Any, size: int) -> tuple[Any, Any]:
-    """The lower and the upper bounds on `size` coefficients, from `(low, high)` or SciPy's list of pairs."""
+    """The lower and the upper bounds on `size` coefficients, from a pair, or a list or dict of pairs."""
     if bounds is None:
         return None, None
+    if isinstance(bounds, Mapping):
+        for key, pair in bounds.items():
+            if not _is_pair(pair):
+                raise TypeError(f"The bounds for {key!r} must be a pair (low, high), not {pair!r}.")
+        return {key: low for key, (low, _) in bounds.items()}, {
+            key: high for key, (_, high) in bounds.items()
+        }
     pairs = [item for item in bounds if _is_pair(item)] if isinstance(bounds, list) else []
     # Two pairs could be the two sides as well, so only tuples pass for SciPy's.
     if pairs and size == len(bounds) == 2 and not all(isinstance(item, tuple) for item in bounds):
@@ -52,8 +52,8 @@ def _sides(bounds: Any, size: int) -> tuple[Any, Any]:
         return [low for low, _ in pairs], [high for _, high in pairs]
     if not isinstance(bounds, tuple | list) or len(bounds) != 2:
         raise TypeError(
-            "bounds must be a pair (low, high), each None, a number or one per coefficient; or a list with "
-            "a pair for each coefficient."
+            "bounds must be a pair (low, high), each None, a number or one per coefficient; a list with "
+            "a pair for each coefficient; or a dict of pairs by name."
         )
     return bounds[0], bounds[1]
 

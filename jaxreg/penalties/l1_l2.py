@@ -1,6 +1,6 @@
 """The lasso, ridge and elastic net, whose proximal maps and subproblems have exact solutions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -9,9 +9,10 @@ import numpy as np
 
 from jaxreg.backend import Array, Scalar, namespace
 from jaxreg.linalg import decimals, quadratic
-from jaxreg.penalties.base import Penalty
-from jaxreg.penalties.bounds import per_parameter
+from jaxreg.penalties.base import EveryLevel, Penalty
+from jaxreg.penalties.coefficients import Coefficients
 from jaxreg.penalties.regularizer import Regularizer
+from jaxreg.penalties.strengths import checked_strength, is_absent, is_by_position, levelled_by
 
 RESCUE_STRENGTH = 1e-4
 """The standardised l2 strength with which a caller that must have a prediction refits separated data."""
@@ -20,28 +21,34 @@ RESCUE_STRENGTH = 1e-4
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class ElasticNet(Penalty):
-    """`sum(l1 |coef| + l2 coef**2 / 2)`. The strengths are None where absent."""
+    """`sum(l1 |coef| + l2 coef**2 / 2)`. A strength is None, an array, or a dict by name."""
 
-    l1: Array | None = None
-    l2: Array | None = None
+    l1: Any = None
+    l2: Any = None
     standardize: bool = field(default=False, metadata={"static": True})
 
     is_separable: ClassVar[bool] = True
 
     def __call__(self, coef: Array) -> Array:
-        lasso, ridge = (0 if part is None else part for part in (self.l1, self.l2))
+        lasso, ridge = self._numbers()
         return (lasso * abs(coef) + ridge * coef**2 / 2).sum()
 
     def prox(self, coef: Array, step: Array) -> Array:
-        lasso, ridge = (0 if part is None else part for part in (self.l1, self.l2))
+        lasso, ridge = self._numbers()
         return _soft_threshold(coef, step * lasso) / (1 + step * ridge)
 
-    def regularizer(self, deviations: Array, low: Array, high: Array) -> "ElasticNetRegularizer":
-        intercept = len(low) > len(deviations)
-        unit = deviations if self.standardize else 1
-        lasso = per_parameter("The penalty's strength", self.l1, 0, deviations, intercept, unit)
-        ridge = per_parameter("The penalty's strength", self.l2, 0, deviations, intercept, unit * unit)
-        return ElasticNetRegularizer(ridge, low, high, lasso)
+    def __add__(self, other: Any) -> Penalty:
+        is_alike = isinstance(other, ElasticNet) and other.standardize == self.standardize
+        if not is_alike or self._is_by_name or other._is_by_name:
+            return super().__add__(other)
+        return ElasticNet(_plus(self.l1, other.l1), _plus(self.l2, other.l2), self.standardize)
+
+    def regularizer(self, coefficients: Coefficients) -> "ElasticNetRegularizer":
+        unit = coefficients.deviations if self.standardize else 1
+        lasso = coefficients.per_parameter("The penalty's strength", self.l1, 0, unit)
+        ridge = coefficients.per_parameter("The penalty's strength", self.l2, 0, unit * unit)
+        unbounded = namespace(ridge).full_like(ridge, np.inf)
+        return ElasticNetRegularizer(ridge, -unbounded, unbounded, lasso)
 
     def scaled(self, factor: Array) -> "ElasticNet":
         return jax.tree.map(lambda strength: strength * factor, self)
@@ -50,36 +57,45 @@ class ElasticNet(Penalty):
     def strengths(self) -> dict[str, Any]:
         return {name: part for name, part in {"l1": self.l1, "l2": self.l2}.items() if part is not None}
 
-    def with_ridge(self, strength: float) -> Penalty:
-        if self.is_zero:
-            return l2(strength, standardize=True)
-        return replace(self, l2=strength if self.l2 is None else self.l2 + strength)
-
     @property
     def is_zero(self) -> bool:
-        return _is_absent(self.l1) and _is_absent(self.l2)
+        return is_absent(self.l1) and is_absent(self.l2)
 
     @property
     def is_quadratic(self) -> bool:
-        return _is_absent(self.l1)
+        return is_absent(self.l1)
 
     @property
     def is_strictly_convex(self) -> bool:
-        return self.l2 is not None and bool(np.all(self.l2))
+        return self.l2 is not None and not isinstance(self.l2, Mapping) and bool(np.all(self.l2))
 
     @property
     def is_by_position(self) -> bool:
-        return any(np.ndim(part) for part in (self.l1, self.l2) if part is not None)
+        return is_by_position(self.l1) or is_by_position(self.l2)
+
+    @property
+    def levelled(self) -> EveryLevel:
+        return levelled_by(self.l1, self.l2)
+
+    @property
+    def _is_by_name(self) -> bool:
+        return isinstance(self.l1, Mapping) or isinstance(self.l2, Mapping)
+
+    def _numbers(self) -> tuple[Array, Array]:
+        if self._is_by_name:
+            raise TypeError("A penalty with strengths by name has a value only within a fit.")
+        return 0 if self.l1 is None else self.l1, 0 if self.l2 is None else self.l2
+
+
+def _plus(first: Array | None, second: Array | None) -> Array | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first + second
 
 
 def _soft_threshold(values: Array, threshold: Array) -> Array:
     xp = namespace(values)
     return xp.sign(values) * xp.maximum(abs(values) - threshold, 0)
-
-
-def _is_absent(strength: Array | None) -> bool:
-    """A traced strength may be anything."""
-    return strength is None or not (isinstance(strength, jax.core.Tracer) or np.any(strength))
 
 
 def l2(strength: Any, *, standardize: bool = False) -> Penalty:
@@ -89,7 +105,7 @@ def l2(strength: Any, *, standardize: bool = False) -> Penalty:
     >>> jaxreg.fit([-1, 1], [-2, 2], penalty=l2(1.0)).coef
     array([1.])
     """
-    return ElasticNet(None, _strength(strength), standardize)
+    return ElasticNet(None, checked_strength(strength), standardize)
 
 
 def l1(strength: Any, *, standardize: bool = False) -> Penalty:
@@ -99,7 +115,7 @@ def l1(strength: Any, *, standardize: bool = False) -> Penalty:
     >>> jaxreg.fit([[-1, 1], [1, 1], [-1, -1], [1, -1]], [-2, 2.5, -2, 2], penalty=l1(1.0)).coef
     array([1.125, 0.   ])
     """
-    return ElasticNet(_strength(strength), None, standardize)
+    return ElasticNet(checked_strength(strength), None, standardize)
 
 
 def elastic_net(strength: Any, l1_ratio: float = 0.5, *, standardize: bool = False) -> Penalty:
@@ -110,20 +126,8 @@ def elastic_net(strength: Any, l1_ratio: float = 0.5, *, standardize: bool = Fal
     """
     if not isinstance(l1_ratio, jax.core.Tracer) and not 0 <= l1_ratio <= 1:
         raise ValueError(f"l1_ratio must be between 0 and 1, not {l1_ratio!r}.")
-    strength = _strength(strength)
-    return ElasticNet(strength * l1_ratio, strength * (1 - l1_ratio), standardize)
-
-
-def _strength(strength: Any) -> Array:
-    if isinstance(strength, jax.core.Tracer):
-        return strength
-    values = np.array(strength, dtype=np.float64)
-    if values.ndim > 1 or not np.all(np.isfinite(values) & (values >= 0)):
-        raise ValueError(
-            f"A penalty's strength must be finite and not negative, as one number or one per coefficient, "
-            f"not {strength!r}."
-        )
-    return values[()]
+    whole = ElasticNet(checked_strength(strength))
+    return ElasticNet(whole.scaled(l1_ratio).l1, whole.scaled(1 - l1_ratio).l1, standardize)
 
 
 @jax.tree_util.register_dataclass
@@ -152,6 +156,16 @@ class ElasticNetRegularizer(Regularizer):
 
     def prox(self, point: Array, step: Array) -> Array:
         return self.project(_soft_threshold(point, step * self.l1))
+
+    def prox_jacobian(self, point: np.ndarray, steps: np.ndarray) -> Any:
+        from scipy.sparse import diags_array
+
+        return diags_array(self.is_free(self.prox(point, steps)).astype(float))
+
+    def absorbing(self, other: Regularizer) -> Regularizer | None:
+        if type(other) is not ElasticNetRegularizer:
+            return None
+        return replace(self.with_box_of(other), l1=self.l1 + other.l1)
 
     def kkt_residual(self, point: Array, gradient: Array) -> Array:
         return quadratic.least_subgradient(point, gradient, self.l1, self.low, self.high)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxreg.backend import EPS, Array, Scalar, namespace
 from jaxreg.linalg.augmented_lagrangian import minimize_quadratic_by_prox
+from jaxreg.penalties.coefficients import Coefficients
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.runtime import using_xla
 from jaxreg.tracing import Program, compiled, trace
@@ -50,11 +51,11 @@ class ProximalRegularizer(Regularizer):
     is_declared_smooth: bool = field(metadata=_STATIC)
 
     @classmethod
-    def of(
-        cls, penalty: Any, deviations: np.ndarray, low: np.ndarray, high: np.ndarray
-    ) -> "ProximalRegularizer":
-        """The penalty as it behaves at this moment. The bounds may start with an intercept's."""
-        size, intercept = len(deviations), len(low) - len(deviations)
+    def of(cls, penalty: Any, coefficients: Coefficients) -> "ProximalRegularizer":
+        """The penalty as it behaves at this moment."""
+        size, (deviations, intercept, _) = coefficients.size, coefficients
+        high = np.full(intercept + size, np.inf)
+        low = -high
         coef = jax.ShapeDtypeStruct((size,), deviations.dtype)
         step = coef if penalty.is_separable else jax.ShapeDtypeStruct((), deviations.dtype)
         name = type(penalty).__name__
@@ -89,6 +90,10 @@ class ProximalRegularizer(Regularizer):
     def is_smooth(self) -> bool:
         return self.is_declared_smooth
 
+    def absorbing(self, other: Regularizer) -> Regularizer | None:
+        is_box = other.piecewise_linear and not other.in_nonsmooth_term.any()
+        return self.with_box_of(other) if is_box and (self.is_separable or not other.bounded.any()) else None
+
     def nonsmooth_value(self, points: Array) -> Array:
         if points.ndim > 1:
             return np.apply_along_axis(self.nonsmooth_value, -1, points)
@@ -121,8 +126,8 @@ class ProximalRegularizer(Regularizer):
         return np.max(gains)
 
     def minimize_model(self, hessian: Array, gradient: Array, point: Array) -> Array:
-        steps = self._admissible(1 / hessian.diagonal())
-        return minimize_quadratic_by_prox(hessian, gradient, point, self.prox, self._prox_jacobian, steps)
+        steps = self.admissible(1 / hessian.diagonal())
+        return minimize_quadratic_by_prox(hessian, gradient, point, self.prox, self.prox_jacobian, steps)
 
     def nonsmooth_gradient(self, point: Array, toward: Array = 0) -> Array:
         if np.any(toward):
@@ -190,7 +195,7 @@ class ProximalRegularizer(Regularizer):
 
         return block_diag(*blocks, 0)[np.ix_(self.places, self.places)]
 
-    def _admissible(self, steps: Array) -> Array:
+    def admissible(self, steps: Array) -> Array:
         """Steps for which `prox` is known, and that are as long as these for a typical column."""
         if self.is_separable:
             return steps
@@ -200,7 +205,7 @@ class ProximalRegularizer(Regularizer):
 
     def _ladder(self, wanted: Array) -> Iterator[tuple[Array, Array]]:
         """Admissible steps of all lengths that these call for, each with the parameters that it suits."""
-        steps = self._admissible(wanted)
+        steps = self.admissible(wanted)
         if namespace(steps) is not np:
             yield steps, True  # In a trace, all coefficients have one scale.
             return
@@ -214,7 +219,7 @@ class ProximalRegularizer(Regularizer):
         steps = xp.append(self.factor * step / self.scale**2, 0)[self.sources]
         return steps if self.is_separable else steps.max(axis=1, initial=0)
 
-    def _prox_jacobian(self, point: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    def prox_jacobian(self, point: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """One element of the generalised Jacobian."""
         own = self._each(_prox_jacobian, self._coefficients(point), self._own_steps(steps))
         own = np.diag(self._parameters(own)) if self.is_separable else self._matrix(own)

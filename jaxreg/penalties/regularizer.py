@@ -44,6 +44,10 @@ class Regularizer(ABC):
         """The `x` within the bounds that minimises `nonsmooth_value(x) + |x - point|**2 / (2 step)`."""
 
     @abstractmethod
+    def prox_jacobian(self, point: np.ndarray, steps: np.ndarray) -> Any:
+        """An element of the generalised Jacobian of `prox`, dense or sparse."""
+
+    @abstractmethod
     def kkt_residual(self, point: Array, gradient: Array) -> Array:
         """The least-norm subgradient, given the gradient of the smooth terms. It is zero at a minimum."""
 
@@ -92,6 +96,35 @@ class Regularizer(ABC):
     @abstractmethod
     def times(self, factor: Array) -> Self:
         """The penalty multiplied by a number, within the same bounds."""
+
+    def absorbing(self, other: "Regularizer") -> "Regularizer | None":
+        """The sum of the two, if this kind can hold the other."""
+        return None
+
+    def with_box_of(self, other: "Regularizer") -> Self:
+        """With the other's quadratic part added, and within its bounds too."""
+        xp = namespace(self.low)
+        low, high = xp.maximum(self.low, other.low), xp.minimum(self.high, other.high)
+        return self.with_bounds(low, high).with_curvature(self.curvature + other.curvature)
+
+    def admissible(self, steps: Array) -> Array:
+        """Steps for which `prox` is known, and that are about as long as these."""
+        return steps
+
+    def majorizer(self, point: Array) -> "Regularizer":
+        """A convex one that touches this one at the point, and up to a constant lies above it."""
+        return self
+
+    @property
+    def is_convex(self) -> bool:
+        return True
+
+    @property
+    def blocks(self) -> np.ndarray:
+        """A label from 0 for each parameter, such that this is a sum over the labels."""
+        if self.is_separable:
+            return np.arange(self.size)
+        return np.unique(np.where(self.in_nonsmooth_term, -1, np.arange(self.size)), return_inverse=True)[1]
 
     @property
     def size(self) -> int:

@@ -22,6 +22,7 @@ from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives import Columns, LinearProblem
 from jaxreg.penalties import Penalty, l2
 from jaxreg.penalties.arguments import as_penalty, regularizer_of, wants_every_level
+from jaxreg.penalties.coefficients import Coefficients
 
 CLEAR_CURVATURE = 1e-6
 """A standardised curvature above this leaves the Gram matrix ten digits."""
@@ -136,12 +137,12 @@ class ModelGroup:
 
     def columns(self, data: Data) -> Columns:
         """The first pass over some of the rows, with a Gram matrix if any of the penalties needs one."""
-        neediest = min(self._shared_penalties, key=lambda penalty: penalty.is_separable)
+        neediest = min(self._shared_penalties, key=lambda penalty: penalty.has_blocks)
         return set_up(data, self.loss, neediest, self.bounds, data.intercept).columns
 
     def problem(self, columns: Columns, j: int) -> LinearProblem:
         """One model on these rows of the shared columns."""
-        return LinearProblem.of(columns, self.loss, self._shared_penalties[j], self.bounds)
+        return LinearProblem.of(columns, self.loss, self._shared_penalties[j], self.bounds, self.data.naming)
 
     def problems(self, columns: Columns) -> Iterator[LinearProblem]:
         """Multiples of a penalty are scaled from the first, so that a user's own is compiled only once."""
@@ -225,7 +226,7 @@ def _groups(data: Data, models: Sequence[Model], positions: list[int]) -> Groups
     if isinstance(loss, VectorLoss):
         loss = settled_for(loss, expanded)
     if len(positions) > 1:
-        positions = sorted(positions, key=lambda i: -_strength(models[i].penalty, expanded.rows.n_columns))
+        positions = sorted(positions, key=lambda i: -_strength(models[i].penalty, expanded))
     penalties = [as_penalty(models[i].penalty) for i in positions]
     group = ModelGroup(expanded, loss, penalties, top.bounds, top.solver)
     mixed = group.in_ridge_basis()
@@ -240,9 +241,10 @@ def _groups(data: Data, models: Sequence[Model], positions: list[int]) -> Groups
         yield from _groups(data, models, [i for i in positions if i not in highest])
 
 
-def _strength(penalty: Penalty | None, n_columns: int) -> float:
+def _strength(penalty: Penalty | None, data: Data) -> float:
     """Its value at coefficients of alternating sign, where a penalty on differences is not zero either."""
-    regularizer = regularizer_of(penalty, None, np.ones(n_columns), intercept=False)
+    n_columns = data.rows.n_columns
+    regularizer = regularizer_of(penalty, None, Coefficients(np.ones(n_columns), False, data.naming))
     return float(regularizer.value((-1.0) ** np.arange(n_columns)))
 
 

@@ -197,7 +197,7 @@ def _finished(group: ModelGroup, j: int, whole: FoldFits, data: Data, columns: C
     loss, penalty, bounds, solver = group.loss, group.penalties[j], group.bounds, group.solver
     if data.encoder.expansion is not None:
         return fit_data(data, loss=loss, penalty=penalty, bounds=bounds, solver=solver, progress=False)
-    problem = LinearProblem.of(columns, loss, penalty, bounds)
+    problem = LinearProblem.of(columns, loss, penalty, bounds, data.naming)
     start = start_at(problem, whole.params[j, ..., not data.intercept :])
     return fit_problem(data, problem, solver, None if loss.family.convex is False else start)
 

@@ -110,10 +110,10 @@ def wants_gram(rows: Rows, loss: Loss, penalty: Penalty, bounds: Any) -> bool:
     """Whether the first pass forms the Gram matrix. A fit that needs too large a matrix is refused."""
     width, length = rows.n_columns, rows.n_rows or np.inf
     is_tall = width <= max(length, _GRAM_ALWAYS)
-    if not penalty.is_quadratic and penalty.is_separable:
+    if not penalty.is_quadratic and penalty.has_blocks:
         has_cheap_passes = rows.plain or (rows.sparse and length < _LONG_SPARSE * width)
         return is_tall and width <= (_GRAM_UNDER_L1 if has_cheap_passes else _GRAM_OF_DEAR_ROWS)
-    if not penalty.is_separable:
+    if not penalty.has_blocks:
         refuse_if_too_wide(width)
         return True
     suits_products = penalty.is_strictly_convex and (bounds is None or loss.family.smooth) and not loss.slopes

@@ -23,6 +23,7 @@ from jaxreg.objectives import LinearProblem
 from jaxreg.objectives.traced import TracedProblem
 from jaxreg.penalties import Penalty
 from jaxreg.penalties.arguments import as_penalty, regularizer_of
+from jaxreg.penalties.coefficients import Coefficients
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.rows import Block, TracedRows
 from jaxreg.solvers.base import Solver
@@ -89,7 +90,7 @@ def user_penalty(
 ) -> Regularizer:
     """The penalty and bounds on the user's parameters."""
     if not as_penalty(penalty).standardize:
-        return regularizer_of(penalty, bounds, unit, intercept)
+        return regularizer_of(penalty, bounds, Coefficients.of(unit, intercept))
     # A row of weight zero counts in the derivatives, unless it is not finite or overflows.
     origin = block.x[jnp.argmax(block.weights)]
     x = (block.x - origin[None]) / unit[None]
@@ -98,7 +99,8 @@ def user_penalty(
     shares = weights / weights.sum()
     variances = shares @ (x - (shares @ x)[None]) ** 2
     deviations = jnp.sqrt(jnp.where(variances > 0, variances, 1)) * unit
-    return regularizer_of(penalty, bounds, jnp.where(variances > 0, deviations, float(intercept)), intercept)
+    deviations = jnp.where(variances > 0, deviations, float(intercept))
+    return regularizer_of(penalty, bounds, Coefficients.of(deviations, intercept))
 
 
 def stretched(user: Regularizer, scale: Array) -> Regularizer:
