@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxreg import features, losses, penalties, solvers
+from jaxreg import constraints, features, losses, penalties, solvers
 from jaxreg.errors import ConvergenceWarning, NoMinimumError, RankWarning
 from jaxreg.fitting.fit import fit
 from jaxreg.fitting.many import Fits
@@ -36,6 +36,7 @@ __all__ = [
     "VectorFit",
     "bootstrap",
     "compare",
+    "constraints",
     "convexity",
     "features",
     "fit",

@@ -14,7 +14,7 @@ LAYERS = [
     "tracing linalg",
     "jaxprs",
     "rows penalties",
-    "design",
+    "design constraints",
     "losses",
     "objectives",
     "solvers convexity features",

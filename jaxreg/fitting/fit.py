@@ -19,7 +19,7 @@ from jaxreg.fitting.vector_fit import VectorFit
 from jaxreg.inputs.data import Data, read
 from jaxreg.objectives import LinearProblem
 from jaxreg.penalties import Penalty
-from jaxreg.penalties.arguments import as_penalty, wants_every_level
+from jaxreg.penalties.arguments import as_penalty, wants_every_level, with_constraints
 from jaxreg.rows.processes import is_distributed
 from jaxreg.rows.workspace import working
 from jaxreg.solvers.base import Start
@@ -39,6 +39,7 @@ def fit(
     frequencies: Any = None,
     offset: Any = None,
     bounds: Any = None,
+    constraints: Any = None,
     intercept: bool = True,
     missing: str = "raise",
     device: Any = None,
@@ -62,7 +63,8 @@ def fit(
         frequencies: How many identical cases each row stands for. Every result is that of the repeated rows.
         offset: A known part of each prediction.
         bounds: `(low, high)` for the coefficients; each is None, a number, or one per coefficient.
-            Or, as in SciPy, a list with a pair for each coefficient.
+            Or, as in SciPy, a list with a pair for each coefficient; or a dict of pairs by column or term.
+        constraints: A list from `jaxreg.constraints`.
         intercept: Whether to fit a constant term. A formula's `- 1` also removes it.
         missing: "raise", or "drop" to leave out rows with a missing value and list them in `fit.dropped`.
         device: "cpu", "gpu", a JAX device, or a list of them to share the rows. By default a `jax.Array` is
@@ -81,6 +83,7 @@ def fit(
     >>> fit([[1, 0], [2, 1], [3, 0], [4, 1]], [3, 8, 7, 12]).params
     array([1., 2., 3.])
     """
+    penalty = with_constraints(penalty, constraints)
     reading: dict[str, Any] = {"weights": weights, "frequencies": frequencies, "offset": offset}
     reading |= {"intercept": intercept, "features": features, "missing": missing, "device": device}
     reading["every_level"] = wants_every_level(penalty, bounds)

@@ -21,6 +21,7 @@ from jaxreg.objectives.rereading import reread
 from jaxreg.rows import Block
 from jaxreg.rows.workspace import working
 from jaxreg.saving import Saving, records
+from jaxreg.solvers.certify.kkt import multipliers
 from jaxreg.solvers.pipeline import Minimum
 from jaxreg.solvers.plan import Plan
 
@@ -30,6 +31,7 @@ _FOUND = {
     None: "a local minimum, which is global if the loss is convex",
 }
 """By whether the loss is known to be convex."""
+_UNDER_A_BENT_PENALTY = "a local minimum: the penalty is not convex, or not known to be"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -76,6 +78,11 @@ class LinearFit(Result, Saving):
 
     :meta private:
     """
+    multipliers: tuple[np.ndarray, ...] = ()
+    """For each constraint, its rows' Lagrange multipliers: how fast `value` falls as a row's limit rises.
+
+    So one is positive at an upper limit, negative at a lower one, and zero between them.
+    """
     plan: Plan | None = None
     """The strategy that ran; None once the fit has been saved or pickled."""
     problem: LinearProblem | None = None
@@ -97,8 +104,9 @@ class LinearFit(Result, Saving):
         problem, solver, solution, _, _ = minimum
         params, working_params, basis, history, dependent = reported(minimum, data)
         convex, source = problem.loss.family.convex, data.source
+        found = _FOUND[convex] if problem.penalty.is_convex else _UNDER_A_BENT_PENALTY
         advice = "; see convexity()" if convex is None and not problem.loss.is_vector else ""
-        message = solution.message or f"Converged to {_FOUND[convex]}{advice}."
+        message = solution.message or f"Converged to {found}{advice}."
         described: dict[str, Any] = {"has_weights": bool(problem.weight != problem.n_rows)}
         if source is not None:
             described = {"has_weights": source.has_weights, "target": source.target}
@@ -120,6 +128,7 @@ class LinearFit(Result, Saving):
             working_params,
             basis,
             is_unique=not len(dependent),
+            multipliers=multipliers(problem, solution),
             plan=solution.plan,
             problem=problem,
             data=data,

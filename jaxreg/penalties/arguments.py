@@ -2,12 +2,17 @@
 
 from typing import Any
 
+import numpy as np
+
+from jaxreg.backend import namespace
 from jaxreg.penalties.base import EveryLevel, Penalty
 from jaxreg.penalties.bounds import are_by_position, limits
 from jaxreg.penalties.coefficients import Coefficients
 from jaxreg.penalties.composite import total
+from jaxreg.penalties.constraint import Constraint, check_feasible
 from jaxreg.penalties.l1_l2 import ElasticNet, box_regularizer, l2
 from jaxreg.penalties.regularizer import Regularizer
+from jaxreg.penalties.sums import Sum, parts_of
 
 _NO_PENALTY = ElasticNet()
 
@@ -19,9 +24,27 @@ def as_penalty(penalty: Any) -> Penalty:
     return _NO_PENALTY if penalty is None else penalty
 
 
+def with_constraints(penalty: Any, constraints: Any) -> Any:
+    """One penalty that holds both. From here on, constraints need no argument of their own."""
+    if constraints is None:
+        return penalty
+    constraints = list(constraints) if isinstance(constraints, list | tuple) else [constraints]
+    for constraint in constraints:
+        if not isinstance(constraint, Constraint):
+            raise TypeError(
+                "constraints must come from jaxreg.constraints, as in [constraints.simplex()], "
+                f"not {constraint!r}."
+            )
+    return Sum((*parts_of(as_penalty(penalty)), *constraints)) if constraints else penalty
+
+
 def regularizer_of(penalty: Penalty | None, bounds: Any, coefficients: Coefficients) -> Regularizer:
     """In the user's units."""
-    own = as_penalty(penalty).regularizer(coefficients)
+    penalty = as_penalty(penalty)
+    constraints = [part for part in parts_of(penalty) if isinstance(part, Constraint)]
+    if constraints and namespace(coefficients.deviations) is np:
+        check_feasible(constraints, *limits(bounds, coefficients), coefficients)
+    own = penalty.regularizer(coefficients)
     return own if bounds is None else total([own, box_regularizer(*limits(bounds, coefficients))])
 
 

@@ -63,6 +63,16 @@ class Coefficients(NamedTuple):
     def size(self) -> int:
         return len(self.deviations)
 
+    def columns(self, names: Any) -> np.ndarray:
+        """The positions of a term, of a tuple of columns and terms in that order, or for None of all."""
+        if names is None:
+            return np.arange(self.size)
+        keys = names if isinstance(names, tuple) else [names]
+        columns = np.concatenate([np.zeros(0, int), *map(self.naming.columns_of, keys)])
+        if len(np.unique(columns)) < len(columns):
+            raise ValueError(f"{list(keys)!r} names a column twice.")
+        return columns
+
     def padded(self, values: Array, fill: float) -> Array:
         """A value for each parameter, given one for each coefficient and the intercept's."""
         xp = namespace(values)

@@ -158,9 +158,7 @@ class ElasticNetRegularizer(Regularizer):
         return self.project(_soft_threshold(point, step * self.l1))
 
     def prox_jacobian(self, point: np.ndarray, steps: np.ndarray) -> Any:
-        from scipy.sparse import diags_array
-
-        return diags_array(self.is_free(self.prox(point, steps)).astype(float))
+        return self.is_free(self.prox(point, steps)).astype(float)
 
     def absorbing(self, other: Regularizer) -> Regularizer | None:
         if type(other) is not ElasticNetRegularizer:
@@ -222,7 +220,7 @@ def ridge_regularizer(curvature: Array) -> Regularizer:
     return ElasticNetRegularizer(curvature, zeros - np.inf, zeros + np.inf, zeros)
 
 
-def box_regularizer(low: Array, high: Array) -> Regularizer:
+def box_regularizer(low: Array, high: Array) -> ElasticNetRegularizer:
     """Bounds alone."""
     zeros = namespace(low).zeros_like(low)
     return ElasticNetRegularizer(zeros, low, high, zeros)

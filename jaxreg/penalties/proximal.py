@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.backend import EPS, Array, Scalar, namespace
-from jaxreg.linalg.augmented_lagrangian import minimize_quadratic_by_prox
+from jaxreg.penalties import augmented_lagrangian
 from jaxreg.penalties.coefficients import Coefficients
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.runtime import using_xla
@@ -126,8 +126,11 @@ class ProximalRegularizer(Regularizer):
         return np.max(gains)
 
     def minimize_model(self, hessian: Array, gradient: Array, point: Array) -> Array:
-        steps = self.admissible(1 / hessian.diagonal())
-        return minimize_quadratic_by_prox(hessian, gradient, point, self.prox, self.prox_jacobian, steps)
+        splits = [augmented_lagrangian.Split(np.eye(self.size), self)]
+        found = augmented_lagrangian.minimize(
+            hessian, gradient, point, None, splits, lambda _, images: images[0]
+        )
+        return found.point
 
     def nonsmooth_gradient(self, point: Array, toward: Array = 0) -> Array:
         if np.any(toward):

@@ -45,7 +45,7 @@ class Regularizer(ABC):
 
     @abstractmethod
     def prox_jacobian(self, point: np.ndarray, steps: np.ndarray) -> Any:
-        """An element of the generalised Jacobian of `prox`, dense or sparse."""
+        """An element of the generalised Jacobian of `prox`: dense, sparse, or as a vector diagonal."""
 
     @abstractmethod
     def kkt_residual(self, point: Array, gradient: Array) -> Array:
@@ -114,6 +114,35 @@ class Regularizer(ABC):
     def majorizer(self, point: Array) -> "Regularizer":
         """A convex one that touches this one at the point, and up to a constant lies above it."""
         return self
+
+    @property
+    def has_constraints(self) -> bool:
+        """Whether there are linear constraints, besides the bounds."""
+        return False
+
+    def is_feasible(self, point: Array) -> Array:
+        """Whether it meets the linear constraints, to rounding."""
+        return np.True_
+
+    def allows(self, direction: np.ndarray) -> bool:
+        """Whether the linear constraints let a point move for ever in this direction."""
+        return True
+
+    def equalities(self) -> np.ndarray:
+        """The rows of the linear equality constraints."""
+        return np.zeros((0, self.size))
+
+    def binding(self, point: np.ndarray) -> list[int]:
+        """Which constraints have an inequality that holds as an equality."""
+        return []
+
+    def held_rows(self, point: Array) -> tuple[Array, Array] | None:
+        """`matrix @ point = values` for the combinations on a kink or a limit, with rows of zeros for the rest."""
+        return None
+
+    def multipliers(self, point: np.ndarray, gradient: np.ndarray) -> list[np.ndarray]:
+        """At a minimum, the Lagrange multipliers of each constraint, with a row for each predictor."""
+        return []
 
     @property
     def is_convex(self) -> bool:

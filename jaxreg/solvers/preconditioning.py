@@ -82,7 +82,7 @@ def pinned(problem: LinearProblem) -> LinearProblem:
     """With bounds that hold at rest the constant columns, and the unpenalised ones that others span."""
     columns, own, penalty = problem.columns, problem.column_penalty, problem.penalty
     # Under a penalty that ties coefficients together, even a constant column's has a best value.
-    redundant = (columns.spreads <= columns.noise) & (penalty.piecewise_linear | ~own.penalized)
+    redundant = (columns.spreads <= columns.noise) & (penalty.piecewise_linear | ~own.constrained)
     redundant[columns.dependence(np.flatnonzero(~own.constrained & ~own.penalized)).dropped] = True
     if not redundant.any():
         return problem

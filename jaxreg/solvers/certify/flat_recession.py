@@ -94,6 +94,8 @@ def _recedes(
     moving = abs(direction) > _NEGLIGIBLE * abs(direction).max()
     if np.any(moving & np.isfinite(np.where(direction > 0, penalty.high, penalty.low))):
         return False
+    if not penalty.allows(direction):
+        return False
     value, margin = at.value, _SAME_VALUE * (abs(first.value) + abs(at.value))
     for multiple in _MULTIPLES:
         farther = problem.evaluate(penalty.project(point + multiple * direction), hessian=False).value

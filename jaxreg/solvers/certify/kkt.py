@@ -79,6 +79,16 @@ def has_small_gap(problem: LinearProblem, solution: Solution, tol: float) -> boo
     return bool(solution.duality.gap <= allowed)
 
 
+def multipliers(problem: LinearProblem, solution: Solution) -> tuple[np.ndarray, ...]:
+    """Each constraint's, with a first axis for the predictors of a vector loss."""
+    if not problem.penalty.has_constraints:
+        return ()
+    model = solution.model
+    at = model.at if model else problem.evaluate(solution.point, solution.width, hessian=False)
+    found = problem.penalty.multipliers(solution.point, at.gradient)
+    return tuple(rows if problem.loss.is_vector else rows[0] for rows in found)
+
+
 def _noise(problem: LinearProblem, point: np.ndarray, at: Evaluation) -> float:
     """How far the rounding of the predictions, and of the columns themselves, moves the gradient."""
     coef = problem.shaped(point)[..., problem.scaling.intercept :]

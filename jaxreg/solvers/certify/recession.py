@@ -113,7 +113,7 @@ def _unbounded(problem: LinearProblem, step: np.ndarray) -> np.ndarray | None:
     penalty = problem.penalty
     is_blocked = (penalty.curvature > 0) | np.isfinite(np.where(step > 0, penalty.high, penalty.low))
     step = np.where(is_blocked, 0, step)
-    if not step.any():
+    if not step.any() or not penalty.allows(step):
         return None
     step = step / np.linalg.norm(step)
     distances = np.array(_TAILS) * extent(problem)
@@ -149,7 +149,9 @@ def _confirmed(
         return np.all(signs == signs[0], axis=0) & (rates <= noise)
 
     direction = _projected(problem, step, among, tried, lambda block: ~may_move(block))
-    if direction is None or _raises_penalty(problem, point, far * direction / np.linalg.norm(direction)):
+    if direction is None or not problem.penalty.allows(direction):
+        return None
+    if _raises_penalty(problem, point, far * direction / np.linalg.norm(direction)):
         return None
     least = least_change(problem, tried[0])
 

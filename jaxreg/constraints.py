@@ -1,0 +1,172 @@
+"""Linear constraints on the coefficients, for `constraints=[...]`. The intercept is never constrained.
+
+The answer meets them to rounding, and `fit.multipliers` has their Lagrange multipliers.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.backend import Array, is_traced, namespace
+from jaxreg.penalties.coefficients import Coefficients
+from jaxreg.penalties.constraint import Constraint, Limits
+from jaxreg.penalties.fused import differences
+from jaxreg.penalties.strengths import is_by_position
+
+__all__ = ["Constraint", "decreasing", "increasing", "linear", "simplex"]
+
+
+def linear(A: Any, low: Any = None, high: Any = None) -> Constraint:
+    """`low <= A @ coef <= high`. Equal ends make an equality, and None is no limit.
+
+    `A` has a column for each coefficient, or is one such row. A row may also be a dict by column or term,
+    such as `{"a": 1, "b": -1}`. Each limit is one number, or one per row.
+
+    >>> import jaxreg
+    >>> fit = jaxreg.fit(np.eye(2), [1, 2], constraints=[linear([1, 1], 1, 1)], intercept=False)
+    >>> fit.coef.round(9) + 0, fit.multipliers[0].round(9)
+    (array([0., 1.]), array([0.5]))
+    """
+    rows = _rows(A)
+    count = len(rows) if isinstance(rows, tuple) else rows.shape[0]
+    low, high = _limit("low", low, -np.inf, count), _limit("high", high, np.inf, count)
+    if not is_traced((low, high)):
+        for row in np.flatnonzero(~(low <= high) | (low == np.inf) | (high == -np.inf))[:1]:
+            raise ValueError(
+                f"Row {row} of this linear constraint cannot hold: low is {low[row]:g} and high {high[row]:g}."
+            )
+    return _Linear(rows, low, high)
+
+
+def simplex(names: Any = None) -> Constraint:
+    """The coefficients are zero or more and add up to 1: all of them, or those of a term or a list of names.
+
+    Its one multiplier is that of the sum.
+
+    >>> import jaxreg
+    >>> jaxreg.fit(np.eye(3), [0.9, 0.5, -1], constraints=[simplex()], intercept=False).coef.round(9)
+    array([0.7, 0.3, 0. ])
+    """
+    return _Simplex(_frozen(names))
+
+
+def increasing(names: Any = None) -> Constraint:
+    """No coefficient is below the one before: among all, within a term, or along a list of names or positions.
+
+    In a term, a reference level counts as zero. Coefficients that the constraint holds are exactly equal.
+
+    >>> import jaxreg
+    >>> jaxreg.fit(np.eye(3), [1, 3, 2], constraints=[increasing()], intercept=False).coef.round(9)
+    array([1. , 2.5, 2.5])
+    """
+    return _Monotone(_frozen(names), True)
+
+
+def decreasing(names: Any = None) -> Constraint:
+    """No coefficient is above the one before. `names` is as in `increasing`.
+
+    >>> import jaxreg
+    >>> jaxreg.fit(np.eye(3), [1, 3, 0], constraints=[decreasing()], intercept=False).coef.round(9) + 0
+    array([2., 2., 0.])
+    """
+    return _Monotone(_frozen(names), False)
+
+
+@dataclass(frozen=True, repr=False)
+class _Linear(Constraint):
+    rows: Any
+    """A matrix, or a tuple of dicts."""
+    low: Array
+    high: Array
+
+    def limits(self, coefficients: Coefficients) -> Limits:
+        matrix = self.rows
+        if isinstance(matrix, tuple):
+            xp, skip = namespace(coefficients.deviations), int(coefficients.intercept)
+            matrix = xp.stack([coefficients.per_parameter("A", row, 0)[skip:] for row in matrix])
+        if matrix.shape[1] != coefficients.size:
+            raise ValueError(
+                f"A linear constraint's A has {matrix.shape[1]} columns, but there are {coefficients.size} "
+                "coefficients, without the intercept."
+            )
+        return Limits(matrix, self.low, self.high)
+
+    @property
+    def is_by_position(self) -> bool:
+        return not isinstance(self.rows, tuple) or any(map(is_by_position, self.rows))
+
+    def __repr__(self) -> str:
+        return "linear"
+
+
+@dataclass(frozen=True, repr=False)
+class _Simplex(Constraint):
+    names: Any
+
+    def limits(self, coefficients: Coefficients) -> Limits:
+        is_chosen = np.isin(np.arange(coefficients.size), coefficients.columns(self.names))
+        return Limits(is_chosen[None].astype(float), np.ones(1), np.ones(1), np.where(is_chosen, 0, -np.inf))
+
+    @property
+    def is_by_position(self) -> bool:
+        return _are_by_position(self.names)
+
+    def __repr__(self) -> str:
+        return "simplex"
+
+
+@dataclass(frozen=True, repr=False)
+class _Monotone(Constraint):
+    names: Any
+    rises: bool
+
+    def limits(self, coefficients: Coefficients) -> Limits:
+        low, high = (0, np.inf) if self.rises else (-np.inf, 0)
+        return Limits(differences(coefficients, self.names), np.float64(low), np.float64(high))
+
+    @property
+    def is_by_position(self) -> bool:
+        return _are_by_position(self.names)
+
+    def __repr__(self) -> str:
+        return "increasing" if self.rises else "decreasing"
+
+
+def _rows(A: Any) -> Any:
+    """A copy as a matrix, or as a tuple of dicts. A frame's columns are names."""
+    if hasattr(A, "columns"):
+        A = [dict(zip(A.columns, row, strict=True)) for row in np.asarray(A, np.float64)]
+    A = [A] if isinstance(A, Mapping) else A
+    if isinstance(A, list | tuple) and A and all(isinstance(row, Mapping) for row in A):
+        rows, numbers = tuple(map(dict, A)), [value for row in A for value in row.values()]
+    elif hasattr(A, "tocsr"):
+        rows = A.tocsr().astype(np.float64)
+        numbers = rows.data
+    else:
+        rows = numbers = jnp.atleast_2d(jnp.asarray(A)) if is_traced(A) else np.array(A, np.float64, ndmin=2)
+        if rows.ndim != 2:
+            raise ValueError(f"A must be a matrix or one row, not of shape {rows.shape}.")
+    if not is_traced(A) and not np.isfinite(numbers).all():
+        raise ValueError("A linear constraint's A must hold finite numbers.")
+    return rows
+
+
+def _limit(name: str, values: Any, absent: float, count: int) -> Array:
+    if isinstance(values, list | tuple):
+        values = [absent if value is None else value for value in values]
+    xp = jnp if is_traced(values) else np
+    limit = xp.ravel(xp.array(absent if values is None else values, float))
+    if len(limit) not in (1, count):
+        raise ValueError(f"{name} has {len(limit)} entries; pass one number, or {count}: one per row of A.")
+    return xp.broadcast_to(limit, (count,))
+
+
+def _frozen(names: Any) -> Any:
+    return names if names is None or isinstance(names, str | int | np.integer) else tuple(names)
+
+
+def _are_by_position(names: Any) -> bool:
+    return names is None or is_by_position(dict.fromkeys(names if isinstance(names, tuple) else [names]))
