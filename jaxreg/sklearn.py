@@ -21,7 +21,7 @@ from jaxreg.penalties.l1_l2 import RESCUE_STRENGTH
 
 __all__ = ["Classifier", "Regressor", "SeparationWarning"]
 
-_OPTIONS = ("loss", "penalty", "features", "solver", "bounds", "intercept")
+_OPTIONS = ("loss", "penalty", "features", "solver", "bounds", "constraints", "intercept")
 # jaxreg finds NaN and infinity in sums that it needs anyway, which saves a pass.
 _CHECKS: dict[str, Any] = {"accept_sparse": "csr", "ensure_all_finite": False}
 
@@ -48,10 +48,12 @@ class _Linear(BaseEstimator):
         features: Any = None,
         solver: Any = None,
         bounds: Any = None,
+        constraints: Any = None,
         intercept: bool = True,
     ) -> None:
         self.loss, self.penalty, self.features = loss, penalty, features
-        self.solver, self.bounds, self.intercept = solver, bounds, intercept
+        self.solver, self.intercept = solver, intercept
+        self.bounds, self.constraints = bounds, constraints
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -127,10 +129,19 @@ class Classifier(ClassifierMixin, _Linear):
         features: Any = None,
         solver: Any = None,
         bounds: Any = None,
+        constraints: Any = None,
         intercept: bool = True,
         class_weight: Any = None,
     ) -> None:
-        super().__init__(loss, penalty, features=features, solver=solver, bounds=bounds, intercept=intercept)
+        super().__init__(
+            loss,
+            penalty,
+            features=features,
+            solver=solver,
+            bounds=bounds,
+            constraints=constraints,
+            intercept=intercept,
+        )
         self.class_weight = class_weight
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:

@@ -23,7 +23,7 @@ from jaxreg.inputs.scouting import ClassTally, Findings, needs_scouting, scout, 
 from jaxreg.inputs.sources import Source
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.penalties import Penalty
-from jaxreg.penalties.arguments import as_penalty, wants_every_level
+from jaxreg.penalties.arguments import as_penalty, wants_every_level, with_constraints
 from jaxreg.penalties.base import EveryLevel
 from jaxreg.rows import Block, Rows, placed, rows_of
 from jaxreg.rows.processes import ProcessRows, exchange, is_distributed, shared_faults
@@ -46,6 +46,7 @@ def fit_batches(
     frequencies: Any = None,
     offset: Any = None,
     bounds: Any = None,
+    constraints: Any = None,
     intercept: bool = True,
     missing: str = "raise",
     device: Any = None,
@@ -70,6 +71,7 @@ def fit_batches(
     >>> fit.params, fit.n_rows, fit.n_passes
     (array([1., 2.]), 3, 2)
     """
+    penalty = with_constraints(penalty, constraints)
     solving = {"loss": loss, "penalty": penalty, "solver": solver, "start": start, "bounds": bounds}
     shared = distributed and is_distributed()
     with shared_faults() if shared else nullcontext():

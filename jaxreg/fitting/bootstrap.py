@@ -21,7 +21,7 @@ from jaxreg.inference.reference import Reference, covers
 from jaxreg.inputs.data import Data, read
 from jaxreg.objectives import Columns, LinearProblem
 from jaxreg.penalties import Penalty
-from jaxreg.penalties.arguments import as_penalty, wants_every_level
+from jaxreg.penalties.arguments import as_penalty, wants_every_level, with_constraints
 from jaxreg.rows import Block, HostRows, collect
 from jaxreg.rows.host import even_spans
 from jaxreg.rows.threads import parallel_map
@@ -104,6 +104,7 @@ def bootstrap(
     loss: Any = losses.squared,
     penalty: Penalty | None = None,
     bounds: Any = None,
+    constraints: Any = None,
     weights: Any = None,
     frequencies: Any = None,
     offset: Any = None,
@@ -122,6 +123,7 @@ def bootstrap(
     array([0.1, 0.2])
     """
     draws = whole("draws", draws, least=2)
+    penalty = with_constraints(penalty, constraints)
     data = read(
         X,
         y,

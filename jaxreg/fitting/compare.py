@@ -16,7 +16,7 @@ from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import read
 from jaxreg.objectives import LinearProblem
 from jaxreg.penalties import Penalty
-from jaxreg.penalties.arguments import as_penalty, wants_every_level
+from jaxreg.penalties.arguments import as_penalty, wants_every_level, with_constraints
 from jaxreg.rows.workspace import working
 from jaxreg.runtime import require_xla
 from jaxreg.solvers import GradientDescent
@@ -129,6 +129,7 @@ def _race_linear(
     penalty: Penalty | None = None,
     start: Any = None,
     bounds: Any = None,
+    constraints: Any = None,
     intercept: bool = True,
     progress: bool | None = None,
     weights: Any = None,
@@ -138,6 +139,7 @@ def _race_linear(
     missing: str = "raise",
     device: Any = None,
 ) -> Race:
+    penalty = with_constraints(penalty, constraints)
     data = read(
         X,
         y,

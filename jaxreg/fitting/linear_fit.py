@@ -15,6 +15,7 @@ from jaxreg.inputs import arrays, frames, lazy, sources
 from jaxreg.inputs.data import Data, read_like
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.missing import Dropped
+from jaxreg.inputs.naming import ColumnNames
 from jaxreg.losses import Loss
 from jaxreg.objectives import LinearProblem
 from jaxreg.objectives.rereading import reread
@@ -150,6 +151,17 @@ class LinearFit(Result, Saving):
     def names(self) -> list[str]:
         """One for each entry along the last axis of `params`."""
         return self.encoder.parameter_names(self.has_intercept)
+
+    def __getitem__(self, name: str) -> Any:
+        """The parameter with this name, or an array of a term's. Several predictors add a first axis."""
+        if not isinstance(name, str):
+            raise TypeError(f"A fit is indexed by the name of a column or a term, not by {name!r}.")
+        if name in self.names:
+            return self.params[..., self.names.index(name)][()]
+        try:
+            return self.coef[..., ColumnNames(self.encoder).columns_of(name)]
+        except ValueError as error:
+            raise KeyError(str(error)) from None
 
     @property
     def flat_names(self) -> list[str]:

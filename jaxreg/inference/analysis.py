@@ -217,6 +217,11 @@ def _refusal(
             f"{subject} has no valid standard errors: it chose the columns by looking at the target, and "
             "shrank the rest. Refit the chosen columns without it, on other rows."
         )
+    if binding := penalty.binding(point):
+        return (
+            f"An inequality of constraint {binding[0]} holds this fit, so no standard errors are valid: an "
+            "estimate on a limit is not normally distributed. Relax it, or make it an equality."
+        )
     zero = 0.0 if exact else _ZERO * np.abs(point[intercept:]).max(initial=0.0)
     if refusal := bound_refusal(penalty, point, names, "move the term into offset", zero):
         return refusal
@@ -237,11 +242,11 @@ def bound_refusal(
 
 
 def _vector_refusal(loss: VectorLoss, penalty: Regularizer) -> str | None:
-    if not (loss.is_shift_invariant and penalty.bounded.any()):
+    if not (loss.is_shift_invariant and penalty.has_inequalities):
         return None
     return (
-        f"With {loss} loss, bounds leave no valid standard errors: the classes' coefficients could all move "
-        "alike within them."
+        f"With {loss} loss, bounds and inequalities leave no valid standard errors: the classes' "
+        "coefficients could all move alike within them."
     )
 
 

@@ -13,6 +13,7 @@ import scipy.linalg
 
 from jaxreg.design.products import Design, ExplicitDesign
 from jaxreg.design.standardization import Standardization
+from jaxreg.inference import equalities
 from jaxreg.objectives import LinearProblem
 from jaxreg.objectives.whitening import whitening
 from jaxreg.rows import Block, sparse_safe
@@ -130,7 +131,10 @@ class Span:
         columns, scaling = problem.columns, problem.scaling
         dependence = columns.dependence(np.flatnonzero(~problem.column_penalty.penalized))
         tolerance = max(1e-10, 4 * float(columns.noise[dependence.involved].max(initial=0.0)))
-        return cls(scaling, dependence.null_space(len(scaling.scale)), tolerance)
+        null = equalities.within(
+            problem.column_penalty.equalities(), dependence.null_space(len(scaling.scale))
+        )
+        return cls(scaling, null, tolerance)
 
     def determines(self, contrasts: np.ndarray) -> np.ndarray:
         """For each row `c` of one predictor's standardised contrasts, whether `c @ point` is unique."""

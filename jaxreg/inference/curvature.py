@@ -9,7 +9,7 @@ import numpy as np
 import scipy.linalg
 
 from jaxreg.design.columns import refuse_if_too_wide
-from jaxreg.inference import families, kinks
+from jaxreg.inference import equalities, families, kinks
 from jaxreg.inference.cases import Cases, positions
 from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.linalg.dense import cholesky, triangular_inverse
@@ -210,7 +210,14 @@ class Optimum(Cases):
     def coordinates(self) -> Any:
         """Whitened coordinates that span the ways in which the estimates can vary."""
         coordinates = self._loss_coordinates()
-        if self._penalty_hessian is None or not (flat := self._flat_directions()).size:
+        if self._penalty_hessian is None and not len(self._equalities):
+            return coordinates
+        if (flat := self._flat_directions()).size and len(self._equalities):
+            # Where moves that the loss ignores can keep the equalities, they do.
+            inverse, null = equalities.split(self._equalities, flat)
+            following = flat @ inverse @ self._equalities @ coordinates.basis
+            coordinates, flat = replace(coordinates, basis=coordinates.basis - following), flat @ null
+        if self._penalty_hessian is None or not flat.size:
             return coordinates
         # Along these directions the penalty alone places the estimates, so they follow the others.
         gradients = self._penalty_hessian @ flat
@@ -223,9 +230,15 @@ class Optimum(Cases):
     def bread(self, hessian: np.ndarray, squares: float, curvature: float) -> Bread:
         """From the loss's Hessian in `coordinates`, and the total that the dispersion is the mean of."""
         whole = hessian + self._penalty_part() if self.is_penalized else hessian
-        inverse = _inverse_root(whole, f"too few rows lie where {self.loss} loss has curvature")
-        whitened = self.coordinates.then(inverse)
-        share, drift = np.eye(len(inverse)), np.zeros(len(inverse))
+        cause = f"too few rows lie where {self.loss} loss has curvature"
+        if len(self._equalities):
+            inverse = self._allowed @ _inverse_root(self._allowed.T @ whole @ self._allowed, cause)
+            whitened = self.coordinates.then(inverse)
+            whitened.basis[equalities.fixed(self._equalities)] = 0
+        else:
+            inverse = _inverse_root(whole, cause)
+            whitened = self.coordinates.then(inverse)
+        share, drift = np.eye(inverse.shape[1]), np.zeros(inverse.shape[1])
         if self.is_penalized:
             share = inverse.T @ hessian @ inverse
             drift = self.problem.penalty.gradient(self.point) @ whitened.basis
@@ -233,13 +246,31 @@ class Optimum(Cases):
         dispersion = float(squares / dof) if dof > 0 else np.nan
         return Bread(whitened, share, dof, dispersion, curvature, drift)
 
+    @property
+    def n_restricted(self) -> int:
+        """How many of the parameters' degrees of freedom the equality constraints take."""
+        return int(np.subtract(*self._allowed.shape)) if len(self._equalities) else 0
+
+    @cached_property
+    def _equalities(self) -> np.ndarray:
+        return self.problem.penalty.equalities()
+
+    @cached_property
+    def _allowed(self) -> np.ndarray:
+        """Orthonormal combinations of `coordinates` that keep the equalities."""
+        # Against the terms before they cancelled, what is left of an equality that is kept is rounding.
+        basis, before = self.coordinates.basis, self._loss_coordinates().basis
+        return equalities.split(self._equalities, basis, abs(before) + abs(basis))[1]
+
     def _loss_coordinates(self) -> Any:
         return self.whitened
 
     def _flat_directions(self) -> np.ndarray:
-        """Those that the loss ignores, as standardised columns."""
+        """Those that the loss and the l2 penalty ignore, as standardised columns."""
         columns, count = self.problem.columns, self.problem.rows.n_columns
-        null = columns.dependence(np.arange(count)).null_space(count)
+        null = columns.dependence(np.flatnonzero(self.problem.column_penalty.curvature == 0)).null_space(
+            count
+        )
         return np.vstack([np.zeros((int(columns.intercept), null.shape[1])), null])
 
     def _fitted_dof(self, share: np.ndarray) -> float:

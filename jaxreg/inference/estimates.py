@@ -64,8 +64,10 @@ class Estimates:
 
     @property
     def ratios(self) -> np.ndarray:
+        errors = self.errors
+        is_fixed = (errors == 0) & errors.any()  # By a constraint, so there is nothing to test.
         with np.errstate(all="ignore"):
-            return self.params / self.errors
+            return np.where(is_fixed, np.nan, self.params / errors)
 
     @property
     def p_values(self) -> np.ndarray:

@@ -41,6 +41,7 @@ def goodness(optimum: Optimum, n_free: int | None, weighted: bool) -> Goodness:
     constant = columns.intercept or _spans_a_constant(problem)
     if isinstance(optimum, VectorOptimum):
         return _of_several_predictors(optimum, n_free, constant)
+    n_free = None if n_free is None else n_free - optimum.n_restricted
     total = (
         columns.statistics.moments.squares[-1] if constant else columns.response_spread**2 * columns.weight
     )
@@ -68,7 +69,7 @@ def goodness(optimum: Optimum, n_free: int | None, weighted: bool) -> Goodness:
 
 def _of_several_predictors(optimum: VectorOptimum, rank: int | None, constant: bool) -> Goodness:
     """Only multinomial loss is known to be a likelihood."""
-    n_free = None if rank is None else rank * optimum.contrasts.shape[1]
+    n_free = None if rank is None else rank * optimum.contrasts.shape[1] - optimum.n_restricted
     if not optimum.loss.is_multinomial:
         return Goodness(np.nan, constant, n_free)
     optimum.check_targets()

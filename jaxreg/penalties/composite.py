@@ -137,6 +137,12 @@ class Composite(Regularizer):
         return bool(self.spans)
 
     @property
+    def has_inequalities(self) -> bool:
+        return self._base.has_inequalities or bool(
+            np.any(self.rows.bounded & (self.rows.low < self.rows.high))
+        )
+
+    @property
     def threshold(self) -> Array:
         of_rows = self._tiled(self.rows.threshold @ abs(self.matrix)) / self.scale
         return sum((part.threshold for part in self.parts), self.l1 + of_rows)

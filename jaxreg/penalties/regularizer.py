@@ -120,6 +120,11 @@ class Regularizer(ABC):
         """Whether there are linear constraints, besides the bounds."""
         return False
 
+    @property
+    def has_inequalities(self) -> bool:
+        """Whether there are bounds, or linear constraints other than equalities."""
+        return bool(self.bounded.any())
+
     def is_feasible(self, point: Array) -> Array:
         """Whether it meets the linear constraints, to rounding."""
         return np.True_

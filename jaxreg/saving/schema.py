@@ -182,6 +182,7 @@ FIT = PLAIN | {
     "classes?": [_LABEL],
     "has_labels?": bool,
     "gap": _optional(_REAL),
+    "multipliers?": [_numbers(1, 2, finite=False)],
     "rank": _optional(_whole()),
     "dependent": [str],
     "dropped": {"rows": _numbers(1, above=-1), "counts": [(str, _whole())]},

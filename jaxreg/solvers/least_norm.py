@@ -29,9 +29,19 @@ def least_norm(problem: LinearProblem, solution: Solution) -> tuple[np.ndarray, 
         ]
         params = np.array([row for row, _ in found])
         dependent = np.unique(np.concatenate([columns for _, columns in found]))
+    if problem.loss.is_vector and problem.loss.is_shift_invariant:  # type: ignore[attr-defined]
+        params = _centred_under_equalities(problem, params)
     if problem.gauge is not None and problem.scaling.intercept and problem.gauge[0]:
         params[:, 0] -= params[:, 0].mean()
     return params, dependent
+
+
+def _centred_under_equalities(problem: LinearProblem, params: np.ndarray) -> np.ndarray:
+    """Equalities let all classes shift alike within them. Their mean becomes the shortest that they allow."""
+    penalty = problem.user_penalty
+    if not penalty.has_constraints or penalty.has_inequalities or penalty.penalized.any():
+        return params
+    return params + penalty.bounded * (penalty.rest - params.mean(axis=0))
 
 
 def _of_one_predictor(

@@ -7,6 +7,7 @@
 | `formulas`, `objective`, `derivatives` | The losses, the objective and its derivatives, written out again. |
 | `rivals` | SciPy's and cvxpy's solvers. |
 | `verdicts`, `outcomes` | Whether a reply to a linear problem is right; how a trial can end. |
+| `structured` | Problems and verdicts for sums of penalties and linear constraints. |
 | `curves`, `functions` | Problems and verdicts for `fit_curve` and `minimize`. |
 
 `python -m tests.judge --help` tells how to try more seeds than the tests do.

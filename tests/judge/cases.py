@@ -72,7 +72,7 @@ def draw(seed, *, loss=None, solver=None, form=None, x64=None, n=None, d=None, n
     factors = _factors(dice, n, d)
     slopes = dice.rng.normal(size=d if loss in SCALAR else (d, n_outputs))
     signal = (factors - factors.mean(axis=0)) @ slopes / np.sqrt(2 * d)
-    y = _targets(dice, FORMULAS[loss].targets, signal)
+    y = draw_targets(dice, FORMULAS[loss].targets, signal)
     X, units = _columns(dice, factors, form, is_float32)
     weights = _weights(dice, n)
     l1 = _strengths(dice, "l1", d) * units
@@ -108,7 +108,7 @@ def _factors(dice, n, d):
     return factors
 
 
-def _targets(dice, kind, signal):
+def draw_targets(dice, kind, signal):
     rng = dice.rng
     if kind in ("binary", "labels"):
         return (rng.random(len(signal)) < expit(signal)).astype(float)

@@ -1,6 +1,6 @@
 """Named kinds of problem. Each turns a seed into a case, and consecutive seeds take its options in turn."""
 
-from tests.judge import calls, curves, functions, verdicts
+from tests.judge import calls, curves, functions, structured, verdicts
 from tests.judge.calls import FORMS, SOLVERS
 from tests.judge.cases import Dice, draw
 from tests.judge.formulas import SCALAR, VECTOR
@@ -61,6 +61,16 @@ def solve(seed):
     return draw(
         seed, loss=loss, solver="default", form="solve", x64=program % 2 == 0, n=n, d=d, traits=traits
     )
+
+
+def structure(seed):
+    """There are 9 losses and 4 forms, so 36 seeds give each pair once."""
+    form = in_turn(["array", "sparse", "array", "stream"], seed)
+    return structured.draw(seed, in_turn(structured.LOSSES, seed), form)
+
+
+def solve_structure(seed):
+    return structured.draw(seed, in_turn(structured.LOSSES, seed), "solve")
 
 
 def curve(seed):
@@ -135,7 +145,7 @@ def function_conjugate_gradients(seed):
     return functions.draw(seed, in_turn(functions.SHAPES, seed), size=110)
 
 
-SMALL = (anything, every_form, chosen_solver, vector, solve, curve, function)
+SMALL = (anything, every_form, chosen_solver, vector, solve, structure, solve_structure, curve, function)
 LARGE = (
     many_rows,
     sampling,
@@ -153,6 +163,8 @@ SUITES = {suite.__name__: suite for suite in SMALL + LARGE}
 
 def trial(case):
     """Put a case of any suite to jaxreg, and return the `Outcome`. It raises unless the reply is right."""
+    if isinstance(case, structured.Structured):
+        return structured.verdict(case, structured.ask(case))
     if isinstance(case, curves.Curve):
         return curves.verdict(case, curves.ask(case))
     if isinstance(case, functions.Function):

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxreg.backend import Array, epsilon, namespace
 from jaxreg.objectives import LinearProblem
+from jaxreg.penalties.composite import Composite
 from jaxreg.penalties.proximal import ProximalRegularizer
 from jaxreg.solvers.first_order.method import Reading, Rule
 from jaxreg.solvers.first_order.solver import FirstOrderSolver
@@ -47,6 +48,8 @@ class GradientDescent(FirstOrderSolver):
 
     def objection(self, problem: LinearProblem) -> str | None:
         penalty = problem.user_penalty
+        if isinstance(penalty, Composite):
+            return "linear constraints, a fused or quadratic penalty, or a sum without a proximal map"
         if not isinstance(penalty, ProximalRegularizer) or penalty.is_separable:
             return None
         # Such a proximal map takes one step for all coefficients, in the penalty's own units.
