@@ -99,13 +99,13 @@ def test_bounds_by_name(frame):
 
 
 def test_fusing_a_term_merges_its_levels_the_reference_included(frame):
-    fit = jaxreg.fit("y ~ age + size + region + grade", frame, penalty=penalties.fused({"grade": 0.06}))
+    fit = jaxreg.fit("y ~ age + size + region + grade", frame, penalty=penalties.fused({"grade": 0.1}))
     b, c, d, e = fit["grade"]
     assert b == 0 < c == d < e
 
 
 def test_a_spline_is_one_term(frame):
-    splines = features.spline(columns=["age"])
+    splines = features.splines(columns=["age"])
     X, penalty = frame[["age", "size"]], penalties.l1({"age": 100})
     fit = jaxreg.fit(X, frame.y, features=splines, penalty=penalty)
     assert_allclose(fit.coef[fit.coef != 0], jaxreg.fit(X[["size"]], frame.y).coef)
