@@ -36,6 +36,10 @@ class ColumnMajorDesign(ExplicitDesign):
     def matrix(self) -> Array:  # type: ignore[override]
         return self[0].T
 
+    def rmatvec(self, values: Array) -> Array:
+        # In the other order, XLA sums across memory, which is slower under `vmap`.
+        return (self[0] @ values.T).T
+
     def take(self, rows: Array) -> ExplicitDesign:
         return ExplicitDesign(self[0][:, rows].T)
 
