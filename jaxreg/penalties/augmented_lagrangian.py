@@ -22,6 +22,7 @@ _SLOW, _STIFFENING = 0.01, 10  # An envelope whose gap does not fall to this sha
 _DAMPINGS = 1e-5, 1e-10, 1e-15  # Of the Hessian's diagonal, by round. They bound steps where it is singular.
 _LEAST_DIAGONAL = 1e-4  # Of the median. A constant column would leave its envelopes no stiffness.
 _INEXACT = 1e-4  # A round ends when its model misses the envelopes' slopes by this share of their gap.
+_LONGEST_STEP = 10  # In sizes of the start.
 _JITTER = 1e-13
 _LINE_SEARCH = 1e-3  # The relative accuracy of a step that is cut short.
 
@@ -56,6 +57,9 @@ def minimize(
     `base` has an exact `minimize_model`, and needs no envelope.
     """
     diagonal = np.maximum(hessian.diagonal(), _LEAST_DIAGONAL * np.median(hessian.diagonal()))
+    if start.any():
+        # Where the model is nearly linear, a step as long as Newton's would lose the digits of the point.
+        diagonal = np.maximum(diagonal, abs(gradient).max() / abs(start).max() / _LONGEST_STEP)
     lengths = np.sqrt(diagonal)
     envelopes = [_Envelope(split, diagonal) for split in splits]
     point, last_gap = start if base is None else base.project(start), np.inf
