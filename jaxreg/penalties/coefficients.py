@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array, namespace
+from jaxreg.backend import Array, is_traced, namespace
 
 
 class Naming(Protocol):
@@ -105,3 +106,9 @@ class Coefficients(NamedTuple):
             sources[columns[key]] = len(entries)
             entries.append(absent if values[key] is None else values[key])
         return xp.asarray(entries, self.deviations.dtype)[sources]
+
+
+def bare_coefficients(coef: Array, strength: Any) -> Coefficients:
+    """Those of a penalty that is called outside a fit: unnamed, in unit scale, and without an intercept."""
+    xp = jnp if is_traced(strength) else namespace(coef)
+    return Coefficients.of(xp.ones(coef.shape[-1], xp.result_type(coef, 1.0)), intercept=False)
