@@ -21,46 +21,66 @@ _FEWEST_ADDED = 100  # Columns in a round.
 _ROUGH_TOLERANCE = 0.03  # While the set is still growing, precision on it would be wasted.
 _SETTLED = 20  # The set has stopped growing when it has this many columns for each violator.
 _EARLY_ROUNDS = 8  # After these, every round is exact and no column is dropped.
+_LEAST_SPREAD = 0.5  # A constant column has none to divide by.
 _VIOLATION = 1e-10  # Of the rows' typical slope.
 _ROUNDING = 1e-15  # Of a prediction.
 
 
 def minimize(problem: LinearProblem, start: Start | None, run: Run) -> Solution:
-    """For a separable penalty. `run` solves on each set."""
-    penalty, spreads = problem.penalty, problem.scaling.padded(problem.columns.spreads)
+    """For a penalty that is a sum over blocks, each of which is chosen whole. `run` solves on each set."""
+    penalty, blocks = problem.penalty, problem.predictor_penalty.blocks
     point = start.point if start else starts(problem, constant=True)[0]
     chosen, found, iterates = np.zeros(problem.width, bool), None, list[Iterate]()
     is_rough = problem.loss.family.smooth and not problem.loss.is_squared
     never_rests = ~penalty.constrained & ~penalty.penalized
 
-    def by_column(values: np.ndarray) -> np.ndarray:
-        """The greatest over the predictors."""
-        return values.reshape(-1, problem.width).max(axis=0)
+    def in_blocks(marked: np.ndarray) -> np.ndarray:
+        """The columns of each block that has a marked parameter, in any predictor."""
+        return np.bincount(blocks, marked.reshape(-1, problem.width).any(axis=0))[blocks] > 0
 
     while True:
         at, gradient, noise = _gradient(problem, point, found)
         residual = penalty.kkt_residual(point, gradient)
         value = found.value if found is not None else at.value if at else np.nan
         iterates.append(Iterate(point, value, residual))
-        n_violators = np.sum(~chosen & by_column(abs(residual) > noise))
+        n_violators = np.sum(~chosen & in_blocks(abs(residual) > noise))
         if found is not None and (found.failed or not (is_rough or n_violators)):
             model = None if at is None or found.duality else LocalModel(at)
             return replace(found, point=point, history=stacked(iterates), params=None, model=model)
 
-        used = by_column((point != penalty.rest) | never_rests)
+        used = in_blocks((point != penalty.rest) | never_rests)
         # Columns are dropped only while the objective falls, which rules out cycling.
         has_fallen = len(iterates) > 1 and iterates[-1].value < iterates[-2].value
         if len(iterates) > _EARLY_ROUNDS or not has_fallen:
             used |= chosen
-        margins = np.where(penalty.in_nonsmooth_term, abs(gradient) - penalty.threshold, -np.inf)
-        promise = by_column(np.where(residual != 0, abs(residual), margins)) / np.maximum(spreads, 0.5)
-        order = np.argsort(np.where(used, np.inf, -promise))
-        chosen = used.copy()
-        chosen[order[: max(_FEWEST_ADDED, min(used.sum(), 2 * n_violators))]] = True
+        order = np.argsort(np.where(used, np.inf, -_promise(problem, blocks, gradient, residual)))
+        added = order[: max(_FEWEST_ADDED, min(used.sum(), 2 * n_violators))]
+        chosen = used | np.isin(blocks, blocks[added])
         is_rough = is_rough and _SETTLED * n_violators > used.sum() and len(iterates) < _EARLY_ROUNDS
         # On a small working set, BLAS's threads would only spin on the cores that the blocks need.
         with one_blas_thread():
             found, point = _on_subset(problem, chosen, point, _ROUGH_TOLERANCE * is_rough, run)
+
+
+def _promise(
+    problem: LinearProblem, blocks: np.ndarray, gradient: np.ndarray, residual: np.ndarray
+) -> np.ndarray:
+    """For each column, how far its block violates the KKT conditions, or minus how far it is from that.
+
+    Only the residual says which blocks violate them. The threshold, which may be rough, ranks the rest.
+    """
+    counts = np.bincount(blocks)
+
+    def by_block(values: np.ndarray) -> np.ndarray:
+        """The root mean square, with a row for each predictor."""
+        squares = [np.bincount(blocks, row**2) for row in values.reshape(-1, problem.width)]
+        return np.sqrt(np.array(squares) / counts)
+
+    violations = by_block(residual)
+    margins = abs(by_block(gradient) - by_block(problem.penalty.threshold))
+    spreads = by_block(problem.scaling.padded(problem.columns.spreads))[0]
+    promise = np.where(violations > 0, violations, -margins).max(axis=0)
+    return (promise / np.maximum(spreads, _LEAST_SPREAD))[blocks]
 
 
 def _on_subset(
