@@ -34,7 +34,8 @@ class _Ridge(NamedTuple):
     slope: np.ndarray  # of the quadratic alone
     free: np.ndarray  # the entries on neither a kink nor a bound
     root: np.ndarray  # the Cholesky factor among them
-    change: float  # in the value, from the minimum before
+    move: np.ndarray  # from the minimum before, with digits that the point has lost
+    change: float  # in the quadratic and the l1 term
 
 
 class _Model(NamedTuple):
@@ -88,7 +89,7 @@ class GroupQuadratic:
         return at.point
 
     def _ridge(self, radii: np.ndarray, point: np.ndarray, slope: np.ndarray) -> _Ridge:
-        """The minimum for these radii, from any point and its slope. Its `change` lacks the norms' part."""
+        """The minimum for these radii, from any point and its slope."""
         own = radii[self.groups.numbers]
         is_dropped = (own == 0) & (self.weights > 0)
         ridge = self.weights * (self.weights / (own + (own == 0)))
@@ -116,7 +117,7 @@ class GroupQuadratic:
         change = move @ (slope + slope_change / 2) + self.l1 @ (abs(reached) - abs(point))
         # The l1 term may have emptied a group.
         radii = np.where(self.groups.sums(abs(self.weights * reached)) > 0, radii, 0)
-        return _Ridge(radii, reached, slope + slope_change, free, root, change)
+        return _Ridge(radii, reached, slope + slope_change, free, root, move, change)
 
     def _duals(self, at: _Ridge) -> np.ndarray:
         """What balances the slopes, in units of the weights. At a minimum, no group's norm exceeds 1."""
@@ -162,7 +163,7 @@ class GroupQuadratic:
             if np.array_equal(radii, at.radii):
                 break
             trial = self._ridge(radii, at.point, at.slope)
-            rise = self.groups.norm_changes(before, self.weights * (trial.point - at.point)).sum()
+            rise = self.groups.norm_changes(before, self.weights * trial.move).sum()
             if trial.change + rise + self._gap(trial) - self._gap(at) < 0:
                 return trial
         return None
