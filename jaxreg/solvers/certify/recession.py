@@ -148,6 +148,8 @@ def _confirmed(
         )
         return np.all(signs == signs[0], axis=0) & (rates <= noise)
 
+    # A concave penalty levels off, but until then it may hold a parameter in a local minimum.
+    among = among & ~problem.penalty.majorizer(point).coercive
     direction = _projected(problem, step, among, tried, lambda block: ~may_move(block))
     if direction is None or not problem.penalty.allows(direction):
         return None
