@@ -15,6 +15,7 @@ from jaxreg.linalg.dense import cholesky, cholesky_solve
 from jaxreg.penalties.base import EveryLevel, Penalty
 from jaxreg.penalties.coefficients import Coefficients, bare_coefficients
 from jaxreg.penalties.l1_l2 import ElasticNetRegularizer
+from jaxreg.penalties.on_host import on_host
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.penalties.strengths import checked_strength, is_absent, is_by_position, levelled_by
 
@@ -168,10 +169,8 @@ class ConcaveRegularizer(Regularizer):
         return best + 0.0  # The sum turns -0.0 into 0.0.
 
     def prox_jacobian(self, point: np.ndarray, steps: np.ndarray) -> Any:
-        from scipy.sparse import diags_array
-
         found = self.prox(point, steps)
-        return diags_array(self.is_free(found) / (1 - steps * self._bend(found)))
+        return self.is_free(found) / (1 - steps * self._bend(found))
 
     def kkt_residual(self, point: Array, gradient: Array) -> Array:
         return self.majorizer(point).kkt_residual(point, gradient)
@@ -179,6 +178,7 @@ class ConcaveRegularizer(Regularizer):
     def decrement(self, point: Array, gradient: Array, stiffness: Array) -> Scalar:
         return self.majorizer(point).decrement(point, gradient, stiffness)
 
+    @on_host
     def minimize_model(self, hessian: Array, gradient: Array, point: Array) -> Array:
         """A local minimum, or on the way there the last point that lies in a descent direction."""
         model, here, last = _Model(self, hessian, gradient, point), point, point

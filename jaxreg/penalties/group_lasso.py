@@ -14,6 +14,7 @@ from jaxreg.linalg.partition import Partition
 from jaxreg.penalties.base import EveryLevel, Penalty
 from jaxreg.penalties.coefficients import Coefficients, bare_coefficients
 from jaxreg.penalties.l1_l2 import ElasticNetRegularizer
+from jaxreg.penalties.on_host import on_host
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.penalties.strengths import checked_strength, is_absent, is_by_position, levelled_by
 
@@ -211,6 +212,7 @@ class GroupRegularizer(Regularizer):
         changes = self.groups.sums(move * (gradient + stiffness * move / 2)) + self._changes(point, trial)
         return (-2 * changes).max(initial=0)
 
+    @on_host
     def minimize_model(self, hessian: Array, gradient: Array, point: Array) -> Array:
         model = GroupQuadratic(hessian, self.groups, self.weights, self.l1, self.low, self.high)
         return model.minimize(gradient, point)
