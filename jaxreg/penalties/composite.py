@@ -191,6 +191,9 @@ class Composite(Regularizer):
         gradient = xp.ravel(gradient) / self.scale
         return sum((part.nonsmooth_gradient(point, toward) for part in (self._base, *self.parts)), gradient)
 
+    def majorizer(self, point: Array) -> "Composite":
+        return replace(self, parts=tuple(part.majorizer(point) for part in self.parts))
+
     def hessian(self, point: np.ndarray) -> np.ndarray:
         own = super().hessian(point) + (0 if self.quadratic is None else self._quadratic_hessian)
         return sum((part.hessian(point) for part in self.parts), own)
