@@ -108,7 +108,8 @@ class Coefficients(NamedTuple):
         return xp.asarray(entries, self.deviations.dtype)[sources]
 
 
-def bare_coefficients(coef: Array, strength: Any) -> Coefficients:
-    """Those of a penalty that is called outside a fit: unnamed, in unit scale, and without an intercept."""
-    xp = jnp if is_traced(strength) else namespace(coef)
-    return Coefficients.of(xp.ones(coef.shape[-1], xp.result_type(coef, 1.0)), intercept=False)
+def outside_a_fit(coef: Any, numbers: Any) -> tuple[Array, Coefficients]:
+    """The coefficients as floats, traced if any of the penalty's numbers is, without names or an intercept."""
+    xp = jnp if is_traced(numbers) else namespace(coef)
+    coef = xp.asarray(coef) * 1.0
+    return coef, Coefficients.of(xp.ones(coef.shape[-1], coef.dtype), intercept=False)
