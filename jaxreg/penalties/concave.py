@@ -3,6 +3,7 @@
 Each starts as the lasso. From a knee on, its slope falls in a straight line to zero, where it stays.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -13,7 +14,7 @@ import scipy.linalg
 from jaxreg.backend import EPS, Array, Scalar, is_traced, namespace
 from jaxreg.linalg.dense import cholesky, cholesky_solve
 from jaxreg.penalties.base import EveryLevel, Penalty
-from jaxreg.penalties.coefficients import Coefficients, bare_coefficients
+from jaxreg.penalties.coefficients import Coefficients, outside_a_fit
 from jaxreg.penalties.l1_l2 import ElasticNetRegularizer
 from jaxreg.penalties.on_host import on_host
 from jaxreg.penalties.regularizer import Regularizer
@@ -75,10 +76,12 @@ class FoldedConcave(Penalty):
     is_separable: ClassVar[bool] = True
 
     def __call__(self, coef: Array) -> Array:
-        return self.regularizer(bare_coefficients(coef, self.strengths)).nonsmooth_value(coef)
+        coef, coefficients = outside_a_fit(coef, self.strengths)
+        return self.regularizer(coefficients).nonsmooth_value(coef)
 
     def prox(self, coef: Array, step: Array) -> Array:
-        return self.regularizer(bare_coefficients(coef, self.strengths)).prox(coef, step)
+        coef, coefficients = outside_a_fit(coef, (self.strengths, step))
+        return self.regularizer(coefficients).prox(coef, step)
 
     def regularizer(self, coefficients: Coefficients) -> "ConcaveRegularizer":
         strength = coefficients.per_parameter("The penalty's strength", self.strength, 0)
@@ -170,7 +173,7 @@ class ConcaveRegularizer(Regularizer):
 
     def prox_jacobian(self, point: np.ndarray, steps: np.ndarray) -> Any:
         found = self.prox(point, steps)
-        return self.is_free(found) / (1 - steps * self._bend(found))
+        return self.is_free(found) / (1 - steps * self.bend(found))
 
     def kkt_residual(self, point: Array, gradient: Array) -> Array:
         return self.majorizer(point).kkt_residual(point, gradient)
@@ -181,24 +184,18 @@ class ConcaveRegularizer(Regularizer):
     @on_host
     def minimize_model(self, hessian: Array, gradient: Array, point: Array) -> Array:
         """A local minimum, or on the way there the last point that lies in a descent direction."""
-        model, here, last = _Model(self, hessian, gradient, point), point, point
-        for _ in range(_MOST_ROUNDS):
-            before, here = here, self.majorizer(here).minimize_model(hessian, model.slope(here), here)
-            last = here if last is point or model.is_downhill(here) else last
-            is_settled = np.array_equal(self._pieces(here), self._pieces(before))
-            moved, is_minimum = model.second_order_step(here, is_settled)
-            is_stuck, here = is_settled and moved is here, moved
-            last = here if model.is_downhill(here) else last
-            if is_minimum or is_stuck:
-                break
-        return last
+        model, found = _Model(self, hessian, gradient, point), point
+        for trial in model.descent():
+            if found is point or model.is_downhill(trial):
+                found = trial
+        return found
 
     def nonsmooth_gradient(self, point: Array, toward: Array = 0) -> Array:
         return self.majorizer(point).nonsmooth_gradient(point, toward)
 
     def hessian(self, point: np.ndarray) -> np.ndarray:
         """That of the whole penalty, in the parameters that are not zero."""
-        return np.diag(self.curvature - self._bend(point))
+        return np.diag(self.curvature - self.bend(point))
 
     def is_free(self, point: Array) -> Array:
         return self.majorizer(point).is_free(point)
@@ -244,11 +241,11 @@ class ConcaveRegularizer(Regularizer):
     def _concavity(self) -> Array:
         return self.height / self._width
 
-    def _bend(self, point: Array) -> Array:
+    def bend(self, point: Array) -> Array:
         """Minus the second derivative."""
         return self._concavity * ((self.knee < abs(point)) & (abs(point) < self.end))
 
-    def _pieces(self, point: np.ndarray) -> np.ndarray:
+    def pieces(self, point: np.ndarray) -> np.ndarray:
         """A number for the piece that each parameter is on, with its sign; zero on a kink or a bound."""
         return (
             np.sign(point) * self.is_free(point) * (1 + (abs(point) > self.knee) + (abs(point) >= self.end))
@@ -272,6 +269,20 @@ class _Model:
     gradient: np.ndarray
     start: np.ndarray
 
+    def descent(self) -> Iterator[np.ndarray]:
+        """Ever lower points: in turn the minimum under the term's tangent, and a second-order step from it."""
+        term, point, least = self.term, self.start, np.array(np.inf)
+        for _ in range(_MOST_ROUNDS):
+            pieces = term.pieces(point)
+            yield (point := term.majorizer(point).minimize_model(self.hessian, self.slope(point), point))
+            is_settled = np.array_equal(term.pieces(point), pieces)
+            point, is_minimum = self.second_order_step(point, is_settled)
+            yield point
+            value = self.changes(self.start, self.gradient, point)
+            if is_minimum or not value < least:
+                return
+            least = value
+
     def slope(self, point: np.ndarray) -> np.ndarray:
         """Of the quadratic alone."""
         return self.gradient + self.hessian @ (point - self.start)
@@ -286,7 +297,7 @@ class _Model:
         """Whether the way there begins with a fall. A lower point may lie behind a ridge."""
         move = _SHORT * (point - self.start)
         slope = self.gradient + self.term.nonsmooth_gradient(self.start, move)
-        curvature = move @ self.hessian @ move - self.term._bend(self.start) @ move**2
+        curvature = move @ self.hessian @ move - self.term.bend(self.start) @ move**2
         return bool(slope @ move + curvature / 2 < 0)
 
     def second_order_step(self, point: np.ndarray, is_settled: bool) -> tuple[np.ndarray, bool]:
@@ -299,7 +310,7 @@ class _Model:
         free, residual = term.is_free(point), term.kkt_residual(point, slope)
         matrix = self.hessian.compress(free, 0).compress(free, 1)
         units = matrix.diagonal() + (matrix.diagonal() == 0)
-        matrix -= np.diag(term._bend(point)[free])
+        matrix -= np.diag(term.bend(point)[free])
         root = cholesky(matrix)
         if np.isnan(root).any():
             root = cholesky(matrix + np.diag(_SINGULAR * units))

@@ -12,7 +12,7 @@ from jaxreg.linalg import quadratic
 from jaxreg.linalg.group_quadratic import GroupQuadratic
 from jaxreg.linalg.partition import Partition
 from jaxreg.penalties.base import EveryLevel, Penalty
-from jaxreg.penalties.coefficients import Coefficients, bare_coefficients
+from jaxreg.penalties.coefficients import Coefficients, outside_a_fit
 from jaxreg.penalties.l1_l2 import ElasticNetRegularizer
 from jaxreg.penalties.on_host import on_host
 from jaxreg.penalties.regularizer import Regularizer
@@ -70,10 +70,12 @@ class GroupLasso(Penalty):
     standardize: bool = field(default=False, metadata=_STATIC)
 
     def __call__(self, coef: Array) -> Array:
-        return self.regularizer(bare_coefficients(coef, self.strength)).nonsmooth_value(coef)
+        coef, coefficients = outside_a_fit(coef, self.strength)
+        return self.regularizer(coefficients).nonsmooth_value(coef)
 
     def prox(self, coef: Array, step: Array) -> Array:
-        return self.regularizer(bare_coefficients(coef, self.strength)).prox(coef, step)
+        coef, coefficients = outside_a_fit(coef, (self.strength, step))
+        return self.regularizer(coefficients).prox(coef, step)
 
     def regularizer(self, coefficients: Coefficients) -> "GroupRegularizer":
         own = self.groups or Partition(coefficients.naming.term_numbers())
