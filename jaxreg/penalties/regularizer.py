@@ -24,6 +24,8 @@ class Regularizer(ABC):
 
     piecewise_linear = False
     """Whether the nonsmooth term is `threshold @ abs(point)`, which a linear programme can hold."""
+    has_exact_derivatives = False
+    """Whether `kkt_residual` and `hessian` are exact to rounding in the parameters that are free."""
 
     @property
     @abstractmethod
