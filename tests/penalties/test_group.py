@@ -98,6 +98,14 @@ def test_copies_constants_and_units_a_million_apart_within_a_group(loss):
     assert_is_minimum(fit, X, y, loss, 0.05, LABELS)
 
 
+def test_powers_of_years_that_float64_cannot_resolve_do_not_pass_for_converged():
+    years = np.linspace(1950, 2020, 100)
+    powers, y = years[:, None] ** np.arange(1, 8), np.sin(years / 8)
+    with pytest.warns(jaxreg.ConvergenceWarning, match="too nearly dependent"):
+        assert not jaxreg.fit(powers, y, penalty=penalties.group(1e-4)).converged
+    assert jaxreg.fit(powers, y, penalty=penalties.group(1e-4, [0] * 7, standardize=True)).converged
+
+
 def test_standardized_groups_ignore_units():
     X, y = sample()
     units = np.geomspace(1e-6, 1e6, 12)
