@@ -109,7 +109,7 @@ class Coefficients(NamedTuple):
 
 
 def outside_a_fit(coef: Any, numbers: Any) -> tuple[Array, Coefficients]:
-    """The coefficients as floats, traced if any of the penalty's numbers is, without names or an intercept."""
+    """The coefficients as floats, traced if any of these numbers is, without names or an intercept."""
     xp = jnp if is_traced(numbers) else namespace(coef)
     coef = xp.asarray(coef) * 1.0
     return coef, Coefficients.of(xp.ones(coef.shape[-1], coef.dtype), intercept=False)
