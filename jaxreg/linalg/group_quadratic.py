@@ -77,9 +77,9 @@ class GroupQuadratic:
             radii, norms = at.radii[among], norms[among]
             # Moré and Sorensen's form of the step is exact for a lone group of orthonormal columns.
             step = _nonnegative_step(model.hessian, 1 - norms, radii)
-            if np.all(abs(step) <= _LAST_STEP * radii):
-                if (last := self._extrapolated(at, model, step)) is not None:
-                    return last
+            is_short = np.all(abs(step) <= _LAST_STEP * radii)
+            if is_short and (last := self._extrapolated(at, model, step)) is not None:
+                return last
             gradient = (1 - norms**2) / 2
             if not gradient @ step < 0:
                 step = _nonnegative_step(model.hessian * np.outer(norms, norms), gradient, radii)

@@ -43,9 +43,10 @@ def mcp(strength: Any, gamma: float = 3, *, standardize: bool = False) -> Penalt
 
 
 def scad(strength: Any, gamma: float = 3.7, *, standardize: bool = False) -> Penalty:
-    """The smoothly clipped absolute deviation: the lasso up to `|b| = strength`, level from `gamma` times that.
+    """The smoothly clipped absolute deviation: the lasso up to `|b| = strength`, then ever less steep.
 
-    It is not convex: the fit is a local minimum, reached from the lasso's. `gamma` must be above 2.
+    It is level from `gamma * strength` on, and not convex: the fit is a local minimum, reached from the
+    lasso's. `gamma` must be above 2.
 
     >>> import jaxreg
     >>> jaxreg.fit([[-1, 1], [1, 1], [-1, -1], [1, -1]], [-2, 2.5, -2, 2], penalty=scad(0.5)).coef
@@ -272,7 +273,7 @@ class _Model:
     start: np.ndarray
 
     def descent(self) -> Iterator[np.ndarray]:
-        """Ever lower points: in turn the minimum under the term's tangent, and a second-order step from it."""
+        """Ever lower points: in turn the minimum under the term's tangent, and a second-order step."""
         term, point, least = self.term, self.start, np.array(np.inf)
         for _ in range(_MOST_ROUNDS):
             pieces = term.pieces(point)
