@@ -9,10 +9,10 @@ import numpy as np
 
 from jaxreg.backend import Array, Scalar, epsilon, is_traced, namespace, while_loop
 from jaxreg.linalg import quadratic
-from jaxreg.linalg.group_quadratic import GroupQuadratic
 from jaxreg.linalg.partition import Partition
 from jaxreg.penalties.base import EveryLevel, Penalty
 from jaxreg.penalties.coefficients import Coefficients, outside_a_fit
+from jaxreg.penalties.group_quadratic import GroupQuadratic
 from jaxreg.penalties.l1_l2 import ElasticNetRegularizer
 from jaxreg.penalties.on_host import on_host
 from jaxreg.penalties.regularizer import Regularizer
