@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array, namespace
+from jaxreg.backend import Array, is_traced, namespace
 
 
 class Naming(Protocol):
@@ -105,3 +106,10 @@ class Coefficients(NamedTuple):
             sources[columns[key]] = len(entries)
             entries.append(absent if values[key] is None else values[key])
         return xp.asarray(entries, self.deviations.dtype)[sources]
+
+
+def outside_a_fit(coef: Any, numbers: Any) -> tuple[Array, Coefficients]:
+    """The coefficients as floats, traced if any of these numbers is, without names or an intercept."""
+    xp = jnp if is_traced(numbers) else namespace(coef)
+    coef = xp.asarray(coef) * 1.0
+    return coef, Coefficients.of(xp.ones(coef.shape[-1], coef.dtype), intercept=False)
