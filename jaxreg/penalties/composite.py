@@ -19,7 +19,9 @@ from jaxreg.penalties.regularizer import Regularizer
 _STATIC = {"static": True}
 _ROW_ROUNDING = 64  # In rounding units of a row's terms: nearer than this, it is on its kink or limit.
 _MOST_DENSE = 150  # Parameters, up to which dense products beat the overhead of sparse ones.
+_FILLED = 0.1  # Likewise a matrix with more than this share of entries.
 _SPARSE_ROW = 10  # With up to so many entries in each row, the rows' products are sparse too.
+_PARAMETERS_PER_ROW = 10  # Beside so few rows, l1 terms and bounds are left to their own active set.
 _MOST_SETTLINGS = 8
 _ALONG_A_ROW = 1e-6  # The cosine between a row and a direction that is known only roughly to lie along it.
 _TINY = 1e-30
@@ -290,19 +292,20 @@ class Composite(Regularizer):
             else:
                 parts.append(part)
         identity = np.eye(self.size) if self.size <= _MOST_DENSE else eye_array(self.size, format="csr")
-        is_sparse = hessian.ndim == 1 and self._is_sparse
-        if is_sparse and base.constrained.any():
+        is_exact = not parts and _PARAMETERS_PER_ROW * self._whole_rows.size <= self.size
+        if base.constrained.any() and not is_exact:
             parts.append(base)
         splits = [Split(self._whole_matrix, self._whole_rows)] * bool(self.rows.size)
         splits += [Split(identity, part) for part in parts]
 
         if hessian.ndim == 1:
+            is_sparse = self._is_sparse and not is_exact
             hessian = diags_array(hessian, format="csr") if is_sparse else np.diag(hessian)
         if self.quadratic is not None:
             hessian, gradient = hessian + self._quadratic_hessian, gradient + self._quadratic_hessian @ point
         if not splits:
             return Outcome(base.minimize_model(hessian, gradient, point), [])
-        exact = base if base.constrained.any() and not is_sparse else None
+        exact = base if base.constrained.any() and is_exact else None
         settle = partial(self._settled, base, parts, hessian.diagonal())
         return augmented_lagrangian.minimize(hessian, gradient, point, exact, splits, settle)
 
@@ -413,7 +416,7 @@ class Composite(Regularizer):
         from scipy.sparse import block_diag, csr_array, diags_array
 
         whole = csr_array(block_diag([csr_array(self.matrix)] * self._count) @ diags_array(1 / self.scale))
-        return whole.sorted_indices()
+        return whole.toarray() if whole.nnz > _FILLED * np.prod(whole.shape) else whole.sorted_indices()
 
     @cached_property
     def _whole_rows(self) -> ElasticNetRegularizer:
