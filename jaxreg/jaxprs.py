@@ -89,6 +89,12 @@ def bind(eqn: Any, operands: Sequence[Any]) -> list[Any]:
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
+def bind_whole(eqn: Any, operands: Sequence[Any]) -> list[Any]:
+    """The same for any equation, even a call with a derivative rule of its own."""
+    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
 @dataclass(frozen=True)
 class Scan:
     """The parts of a `scan` equation."""

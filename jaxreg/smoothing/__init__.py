@@ -1,0 +1,1 @@
+"""Kinks in plain JAX code: where they are, their smooth stand-ins, and minimising by narrowing those."""
