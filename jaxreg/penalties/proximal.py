@@ -59,8 +59,8 @@ class ProximalRegularizer(Regularizer):
         coef = jax.ShapeDtypeStruct((size,), deviations.dtype)
         step = coef if penalty.is_separable else jax.ShapeDtypeStruct((), deviations.dtype)
         name = type(penalty).__name__
-        value, value_constants = trace(_with_shape(penalty, (), f"{name}.__call__"), coef)
-        prox, prox_constants = trace(_with_shape(penalty.prox, (size,), f"{name}.prox"), coef, step)
+        value, value_constants = trace(with_shape(penalty, (), f"{name}.__call__"), coef)
+        prox, prox_constants = trace(with_shape(penalty.prox, (size,), f"{name}.prox"), coef, step)
         # A fit outlives this moment, and the user may write to these arrays later.
         constants = jax.tree.map(np.array, (value_constants, prox_constants))
         functions = _Functions(value, prox, size, bool(penalty.is_separable), *constants)
@@ -280,7 +280,7 @@ def _sources(places: np.ndarray, size: int) -> np.ndarray:
     return sources.reshape(count, size)
 
 
-def _with_shape(fn: Callable[..., Array], shape: tuple[int, ...], name: str) -> Callable[..., Array]:
+def with_shape(fn: Callable[..., Array], shape: tuple[int, ...], name: str) -> Callable[..., Array]:
     def checked(coef: Array, *args: Array) -> Array:
         result = jnp.asarray(fn(coef, *args), coef.dtype)
         if result.shape != shape:

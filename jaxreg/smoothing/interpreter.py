@@ -89,7 +89,11 @@ class _Interpreter(Walker):
         return bind_whole(eqn, operands) if site is None else self.site(eqn, site, operands)
 
     def site(self, eqn: Any, site: Site, operands: list[Any]) -> list[Any]:
-        return bind(eqn, operands)
+        if eqn.primitive.name not in ROOTS:
+            return bind(eqn, operands)
+        # At zero, a norm then has the subgradient zero in place of NaN.
+        is_zero = operands[0] == 0
+        return [jnp.where(is_zero, 0, bind(eqn, [jnp.where(is_zero, 1, operands[0]), *operands[1:]])[0])]
 
 
 class _Smoother(_Interpreter):

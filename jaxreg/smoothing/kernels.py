@@ -63,12 +63,12 @@ class Line(NamedTuple):
 class Kernels:
     """Runs this module's functions: compiled and on NumPy arrays, or inside the caller's trace."""
 
-    def __init__(self, function: Smoothable, like: Array) -> None:
-        self.function, self.is_on_host = function, namespace(like) is np
+    def __init__(self, function: Smoothable) -> None:
+        self.function = function
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def __call__(self, kernel: Callable[..., Any], *args: Any) -> Any:
-        if not self.is_on_host:
+        if namespace(args[0]) is not np:
             return kernel(self.function, *args)
         with using_xla():
             if kernel not in self._compiled:
@@ -83,6 +83,14 @@ def exact(function: Smoothable, point: Array) -> Array:
 
 def exact_gradient(function: Smoothable, point: Array) -> Array:
     return jax.grad(function.exact)(point)
+
+
+def exact_hessian(function: Smoothable, point: Array) -> Array:
+    return jax.hessian(function.exact)(point)
+
+
+def smoothed_gradient(function: Smoothable, point: Array, widths: Array) -> Array:
+    return jax.grad(function.smoothed)(point, widths)
 
 
 def local(function: Smoothable, point: Array, widths: Array) -> Local:

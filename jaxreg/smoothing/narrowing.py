@@ -12,7 +12,7 @@ import numpy as np
 from jaxreg.backend import Array, Integer, Scalar, cond, epsilon, namespace, rarely, select, while_loop
 from jaxreg.linalg.dense import cholesky
 from jaxreg.smoothing import kernels
-from jaxreg.smoothing.kernels import Kernels, Line, Local, Smoothable
+from jaxreg.smoothing.kernels import Kernels, Line, Local
 
 _FIRST_LEVEL, _NARROWING = 0.1, 0.1
 _WIDENING = 1e3
@@ -66,12 +66,10 @@ class _State(NamedTuple):
 class Narrowing:
     """The objective `gradient @ d + d @ hessian @ d / 2 + function(x) + others(x)`, where `d = x - origin`."""
 
-    def __init__(
-        self, function: Smoothable, others: Others, hessian: Array, gradient: Array, origin: Array
-    ) -> None:
+    def __init__(self, run: Kernels, others: Others, hessian: Array, gradient: Array, origin: Array) -> None:
         xp, eps = namespace(origin), epsilon(origin)
         self.others, self.hessian, self.gradient, self.origin = others, hessian, gradient, origin
-        self.run = Kernels(function, origin)
+        self.run = run
         self.first_value = self.run(kernels.exact, origin)
         self.stiffness = xp.median(hessian.diagonal())
         # The last term is what one parameter could gain, and gives a scale to an origin at zero.
@@ -84,9 +82,9 @@ class Narrowing:
         self.tolerable = eps**_TOLERABLE * self.scale
         self.first_widths = self.run(kernels.calibrated, origin, self.scale)
 
-    def minimizer(self, best: Candidate | None = None) -> Array:
+    def minimizer(self) -> Array:
         """A lower point; the origin itself if that is shown to be the minimum; and otherwise NaN."""
-        xp, best = namespace(self.origin), best or self.follow()
+        xp, best = namespace(self.origin), self.follow()
         is_certain = best.gap <= self.tolerable
         is_lower = best.gain > self.rounding + xp.where(is_certain, best.gap, 0)
         return xp.where(is_lower, best.point, xp.where(is_certain, self.origin, np.nan))
@@ -126,7 +124,7 @@ class Narrowing:
             end = self._model_minimizer(matrix, slope + at.gradient - at.drift, point)
             found = self._candidate(point, widths, at, end, decrement)
             found = found._replace(gap=xp.where(is_stuck | xp.isnan(found.gap), np.inf, found.gap))
-            ahead = xp.where(is_stuck, point, end + _NARROWING * (newton - end))
+            ahead = xp.where(found.gap < np.inf, end + _NARROWING * (newton - end), point)
             return self._concluded(state, found, is_lost, last_level), ahead
 
         ends_stage = is_centred | is_stuck
