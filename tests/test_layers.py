@@ -13,6 +13,7 @@ LAYERS = [
     "snapshots",
     "tracing linalg",
     "jaxprs",
+    "smoothing",
     "rows penalties",
     "design constraints",
     "losses",

@@ -5,8 +5,9 @@ with `standardize=True` to the coefficients of columns scaled to a standard devi
 """
 
 from jaxreg.penalties.base import Penalty
+from jaxreg.penalties.custom import custom
 from jaxreg.penalties.fused import fused
 from jaxreg.penalties.l1_l2 import elastic_net, l1, l2
 from jaxreg.penalties.quadratic import quadratic
 
-__all__ = ["Penalty", "elastic_net", "fused", "l1", "l2", "quadratic"]
+__all__ = ["Penalty", "custom", "elastic_net", "fused", "l1", "l2", "quadratic"]

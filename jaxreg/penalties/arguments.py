@@ -10,6 +10,7 @@ from jaxreg.penalties.bounds import are_by_position, limits
 from jaxreg.penalties.coefficients import Coefficients
 from jaxreg.penalties.composite import total
 from jaxreg.penalties.constraint import Constraint, check_feasible
+from jaxreg.penalties.custom import custom, is_plain_function
 from jaxreg.penalties.l1_l2 import ElasticNet, box_regularizer, l2
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.penalties.sums import Sum, parts_of
@@ -19,8 +20,13 @@ _NO_PENALTY = ElasticNet()
 
 def as_penalty(penalty: Any) -> Penalty:
     """The user's penalty, or for None one that is zero."""
+    if is_plain_function(penalty):
+        return custom(penalty)
     if not isinstance(penalty, Penalty | None):
-        raise TypeError(f"penalty must come from jaxreg.penalties, as in penalties.l2(0.1), not {penalty!r}.")
+        raise TypeError(
+            "penalty must come from jaxreg.penalties, as in penalties.l2(0.1), or be a function of the "
+            f"coefficients, not {penalty!r}."
+        )
     return _NO_PENALTY if penalty is None else penalty
 
 

@@ -74,7 +74,9 @@ class Penalty:
         if type(self).prox is Penalty.prox or type(self).__call__ is Penalty.__call__:
             raise TypeError(f"{name} must define both __call__(coef) and prox(coef, step), as Penalty shows.")
         if namespace(coefficients.deviations) is not np:
-            raise ValueError(f"solve takes only l1 and l2 penalties, not {name}; use fit.")
+            from jaxreg.penalties.plain import plain_regularizer  # It stands on this class.
+
+            return plain_regularizer(self, coefficients, name, is_promised_convex=True)
         return ProximalRegularizer.of(self, coefficients)
 
     @property

@@ -78,3 +78,9 @@ def custom(
     if not callable(prox):
         raise TypeError(f"prox must be a function prox(coef, step), or None, not {prox!r}.")
     return CustomWithProx(fn, prox, standardize)
+
+
+def is_plain_function(penalty: Any) -> bool:
+    """Whether it can stand for `fn(coef)`. A maker of penalties that was not called, such as `l1`, cannot."""
+    module = getattr(penalty, "__module__", None) or ""
+    return callable(penalty) and not (isinstance(penalty, Penalty | type) or module.startswith("jaxreg."))

@@ -24,6 +24,8 @@ class Regularizer(ABC):
 
     piecewise_linear = False
     """Whether the nonsmooth term is `threshold @ abs(point)`, which a linear programme can hold."""
+    certifies_subproblems = False
+    """Whether `minimize_model` stays at its point only where that is the minimum, and else fails with NaN."""
 
     @property
     @abstractmethod
@@ -110,6 +112,10 @@ class Regularizer(ABC):
     def admissible(self, steps: Array) -> Array:
         """Steps for which `prox` is known, and that are about as long as these."""
         return steps
+
+    def settled(self, hessian: Array, gradient: Array, point: Array) -> "Regularizer":
+        """At a minimum with these smooth terms, the one whose `nonsmooth_gradient` gives its derivatives."""
+        return self
 
     def majorizer(self, point: Array) -> "Regularizer":
         """A convex one that touches this one at the point, and up to a constant lies above it."""

@@ -9,6 +9,7 @@ from jaxreg.backend import Array
 from jaxreg.penalties.base import EveryLevel, Penalty
 from jaxreg.penalties.coefficients import Coefficients
 from jaxreg.penalties.composite import total
+from jaxreg.penalties.custom import custom, is_plain_function
 from jaxreg.penalties.regularizer import Regularizer
 
 
@@ -16,6 +17,8 @@ def added(first: Penalty, second: Any) -> Penalty:
     """`first + second`. Zero is accepted, so that `sum` works."""
     if isinstance(second, int) and second == 0:
         return first
+    if is_plain_function(second):
+        second = custom(second)
     if not isinstance(second, Penalty):
         return NotImplemented
     return Sum((*parts_of(first), *parts_of(second)))

@@ -158,7 +158,7 @@ class NewtonMethod:
         allowed, move = (self.tol * at.slope) ** 2 + noise**2, trial - point
         # Where the Hessian is singular, a gradient of pure rounding can still ask for a long step.
         is_stationary = (decrement * stiffness <= allowed) | (state.residual <= noise * len(point) ** 0.5 / 4)
-        if self.penalty is not None:
+        if self.penalty is not None and not self.penalty.certifies_subproblems:
             # A subproblem that broke down stays where it was, which must not pass for convergence.
             is_stationary &= move.any() | (state.residual**2 <= _BROKEN_SUBPROBLEM * allowed)
         if not self.convex:
