@@ -16,14 +16,14 @@ from jaxreg.smoothing.kernels import Kernels, Line, Local
 
 _FIRST_LEVEL, _NARROWING = 0.1, 0.1
 _WIDENING = 1e3
-_CENTRED = 1e-4  # Newton's decrement, as a share of one site's bias.
+_CENTRED = 1e-3  # Newton's decrement as a share of one site's bias, at a level of 1. It falls as the level's root.
 _INEXACT = 1e-7  # A gap of this share of the gain will do, since the caller will ask again.
 _ROUNDING = 16  # In rounding units.
 _TOLERABLE = 0.48  # As a power of the rounding unit: the gap that will do where rounding ends the stages.
 _VANISHING = 1e-2  # A parameter whose path ends at less than this share of its size may be bound for zero.
 _PROBE = 1e-3  # A relative change of the parameters, which shows what their rounding does to the value.
 _LOST_PIVOT, _LOST_CURVATURE = 100, 1e-2
-_MOST_STAGES, _MOST_STEPS_PER_STAGE = 24, 80
+_MOST_STAGES, _MOST_STEPS_PER_STAGE, _MOST_MISSES = 24, 80, 2
 
 
 class Others(Protocol):
@@ -60,6 +60,8 @@ class _State(NamedTuple):
     stages: Integer
     steps: Integer
     """In this stage."""
+    misses: Integer
+    """The stages since the gap last fell."""
     is_done: Integer
 
 
@@ -92,7 +94,7 @@ class Narrowing:
     def decrease(self) -> Scalar:
         """By how much the origin is above the minimum, beyond what can be resolved; NaN if not known."""
         xp, best = namespace(self.origin), self.follow()
-        excess = xp.maximum(best.gain - self.rounding * len(self.origin) - best.gap, 0)
+        excess = xp.maximum(best.gain - self.tolerable - self.rounding, 0)
         return xp.where(best.gap <= self.tolerable + best.gain, excess, np.nan)
 
     def follow(self, last_level: float = np.inf) -> Candidate:
@@ -100,7 +102,7 @@ class Narrowing:
         xp, origin = namespace(self.origin), self.origin
         zero, count = 0 * self.scale, xp.zeros((), int)[()]
         none = Candidate(origin, zero, zero + np.inf, origin, self.first_widths)
-        first = _State(origin, zero + _FIRST_LEVEL, none, count, count, count > 0)
+        first = _State(origin, zero + _FIRST_LEVEL, none, count, count, count, count > 0)
 
         def goes_on(state: _State) -> Array:
             return ~state.is_done & (state.stages < _MOST_STAGES)
@@ -117,7 +119,7 @@ class Narrowing:
         newton = self._model_minimizer(matrix, slope + at.gradient, point)
         decrement = (newton - point) @ matrix @ (newton - point)
         noise = (_ROUNDING * epsilon(point) * point) ** 2 @ matrix.diagonal()
-        is_centred = decrement <= _CENTRED * state.level * self.scale + noise
+        is_centred = decrement <= _CENTRED * state.level**1.5 * self.scale + noise
         is_stuck = is_lost | ~xp.isfinite(decrement) | (state.steps >= _MOST_STEPS_PER_STAGE)
 
         def next_stage() -> tuple[_State, Array]:
@@ -154,11 +156,12 @@ class Narrowing:
         best = select(is_better | (is_uncertain & (found.gain > best.gain)), found, best)
 
         is_solved = best.gap <= self.rounding + _INEXACT * best.gain
-        is_spent = ~is_better & (best.gap <= self.tolerable)
+        misses = xp.where(is_better, 0, state.misses + 1)
+        is_spent = (misses >= _MOST_MISSES) & (best.gap <= self.tolerable)
         is_done = (is_narrow & (is_solved | is_spent)) | (is_lost & ~is_uncertain)
         level = state.level * xp.where(is_lost, _WIDENING, _NARROWING).astype(state.point.dtype)
         point = xp.where(is_astray, self.origin, state.point)
-        return _State(point, level, best, state.stages + 1, 0 * state.steps, is_done)
+        return _State(point, level, best, state.stages + 1, 0 * state.steps, misses, is_done)
 
     def _candidate(self, center: Array, widths: Array, at: Local, end: Array, decrement: Scalar) -> Candidate:
         def at_point(point: Array) -> Candidate:

@@ -51,7 +51,8 @@ class Sites(NamedTuple):
     by_result: dict[Any, Site]
     """Under the first variable that each equation sets."""
     n_widths: int
-    has_switches: bool
+    switches: tuple[str, ...]
+    """The primitive of each site that is one."""
     is_smooth: bool
     """Whether no kink or jump was found."""
     unsmoothable: tuple[str, ...]
@@ -69,7 +70,7 @@ def sites_of(jaxpr: Any) -> Sites:
     """Those of a `flattened` function that depend on its argument, and that its gradient passes through."""
     varying, stepped, positive = _dependence(jaxpr)
     sites: dict[Any, Site] = {}
-    count, has_switches, is_smooth, unsmoothable = 0, False, True, []
+    count, is_smooth, switches, unsmoothable = 0, True, [], []
     for eqn in _differentiated(jaxpr):
         name, result = eqn.primitive.name, eqn.outvars[0]
         if not _is_among(result, varying):
@@ -82,11 +83,12 @@ def sites_of(jaxpr: Any) -> Sites:
         elif (shape := _width_shape(eqn, stepped)) is not None:
             sites[result] = Site(shape, count, int(_is_among(eqn.invars[-1], stepped)))
             count += math.prod(shape)
-            has_switches |= name in SWITCHES
+            if name in SWITCHES:
+                switches.append(name)
             # The root of a positive number is smooth, but may bend too sharply to do without a site.
             is_smooth &= name in ROOTS and _is_among(eqn.invars[0], positive)
     is_smooth &= not (unsmoothable or _is_among(jaxpr.outvars[0], stepped))
-    return Sites(sites, count, has_switches, is_smooth, tuple(dict.fromkeys(unsmoothable)))
+    return Sites(sites, count, tuple(switches), is_smooth, tuple(dict.fromkeys(unsmoothable)))
 
 
 def ordered_axes(eqn: Any) -> tuple[int, ...]:
@@ -111,7 +113,8 @@ def _width_shape(eqn: Any, stepped: set[Any]) -> tuple[int, ...] | None:
         is_site = any(_is_among(var, stepped) for var in eqn.invars)
     else:
         is_site = name in ELEMENTWISE | ROOTS
-    return result.shape if is_site else None
+    is_real = jnp.issubdtype(result.dtype, jnp.floating)
+    return result.shape if is_site and is_real else None
 
 
 def _obstacle(eqn: Any) -> str | None:
