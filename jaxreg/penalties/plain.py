@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.lax import stop_gradient
 
-from jaxreg.backend import Array, Scalar, epsilon, is_traced, namespace
+from jaxreg.backend import Array, Scalar, epsilon, namespace
 from jaxreg.penalties.coefficients import Coefficients
 from jaxreg.penalties.composite import total
 from jaxreg.penalties.l1_l2 import box_regularizer
@@ -21,6 +21,7 @@ from jaxreg.smoothing.kernels import Kernels
 from jaxreg.smoothing.narrowing import Narrowing
 
 _BESIDE = 1e-3  # A share of a move: enough to pass a kink that the subproblem missed by its own error.
+_SPRING_WIDTH = 3  # In roots of the rounding unit. Wider ones give way, and narrower ones round the Hessian away.
 _TINY = 1e-30
 
 
@@ -55,15 +56,13 @@ class PlainRegularizer(Regularizer):
     terms: Terms
     held: Regularizer
     """Read it as `others`, which has this one's bounds and curvature."""
-    springs: tuple[Array, Array] | None = None
-    """From `settled`: the widths of a fine smoothing, and how far its minimum is from the exact one."""
     is_promised_convex: bool = field(default=False, metadata={"static": True})
 
     certifies_subproblems = True
 
     @classmethod
     def of(cls, terms: Terms, others: Regularizer, is_promised_convex: bool) -> "PlainRegularizer":
-        return cls(others.curvature, others.low, others.high, terms, others, None, is_promised_convex)
+        return cls(others.curvature, others.low, others.high, terms, others, is_promised_convex)
 
     @cached_property
     def others(self) -> Regularizer:
@@ -115,24 +114,21 @@ class PlainRegularizer(Regularizer):
         return self._values(after) - self._values(before) + self.others.nonsmooth_change(before, after)
 
     def nonsmooth_gradient(self, point: Array, toward: Array = 0) -> Array:
-        """Once `settled`, it is that of the smoothed terms, whose Jacobian holds the point on its kinks."""
-        if self.springs is None:
-            own = self._slopes(point + _BESIDE * toward)
-        else:
-            widths, shift = self.springs
-            own = self._run(kernels.smoothed_gradient, point + shift, widths)
-        return own + self.others.nonsmooth_gradient(point, toward)
+        return self._slopes(point + _BESIDE * toward) + self.others.nonsmooth_gradient(point, toward)
 
     def hessian(self, point: np.ndarray) -> np.ndarray:
         return self._run(kernels.exact_hessian, point) + self.others.hessian(point)
 
-    def settled(self, hessian: Array, gradient: Array, point: Array) -> Regularizer:
-        fixed, *model = (self, hessian, gradient, point)
-        if is_traced(model):
+    def springs(self, hessian: Array, gradient: Array, point: Array) -> tuple[Array, Array]:
+        """The widths of a fine smoothing, and how far its minimum is from the exact one."""
+        fixed, model = self, (hessian, gradient, point)
+        if namespace(point) is not np:
             fixed, model = stop_gradient((fixed, model))
-        # Softer springs would give way, and stiffer ones would round the Hessian away.
-        found = fixed._narrowing(*model).follow(last_level=100 * epsilon(point) ** 0.5)
-        return replace(self, springs=(found.widths, found.center - model[-1]))
+        found = fixed._narrowing(*model).follow(last_level=_SPRING_WIDTH * epsilon(point) ** 0.5)
+        return found.widths, found.center - model[-1]
+
+    def gradient_on_springs(self, point: Array, springs: tuple[Array, Array]) -> Array:
+        return self._smoothed_slopes(point, springs) + self.others.nonsmooth_gradient(point)
 
     def kkt_residual(self, point: Array, gradient: Array) -> Array:
         """Some subgradient. On a kink it is not the least, which only a subproblem can find."""
@@ -157,9 +153,8 @@ class PlainRegularizer(Regularizer):
 
     def multipliers(self, point: np.ndarray, gradient: np.ndarray) -> list[np.ndarray]:
         stiffness = (abs(gradient).max() or 1) / (abs(point).max() or 1)
-        settled = self.settled(stiffness * np.eye(self.size), gradient, point)
-        own = settled.nonsmooth_gradient(point) - self.others.nonsmooth_gradient(point)
-        return self.others.multipliers(point, gradient + own)
+        springs = self.springs(stiffness * np.eye(self.size), gradient, point)
+        return self.others.multipliers(point, gradient + self._smoothed_slopes(point, springs))
 
     # The bounds and constraints, which are the others'.
 
@@ -222,3 +217,7 @@ class PlainRegularizer(Regularizer):
 
     def _slopes(self, point: Array) -> Array:
         return namespace(point).nan_to_num(self._run(kernels.exact_gradient, point), posinf=0, neginf=0)
+
+    def _smoothed_slopes(self, point: Array, springs: tuple[Array, Array]) -> Array:
+        widths, shift = springs
+        return self._run(kernels.smoothed_gradient, point + shift, widths)
