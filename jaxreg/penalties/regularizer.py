@@ -113,9 +113,13 @@ class Regularizer(ABC):
         """Steps for which `prox` is known, and that are about as long as these."""
         return steps
 
-    def settled(self, hessian: Array, gradient: Array, point: Array) -> "Regularizer":
-        """At a minimum with these smooth terms, the one whose `nonsmooth_gradient` gives its derivatives."""
-        return self
+    def springs(self, hessian: Array, gradient: Array, point: Array) -> Any:
+        """At a minimum with these smooth terms, what holds it on kinks that `is_free` does not know of."""
+        return None
+
+    def gradient_on_springs(self, point: Array, springs: Any) -> Array:
+        """`nonsmooth_gradient`, in a form whose derivatives describe that minimum."""
+        return self.nonsmooth_gradient(point)
 
     def majorizer(self, point: Array) -> "Regularizer":
         """A convex one that touches this one at the point, and up to a constant lies above it."""

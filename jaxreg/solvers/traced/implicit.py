@@ -85,11 +85,14 @@ def _root_jvp(gradient: Any, hessian: Any, tree: Any, primals: Any, tangents: An
         inputs, penalty = tree.unflatten(leaves)
         low, high = penalty.low, penalty.high
         held = jnp.where(point <= low, low, jnp.where(point >= high, high, 0))
-        return gradient(point, inputs) + penalty.nonsmooth_gradient(point), held
+        return gradient(point, inputs) + penalty.gradient_on_springs(point, springs), held
 
     with jax.default_matmul_precision("highest"):
-        gradient_change, shift = _tangent(conditions, leaves, tangents[1])
         matrix = hessian(point, inputs)
+        springs = kinks.springs(matrix, gradient(point, inputs), point)
+        if springs is not None:
+            matrix += jax.jacfwd(kinks.gradient_on_springs)(point, springs)
+        gradient_change, shift = _tangent(conditions, leaves, tangents[1])
         return point, shift - _solve_free(matrix, gradient_change + matrix @ shift, free)
 
 
