@@ -23,7 +23,7 @@ from jaxreg.solvers.certify.local.certificate import certify
 from jaxreg.solvers.certify.local.functions import FunctionTest
 from jaxreg.solvers.first_order.general import promised_tolerance
 from jaxreg.solvers.history import History
-from jaxreg.solvers.nonlinear.function import certified_minimum
+from jaxreg.solvers.nonlinear.function import newton_minimum
 from jaxreg.solvers.pipeline import as_solver
 
 _LOWER = 1e-6  # Of the value and its decrease: a run that ends lower by less found the same minimum.
@@ -58,7 +58,7 @@ def minimize(
     seed: int = 0,
     progress: bool | None = None,
 ) -> Minimized:
-    """Find a local minimum of the smooth function `fn(params, *args)`, in float64.
+    """Find a local minimum of `fn(params, *args)`, in float64. It may have kinks, as from `abs` or `max`.
 
     Args:
         fn: A JAX function that returns one number.
@@ -117,9 +117,9 @@ def minimize_function(function: Function, start: np.ndarray, solver: Any) -> Min
 def _certified(function: Function, start: np.ndarray, solver: Any) -> Solution:
     """Run and certify. Only Newton's method goes on from a lower point."""
     solver = Newton() if solver is None else as_solver(solver)
-    solution = solver.run_function(function, start)
     if isinstance(solver, Newton):
-        return certified_minimum(function, solution, solver.tolerance(start), solver.max_steps)
+        return newton_minimum(function, start, solver.tolerance(start), solver.max_steps)
+    solution = solver.run_function(function, start)
     return certify(FunctionTest(Derivatives(function, start), promised_tolerance(solver)), solution)[0]
 
 

@@ -19,7 +19,7 @@ from jaxreg.objectives.rewriting import Response
 from jaxreg.tracing import specialised
 
 MAX_DENSE = 1000
-"""The most parameters for which a first-order solver forms the whole Hessian."""
+"""The most parameters for which a first-order solver, or the smoothing of kinks, forms the whole Hessian."""
 _POWER_STEPS = 30
 _START_SHARE = 1e-3  # Near zero, a parameter's differences must still stand out from rounding.
 
@@ -69,7 +69,7 @@ class Function:
         return replace(self, flat=flat)
 
     @cached_property
-    def kernels(self) -> dict[str, Callable[..., Any]]:
+    def kernels(self) -> dict[str, Any]:
         """What `Derivatives` has compiled, which all runs on this function share."""
         return {}
 

@@ -21,7 +21,6 @@ from jaxreg.smoothing.kernels import Kernels
 from jaxreg.smoothing.narrowing import Narrowing
 
 _BESIDE = 1e-3  # A share of a move: enough to pass a kink that the subproblem missed by its own error.
-_SPRING_WIDTH = 3  # In roots of the rounding unit. Wider ones give way, and narrower ones round the Hessian away.
 _TINY = 1e-30
 
 
@@ -124,7 +123,8 @@ class PlainRegularizer(Regularizer):
         fixed, model = self, (hessian, gradient, point)
         if namespace(point) is not np:
             fixed, model = stop_gradient((fixed, model))
-        found = fixed._narrowing(*model).follow(last_level=_SPRING_WIDTH * epsilon(point) ** 0.5)
+        # Wider springs would give way, and narrower ones would round the Hessian away.
+        found = fixed._narrowing(*model).follow(last_level=epsilon(point) ** 0.5)
         return found.widths, found.center - model[-1]
 
     def gradient_on_springs(self, point: Array, springs: tuple[Array, Array]) -> Array:

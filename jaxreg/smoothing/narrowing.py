@@ -22,7 +22,9 @@ _ROUNDING = 16  # In rounding units.
 _TOLERABLE = 0.48  # As a power of the rounding unit: the gap that will do where rounding ends the stages.
 _VANISHING = 1e-2  # A parameter whose path ends at less than this share of its size may be bound for zero.
 _PROBE = 1e-3  # A relative change of the parameters, which shows what their rounding does to the value.
-_LOST_PIVOT, _LOST_CURVATURE = 100, 1e-2
+_LOST_PIVOT = 100  # In rounding units of the kinks' stiffness.
+_LOST_CURVATURE = 1e-2  # That rounding, as a share of the quadratic's curvature.
+_LOST_STEP = 1e3  # In widths.
 _MOST_STAGES, _MOST_STEPS_PER_STAGE, _MOST_MISSES = 24, 80, 2
 
 
@@ -68,7 +70,7 @@ class _State(NamedTuple):
 class Narrowing:
     """The objective `gradient @ d + d @ hessian @ d / 2 + function(x) + others(x)`, where `d = x - origin`."""
 
-    def __init__(self, run: Kernels, others: Others, hessian: Array, gradient: Array, origin: Array) -> None:
+    def __init__(self, run: Kernels, others: Others, hessian: Array, gradient: Array, origin: Array, least_scale: float = 0) -> None:
         xp, eps = namespace(origin), epsilon(origin)
         self.others, self.hessian, self.gradient, self.origin = others, hessian, gradient, origin
         self.run = run
@@ -77,6 +79,7 @@ class Narrowing:
         # The last term is what one parameter could gain, and gives a scale to an origin at zero.
         scale = abs(self.first_value) + abs(others.nonsmooth_change(0 * origin, origin))
         scale += abs(gradient) @ abs(origin) + (gradient**2).max() / (self.stiffness + (self.stiffness == 0))
+        scale = xp.maximum(scale, least_scale)
         self.scale = scale + (scale == 0)
         shaken = origin * (1 + _PROBE * xp.cos(xp.arange(len(origin), dtype=origin.dtype) ** 2))
         sensitivity = abs(self.run(kernels.exact, shaken) - self.first_value) / _PROBE
@@ -115,11 +118,12 @@ class Narrowing:
         xp, point, widths = namespace(state.point), state.point, state.level * self.first_widths
         at = self.run(kernels.local, point, widths)
         slope = self.gradient + self.hessian @ (point - self.origin)
-        matrix, is_lost = self._newton_matrix(at)
+        matrix, is_unresolved = self._newton_matrix(at)
         newton = self._model_minimizer(matrix, slope + at.gradient, point)
         decrement = (newton - point) @ matrix @ (newton - point)
         noise = (_ROUNDING * epsilon(point) * point) ** 2 @ matrix.diagonal()
         is_centred = decrement <= _CENTRED * state.level**1.5 * self.scale + noise
+        is_lost = self._is_lost(at, is_unresolved, is_centred * abs(newton - point), state.level)
         is_stuck = is_lost | ~xp.isfinite(decrement) | (state.steps >= _MOST_STEPS_PER_STAGE)
 
         def next_stage() -> tuple[_State, Array]:
@@ -185,7 +189,7 @@ class Narrowing:
         return cond(is_vanishing.any(), with_zeros, lambda: found)
 
     def _newton_matrix(self, at: Local) -> tuple[Array, Array]:
-        """A positive definite one, and whether the kinks' stiffness has rounded away the quadratic's."""
+        """A positive definite one, and the parameters whose pivots are lost beside the kinks' stiffness."""
         xp, eps = namespace(at.gradient), epsilon(at.gradient)
         matrix = self.hessian + at.hessian
         diagonal = abs(matrix.diagonal())
@@ -200,10 +204,16 @@ class Narrowing:
 
         pivots = cholesky(matrix).diagonal()
         matrix, pivots = rarely(xp.isnan(pivots.sum()), convexified, (matrix, pivots))
-        rounding = eps * abs(at.hessian.diagonal())
+        return matrix, pivots**2 < _LOST_PIVOT * len(diagonal) ** 0.5 * eps * abs(at.hessian.diagonal())
+
+    def _is_lost(self, at: Local, is_unresolved: Array, last_step: Array, level: Scalar) -> Array:
+        """Whether rounding hides a curvature or a slope along the kinks. A direction may also be truly flat."""
+        xp, springs = namespace(last_step), abs(at.hessian.diagonal())
         own = xp.maximum(self.hessian.diagonal(), self.stiffness)
-        is_unresolved = pivots**2 < _LOST_PIVOT * len(diagonal) ** 0.5 * rounding
-        return matrix, (is_unresolved & (rounding > _LOST_CURVATURE * own)).any()
+        hides_curvature = (epsilon(springs) * springs > _LOST_CURVATURE * own) & (own > 0)
+        # A gradient that is all rounding moves a parameter by about the width of its kinks.
+        hides_slope = last_step**2 * springs > _LOST_STEP**2 * level * self.scale
+        return (is_unresolved & (hides_curvature | hides_slope)).any()
 
     def _model_minimizer(self, matrix: Array, gradient: Array, point: Array) -> Array:
         xp = namespace(point)

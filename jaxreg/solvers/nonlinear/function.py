@@ -14,12 +14,14 @@ from jaxreg.solvers.certify.local.functions import DENSE, FunctionTest
 from jaxreg.solvers.certify.local.verdict import Verdict
 from jaxreg.solvers.drivers import drive
 from jaxreg.solvers.newton_step import NewtonMethod, NewtonState
+from jaxreg.solvers.nonlinear.kinks import narrowed, with_kinks
 from jaxreg.solvers.nonlinear.marquardt import FIRST_STEP, MarquardtMethod
 from jaxreg.solvers.nonlinear.monitor import Monitor
-from jaxreg.solvers.nonlinear.restarts import until_certified
+from jaxreg.solvers.nonlinear.restarts import joined, until_certified
 from jaxreg.solvers.recording import outcome
 
 _MOST_DESCENTS = 12
+_STEPS_BEFORE_SMOOTHING = 50  # A minimum that lies on no kink is usually found by then.
 _STEP_SHARE = 1e-3  # Of `tol`: ill-conditioning inflates the norm against which a step is measured.
 _START_SHARE = 1e-3  # A parameter that passes near zero keeps this much of its first size,
 _VALUE_SHARE = 1e-6  # and a point next to zero gets its scale from this much of the value.
@@ -67,6 +69,22 @@ def certified_minimum(function: Function, solution: Solution, tol: float, max_st
 
     test = FunctionTest(Derivatives(function, solution.history.point[0]), _STEP_SHARE * tol)
     return until_certified(test, solution, descend, max_steps, _MOST_DESCENTS)
+
+
+def newton_minimum(function: Function, start: np.ndarray, tol: float, max_steps: int) -> Solution:
+    """The certified end of Newton's method. Where kinks defeat it, they are smoothed."""
+
+    def unsmoothed(steps: int) -> Solution:
+        return certified_minimum(function, newton_on_function(function, start, tol, steps), tol, steps)
+
+    smoothings = with_kinks(function, start) if max_steps > _STEPS_BEFORE_SMOOTHING else None
+    if smoothings is None:
+        return unsmoothed(max_steps)
+    first = unsmoothed(_STEPS_BEFORE_SMOOTHING)
+    if first.converged:
+        return first
+    found = narrowed(function, smoothings, first, _STEP_SHARE * tol)
+    return unsmoothed(max_steps) if found is None else joined(first, found)
 
 
 def _evaluation(new: Iterate, diagonal: np.ndarray, first: Iterate) -> Evaluation:
