@@ -26,6 +26,8 @@ class Regularizer(ABC):
     """Whether the nonsmooth term is `threshold @ abs(point)`, which a linear programme can hold."""
     has_exact_derivatives = False
     """Whether `kkt_residual` and `hessian` are exact to rounding in the parameters that are free."""
+    certifies_subproblems = False
+    """Whether `minimize_model` stays at its point only where that is the minimum, and else fails with NaN."""
 
     @property
     @abstractmethod
@@ -112,6 +114,14 @@ class Regularizer(ABC):
     def admissible(self, steps: Array) -> Array:
         """Steps for which `prox` is known, and that are about as long as these."""
         return steps
+
+    def springs(self, hessian: Array, gradient: Array, point: Array) -> Any:
+        """At a minimum with these smooth terms, what holds it on kinks that `is_free` does not know of."""
+        return None
+
+    def gradient_on_springs(self, point: Array, springs: Any) -> Array:
+        """`nonsmooth_gradient`, in a form whose derivatives describe that minimum."""
+        return self.nonsmooth_gradient(point)
 
     def majorizer(self, point: Array) -> "Regularizer":
         """A convex one that touches this one at the point, and up to a constant lies above it."""
