@@ -16,7 +16,7 @@ from jaxreg.backend import Array, cast, is_traced
 from jaxreg.losses import Loss
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.penalties import Penalty
-from jaxreg.penalties.arguments import as_penalty
+from jaxreg.penalties.arguments import as_penalty, with_constraints
 from jaxreg.rows import Block, TracedRows
 from jaxreg.runtime import require_xla
 from jaxreg.solvers.pipeline import as_solver
@@ -63,14 +63,16 @@ def solve(
     weights: Array | None = None,
     offset: Array | None = None,
     bounds: Any = None,
+    constraints: Any = None,
     intercept: bool = True,
 ) -> Solved:
     """Minimise `fit`'s objective as a pure function, in the caller's dtype and on the caller's device.
 
-    It runs under `jit`, `vmap` and `scan`. Derivatives in the data, weights, offset, strengths, bounds and
-    the loss's own numbers come from the optimality conditions. A wrong shape raises. A wrong value cannot:
-    data that is not finite, a target outside the loss's range or a negative weight gives NaN and
-    `converged=False`. Separated classes give `converged=False`. Without convergence the derivatives are NaN.
+    It runs under `jit`, `vmap` and `scan`. Derivatives in the data, weights, offset, penalty, bounds,
+    constraints and the loss's own numbers come from the optimality conditions. A wrong shape raises. A wrong
+    value cannot: data that is not finite, a target outside the loss's range or a negative weight gives NaN
+    and `converged=False`. Separated classes, and constraints that cannot all hold, give `converged=False`.
+    Without convergence the derivatives are NaN.
 
     Several columns in `y`, a list of losses or a vector loss give `coef` a first axis, as in `fit`. `start`
     holds the intercept, where there is one, then the coefficients; it has no derivative.
@@ -82,6 +84,7 @@ def solve(
     [-0.3, -0.1, 0.1, 0.3]
     """
     require_xla()
+    penalty = with_constraints(penalty, constraints)
     check_aligned({"X": X, "y": y, "weights": weights, "offset": offset})
     if isinstance(X, jax.Array) and (mesh := jax.typeof(X).sharding.mesh).explicit_axes:
         # On explicit axes, each slice and product would have to name its result's sharding.

@@ -206,7 +206,9 @@ class Composite(Regularizer):
     def face(self, point: Array, residual: Array) -> tuple[Array, Array]:
         return self._base.face(point, residual)
 
-    def held_rows(self, point: Array) -> tuple[Array, Array]:
+    def held_rows(self, point: Array) -> tuple[Array, Array] | None:
+        if not self.rows.size:
+            return None
         xp, images = namespace(point), self._snapped_images(jax.lax.stop_gradient(point))
         is_held, rows = ~self.rows.is_free(images), self.rows
         values = xp.where(images <= rows.low, rows.low, xp.where(images >= rows.high, rows.high, 0))

@@ -5,6 +5,7 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.backend import Array, namespace
@@ -18,19 +19,24 @@ def on_host(method: F, *, is_scalar: bool = False) -> F:
     Its result has the shape of its last argument, unless it `is_scalar`. It has no derivative.
     """
 
-    def in_numpy(dtype: Any, *args: Any) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            return np.asarray(method(*jax.tree.map(_widened, args)), dtype)
-
     @wraps(method)
     def dispatched(regularizer: Any, *arrays: Array) -> Array:
         if all(namespace(array) is np for array in (regularizer.low, *arrays)):
             return method(regularizer, *arrays)
-        like = jax.ShapeDtypeStruct(() if is_scalar else arrays[-1].shape, arrays[-1].dtype)
-        args = jax.lax.stop_gradient((regularizer, *arrays))
-        return jax.pure_callback(
-            lambda *args: in_numpy(like.dtype, *args), like, *args, vmap_method="sequential"
-        )
+        leaves, tree = jax.tree.flatten((regularizer, *arrays))
+        leaves = [jax.lax.stop_gradient(jnp.asarray(leaf)) for leaf in leaves]
+        dtypes, shape = [leaf.dtype for leaf in leaves], () if is_scalar else arrays[-1].shape
+
+        def in_numpy(*packed: Any) -> np.ndarray:
+            args = tree.unflatten(map(_unpacked, packed, dtypes))
+            with np.errstate(all="ignore"):
+                return np.array(method(*args), dtypes[-1]).reshape(*shape, 1).view(np.uint8)
+
+        # The callback's thread does not share the caller's 64-bit mode, and would round numbers. Bytes pass.
+        like = jax.ShapeDtypeStruct((*shape, dtypes[-1].itemsize), np.uint8)
+        packed = [jax.lax.bitcast_convert_type(leaf, np.uint8) for leaf in leaves]
+        found = jax.pure_callback(in_numpy, like, *packed, vmap_method="sequential")
+        return jax.lax.bitcast_convert_type(found, dtypes[-1])
 
     return cast(F, dispatched)
 
@@ -39,6 +45,6 @@ def scalar_on_host(method: F) -> F:
     return on_host(method, is_scalar=True)
 
 
-def _widened(leaf: Any) -> np.ndarray:
-    array = np.asarray(leaf)
+def _unpacked(packed: Any, dtype: Any) -> np.ndarray:
+    array = np.ascontiguousarray(packed).view(dtype)[..., 0]
     return array.astype(np.float64) if array.dtype.kind == "f" else array

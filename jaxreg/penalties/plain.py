@@ -171,6 +171,10 @@ class PlainRegularizer(Regularizer):
     def has_constraints(self) -> bool:
         return self.others.has_constraints
 
+    @property
+    def has_inequalities(self) -> bool:
+        return self.others.has_inequalities
+
     def is_feasible(self, point: Array) -> Array:
         return self.others.is_feasible(point)
 

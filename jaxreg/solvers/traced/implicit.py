@@ -14,6 +14,8 @@ from jaxreg.losses import Loss
 from jaxreg.losses.derivatives import exact_terms, guarded
 from jaxreg.penalties.regularizer import Regularizer
 
+_DEPENDENT_ROWS = 100  # In rounding units, the singular value of unit rows that say the same.
+
 
 class Contacts(NamedTuple):
     """The rows that sit on a kink of the loss. They stay on it, as if held by stiff springs."""
@@ -60,10 +62,10 @@ def attached(
     inputs: Any,
     kinks: Regularizer,
 ) -> Array:
-    """`point`, which minimises a function plus l1 terms within bounds, with its derivatives in all of those.
+    """`point`, which minimises a function plus a regularizer, with its derivatives in the numbers of both.
 
     `gradient(point, inputs)` and `hessian(point, inputs)` describe the function, and close over no tracer.
-    A coefficient at zero under an l1 term stays there, and one on a bound moves with it.
+    A coefficient or a row on a kink stays there, and one on a limit moves with it.
     """
     leaves, tree = jax.tree.flatten((inputs, kinks))
     return _root(gradient, hessian, tree, stop_gradient(point), leaves)
@@ -81,19 +83,59 @@ def _root_jvp(gradient: Any, hessian: Any, tree: Any, primals: Any, tangents: An
     inputs, kinks = tree.unflatten(leaves)
     free = kinks.is_free(point)
 
-    def conditions(leaves: list[Array]) -> tuple[Array, Array]:
+    def conditions(leaves: list[Array]) -> tuple[Array, Array, Array | None]:
+        """The Lagrangian's gradient, where the held parameters belong, and how far the held rows miss."""
         inputs, penalty = tree.unflatten(leaves)
         low, high = penalty.low, penalty.high
         held = jnp.where(point <= low, low, jnp.where(point >= high, high, 0))
-        return gradient(point, inputs) + penalty.gradient_on_springs(point, springs), held
+        slope = gradient(point, inputs) + penalty.gradient_on_springs(point, springs)
+        if face is None:
+            return slope, held, None
+        rows, values = penalty.held_rows(point)
+        return slope + multipliers @ rows, held, rows @ point - values
 
     with jax.default_matmul_precision("highest"):
         matrix = hessian(point, inputs)
         springs = kinks.springs(matrix, gradient(point, inputs), point)
-        if springs is not None:
+        if not kinks.piecewise_linear:
             matrix += jax.jacfwd(kinks.gradient_on_springs)(point, springs)
-        gradient_change, shift = _tangent(conditions, leaves, tangents[1])
-        return point, shift - _solve_free(matrix, gradient_change + matrix @ shift, free)
+        held_rows = kinks.held_rows(point)
+        face = None if held_rows is None else _Face.of(held_rows[0], matrix, free)
+        if face is not None:
+            multipliers = -(gradient(point, inputs) + kinks.gradient_on_springs(point, springs)) @ face.inverse
+        gradient_change, shift, misses = _tangent(conditions, leaves, tangents[1])
+        if face is None:
+            return point, shift - _solve_free(matrix, gradient_change + matrix @ shift, free)
+        shift -= face.inverse @ (misses + face.rows @ shift)
+        return point, shift - face.solve(matrix, gradient_change + matrix @ shift)
+
+
+class _Face(NamedTuple):
+    """The moves of the free parameters that keep some rows at their values: a null-space method."""
+
+    rows: Array
+    inverse: Array
+    """A right inverse of the rows, which moves only free parameters."""
+    units: Array
+    """Zero for a parameter that is not free. In these units the Hessian has a diagonal of ones."""
+    projection: Array
+    """On the rows' null space, in those units."""
+
+    @classmethod
+    def of(cls, rows: Array, hessian: Array, free: Array) -> "_Face":
+        diagonal = stop_gradient(abs(hessian.diagonal()))
+        units = free * jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, diagonal.max() + ~diagonal.any()))
+        lengths = stop_gradient(jnp.linalg.norm(rows * units[None], axis=1))
+        lengths += lengths == 0
+        scaled = rows * units[None] / lengths[:, None]
+        inverse = jnp.linalg.pinv(scaled, rtol=_DEPENDENT_ROWS * epsilon(rows))
+        projection = jnp.diag(free.astype(rows.dtype)) - inverse @ scaled
+        return cls(rows, units[:, None] * inverse / lengths[None], units, projection)
+
+    def solve(self, matrix: Array, right: Array) -> Array:
+        basis = self.units[:, None] * self.projection
+        across = (1 + 2 * epsilon(matrix)) * jnp.eye(len(right), dtype=right.dtype) - self.projection
+        return basis @ jnp.linalg.solve(basis.T @ matrix @ basis + across, right @ basis)
 
 
 def _tangent(fn: Callable[[Any], Any], primals: Any, tangents: Any) -> Any:
