@@ -70,8 +70,8 @@ class Terms:
         return np.isin(np.arange(len(self.parts[0].scale)), sources)
 
     @property
-    def n_widths(self) -> int:
-        return sum(part.n_widths for part in self.parts)
+    def shares(self) -> np.ndarray:
+        return np.concatenate([np.tile(part.function.shares, len(part.sources)) for part in self.parts])
 
     @property
     def footprint(self) -> int:

@@ -1,5 +1,6 @@
 """`Kinked`: a function of a vector, evaluated exactly or with a width at each of its kinks."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -50,6 +51,11 @@ class Kinked:
     @property
     def n_widths(self) -> int:
         return self.sites.n_widths
+
+    @property
+    def shares(self) -> np.ndarray:
+        counts = np.array([math.prod(site.shape) for site in self.sites.by_result.values()], int)
+        return 1 / np.repeat(counts, counts)
 
     @property
     def footprint(self) -> int:

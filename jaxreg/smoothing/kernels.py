@@ -24,7 +24,8 @@ class Smoothable(Protocol):
     """A pytree that stands for a scalar function with kinks."""
 
     @property
-    def n_widths(self) -> int: ...
+    def shares(self) -> np.ndarray:
+        """For each width, one over the number of widths at its site."""
 
     @property
     def footprint(self) -> int:
@@ -107,20 +108,21 @@ def local(function: Smoothable, point: Array, widths: Array) -> Local:
 
 
 def calibrated(function: Smoothable, point: Array, bias: Scalar) -> Array:
-    """Widths at which each site adds about `bias` to the value, whatever the units of its operands.
+    """Widths at which each site adds about `bias` to the value, in equal parts, whatever its operands' units.
 
     The smoothed function is then near to a logarithmic barrier, on which Newton's decrement can be trusted.
     """
+    wanted = bias * function.shares.astype(point.dtype)
     widest = _WIDTH_RANGE * np.log(jnp.finfo(point.dtype).max)
 
     def adjusted(logs: Array, limit: Array) -> tuple[Array, None]:
         biases = abs(jax.grad(lambda logs: function.smoothed(point, jnp.exp(logs)))(logs))
         # A bias grows as the width does on a kink, and as its square away from one.
-        change = jnp.clip(jnp.log(bias / biases) / 2, -limit, limit)
+        change = jnp.clip(jnp.log(wanted / biases) / 2, -limit, limit)
         change = jnp.where(biases == 0, 0, jnp.where(jnp.isnan(change), -limit, change))
         return jnp.clip(logs + change, -widest, widest).astype(point.dtype), None
 
-    first = jnp.zeros(function.n_widths, point.dtype)
+    first = jnp.zeros_like(wanted)
     return jnp.exp(jax.lax.scan(adjusted, first, _CALIBRATION.astype(point.dtype))[0])
 
 

@@ -14,7 +14,7 @@ from jaxreg.linalg.dense import cholesky
 from jaxreg.smoothing import kernels
 from jaxreg.smoothing.kernels import Kernels, Line, Local
 
-_FIRST_LEVEL, _NARROWING = 0.1, 0.1
+_FIRST_LEVEL, _NARROWING = 1.0, 0.1
 _WIDENING = 1e3
 _CENTRED = 1e-3  # Newton's decrement as a share of one site's bias, at a level of 1. It falls as the level's root.
 _INEXACT = 1e-7  # A gap of this share of the gain will do, since the caller will ask again.
@@ -122,7 +122,7 @@ class Narrowing:
         newton = self._model_minimizer(matrix, slope + at.gradient, point)
         decrement = (newton - point) @ matrix @ (newton - point)
         noise = (_ROUNDING * epsilon(point) * point) ** 2 @ matrix.diagonal()
-        is_centred = decrement <= _CENTRED * state.level**1.5 * self.scale + noise
+        is_centred = decrement <= _CENTRED * xp.minimum(state.level, 1) ** 0.5 * self._bias(state.level) + noise
         is_lost = self._is_lost(at, is_unresolved, is_centred * abs(newton - point), state.level)
         is_stuck = is_lost | ~xp.isfinite(decrement) | (state.steps >= _MOST_STEPS_PER_STAGE)
 
@@ -212,8 +212,12 @@ class Narrowing:
         own = xp.maximum(self.hessian.diagonal(), self.stiffness)
         hides_curvature = (epsilon(springs) * springs > _LOST_CURVATURE * own) & (own > 0)
         # A gradient that is all rounding moves a parameter by about the width of its kinks.
-        hides_slope = last_step**2 * springs > _LOST_STEP**2 * level * self.scale
+        hides_slope = last_step**2 * springs > _LOST_STEP**2 * self._bias(level)
         return (is_unresolved & (hides_curvature | hides_slope)).any()
+
+    def _bias(self, level: Scalar) -> Scalar:
+        """About what one width adds to the value: the weight of a barrier."""
+        return level * self.scale / max(len(self.first_widths), 1)
 
     def _model_minimizer(self, matrix: Array, gradient: Array, point: Array) -> Array:
         xp = namespace(point)
