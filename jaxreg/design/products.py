@@ -62,6 +62,10 @@ class ImplicitDesign(NamedTuple):
     scale: Array
     intercept: bool
 
+    def take(self, rows: np.ndarray) -> "ImplicitDesign":
+        """The rows with these indices."""
+        return self._replace(x=self.x[rows])
+
     def matvec(self, point: Array) -> Array:
         coef = point[..., self.intercept :] / self._along(self.scale, point)
         if isinstance(self.x, Matrix):
