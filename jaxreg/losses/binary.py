@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.backend import Array, namespace
-from jaxreg.losses.base import BINARY, Loss
+from jaxreg.losses.base import BINARY, Family, Loss
 from jaxreg.losses.registry import built_in_family
 
 
@@ -26,6 +27,10 @@ def _logistic(p: Array, y: Array) -> Array:
 
 def _probit(p: Array, y: Array) -> Array:
     return -jax.scipy.special.log_ndtr((2 * y - 1) * p)
+
+
+def _hinge(p: Array, y: Array) -> Array:
+    return jnp.maximum(0, 1 - (2 * y - 1) * p)
 
 
 @np.errstate(over="ignore")
@@ -59,4 +64,16 @@ probit = Loss(built_in_family("probit", _probit, _special("ndtr"), _special("ndt
 
 >>> probit.mean(np.array([0, 1.96])).round(3)
 array([0.5  , 0.975])
+"""
+
+
+# It is no likelihood and no function of a residual, so it is fitted and reported as a user's own loss is.
+hinge = Loss(Family("hinge", _hinge, targets=BINARY, convex=True, attained=True))
+"""`max(0, 1 - p)` for a target of 1 and `max(0, 1 + p)` for 0. With l2 it is a support vector machine.
+
+`predict` gives the linear prediction, whose sign is the class.
+
+>>> import jaxreg
+>>> jaxreg.fit([0, 1, 3, 4], [0, 0, 1, 1], loss=hinge, penalty=jaxreg.penalties.l2(0.1)).params.round(6)
+array([-2.,  1.])
 """
