@@ -36,7 +36,7 @@ SOLVER_LAYERS = [
     "certify",
     "nonlinear least_squares preconditioning working_set robust least_norm",
     "newton",
-    "quantile first_order refinement",
+    "quantile multipliers first_order refinement",
     "pipeline",
     "traced",
     "__init__",

@@ -4,7 +4,16 @@ from jaxreg.solvers.base import Solver
 from jaxreg.solvers.first_order.gradient_descent import GradientDescent
 from jaxreg.solvers.first_order.optax_solver import Optax
 from jaxreg.solvers.least_squares import ClosedForm
+from jaxreg.solvers.multipliers.solver import AugmentedLagrangian
 from jaxreg.solvers.newton.solver import Newton
 from jaxreg.solvers.quantile.solver import InteriorPoint
 
-__all__ = ["ClosedForm", "GradientDescent", "InteriorPoint", "Newton", "Optax", "Solver"]
+__all__ = [
+    "AugmentedLagrangian",
+    "ClosedForm",
+    "GradientDescent",
+    "InteriorPoint",
+    "Newton",
+    "Optax",
+    "Solver",
+]

@@ -20,6 +20,7 @@ from jaxreg.solvers.certify.recession import RecessionError
 from jaxreg.solvers.first_order.optax_solver import Optax
 from jaxreg.solvers.least_norm import least_norm
 from jaxreg.solvers.least_squares import ClosedForm
+from jaxreg.solvers.multipliers.solver import AugmentedLagrangian
 from jaxreg.solvers.newton.solver import Newton
 from jaxreg.solvers.plan import Coordinates
 from jaxreg.solvers.preconditioning import partly_whitened, pinned, row_space, whitened
@@ -28,6 +29,7 @@ from jaxreg.solvers.refinement import decimal_newton, flat_directions
 from jaxreg.solvers.robust.scale import with_estimated_scale
 
 _DEFAULTS: dict[str, Solver] = {
+    "AugmentedLagrangian": AugmentedLagrangian(),
     "ClosedForm": ClosedForm(),
     "InteriorPoint": InteriorPoint(),
     "Newton": Newton(),

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxreg.design.columns import refuse_if_too_wide
 from jaxreg.losses.base import Loss
+from jaxreg.losses.lines import two_lines
 from jaxreg.objectives import LinearProblem
 from jaxreg.objectives.whitening import ridge_whitener
 from jaxreg.penalties.base import Penalty
@@ -42,6 +43,10 @@ _SAMPLE_ROWS = 4000
 _SAMPLE_ROWS_PER_PARAMETER = 30
 _SAMPLE_SHARE, _SAMPLE_SHARE_ROWS = 32, 64_000  # One row in so many, up to so many rows.
 _ROWS_PER_SAMPLED = 4
+
+# The method of multipliers...
+_MULTIPLIER_ROWS = 1000  # ...saves only milliseconds on fewer rows.
+_MULTIPLIER_COLUMNS = 100  # ...beats the interior point method's preprocessing on more sparse columns.
 
 _QUANTILE_SAMPLE_ROWS = 1000
 _QUANTILE_ROWS_PER_PARAMETER = 60
@@ -116,9 +121,12 @@ def wants_gram(rows: Rows, loss: Loss, penalty: Penalty, bounds: Any) -> bool:
     if not penalty.has_blocks:
         refuse_if_too_wide(width)
         return True
-    suits_products = penalty.is_strictly_convex and (bounds is None or loss.family.smooth) and not loss.slopes
-    if rows.sparse and suits_products and width > min(_GRAM_OF_DEAR_ROWS, max(length, _GRAM_UNDER_L1)):
-        return False
+    is_wide_and_sparse = rows.sparse and width > min(_GRAM_OF_DEAR_ROWS, max(length, _GRAM_UNDER_L1))
+    if is_wide_and_sparse and penalty.is_strictly_convex:
+        # The targets are not known yet, and a wrong guess costs only time.
+        suits_multipliers = not rows.streamed and two_lines(loss, np.array([-1.0, 1.0])) is not None
+        if suits_multipliers or ((bounds is None or loss.family.smooth) and not loss.slopes):
+            return False
     if bounds is None or width <= length:
         refuse_if_too_wide(int(min(width, length)))
     return is_tall
@@ -127,24 +135,57 @@ def wants_gram(rows: Rows, loss: Loss, penalty: Penalty, bounds: Any) -> bool:
 def solver_name(problem: LinearProblem) -> str:
     """The default solver.
 
-    | Loss                 | Penalty and bounds | Solver        |
-    |----------------------|--------------------|---------------|
-    | squared              | none, or l2        | ClosedForm    |
-    | absolute, quantile   | l1, l2, bounds     | InteriorPoint |
-    | any                  | any                | Newton        |
+    | Loss                                       | Penalty and bounds | Solver              |
+    |--------------------------------------------|--------------------|---------------------|
+    | squared                                    | none, or l2        | ClosedForm          |
+    | absolute, quantile on many sparse columns  | l1, l2, bounds     | AugmentedLagrangian |
+    | absolute, quantile                         | l1, l2, bounds     | InteriorPoint       |
+    | other pairs of lines (hinge), on many rows | l1, l2, bounds     | AugmentedLagrangian |
+    | any                                        | any                | Newton              |
 
     Sparse columns that are too many to factorise go to Newton, under squared loss too.
     """
     if problem.loss.is_squared and not problem.constrained and not _needs_products(problem):
         return "ClosedForm"
+    if _suits_multipliers(problem):
+        return "AugmentedLagrangian"
     if problem.loss.slopes and problem.penalty.piecewise_linear:
         return "InteriorPoint"
     return "Newton"
 
 
+def objection_to_multipliers(problem: LinearProblem) -> str | None:
+    """What `AugmentedLagrangian` cannot handle. It tries the loss on the two extreme targets."""
+    if not isinstance(problem.penalty.low, np.ndarray) or not _is_in_memory(problem.rows):
+        return "rows that are streamed, traced or on a device"
+    if not problem.penalty.piecewise_linear:
+        return "this penalty"
+    statistics = problem.columns.statistics
+    if two_lines(problem.loss, np.array([statistics.lowest, statistics.highest])) is None:
+        return f"{problem.loss} loss"
+    return None
+
+
+def _suits_multipliers(problem: LinearProblem) -> bool:
+    if problem.loss.family.smooth or objection_to_multipliers(problem):
+        return False
+    if problem.loss.slopes and not (problem.rows.sparse and problem.width > _MULTIPLIER_COLUMNS):
+        return False
+    if problem.constrained and not problem.rows.sparse and problem.columns.whitener is None:
+        return False  # Newton's answer on nearly dependent columns is refined in more digits.
+    return problem.columns.stays_sparse or problem.n_rows >= _MULTIPLIER_ROWS
+
+
+def may_factorize(problem: LinearProblem) -> bool:
+    """Whether `AugmentedLagrangian` may form a square matrix over the columns."""
+    return problem.columns.full or problem.size <= _GRAM_OF_DEAR_ROWS
+
+
 def coordinates(problem: LinearProblem) -> tuple[Coordinates, ...]:
     """Coordinates that are well conditioned, and few enough for the algorithm."""
     if has_no_fallback(problem) and not problem.columns.full:
+        return (Coordinates.STANDARDIZED,)
+    if _needs_multipliers(problem):
         return (Coordinates.STANDARDIZED,)
     if _needs_products(problem) or _products_may_win(problem):
         return Coordinates.STANDARDIZED, _coordinates_for_hessians(problem)
@@ -246,6 +287,12 @@ def _needs_products(problem: LinearProblem) -> bool:
     if not problem.rows.sparse or problem.columns.full or problem.constrained or problem.loss.slopes:
         return False
     return _has_ridge_everywhere(problem)
+
+
+def _needs_multipliers(problem: LinearProblem) -> bool:
+    """The same for a loss of two lines, whose method takes l1 terms and bounds on all columns too."""
+    is_too_wide = problem.columns.stays_sparse and not problem.columns.full
+    return is_too_wide and _suits_multipliers(problem) and _has_ridge_everywhere(problem)
 
 
 def _products_may_win(problem: LinearProblem) -> bool:
