@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxreg.design.columns import refuse_if_too_wide
+from jaxreg.design.gathered import gathered
 from jaxreg.design.reparam import Subset
 from jaxreg.objectives import Evaluation, LinearProblem, gram
 from jaxreg.objectives.start import starts
@@ -116,7 +117,7 @@ def _gradient(
 ) -> tuple[Evaluation | None, np.ndarray, float]:
     """The evaluation if one is made, the gradient under the slopes that `found` balanced, and its noise."""
     if found is not None and found.duality and found.duality.slopes is not None:
-        gradient = problem.scaling.design(collect(problem.rows).x).rmatvec(found.duality.slopes)
+        gradient = gathered(problem.rows, problem.scaling).rmatvec(found.duality.slopes)
         return None, gradient + problem.quadratic_times(point), _VIOLATION
     if problem.loss.is_squared:
         at = gram.from_rows(problem, point, hessian=False)
