@@ -19,7 +19,7 @@ from experiments.benchmarks import harness
 def chosen(arguments: list[str]) -> Iterator[tuple[str, Callable[[], None]]]:
     """The cases that the command line names."""
     found = (module.name for module in pkgutil.iter_modules(benchmarks.__path__))
-    modules = [name for name in found if name not in ("__main__", "harness")]
+    modules = [name for name in found if name not in ("__main__", "harness", "external")]
     for wanted in arguments or modules:
         module, _, case = wanted.partition(".")
         if module not in modules:

@@ -32,6 +32,13 @@ class Row(NamedTuple):
         return f"| {self.work} | {size} | {milliseconds(self.seconds)} | {ratio} | {self.rivals} |"
 
 
+class SelfTimed(NamedTuple):
+    """What a contender returns that has timed its own work, as one in another process must."""
+
+    seconds: float
+    result: Any
+
+
 ROWS: list[Row] = []
 NOTES: list[str] = []
 
@@ -70,6 +77,8 @@ def timed(call: Callable[[], Any], budget: float = 0.3, compiles: bool = True) -
         began = time.perf_counter()
         result = call()
         times.append(time.perf_counter() - began)
+        if isinstance(result, SelfTimed):
+            return result
         if times[0] > _SLOW and not compiles:
             break
     if min(times) > 1e-3:
@@ -99,8 +108,11 @@ def contest(
 
     `objective` scores a contender's result. We must match the best score; a peer that misses it by more than
     `tolerance` is marked, and still counts. `others` are shown without being peers. With `own`, the "peer"
-    is jaxreg itself, so the row is listed apart and stays out of the mean.
+    is jaxreg itself, so the row is listed apart and stays out of the mean. Without peers, it is a note.
     """
+    if not peers:
+        note(work, f"{milliseconds(timed(ours)[0])} ms, with no peer installed")
+        return np.nan
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         runs = {
@@ -133,8 +145,9 @@ def record(row: Row) -> float:
 
 def note(work: str, finding: str) -> None:
     """Keep and print a measurement that has no rival."""
-    NOTES.append(f"| {work} | {finding} |")
-    print(NOTES[-1], flush=True)
+    if (line := f"| {work} | {finding} |") not in NOTES:
+        NOTES.append(line)
+        print(line, flush=True)
 
 
 def report() -> str:

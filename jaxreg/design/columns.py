@@ -36,6 +36,7 @@ class Columns:
     """The columns in standard coordinates. With `full=False`, their Gram matrix waits until it is needed."""
 
     _last_subset: "tuple[np.ndarray, Columns] | None" = None
+    _last_independent: np.ndarray | None = None
 
     def __init__(
         self, rows: Rows, intercept: bool, full: bool = True, statistics: SufficientStatistics | None = None
@@ -103,13 +104,21 @@ class Columns:
     @cached_property
     def whitener(self) -> np.ndarray | None:
         """The triangle `W` with `W W' = inverse(gram)`, or None where the Gram matrix cannot be trusted."""
-        if not self.full:
-            return None
-        inverse = triangular_inverse(self._cholesky)
-        inverse.flags.writeable = False
-        inflation = np.einsum("ij,ij->i", inverse, inverse)
-        clear = np.all(inflation * self.noise**2 * len(inverse) < _NOISE_SHARE)
-        return inverse if clear and inflation.sum() < _CONDITION_LIMIT else None
+        return _trusted_inverse(self._cholesky, self.noise) if self.full else None
+
+    def are_independent(self, among: np.ndarray) -> bool:
+        """Whether the Gram matrix, if there is one, shows that these columns are far from dependent."""
+        if self.whitener is not None or not len(among):
+            return True
+        if not self.full or len(among) == self.rows.n_columns:
+            return False
+        # A finished fit asks about its columns in use more than once.
+        if self._last_independent is None or not np.isin(among, self._last_independent).all():
+            root = cholesky(self.gram.take(among, 0).take(among, 1))
+            if _trusted_inverse(root, self.noise[among]) is None:
+                return False
+            self._last_independent = among
+        return True
 
     @cached_property
     def factor(self) -> Compression:
@@ -134,7 +143,7 @@ class Columns:
 
     def dependence(self, among: np.ndarray) -> Dependence:
         """How the columns with these indices depend on each other and on the intercept."""
-        if self.whitener is not None or not len(among):
+        if self.are_independent(among):
             return Dependence(among, among[:0], np.zeros((len(among), 0)))
         if len(among) == self.rows.n_columns:
             return self._dependence
@@ -171,6 +180,17 @@ class Columns:
     @cached_property
     def _cholesky(self) -> np.ndarray:
         return cholesky(self.gram)
+
+
+def _trusted_inverse(root: np.ndarray, noise: np.ndarray) -> np.ndarray | None:
+    """The inverse of a Gram matrix's Cholesky factor, unless rounding or the columns' noise may decide it."""
+    if not np.all(root.diagonal() ** 2 * _CONDITION_LIMIT > 1):
+        return None
+    inverse = triangular_inverse(root)
+    inverse.flags.writeable = False
+    inflation = np.einsum("ij,ij->i", inverse, inverse)
+    is_clear = np.all(inflation * noise**2 * len(inverse) < _NOISE_SHARE)
+    return inverse if is_clear and inflation.sum() < _CONDITION_LIMIT else None
 
 
 def _weighted(block: Block, scaling: Standardization, center: Array, weight: Array) -> Array:

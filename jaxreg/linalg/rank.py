@@ -1,13 +1,18 @@
 """Which columns depend on which, and the shortest coefficients that predict the same."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
+from scipy.linalg import lapack
 
 from jaxreg.backend import Array
-from jaxreg.linalg.dense import cholesky, triangular_inverse
+from jaxreg.linalg.dense import cholesky, cholesky_solve, triangular_inverse
 
+_MANY_COLUMNS = 300  # From here, column pivoting costs several times a Cholesky factor.
+_CLEAR = 1e-6  # The least share of the longest column's square that the earlier ones must leave of another.
+_CORRECTIONS = 3  # Each gains six digits or more.
 _MOST_REFITS = 16  # Each costs a factorisation.
 _CLEAR_OF_LIMITS = 1e-7  # As a share of itself, how far inside an entry must lie to make up for others.
 _ROUNDING = 1e-13  # Of an orthonormal basis's entries.
@@ -88,7 +93,7 @@ def dependence(root: np.ndarray, noise: np.ndarray, columns: np.ndarray) -> Depe
     if not len(columns):
         return Dependence(columns, columns, np.zeros((0, 0)))
     noise = noise[columns]
-    triangle, order = scipy.linalg.qr(root[:, columns] / noise, mode="r", pivoting=True, check_finite=False)
+    triangle, order = _pivoted_triangle(root[:, columns] / noise)
     rank = int(np.sum(np.abs(np.diag(triangle)) > np.sqrt(len(columns))))
     inverse = triangular_inverse(triangle[:rank, :rank])
     relation = inverse @ triangle[:rank, rank:]
@@ -105,6 +110,30 @@ def dependence(root: np.ndarray, noise: np.ndarray, columns: np.ndarray) -> Depe
         harmless[j] = np.linalg.norm(basis @ cleaned[:, j] - column) <= allowed
     relation = np.where(harmless, cleaned, relation) * noise[order[rank:]] / noise[order[:rank], None]
     return Dependence(columns[order[:rank]], columns[order[rank:]], relation)
+
+
+def _pivoted_triangle(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The triangle and the order of a QR with column pivoting.
+
+    That is slow, so of many columns the clearly independent ones go by Cholesky. What they leave of the
+    others is computed from the table itself, by the corrected seminormal equations (Björck, 1987).
+    """
+    pivoted_qr = partial(scipy.linalg.qr, mode="r", pivoting=True, check_finite=False)
+    if not _MANY_COLUMNS <= table.shape[1] <= len(table):
+        return pivoted_qr(table)
+    gram = table.T @ table
+    factor, order, rank, _ = lapack.dpstrf(gram, tol=_CLEAR * gram.diagonal().max())
+    clear, others, root = order[:rank] - 1, order[rank:] - 1, np.triu(factor[:rank, :rank])
+    if not len(others):
+        return root, clear
+    basis, remainders, relation = table[:, clear], table[:, others], np.zeros((rank, len(others)))
+    for _ in range(_CORRECTIONS):
+        relation += cholesky_solve(root, basis.T @ remainders)
+        remainders = table[:, others] - basis @ relation
+    rest, within = pivoted_qr(remainders)
+    below = np.zeros((len(others), rank))
+    triangle = np.block([[root, root @ relation[:, within]], [below, rest[: len(others)]]])
+    return triangle, np.append(clear, others[within])
 
 
 def least_move(basis: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:

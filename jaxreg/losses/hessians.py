@@ -17,9 +17,13 @@ class RowHessians(ABC):
     @abstractmethod
     def __mul__(self, weights: Array) -> Self: ...
 
-    @abstractmethod
     def __abs__(self) -> Array:
         """The mean size of each row's diagonal entries."""
+        return self.diagonal().mean(axis=0)
+
+    @abstractmethod
+    def diagonal(self) -> Array:
+        """The sizes of the diagonal entries, by predictor and row."""
 
     @abstractmethod
     def times(self, changes: Array) -> Array:
@@ -43,8 +47,8 @@ class DenseHessians(RowHessians):
     def __mul__(self, weights: Array) -> "DenseHessians":
         return DenseHessians(self.entries * weights[None, None])
 
-    def __abs__(self) -> Array:
-        return abs(namespace(self.entries).einsum("kki->ki", self.entries)).mean(axis=0)
+    def diagonal(self) -> Array:
+        return abs(namespace(self.entries).einsum("kki->ki", self.entries))
 
     def times(self, changes: Array) -> Array:
         return namespace(changes).einsum("kmi,mi->ki", self.entries, changes)

@@ -81,6 +81,9 @@ class SoftmaxHessians(RowHessians):
         purity = np.einsum("ki,ki->i", self.chances, self.chances)
         return self.factors * np.maximum(1 - purity, 0) / len(self.chances)
 
+    def diagonal(self) -> np.ndarray:
+        return self.factors * self.chances * (1 - self.chances)
+
     def least(self) -> np.ndarray:
         return self.factors * self.chances.min(axis=0)
 

@@ -151,6 +151,18 @@ class SparseMatrix(Matrix):
         products /= self.scale[:, None]
         return products
 
+    def row_products(self) -> np.ndarray:
+        """`x @ x.T`."""
+        cells = self._with(self.cells.data / self.scale[self.cells.indices])
+        panel, level = self.panel / self.scale[self.filled], self.level / self.scale
+        toward_level = cells @ level + panel @ level[self.filled] - level @ level / 2
+        products = (cells @ cells.T).toarray()
+        if len(self.filled):
+            products += panel @ panel.T
+        products -= toward_level
+        products -= toward_level[:, None]
+        return products
+
     def squares(self, weights: np.ndarray) -> np.ndarray:
         squares = weights @ self._with(self.cells.data**2)
         squares[self.filled] = np.einsum("i,ij,ij->j", weights, self.panel, self.panel)

@@ -26,9 +26,13 @@ _LONG_SPARSE = 100  # Rows to a column.
 
 _WELL_CONDITIONED = 1e6  # The sum of the variance inflation factors, at which ten digits are left.
 _SMALL_KERNEL = 2**15  # Cells, up to which a QR of the columns is as quick as the rows' kernel.
+_MOST_KERNEL_ROWS = 10_000  # Their kernel takes 0.8 GB, and a step holds two.
+_CROWDED = 0.6  # The share of a working set that stays in use where the penalty selects little.
 
 # Conjugate gradients...
 _CG_PARAMETERS = 120  # ...beat a few Hessians from this many parameters.
+_CG_FACE_PARAMETERS = 400  # ...need this many for several predictors under l1 terms or bounds,
+_CG_ROWS_PER_ENTRY = 0.1  # ...and then lose to a sample with more rows for each entry of the Hessian.
 _CG_ROWS = 1000  # ...repay their overhead from this many rows.
 _CG_PENALTY_RANGE = 100  # ...are slow on dense columns whose l2 strengths differ by more.
 _CG_WORKING_SET = 250  # ...suit a working set of more columns,
@@ -73,6 +77,7 @@ class Algorithm(Enum):
     GRAM = "Newton steps on the Gram matrix"
     CHOLESKY = "Newton steps by Cholesky"
     CONJUGATE_GRADIENTS = "Newton steps by conjugate gradients"
+    DUAL = "semismooth Newton steps over the rows"
     SMOOTHING = "Newton steps on a smoothed loss"
     INTERIOR_POINT = "interior point steps on all rows"
     PREPROCESSING = "interior point steps on the rows near the plane"
@@ -212,6 +217,34 @@ def suits_kernel(problem: LinearProblem) -> bool:
     return n_rows < n_columns and n_rows * n_columns > _SMALL_KERNEL
 
 
+def suits_row_steps(problem: LinearProblem) -> bool:
+    """Whether the rows are in memory, and a matrix over them is affordable and smaller than the columns'."""
+    return suits_kernel(problem) and problem.n_rows <= _MOST_KERNEL_ROWS and _is_in_memory(problem.rows)
+
+
+def suits_dual(problem: LinearProblem) -> bool:
+    """Whether steps over the rows can take over, should more columns be in use than a working set serves."""
+    family, penalty = problem.loss.family, problem.column_penalty
+    if problem.columns.full or problem.loss.is_vector or not suits_row_steps(problem):
+        return False
+    if not (problem.constrained and penalty.piecewise_linear):
+        return False
+    if problem.loss.slopes or family.convex is False:
+        return False
+    # An l1 term alone keeps fewer columns than rows, and its dual takes ten times the steps.
+    if np.sum(penalty.in_nonsmooth_term & (penalty.curvature == 0)) >= problem.n_rows:
+        return False
+    # Only a Hessian over the columns would show which of them separate the classes.
+    is_boxed = np.isfinite(penalty.high - penalty.low)
+    return family.attained or bool(np.all(penalty.coercive | is_boxed))
+
+
+def outgrows_working_set(n_rows: int, n_chosen: int, n_used: int, n_violators: int) -> bool:
+    """Whether a round on `n_chosen` columns shows that as many as there are rows may be needed."""
+    is_crowded = n_used > _CROWDED * n_chosen or n_used > n_rows / 2
+    return is_crowded and n_used + n_violators > n_rows
+
+
 def working_set_coordinates(problem: LinearProblem, n_columns: int) -> tuple[Coordinates, ...]:
     """For a working set of this many columns. Only pinned ones get a Gram matrix."""
     is_large = n_columns > max(_CG_WORKING_SET, problem.n_rows / _CG_ROWS_PER_COLUMN)
@@ -222,6 +255,10 @@ def working_set_coordinates(problem: LinearProblem, n_columns: int) -> tuple[Coo
 
 def newton_algorithms(problem: LinearProblem) -> tuple[Algorithm, ...]:
     """How `Newton` solves for its steps."""
+    if suits_dual(problem):
+        if _products_may_win(problem):
+            return Algorithm.CONJUGATE_GRADIENTS, Algorithm.DUAL
+        return (Algorithm.DUAL,)
     if not problem.columns.full or has_no_fallback(problem):
         return (Algorithm.CONJUGATE_GRADIENTS,)
     if problem.loss.is_squared:
@@ -324,8 +361,11 @@ def _products_are_cheaper(problem: LinearProblem) -> bool:
         or not problem.penalty.piecewise_linear
     ):
         return False
+    if problem.loss.is_vector and problem.constrained:
+        suits_sample = sample_size(problem) and problem.n_rows > _CG_ROWS_PER_ENTRY * problem.size**2
+        return bool(problem.loss.family.convex) and problem.size >= _CG_FACE_PARAMETERS and not suits_sample
     if problem.loss.is_vector:
-        return bool(problem.loss.family.convex) and not problem.constrained
+        return bool(problem.loss.family.convex)
     return not (problem.loss.slopes or problem.is_small or sample_size(problem))
 
 

@@ -34,6 +34,7 @@ def minimize(problem: LinearProblem, start: Start | None, run: Run) -> Solution:
     chosen, found, iterates = np.zeros(problem.width, bool), None, list[Iterate]()
     is_rough = problem.loss.family.smooth and not problem.loss.is_squared
     never_rests = ~penalty.constrained & ~penalty.penalized
+    has_dual = plan.suits_dual(problem)
 
     def in_blocks(marked: np.ndarray) -> np.ndarray:
         """The columns of each block that has a marked parameter, in any predictor."""
@@ -50,6 +51,12 @@ def minimize(problem: LinearProblem, start: Start | None, run: Run) -> Solution:
             return replace(found, point=point, history=stacked(iterates), params=None, model=model)
 
         used = in_blocks((point != penalty.rest) | never_rests)
+        may_hand_over = found is not None and has_dual
+        if may_hand_over and plan.outgrows_working_set(problem.n_rows, chosen.sum(), used.sum(), n_violators):
+            # Steps over the rows need no working set. They get one try.
+            whole, has_dual = run(problem, Coordinates.STANDARDIZED, Start(point)), False
+            if not whole.failed:
+                return replace(whole, history=stacked([*iterates[:-1], whole.history]))
         # Columns are dropped only while the objective falls, which rules out cycling.
         has_fallen = len(iterates) > 1 and iterates[-1].value < iterates[-2].value
         if len(iterates) > _EARLY_ROUNDS or not has_fallen:

@@ -109,6 +109,15 @@ def working_set(seed):
     return draw(seed, loss=loss, solver="default", form="array", n=80, d=200, traits={"l1": True})
 
 
+def row_steps(seed):
+    """Ridge within bounds, which leaves more columns in use than there are rows."""
+    loss = in_turn(["squared", "logistic", "poisson", "huber", "own expectile"], seed)
+    traits = {"l2": True, "bounds": True, "l1": False, "zero weights": False}
+    return draw(
+        seed, loss=loss, solver="default", form=in_turn(["array", "sparse"], seed), n=50, d=700, traits=traits
+    )
+
+
 def conjugate_gradients(seed):
     """Dense columns with a Gram matrix, and too few rows for a sample."""
     return draw(seed, loss=in_turn(SMOOTH, seed), solver="default", form="array", n=4400, d=124)
@@ -133,6 +142,13 @@ def vector_conjugate_gradients(seed):
     return draw(seed, loss=loss, solver="default", form="array", n=800, d=40, n_outputs=4, traits=traits)
 
 
+def vector_l1_conjugate_gradients(seed):
+    loss = in_turn(["multinomial", "multinomial counts"], seed)
+    return draw(
+        seed, loss=loss, solver="default", form="array", n=500, d=50, n_outputs=8, traits={"l1": True}
+    )
+
+
 def solve_sampling(seed):
     """Columns too large for `solve` to copy. Each loss and dtype compiles once."""
     program = seed // CASES_PER_PROGRAM
@@ -151,10 +167,12 @@ LARGE = (
     sampling,
     band,
     working_set,
+    row_steps,
     conjugate_gradients,
     sparse_conjugate_gradients,
     vector_sampling,
     vector_conjugate_gradients,
+    vector_l1_conjugate_gradients,
     solve_sampling,
     function_conjugate_gradients,
 )

@@ -166,3 +166,17 @@ def test_a_path_from_the_empty_model_on_uneven_folds_matches_single_fits(rng):
     np.testing.assert_allclose(
         path.coefs[2], jaxreg.fit(X, y, penalty=penalties.l1(1e-4), **options).coef, atol=1e-7
     )
+
+
+@pytest.mark.parametrize("spread", [0, 6], ids=["one unit", "mixed units"])
+def test_dependences_among_hundreds_of_columns_are_found_exactly(rng, spread):
+    X, y = rng.normal(size=(500, 320)), rng.normal(size=500)
+    X[:, 10] = X[:, 11] + 1e-7 * rng.normal(size=500)  # Nearly dependent, but not quite.
+    X[:, 0], X[:, 300] = X[:, 1] - 2 * X[:, 2], X[:, 200]
+    units = 10 ** rng.uniform(-spread, spread, 320)
+    with pytest.warns(jaxreg.RankWarning):
+        fit = jaxreg.fit(X * units, y)
+    assert fit.dependent == ("x0", "x1", "x2", "x200", "x300") and fit.rank == 319
+    design = np.column_stack([np.ones(500), np.delete(X, [0, 300], axis=1)])
+    np.testing.assert_allclose(fit.predict(X * units), design @ np.linalg.lstsq(design, y)[0], atol=1e-6)
+    assert fit.coef[200] / units[200] == pytest.approx(fit.coef[300] / units[300])

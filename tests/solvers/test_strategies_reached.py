@@ -16,10 +16,12 @@ STRATEGIES = {
     "sampling": "Cholesky, from the fit to a sample",
     "band": "the rows near the plane",
     "working_set": "a working set",
+    "row_steps": "over the rows",
     "conjugate_gradients": "conjugate gradients",
     "sparse_conjugate_gradients": "conjugate gradients",
     "vector_sampling": "Cholesky, from the fit to a sample",
     "vector_conjugate_gradients": "conjugate gradients",
+    "vector_l1_conjugate_gradients": "conjugate gradients",
 }
 
 

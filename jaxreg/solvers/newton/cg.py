@@ -6,13 +6,15 @@ from functools import partial
 import numpy as np
 from scipy.linalg import blas
 
-from jaxreg.linalg.dense import cholesky, triangular_inverse
+from jaxreg.linalg.dense import cholesky
+from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives import LinearProblem
 from jaxreg.objectives.hessian_operator import HessianOperator
 from jaxreg.objectives.start import trust_radius
 from jaxreg.solvers import plan
 from jaxreg.solvers.base import Solution, Start, Status
 from jaxreg.solvers.certify import recession
+from jaxreg.solvers.newton import block_jacobi, shifts
 from jaxreg.solvers.newton.truncated import Preconditioner, Step, TruncatedNewton
 from jaxreg.solvers.plan import Algorithm, Plan
 from jaxreg.solvers.start import first_finite
@@ -20,14 +22,11 @@ from jaxreg.solvers.start import first_finite
 _HESSIANS_IN_BUDGET = 10  # What the fallback would form.
 _SPARSE_BUDGET = 3000  # Products, for what a fallback on dense copies would cost.
 _MOST_PRODUCTS = 2000  # In one step.
-_STEPS_BESIDE_GRAM, _MOST_STEPS = 20, 500
+_STEPS_BESIDE_GRAM, _STEPS_ON_FACES, _MOST_STEPS = 20, 60, 500
 _FADED = 1e-3  # Of the first slopes.
 _LINEAR_RATE = 0.2  # Near a regular minimum, the decrement falls by more than this factor at each step.
 _NEAR_THE_END = 1e-3  # A decrement, beside the slopes times the trust radius.
 _LEAST_CURVATURE = 1e-6  # Of the mean over the rows.
-_L1_FLOOR = 1e-3
-"""The least share of curvature that the preconditioner and the damping see. Under l1, dependent columns are
-not held at rest, and along a category's levels the step would otherwise cross hundreds of kinks."""
 _STALE_FACTOR = 3  # A factor among so many parameters too many serves nearly as well.
 
 
@@ -58,15 +57,25 @@ def minimize(problem: LinearProblem, start: Start | None, tol: float, max_steps:
     most_products = 2 * plan.products_per_hessian(problem) if is_trial else int(min(budget, _MOST_PRODUCTS))
     extrapolates = not (problem.columns.full or problem.constrained)
     method = TruncatedNewton(problem, tol, radius, most_products, extrapolates)
-    found, last = method.run(first, min(max_steps, _STEPS_BESIDE_GRAM if is_trial else _MOST_STEPS), gives_up)
+    limit = _MOST_STEPS
+    if is_trial:
+        # With several predictors the fallback is far dearer, and finding the face takes more steps.
+        limit = _STEPS_ON_FACES if problem.loss.is_vector and problem.constrained else _STEPS_BESIDE_GRAM
+    found, last = method.run(first, min(max_steps, limit), gives_up)
     found = replace(found, plan=Plan(algorithm=Algorithm.CONJUGATE_GRADIENTS))
     is_strictly_convex = problem.loss.family.convex and problem.column_penalty.curvature.all()
-    if found.failed or not is_trial or is_strictly_convex:
+    if found.failed or not is_trial or is_strictly_convex or _cannot_separate(problem):
         return found
     # Rows that are nearly flat, or curve downwards, can hide a direction of recession or a saddle.
     if last.least_curvature() > _LEAST_CURVATURE * last.at.curvature:
         return found
     return found.failing(Status.ILL_CONDITIONED, "Some rows have no curvature.")
+
+
+def _cannot_separate(problem: LinearProblem) -> bool:
+    """Every class has rows, so the intercepts alone cannot separate any."""
+    is_multinomial = isinstance(problem.loss, VectorLoss) and problem.loss.is_multinomial
+    return is_multinomial and bool(problem.column_penalty.coercive.all())
 
 
 def _budget(problem: LinearProblem) -> float:
@@ -89,21 +98,33 @@ class _Model(HessianOperator):
     was_slow = False
     """Whether a step has been slow, so that the rows' own curvatures are worth a pass."""
 
+    def __init__(self, problem: LinearProblem, point: np.ndarray, formed: bool = False) -> None:
+        if shifts.has_free_shifts(problem):
+            point = shifts.best_shifted(problem, point)
+        super().__init__(problem, point, formed)
+
     def moved(self, point: np.ndarray) -> "_Model":
         problem = self.problem
         is_slow = self.n_products > plan.products_per_hessian(problem) and not problem.loss.is_vector
         new = _Model(problem, point, formed=problem.columns.full and is_slow)
         new.matrix, new.factor = (new.at.hessian, None) if is_slow else (self.matrix, self.factor)
+        new.narrow = self.narrow
         new.was_slow = self.was_slow or is_slow
         return new
 
     def preconditioner(self, stiffness: float, moving: np.ndarray) -> Preconditioner:
+        if shifts.has_free_shifts(self.problem):
+            residual = self.problem.penalty.kkt_residual(self.point, self.at.gradient)
+            moving = shifts.anchored(self.problem, self.point, residual, moving)
         if not self.problem.columns.full:
             return self._jacobi(stiffness, moving)
+        if self.problem.loss.is_vector and self.problem.constrained:
+            damping = stiffness - self.at.curvature
+            return block_jacobi.on_face(self.problem, self.predictor_curvatures() + damping, moving)
         if self.problem.loss.is_vector:
-            return self._block_jacobi(stiffness)
+            return block_jacobi.unconstrained(self.problem, stiffness)
         if self.matrix is None:
-            self.matrix = self._gram_hessian(stiffness)
+            self.matrix = block_jacobi.gram_hessian(self.problem, stiffness)
         if (
             self.factor is None
             or np.any(moving > self.factor[0])
@@ -120,14 +141,6 @@ class _Model(HessianOperator):
 
         return Preconditioner(outward, lambda vector: blas.dtrsv(root, (vector * moving)[covered], trans=1))
 
-    def _gram_hessian(self, stiffness: float) -> np.ndarray:
-        """One predictor's Hessian if all rows had one curvature."""
-        penalty, matrix = self.problem.predictor_penalty, stiffness * self.problem.columns.metric
-        matrix[np.diag_indices(len(matrix))] += (
-            penalty.curvature + _L1_FLOOR * stiffness * penalty.in_nonsmooth_term
-        )
-        return matrix
-
     def _jacobi(self, stiffness: float, moving: np.ndarray) -> Preconditioner:
         problem = self.problem
         diagonal = stiffness * problem.scaling.padded(problem.columns.spreads**2)
@@ -136,17 +149,3 @@ class _Model(HessianOperator):
         diagonal = np.tile(diagonal, problem.loss.n_predictors) + problem.penalty.curvature
         inverses = moving / np.sqrt(diagonal + np.finfo(float).tiny)
         return Preconditioner(inverses.__mul__, inverses.__mul__)
-
-    def _block_jacobi(self, stiffness: float) -> Preconditioner:
-        """For an unconstrained problem of several predictors."""
-        problem = self.problem
-        inverse = triangular_inverse(cholesky(self._gram_hessian(stiffness)))
-        # A shift of all predictors alike has only the gauge's curvature, and the ridge's.
-        shift_roots = np.sqrt(1 + problem.predictor_penalty.curvature)
-
-        def times(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
-            rows = problem.shaped(vector)
-            shift = problem.gauge * rows.mean(axis=0)
-            return ((rows - shift) @ matrix + shift / shift_roots).ravel()
-
-        return Preconditioner(partial(times, inverse.T), partial(times, inverse))

@@ -9,7 +9,7 @@ from jaxreg.objectives import LinearProblem
 from jaxreg.objectives.function import Function
 from jaxreg.solvers import plan
 from jaxreg.solvers.base import CERTIFIED_TOLERANCE, Solution, Solver, Start, check_settings
-from jaxreg.solvers.newton import cg, cholesky
+from jaxreg.solvers.newton import cg, cholesky, dual
 from jaxreg.solvers.newton_step import default_tolerance
 from jaxreg.solvers.nonlinear.function import newton_on_function
 from jaxreg.solvers.plan import Algorithm
@@ -18,6 +18,7 @@ _ALGORITHMS: dict[Algorithm, Callable[[LinearProblem, Start | None, float, int],
     Algorithm.GRAM: cholesky.minimize_on_gram,
     Algorithm.CHOLESKY: cholesky.minimize,
     Algorithm.CONJUGATE_GRADIENTS: cg.minimize,
+    Algorithm.DUAL: dual.minimize,
 }
 
 

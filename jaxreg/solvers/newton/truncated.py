@@ -30,6 +30,8 @@ class Preconditioner(NamedTuple):
 
     outward: Callable[[np.ndarray], np.ndarray]
     inward: Callable[[np.ndarray], np.ndarray]
+    nearest: Callable[[np.ndarray, Array, Array], np.ndarray] | None = None
+    """The nearest point in a box, by a metric like the Hessian's, if that is cheap to find."""
 
 
 class QuadraticModel(Protocol):
@@ -40,6 +42,9 @@ class QuadraticModel(Protocol):
 
     def times(self, vector: np.ndarray) -> np.ndarray:
         """The Hessian's product with a vector."""
+
+    def times_among(self, moving: np.ndarray, vector: np.ndarray) -> np.ndarray:
+        """The same for a vector that is zero outside `moving`. The product is right only there."""
 
     def preconditioner(self, stiffness: float, moving: np.ndarray) -> Preconditioner:
         """For the `moving` parameters alone, where a row's typical curvature is `stiffness`."""
@@ -81,13 +86,21 @@ class TruncatedNewton(NamedTuple):
             stiffness = at.curvature + damping + np.finfo(float).tiny
             allowed = ((self.tol * at.slope) ** 2 + slope_noise(at) ** 2) / stiffness
             preconditioner = model.preconditioner(stiffness, moving)
-            move, is_solved = self._solve(model, residual, preconditioner, damping / stiffness, allowed)
+            move, is_solved = self._solve(
+                model, moving, residual, preconditioner, damping / stiffness, allowed
+            )
             step = Step(number, move, -residual @ move)
             if is_solved and step.decrement <= allowed:
                 point = np.clip(model.point + move, *face)
                 at = at._replace(gradient=at.gradient + model.times(point - model.point))
                 history = stacked([*iterates, iterate(self.problem, point, at)])
                 return Solution(point, at.value, history, model=LocalModel(at)), model
+            if preconditioner.nearest is not None:
+                # Among correlated columns, the others must make up for those that stop at a kink.
+                bent = preconditioner.nearest(model.point + move, *face) - model.point
+                if residual @ bent < 0:
+                    move = bent
+                    step = Step(number, move, -residual @ move)
             if gives_up(model, step) or (new := self._line_search(model, residual, move, face)) is None:
                 break
             # More parameters may be moving than the rows can determine, and then long steps mislead.
@@ -115,6 +128,7 @@ class TruncatedNewton(NamedTuple):
     def _solve(
         self,
         model: QuadraticModel,
+        moving: np.ndarray,
         residual: np.ndarray,
         preconditioner: Preconditioner,
         damping: float,
@@ -124,7 +138,8 @@ class TruncatedNewton(NamedTuple):
         from scipy.sparse.linalg import LinearOperator, cg
 
         def times(vector: np.ndarray) -> np.ndarray:
-            return preconditioner.inward(model.times(preconditioner.outward(vector))) + damping * vector
+            product = model.times_among(moving, preconditioner.outward(vector))
+            return preconditioner.inward(product) + damping * vector
 
         # After a product of long vectors, BLAS's threads would spin on the cores that the next pass needs.
         with one_blas_thread():

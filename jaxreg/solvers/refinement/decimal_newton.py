@@ -197,7 +197,7 @@ def _hides_slope(problem: LinearProblem, found: Solution) -> bool:
     if not 0 < len(among) < problem.n_rows:
         return False
     columns, places = _with_factor(problem.columns, among)
-    if columns.whitener is not None or not len(kept := columns.dependence(places).kept):
+    if columns.are_independent(kept := columns.dependence(places).kept):
         return False
     at = _evaluate(problem, found.point, found.width, hessian=False)
     residual = np.zeros(columns.rows.n_columns)

@@ -1,0 +1,88 @@
+"""Peers that run in a process of their own: R's glmnet, and adelie, which needs older NumPy and JAX.
+
+glmnet runs where `Rscript` is on the path, and adelie where `JAXREG_ADELIE_PYTHON` names a Python that has
+it. Each times its own call, so starting the process and reading the data do not count.
+"""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from experiments.benchmarks.harness import SelfTimed, note
+
+_SCRIPTS = Path(__file__).parent / "scripts"
+Peers = dict[str, Callable[[], SelfTimed]]
+
+
+class PeerPath(NamedTuple):
+    """The fits to all rows. A peer may stop before the last strength."""
+
+    intercepts: np.ndarray
+    coefs: np.ndarray
+    """By strength, then class if the family is multinomial, then column."""
+
+
+def glmnet(
+    family: str, X: Any, y: np.ndarray, strengths: Any, folds: Sequence[Any] | None = None, options: str = ""
+) -> Peers:
+    """`glmnet`, or with `folds` `cv.glmnet`, as peers for `contest`; none, and a note, where R is absent.
+
+    `options` are further arguments in R, such as "alpha = 0.5". By default glmnet standardises the columns.
+    """
+    if (rscript := shutil.which("Rscript")) is None:
+        note("glmnet", "not run: Rscript is not on the path")
+        return {}
+    command = [rscript, str(_SCRIPTS / "glmnet.R"), family, options]
+    return {"glmnet" if folds is None else "cv.glmnet": partial(_run, command, X, y, strengths, folds)}
+
+
+def adelie(
+    family: str,
+    X: Any,
+    y: np.ndarray,
+    strengths: Any,
+    folds: Sequence[Any] | None = None,
+    group_size: int = 1,
+) -> Peers:
+    """Likewise for adelie's group lasso on runs of `group_size` columns, which it does not standardise."""
+    if not (python := os.environ.get("JAXREG_ADELIE_PYTHON")):
+        note("adelie", "not run: JAXREG_ADELIE_PYTHON names no Python")
+        return {}
+    command = [python, str(_SCRIPTS / "adelie_path.py"), family, str(group_size)]
+    return {"adelie": partial(_run, command, X, y, strengths, folds)}
+
+
+def _run(command: list[str], X: Any, y: np.ndarray, strengths: Any, folds: Sequence[Any] | None) -> SelfTimed:
+    """Arrays pass both ways as files of bare float64, in a folder that is the script's last argument."""
+    strengths = np.atleast_1d(strengths)
+    arrays = {"shape": X.shape, "y": y, "strengths": strengths, "folds": _fold_numbers(folds, len(y))}
+    if scipy.sparse.issparse(X):
+        X = scipy.sparse.csc_array(X)
+        arrays |= {"x": X.data, "indices": X.indices, "indptr": X.indptr}
+    else:
+        arrays["x"] = X.T
+    with tempfile.TemporaryDirectory() as folder:
+        for name, values in arrays.items():
+            np.ascontiguousarray(values, np.float64).tofile(Path(folder, name))
+        subprocess.run([*command, folder], check=True)
+        seconds, intercepts, coefs = (np.fromfile(Path(folder, name)) for name in ("seconds", "a0", "beta"))
+    classes = (len(np.unique(y)),) if "multinomial" in command else ()
+    return SelfTimed(
+        seconds[0], PeerPath(intercepts.reshape(-1, *classes), coefs.reshape(-1, *classes, X.shape[1]))
+    )
+
+
+def _fold_numbers(folds: Sequence[Any] | None, n_rows: int) -> np.ndarray:
+    """The fold, from 1, that holds out each row; zeros without folds."""
+    numbers = np.zeros(n_rows)
+    for number, (_, held_out) in enumerate(folds or (), 1):
+        numbers[held_out] = number
+    return numbers
