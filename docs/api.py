@@ -13,7 +13,17 @@ from typing import Any
 import griffe
 
 PAGE = Path(__file__).with_name("api.md")
-NAMESPACES = ["", "losses", "penalties", "features", "solvers", "convexity", "selection", "sklearn"]
+NAMESPACES = [
+    "",
+    "losses",
+    "penalties",
+    "constraints",
+    "features",
+    "solvers",
+    "convexity",
+    "selection",
+    "sklearn",
+]
 RESULTS = "Other results"
 INTRODUCTION = """`python docs/api.py` writes this page from the docstrings; it needs the `docs` extra.
 In the examples, `np` is NumPy, `jnp` is `jax.numpy`, and a bare name is from the same namespace."""

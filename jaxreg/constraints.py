@@ -35,9 +35,8 @@ def linear(A: Any, low: Any = None, high: Any = None) -> Constraint:
     low, high = _limit("low", low, -np.inf, count), _limit("high", high, np.inf, count)
     if not is_traced((low, high)):
         for row in np.flatnonzero(~(low <= high) | (low == np.inf) | (high == -np.inf))[:1]:
-            raise ValueError(
-                f"Row {row} of this linear constraint cannot hold: low is {low[row]:g} and high {high[row]:g}."
-            )
+            ends = f"low is {low[row]:g} and high {high[row]:g}"
+            raise ValueError(f"Row {row} of this linear constraint cannot hold: {ends}.")
     return _Linear(rows, low, high)
 
 
@@ -54,7 +53,7 @@ def simplex(names: Any = None) -> Constraint:
 
 
 def increasing(names: Any = None) -> Constraint:
-    """No coefficient is below the one before: among all, within a term, or along a list of names or positions.
+    """No coefficient is below the one before: among all, in a term, or along a list of names or positions.
 
     In a term, a reference level counts as zero. Coefficients that the constraint holds are exactly equal.
 
@@ -140,6 +139,8 @@ def _rows(A: Any) -> Any:
     if hasattr(A, "columns"):
         A = [dict(zip(A.columns, row, strict=True)) for row in np.asarray(A, np.float64)]
     A = [A] if isinstance(A, Mapping) else A
+    rows: Any
+    numbers: Any
     if isinstance(A, list | tuple) and A and all(isinstance(row, Mapping) for row in A):
         rows, numbers = tuple(map(dict, A)), [value for row in A for value in row.values()]
     elif hasattr(A, "tocsr"):

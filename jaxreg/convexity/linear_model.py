@@ -67,6 +67,19 @@ class ModelReport:
         sizes = np.abs(self.eigenvalues)
         return float(sizes.max() / sizes.min()) if sizes.min() > 0 else np.inf
 
+    def under_a_penalty_not_shown_convex(self) -> "ModelReport":
+        """What is left of a proof, which then covers only the loss.
+
+        :meta private:
+        """
+        conclusion = "So the loss is convex, but the penalty is not, or is not known to be."
+        return replace(
+            self,
+            verdict=UNKNOWN,
+            steps=(*self.steps[:-1], conclusion),
+            _uniqueness=lambda: (None, "It is not shown to be unique."),
+        )
+
     @cached_property
     def _unique_because(self) -> Uniqueness:
         return self._uniqueness()

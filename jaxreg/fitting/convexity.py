@@ -18,6 +18,9 @@ def hessian(problem: LinearProblem, params: np.ndarray) -> np.ndarray:
         standard = problem.columns.metric + problem.quadratic_hessian()
     else:
         standard = problem.evaluate(problem.scaling.to_inner(params)).hessian
+    penalty = problem.penalty
+    if penalty.is_smooth and not penalty.piecewise_linear:
+        standard = standard + penalty.hessian(problem.scaling.to_inner(params)) - np.diag(penalty.curvature)
     return problem.scaling.gradient_to_outer(problem.scaling.gradient_to_outer(standard).T)
 
 
@@ -25,10 +28,6 @@ def convexity_report(problem: LinearProblem, params: np.ndarray, determined: boo
     """Prove the loss convex over the range of the targets, and with it the objective."""
     from jaxreg import convexity
 
-    if not problem.penalty.piecewise_linear:
-        raise ValueError(
-            "convexity() knows only l1 and l2 penalties. For your own, see jaxreg.convexity.check."
-        )
     statistics, ridge = problem.columns.statistics, problem.column_penalty.curvature
     ends = np.unique([statistics.lowest, statistics.highest])
     with working(problem.size):
@@ -44,4 +43,6 @@ def convexity_report(problem: LinearProblem, params: np.ndarray, determined: boo
         constrained=problem.constrained,
         intercept=problem.scaling.intercept,
     )
+    if report.verdict == "convex" and not problem.penalty.is_convex:
+        report = report.under_a_penalty_not_shown_convex()
     return replace(report, converged=converged)

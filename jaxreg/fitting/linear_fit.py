@@ -79,6 +79,11 @@ class LinearFit(Result, Saving):
 
     :meta private:
     """
+    is_penalty_convex: bool = True
+    """Whether it is known to be.
+
+    :meta private:
+    """
     multipliers: tuple[np.ndarray, ...] = ()
     """For each constraint, its rows' Lagrange multipliers: how fast `value` falls as a row's limit rises.
 
@@ -129,6 +134,7 @@ class LinearFit(Result, Saving):
             working_params,
             basis,
             is_unique=not len(dependent),
+            is_penalty_convex=problem.penalty.is_convex,
             multipliers=multipliers(problem, solution),
             plan=solution.plan,
             problem=problem,
@@ -263,6 +269,15 @@ class LinearFit(Result, Saving):
                 data.check_targets(Block(linear, y), loss)
                 loss = self._loss_for(y)
             return metrics.measure(metric, loss, linear, y, data.weights)
+
+    @property
+    def _state(self) -> str:
+        """How the fit ended, for `repr`."""
+        if not self.converged:
+            return "not converged"
+        return (
+            "local minimum" if self.loss.family.convex is False or not self.is_penalty_convex else "converged"
+        )
 
     def _read(self, X: Any, y: Any, weights: Any, offset: Any, missing: str) -> Data:
         return read_like(self.encoder, X, y, weights, offset, missing)

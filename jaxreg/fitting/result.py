@@ -72,7 +72,5 @@ class Fit(ScalarErrors, Figures, LinearFit):
         shown = [f"{name}={value:.6g}" for name, value in zip(self.names[:6], self.params, strict=False)]
         if len(self.params) > len(shown):
             shown.append("...")
-        state = "local minimum" if self.loss.family.convex is False else "converged"
-        state = state if self.converged else "not converged"
         dropped = f" ({len(self.dropped)} dropped)" if self.dropped else ""
-        return f"Fit({self.loss}, {self.n_rows} rows{dropped}, {state}: {', '.join(shown)})"
+        return f"Fit({self.loss}, {self.n_rows} rows{dropped}, {self._state}: {', '.join(shown)})"

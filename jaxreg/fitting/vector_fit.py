@@ -84,8 +84,8 @@ class VectorFit(Errors, LinearFit):
         )
 
     def __repr__(self) -> str:
-        state = "converged" if self.converged else "not converged"
-        return f"VectorFit({self.loss}, {self.n_rows} rows, {state}: params of shape {self.params.shape})"
+        shape = self.params.shape
+        return f"VectorFit({self.loss}, {self.n_rows} rows, {self._state}: params of shape {shape})"
 
     def _read(self, X: Any, y: Any, weights: Any, offset: Any, missing: str) -> Data:
         targets = "labels" if self.has_labels or self.loss.is_multinomial else "numbers"

@@ -58,7 +58,7 @@ class HessianOperator:
         Where few columns move, it reads a copy of those alone.
         """
         problem, skip = self.problem, int(self.problem.scaling.intercept)
-        used = moving.reshape(-1, problem.width).any(axis=0)
+        used: np.ndarray = np.any(moving.reshape(-1, problem.width), axis=0)
         used[:skip] = True
         may_copy = problem.rows.plain and not problem.is_small and self.at.hessian is None
         if not may_copy or used.mean() > _FEW_MOVING:

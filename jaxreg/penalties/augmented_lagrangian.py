@@ -129,8 +129,8 @@ class _Envelope:
         return float(np.linalg.norm(self.steps * self.multiplier / self.units))
 
     def stiffen(self, lags: np.ndarray) -> None:
-        lags = lags if self.term.is_separable else lags.any()
-        self.steps = np.where(lags, self.steps / _STIFFENING, self.steps)
+        is_stiffened = lags if self.term.is_separable else lags.any()
+        self.steps = np.where(is_stiffened, self.steps / _STIFFENING, self.steps)
 
 
 class _Model(NamedTuple):
@@ -149,7 +149,7 @@ class _Model(NamedTuple):
             centers = [envelope.center(point) for envelope in envelopes]
             slopes = [envelope.slope(center) for envelope, center in zip(envelopes, centers, strict=True)]
             curvatures = [envelope.curvature(at) for envelope, at in zip(envelopes, centers, strict=True)]
-            own = self.gradient + self._times(point - self.origin)
+            own = self.gradient + self.hessian_times(point - self.origin)
             gradient = own + sum(
                 each.transpose @ slope for each, slope in zip(envelopes, slopes, strict=True)
             )
@@ -163,7 +163,7 @@ class _Model(NamedTuple):
             point = trial if share == 1 else point + share * ray.move
         return point
 
-    def _times(self, move: np.ndarray) -> np.ndarray:
+    def hessian_times(self, move: np.ndarray) -> np.ndarray:
         return self.hessian @ move + self.damping * move
 
     def _newton_point(self, curvatures: list[Any], gradient: np.ndarray, point: np.ndarray) -> np.ndarray:
@@ -196,7 +196,7 @@ class _Ray:
         centers: list[np.ndarray],
     ) -> None:
         self.base, self.point, self.move = model.base, point, move
-        self.first, self.second = gradient @ move, move @ model._times(move)
+        self.first, self.second = gradient @ move, move @ model.hessian_times(move)
         self.lines = [
             (envelope, center, envelope.matrix @ move)
             for envelope, center in zip(model.envelopes, centers, strict=True)

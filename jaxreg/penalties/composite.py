@@ -287,7 +287,8 @@ class Composite(Regularizer):
 
         if not np.isfinite(hessian.sum() + gradient.sum() + point.sum()):
             return Outcome(np.nan * point, [np.nan * self._whole_rows.low])
-        base, parts = self._base, []
+        base: Regularizer = self._base
+        parts = []
         for part in (part.majorizer(point) for part in self.parts):
             if merged := base.absorbing(part):
                 base = merged

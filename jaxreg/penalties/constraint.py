@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,36 +57,41 @@ class Constraint(Penalty):
         return False
 
 
+class _Block(NamedTuple):
+    """Rows with limits, and what to call each."""
+
+    matrix: Any
+    low: np.ndarray
+    high: np.ndarray
+    labels: list[str]
+
+
 def check_feasible(
     constraints: Sequence[Constraint], low: np.ndarray, high: np.ndarray, coefficients: Coefficients
 ) -> None:
     """Raise a ValueError that names constraints and bounds which no coefficients can meet together."""
     from scipy.sparse import csr_array, eye_array, vstack
 
-    names = coefficients.naming.names
     skip, identity = int(coefficients.intercept), eye_array(coefficients.size, format="csr")
-    blocks: list[tuple[Any, np.ndarray, np.ndarray, Any]] = []
+    blocks = []
     for k, constraint in enumerate(constraints):
         own, label = constraint.regularizer(coefficients), f"constraint {k} ({constraint!r})"
-        describe = (
-            (lambda row, label=label: f"row {row} of {label}")
-            if own.rows.size > 1
-            else lambda _, label=label: label
-        )
-        blocks.append((csr_array(own.matrix[:, skip:]), own.rows.low, own.rows.high, describe))
-        blocks.append((identity, own.low[skip:], own.high[skip:], lambda _, label=label: label))
-    blocks.append((identity, low[skip:], high[skip:], lambda j: f"the bounds on {names[j]!r}"))
-    matrices, lows, highs, describers = zip(*blocks, strict=True)
+        count = own.rows.size
+        labels = [label] if count == 1 else [f"row {row} of {label}" for row in range(count)]
+        blocks.append(_Block(csr_array(own.matrix[:, skip:]), own.rows.low, own.rows.high, labels))
+        blocks.append(_Block(identity, own.low[skip:], own.high[skip:], [label] * coefficients.size))
+    labels = [f"the bounds on {name!r}" for name in coefficients.naming.names]
+    blocks.append(_Block(identity, low[skip:], high[skip:], labels))
+
+    matrices, lows, highs, all_labels = zip(*blocks, strict=True)
     conflict = _conflict(vstack(matrices, "csr"), np.concatenate(lows), np.concatenate(highs))
     if not len(conflict):
         return
-    edges = np.cumsum([0, *map(len, lows)])
-    owners = np.searchsorted(edges, conflict, side="right") - 1
-    named = list(
-        dict.fromkeys(describers[k](row - edges[k]) for k, row in zip(owners, conflict, strict=True))
-    )
-    more = f"; and {len(named) - _MOST_NAMED} more" * (len(named) > _MOST_NAMED)
-    raise ValueError(f"These constraints cannot all hold: {'; '.join(named[:_MOST_NAMED])}{more}.")
+    labels = list(chain.from_iterable(all_labels))
+    named = list(dict.fromkeys(labels[row] for row in conflict))
+    if len(named) > _MOST_NAMED:
+        named[_MOST_NAMED:] = [f"and {len(named) - _MOST_NAMED} more"]
+    raise ValueError(f"These constraints cannot all hold: {'; '.join(named)}.")
 
 
 def _conflict(matrix: Any, low: np.ndarray, high: np.ndarray) -> np.ndarray:

@@ -57,7 +57,7 @@ def custom(
     """The penalty `fn(coef)`, for any JAX function that is finite at zero. A bare `fn` means the same.
 
     It may have kinks: `abs`, `maximum`, `where`, norms, `max`, `sort` and the like. If it is convex the fit
-    reaches the least objective, and otherwise a local minimum. With several predictors it is summed over them.
+    reaches the least objective, and otherwise a local minimum. Several predictors each pay it.
 
     Args:
         fn: Of the coefficients without the intercept; it returns one number.

@@ -65,8 +65,9 @@ def _within(coefficients: Coefficients, term: Any, strength: Any) -> Composite:
     matrix = differences(coefficients, term)
     count = matrix.shape[0]
     if np.shape(strength) not in ((), (count,)):
+        shape = np.shape(strength)
         raise ValueError(
-            f"fused's strength has shape {np.shape(strength)}; pass one number, or {count}: one per difference."
+            f"fused's strength has shape {shape}; pass a number, or {count} for its differences."
         )
     zeros = xp.zeros(count, dtype)
     rows = ElasticNetRegularizer(zeros, zeros - np.inf, zeros + np.inf, zeros + xp.asarray(strength, dtype))

@@ -28,7 +28,7 @@ def on_host(method: F, *, is_scalar: bool = False) -> F:
         dtypes, shape = [leaf.dtype for leaf in leaves], () if is_scalar else arrays[-1].shape
 
         def in_numpy(*packed: Any) -> np.ndarray:
-            args = tree.unflatten(map(_unpacked, packed, dtypes))
+            args = jax.tree.unflatten(tree, map(_unpacked, packed, dtypes))
             with np.errstate(all="ignore"):
                 return np.array(method(*args), dtypes[-1]).reshape(*shape, 1).view(np.uint8)
 

@@ -1,6 +1,6 @@
 """The `Regularizer` of penalties that are known by their values alone, plus any other."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -38,7 +38,8 @@ def plain_regularizer(
         ) from error
     if hidden := function.sites.unsmoothable:
         way_out = "Use fit." if is_promised_convex else "Give fit its prox, in penalties.custom(fn, prox)."
-        raise ValueError(f"{name} may have kinks inside {' and '.join(hidden)}, which cannot be smoothed. {way_out}")
+        places = " and ".join(hidden)
+        raise ValueError(f"{name} may have kinks inside {places}, which cannot be smoothed. {way_out}")
     terms = Terms.of(function, coefficients, penalty.standardize)
     unbounded = coefficients.per_parameter("", None, np.inf)
     found = PlainRegularizer.of(terms, box_regularizer(-unbounded, unbounded), is_promised_convex)

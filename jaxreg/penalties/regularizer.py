@@ -154,7 +154,7 @@ class Regularizer(ABC):
         return []
 
     def held_rows(self, point: Array) -> tuple[Array, Array] | None:
-        """`matrix @ point = values` for the combinations on a kink or a limit, with rows of zeros for the rest."""
+        """`matrix @ point = values` for the combinations on a kink or a limit. Other rows are zero."""
         return None
 
     def multipliers(self, point: np.ndarray, gradient: np.ndarray) -> list[np.ndarray]:

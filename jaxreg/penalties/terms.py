@@ -98,7 +98,9 @@ class Terms:
         kept, places = np.arange(size)[indices], np.full(size + 1, -1)
         places[kept] = np.arange(len(kept))
         return Terms(
-            tuple(part.placed(places[np.array(part.sources, int)], part.scale[indices]) for part in self.parts)
+            tuple(
+                part.placed(places[np.array(part.sources, int)], part.scale[indices]) for part in self.parts
+            )
         )
 
     def tiled(self, count: int) -> "Terms":

@@ -182,6 +182,7 @@ FIT = PLAIN | {
     "classes?": [_LABEL],
     "has_labels?": bool,
     "gap": _optional(_REAL),
+    "is_penalty_convex?": bool,
     "multipliers?": [_numbers(1, 2, finite=False)],
     "rank": _optional(_whole()),
     "dependent": [str],

@@ -39,7 +39,7 @@ def largest(values: Array, count: int, width: Array) -> Array:
     They are differences of the sums of the k largest, so a weighted sum that is convex stays so.
     """
     size = values.shape[-1]
-    sums = [jnp.zeros_like(values[..., :1])]
+    sums: list[Array] = [jnp.zeros_like(values[..., :1])]
     if size > 1:
         sums.append(_sums_of_largest(values, min(count, size - 1), width))
     if count == size:

@@ -84,7 +84,8 @@ class _Interpreter(Walker):
         if eqn.primitive.name == "stop_gradient":
             return operands
         if eqn.primitive.name in _COMPARISONS and self.function.sites.switches:
-            self.margins[eqn.outvars[0]] = _COMPARISONS[eqn.primitive.name] * (1.0 * operands[0] - operands[1])
+            difference = 1.0 * operands[0] - operands[1]
+            self.margins[eqn.outvars[0]] = _COMPARISONS[eqn.primitive.name] * difference
         site = self.sites.get(eqn.outvars[0]) if eqn.outvars else None
         return bind_whole(eqn, operands) if site is None else self.site(eqn, site, operands)
 
@@ -97,6 +98,7 @@ class _Interpreter(Walker):
 
     def switch(self, eqn: Any, site: Site, operands: list[Any]) -> Switch:
         (taken,) = bind(eqn, operands)
+        parts: tuple[Any, ...]
         if eqn.primitive.name == "mul":
             parts = operands[site.mask], operands[1 - site.mask], np.nan
         else:
@@ -115,7 +117,8 @@ class _Smoother(_Interpreter):
         if name in ORDERINGS:
             return [_ordering(eqn, operands[0], width).astype(dtype), *bind(eqn, operands)[1:]]
         if name in SWITCHES:
-            value = next(self.rules).smoothed(self.switch(eqn, site, operands), name == "mul", operands[0] != 0, width)
+            switch, holds = self.switch(eqn, site, operands), operands[0] != 0
+            value = next(self.rules).smoothed(switch, name == "mul", holds, width)
         elif name in ROOTS:
             value = formulas.root(operands[0], 0.5 if name == "sqrt" else float(operands[1]), width)
         elif name == "abs":
@@ -124,7 +127,8 @@ class _Smoother(_Interpreter):
             low, inner, high = operands
             value = formulas.minimum(formulas.maximum(inner, low, width), high, width)
         else:
-            value = (formulas.maximum if name == "max" else formulas.minimum)(*operands, width)  # type: ignore[call-arg]
+            extreme = formulas.maximum if name == "max" else formulas.minimum
+            value = extreme(operands[0], operands[1], width)
         return [value.astype(dtype)]
 
 
@@ -163,4 +167,5 @@ def _rules(function: Kinked) -> list[Rule]:
         recorder.value(point)
         return recorder.seen
 
-    return rules(record, [name == "mul" for name in function.sites.switches], function.program.jaxpr.invars[0].aval)
+    are_products = [name == "mul" for name in function.sites.switches]
+    return rules(record, are_products, function.program.jaxpr.invars[0].aval)

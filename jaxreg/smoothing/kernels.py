@@ -122,7 +122,7 @@ def calibrated(function: Smoothable, point: Array, bias: Scalar) -> Array:
         change = jnp.where(biases == 0, 0, jnp.where(jnp.isnan(change), -limit, change))
         return jnp.clip(logs + change, -widest, widest).astype(point.dtype), None
 
-    first = jnp.zeros_like(wanted)
+    first: Array = jnp.zeros_like(wanted)
     return jnp.exp(jax.lax.scan(adjusted, first, _CALIBRATION.astype(point.dtype))[0])
 
 
@@ -145,5 +145,5 @@ def line_search(function: Smoothable, widths: Array, line: Line) -> Array:
         return low, high, jnp.where(low > 0, jnp.sqrt(low * high), shorter), is_done, count + 1
 
     one = jnp.ones((), line.point.dtype)
-    first = 0 * one, one, one, jnp.asarray(False), jnp.asarray(0)
+    first: tuple[Array, ...] = 0 * one, one, one, jnp.asarray(False), jnp.asarray(0)
     return jax.lax.while_loop(lambda search: ~search[3] & (search[4] < _MOST_TRIALS), trial, first)[0]

@@ -16,7 +16,8 @@ from jaxreg.smoothing.kernels import Kernels, Line, Local
 
 _FIRST_LEVEL, _NARROWING = 1.0, 0.1
 _WIDENING = 1e3
-_CENTRED = 1e-3  # Newton's decrement as a share of one site's bias, at a level of 1. It falls as the level's root.
+_CENTRED = 1e-3
+"""Newton's decrement as a share of one site's bias, at a level of 1. It falls as the level's root."""
 _INEXACT = 1e-7  # A gap of this share of the gain will do, since the caller will ask again.
 _ROUNDING = 16  # In rounding units.
 _TOLERABLE = 0.48  # As a power of the rounding unit: the gap that will do where rounding ends the stages.
@@ -68,9 +69,17 @@ class _State(NamedTuple):
 
 
 class Narrowing:
-    """The objective `gradient @ d + d @ hessian @ d / 2 + function(x) + others(x)`, where `d = x - origin`."""
+    """The objective `gradient @ d + d @ hessian @ d / 2 + function(x) + others(x)`, for `d = x - origin`."""
 
-    def __init__(self, run: Kernels, others: Others, hessian: Array, gradient: Array, origin: Array, least_scale: float = 0) -> None:
+    def __init__(
+        self,
+        run: Kernels,
+        others: Others,
+        hessian: Array,
+        gradient: Array,
+        origin: Array,
+        least_scale: float = 0,
+    ) -> None:
         xp, eps = namespace(origin), epsilon(origin)
         self.others, self.hessian, self.gradient, self.origin = others, hessian, gradient, origin
         self.run = run
@@ -122,7 +131,9 @@ class Narrowing:
         newton = self._model_minimizer(matrix, slope + at.gradient, point)
         decrement = (newton - point) @ matrix @ (newton - point)
         noise = (_ROUNDING * epsilon(point) * point) ** 2 @ matrix.diagonal()
-        is_centred = decrement <= _CENTRED * xp.minimum(state.level, 1) ** 0.5 * self._bias(state.level) + noise
+        is_centred = (
+            decrement <= _CENTRED * xp.minimum(state.level, 1) ** 0.5 * self._bias(state.level) + noise
+        )
         is_lost = self._is_lost(at, is_unresolved, is_centred * abs(newton - point), state.level)
         is_stuck = is_lost | ~xp.isfinite(decrement) | (state.steps >= _MOST_STEPS_PER_STAGE)
 
@@ -207,7 +218,7 @@ class Narrowing:
         return matrix, pivots**2 < _LOST_PIVOT * len(diagonal) ** 0.5 * eps * abs(at.hessian.diagonal())
 
     def _is_lost(self, at: Local, is_unresolved: Array, last_step: Array, level: Scalar) -> Array:
-        """Whether rounding hides a curvature or a slope along the kinks. A direction may also be truly flat."""
+        """Whether rounding hides a curvature or slope along the kinks. A direction may be truly flat too."""
         xp, springs = namespace(last_step), abs(at.hessian.diagonal())
         own = xp.maximum(self.hessian.diagonal(), self.stiffness)
         hides_curvature = (epsilon(springs) * springs > _LOST_CURVATURE * own) & (own > 0)
@@ -222,4 +233,6 @@ class Narrowing:
     def _model_minimizer(self, matrix: Array, gradient: Array, point: Array) -> Array:
         xp = namespace(point)
         is_finite = xp.isfinite(matrix.sum() + gradient.sum())
-        return cond(is_finite, lambda: self.others.minimize_model(matrix, gradient, point), lambda: np.nan * point)
+        return cond(
+            is_finite, lambda: self.others.minimize_model(matrix, gradient, point), lambda: np.nan * point
+        )

@@ -135,7 +135,9 @@ def _obstacle(eqn: Any) -> str | None:
 
 def _dependence(jaxpr: Any) -> tuple[set[Any], set[Any], set[Any]]:
     """The variables that depend on the argument; those that do so only in steps; and the positive ones."""
-    varying, stepped, positive = set(jaxpr.invars), set(), set()
+    varying = set(jaxpr.invars)
+    stepped: set[Any] = set()
+    positive: set[Any] = set()
     for eqn in jaxpr.eqns:
         name, inputs = eqn.primitive.name, [var for var in eqn.invars if _is_among(var, varying)]
         if not inputs:
@@ -144,9 +146,8 @@ def _dependence(jaxpr: Any) -> tuple[set[Any], set[Any], set[Any]]:
         is_flat = name in _JUMPS or stepped.issuperset(inputs)
         stepped.update(var for var in eqn.outvars if is_flat or not _is_continuous(var))
         is_lifted = name == "add" and any(isinstance(var, Literal) and var.val > 0 for var in eqn.invars)
-        if name == "exp" or (name in _KEEPS_SIGN and inputs[0] in positive):
-            positive.add(eqn.outvars[0])
-        elif is_lifted and _is_sum_of_squares(inputs[0], jaxpr):
+        stays_positive = name in _KEEPS_SIGN and inputs[0] in positive
+        if name == "exp" or stays_positive or (is_lifted and _is_sum_of_squares(inputs[0], jaxpr)):
             positive.add(eqn.outvars[0])
     return varying, stepped, positive
 

@@ -1,4 +1,4 @@
-"""Whether a `where`, or a product with a mask, has a kink: its code does not say, so it is tried at points."""
+"""Whether a `where`, or a product with a mask, has a kink. Its code does not say, so it is tried."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -43,7 +43,9 @@ class Rule(NamedTuple):
         first, second = (self.sense * jnp.where(self.sense == 0, 0, branch) for branch in branches)
         extreme = self.sense * formulas.maximum(first, second, width)
         margin = jnp.where(self.jump == 0, 0, switch.margin)
-        rounded = switch.taken + self.jump * (formulas.maximum(margin, 0, width) - jnp.where(holds, margin, 0))
+        rounded = switch.taken + self.jump * (
+            formulas.maximum(margin, 0, width) - jnp.where(holds, margin, 0)
+        )
         return jnp.where(self.sense == 0, rounded, extreme)
 
     def branches(self, switch: Switch, is_product: bool) -> tuple[Array, Array]:

@@ -74,7 +74,8 @@ def solve(problem: LinearProblem, start: Start | None = None, solver: Solver | N
     if start is None and not problem.penalty.is_convex:
         # The start picks the minimum. The lasso's is sound, and unlike a first working set sees all columns.
         tangent = problem.penalty.majorizer(problem.penalty.rest)
-        start = Start(solve(replace(problem, penalty=tangent)).point)
+        if tangent.is_convex:
+            start = Start(solve(replace(problem, penalty=tangent)).point)
     inner = partly_whitened(problem) if problem.rows.sparse else None
     solution = (
         _by_plan(solver, problem, start)

@@ -25,7 +25,7 @@ LOSSES = [
     "own hinge",
     "own distance",
 ]
-PENALTIES = ["fused", "quadratic", "group", "l1", "l2"]
+PENALTIES = ["fused", "quadratic", "group", "own", "l1", "l2"]
 CONSTRAINTS = ["equalities", "inequalities", "simplex", "increasing", "bounds"]
 _TOLERANCE = 1e-6  # Of the objective; the rival's own constraints hold only to about 1e-9.
 

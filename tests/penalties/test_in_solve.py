@@ -56,7 +56,9 @@ def test_the_answer_and_its_derivatives_are_those_of_fit(table, rng, name, loss)
     assert_allclose(found, expected, atol=1e-7)
     assert np.array_equal(found == 0, expected == 0)
     assert np.array_equal(np.diff(found) == 0, np.diff(expected) == 0)
-    ends = [[coef(jaxreg.fit, numbers + side * step * unit) @ probe for side in (1, -1)] for unit in np.eye(2)]
+    ends = [
+        [coef(jaxreg.fit, numbers + side * step * unit) @ probe for side in (1, -1)] for unit in np.eye(2)
+    ]
     assert_allclose(gradient, np.subtract(*np.transpose(ends)) / (2 * step), rtol=1e-3, atol=1e-6)
 
 
@@ -64,7 +66,9 @@ def test_float32_under_vmap_and_constraints_that_cannot_hold(table):
     X, y = table
 
     def solved(call, ceiling):
-        return call(X, y > 0, loss=losses.logistic, constraints=[constraints.simplex()], bounds=(None, ceiling))
+        return call(
+            X, y > 0, loss=losses.logistic, constraints=[constraints.simplex()], bounds=(None, ceiling)
+        )
 
     found = jax.vmap(lambda ceiling: solved(jaxreg.solve, ceiling))(jnp.array([0.1, 0.3, 1]))
     assert found.converged.tolist() == [False, True, True] and found.coef.dtype == jnp.float32

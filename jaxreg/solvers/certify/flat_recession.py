@@ -35,7 +35,8 @@ def check(problem: LinearProblem, point: np.ndarray, at: Evaluation, first: Eval
     """Raise `RecessionError` if the run that ended here was following a direction of recession."""
     assert isinstance(problem.loss, VectorLoss)
     if problem.loss.is_multinomial and problem.column_penalty.coercive.all():
-        return  # Every class has rows, so the intercepts alone cannot separate any.
+        _check_classes_have_rows(problem)
+        return
     if (loose := _without_idle_bounds(problem)) is not problem:
         problem, point = loose, _centred(loose, point)
         at = problem.evaluate(point)
@@ -46,6 +47,22 @@ def check(problem: LinearProblem, point: np.ndarray, at: Evaluation, first: Eval
         is_real = abs(direction).max() > _NEGLIGIBLE * abs(suspect).max()
         if is_real and _recedes(problem, point, direction, at, first):
             raise RecessionError(problem.to_outermost(direction) - problem.to_outermost(0 * direction))
+
+
+def _check_classes_have_rows(problem: LinearProblem) -> None:
+    """Where only the intercepts are free, one falls for ever if its class has no rows, as in a resample."""
+    count = problem.loss.n_predictors
+
+    @sparse_safe
+    def class_weights(block: Block) -> np.ndarray:
+        if block.y.ndim == 2:
+            return block.weights @ block.y
+        return np.bincount(block.y.astype(int), block.weights, count)
+
+    if problem.scaling.intercept and (is_empty := problem.rows.reduce(class_weights) == 0).any():
+        direction = np.zeros((count, problem.outermost.width))
+        direction[is_empty, 0] = -1
+        raise RecessionError(direction.ravel())
 
 
 def _suspects(problem: LinearProblem, point: np.ndarray, basis: np.ndarray) -> Iterator[np.ndarray]:

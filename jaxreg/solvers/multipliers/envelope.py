@@ -5,7 +5,7 @@ over a `width` and straight beyond, so a step involves only the rows that are ne
 nonsmooth term gets an envelope too, by its proximal map.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -104,7 +104,7 @@ class Envelope:
         """The penalty's curvature, and damping for where too few rows are at their kinks to fix a step."""
         penalty, of_one_row = self.kinks.penalty, self.kinks.total_steepness / len(self.residuals)
         fading = max(self._caution * min(abs(gradient).max() / of_one_row, 1), _LEAST_FADING)
-        steepness = _DAMPING * fading * of_one_row
+        steepness: Any = _DAMPING * fading * of_one_row
         if self._is_constrained:
             steepness = steepness + self._penalty_steepness * ~penalty.is_free(nearest)
         return penalty.curvature + steepness / self.width

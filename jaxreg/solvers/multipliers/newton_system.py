@@ -45,7 +45,7 @@ class NewtonSystems:
         if not self.may_factorize:
             return _by_conjugate_gradients(design, weights, diagonal, right, accuracy, _MOST_PRODUCTS)[0]
         is_eliminated = design.unrelated_columns()
-        budget = _products_per_factorization(design, np.count_nonzero(~is_eliminated))
+        budget = _products_per_factorization(design, int(np.count_nonzero(~is_eliminated)))
         if not self.factorizes and budget >= _FEWEST_PRODUCTS:
             solution, is_accurate = _by_conjugate_gradients(
                 design, weights, diagonal, right, accuracy, budget

@@ -11,7 +11,8 @@ from jaxreg.objectives import LinearProblem
 
 def has_free_shifts(problem: LinearProblem) -> bool:
     """Whether there are shifts that the gauge leaves to l1 terms or bounds."""
-    return problem.constrained and isinstance(problem.loss, VectorLoss) and problem.loss.is_shift_invariant
+    loss = problem.loss
+    return problem.constrained and isinstance(loss, VectorLoss) and bool(loss.is_shift_invariant)
 
 
 def best_shifted(problem: LinearProblem, point: np.ndarray) -> np.ndarray:

@@ -56,7 +56,9 @@ def narrowed(function: Function, smoothings: Kernels, first: Solution, tol: floa
     for _ in range(_MOST_ROUNDS):
         # Each round takes its scales anew, from a lower point.
         least_scale = _OF_DECREASE / _CLOSE * (highest - iterates[-1].value)
-        narrowing = Narrowing(smoothings, _Nothing(), np.zeros((size, size)), np.zeros(size), point, least_scale)
+        narrowing = Narrowing(
+            smoothings, _Nothing(), np.zeros((size, size)), np.zeros(size), point, least_scale
+        )
         best = narrowing.follow()
         if best.gain > 0:
             point = best.point

@@ -102,7 +102,9 @@ def _root_jvp(gradient: Any, hessian: Any, tree: Any, primals: Any, tangents: An
         held_rows = kinks.held_rows(point)
         face = None if held_rows is None else _Face.of(held_rows[0], matrix, free)
         if face is not None:
-            multipliers = -(gradient(point, inputs) + kinks.gradient_on_springs(point, springs)) @ face.inverse
+            multipliers = (
+                -(gradient(point, inputs) + kinks.gradient_on_springs(point, springs)) @ face.inverse
+            )
         gradient_change, shift, misses = _tangent(conditions, leaves, tangents[1])
         if face is None:
             return point, shift - _solve_free(matrix, gradient_change + matrix @ shift, free)
