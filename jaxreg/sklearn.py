@@ -39,6 +39,11 @@ class SeparationWarning(ConvergenceWarning, sklearn.exceptions.ConvergenceWarnin
 class _Linear(BaseEstimator):
     fit_: Any
     """After `fit`, the result of `jaxreg.fit`."""
+    constraints: Any = None
+    """An estimator that 0.2.0 pickled has none of its own.
+
+    :meta private:
+    """
 
     def __init__(
         self,

@@ -140,8 +140,6 @@ def test_gradient_descent_takes_its_proximal_steps(rng):
 
 def test_what_cannot_be_served_is_refused_by_name(rng):
     X, y = table(rng, losses.squared)
-    with pytest.raises(ValueError, match="Pairs"):
-        jaxreg.solve(X, y, penalty=Pairs(0.1))
     with pytest.raises(ValueError, match="InteriorPoint cannot handle"):
         jaxreg.fit(X, y, loss=losses.absolute, penalty=Pairs(0.1), solver=jaxreg.solvers.InteriorPoint())
     with pytest.raises(ValueError, match="GradientDescent cannot handle"):

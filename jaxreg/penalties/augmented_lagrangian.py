@@ -114,7 +114,11 @@ class _Envelope:
         jacobian = self.term.prox_jacobian(center * self._off_kinks, self.steps)
         if jacobian.ndim == 1:
             return (1 - jacobian) / self.steps
-        curvature = diags_array(1 / self.steps) @ (diags_array(np.ones(len(center))) - jacobian)
+        if isinstance(self.matrix, np.ndarray):
+            jacobian = jacobian if isinstance(jacobian, np.ndarray) else jacobian.toarray()
+            curvature = (np.eye(len(center)) - jacobian) / self.steps[:, None]
+        else:
+            curvature = diags_array(1 / self.steps) @ (diags_array(np.ones(len(center))) - jacobian)
         return (curvature + curvature.T) / 2
 
     def update(self, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

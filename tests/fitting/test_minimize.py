@@ -103,11 +103,12 @@ def test_an_underflow_is_no_minimum():
         minimize(jnp.exp, 0.0, solver=solvers.GradientDescent())
 
 
-def test_a_kink_ends_the_run_early(rng):
+def test_kinks_are_minimised_as_fit_does(rng):
     X, signal = design(rng, 500, 6)
-    with pytest.warns(ConvergenceWarning, match="kink"):
-        found = minimize(lambda p: abs(X @ p - signal - np.sin(np.arange(500))).mean(), np.zeros(6))
-    assert len(found.history) < 2000
+    y = signal + np.sin(np.arange(500))
+    found = minimize(lambda p: abs(X @ p - y).mean(), np.zeros(6))
+    least = jaxreg.fit(X, y, loss=jaxreg.losses.absolute, intercept=False).value
+    assert found.converged and found.value == pytest.approx(least, rel=1e-7)
 
 
 def test_many_parameters_need_no_matrix(rng):

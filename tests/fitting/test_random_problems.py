@@ -11,6 +11,7 @@ QUICK = {
     "chosen_solver": range(12),
     "vector": range(32),
     "solve": range(2 * CASES_PER_PROGRAM),
+    "structure": range(2),
     "curve": range(7),
     "function": range(10),
 }
@@ -18,6 +19,7 @@ SLOW = {
     "anything": range(100),
     "chosen_solver": range(12, 36),
     "solve": range(2 * CASES_PER_PROGRAM, 4 * CASES_PER_PROGRAM),
+    "structure": range(27, 54),
     "curve": range(7, 35),
     "function": range(10, 40),
     **{suite.__name__: range(6) for suite in LARGE},

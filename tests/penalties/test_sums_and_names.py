@@ -100,8 +100,12 @@ def test_bounds_by_name(frame):
 
 def test_fusing_a_term_merges_its_levels_the_reference_included(frame):
     fit = jaxreg.fit("y ~ age + size + region + grade", frame, penalty=penalties.fused({"grade": 0.1}))
-    b, c, d, e = fit["grade"]
-    assert b == 0 < c == d < e
+    grades, regions, slopes = cp.Variable(5), cp.Variable(5), cp.Variable(2)
+    predictions = grades[pd.factorize(frame.grade, sort=True)[0]] + regions[pd.factorize(frame.region)[0]]
+    residuals = predictions + frame[["age", "size"]].to_numpy() @ slopes - frame.y.to_numpy()
+    cp.Problem(cp.Minimize(cp.sum_squares(residuals) / 600 + 0.1 * cp.tv(grades))).solve()
+    assert fit["grade"][0] == 0
+    assert_allclose(fit["grade"], grades.value[1:] - grades.value[0], atol=1e-5)
 
 
 def test_a_spline_is_one_term(frame):

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 from sklearn.svm import SVC
 
 import jaxreg
+from jaxreg.rows.workspace import working
 from jaxreg import losses, penalties, solvers
 from jaxreg.design import columns
 from jaxreg.losses.lines import two_lines
@@ -152,7 +153,9 @@ def test_many_levels_give_their_quantiles_without_a_dense_copy(rng):
 
 def test_lines_are_found_for_each_target():
     y = np.array([-3e4, -1, 0, 0.25, 2])
-    lines = two_lines(losses.as_loss(lambda p, y: 5 + jnp.where(p > 2 * y, p - 2 * y, 6 * y - 3 * p)), y)
+    with working():
+        loss = losses.as_loss(lambda p, y: 5 + jnp.where(p > 2 * y, p - 2 * y, 6 * y - 3 * p))
+        lines = two_lines(loss, y)
     assert_allclose(lines, [2 * y, np.full(5, -3), np.ones(5), np.full(5, 5)], atol=1e-10)
 
 
