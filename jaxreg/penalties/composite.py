@@ -212,7 +212,8 @@ class Composite(Regularizer):
         xp, images = namespace(point), self._snapped_images(jax.lax.stop_gradient(point))
         is_held, rows = ~self.rows.is_free(images), self.rows
         values = xp.where(images <= rows.low, rows.low, xp.where(images >= rows.high, rows.high, 0))
-        matrix = xp.kron(xp.eye(self._count, dtype=point.dtype), self.matrix) / self.scale
+        own = self.matrix.toarray() if hasattr(self.matrix, "toarray") else self.matrix
+        matrix = xp.kron(xp.eye(self._count, dtype=point.dtype), own) / self.scale
         return matrix * is_held.reshape(-1, 1), xp.ravel(values)
 
     def is_feasible(self, point: Array) -> Array:

@@ -128,8 +128,6 @@ class ConcaveRegularizer(Regularizer):
     knee: Array
     end: Array
 
-    has_exact_derivatives = True
-
     @property
     def is_separable(self) -> bool:
         return True

@@ -151,8 +151,6 @@ class GroupRegularizer(Regularizer):
     weights: Array
     groups: Partition = field(metadata=_STATIC)
 
-    has_exact_derivatives = True
-
     @property
     def is_separable(self) -> bool:
         return False

@@ -24,8 +24,6 @@ class Regularizer(ABC):
 
     piecewise_linear = False
     """Whether the nonsmooth term is `threshold @ abs(point)`, which a linear programme can hold."""
-    has_exact_derivatives = False
-    """Whether `kkt_residual` and `hessian` are exact to rounding in the parameters that are free."""
     certifies_subproblems = False
     """Whether `minimize_model` stays at its point only where that is the minimum, and else fails with NaN."""
 

@@ -25,7 +25,7 @@ from jaxreg.solvers.newton.solver import Newton
 from jaxreg.solvers.plan import Coordinates
 from jaxreg.solvers.preconditioning import partly_whitened, pinned, row_space, whitened
 from jaxreg.solvers.quantile.solver import InteriorPoint
-from jaxreg.solvers.refinement import decimal_newton, flat_directions
+from jaxreg.solvers.refinement import decimal_newton, flat_directions, hidden_descent
 from jaxreg.solvers.robust.scale import with_estimated_scale
 
 _DEFAULTS: dict[str, Solver] = {
@@ -82,7 +82,7 @@ def solve(problem: LinearProblem, start: Start | None = None, solver: Solver | N
         if inner is None
         else _within(inner, Coordinates.PARTLY_WHITENED, start, partial(_by_plan, solver))
     )
-    solution = decimal_newton.refined(problem, solution)
+    solution = hidden_descent.checked(problem, decimal_newton.refined(problem, solution))
     return flat_directions.refined(problem, solution, partial(solve, solver=solver))
 
 

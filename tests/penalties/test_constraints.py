@@ -1,6 +1,7 @@
 """Linear constraints: answers, multipliers, errors and refusals. The judge tries them with every loss."""
 
 import pickle
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -214,3 +215,23 @@ def test_the_other_calls_take_constraints(table):
     assert_allclose(draws.stderr(), fit.stderr(), rtol=0.3)
     with pytest.raises(ValueError, match="GradientDescent cannot handle"):
         jaxreg.fit(X, y, solver=jaxreg.solvers.GradientDescent(), **keywords)
+
+
+@pytest.mark.parametrize(
+    "faint",
+    [
+        {"penalty": penalties.fused(1e-12)},
+        {"penalty": penalties.quadratic(1e-18 * np.eye(4))},
+        {"constraints": [constraints.linear([1, 0, 0, 0], -1e12, 1e12)]},
+    ],
+    ids=["fused", "quadratic", "inequality"],
+)
+def test_powers_of_years_are_fitted_or_not_called_converged(rng, faint):
+    years = rng.uniform(1990, 2020, 200)
+    X, y = years[:, None] ** np.arange(1, 5), np.sin(years / 6) + rng.normal(size=200) / 10
+    with warnings.catch_warnings(action="ignore"):
+        fit = jaxreg.fit(X, y, **faint)
+    least = jaxreg.fit(X, y)
+    assert not fit.converged or fit.value <= 1.001 * least.value + faint.get("penalty", lambda _: 0)(
+        least.coef
+    )

@@ -81,7 +81,7 @@ def test_kinks_that_cannot_be_found_need_a_proximal_map(table):
         left, values, right = jnp.linalg.svd(coef.reshape(2, 4), full_matrices=False)
         return (left * jnp.maximum(values - 0.3 * step, 0) @ right).ravel()
 
-    with pytest.raises(ValueError, match="kinks inside svd.*prox"):
+    with pytest.raises(ValueError, match=r"kinks inside svd.*prox"):
         jaxreg.fit(*table, penalty=nuclear)
     fit = jaxreg.fit(*table, penalty=penalties.custom(nuclear, shrink))
     expected = least(*table, lambda coef: 0.3 * cp.normNuc(cp.reshape(coef, (2, 4), order="C")))

@@ -56,7 +56,7 @@ def test_a_quadratic_penalty_has_its_closed_form_and_errors(rng):
         (lambda: penalties.quadratic([[1, 2], [2, 1]]), "positive semi-definite"),
         (lambda: penalties.quadratic(np.ones((2, 3))), "square"),
         (lambda: penalties.quadratic(np.eye(3)), "there are 2 coefficients"),
-        (lambda: penalties.fused([1, 2]), "one per difference"),
+        (lambda: penalties.fused([1, 2]), "for its differences"),
         (lambda: penalties.fused(-1), "not negative"),
         (lambda: penalties.l1({"weight": 1}), "no column or term 'weight'.*'age'"),
         (lambda: penalties.l1({"age": -1}), "not negative"),

@@ -12,11 +12,11 @@ from numpy.testing import assert_allclose
 from sklearn.svm import SVC
 
 import jaxreg
-from jaxreg.rows.workspace import working
 from jaxreg import losses, penalties, solvers
 from jaxreg.design import columns
 from jaxreg.losses.lines import two_lines
 from jaxreg.rows import sparse
+from jaxreg.rows.workspace import working
 from jaxreg.solvers import plan
 from jaxreg.solvers.multipliers import solver
 

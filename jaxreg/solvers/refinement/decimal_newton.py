@@ -52,18 +52,11 @@ _TOO_MANY = (
     "Some columns are too nearly dependent to find the minimum under an l1 penalty or bounds, and there are "
     "too many to solve in more digits. Centre them, drop some, or add a small l2 penalty."
 )
-_UNRESOLVED = (
-    "Some columns are too nearly dependent to find the minimum under this penalty in float64. Centre them, "
-    "drop some, or add a small l2 penalty with standardize=True."
-)
 _STALLED = "Newton's method stalled on these nearly dependent columns. Centre x, or drop some."
 
 
 def refined(problem: LinearProblem, found: Solution) -> Solution:
     """The solution, or a better one where nearly dependent columns hid it from a solver in float64."""
-    if problem.penalty.has_exact_derivatives and problem.constrained and not problem.loss.is_vector:
-        is_wrong = not found.failed and problem.columns.whitener is None and _hides_slope(problem, found)
-        return found.failing(Status.ILL_CONDITIONED, _UNRESOLVED) if is_wrong else found
     # On all rows, the interior point method has its own remedy.
     if (found.duality and found.duality.slopes is not None) or not _may_apply(problem):
         return found
@@ -203,13 +196,6 @@ def _hides_slope(problem: LinearProblem, found: Solution) -> bool:
     residual = np.zeros(columns.rows.n_columns)
     residual[places] = penalty.kkt_residual(found.point, at.gradient)[problem.scaling.intercept + among]
     root = columns.factor.root[:, kept]
-    if not penalty.piecewise_linear:
-        # A group's norm curves where the loss may not.
-        own = np.zeros(columns.rows.n_columns, int)
-        own[places] = problem.scaling.intercept + among
-        own, order = np.unique(own[kept], return_inverse=True)
-        values, vectors = np.linalg.eigh(penalty.take(own).hessian(found.point[own]))
-        root = np.vstack([root, (vectors[order] * np.sqrt(np.maximum(values, 0))).T])
     triangle = scipy.linalg.qr(root, mode="raw", check_finite=False)[1]
     magnified = scipy.linalg.solve_triangular(triangle, residual[kept], trans="T", check_finite=False)
     rounding = _SLOPE_ROUNDING * at.size * at.curvature if found.width is None else 0
