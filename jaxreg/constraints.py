@@ -1,9 +1,10 @@
-"""Linear constraints on the coefficients, for `constraints=[...]`. The intercept is never constrained.
+"""Constraints, for `constraints=[...]`. The result's `multipliers` has their Lagrange multipliers.
 
-The answer meets them to rounding, and `fit.multipliers` has their Lagrange multipliers.
+In a linear model they are on the coefficients, never the intercept. Elsewhere they are on all the parameters,
+in the order of `jax.flatten_util.ravel_pytree`, and a name is that of a leaf or of one number.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +13,11 @@ import numpy as np
 
 from jaxreg.backend import Array, is_traced, namespace
 from jaxreg.penalties.coefficients import Coefficients
-from jaxreg.penalties.constraint import Constraint, Limits
+from jaxreg.penalties.constraint import Constraint, Limits, Nonlinear
 from jaxreg.penalties.fused import differences
 from jaxreg.penalties.strengths import is_by_position
 
-__all__ = ["Constraint", "decreasing", "increasing", "linear", "simplex"]
+__all__ = ["Constraint", "decreasing", "function", "increasing", "linear", "simplex"]
 
 
 def linear(A: Any, low: Any = None, high: Any = None) -> Constraint:
@@ -32,11 +33,7 @@ def linear(A: Any, low: Any = None, high: Any = None) -> Constraint:
     """
     rows = _rows(A)
     count = len(rows) if isinstance(rows, tuple) else rows.shape[0]
-    low, high = _limit("low", low, -np.inf, count), _limit("high", high, np.inf, count)
-    if not is_traced((low, high)):
-        for row in np.flatnonzero(~(low <= high) | (low == np.inf) | (high == -np.inf))[:1]:
-            ends = f"low is {low[row]:g} and high {high[row]:g}"
-            raise ValueError(f"Row {row} of this linear constraint cannot hold: {ends}.")
+    low, high = _ends(low, high, count)
     return _Linear(rows, low, high)
 
 
@@ -72,6 +69,24 @@ def decreasing(names: Any = None) -> Constraint:
     array([2., 2., 0.])
     """
     return _Monotone(_frozen(names), False)
+
+
+def function(g: Callable[[Any], Any], low: Any = None, high: Any = None) -> Constraint:
+    """`low <= g(params) <= high`, for any JAX function that returns a number or an array. Not for `fit`.
+
+    Equal ends make an equality, and None is no limit. Each limit is one number, or one per value of `g`.
+
+    >>> import jaxreg
+    >>> in_disc = function(lambda p: p @ p, high=25)
+    >>> found = jaxreg.minimize(lambda p: 3 * p[0] + 4 * p[1], [0, 0], constraints=[in_disc])
+    >>> found.params.round(9), found.multipliers[0].round(9)
+    (array([-3., -4.]), array([0.5]))
+    """
+    if not callable(g):
+        raise TypeError(f"g must be a function g(params), not {g!r}.")
+    if low is None and high is None:
+        raise ValueError("A constraint needs low, high or both; for g(params) = 0, pass low=0, high=0.")
+    return Nonlinear(g, *_ends(low, high))
 
 
 @dataclass(frozen=True, repr=False)
@@ -155,14 +170,26 @@ def _rows(A: Any) -> Any:
     return rows
 
 
-def _limit(name: str, values: Any, absent: float, count: int) -> Array:
+def _ends(low: Any, high: Any, count: int | None = None) -> tuple[Array, Array]:
+    """Both limits as vectors of one length: `count`, if that is known."""
+    low, high = _limit(low, -np.inf), _limit(high, np.inf)
+    count = max(len(low), len(high)) if count is None else count
+    for name, limit in (("low", low), ("high", high)):
+        if len(limit) not in (1, count):
+            raise ValueError(f"{name} has {len(limit)} entries; pass one number, or {count}: one per row.")
+    low, high = (namespace(limit).broadcast_to(limit, (count,)) for limit in (low, high))
+    if not is_traced((low, high)):
+        for row in np.flatnonzero(~(low <= high) | (low == np.inf) | (high == -np.inf))[:1]:
+            ends = f"low is {low[row]:g} and high {high[row]:g}"
+            raise ValueError(f"Row {row} of this constraint cannot hold: {ends}.")
+    return low, high
+
+
+def _limit(values: Any, absent: float) -> Array:
     if isinstance(values, list | tuple):
         values = [absent if value is None else value for value in values]
     xp = jnp if is_traced(values) else np
-    limit = xp.ravel(xp.array(absent if values is None else values, float))
-    if len(limit) not in (1, count):
-        raise ValueError(f"{name} has {len(limit)} entries; pass one number, or {count}: one per row of A.")
-    return xp.broadcast_to(limit, (count,))
+    return xp.ravel(xp.array(absent if values is None else values, float))
 
 
 def _frozen(names: Any) -> Any:

@@ -133,6 +133,20 @@ class Layout:
             raise ValueError(f"{argument} names {name!r}, but the parameters are {listed(self.names)}.")
         return np.array(found)
 
+    def columns_of(self, key: Any) -> np.ndarray:
+        """The positions that a name or a position stands for. With the next two, it makes this a `Naming`."""
+        size = int(self.edges[-1])
+        if isinstance(key, int | np.integer) and -size <= key < size:
+            return np.array([key % size])
+        return self.places("A penalty or constraint", str(key))
+
+    def term_numbers(self) -> np.ndarray:
+        """Each leaf is a term."""
+        return np.repeat(np.arange(len(self.shapes)), np.diff(self.edges))
+
+    def has_reference(self, key: Any) -> bool:
+        return False
+
     def bounds(self, bounds: Any) -> tuple[Array, Array]:
         """From a tuple `(low, high)`, a dict with such a pair for some names, or SciPy's list of pairs."""
         if isinstance(bounds, list) and bounds and all(map(_is_pair, bounds)):

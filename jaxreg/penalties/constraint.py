@@ -1,7 +1,7 @@
 """`Constraint`: limits on linear combinations of the coefficients, and the check that all can hold."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -55,6 +55,23 @@ class Constraint(Penalty):
     @property
     def levelled(self) -> EveryLevel:
         return False
+
+
+@dataclass(frozen=True, repr=False)
+class Nonlinear(Constraint):
+    """`low <= g(params) <= high`. Each limit has one entry, or one for each value of `g`."""
+
+    g: Callable[[Any], Any]
+    low: Array
+    high: Array
+
+    def limits(self, coefficients: Coefficients) -> Limits:
+        raise ValueError(
+            "A linear model takes only linear constraints. For constraints.function, use minimize."
+        )
+
+    def __repr__(self) -> str:
+        return "function"
 
 
 class _Block(NamedTuple):
