@@ -1,8 +1,8 @@
-"""A progress bar that appears only once work has run for a while."""
+"""How long work is going: a progress bar that appears only after a while, and a limit on its time."""
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -58,3 +58,26 @@ def report(label: str, done: int, total: int | None = None) -> None:
     """Say how far the current piece of work has come."""
     if (bar := _current.get()) is not None:
         bar.show(label, done, total)
+
+
+class OutOfTimeError(Exception):
+    """Raised through a solver, for whoever set the limit to catch."""
+
+
+_is_late: ContextVar[Callable[[], bool] | None] = ContextVar("is_late", default=None)
+
+
+@contextmanager
+def time_limit(is_late: Callable[[], bool]) -> Iterator[None]:
+    """Let `check_time` raise once `is_late()`."""
+    token = _is_late.set(is_late)
+    try:
+        yield
+    finally:
+        _is_late.reset(token)
+
+
+def check_time() -> None:
+    """Call it before each piece of work that a limit should be able to forestall."""
+    if (is_late := _is_late.get()) is not None and is_late():
+        raise OutOfTimeError

@@ -30,6 +30,12 @@ _BLOCK_OPTIONS: Any = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_prefer_vector_width": 512,
 }
+# A solver's loop is many small kernels. Under these they compile in half the time, and run as fast.
+_QUICK_OPTIONS: Any = (
+    {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
+    if jax.__version_info__ < (0, 11)
+    else {}
+)
 # These change what a function compiles to, so they are part of the key.
 _SETTINGS = (jax.enable_x64, jax.default_device, jax.default_matmul_precision)
 _lock = threading.RLock()
@@ -94,7 +100,9 @@ def trace_loss(
     return program, tuple(np.array(c) if isinstance(c, np.ndarray) else c for c in constants)
 
 
-def compiled(fn: Callable[..., Any], *args: Any, device: Any = None) -> Callable[..., Any]:
+def compiled(
+    fn: Callable[..., Any], *args: Any, device: Any = None, is_quick: bool = False
+) -> Callable[..., Any]:
     """The executable of a `Program` or a module-level function, for arguments like `args`.
 
     `device` is the CPU, for a kernel on host blocks; by default it is JAX's own choice.
@@ -104,7 +112,12 @@ def compiled(fn: Callable[..., Any], *args: Any, device: Any = None) -> Callable
     types = tuple(map(_leaf_type, leaves))
     with _lock, without_mesh() if device else nullcontext():
         settings = (*(setting.value for setting in _SETTINGS), _mesh())
-        return _compile(fn, tree, types, device, settings)
+        return _compile(fn, tree, types, device, is_quick, settings)
+
+
+def compiled_quickly(fn: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+    """`compiled`, for code whose first call matters most."""
+    return compiled(fn, *args, is_quick=jax.default_backend() == "cpu")
 
 
 def specialised(fn: Callable[..., Any], *args: Any) -> Callable[..., Any]:
@@ -123,11 +136,14 @@ def compile_seconds() -> float:
 
 
 @lru_cache(_CACHE_SIZE)
-def _compile(fn: Callable[..., Any], tree: Any, types: Any, device: Any, _settings: Hashable) -> Any:
+def _compile(
+    fn: Callable[..., Any], tree: Any, types: Any, device: Any, is_quick: bool, _settings: Hashable
+) -> Any:
     args = tree.unflatten(jax.ShapeDtypeStruct(shape, dtype, sharding=place) for shape, dtype, place in types)
     # JAX's own caches hold a function weakly, so a throwaway wrapper lets eviction free the executable.
     with _counted(), jax.default_device(device) if device else nullcontext():
-        return jax.jit(partial(fn)).lower(*args).compile(_BLOCK_OPTIONS if device else None)
+        options = _BLOCK_OPTIONS if device else _QUICK_OPTIONS if is_quick else None
+        return jax.jit(partial(fn)).lower(*args).compile(options)
 
 
 def _leaf_type(leaf: Any) -> tuple[Any, ...]:

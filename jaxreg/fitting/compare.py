@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxreg import losses
 from jaxreg.fitting.fit import fit_problem, prepared
-from jaxreg.fitting.minimize import minimize_function, posed_function
+from jaxreg.fitting.minimize import minimize_posed, posed_function
 from jaxreg.fitting.predictors import targets_of
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import read
@@ -175,11 +175,12 @@ def _race_function(
 ) -> Race:
     require_xla()
     with working(show=progress):
-        function, point = posed_function(fn, start, args)
-        runs = {name: _timed(minimize_function, function, point, solver) for name, solver in solvers.items()}
+        posed = posed_function(fn, start, args)
+        function, point = posed.function, posed.unknowns.start
+        runs = {name: _timed(minimize_posed, posed, solver) for name, solver in solvers.items()}
         seconds = [0.0, 0.0]
         if reference is None:
-            reference, *seconds = _timed(minimize_function, function, point, None)
+            reference, *seconds = _timed(minimize_posed, posed, None)
             if not reference.converged:
                 entries: list[Any] = [(reference, *seconds), *runs.values()]
                 reference, *seconds = min(entries, key=lambda run: run[0].value)

@@ -86,11 +86,12 @@ class Layout:
 
     def structured(self, points: Array) -> Any:
         """Vectors along the last axis, as pytrees whose leaves have the other axes first."""
-        parts = namespace(points).split(points, self.edges[1:-1], axis=-1)
-        return self.tree.unflatten(
-            part.reshape(points.shape[:-1] + shape)[()]
-            for part, shape in zip(parts, self.shapes, strict=True)
-        )
+        xp = namespace(points)
+        parts = [points] if len(self.shapes) == 1 else xp.split(points, self.edges[1:-1], axis=-1)
+        leaves = [
+            part.reshape(points.shape[:-1] + shape) for part, shape in zip(parts, self.shapes, strict=True)
+        ]
+        return self.tree.unflatten([leaf[()] for leaf in leaves] if xp is np else leaves)
 
     def spread(self, argument: str, given: Any, absent: float) -> Array:
         """A value for each number, from one for all, a pytree like the parameters, or a dict of some."""

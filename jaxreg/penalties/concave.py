@@ -196,7 +196,7 @@ class ConcaveRegularizer(Regularizer):
 
     def hessian(self, point: np.ndarray) -> np.ndarray:
         """That of the whole penalty, in the parameters that are not zero."""
-        return np.diag(self.curvature - self.bend(point))
+        return namespace(point).diag(self.curvature - self.bend(point))
 
     def is_free(self, point: Array) -> Array:
         return self.majorizer(point).is_free(point)

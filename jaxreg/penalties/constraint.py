@@ -92,6 +92,8 @@ def check_feasible(
     skip, identity = int(coefficients.intercept), eye_array(coefficients.size, format="csr")
     blocks = []
     for k, constraint in enumerate(constraints):
+        if isinstance(constraint, Nonlinear):
+            continue
         own, label = constraint.regularizer(coefficients), f"constraint {k} ({constraint!r})"
         count = own.rows.size
         labels = [label] if count == 1 else [f"row {row} of {label}" for row in range(count)]

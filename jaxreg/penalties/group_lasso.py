@@ -228,8 +228,9 @@ class GroupRegularizer(Regularizer):
         """That of the whole penalty, on the groups that are not zero."""
         numbers, gradient = self.groups.numbers, self._norms_gradient(point)
         norms = self.groups.norms(self.weights * point)[numbers]
-        bends = np.diag(self.weights**2) - np.outer(gradient, gradient) * (numbers[:, None] == numbers)
-        return super().hessian(point) + bends / np.where(norms > 0, norms, np.inf)
+        xp = namespace(point)
+        bends = xp.diag(self.weights**2) - xp.outer(gradient, gradient) * (numbers[:, None] == numbers)
+        return super().hessian(point) + bends / xp.where(norms > 0, norms, np.inf)
 
     def is_free(self, point: Array) -> Array:
         return quadratic.is_inside(point, self.l1, self.low, self.high) & ~self._in_zero_group(point)

@@ -204,13 +204,17 @@ class Regularizer(ABC):
 
     def hessian(self, point: np.ndarray) -> np.ndarray:
         """Likewise."""
-        return np.diag(self.curvature)
+        return namespace(point).diag(self.curvature)
 
     def nonsmooth_change(self, before: Array, after: Array) -> Scalar:
         """The nonsmooth term's rise from one point to another."""
         return self.nonsmooth_value(after) - self.nonsmooth_value(before)
 
     def project(self, points: Array) -> Array:
+        """The nearest points within the bounds and constraints."""
+        return self.clip(points)
+
+    def clip(self, points: Array) -> Array:
         """The nearest points within the bounds."""
         xp = namespace(self.low)
         return xp.minimum(xp.maximum(points, self.low), self.high)

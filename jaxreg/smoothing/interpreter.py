@@ -32,17 +32,27 @@ class Kinked:
     """One for each switch."""
 
     @classmethod
-    def of(cls, fn: Callable[[Array], Array], like: Any, on_host: bool = True) -> "Kinked":
-        """The scalar function as it behaves now on vectors like this one."""
-        program, constants = flattened(fn, like)
-        # The result outlives this moment, and the user may write to these arrays later.
-        found = cls(program, tuple(c if is_traced(c) else np.array(c) for c in constants))
+    def of(
+        cls,
+        fn: Callable[[Array], Array],
+        like: Any,
+        on_host: bool = True,
+        box: tuple[Array, Array] | None = None,
+    ) -> "Kinked":
+        """The scalar function as it behaves now on vectors like this one. It is tried only within the box."""
+        found = cls.without_rules(fn, like)
         if not found.sites.switches:
             return found
         if not on_host:
-            return replace(found, rules=_rules(jax.lax.stop_gradient(found)))
+            return replace(found, rules=_rules(*jax.lax.stop_gradient((found, box))))
         with using_xla():
-            return replace(found, rules=jax.tree.map(np.asarray, compiled(_rules, found)(found)))
+            return replace(found, rules=jax.tree.map(np.asarray, compiled(_rules, found, box)(found, box)))
+
+    @classmethod
+    def without_rules(cls, fn: Callable[[Array], Array], like: Any) -> "Kinked":
+        program, constants = flattened(fn, jax.ShapeDtypeStruct(like.shape, like.dtype))
+        # The result outlives this moment, and the user may write to these arrays later.
+        return cls(program, tuple(c if is_traced(c) else np.array(c) for c in constants))
 
     @property
     def sites(self) -> Sites:
@@ -161,10 +171,10 @@ class _Recorder(_Interpreter):
         return super().site(eqn, site, operands)
 
 
-def _rules(function: Kinked) -> list[Rule]:
+def _rules(function: Kinked, box: tuple[Array, Array] | None) -> list[Rule]:
     def record(point: Array) -> list[Switch]:
         recorder = _Recorder(function)
-        recorder.value(point)
+        recorder.value(point if box is None else jnp.clip(point, *box))
         return recorder.seen
 
     are_products = [name == "mul" for name in function.sites.switches]

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg import progress
 from jaxreg.backend import Array, Scalar, namespace
 from jaxreg.runtime import using_xla
-from jaxreg.tracing import compiled
+from jaxreg.tracing import compiled_quickly
 
 _MOST_CELLS = 2**22  # In the arrays of one batch of Hessian products.
 # The most decades by which each round of calibration moves a width. They shrink, since nested sites interact.
@@ -71,9 +72,10 @@ class Kernels:
     def __call__(self, kernel: Callable[..., Any], *args: Any) -> Any:
         if namespace(args[0]) is not np:
             return kernel(self.function, *args)
+        progress.check_time()
         with using_xla():
             if kernel not in self._compiled:
-                self._compiled[kernel] = compiled(kernel, self.function, *args)
+                self._compiled[kernel] = compiled_quickly(kernel, self.function, *args)
             results = self._compiled[kernel](self.function, *args)
         return jax.tree.map(lambda result: np.asarray(result)[()], results)
 

@@ -39,7 +39,8 @@ class Others(Protocol):
 
     def nonsmooth_change(self, before: Array, after: Array) -> Scalar: ...
 
-    def project(self, points: Array) -> Array: ...
+    def clip(self, points: Array) -> Array:
+        """The nearest points within the bounds."""
 
 
 class Candidate(NamedTuple):
@@ -91,7 +92,7 @@ class Narrowing:
         scale = xp.maximum(scale, least_scale)
         self.scale = scale + (scale == 0)
         shaken = origin * (1 + _PROBE * xp.cos(xp.arange(len(origin), dtype=origin.dtype) ** 2))
-        sensitivity = abs(self.run(kernels.exact, shaken) - self.first_value) / _PROBE
+        sensitivity = abs(self.run(kernels.exact, others.clip(shaken)) - self.first_value) / _PROBE
         self.rounding = _ROUNDING * eps * (self.scale + xp.nan_to_num(sensitivity, posinf=0))
         self.tolerable = eps**_TOLERABLE * self.scale
         self.first_widths = self.run(kernels.calibrated, origin, self.scale)
@@ -194,7 +195,7 @@ class Narrowing:
         is_vanishing = (abs(end) < _VANISHING * abs(center)) & (end != 0)
 
         def with_zeros() -> Candidate:
-            sparse = at_point(self.others.project(namespace(end).where(is_vanishing, 0, end)))
+            sparse = at_point(self.others.clip(namespace(end).where(is_vanishing, 0, end)))
             return select(sparse.gain >= found.gain - self.rounding, sparse, found)
 
         return cond(is_vanishing.any(), with_zeros, lambda: found)

@@ -27,7 +27,7 @@ _UNSMOOTHABLE = frozenset(
 )
 _CORNERS = ELEMENTWISE | ROOTS | ORDERINGS | _UNSMOOTHABLE | {"select_n", "cond"}
 _JUMPS = frozenset({"sign", "floor", "ceil", "round"})
-_SMOOTH_CALLS = frozenset({"logaddexp", "logaddexp2"})  # The kinks in their bodies cancel.
+_SMOOTH_CALLS = frozenset({"logaddexp", "logaddexp2", "squared_excess"})  # The kinks in their bodies cancel.
 _KEEPS_SIGN = frozenset({"reduce_sum", "reshape", "squeeze", "broadcast_in_dim", "convert_element_type"})
 _MOST_UNROLLED = 100  # Turns of a loop, each of which is compiled.
 _MOST_COMPARISONS = 2**20  # A smooth ordering compares every value with a threshold for each rank.

@@ -116,6 +116,8 @@ class Solution:
     """The point in the user's units, where the solver has it to more digits than a conversion would give."""
     dependent: np.ndarray | None = None
     """The columns that the objective does not determine, where the point is already of least norm."""
+    multipliers: np.ndarray | None = None
+    """Those of a function's constraints."""
     converged: bool = False
     """Only `certify` sets this, and `flat`."""
     flat: bool = False

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.backend import Array
-from jaxreg.objectives.function import MAX_DENSE, Derivatives, Function
+from jaxreg.objectives.derivatives import MAX_DENSE, Derivatives
+from jaxreg.objectives.differentiable import transposable
+from jaxreg.objectives.function import Function
 from jaxreg.objectives.rewriting import STEEP
 from jaxreg.solvers.base import CERTIFIED_TOLERANCE
 from jaxreg.solvers.first_order.surface import Diagonal, Surface, Walk, yardstick
@@ -49,12 +51,15 @@ def promised_tolerance(solver: Any) -> float:
 
 def function_walk(function: Function, start: np.ndarray, standardize: bool) -> Walk:
     """The walk for any objective. It is rescaled where its Hessian at the start describes it well."""
-    derivatives, fits = Derivatives(function, start), len(start) <= MAX_DENSE
+    traced, fits = function.traced(start), len(start) <= MAX_DENSE
+    derivatives = Derivatives(traced, start)
     # The compiled loop cannot turn to guarded derivatives only when it needs them, as the host does.
     if derivatives.is_singular(start):
         function = function.guarded()
-    elif function.primitives & STEEP:
+    elif traced.primitives & STEEP:
         function = function.guarded(STEEP)
+    if traced.is_forward_only:
+        function = replace(function, flat=transposable(function.flat))
     # The Hessian costs a gradient per parameter; unless it sets the scales, it can wait for a rough pass.
     dense = fits and (standardize or len(start) <= _CHEAP_HESSIAN)
 

@@ -6,12 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxreg.objectives import LinearProblem
-from jaxreg.objectives.function import Function
 from jaxreg.solvers import plan
 from jaxreg.solvers.base import CERTIFIED_TOLERANCE, Solution, Solver, Start, check_settings
 from jaxreg.solvers.newton import cg, cholesky, dual
 from jaxreg.solvers.newton_step import default_tolerance
-from jaxreg.solvers.nonlinear.function import newton_on_function
 from jaxreg.solvers.plan import Algorithm
 
 _ALGORITHMS: dict[Algorithm, Callable[[LinearProblem, Start | None, float, int], Solution]] = {
@@ -63,6 +61,3 @@ class Newton(Solver):
             return solution
         steps_left = self.max_steps - (len(solution.history.value) - 1)
         return _ALGORITHMS[fallback[0]](problem, Start(solution.point), tol, steps_left).after(solution)
-
-    def run_function(self, function: Function, start: np.ndarray) -> Solution:
-        return newton_on_function(function, start, self.tolerance(start), self.max_steps)

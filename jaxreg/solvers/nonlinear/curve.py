@@ -12,7 +12,6 @@ from jaxreg.linalg.dense import cholesky
 from jaxreg.objectives import Columns, LinearProblem
 from jaxreg.objectives.curve import CurveProblem
 from jaxreg.objectives.function import Function
-from jaxreg.objectives.rewriting import primitives
 from jaxreg.objectives.whitening import whitening
 from jaxreg.penalties.l1_l2 import box_regularizer
 from jaxreg.rows import Block, HostRows
@@ -138,7 +137,7 @@ def first_order_descent(problem: CurveProblem, solver: Solver, start: np.ndarray
 
     units = jnp.asarray([unit])  # As an array, so that a new value compiles nothing.
     rows = [jnp.arange(len(curve.y)), curve.targets, curve.shares * len(curve.y)]
-    function = Function(rows, flat, lambda u: u, primitives(curve.model.jaxpr))
+    function = Function(rows, flat, lambda u: u)
     found = solver.run_function(function, start / scale)
     points, values, gradients = found.history
     history = Iterate(points * scale, values * unit, gradients * unit / scale)

@@ -10,6 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.lax import stop_gradient
 
 from jaxreg.backend import Array, epsilon
+from jaxreg.linalg.krylov import conjugate_gradients, equilibrated
 from jaxreg.losses import Loss
 from jaxreg.losses.derivatives import exact_terms, guarded
 from jaxreg.penalties.regularizer import Regularizer
@@ -57,7 +58,7 @@ def row_balance(loss: Loss, predictions: Array, y: Array, contacts: Contacts | N
 
 def attached(
     gradient: Callable[[Array, Any], Array],
-    hessian: Callable[[Array, Any], Array],
+    hessian: Callable[[Array, Any], Array] | None,
     point: Array,
     inputs: Any,
     kinks: Regularizer,
@@ -65,6 +66,7 @@ def attached(
     """`point`, which minimises a function plus a regularizer, with its derivatives in the numbers of both.
 
     `gradient(point, inputs)` and `hessian(point, inputs)` describe the function, and close over no tracer.
+    Without the latter, conjugate gradients use its products, which serves l1 terms and bounds alone.
     A coefficient or a row on a kink stays there, and one on a limit moves with it.
     """
     leaves, tree = jax.tree.flatten((inputs, kinks))
@@ -95,6 +97,11 @@ def _root_jvp(gradient: Any, hessian: Any, tree: Any, primals: Any, tangents: An
         return slope + multipliers @ rows, held, rows @ point - values
 
     with jax.default_matmul_precision("highest"):
+        if hessian is None:
+            springs = face = None
+            gradient_change, shift, _ = _tangent(conditions, leaves, tangents[1])
+            times = jax.linearize(lambda point: gradient(point, inputs), point)[1]
+            return point, shift - _solve_by_products(times, gradient_change + times(shift), free, point)
         matrix = hessian(point, inputs)
         springs = kinks.springs(matrix, gradient(point, inputs), point)
         if not kinks.piecewise_linear:
@@ -185,6 +192,18 @@ def recalled(fn: Callable[..., Array], known: Array, *args: Any) -> Array:
 @partial(recalled.defjvp, symbolic_zeros=True)
 def _recalled_jvp(fn: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
     return recalled(fn, *primals), _tangent(lambda args: fn(*args), primals[1:], tangents[1:])
+
+
+def _solve_by_products(times: Callable[[Array], Array], right: Array, free: Array, like: Array) -> Array:
+    units = jnp.where(free, 1 / stop_gradient(equilibrated(times, jnp.ones_like(like))), 0)
+
+    def scaled(vector: Array) -> Array:
+        return units * times(units * vector)
+
+    def solve(times: Any, right: Array) -> Array:
+        return conjugate_gradients(times, right, 0, epsilon(right) ** 0.7).solution
+
+    return units * jax.lax.custom_linear_solve(scaled, units * right, solve, symmetric=True)
 
 
 def _solve_free(matrix: Array, right: Array, free: Array) -> Array:

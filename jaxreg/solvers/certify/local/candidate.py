@@ -61,7 +61,7 @@ class Candidate:
         return self.diagonal @ vector**2
 
     def project(self, point: np.ndarray) -> np.ndarray:
-        return np.clip(point, *self.oracle.bounds)
+        return namespace(point).clip(point, *self.oracle.bounds)
 
     @cached_property
     def free(self) -> Array:
@@ -74,10 +74,10 @@ class Candidate:
     @cached_property
     def scales(self) -> np.ndarray:
         """The change in each parameter that has unit norm. One without curvature goes by its own size."""
-        curved = self.diagonal > 0
+        xp, curved = namespace(self.point), self.diagonal > 0
         whole = self.squared_norm(self.point) + abs(self.at.value)
-        by_size = sizes(self.point) / np.sqrt(whole if whole > 0 else 1)
-        return np.where(curved, 1 / np.sqrt(np.where(curved, self.diagonal, 1)), by_size)
+        by_size = sizes(self.point) / xp.sqrt(xp.where(whole > 0, whole, 1))
+        return xp.where(curved, 1 / xp.sqrt(xp.where(curved, self.diagonal, 1)), by_size)
 
     @property
     def floor(self) -> float:
@@ -141,4 +141,4 @@ def sizes(point: Array) -> Array:
 def whitener_where(hessian: np.ndarray, free: np.ndarray) -> np.ndarray:
     """`W` with `W hessian W' = I` among the `free` parameters; NaN unless that is positive definite."""
     root = cholesky_where(hessian, free)
-    return root @ cholesky_solve(root, np.diag(free * 1.0))
+    return root @ cholesky_solve(root, namespace(root).diag(free.astype(root.dtype)))

@@ -8,7 +8,7 @@ evidence that a minimum lies close by, in the scales that hold at the point.
 2. Otherwise the objective is profiled along each doubtful direction (`directions.py`). It must rise on both
    sides, or be level for a true reason: a redundant parameter or a hinge, not saturation or a fading tail.
 
-`curves.py` and `functions.py` supply the derivatives and tolerances. A trace takes `rank.py` instead.
+`curves.py` and `functions.py` supply the derivatives and tolerances. A traced curve takes `rank.py`.
 """
 
 from collections.abc import Sequence
@@ -17,6 +17,8 @@ from typing import Protocol
 
 import numpy as np
 
+from jaxreg.backend import Array, cond, namespace
+from jaxreg.linalg.krylov import Product
 from jaxreg.solvers.base import Solution
 from jaxreg.solvers.certify.local.candidate import (
     LEAST_CURVATURE,
@@ -58,46 +60,58 @@ def verdict_by_hessian(candidate: Candidate, hessian: np.ndarray) -> Verdict:
     """Both parts of the test, given the Hessian or its Gauss-Newton approximation."""
     # A model with noise of its own, such as an adaptive integrator, is smooth only on a coarser scale.
     coarse = replace(candidate, tolerance=candidate.tolerance + NOISE_SHARE * candidate.significant)
-    if _is_regular(candidate, hessian) or _is_regular(coarse, hessian):
+    if is_regular(candidate, hessian) or is_regular(coarse, hessian):
         return Verdict.minimum(candidate)
     model = Quadratic.of(candidate, hessian)
     axes = np.arange(len(hessian))
     if len(axes) > _MOST_AXES:
-        axes = np.argsort(-curvature_changes(candidate, model) * candidate.free)[:_MOST_AXES]
+        axes = np.argsort(-curvature_changes(candidate, model.times, model.newton_step) * candidate.free)[
+            :_MOST_AXES
+        ]
     return verdict_by_profiles(candidate, model, axes)
 
 
-def curvature_changes(candidate: Candidate, model: Quadratic) -> np.ndarray:
+def curvature_changes(candidate: Candidate, times: Product, newton_step: Array) -> Array:
     """For each parameter, by what share the curvature changes over a small move of all of them."""
-    point, gradient, scales = candidate.point, candidate.at.gradient, candidate.scales
-    radius = candidate.probe_radius(abs(gradient @ model.newton_step))
+    xp, point, gradient, scales = (
+        namespace(newton_step),
+        candidate.point,
+        candidate.at.gradient,
+        candidate.scales,
+    )
+    radius = candidate.probe_radius(abs(gradient @ newton_step))
     # A saturated parameter would be thrown so far that it upset all the others.
-    lengths = np.minimum(radius * scales, np.where(point == 0, np.inf, abs(point) / 2))
-    lengths = lengths * (candidate.diagonal > 0)
-    probe = candidate.project(point + np.where(gradient > 0, -lengths, lengths))
-    change = candidate.oracle.sample(probe, probe - point).product - model.times(probe - point)
-    return np.nan_to_num(abs(change) * scales**2 / np.where(lengths > 0, lengths, np.inf), nan=np.inf)
+    lengths = xp.minimum(radius * scales, xp.where(point == 0, np.inf, abs(point) / 2))
+    lengths = xp.where(candidate.diagonal > 0, lengths, 0)
+    probe = candidate.project(point + xp.where(gradient > 0, -lengths, lengths))
+    change = candidate.oracle.sample(probe, probe - point).product - times(probe - point)
+    return xp.nan_to_num(abs(change) * scales**2 / xp.where(lengths > 0, lengths, np.inf), nan=np.inf)
 
 
-def _is_regular(candidate: Candidate, hessian: np.ndarray) -> bool:
-    """The first part of the test, at the cost of one evaluation."""
-    point, at = candidate.point, candidate.at
+def is_regular(candidate: Candidate, hessian: Array) -> Array:
+    """The first part of the test, at the cost of one evaluation. It serves in a trace too."""
+    xp, point, at = namespace(hessian), candidate.point, candidate.at
     whitener = whitener_where(hessian, candidate.free)
     # Pivots can hide a singular Hessian. The trace of its scaled inverse bounds the least eigenvalue.
-    if not LEAST_CURVATURE * np.sum(whitener**2 * candidate.diagonal) < 1:
-        return False
+    is_definite = LEAST_CURVATURE * xp.sum(whitener**2 @ candidate.diagonal) < 1
     slopes = whitener @ at.gradient
     decrement = slopes @ slopes
-    if not decrement <= 2 * candidate.slack:
-        return False
+    is_near = is_definite & (decrement <= 2 * candidate.slack)
 
-    radius = candidate.probe_radius(decrement)
-    probe = candidate.project(point + np.where(slopes > 0, -radius, radius) @ whitener)
-    move = probe - point
-    there, product = candidate.oracle.sample(probe, move), hessian @ move
-    predicted, slope_change = product @ move, (there.gradient - at.gradient) @ move
-    hessians_agree = abs(whitener @ (there.product - product)).max() <= radius / 2
-    slopes_agree = predicted / _MODEL_LEEWAY <= slope_change <= _MODEL_LEEWAY * predicted
-    # Derivatives that are all noise can agree by chance, but not with the values too.
-    values_agree = abs(there.value - at.value) <= _MODEL_LEEWAY * predicted + _VALUE_LEEWAY * candidate.slack
-    return hessians_agree and slopes_agree and values_agree
+    def model_holds() -> Array:
+        radius = candidate.probe_radius(decrement)
+        probe = candidate.project(
+            point + xp.where(is_near, xp.where(slopes > 0, -radius, radius) @ whitener, 0)
+        )
+        move = probe - point
+        there, product = candidate.oracle.sample(probe, move), hessian @ move
+        predicted, slope_change = product @ move, (there.gradient - at.gradient) @ move
+        hessians_agree = abs(whitener @ (there.product - product)).max() <= radius / 2
+        slopes_agree = (predicted / _MODEL_LEEWAY <= slope_change) & (
+            slope_change <= _MODEL_LEEWAY * predicted
+        )
+        # Derivatives that are all noise can agree by chance, but not with the values too.
+        allowed = _MODEL_LEEWAY * predicted + _VALUE_LEEWAY * candidate.slack
+        return hessians_agree & slopes_agree & (abs(there.value - at.value) <= allowed)
+
+    return cond(is_near, model_holds, lambda: is_near)

@@ -1,15 +1,19 @@
 """The optimality test on a user's function: with its Hessian, or with that one's products alone."""
 
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxreg.backend import Array, epsilon, namespace, rarely
+from jaxreg.linalg.dense import solve_where
 from jaxreg.linalg.krylov import conjugate_gradients, equilibrated
-from jaxreg.objectives.function import Derivatives, rounding
-from jaxreg.objectives.rewriting import Response
+from jaxreg.objectives.derivatives import DENSE, least_sizes, rounding
+from jaxreg.objectives.rewriting import STEEP, Response
+from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.solvers.base import Solution
 from jaxreg.solvers.certify.local.candidate import (
+    PROBE_STEPS,
     VANISHED,
     WEAK_CURVATURE,
     Candidate,
@@ -17,17 +21,16 @@ from jaxreg.solvers.certify.local.candidate import (
     Sample,
     sizes,
 )
-from jaxreg.solvers.certify.local.certificate import curvature_changes, verdict_by_hessian
+from jaxreg.solvers.certify.local.certificate import curvature_changes, is_regular, verdict_by_hessian
 from jaxreg.solvers.certify.local.directions import verdict_by_profiles
+from jaxreg.solvers.certify.local.faces import Face, meets_kkt_conditions
 from jaxreg.solvers.certify.local.verdict import Finding, Verdict
-
-DENSE = 100
-"""The most parameters for which the Hessian is formed, at one product for each."""
 
 _NOMINAL_ROWS = 100  # A function has no standard errors. Its value is read as a sum of so many squares.
 _MOST_DECREMENT = 1e4  # In slacks. A degenerate minimum stays far below this, and a kink far above.
 _SAMPLING_RADIUS = 1e-9  # Of the parameters: beyond rounding, and within the solver's steps across a kink.
 _BALANCED = 1e-6  # The most that sampled gradients of unit size may leave when they cancel.
+_DEGENERATE = 0.25  # As a power of the rounding unit: the share of the digits that a quartic minimum has.
 # Without the Hessian:
 _MOST_AXES = 8
 _STEADY = 1 / 2  # The share by which the curvature may change over a probe, as for a whole Hessian.
@@ -36,34 +39,93 @@ _PROBE_RESIDUAL = 1e-3  # Over the number of parameters: far below a random vect
 _STEP_RESIDUAL = 1e-2  # Only the step's rough size and direction are needed.
 
 
+class _Probed(NamedTuple):
+    """What Hessian products show."""
+
+    candidate: Candidate
+    model: Quadratic
+    changes: Array
+    """Of the curvature in each parameter, over a small move."""
+    is_regular: Array
+
+
 @dataclass(frozen=True)
 class FunctionTest:
     """An `OptimalityTest`."""
 
-    derivatives: Derivatives
+    derivatives: Any
+    """`Derivatives`, or for `passes_in_trace`, `TracedDerivatives`."""
     tol: float
     """A bound on Newton's step, as a share of the parameters."""
+    penalty: Regularizer | None = None
+    face: Face | None = None
+    """What stands for the penalty around the point under test."""
 
-    bounds = (-np.inf, np.inf)
     names = ()
 
-    def sample(self, point: np.ndarray, vector: np.ndarray | None = None) -> Sample:
-        value, gradient, product = self.derivatives.evaluate(point, vector)
-        slopes = np.nan_to_num(abs(gradient), posinf=0)
-        return Sample(value, gradient, rounding(point, value, slopes), product)
+    @property
+    def bounds(self) -> tuple[Array, Array]:
+        return self.derivatives.box if self.face is None else (self.face.low, self.face.high)
+
+    def value(self, point: np.ndarray) -> float:
+        """The whole objective at the nearest point within the bounds."""
+        if self.penalty is None:
+            return self.derivatives.evaluate(point)[0]
+        point = self.penalty.clip(point)
+        return self.derivatives.evaluate(point)[0] + self.penalty.value(point)
+
+    def sample(self, point: Array, vector: Array | None = None) -> Sample:
+        xp, (value, gradient, product) = namespace(point), self.derivatives.evaluate(point, vector)
+        noise = rounding(point, value, xp.where(xp.isfinite(gradient), gradient, 0))
+        if (face := self.face) is not None:
+            value, gradient = value + face.value(point), gradient + face.slope + face.curvature * point
+            product = product if vector is None else product + face.curvature * vector
+        return Sample(value, gradient, noise, product)
 
     def response(self, point: np.ndarray, direction: np.ndarray, yardstick: np.ndarray) -> Response:
         return self.derivatives.response(point, direction, yardstick)
 
     def verdict(self, solution: Solution) -> Verdict:
+        test = self._on_face(solution.point)
+        verdict = test._verdict_near(solution.point, solution.history.point)
+        if verdict.passed and not test._holds_on_kinks(verdict.point):
+            return verdict._replace(finding=Finding.LOWER_POINT)
+        return test._unless_bound_is_steep(verdict) if verdict.passed and self.face else verdict
+
+    def passes_in_trace(self, point: Array) -> Array:
+        """A stricter test in fixed shapes: the Hessian must be positive definite where parameters are free."""
+        test = self._on_face(point)
+        at = test.sample(point)
+        if len(point) > DENSE:
+            return test._probed(point, at).is_regular & test._holds_on_kinks(point)
+        hessian = test._hessian(point)
+        candidate = test._candidate(point, at, abs(hessian.diagonal()))
+        passes = is_regular(candidate, hessian)
+        return rarely(~passes, lambda: test._turns_upward(candidate, hessian), passes) & test._holds_on_kinks(
+            point
+        )
+
+    def _on_face(self, point: Array) -> "FunctionTest":
+        if self.penalty is None:
+            return self
+        return replace(self, face=Face.of(self.penalty, point, self.derivatives.evaluate(point)[1]))
+
+    def _holds_on_kinks(self, point: Array) -> Array:
+        """The test of the parameters that the face has pinned, where the face itself is not that test."""
+        if self.penalty is None or self.penalty.piecewise_linear:
+            return np.True_
+        at = self.sample(point)
+        return meets_kkt_conditions(self.penalty, point, at.value, at.gradient, self._hessian(point))
+
+    def _verdict_near(self, point: np.ndarray, visited: np.ndarray) -> Verdict:
         """No step is small beside a parameter that tends to zero, as under `x**4`, so zero is tried first."""
-        point, visited = solution.point, solution.history.point
         at = self.sample(point)
         vanished = abs(point) <= max(VANISHED, self.tol) * abs(visited).max(axis=0)
-        zeroed = np.where(vanished, 0.0, point)
+        zeroed = np.clip(np.where(vanished, 0.0, point), *self.bounds)
         if np.any(zeroed != point):
             new = self.sample(zeroed)
-            if new.value <= at.value and np.all(abs(new.gradient[vanished]) <= abs(at.gradient[vanished])):
+            is_level = (abs(new.gradient) <= abs(at.gradient)) | (zeroed <= self.bounds[0])
+            if new.value <= at.value and is_level[vanished].all():
                 verdict = self._verdict_at(zeroed, new)
                 if verdict.passed or verdict.finding in (Finding.SADDLE, Finding.DOMAIN_EDGE):
                     return verdict
@@ -71,55 +133,100 @@ class FunctionTest:
 
     def _verdict_at(self, point: np.ndarray, at: Sample) -> Verdict:
         if len(point) > DENSE:
-            candidate, model, verdict = self._by_products(point, at)
+            candidate, model, changes, passes = self._probed(point, at)
+            if passes:
+                return Verdict.minimum(candidate)
+            axes = np.argsort(-changes)[:_MOST_AXES]
+            verdict = verdict_by_profiles(candidate, model, axes[changes[axes] > _STEADY])
         else:
-            hessian = np.nan_to_num(self.derivatives.hessian(point), posinf=0, neginf=0)
+            hessian = self._hessian(point)
             candidate = self._candidate(point, at, abs(hessian.diagonal()))
+            if is_regular(candidate, hessian):
+                return Verdict.minimum(candidate)
             model, verdict = Quadratic.of(candidate, hessian), verdict_by_hessian(candidate, hessian)
         # At a kink every profile can rise, though the objective falls along the kink itself.
         is_stationary = abs(at.gradient @ model.newton_step) <= _MOST_DECREMENT * candidate.slack
-        if not verdict.passed or is_stationary or (len(point) <= DENSE and self._gradients_balance(point)):
+        if (
+            not verdict.passed
+            or is_stationary
+            or (len(point) <= DENSE and self._gradients_balance(candidate))
+        ):
             return verdict
         return verdict._replace(finding=Finding.NONSMOOTH)
 
-    def _candidate(self, point: np.ndarray, at: Sample, diagonal: np.ndarray) -> Candidate:
+    def _unless_bound_is_steep(self, verdict: Verdict) -> Verdict:
+        """An infinite slope on a bound, as of `-sqrt(x)`, is guarded to zero. Just inside, it shows."""
+        point, (low, high) = verdict.point, self.bounds
+        inward = (
+            _SAMPLING_RADIUS * least_sizes(self.derivatives.start) * (1.0 * (point <= low) - (point >= high))
+        )
+        if not (inward.any() and self.derivatives.function.primitives & (STEEP | {"log"})):
+            return verdict
+        if not self.derivatives.is_singular(point):
+            return verdict
+        is_downhill = self.sample(np.clip(point + inward, low, high)).gradient * inward < 0
+        inside = np.clip(point + is_downhill * inward, low, high)
+        if not (value := self.sample(inside).value) < verdict.least:
+            return verdict
+        return verdict._replace(finding=Finding.LOWER_POINT, lowest=inside, least=value)
+
+    def _turns_upward(self, candidate: Candidate, hessian: Array) -> Array:
+        """For a minimum such as that of `x**4`: Newton's step is negligible, and a few overshoot."""
+        xp, point, gradient = namespace(hessian), candidate.point, candidate.at.gradient
+        step = -solve_where(hessian, gradient, candidate.free)
+        size = xp.maximum(abs(point), least_sizes(self.derivatives.start))
+        is_negligible = (abs(step) <= epsilon(point) ** _DEGENERATE * size).all()
+        beyond = candidate.project(point + PROBE_STEPS * xp.where(is_negligible, step, 0))
+        return is_negligible & (self.sample(beyond).gradient @ step > 0)
+
+    def _hessian(self, point: Array) -> Array:
+        xp, hessian = namespace(point), self.derivatives.hessian(point)
+        hessian = xp.where(xp.isfinite(hessian), hessian, 0)
+        return hessian if self.face is None else hessian + xp.diag(self.face.curvature)
+
+    def _candidate(self, point: Array, at: Sample, diagonal: Array) -> Candidate:
         tolerance = self.tol**2 * (diagonal @ point**2)
         return Candidate(self, point, at, diagonal, tolerance, abs(at.value) / _NOMINAL_ROWS)
 
-    def _by_products(self, point: np.ndarray, at: Sample) -> tuple[Candidate, Quadratic, Verdict]:
-        rng, times = np.random.default_rng(0), partial(self.derivatives.hessian_times, point)
-        roots = equilibrated(times, np.ones_like(point), rng)
-        curved = times(rng.standard_normal(len(point)) / roots) != 0
-        candidate = self._candidate(point, at, curved * roots**2)
-        scales = candidate.scales
+    def _probed(self, point: Array, at: Sample) -> _Probed:
+        xp, free = namespace(point), self._candidate(point, at, 0 * point).free
+        first, right = xp.asarray(np.random.default_rng(0).standard_normal((2, len(point))), point.dtype)
 
-        def scaled(vector: np.ndarray) -> np.ndarray:
+        def times(vector: Array) -> Array:
+            return self.sample(point, vector).product
+
+        roots = equilibrated(times, xp.ones_like(point))
+        is_curved = times(first / roots) != 0
+        candidate = self._candidate(point, at, xp.where(is_curved, roots**2, 0))
+        scales = xp.where(free, candidate.scales, 0)
+
+        def scaled(vector: Array) -> Array:
             return times(vector * scales) * scales
 
         # From a random right side, conjugate gradients meet any negative curvature (Royer, O'Neill and
         # Wright, 2020). If there is none, their solution leans towards the weakest.
-        right = rng.standard_normal(len(point))
-        solution, negative = conjugate_gradients(scaled, right, _SHIFT, _PROBE_RESIDUAL / len(point))
-        weakest = solution if negative is None else negative
-        step = scales * conjugate_gradients(scaled, -at.gradient * scales, _SHIFT, _STEP_RESIDUAL)[0]
-        inert = ~curved & (at.gradient == 0)
-        model = Quadratic(times, step, np.zeros_like, (weakest * scales)[None], inert)
+        probe = conjugate_gradients(scaled, xp.where(free, right, 0), _SHIFT, _PROBE_RESIDUAL / len(point))
+        weakest = xp.where(probe.is_indefinite, probe.direction, probe.solution)
+        step = scales * conjugate_gradients(scaled, -at.gradient * scales, _SHIFT, _STEP_RESIDUAL).solution
+        is_inert = free & ~is_curved & (at.gradient == 0)
+        model = Quadratic(times, step, np.zeros_like, (weakest * scales)[None], is_inert)
 
-        changes = curvature_changes(candidate, model)
-        axes = np.argsort(-changes)[:_MOST_AXES]
-        axes = axes[changes[axes] > _STEADY]
-        is_definite = curved.all() and weakest @ scaled(weakest) > WEAK_CURVATURE * (weakest @ weakest)
-        if is_definite and not len(axes) and abs(at.gradient @ step) <= 2 * candidate.slack:
-            return candidate, model, Verdict.minimum(candidate)
-        return candidate, model, verdict_by_profiles(candidate, model, axes)
+        changes = xp.where(free, curvature_changes(candidate, times, step), 0)
+        is_definite = (is_curved | ~free).all() & (
+            weakest @ scaled(weakest) >= WEAK_CURVATURE * (weakest @ weakest)
+        )
+        is_near = abs(at.gradient @ step) <= 2 * candidate.slack
+        return _Probed(candidate, model, changes, is_definite & is_near & (changes.max() <= _STEADY))
 
-    def _gradients_balance(self, point: np.ndarray) -> bool:
+    def _gradients_balance(self, candidate: Candidate) -> bool:
         """Whether zero is a weighted mean of gradients nearby: Clarke's condition, by gradient sampling."""
         from scipy.optimize import nnls
 
+        point = candidate.point
         random = np.random.default_rng(0).standard_normal((2 * len(point), len(point)))
         moves = np.vstack([np.eye(len(point)), random]) * _SAMPLING_RADIUS * sizes(point)
-        gradients = np.array([self.sample(point + move).gradient for move in (*moves, *-moves)])
+        nearby = candidate.project(point + candidate.free * np.vstack([moves, -moves]))
+        gradients = np.array([self.sample(each).gradient for each in nearby]) * candidate.free
         if not np.isfinite(gradients).all():
             return False
         gradients /= np.maximum(abs(gradients).max(axis=0), np.finfo(float).tiny)

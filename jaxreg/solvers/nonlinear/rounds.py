@@ -1,0 +1,106 @@
+"""The rounds of the method of multipliers, for the host and for a trace (Birgin and Martínez, 2014).
+
+Each round minimises the augmented Lagrangian within the bounds. It then moves the multipliers, and stiffens
+the rows that lag. Every row is measured in its own units, which come from differences at the start.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.backend import Array, Integer, Scalar, epsilon, namespace, select
+from jaxreg.linalg.krylov import row_lengths
+from jaxreg.objectives.function import FunctionProblem
+from jaxreg.objectives.lagrangian import Lagrangian
+from jaxreg.solvers.base import CONVERGED, DIVERGED, RUNNING, STALLED
+
+MOST_ROUNDS = 100
+STEPS_PER_ROUND = 500
+_DIFFERENCE = 1e-2  # Of the parameters: long enough to show a curvature where the slope is zero.
+_FIRST_STIFFNESS = 10  # A violation by one of a row's units then costs five of the objective's.
+_SLOW, _STIFFENING = 0.1, 10  # A row whose gap does not fall to this share gets so much stiffer.
+_FLED = 10  # In a row's units, a violation that shows the Lagrangian to have no minimum nearby.
+# As powers of the rounding unit:
+_MOST_STIFFENING = -0.8
+_WANTED_GAP, _TOLERABLE_GAP = 0.9, 0.6  # Of a row's terms. The latter is for when rounding ends the rounds.
+_LEAST_TERMS = 0.25  # Of its unit, where they tend to zero.
+
+
+class Measures(NamedTuple):
+    """The objective first, and then the rows."""
+
+    values: Array
+    lengths: Array
+    """About how much each changes if the parameters change by their own size."""
+
+
+class Round(NamedTuple):
+    point: Array
+    multipliers: Array
+    stiffness: Array
+    first_stiffness: Array
+    units: Array
+    gap: Scalar
+    """The largest of the rows' distances from where the multipliers say that they belong, in `units`."""
+    status: Integer
+    """`STALLED` if the constraints could not be met, and `DIVERGED` if there is no minimum near them."""
+    count: Integer  # type: ignore[assignment]
+
+    def lagrangian(self, problem: FunctionProblem) -> Lagrangian:
+        assert problem.rows is not None
+        return Lagrangian(problem.function, problem.rows, self.multipliers, self.stiffness)
+
+
+def measured(problem: FunctionProblem, point: Array, zero_size: Scalar) -> Measures:
+    """Only for use in a trace. `zero_size` stands for the size of a parameter that is zero."""
+    function, penalty, rows = problem
+    assert rows is not None
+    low, high = (-np.inf, np.inf) if penalty is None else (penalty.low, penalty.high)
+    sizes = jnp.minimum(jnp.where(point == 0, zero_size, abs(point)), high - low)
+
+    def values_at(point: Array) -> Array:
+        return jnp.append(function(point), rows.function(point))
+
+    def change(probe: Array) -> Array:
+        move = _DIFFERENCE * sizes * probe
+        move = jnp.where((low <= point + move) & (point + move <= high), move, -move)
+        found = values_at(jnp.clip(point + move, low, high)) - values
+        return jnp.where(jnp.isfinite(found), found / _DIFFERENCE, 0)
+
+    values = values_at(point)
+    return Measures(values, row_lengths(change, point, len(values)))
+
+
+def first_round(problem: FunctionProblem, start: Array, at: Measures) -> Round:
+    xp, rows, values = namespace(start), problem.rows, at.values[1:]
+    assert rows is not None
+    distances = xp.minimum(abs(values - rows.low), abs(values - rows.high))
+    units = at.lengths + xp.append(0, xp.where(xp.isfinite(distances), distances, 0)).astype(start.dtype)
+    units = xp.where(units > 0, units, 1)
+    stiffness, zero = _FIRST_STIFFNESS * units[0] / units[1:] ** 2, xp.zeros((), int)[()]
+    gap = (abs(rows.excess(values)) / units[1:]).max()
+    return Round(start, 0 * stiffness, stiffness, stiffness, units[1:], gap, zero + RUNNING, zero)
+
+
+def next_round(
+    problem: FunctionProblem, last: Round, point: Array, at: Measures, has_diverged: Array
+) -> Round:
+    """Given the point at which the last round's descent ended."""
+    xp, eps, rows, values = namespace(point), epsilon(point), problem.rows, at.values[1:]
+    assert rows is not None
+    multipliers = last.lagrangian(problem).next_multipliers(values)
+    distances = abs(multipliers - last.multipliers) / last.stiffness
+    gaps, terms = distances / last.units, at.lengths[1:] + abs(values) + eps**_LEAST_TERMS * last.units
+    is_slow = (gaps > _SLOW * last.gap) & (distances > eps**_WANTED_GAP * terms)
+    is_met = (distances <= xp.where(is_slow.any(), eps**_TOLERABLE_GAP, eps**_WANTED_GAP) * terms).all()
+    stiffness = xp.where(is_slow & ~is_met, _STIFFENING * last.stiffness, last.stiffness)
+    moved = last._replace(point=point, multipliers=multipliers, stiffness=stiffness, gap=gaps.max())
+
+    # An objective that falls fast outside the constraints draws the point away, unless they are stiff.
+    has_fled = has_diverged | ~(gaps.max() <= _FLED * xp.maximum(last.gap, 1))
+    new = select(has_fled, last._replace(stiffness=_STIFFENING**2 * last.stiffness), moved)
+    is_spent = (new.stiffness > eps**_MOST_STIFFENING * last.first_stiffness).any()
+    failure = xp.where(has_fled, DIVERGED, STALLED)
+    status = xp.where(is_met & ~has_fled, CONVERGED, xp.where(is_spent, failure, RUNNING))
+    return new._replace(status=status.astype(last.count.dtype)[()], count=last.count + 1)
