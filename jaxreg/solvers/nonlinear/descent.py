@@ -23,7 +23,10 @@ from jaxreg.solvers.nonlinear.trials import Model
 _FIRST_DAMPING = 1 / 30
 _LEAST_CURVATURE = 1e-3  # Of slope over size: a parameter with less moves by some times its size at first.
 _MEASURABLE = 100  # In roundings: a smaller predicted decrease says nothing of the model.
-_ACCURATE, _FASTEST_FADING = 0.1, 0.01  # A gain ratio this near 1 multiplies the damping by its miss.
+_ACCURATE, _FASTEST_FADING = (
+    0.1,
+    0.01,
+)  # A gain ratio this near 1 multiplies the damping by the root of its miss.
 _SLOPES_AGREE = 1e-3  # With the model, at both ends of a step whose values are all rounding.
 _ROUNDING_RISE = 1e6  # In decrements: the most that the value may then rise.
 _LEAST_SHRINK, _MOST_SHRINK = 0.5, 0.1  # Of a rejected step.
@@ -132,9 +135,11 @@ class Descent:
         is_accepted = is_lower & jnp.isfinite(value + slope_change)
 
         # The damping follows the gain ratio, actual over predicted decrease (Nielsen, 1999).
-        gain = jnp.where(predicted > _MEASURABLE * noise, -rise / predicted, 1)
+        gain = jnp.where((predicted > _MEASURABLE * noise) & ~is_true, -rise / predicted, 1)
         factor = jnp.maximum(1 - (2 * jnp.maximum(gain, 0) - 1) ** 3, 1 / 3)
-        factor = jnp.where(abs(gain - 1) < _ACCURATE, jnp.maximum(abs(gain - 1), _FASTEST_FADING), factor)
+        factor = jnp.where(
+            abs(gain - 1) < _ACCURATE, jnp.maximum(abs(gain - 1) ** 0.5, _FASTEST_FADING), factor
+        )
         damping = state.damping * jnp.where(state.is_whole, factor, 1)
         moved = state._replace(
             point=state.trial, value=value, gradient=gradient, damping=damping, moves=state.moves + 1

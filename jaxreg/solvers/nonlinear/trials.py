@@ -106,6 +106,8 @@ class Model(NamedTuple):
     def _judged(self, new: Trial, is_definite: Array) -> Trial:
         """It is found if the model falls, or if its minimum is the point itself."""
         falls = (new.slope < 0) & (new.slope + new.curvature / 2 < 0) & (new.slope > -jnp.inf)
+        # A damping that barely outweighs a negative curvature would leave the step far too long.
+        falls &= new.curvature >= -new.damping * (self.scales @ (new.point - self.point) ** 2) / 2
         is_found = falls | (is_definite & (new.point == self.point).all())
         stiffer = jnp.maximum(_STIFFENING * new.damping, epsilon(self.point))
         return new._replace(
