@@ -36,7 +36,7 @@ SOLVER_LAYERS = [
     "continuation",
     "certify",
     "nonlinear least_squares preconditioning working_set robust least_norm",
-    "newton",
+    "newton path",
     "quantile multipliers first_order refinement",
     "pipeline",
     "traced",

@@ -25,11 +25,12 @@ def path_coefs(path: Any, ax: Any = None) -> Any:
     ax, order = axes(ax), np.argsort(path.strengths)
     coefs, names = path.coefs.reshape(len(order), -1), path.names
     if path.coefs.ndim == 3:
-        names = [f"{predictor}: {name}" for predictor in path.best.classes for name in names]
+        names = [f"{predictor}: {name}" for predictor in path.classes for name in names]
     sizes = np.abs(coefs).max(axis=0)
     shares = coefs[order] / np.where(sizes > 0, sizes, 1)
     ranked = np.argsort(-np.abs(shares).sum(axis=0))
-    ax.plot(path.strengths[order], shares[:, ranked[_MOST_NAMED:]], color="0.8", linewidth=0.7)
+    others = ranked[_MOST_NAMED : np.count_nonzero(sizes) + 1]  # One line serves all that stay at zero.
+    ax.plot(path.strengths[order], shares[:, others], color="0.8", linewidth=0.7)
     lines = ax.plot(path.strengths[order], shares[:, ranked[:_MOST_NAMED]])
     _strength_axis(ax, path)
     ax.set_ylabel("coefficient / its largest size")
@@ -97,11 +98,13 @@ def _strength_axis(ax: Any, path: Any) -> None:
         ax.set_xscale("log")
     else:
         ax.set_xscale("symlog", linthresh=positive.min(initial=1))
+    ax.set_xlabel("strength")
+    if path.best_strength is None:
+        return
     ax.axvline(path.best_strength, color="0.3", linestyle="--", linewidth=1, label="best")
     ax.axvline(
         path.one_se_strength, color="0.3", linestyle=":", linewidth=1, label="within one standard error"
     )
-    ax.set_xlabel("strength")
 
 
 def _candidate_axis(ax: Any, candidates: Sequence[dict[str, Any]], labels: Sequence[str]) -> np.ndarray:

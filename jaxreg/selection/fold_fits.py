@@ -19,11 +19,12 @@ from jaxreg.penalties.arguments import is_by_position
 from jaxreg.penalties.l1_l2 import RESCUE_STRENGTH
 from jaxreg.selection.folds import Fold, columns_of, fold_batches
 from jaxreg.selection.levels import refuse_absent_class
-from jaxreg.selection.models import CLEAR_CURVATURE, ModelGroup
+from jaxreg.selection.models import CLEAR_CURVATURE, FEWEST_IN_PATH, ModelGroup
 from jaxreg.selection.scoring import FoldFits
+from jaxreg.selection.screened import screened_paths, suits_screening
 from jaxreg.selection.splits import Pair
 from jaxreg.solvers.base import Start, Status
-from jaxreg.solvers.newton.gram_path import least_squares_points
+from jaxreg.solvers.newton.gram_path import is_compressible, least_squares_points
 from jaxreg.solvers.newton.lockstep import minimize_in_lockstep
 from jaxreg.solvers.newton_step import default_tolerance
 from jaxreg.solvers.pipeline import Minimum, find_minimum
@@ -32,24 +33,21 @@ from jaxreg.solvers.refinement.decimal_newton import is_doubtful
 _GRAM_COLUMNS, _FEW_COLUMNS = 1000, 100  # Folds share Gram matrices up to the first, if they are not wide.
 
 # Fits in lockstep...
-_FEWEST_MODELS = 4
 _FEWEST_ROWS, _ROWS_PER_COLUMN = 2000, 20  # ...rely on good guesses, which need many rows.
 _HESSIAN_CELLS = 2**26  # ...keep a Hessian each.
 _MOST_INFLATION, _LEAST_RIDGE = 1e6, 1e-9  # ...need independent columns, or a ridge that sets them apart.
-_FOLD_TOLERANCE = 1e-6  # ...of a fold pass this test. The last step, which is free, adds two digits.
+
+_FOLD_TOLERANCE = (
+    1e-6  # In shared passes, for the fits of a fold. The last step, which is free, adds two digits.
+)
 
 
 def fit_folds(group: ModelGroup, pairs: Iterable[Pair]) -> Iterator[FoldFits]:
     """Fit the training rows of each pair. Call it inside `working`."""
-    if group.bounds is not None:
-        group.columns(group.data)  # Bounds that leave no value are refused, as in `fit`.
     notices: dict[str, str] = {}
-    done, shares_parts = 0, group.is_least_squares or _is_smooth_path(group)
+    done = 0
     with group.naming_bad_rows():
-        for folds in fold_batches(group.data, pairs, group.may_change_basis, shares_parts):
-            solvers = [_FoldSolver(group, fold, notices) for fold in folds]
-            if _suits_lockstep(group, folds):
-                _solve_in_lockstep(group, solvers)
+        for solvers in _started(group, pairs, notices):
             for solver in solvers:
                 solver.finish()
                 progress.report("folds", done := done + 1)
@@ -62,6 +60,37 @@ def fit_all_rows(group: ModelGroup, rows: np.ndarray) -> FoldFits:
     """The models on these rows, with none held out."""
     (fits,) = fit_folds(group, [(rows, rows[:0])])
     return fits
+
+
+def fit_while_minima_exist(group: ModelGroup, rows: np.ndarray) -> tuple[ModelGroup, FoldFits]:
+    """The models before the first that has no minimum on these rows, and their fits."""
+    notices: dict[str, str] = {}
+    ((solver,),) = _started(group, [(rows, rows[:0])], notices)
+    fits, count = solver.fits, len(group)
+    try:
+        solver.finish()
+    except NoMinimumError:
+        if not (count := int(np.argmin(solver.is_final))):
+            raise
+    for message in notices.values():
+        warn(message, ConvergenceWarning)
+    return group.strongest(count), fits._replace(params=fits.params[:count], losses=fits.losses[:count])
+
+
+def _started(
+    group: ModelGroup, pairs: Iterable[Pair], notices: dict[str, str]
+) -> Iterator[list["_FoldSolver"]]:
+    """The folds in batches, each after the work that its folds can share."""
+    if group.bounds is not None:
+        group.columns(group.data)  # Bounds that leave no value are refused, as in `fit`.
+    shares_parts = group.is_least_squares or _is_smooth_path(group) or suits_screening(group)
+    for folds in fold_batches(group.data, pairs, group.may_change_basis, shares_parts):
+        solvers = [_FoldSolver(group, fold, notices) for fold in folds]
+        if _suits_lockstep(group, folds):
+            _solve_in_lockstep(group, solvers)
+        if suits_screening(group) and not any(solver.has_guess.any() for solver in solvers):
+            _solve_by_screening(group, solvers)
+        yield solvers
 
 
 class _FoldSolver:
@@ -81,15 +110,21 @@ class _FoldSolver:
         self.params = self.fits.params[..., not group.data.intercept :]
         self.has_guess, self.is_final = np.zeros((2, len(group)), bool)
 
+    @property
+    def tolerance(self) -> float:
+        return _FOLD_TOLERANCE if self.fold.test else default_tolerance(self.params)
+
     def finish(self) -> None:
-        if self.group.is_least_squares:
+        if self.is_final.all():
+            return
+        if _shares_gram(self.group, self.fold) or (self.group.is_least_squares and not self.has_guess.any()):
             self._by_least_squares()
-        elif not self.is_final.all():
+        else:
             self._by_warm_starts()
 
     def _by_least_squares(self) -> None:
         group, fold, last = self.group, self.fold, None
-        if group.data.rows.n_columns <= np.clip(len(fold.pair[0]), _FEW_COLUMNS, _GRAM_COLUMNS):
+        if _shares_gram(group, fold):
             columns = columns_of(fold.train, group.loss)
         else:
             columns = group.columns(fold.training_data())
@@ -99,7 +134,7 @@ class _FoldSolver:
             nonlocal last
             if self._is_separate(j, problems[j]):
                 return np.zeros(problem.size)
-            minimum = self._solved(j, problem, last if group.nested is None else None)
+            minimum = self._solved(j, problem, last if group.may_start_warm(problem) else None)
             last = Start(minimum.solution.point)
             return minimum.params
 
@@ -110,23 +145,33 @@ class _FoldSolver:
             # Any minimiser will do for scores. Coefficients are reported, and only a ridge makes them unique.
             ridges = (problem.column_penalty.curvature.min() for problem in problems)
             gram_suffices = [bool(fold.test) or ridge > CLEAR_CURVATURE for ridge in ridges]
-        points = least_squares_points(problems, group.subsets, solve, gram_suffices)
-        self.params[:] = columns.scaling.to_outer(points)
+        left = np.flatnonzero(~self.is_final)
+        points = least_squares_points(
+            [problems[j] for j in left],
+            [group.subsets[j] for j in left],
+            lambda i, problem: solve(left[i], problem),
+            [gram_suffices[j] for j in left],
+        )
+        self.params[left] = columns.scaling.to_outer(points)
 
     def _by_warm_starts(self) -> None:
         """The general solver on each model that is not yet final, from its guess or the model before."""
         previous = None
         for j, problem in enumerate(self.group.problems(self.group.columns(self.fold.training_data()))):
-            if self.is_final[j] or self._is_separate(j, problem):
-                continue
-            start = None
-            if self.has_guess[j] or (j and self.is_final[j - 1]):
-                start = start_at(problem, self.params[j if self.has_guess[j] else j - 1])
-            elif previous is not None and problem.loss.family.convex is not False:
-                # Where a loss is not convex the start picks the minimum, which must be the one of `fit`.
-                start = _start_after(previous, problem)
-            previous = self._solved(j, problem, start)
-            self.params[j] = previous.params
+            if not (self.is_final[j] or self._is_separate(j, problem)):
+                previous = self._solved(j, problem, self._start(j, problem, previous))
+                self.params[j] = previous.params
+            self.is_final[j] = True
+
+    def _start(self, j: int, problem: LinearProblem, previous: Minimum | None) -> Start | None:
+        """`previous` is the general solver's last answer."""
+        if not self.group.may_start_warm(problem):
+            return None
+        if self.has_guess[j]:
+            return start_at(problem, self.params[j])
+        if j and self.has_guess[j - 1]:
+            return start_at(problem, self.params[j - 1])
+        return None if previous is None else _start_after(previous, problem)
 
     def _solved(self, j: int, problem: LinearProblem, start: Start | None) -> Minimum:
         """One model on the shared columns, and separately as well if those may have hidden its minimum."""
@@ -212,9 +257,25 @@ def _start_after(previous: Minimum, problem: LinearProblem) -> Start:
     return Start(point, hessian - previous.problem.quadratic_hessian() + problem.quadratic_hessian())
 
 
+def _shares_gram(group: ModelGroup, fold: Fold) -> bool:
+    most = np.clip(len(fold.pair[0]), _FEW_COLUMNS, _GRAM_COLUMNS)
+    return group.is_least_squares and bool(group.data.rows.n_columns <= most)
+
+
+def _solve_by_screening(group: ModelGroup, solvers: list[_FoldSolver]) -> None:
+    folds, params = [solver.fold for solver in solvers], [solver.params for solver in solvers]
+    n_columns = group.data.rows.n_columns
+    by_gram = all(
+        _shares_gram(group, fold) and is_compressible(len(fold.pair[0]), n_columns) for fold in folds
+    )
+    found = screened_paths(group, folds, params, [solver.tolerance for solver in solvers], by_gram)
+    for solver, is_final in zip(solvers, found, strict=True):
+        solver.has_guess[: len(is_final)], solver.is_final[: len(is_final)] = True, is_final
+
+
 def _is_smooth_path(group: ModelGroup) -> bool:
     loss = group.loss
-    if group.solver is not None or loss.is_squared or loss.is_vector or len(group) < _FEWEST_MODELS:
+    if group.solver is not None or loss.is_squared or loss.is_vector or len(group) < FEWEST_IN_PATH:
         return False
     return bool(loss.family.smooth and loss.family.convex)
 
@@ -235,6 +296,8 @@ def _solve_in_lockstep(group: ModelGroup, solvers: list[_FoldSolver]) -> None:
     whole = LinearProblem.of(columns_of(parts, loss), loss)
     paths = [list(group.problems(each)) for each in columns]
     whitener, penalties = whole.columns.whitener, [problem.column_penalty for problem in paths[-1]]
+    if not all(penalty.is_convex for penalty in penalties):
+        return
     is_unique = np.array([penalty.curvature.min() > _LEAST_RIDGE for penalty in penalties])
     is_coercive = np.array([penalty.coercive.all() for penalty in penalties])
     if whitener is not None and np.sum(whitener**2) < _MOST_INFLATION:
@@ -250,7 +313,7 @@ def _solve_in_lockstep(group: ModelGroup, solvers: list[_FoldSolver]) -> None:
         [part.data.rows for part in parts],
         totals * [[part in fold.train for part in parts] for fold in folds],
         [[path[j] for j in chosen] for path in paths],
-        [_FOLD_TOLERANCE if fold.test else default_tolerance(whole.penalty.low) for fold in folds],
+        [solver.tolerance for solver in solvers],
     )
     for solver, params in zip(solvers, found, strict=True):
         passed = np.isfinite(params).all(axis=1)

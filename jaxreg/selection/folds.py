@@ -97,15 +97,15 @@ class Part:
         self.data, self.positions = data, positions
         self.statistics: SufficientStatistics | None = None
 
-    def summarized(self, loss: Loss) -> SufficientStatistics:
-        """The sums of one pass, made once."""
+    def summarized(self, loss: Loss, full: bool = True) -> SufficientStatistics:
+        """The sums of one pass, made once; if `full`, with the Gram matrix."""
 
         @sparse_safe
         def checked(block: Block) -> SufficientStatistics:
             arrays.check_targets(block, loss)
-            return block_statistics(block, full=True)
+            return block_statistics(block, full)
 
-        if self.statistics is None:
+        if self.statistics is None or (full and self.statistics.moments.scatter is None):
             self.statistics = self.data.rows.reduce(checked, merge=SufficientStatistics.merge)
             if not np.isfinite(self.statistics.moments.squares.sum()):
                 self.data.check_finite()
@@ -127,11 +127,12 @@ class Fold(NamedTuple):
         return source if len(positions) == len(source.y) else source.take(positions, like=source.encoder)
 
 
-def columns_of(parts: list[Part], loss: Loss) -> Columns:
+def columns_of(parts: list[Part], loss: Loss, full: bool = True) -> Columns:
     """The columns on the rows of several parts, from their sums alone."""
-    statistics = functools.reduce(SufficientStatistics.merge, [part.summarized(loss) for part in parts])
+    sums = [part.summarized(loss, full) for part in parts]
+    statistics = functools.reduce(SufficientStatistics.merge, sums)
     rows = _Chained([part.data.rows for part in parts])
-    return Columns(rows, parts[0].data.intercept, statistics=statistics)
+    return Columns(rows, parts[0].data.intercept, full, statistics)
 
 
 def relearned(data: Data, rows: np.ndarray) -> Data:

@@ -21,11 +21,15 @@ from jaxreg.losses import Loss, as_loss
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives import Columns, LinearProblem
 from jaxreg.penalties import Penalty, l2
-from jaxreg.penalties.arguments import as_penalty, regularizer_of, wants_every_level
+from jaxreg.penalties.arguments import as_penalty, regularizer_of, wants_every_level, with_constraints
 from jaxreg.penalties.coefficients import Coefficients
+from jaxreg.penalties.l1_l2 import ElasticNet
+from jaxreg.penalties.regularizer import Regularizer
 
 CLEAR_CURVATURE = 1e-6
 """A standardised curvature above this leaves the Gram matrix ten digits."""
+FEWEST_IN_PATH = 4
+"""Fewer models lie too far apart to gain from being followed as a path."""
 _LEAST_CURVATURE = 1e-10  # Below this, it leaves too few.
 _SAMPLE_ROWS = 2048  # So many show whether powers are nearly dependent.
 
@@ -41,6 +45,12 @@ class Model:
     solver: Any = None
     degree: int | None = None
     """Short for `features=features.polynomial(degree)`."""
+
+    @classmethod
+    def of(cls, penalty: Any = None, constraints: Any = None, **others: Any) -> "Model":
+        """From the user's keywords. The penalty then holds the constraints."""
+        penalty = with_constraints(penalty, constraints)
+        return cls(penalty=None if penalty is None else as_penalty(penalty), **others)
 
     def expand(self, data: Data) -> Data:
         if self.degree is not None and self.features is not None:
@@ -63,7 +73,10 @@ class Model:
         """Equal for models with the same columns, and for least squares on the degrees of one polynomial."""
         is_plain = self.loss is losses.squared and self.solver is None and self.bounds is None
         columns: tuple[Any, ...] = (self.degree, id(self.features))
-        if is_plain and self.polynomial_degree is not None and not as_penalty(self.penalty).is_by_position:
+        # A lower degree is a higher one with some coefficients at zero, if each is penalised on its own.
+        penalty = as_penalty(self.penalty)
+        is_nestable = isinstance(penalty, ElasticNet) and not penalty.is_by_position
+        if is_plain and is_nestable and self.polynomial_degree is not None:
             columns = ("nested", self.penalty is None)
         every_level = wants_every_level(self.penalty, self.bounds)
         return (*columns, every_level, id(self.loss), id(self.bounds), id(self.solver))
@@ -82,6 +95,8 @@ class ModelGroup:
     """Each model's own data, where its columns are only some of these. Only for least squares."""
     factors: np.ndarray | None = None
     """Where the penalties are known to be multiples of one, those multiples."""
+    is_path: bool = False
+    """Whether a penalty that is not convex starts from the fit before. Otherwise it starts as in `fit`."""
 
     def __len__(self) -> int:
         return len(self.penalties)
@@ -112,6 +127,17 @@ class ModelGroup:
             return [np.arange(self.data.rows.n_columns)] * len(self)
         places = {name: j for j, name in enumerate(self.data.encoder.names)}
         return [np.array([places[name] for name in own.encoder.names], int) for own in self.nested]
+
+    def strongest(self, count: int) -> "ModelGroup":
+        """The first few models of a path."""
+        factors = None if self.factors is None else self.factors[:count]
+        return replace(self, penalties=self.penalties[:count], factors=factors)
+
+    def may_start_warm(self, problem: LinearProblem) -> bool:
+        """Whether another model's fit may be the start. Where that picks the minimum, it must be `fit`'s."""
+        if self.nested is not None or problem.loss.family.convex is False:
+            return False
+        return self.is_path or problem.penalty.is_convex
 
     def in_ridge_basis(self) -> "ModelGroup":
         """Ridges on polynomials in the basis that `fit` would take for the weakest; otherwise unchanged."""
@@ -148,10 +174,19 @@ class ModelGroup:
         """Multiples of a penalty are scaled from the first, so that a user's own is compiled only once."""
         yield (first := self.problem(columns, 0))
         for j in range(1, len(self)):
-            if self.factors is None or not self.factors[j]:
-                yield self.problem(columns, j)
+            if self._is_multiple(j):
+                yield replace(first, penalty=self.penalty_beside(first, j))
             else:
-                yield replace(first, penalty=first.penalty.times(self.factors[j] / self.factors[0]))
+                yield self.problem(columns, j)
+
+    def penalty_beside(self, first: LinearProblem, j: int) -> Regularizer:
+        """One model's penalty, in the coordinates of the first model's problem."""
+        if self.factors is not None and self._is_multiple(j):
+            return first.penalty.times(self.factors[j] / self.factors[0])
+        return self.problem(first.columns, j).penalty
+
+    def _is_multiple(self, j: int) -> bool:
+        return self.factors is not None and bool(self.factors[j])
 
     def lacks_digits(self, problem: LinearProblem, j: int) -> bool:
         """Whether powers that no penalty holds are nearly dependent. With kinks or bounds it shows later."""

@@ -17,6 +17,7 @@ from jaxreg.rows.threads import parallel_map
 from jaxreg.selection.folds import Fold, Part
 
 _CELLS = 2**23  # Predictions held at once.
+_FEW_USED = 0.25  # Up to this share of the columns, gathering them costs less than it saves.
 _ACCURACY = 1e-10  # Of a squared error that is taken from sums.
 _FROM_MSE = {
     "mse": lambda mse, variance: mse,
@@ -41,10 +42,13 @@ class FoldFits(NamedTuple):
         """The linear predictions on these parts, by model, row and any predictor."""
         params = self.params[models]
         rows = params.reshape(-1, params.shape[-1])
+        used = _used_columns(rows[:, 1:], parts)
+        coefs = rows[:, 1:][:, used]
 
         @sparse_safe
         def linear(block: Block) -> list[np.ndarray]:
-            found = np.ascontiguousarray((block.x @ rows[:, 1:].T).T)
+            x = block.x if isinstance(used, slice) else block.x[:, used]
+            found = np.ascontiguousarray((x @ coefs.T).T)
             found += rows[:, :1]
             return [block.plus_offset(found.reshape(*params.shape[:-1], -1))]
 
@@ -84,10 +88,19 @@ def targets(parts: Sequence[Part]) -> tuple[np.ndarray, np.ndarray | None]:
     return y, np.concatenate(weights, dtype=np.float64) if weights else None
 
 
+def _used_columns(coefs: np.ndarray, parts: Sequence[Part]) -> np.ndarray | slice:
+    """Those that some model uses, if they are few. All, where only the predictions could show a NaN."""
+    used = np.flatnonzero(coefs.any(axis=0))
+    are_checked = all(part.statistics is not None for part in parts)
+    return used if are_checked and 0 < len(used) < _FEW_USED * coefs.shape[1] else slice(None)
+
+
 def _from_sums(parts: Sequence[Part], params: np.ndarray, metric: Any) -> np.ndarray | None:
     """Squared errors need no pass where the parts' sums are at hand, unless too many digits cancel."""
     sums = [part.statistics.moments for part in parts if part.statistics is not None]
-    if len(sums) < len(parts) or callable(metric) or metric not in _FROM_MSE:
+    if len(sums) < len(parts) or any(each.scatter is None for each in sums):
+        return None
+    if callable(metric) or metric not in _FROM_MSE:
         return None
     if metric == "r2" and parts[0].data.has_offset:
         return None

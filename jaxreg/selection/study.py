@@ -16,6 +16,7 @@ from jaxreg.losses import Loss
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.penalties.arguments import as_penalty
 from jaxreg.selection.estimates import Estimate, over_folds, over_rows
+from jaxreg.selection.families import without_constraints
 from jaxreg.selection.fold_fits import fit_all_rows, fit_folds
 from jaxreg.selection.folds import Scheme
 from jaxreg.selection.levels import refuse_unseen_levels
@@ -25,7 +26,7 @@ from jaxreg.selection.splits import Pair, check_times
 MAX_MODELS = 100_000
 """The most combinations of candidates, or strengths of a path."""
 
-_CHOICES = [each.name for each in fields(Model)]
+_CHOICES = [each.name for each in fields(Model)] + ["constraints"]
 
 
 @dataclass(frozen=True)
@@ -68,9 +69,7 @@ class Study:
         if isinstance(folds, str) and not (groups is None and times is None):
             raise ValueError(f"With groups or times, folds must be a number, not {folds!r}.")
         choices = _choices(candidates)
-        models = [Model(**model | choice) for choice in choices]
-        for each in models:
-            as_penalty(each.penalty)
+        models = [Model.of(**model | choice) for choice in choices]
         metric, loss = _metric(metric, [each.loss for each in models]), models[0].loss
         reading = {"intercept": intercept, "missing": missing, "device": device, "targets": targets_of(loss)}
         data = read(X, y, weights, offset, **reading, aside=times if groups is None else groups)
@@ -88,7 +87,7 @@ class Study:
 
     def check_levels(self, pairs: Iterable[Pair]) -> None:
         """Refuse folds that hold out whole levels, unless a penalty gives each a coefficient all the same."""
-        if any(as_penalty(model.penalty).is_zero for model in self.models):
+        if any(without_constraints(as_penalty(model.penalty)).is_zero for model in self.models):
             refuse_unseen_levels(self.data, pairs)
 
     def estimate(self, pairs: list[Pair] | None = None) -> Estimate:

@@ -140,7 +140,8 @@ def cross_validate(X: Any, y: Any, folds: Any = 5, **keywords: Any) -> CrossVali
         times: A time per row, or a column's name. Each fold trains on the past.
         seed: Decides the shuffle.
         degree: Short for `features=features.polynomial(degree)`.
-        loss, penalty, features, bounds, solver, weights, offset, intercept, missing, progress: As in `fit`.
+        loss, penalty, features, bounds, constraints, solver: As in `fit`.
+        weights, offset, intercept, missing, progress: Likewise.
 
     >>> cross_validate([1, 2, 3, 4], [1, 2, 3, 8], folds=[([0, 1, 2], [3])], metric="mae").scores.round(9)
     array([4.])
@@ -189,7 +190,8 @@ def search(
         X: As in `fit`.
         y: The targets.
         candidates: Lists to combine in every way, as in `{"degree": [1, 2], "penalty": [None, l2(0.1)]}`, or
-            a list of single choices. They may set degree, features, loss, penalty, bounds and solver.
+            a list of single choices. They may set degree, features, loss, penalty, bounds, constraints
+            and solver.
         folds: As in `cross_validate`, whose other keywords apply too.
         test: The share or number of rows to test on; 0 for none. They respect `groups`, and with `times`
             are the latest.

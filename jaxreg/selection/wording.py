@@ -7,7 +7,14 @@ import numpy as np
 
 from jaxreg.errors import listed
 from jaxreg.penalties import Penalty
+from jaxreg.penalties.concave import FoldedConcave
+from jaxreg.penalties.constraint import Constraint
+from jaxreg.penalties.custom import Custom, CustomWithProx
+from jaxreg.penalties.fused import Fused
+from jaxreg.penalties.group_lasso import GroupLasso
 from jaxreg.penalties.l1_l2 import ElasticNet
+from jaxreg.penalties.quadratic import Quadratic
+from jaxreg.penalties.sums import parts_of
 
 
 def label(choice: Mapping[str, Any]) -> str:
@@ -35,17 +42,39 @@ def statement(labels: Sequence[str], verdicts: Sequence[str], best: int, reasons
 
 
 def _words(name: str, value: Any) -> str:
-    if value is None:
+    if name == "constraints" and value:
+        return " and ".join(map(repr, value if isinstance(value, list | tuple) else [value]))
+    if value is None or name == "constraints":
         return f"no {name}"
     if isinstance(value, Penalty):
-        shown = {key: _number(part) for key, part in value.strengths.items() if key != "standardize"}
-        if isinstance(value, ElasticNet):
-            text = " + ".join(f"{key}({part})" for key, part in shown.items())
-        else:
-            text = f"{type(value).__name__}({', '.join(f'{key}={part}' for key, part in shown.items())})"
-        return text + " standardised" * value.standardize
-    return f"{name} {value}" if name in ("degree", "bounds") else str(getattr(value, "__name__", value))
+        return " + ".join(_term(part) + " standardised" * part.standardize for part in parts_of(value))
+    return f"{name} {value}" if name in ("degree", "bounds") else _name(value)
+
+
+def _term(penalty: Penalty) -> str:
+    """One that is no sum, about as a user writes it."""
+    match penalty:
+        case ElasticNet() | GroupLasso():
+            return " + ".join(f"{key}({_number(part)})" for key, part in penalty.strengths.items())
+        case FoldedConcave():
+            return f"{penalty.kind}({_number(penalty.strength)}, gamma={_number(penalty.gamma)})"
+        case Fused():
+            return f"fused({_number(penalty.strength)})"
+        case Quadratic():
+            return f"quadratic(trace {_number(np.trace(penalty.matrix))})"
+        case Custom() | CustomWithProx():
+            return _name(penalty.fn)
+        case Constraint():
+            return repr(penalty)
+    shown = (f"{key}={_number(part)}" for key, part in penalty.strengths.items() if key != "standardize")
+    return f"{type(penalty).__name__}({', '.join(shown)})"
+
+
+def _name(value: Any) -> str:
+    return str(getattr(value, "__name__", value))
 
 
 def _number(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return ", ".join(f"{key}: {_number(own)}" for key, own in value.items())
     return format(value, ".3g") if isinstance(value, int | float | np.number) else "..."

@@ -149,5 +149,6 @@ def test_a_group_penalty_takes_no_shortcut_of_l1_or_ridge(rng):
     expected = [refitted(X, y, pairs, "mse", penalty=each).mean() for each in candidates]
     assert_allclose(curve.validation, expected, rtol=1e-6)
     assert curve.labels[:2] == ["l1(0.3)", "Pairs(strength=0.3, free=0)"]
-    with pytest.raises(ValueError, match="list of strengths for Pairs"):
-        selection.path(X, y, Pairs(0.3))
+    coefs = selection.path(X, y, Pairs(0.3), 4, None).coefs
+    assert not coefs[0].any()
+    assert coefs[1].any()

@@ -37,7 +37,7 @@ def least_squares_points(
     if are_ridges and suits_svd and all(len(among) == n_columns for among in subsets):
         points[:, skip:] = _ridge_path(columns, np.array([p.column_penalty.curvature for p in problems]))
 
-    compressed = None
+    small = None
     for j, (problem, among, point) in enumerate(zip(problems, subsets, points, strict=True)):
         coef, is_done = point[skip:], _is_optimal(problem, among, point)
         if is_done:
@@ -50,9 +50,9 @@ def least_squares_points(
                 if is_done := _is_optimal(problem, among, point):
                     break
         if not is_done and len(among):
-            compressed = compressed or _compressed(columns)
-            params = solve(j, _restated(problem, compressed, among))
-            coef[among] = params[compressed.intercept :] * columns.scaling.scale[among]
+            small = small or compressed(columns)
+            params = solve(j, restated(problem, small, among))
+            coef[among] = params[small.intercept :] * columns.scaling.scale[among]
     return points
 
 
@@ -110,9 +110,13 @@ def _is_optimal(problem: LinearProblem, among: np.ndarray, point: np.ndarray) ->
     return is_stationary(problem, point, at, tol=0.0)
 
 
-def _compressed(columns: Columns) -> Columns:
+def is_compressible(n_rows: int, n_columns: int) -> bool:
+    return n_rows > _ROWS_PER_COLUMN * n_columns
+
+
+def compressed(columns: Columns) -> Columns:
     """A few rows with the same objective, less its intercept, in the same units."""
-    if not columns.full or columns.n_rows <= _ROWS_PER_COLUMN * columns.rows.n_columns:
+    if not (columns.full and is_compressible(columns.n_rows, columns.rows.n_columns)):
         return columns
     root, target, rest = columns.factor
     x, y = np.vstack([root, 0 * root[:1]]) * columns.scaling.scale, np.append(target, np.sqrt(rest))
@@ -122,9 +126,9 @@ def _compressed(columns: Columns) -> Columns:
     return small
 
 
-def _restated(problem: LinearProblem, compressed: Columns, among: np.ndarray) -> LinearProblem:
-    """The problem on some columns of the compressed rows."""
-    columns = compressed if len(among) == compressed.rows.n_columns else compressed.subset(among)
+def restated(problem: LinearProblem, small: Columns, among: np.ndarray) -> LinearProblem:
+    """The problem on some columns of the `compressed` rows."""
+    columns = small if len(among) == small.rows.n_columns else small.subset(among)
     kept = np.append(np.arange(columns.intercept), among + problem.columns.intercept)
     inner = LinearProblem.with_penalty(columns, problem.loss, problem.user_penalty.take(kept))
     return replace(inner, constrained=problem.constrained)
