@@ -1,5 +1,6 @@
 """`minimize` on the CUTEst problems of the sif2jax package: what it reaches, and how fast."""
 
+import re
 import statistics
 import time
 import warnings
@@ -94,11 +95,11 @@ def _sif2jax() -> Any:
     return sif2jax
 
 
-def problems(*collections: str, fewest: int = 1, most: int = 100) -> Iterator[Problem]:
+def problems(*collections: str, fewest: int = 1, most: int = 100, named_as: str = "") -> Iterator[Problem]:
     """Those of sif2jax's lists with these names and sizes. Use them in 64-bit mode."""
     named = {each.name: each for name in collections for each in getattr(_sif2jax(), f"{name}_problems")}
     for name, each in sorted(named.items()):
-        if not fewest <= each.y0.size <= most:
+        if not (re.match(named_as, name) and fewest <= each.y0.size <= most):
             continue
         bounds = getattr(each, "bounds", None)
         constraints = []
@@ -151,8 +152,7 @@ def _tally(work: str, cases: Iterator[Problem], is_reached: Callable[[Problem, A
 @jax.enable_x64(True)
 def hock_schittkowski() -> None:
     kinds = "constrained_minimisation", "constrained_quadratic", "bounded_minimisation"
-    cases = [each for each in problems(*kinds) if each.name[:2] == "HS" and each.name[2:].isdigit()]
-    cases = [each for each in cases if each.listed is not None]
+    cases = [each for each in problems(*kinds, named_as=r"HS\d+$") if each.listed is not None]
 
     def is_reached(problem: Problem, found: Any) -> bool:
         return _is_as_low(found.value, problem.listed, _LISTED_DIGITS)

@@ -13,11 +13,13 @@ from jaxreg.alignment import check_aligned
 from jaxreg.backend import Array, is_traced, namespace
 from jaxreg.fitting.parameters import Layout, Unknowns, is_numbers, named_leaves
 from jaxreg.inputs import arrays
+from jaxreg.jaxprs import Traced
 from jaxreg.objectives.derivatives import MAX_DENSE
 from jaxreg.objectives.differentiable import Differentiable
 from jaxreg.objectives.function import Function, FunctionProblem
 from jaxreg.objectives.indexing import check_indices
 from jaxreg.objectives.lagrangian import ConstraintRows
+from jaxreg.objectives.rewriting import primitives
 from jaxreg.penalties import Penalty
 from jaxreg.penalties.arguments import as_penalty, with_constraints
 from jaxreg.penalties.coefficients import Coefficients
@@ -27,9 +29,10 @@ from jaxreg.penalties.custom import Custom, CustomWithProx
 from jaxreg.penalties.l1_l2 import box_regularizer
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.penalties.sums import parts_of
-from jaxreg.tracing import trace
+from jaxreg.tracing import Program, trace
 
 _INSIDE = 1e-2  # A start that was outside its bounds goes inside by this share of how far that was.
+_LONG = 300  # Equations. Beyond them, compiling costs more than rolling.
 _MOST_PASSED = 2**12  # Numbers in an array that is cheaper to pass at each call than to place once.
 
 
@@ -119,8 +122,8 @@ class Posed:
         return nearest + _INSIDE * xp.clip(nearest - point, low - high, high - low)
 
     def by_constraint(self, multipliers: Array | None) -> tuple[Array, ...]:
-        """From those of all rows, end to end."""
-        multipliers = np.zeros(0) if multipliers is None else multipliers
+        """From those of all rows, end to end. A run that was stopped early has none."""
+        multipliers = np.full(sum(self.sizes), np.nan) if multipliers is None else multipliers
         edges = np.cumsum([0, *self.sizes])
         return tuple(multipliers[start:stop] for start, stop in pairwise(edges))
 
@@ -191,9 +194,25 @@ def _checked(
     """The traced function, and whether any traced indices are in range."""
     program, constants = trace(fn, jax.ShapeDtypeStruct(like.shape, like.dtype))
     in_range = check_indices(subject, program.jaxpr, [*constants, None])
-    if xp is np:
+    if xp is np and not is_traced(constants):
+        program, constants = _rolled_if_long(program, constants, like)
         constants = tuple(jax.device_put(c) if np.size(c) > _MOST_PASSED else c for c in constants)
     return Differentiable(program, constants), in_range
+
+
+def _rolled_if_long(program: Program, constants: Any, like: Array) -> tuple[Program, Any]:
+    """A Python loop over many terms would take minutes to compile. Rolling loses derivative rules."""
+    written = Traced(program.jaxpr, constants)
+    if written.length <= _LONG:
+        return program, constants
+    if any(name.startswith(("custom_", "stop_gradient")) for name in primitives(program.jaxpr)):
+        return program, constants
+    from jaxreg.convexity.rolling import rolled
+
+    short = rolled(written)
+    if short is written:
+        return program, constants
+    return trace(lambda point: jax.core.eval_jaxpr(short.jaxpr, short.consts, point)[0], like)
 
 
 def _is_plain(part: Penalty) -> bool:

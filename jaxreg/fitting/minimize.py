@@ -238,13 +238,18 @@ def _result(posed: Posed, solution: Solution) -> Minimized:
     else:
         kind, message = "minimum", "Converged to a local minimum."
     point, layout, multipliers = np.array(solution.point), posed.layout, solution.multipliers
-    history = History.of(solution, layout.structured(solution.history.point), solution.history.gradient)
-    aux = posed.aux and jax.tree.map(lambda leaf: np.asarray(leaf)[()], specialised(posed.aux, point)(point))
-    multipliers = posed.by_constraint(
-        np.full(sum(posed.sizes), np.nan) if multipliers is None else multipliers
+    aux = posed.aux and specialised(posed.aux, point)(point)
+    return Minimized(
+        layout.structured(point),
+        float(solution.value),
+        solution.converged,
+        message,
+        History.of(solution, layout.structured(solution.history.point), solution.history.gradient),
+        kind,
+        multipliers=posed.by_constraint(multipliers),
+        aux=jax.tree.map(lambda leaf: np.asarray(leaf)[()], aux),
+        posed=posed,
     )
-    found = layout.structured(point), float(solution.value), solution.converged, message, history, kind
-    return Minimized(*found, multipliers=multipliers, aux=aux, posed=posed)
 
 
 def _starts(posed: Posed, starts: Any, spread: Any, seed: int) -> list[np.ndarray]:

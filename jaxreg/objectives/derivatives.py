@@ -134,7 +134,7 @@ def formed(times: Product, like: Array, footprint: int) -> Array:
     return jax.vmap(times)(units) if batch >= len(like) else jax.lax.map(times, units, batch_size=batch)
 
 
-def _products(function: Smooth, rows: Array, count: Integer) -> Array:
+def _products(function: Smooth, rows: jax.Array, count: Integer) -> Array:
     """The rows are the point, the start, the box and the vectors. One array is far quicker to pass than five."""
     value, gradient, times = linearized(function, rows[0], (rows[2], rows[3]), least_sizes(rows[1]))
     rows = rows.at[2:4].set(jnp.stack([jnp.full_like(gradient, value), gradient]))

@@ -121,8 +121,11 @@ class ProximalRegularizer(Regularizer):
         gains, rounding = [0.0], _ROUNDING * abs(self.nonsmooth_value(point))
         for steps, _ in self._ladder(1 / stiffness):
             move = self.prox(point - steps * gradient, steps) - point
-            smooth_change = gradient @ move + move @ (stiffness * move) / 2
-            gains.append(-2 * (smooth_change + self.nonsmooth_change(point, point + move)) - rounding)
+            decrease = -(gradient @ move + self.nonsmooth_change(point, point + move)) - rounding / 2
+            curvature = move @ (stiffness * move)
+            # These steps may overshoot in some parameters. By convexity, a share of the move gains its share.
+            share = np.clip(decrease / (curvature + (curvature == 0)), 0, 1)
+            gains.append(share * (2 * decrease - share * curvature))
         return np.max(gains)
 
     def minimize_model(self, hessian: Array, gradient: Array, point: Array) -> Array:

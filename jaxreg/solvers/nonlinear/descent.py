@@ -105,11 +105,11 @@ class Descent:
         def advance(carry: tuple[State, Array]) -> tuple[State, Array]:
             new, log = self._step(carry[0]), carry[1]
             if capacity:
-                row = jnp.concatenate([new.point, self._residual(new), new.value[None]])
+                row = jnp.concatenate([new.point, self._residual(new), jnp.atleast_1d(new.value)])
                 log = jax.lax.dynamic_update_index_in_dim(log, row, jnp.maximum(new.moves - first, 0), 0)
             return new, log
 
-        log = jnp.zeros((capacity, 2 * len(self.start) + 1), self.start.dtype)
+        log: Array = jnp.zeros((capacity, 2 * len(self.start) + 1), self.start.dtype)
         return jax.lax.while_loop(goes_on, advance, (state, log))
 
     def evaluate(self, point: Array) -> tuple[Scalar, Array, Product]:
@@ -147,7 +147,7 @@ class Descent:
         new = select(is_accepted, moved, self._shortened(state, rise))
         is_over = state.is_last | (state.moves < 0) & ~is_accepted | ~(new.slope <= 0)
         status = jnp.where(is_over, jnp.where(state.is_last, CONVERGED, STALLED), RUNNING)
-        new = new._replace(status=status.astype(state.status.dtype), count=state.count + 1)
+        new = new._replace(status=status.astype(np.int32), count=state.count + 1)
         return self._proposed(new, times, is_accepted & ~is_over, noise)
 
     def _shortened(self, state: State, rise: Scalar) -> State:

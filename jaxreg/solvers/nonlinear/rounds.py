@@ -103,4 +103,4 @@ def next_round(
     is_spent = (new.stiffness > eps**_MOST_STIFFENING * last.first_stiffness).any()
     failure = xp.where(has_fled, DIVERGED, STALLED)
     status = xp.where(is_met & ~has_fled, CONVERGED, xp.where(is_spent, failure, RUNNING))
-    return new._replace(status=status.astype(last.count.dtype)[()], count=last.count + 1)
+    return new._replace(status=0 * last.status + status, count=last.count + 1)

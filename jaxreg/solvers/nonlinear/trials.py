@@ -71,11 +71,12 @@ class Model(NamedTuple):
         new = self._at(last, jnp.clip(target, *self.penalty.face(self.point, self.residual)))
         new, is_clipped = new._replace(work=last.work + work), new.point != target
         is_spoilt = is_clipped.any() & (new.slope + new.curvature / 2 > -_KEPT_GAIN * (right @ step) / 2)
-        judged = self._judged(new, is_definite)
+        judged, resting = self._judged(new, is_definite), self._resting()
+        assert resting is not None
         return judged._replace(
             point=jnp.where(is_spoilt | judged.is_found, new.point, self.point),
             damping=jnp.where(is_spoilt, last.damping, judged.damping),
-            held=jnp.where(is_spoilt, last.held | is_clipped, self._resting()),
+            held=jnp.where(is_spoilt, last.held | is_clipped, resting),
             is_found=judged.is_found & ~is_spoilt,
         )
 

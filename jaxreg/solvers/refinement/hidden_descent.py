@@ -26,7 +26,7 @@ def checked(problem: LinearProblem, found: Solution) -> Solution:
     if found.failed or not problem.constrained or penalty.piecewise_linear or columns.whitener is not None:
         return found
     free = penalty.is_free(point)
-    used = free.reshape(-1, problem.width).any(axis=0)
+    used: np.ndarray = np.any(free.reshape(-1, problem.width), axis=0)
     among = np.flatnonzero(used[problem.scaling.intercept :])
     if not 0 < len(among) < problem.n_rows:
         return found

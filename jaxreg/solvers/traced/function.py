@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jaxreg.objectives.rewriting import STEEP
 from jaxreg.penalties.l1_l2 import ridge_regularizer
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.smoothing import kernels
+from jaxreg.smoothing.interpreter import Kinked
 from jaxreg.solvers.base import CONVERGED, RUNNING
 from jaxreg.solvers.certify.local.functions import FunctionTest
 from jaxreg.solvers.nonlinear import kinks, rounds
@@ -149,6 +150,7 @@ def _descents(
         return found, onward, jnp.where((onward != end.point).any(), left - 1, 0)
 
     no = jnp.asarray(False)
+    first: tuple[Found, Array, Integer]
     first = Found(start, no, jnp.zeros((), jnp.int32), no), start, jnp.asarray(_MOST_DESCENTS)
     return jax.lax.while_loop(lambda carry: carry[2] > 0, attempt, first)[0]
 
@@ -191,14 +193,16 @@ def _springs(function: Smooth, penalty: Regularizer | None, found: Found) -> _Sp
         return None
     # Wider springs would give way, and narrower ones would round the Hessian away.
     fine = kinks.narrowing_at(smoothings, penalty, point).follow(last_level=epsilon(point) ** 0.5)
-    return _Springs(found.is_on_kink, fine.widths, fine.center - point, smoothings.function.rules)
+    return _Springs(
+        found.is_on_kink, fine.widths, fine.center - point, cast(Kinked, smoothings.function).rules
+    )
 
 
 @jax.default_matmul_precision("highest")
 def _gradient(point: Array, inputs: tuple[Smooth, _Springs | None, Array]) -> Array:
     function, springs, ridge = inputs
     if springs is not None:
-        kinked = replace(kinks.Kinked.without_rules(function, point), rules=springs.rules)
+        kinked = replace(Kinked.without_rules(function, point), rules=springs.rules)
         smoothed = kernels.smoothed_gradient(kinked, point + springs.shift, springs.widths)
         return select(springs.is_on_kink, smoothed, kernels.exact_gradient(kinked, point)) + ridge * point
 

@@ -94,7 +94,7 @@ class Candidate:
         """A point that is lower by less than this is as good."""
         return self.tolerance + self.at.rounding + self.resolution
 
-    def probe_radius(self, decrement: float) -> float:
+    def probe_radius(self, decrement: Scalar) -> Scalar:
         """The norm of a move over which the quadratic model must hold."""
         return PROBE_STEPS * (decrement + self.tolerance + self.resolution) ** 0.5
 

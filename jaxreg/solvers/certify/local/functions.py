@@ -90,7 +90,7 @@ class FunctionTest:
         verdict = test._verdict_near(solution.point, solution.history.point)
         if verdict.passed and not test._holds_on_kinks(verdict.point):
             return verdict._replace(finding=Finding.LOWER_POINT)
-        return test._unless_bound_is_steep(verdict) if verdict.passed and self.face else verdict
+        return test._unless_bound_is_steep(verdict) if verdict.passed and test.face else verdict
 
     def passes_in_trace(self, point: Array) -> Array:
         """A stricter test in fixed shapes: the Hessian must be positive definite where parameters are free."""
