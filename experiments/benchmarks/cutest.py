@@ -45,14 +45,14 @@ class Problem(NamedTuple):
 
     def scipy(self, method: str, **options: Any) -> Callable[..., Any]:
         """A call of SciPy with jitted derivatives, which may be given another start and bounds."""
-        both = jax.jit(jax.value_and_grad(self.objective))
+        both = _jitted(jax.value_and_grad, self.objective)
         product = jax.jit(lambda x, v: jax.jvp(jax.grad(self.objective), (x,), (v,))[1])
         keywords: dict[str, Any] = {"method": method, "options": options, "jac": True}
         if method == "trust-krylov":
             keywords["hessp"] = _in_numpy(product)
         if self.constraints:
             keywords["constraints"] = [
-                {"type": kind, "fun": _in_numpy(jax.jit(g)), "jac": _in_numpy(jax.jit(jax.jacfwd(g)))}
+                {"type": kind, "fun": _in_numpy(jax.jit(g)), "jac": _in_numpy(_jitted(jax.jacfwd, g))}
                 for kind, g in self.constraints
             ]
 
@@ -78,6 +78,11 @@ class Problem(NamedTuple):
         ends = (run(np.clip(point + nudge, *near), near) for nudge in nudges)
         is_lower = (not _is_as_low(found.value, end.fun) and self.violation(end.x) < 1e-12 for end in ends)
         return self.violation(point) <= _FEASIBLE and not any(is_lower)
+
+
+@cache
+def _jitted(derivative: Callable[..., Any], fn: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.jit(derivative(fn))
 
 
 def _in_numpy(fn: Callable[..., Any]) -> Callable[..., np.ndarray]:

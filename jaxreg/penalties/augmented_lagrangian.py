@@ -23,6 +23,8 @@ _DAMPINGS = 1e-5, 1e-10, 1e-15  # Of the Hessian's diagonal, by round. They boun
 _LEAST_DIAGONAL = 1e-4  # Of the median. A constant column would leave its envelopes no stiffness.
 _INEXACT = 1e-4  # A round ends when its model misses the envelopes' slopes by this share of their gap.
 _LONGEST_STEP = 10  # In sizes of the start.
+_CUT_SHORT = 0.1  # After a step that is cut to a smaller share, the next is damped to be cut to this.
+_BOLDER = 10  # Any other step divides that damping by this.
 _JITTER = 1e-13
 _LINE_SEARCH = 1e-3  # The relative accuracy of a step that is cut short.
 
@@ -148,7 +150,7 @@ class _Model(NamedTuple):
     envelopes: list[_Envelope]
 
     def minimizer(self) -> np.ndarray:
-        point, envelopes = self.origin, self.envelopes
+        point, envelopes, caution = self.origin, self.envelopes, 1.0
         for _ in range(_MOST_STEPS):
             centers = [envelope.center(point) for envelope in envelopes]
             slopes = [envelope.slope(center) for envelope, center in zip(envelopes, centers, strict=True)]
@@ -157,20 +159,24 @@ class _Model(NamedTuple):
             gradient = own + sum(
                 each.transpose @ slope for each, slope in zip(envelopes, slopes, strict=True)
             )
-            trial = self._newton_point(curvatures, gradient, point)
+            trial = self._newton_point(curvatures, gradient, point, caution * self.damping)
             ray = _Ray(self, point, trial - point, own, centers)
-            if ray.is_quadratic(slopes, curvatures):
+            if caution == 1 and ray.is_quadratic(slopes, curvatures):
                 return trial
             share = ray.best_share()
-            if not share > 0:
+            if not share > 0 and caution == 1:
                 break
+            # Where the Hessian is singular, an undamped step is endless, and finds only one kink.
+            caution = caution * _CUT_SHORT / share if 0 < share < _CUT_SHORT else max(caution / _BOLDER, 1)
             point = trial if share == 1 else point + share * ray.move
         return point
 
     def hessian_times(self, move: np.ndarray) -> np.ndarray:
         return self.hessian @ move + self.damping * move
 
-    def _newton_point(self, curvatures: list[Any], gradient: np.ndarray, point: np.ndarray) -> np.ndarray:
+    def _newton_point(
+        self, curvatures: list[Any], gradient: np.ndarray, point: np.ndarray, damping: np.ndarray
+    ) -> np.ndarray:
         from scipy.sparse import diags_array, issparse
         from scipy.sparse.linalg import spsolve
 
@@ -181,8 +187,8 @@ class _Model(NamedTuple):
             )
             matrix = matrix + weighted @ envelope.matrix
         if issparse(matrix):
-            return point - spsolve((matrix + diags_array(self.damping)).tocsc(), gradient)
-        matrix.flat[:: len(matrix) + 1] += self.damping
+            return point - spsolve((matrix + diags_array(damping)).tocsc(), gradient)
+        matrix.flat[:: len(matrix) + 1] += damping
         if self.base is None:
             return point - solve_where(matrix, gradient, np.ones(len(point), bool))
         return self.base.minimize_model(matrix, gradient, point)
@@ -200,7 +206,8 @@ class _Ray:
         centers: list[np.ndarray],
     ) -> None:
         self.base, self.point, self.move = model.base, point, move
-        self.first, self.second = gradient @ move, move @ model.hessian_times(move)
+        # Along a null direction, rounding can leave the curvature negative.
+        self.first, self.second = gradient @ move, abs(move @ model.hessian_times(move))
         self.lines = [
             (envelope, center, envelope.matrix @ move)
             for envelope, center in zip(model.envelopes, centers, strict=True)
@@ -214,7 +221,7 @@ class _Ray:
             predicted = slope + (curvature * change if curvature.ndim == 1 else curvature @ change)
             error += envelope.steps @ (found - predicted) ** 2
             allowed += envelope.steps @ (_INEXACT * (found - envelope.multiplier)) ** 2
-            allowed += (1 / envelope.steps) @ (_ROUNDING * abs(center + change)) ** 2
+            allowed += (1 / envelope.steps) @ (_ROUNDING * center) ** 2
         return not error > allowed
 
     def best_share(self) -> float:

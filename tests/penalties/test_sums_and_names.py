@@ -120,3 +120,19 @@ def test_results_by_name_have_an_entry_for_each_class(frame):
     assert np.array_equal(fit["size"], fit.coef[:, 1])
     with pytest.raises(KeyError, match="no column or term 'weight'"):
         fit["weight"]
+
+
+@pytest.mark.parametrize(("seed", "strength"), [(0, 0.03), (2, 0.3)])
+def test_fused_on_more_columns_than_rows(seed, strength):
+    rng = np.random.default_rng(seed)
+    X = rng.standard_normal((40, 100)) + 0.5 * rng.standard_normal((40, 1))
+    y = X[:, :3].sum(axis=1) + rng.standard_normal(40)
+    fit, coef, level = jaxreg.fit(X, y, penalty=penalties.fused(strength)), cp.Variable(100), cp.Variable()
+    least = cp.Problem(cp.Minimize(cp.sum_squares(X @ coef + level - y) / 80 + strength * cp.tv(coef)))
+    assert fit.converged and fit.value == pytest.approx(least.solve("CLARABEL"), rel=1e-7)
+
+
+def test_classes_under_l1_on_wide_columns_with_a_strong_common_factor(rng):
+    X = rng.standard_normal((100, 600)) + 5 * rng.standard_normal((100, 1))
+    y = np.digitize(X[:, 0] / 5 + rng.logistic(size=100), [-1, 1])
+    assert jaxreg.fit(X, y, loss=losses.multinomial, penalty=penalties.l1(0.03)).converged

@@ -93,7 +93,13 @@ class TruncatedNewton(NamedTuple):
             if is_solved and step.decrement <= allowed:
                 point = np.clip(model.point + move, *face)
                 at = at._replace(gradient=at.gradient + model.times(point - model.point))
-                history = stacked([*iterates, iterate(self.problem, point, at)])
+                last = iterate(self.problem, point, at)
+                # Among correlated columns, a step that stops some at their kinks can undo the test.
+                if np.any(point != model.point + move) and abs(last.gradient).max() > abs(residual).max():
+                    return Solution(
+                        model.point, at.value, stacked(iterates), model=LocalModel(model.at)
+                    ), model
+                history = stacked([*iterates, last])
                 return Solution(point, at.value, history, model=LocalModel(at)), model
             if preconditioner.nearest is not None:
                 # Among correlated columns, the others must make up for those that stop at a kink.
