@@ -21,7 +21,12 @@ _SAME_VALUE = 1e-6  # As a share of the value, or of 1.
 _LISTED_DIGITS = 1e-5  # Many listed values have only six.
 _FEASIBLE = 1e-6
 _NEARBY = 1e-3  # As a share of each parameter, or of 1: where a rival looks for a lower point.
-_TRUE_VALUES = {"HS5": -np.sqrt(3) / 2 - np.pi / 3}
+_TRUE_VALUES = {
+    "HS5": -np.sqrt(3) / 2 - np.pi / 3,
+    "HS34": -np.log(np.log(10)),
+    "HS88": 1.36265681,
+    "HS89": 1.36265681,
+}
 """Hock and Schittkowski's own, where sif2jax lists another."""
 
 
@@ -131,7 +136,7 @@ def _constraint(problem: Any, k: int, point: Any) -> Any:
 def _tally(work: str, cases: Iterator[Problem], is_reached: Callable[[Problem, Any], bool]) -> None:
     """Note how many reach their target, and what became of the others."""
     outcomes: dict[str, list[str]] = {"reached": [], "at another local minimum": [], "not converged": []}
-    outcomes["falsely converged"] = []
+    outcomes |= {"as low, but not converged": [], "falsely converged": []}
     for problem in cases:
         try:
             found = problem.ours(max_seconds=20)
@@ -140,8 +145,10 @@ def _tally(work: str, cases: Iterator[Problem], is_reached: Callable[[Problem, A
             continue
         if found.converged and not problem.is_local_minimum(found):
             outcome = "falsely converged"
-        elif problem.violation(found.params) <= _FEASIBLE and is_reached(problem, found):
+        elif found.converged and is_reached(problem, found):
             outcome = "reached"
+        elif not problem.constraints and is_reached(problem, found):
+            outcome = "as low, but not converged"
         else:
             outcome = "at another local minimum" if found.converged else "not converged"
         outcomes[outcome].append(problem.name)

@@ -31,7 +31,7 @@ from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.penalties.sums import parts_of
 from jaxreg.tracing import Program, trace
 
-_INSIDE = 1e-2  # A start that was outside its bounds goes inside by this share of how far that was.
+_INSIDE = 1e-2  # Of the way by which a start missed its only bound.
 _LONG = 300  # Equations. Beyond them, compiling costs more than rolling.
 _MOST_PASSED = 2**12  # Numbers in an array that is cheaper to pass at each call than to place once.
 
@@ -114,12 +114,16 @@ class Posed:
         return (-np.inf, np.inf) if penalty is None else (penalty.low, penalty.high)
 
     def inside(self, point: Array) -> Array:
-        """The point, with any parameter that is outside its bounds a little way inside them."""
+        """The point, with any parameter that is outside its bounds moved inside.
+
+        Between two it is mirrored, as far as their middle: the farther out, the less its start says.
+        """
         if self.problem.penalty is None:
             return point
         xp, (low, high) = namespace(self.problem.penalty.low), self.box
         nearest = xp.clip(point, low, high)
-        return nearest + _INSIDE * xp.clip(nearest - point, low - high, high - low)
+        room, miss = (high - low) / 2, nearest - point
+        return nearest + xp.where(room < np.inf, xp.clip(miss, -room, room), _INSIDE * miss)
 
     def by_constraint(self, multipliers: Array | None) -> tuple[Array, ...]:
         """From those of all rows, end to end. A run that was stopped early has none."""

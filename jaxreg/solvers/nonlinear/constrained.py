@@ -18,6 +18,10 @@ _STUCK = 0.9  # A round that leaves this share of the gap may have stopped at a 
 _MOST_TESTS = 6
 _SAME_POINT = EPS**0.5
 _UNBOUNDED = "The objective falls without bound, on the constraints or beside them, so no minimum was found."
+_DEGENERATE = (
+    "The constraints are nearly met, but their multipliers grow without bound, so no minimum can be confirmed. "
+    "Their gradients vanish there, or the feasible set ends in a cusp."
+)
 _OUT_OF_STEPS = "The constraints were not yet met when the steps ran out. Raise max_steps, or start nearer."
 
 
@@ -88,6 +92,8 @@ def _failure(
         return Status.DIVERGENCE, _UNBOUNDED
     if state.status == RUNNING:
         return Status.STEP_LIMIT, _OUT_OF_STEPS
+    if not state.has_strayed:
+        return Status.NO_PROGRESS, _DEGENERATE
     violations = abs(problem.rows.excess(measured(state.point).values[1:]))
     worst = int(np.argmax(violations / state.units))
     return Status.NO_PROGRESS, (

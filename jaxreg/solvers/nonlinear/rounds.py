@@ -21,7 +21,9 @@ _DIFFERENCE = 1e-2  # Of the parameters: long enough to show a curvature where t
 _FIRST_STIFFNESS = 10  # A violation by one of a row's units then costs five of the objective's.
 _SLOW, _STIFFENING = 0.1, 10  # A row whose gap does not fall to this share gets so much stiffer.
 _FLED = 10  # In a row's units, a violation that shows the Lagrangian to have no minimum nearby.
+_RESTART_STIFFNESS = 1e3  # Over the first.
 # As powers of the rounding unit:
+_STRAYED = 0.3  # A gap that is left at the end. A smaller one shows degenerate constraints.
 _MOST_STIFFENING = -0.8
 _WANTED_GAP, _TOLERABLE_GAP = 0.9, 0.6  # Of a row's terms. The latter is for when rounding ends the rounds.
 _LEAST_TERMS = 0.25  # Of its unit, where they tend to zero.
@@ -40,12 +42,18 @@ class Round(NamedTuple):
     multipliers: Array
     stiffness: Array
     first_stiffness: Array
+    start: Array
+    may_restart: Array
     units: Array
     gap: Scalar
     """The largest of the rows' distances from where the multipliers say that they belong, in `units`."""
     status: Integer
     """`STALLED` if the constraints could not be met, and `DIVERGED` if there is no minimum near them."""
     count: Integer  # type: ignore[assignment]
+
+    @property
+    def has_strayed(self) -> Array:
+        return self.gap > epsilon(self.point) ** _STRAYED
 
     def lagrangian(self, problem: FunctionProblem) -> Lagrangian:
         assert problem.rows is not None
@@ -80,7 +88,9 @@ def first_round(problem: FunctionProblem, start: Array, at: Measures) -> Round:
     units = xp.where(units > 0, units, 1)
     stiffness, zero = _FIRST_STIFFNESS * units[0] / units[1:] ** 2, xp.zeros((), int)[()]
     gap = (abs(rows.excess(values)) / units[1:]).max()
-    return Round(start, 0 * stiffness, stiffness, stiffness, units[1:], gap, zero + RUNNING, zero)
+    return Round(
+        start, 0 * stiffness, stiffness, stiffness, start, zero == 0, units[1:], gap, zero + RUNNING, zero
+    )
 
 
 def next_round(
@@ -101,6 +111,16 @@ def next_round(
     has_fled = has_diverged | ~(gaps.max() <= _FLED * xp.maximum(last.gap, 1))
     new = select(has_fled, last._replace(stiffness=_STIFFENING**2 * last.stiffness), moved)
     is_spent = (new.stiffness > eps**_MOST_STIFFENING * last.first_stiffness).any()
+    # Soft rows may have let the point stray to where the violation has a minimum of its own.
+    is_restart = is_spent & last.may_restart & ~is_met & ~has_fled & new.has_strayed
+    again = new._replace(
+        point=last.start,
+        multipliers=0 * multipliers,
+        stiffness=_RESTART_STIFFNESS * last.first_stiffness,
+        gap=0 * new.gap + 1,
+        may_restart=last.may_restart & False,
+    )
+    new, is_spent = select(is_restart, again, new), is_spent & ~is_restart
     failure = xp.where(has_fled, DIVERGED, STALLED)
     status = xp.where(is_met & ~has_fled, CONVERGED, xp.where(is_spent, failure, RUNNING))
     return new._replace(status=0 * last.status + status, count=last.count + 1)
