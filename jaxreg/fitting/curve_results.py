@@ -1,5 +1,7 @@
 """What `fit_curve` returns."""
 
+import math
+import os
 import warnings
 from collections.abc import Callable
 from dataclasses import InitVar, dataclass, replace
@@ -14,25 +16,29 @@ from jaxreg.alignment import check_aligned
 from jaxreg.backend import Array
 from jaxreg.closures import fresh_jaxpr
 from jaxreg.errors import RankWarning
-from jaxreg.fitting import metrics
+from jaxreg.fitting import curve_figure, metrics
 from jaxreg.fitting.base import Result
-from jaxreg.fitting.curve_setup import CurveData, model_input
+from jaxreg.fitting.curve_probes import Probes, are_close
+from jaxreg.fitting.curve_setup import CurveData, for_each_target, model_input, precisions
 from jaxreg.fitting.fit import fit
 from jaxreg.fitting.parameters import named_leaves
 from jaxreg.fitting.result import Fit
-from jaxreg.inference.analysis import bound_refusal
+from jaxreg.inference import intervals
+from jaxreg.inference.analysis import Analysis, bound_refusal
 from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.inference.summary import Summary
-from jaxreg.losses import Loss, as_loss
+from jaxreg.inputs.missing import Dropped
+from jaxreg.losses import Loss, as_loss, squared
 from jaxreg.objectives.curve import CurveProblem
 from jaxreg.objectives.indexing import check_indices
 from jaxreg.rows.workspace import working
 from jaxreg.runtime import require_xla
+from jaxreg.saving import curves as saved_curves
+from jaxreg.saving import files
 from jaxreg.tracing import trace
 
-_SHARED_FACTS = ("Log-likelihood", "Residual s.d.", "Dispersion", "Standard errors")
+_SHARED_FACTS = ("Log-likelihood", "Residual s.d.", "Chi-squared", "Dispersion", "Standard errors")
 """The lines of the linearised fit's summary that hold for the curve too."""
-_SAME_MODEL = 1e-6  # Compiled code rounds in another order, which an integrator or cancellation can magnify.
 
 
 class SolvedCurve(NamedTuple):
@@ -85,11 +91,14 @@ class CurveFit(Result):
     """As it was minimised: for `huber()`, with the estimated threshold in `loss.parameters`."""
     data: CurveData
     """:meta private:"""
-    problem: InitVar[CurveProblem]
+    problem: InitVar[CurveProblem | None]
     """:meta private:"""
+    multipliers: tuple[np.ndarray, ...] = ()
+    """For each constraint, its rows' Lagrange multipliers: how fast `value` falls as a row's limit rises."""
 
-    def __post_init__(self, problem: CurveProblem) -> None:
-        vars(self)["_problem"] = problem
+    def __post_init__(self, problem: CurveProblem | None) -> None:
+        if problem is not None:
+            vars(self)["_problem"] = problem
 
     @property
     def names(self) -> list[str]:
@@ -102,8 +111,19 @@ class CurveFit(Result):
         return self.data.y.shape
 
     @property
+    def dropped(self) -> Dropped:
+        """The rows that `missing="drop"` left out, whole or in part."""
+        return self.data.dropped or Dropped()
+
+    @property
+    def n_rows(self) -> int:
+        """The targets of positive weight, each counted as often as its frequency."""
+        cases = np.ones(self.data.y.size) if self.data.frequencies is None else self.data.frequencies
+        return int(cases[self._weights > 0].sum())
+
+    @property
     def residuals(self) -> np.ndarray:
-        """Each target less its predicted mean; NaN where the weight is zero."""
+        """Each target less its predicted mean; NaN where the weight is zero, or the target was dropped."""
         misses = self.data.y.ravel() - metrics.on_scale(self.loss, self._fitted, "mean")
         return np.where(self._weights > 0, misses, np.nan).reshape(self.shape)
 
@@ -137,6 +157,79 @@ class CurveFit(Result):
             closed = fresh_jaxpr(lambda params: self.model(params, x), self.params)[0]
             check_indices("model", closed.jaxpr, [*closed.consts, *[None] * len(closed.jaxpr.invars)])
             return metrics.on_scale(self.loss, self._model_at(x), scale)
+
+    def predict_interval(
+        self,
+        x: Any,
+        kind: str | None = None,
+        groups: Any = None,
+        *,
+        level: float = 0.95,
+        mean: bool = False,
+        sigma: Any = None,
+        weights: Any = None,
+    ) -> np.ndarray:
+        """`(low, high)` along a last axis, between which each new target falls with probability `level`.
+
+        Args:
+            mean: Give the confidence interval of `predict(x)` instead.
+            sigma: After a fit with `sigma`, the new targets' standard deviations.
+            weights: The new targets' precisions, on the scale of the fit's weights. Without either, they
+                have the mean variance of the fitted ones.
+
+        >>> import jaxreg
+        >>> line = jaxreg.fit_curve(lambda p, x: p[0] + p[1] * x, [1, 2, 3, 4, 5], [3, 5, 8, 9, 10], [0, 0])
+        >>> line.predict_interval([3]).round(2), line.predict_interval([3], mean=True).round(2)
+        (array([[4.45, 9.55]]), array([[5.96, 8.04]]))
+        """
+        check_aligned(named_leaves("x", x) | {"sigma": sigma, "weights": weights})
+        linearized = self._linearized_for(groups)
+        estimates, linear = linearized._estimates(kind, groups), self.predict(x, scale="linear")
+        ends = intervals.around_predictions(
+            linearized._analysis,
+            estimates,
+            self._jacobian(x, linear.shape),
+            linear.ravel(),
+            level,
+            mean or self.loss.is_binary,
+            self._new_weights(sigma, weights, linear),
+        )
+        return ends.reshape(*linear.shape, 2)
+
+    def plot(
+        self,
+        ax: Any = None,
+        *,
+        along: str | None = None,
+        kind: str | None = None,
+        groups: Any = None,
+        level: float = 0.95,
+    ) -> Any:
+        """The curve among its targets, with the bands of its mean and of new targets where they are valid.
+
+        With several inputs, it draws the targets against their fitted values, as `Fit.plot` does; or `along`
+        one that is named, with the others at their medians.
+
+        >>> import jaxreg, matplotlib.figure
+        >>> line = jaxreg.fit_curve(lambda p, x: p[0] + p[1] * x, [1, 2, 3, 4, 5], [3, 5, 8, 9, 10], [0, 0])
+        >>> line.plot(matplotlib.figure.Figure().subplots()).get_legend_handles_labels()[1]
+        ['95% of new targets', '95% interval of the fit', 'fit']
+        """
+        return curve_figure.draw(self, ax, along, kind, groups, level)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fit as a JSON file. It holds no code, so `jaxreg.load` takes the model again.
+
+        >>> import jaxreg, tempfile
+        >>> def power(p, x):
+        ...     return p["a"] * x ** p["b"]
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jaxreg.fit_curve(power, [1, 2, 3], [2, 8, 18], {"a": 1, "b": 1}).save(f"{folder}/power.json")
+        ...     jaxreg.load(f"{folder}/power.json", model=power).predict([10]).round(6)
+        array([200.])
+        """
+        linearized = None if self._refusal else self._linearized
+        files.write(path, saved_curves.to_record(self, self._probes, linearized, self._refusal))
 
     def stderr(self, kind: str | None = None, groups: Any = None) -> Any:
         """Standard errors in the structure of `params`, of the kinds that `Fit.stderr` has.
@@ -179,17 +272,17 @@ class CurveFit(Result):
         >>> "params[1]" in str(line.summary())
         True
         """
-        cases = np.ones(self.data.y.size) if self.data.frequencies is None else self.data.frequencies
-        title, facts = f"{self.loss} loss", {"Rows": f"{cases[self._weights > 0].sum():,.0f}"}
+        title, facts = f"{self.loss} loss", {"Rows": f"{self.n_rows:,}"}
+        notes = [str(self.dropped)] if self.dropped else []
         facts["R squared"] = f"{self.r2:z.4f}"
         if not self.loss.is_squared:
             facts["Objective"] = f"{self.value:.6g}"
         if self._refusal:
             columns: dict[str, Any] = {"name": self.names, "estimate": self._point}
-            return Summary(title, facts, columns, [self._refusal], level, "t")
+            return Summary(title, facts, columns, [*notes, self._refusal], level, "t")
         linear = self._linearized_for(groups).summary(kind, groups, level=level)
         facts |= {name: text for name, text in linear.facts.items() if name in _SHARED_FACTS}
-        return replace(linear, title=title, facts=facts)
+        return replace(linear, title=title, facts=facts, notes=notes + linear.notes)
 
     def __repr__(self) -> str:
         layout, state = self.data.unknowns.layout, "converged" if self.converged else "not converged"
@@ -197,7 +290,8 @@ class CurveFit(Result):
             f"{name}={value:.6g}" for name, value in zip(layout.names, layout.flat(self.params), strict=True)
         ]
         shown = ", ".join(pairs[:6] + ["..."] * (len(pairs) > 6))
-        return f"CurveFit({self.loss}, {self.data.y.size} points, {state}: {shown})"
+        dropped = f" ({len(self.dropped)} rows dropped)" if self.dropped else ""
+        return f"CurveFit({self.loss}, {math.prod(self.shape)} points{dropped}, {state}: {shown})"
 
     def __getstate__(self) -> dict[str, Any]:
         """A traced model cannot be pickled, so it is traced again when it is needed."""
@@ -230,6 +324,36 @@ class CurveFit(Result):
     def _model_at(self, x: Any) -> np.ndarray:
         return np.array(self.model(*jax.tree.map(jnp.asarray, (self.params, x))))
 
+    def _jacobian(self, x: Any, shape: tuple[int, ...]) -> np.ndarray:
+        """A row of the model's derivatives for each of its values at `x`, which have this shape."""
+        if not math.prod(shape):
+            return np.zeros((0, len(self.names)))
+        with working():
+            x = model_input(x, jnp.float64)
+            there = replace(self.data, x=x, y=np.zeros(shape), weights=None, frequencies=None)
+            return there.problem_of(self.model, squared)[0].table(self._point).design.T
+
+    def _new_weights(self, sigma: Any, weights: Any, like: np.ndarray) -> np.ndarray | None:
+        """Flat, for new targets of the shape of `like`."""
+        if sigma is not None and (weights is not None or not self.data.has_sigma):
+            raise ValueError("sigma is for a curve that was fitted with sigma, in place of weights.")
+        if sigma is not None:
+            return precisions(for_each_target("sigma", sigma, like))
+        if weights is None:
+            return None
+        weights = for_each_target(
+            "weights", weights if np.ndim(weights) else np.full(like.shape, weights), like
+        )
+        intervals.check_new_weights(weights)
+        return weights
+
+    @property
+    def _probes(self) -> Probes:
+        require_xla()
+        with working():
+            self._check_unchanged()
+            return Probes.of(self.model, self.params, self.data, self._weights > 0)
+
     def _check_unchanged(self) -> None:
         """A snapshot of the model shares classes, modules and large arrays with it, and those can change."""
         # A trace takes no longer for many rows. The model runs on them only if it differs from the last.
@@ -239,7 +363,7 @@ class CurveFit(Result):
             return
         used = self._weights > 0
         then, now = self._fitted[used], self._model_at(self.data.x).ravel()[used]
-        if not np.allclose(now, then, rtol=0, atol=_SAME_MODEL * abs(then).max()):
+        if not are_close(then, now):
             raise ValueError(
                 "The model no longer gives its fitted values: something that it reads has changed since the "
                 "fit. Restore that, or fit again."
@@ -268,7 +392,7 @@ class CurveFit(Result):
         with working(), warnings.catch_warnings():
             warnings.simplefilter("ignore", RankWarning)
             design, y, _, predictions = self._problem.table(self._point)
-            return fit(
+            linear = fit(
                 dict(zip(self.names, design, strict=True)),
                 y,
                 loss=self.loss,
@@ -279,6 +403,8 @@ class CurveFit(Result):
                 intercept=False,
                 distributed=False,
             )
+            vars(linear)["_analysis"] = Analysis(linear, self.data.has_sigma)
+        return linear
 
 
 def _is_same(new: Array, old: Array) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,8 +11,11 @@ import numpy as np
 
 from jaxreg.alignment import Indexes, check_aligned
 from jaxreg.backend import Array, is_traced, namespace
+from jaxreg.fitting.curve_gaps import completed, count_rows, gaps_as_nan
 from jaxreg.fitting.parameters import Unknowns, as_arrays, named_leaves
+from jaxreg.inference.traced import Noise
 from jaxreg.inputs import arrays, frames
+from jaxreg.inputs.missing import Dropped, drops_rows
 from jaxreg.losses import Loss
 from jaxreg.objectives.curve import FEW, Curve, CurveProblem
 from jaxreg.objectives.indexing import check_indices
@@ -26,11 +30,16 @@ _INFINITELY_STEEP = STEEP | {"rsqrt", "log", "log1p", "asin", "acos", "acosh", "
 """These have an infinite slope somewhere in their domains."""
 
 
-def model_input(x: Any, dtype: Any) -> Any:
-    """A copy of `x` as JAX arrays of this dtype. In a container, integers stay so: they may be indices."""
+def _input_arrays(x: Any) -> Any:
+    """A pytree of arrays. A frame becomes a dict of its columns."""
     if frames.is_frame(x) and not isinstance(x, dict):
         x = {name: x[name] for name in frames.Sheet(x).names}
-    x = as_arrays("x", x)
+    return as_arrays("x", x)
+
+
+def model_input(x: Any, dtype: Any) -> Any:
+    """A copy of `x` as JAX arrays of this dtype. In a container, integers stay so: they may be indices."""
+    x = _input_arrays(x)
     if isinstance(x, np.ndarray | jax.Array):
         return jnp.array(x, dtype)
 
@@ -60,21 +69,34 @@ class CurveData:
     unknowns: Unknowns
     indexes: Indexes
     """Those of pandas arguments, with which later ones must line up."""
+    has_sigma: bool = False
+    """Whether the targets' errors are known. The weights are then their inverse squares."""
+    dropped: Dropped | None = None
+    """None unless missing values were looked for. Their targets have a frequency of zero."""
 
     @classmethod
     def of(
-        cls, x: Any, y: Any, weights: Any, frequencies: Any, unknowns: Unknowns, dtype: Any
+        cls, x: Any, y: Any, per_target: dict[str, Any], missing: str, unknowns: Unknowns, dtype: Any
     ) -> "CurveData":
-        indexes = check_aligned(
-            named_leaves("x", x) | {"y": y, "weights": weights, "frequencies": frequencies}
-        )
-        y = as_array("y", y)
+        """`per_target` has those of `weights`, `frequencies` and `sigma` that were given."""
+        indexes = check_aligned(named_leaves("x", x) | {"y": y} | per_target)
+        if drops_rows(missing):
+            x, y, per_target = gaps_as_nan((x, y, per_target))
+        x, y = _input_arrays(x), as_array("y", y)
         _check_size(y.size, len(unknowns.free))
+        flat = {name: for_each_target(name, values, y) for name, values in per_target.items()}
+        dropped = None
+        if drops_rows(missing):
+            x, flat, dropped = _without_gaps(x, y, flat)
+        weights, frequencies = flat.get("weights"), flat.get("frequencies")
         if frequencies is not None and not is_traced(frequencies):
-            arrays.check_frequencies(as_array("frequencies", frequencies).ravel())
-        weights = _for_each_target("weights", weights, y, dtype)
-        frequencies = _for_each_target("frequencies", frequencies, y, dtype)
-        return cls(model_input(x, dtype), jnp.array(y, dtype), weights, frequencies, unknowns, indexes)
+            arrays.check_frequencies(frequencies, _row_of_target(y))
+        if "sigma" in flat:
+            weights = precisions(flat["sigma"], _row_of_target(y))
+        y, weights, frequencies = jax.tree.map(partial(jnp.array, dtype=dtype), (y, weights, frequencies))
+        return cls(
+            model_input(x, dtype), y, weights, frequencies, unknowns, indexes, "sigma" in flat, dropped
+        )
 
     @property
     def total_weights(self) -> Array | None:
@@ -82,6 +104,12 @@ class CurveData:
         if self.weights is None or self.frequencies is None:
             return self.frequencies if self.weights is None else self.weights
         return namespace(self.weights).where(self.frequencies > 0, self.weights * self.frequencies, 0)
+
+    @property
+    def noise(self) -> Noise:
+        if self.has_sigma:
+            return "known"
+        return "equal" if self.weights is None else "weighted"
 
     def on_host(self) -> "CurveData":
         """With NumPy arrays. Outside a fit, JAX would round its own to float32 as they are read."""
@@ -119,14 +147,38 @@ class CurveData:
         return CurveProblem(curve, loss, bounds, unknowns.bounded, guards), in_range
 
 
-def _for_each_target(name: str, values: Any, y: Array, dtype: Any) -> Array | None:
-    """A flat copy of numbers that were given for each target, or for each row of targets."""
-    if values is None:
-        return None
+def for_each_target(name: str, values: Any, y: Array) -> Array:
+    """Flat, from numbers for each target or for each row of targets. One sigma may serve all."""
     values, shape = as_array(name, values), y.squeeze().shape
-    if values.squeeze().shape not in (shape, shape[:1]):
+    shapes = [shape, shape[:1], ()] if name == "sigma" else [shape, shape[:1]]
+    if values.squeeze().shape not in shapes:
         raise ValueError(f"{name} has shape {values.shape}, but y has shape {y.shape}.")
-    return jnp.array(values.ravel().repeat(y.size // values.size), dtype)
+    return values.ravel().repeat(y.size // values.size)
+
+
+def precisions(sigma: Array, position: Callable[[Any], int] = int) -> Array:
+    """The weights for known errors. `position` gives a target's row. In a trace, a bad error gives NaN."""
+    if is_traced(sigma):
+        return jnp.where(sigma > 0, (1 / sigma) ** 2, jnp.nan)
+    for target in np.flatnonzero(~(sigma > 0))[:1]:
+        raise ValueError(f"sigma must be above zero, but row {position(target)} has {sigma[target]}.")
+    return (1 / sigma.astype(np.float64)) ** 2
+
+
+def _row_of_target(y: Array) -> Callable[[Any], int]:
+    return lambda target: int(target) * count_rows(y) // y.size
+
+
+def _without_gaps(x: Any, y: Array, flat: dict[str, Array]) -> tuple[Any, dict[str, Array], Dropped]:
+    """The inputs and the numbers for each target, with a frequency of zero where anything is missing."""
+    x, is_whole, dropped = completed(x, y, flat)
+    xp = namespace(is_whole)
+    if xp is np and is_whole.all():
+        return x, flat, dropped
+    if xp is np and not is_whole.any():
+        raise ValueError(f"Every row has a missing value: {dropped.tally}.")
+    filled = {name: xp.where(is_whole, values, 1) for name, values in flat.items()}
+    return x, filled | {"frequencies": xp.where(is_whole, flat.get("frequencies", 1), 0)}, dropped
 
 
 def _check_size(n_targets: int, n_parameters: int) -> None:

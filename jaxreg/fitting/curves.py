@@ -12,11 +12,12 @@ import numpy as np
 from jaxreg import losses
 from jaxreg.backend import Array, cast, is_traced
 from jaxreg.errors import RankWarning, listed, warn
+from jaxreg.fitting.curve_gaps import gaps_as_nan
 from jaxreg.fitting.curve_results import CurveFit, SolvedCurve
 from jaxreg.fitting.curve_setup import CurveData, as_array
 from jaxreg.fitting.notices import warn_if_failed
 from jaxreg.fitting.parameters import Layout, Unknowns, as_arrays
-from jaxreg.inference.traced import least_squares_errors
+from jaxreg.inference.traced import Noise, least_squares_errors
 from jaxreg.inputs import arrays
 from jaxreg.objectives.curve import CurveProblem
 from jaxreg.rows.median import weighted_median
@@ -45,10 +46,12 @@ def fit_curve(
     start: Any,
     *,
     loss: Any = losses.squared,
+    sigma: Any = None,
     weights: Any = None,
     frequencies: Any = None,
     bounds: Any = None,
     fixed: Any = None,
+    missing: str = "raise",
     solver: Any = None,
     progress: bool | None = None,
 ) -> CurveFit | SolvedCurve:
@@ -63,11 +66,14 @@ def fit_curve(
         y: The targets, in any shape.
         start: The first parameters: any pytree of numbers, such as a dict.
         loss: From `jaxreg.losses`, or any JAX function `loss(prediction, target)`.
-        weights: One per target or per row, zero or more. For known errors, pass `1 / sigma**2`.
+        sigma: The targets' known standard deviations, for squared loss: one number, or one per target or per
+            row. Standard errors then follow from these, and not from the size of the residuals.
+        weights: One per target or per row, zero or more. Their scale is free.
         frequencies: How many identical cases each target, or row of targets, stands for.
         bounds: A dict of pairs, as `{"rate": (0, None)}`; a tuple `(low, high)`, each None, a number or
             a pytree like `start`; or a list with a pair for each parameter, as in SciPy's `minimize`.
         fixed: The names, or positions, of parameters to hold at their starting values.
+        missing: "raise", or "drop" to leave out targets that lack a value, and list their rows in `dropped`.
         solver: `solvers.Newton(...)` for other limits, `solvers.GradientDescent()`, or an optax optimiser.
         progress: Whether to show a progress bar; by default on long work in a terminal or notebook.
 
@@ -81,19 +87,22 @@ def fit_curve(
     start = as_arrays("start", start)
     unknowns = Unknowns.of(Layout.of(start), start, fixed, bounds)
     solver = Newton(max_steps=1000) if solver is None else as_solver(solver)
-    given = (x, y, weights, frequencies)
+    if sigma is not None and (weights is not None or loss is not losses.squared):
+        raise ValueError("sigma is for squared loss without weights. Otherwise pass weights=1 / sigma**2.")
+    per_target = {"weights": weights, "frequencies": frequencies, "sigma": sigma}
+    given = (x, y, {name: values for name, values in per_target.items() if values is not None})
     # Under `jit` even a constant is traced, which shows a trace in which every argument is known.
     if not is_traced((given, unknowns.start, unknowns.low, unknowns.high, jax.device_put(0))):
         with working(show=progress):
-            data = CurveData.of(*given, unknowns, jnp.float64)
+            data = CurveData.of(*given, missing, unknowns, jnp.float64)
             problem, _ = data.problem_of(model, losses.as_loss(loss))
             if not is_traced((problem.curve, problem.loss)):
                 return _on_host(model, data, problem, solver)
 
-    dtype = jnp.promote_types(jnp.result_type(as_array("y", y), float), jnp.float32)
+    dtype = jnp.promote_types(jnp.result_type(as_array("y", gaps_as_nan(y)), float), jnp.float32)
     # On a GPU, a float32 product is otherwise rounded to ten bits. That holds for the model's own too.
     with jax.default_matmul_precision("highest"):
-        data = CurveData.of(*given, unknowns, dtype)
+        data = CurveData.of(*given, missing, unknowns, dtype)
         return _in_trace(*data.problem_of(model, losses.as_loss(loss, dtype)), data, solver)
 
 
@@ -106,23 +115,23 @@ def _in_trace(problem: CurveProblem, in_range: Array, data: CurveData, solver: S
     # No value can be looked at here, so the model's operations tell whether it may have an infinite slope.
     curve = replace(problem.curve, y=jnp.where(in_range, problem.curve.y, jnp.nan), singular=problem.guards)
     inputs = cast((replace(problem, curve=curve), unknowns.start[unknowns.free]), curve.y.dtype)
-    point, value, converged, errors = _solved(*inputs, data.frequencies, solver, data.weights is not None)
+    point, value, converged, errors = _solved(*inputs, data.frequencies, solver, data.noise)
     errors = unknowns.params(errors, 0) if problem.loss.is_squared else None
     return SolvedCurve(unknowns.params(point), value, converged, errors)
 
 
-@partial(jax.jit, static_argnames=("solver", "weighted"))
+@partial(jax.jit, static_argnames=("solver", "noise"))
 def _solved(
-    problem: CurveProblem, start: jax.Array, frequencies: jax.Array | None, solver: Newton, weighted: bool
+    problem: CurveProblem, start: jax.Array, frequencies: jax.Array | None, solver: Newton, noise: Noise
 ) -> SolvedCurve:
-    """On flat parameters. The curve's weights include the `frequencies`, and if `weighted` are more."""
+    """On flat parameters. The curve's weights include the `frequencies`."""
     point, converged = solve_curve(problem, start, solver)
     table = problem.table(point)
     value = table.shares @ problem.loss(table.offset, table.y)
     converged &= jnp.isfinite(value)
     # An estimate on a bound is not normally distributed, and it moves the others.
     valid = converged & problem.penalty.is_free(point).all()
-    errors = jnp.where(valid, least_squares_errors(table, frequencies, weighted), jnp.nan)
+    errors = jnp.where(valid, least_squares_errors(table, frequencies, noise, problem.curve.weights), jnp.nan)
     return SolvedCurve(point * jnp.where(jnp.isfinite(value), 1, jnp.nan), value, converged, errors)
 
 
@@ -144,11 +153,12 @@ def _on_host(model: Callable[..., Array], data: CurveData, problem: CurveProblem
             "equally well. Hold a parameter with fixed=, or take one out of the model.",
             RankWarning,
         )
+    message = solution.message or "Converged to a local minimum."
     return CurveFit(
         unknowns.params(solution.point),
         float(solution.value),
         solution.converged,
-        solution.message or "Converged to a local minimum.",
+        f"{message} {data.dropped}" if data.dropped else message,
         History.of(solution, unknowns.params(solution.history.point), solution.history.gradient),
         snapshot(model),
         problem.loss,
@@ -197,7 +207,9 @@ def _check_targets(problem: CurveProblem) -> None:
     if not used.any():
         raise ValueError("weights are all zero, which leaves nothing to fit.")
     for row in np.flatnonzero(used & ~np.isfinite(y))[:1]:
-        raise ValueError(f"y has {'NaN' if np.isnan(y[row]) else 'infinity'} in row {row}. Drop or fill it.")
+        if np.isnan(y[row]):
+            raise ValueError(f'y has NaN in row {row}. Fill it, or pass missing="drop" to leave it out.')
+        raise ValueError(f"y has infinity in row {row}. Drop or fill it.")
     arrays.check_targets(block if used.all() else block.take(np.flatnonzero(used)), loss)
 
 

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from jaxreg.features.recipes import as_features
+from jaxreg.fitting.loaded_curve import LoadedCurve
 from jaxreg.fitting.many import Fits
 from jaxreg.fitting.result import Fit
 from jaxreg.fitting.vector_fit import VectorFit
@@ -11,12 +12,15 @@ from jaxreg.saving import files, records, schema
 from jaxreg.saving.encoders import FunctionNeededError
 
 
-def load(path: str | os.PathLike[str], *, loss: Any = None, features: Any = None) -> Fit | Any:
-    """The `Fit`, `Fits` or `VectorFit` that `save` wrote. Nothing in the file is run as code.
+def load(
+    path: str | os.PathLike[str], *, loss: Any = None, features: Any = None, model: Any = None
+) -> Fit | Any:
+    """The `Fit`, `Fits`, `VectorFit` or `CurveFit` that `save` wrote. Nothing in the file is run as code.
 
     Args:
         loss: Your own loss, if the fit had one. Only `score(metric="loss")` needs it.
         features: Your own feature functions, if the fit had any: alone, in a list, or as given to `fit`.
+        model: A curve's function `model(params, x)`. It is checked against values in the file.
 
     Raises:
         ValueError: The file is truncated, damaged or of a newer version, or a function is lacking.
@@ -29,6 +33,8 @@ def load(path: str | os.PathLike[str], *, loss: Any = None, features: Any = None
     """
     record, functions = files.read(path), [] if features is None else as_features(features).functions
     try:
+        if record["kind"] == "curve":
+            return LoadedCurve.of(record, model, loss)
         if record["kind"] != "many":
             return _one(record, ("scalar", "vector"), loss, functions)
         schema.conform(record, {"fits": [dict]})

@@ -36,7 +36,9 @@ def _default_kind_of_version_1(loss: Loss) -> str:
 class Analysis:
     """Results by name. For a saved fit they come from its record, and no more can be added."""
 
-    def __init__(self, fit: Any) -> None:
+    def __init__(self, fit: Any, has_sigma: bool = False) -> None:
+        self.has_sigma = has_sigma if fit.stored is None else fit.stored.get("has_sigma", False)
+        """Whether the weights are the inverses of the targets' known variances, under squared loss."""
         self.loss, self.data, self.n_rows, self.weighted = fit.loss, fit.data, fit.n_rows, fit.has_weights
         self.size, self._optimum, self._results = fit.params.size, None, {}
         rank = min(self.size, fit.n_rows * fit.loss.n_predictors)
@@ -47,7 +49,7 @@ class Analysis:
             self.default_kind = fit.stored.get("default") or _default_kind_of_version_1(fit.loss)
             self._results = _read(fit.stored, fit.has_intercept, len(fit.names), self.size)
             return
-        self._optimum = VectorOptimum(fit) if fit.loss.is_vector else Optimum(fit)
+        self._optimum = VectorOptimum(fit) if fit.loss.is_vector else Optimum(fit, has_sigma)
         restraint = fit.encoder.expansion and fit.encoder.expansion.restraint
         penalty, point = (restraint, fit.params) if restraint else (fit.problem.penalty, self._optimum.point)
         self.refusal = _refusal(penalty, point, fit.flat_names, fit.has_intercept, exact=bool(restraint))
@@ -64,7 +66,7 @@ class Analysis:
         """
         loss, likelihood = self.loss, families.distribution(self.loss)
         if self.weighted:
-            return "sandwich"
+            return "classical" if self.has_sigma else "sandwich"
         if loss.is_vector:
             is_classical = loss.is_multinomial and self._has_single_trials()
         else:
@@ -168,6 +170,8 @@ class Analysis:
             warn(f"This fit is stored without its {wanted}. {_LOST} Its predictions are whole.", UserWarning)
         absent |= dict.fromkeys(lost, f"This was not stored with the fit. {_LOST}")
         facts = {"refusal": self.refusal, "penalised": self.penalized, "default": self.default_kind}
+        if self.has_sigma:
+            facts["has_sigma"] = True
         return facts | {"results": absent | _written(self._results)}
 
     def _has_single_trials(self) -> bool:

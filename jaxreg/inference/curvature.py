@@ -41,7 +41,7 @@ class Bread:
 class Optimum(Cases):
     """A problem at its minimum."""
 
-    def __init__(self, fit: Any) -> None:
+    def __init__(self, fit: Any, has_sigma: bool = False) -> None:
         # It keeps no reference to the fit: a cycle would keep the rows alive until a garbage collection.
         problem, loss = fit.problem, fit.loss
         super().__init__(problem, fit.data.frequencies, fit.n_rows)
@@ -56,10 +56,12 @@ class Optimum(Cases):
         self.value = fit.value - (restraint.value(fit.params) if restraint else 0)
         self.total_loss = float((self.value - problem.penalty.value(self.point)) * problem.weight)
         self.distribution = families.distribution(loss)
+        self.has_sigma = has_sigma
+        """Whether the weights are the inverses of the targets' known variances."""
 
     @property
     def is_dispersion_known(self) -> bool:
-        return self.distribution is not None and not self.distribution.dispersed
+        return self.has_sigma or (self.distribution is not None and not self.distribution.dispersed)
 
     def check_targets(self) -> None:
         """Raise if the targets have changed in a way that a pass would not notice."""

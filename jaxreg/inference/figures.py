@@ -55,7 +55,7 @@ class Figures:
                 points = values, held + (rows.y - means)
         bands: dict[str, np.ndarray] = {}
         with suppress(NoErrorsError), np.errstate(all="ignore"):
-            bands = _bands(self, x, linear, kind, groups, level)
+            bands = bands_around(self, x, linear, kind, groups, level)
         target = self.target + ", other inputs held fixed" * (points[1] is not rows.y)
         line = places, loss.mean(linear)
         return diagnostics.curve(points, line, bands, (name, target), ax, trend=along is None)
@@ -111,7 +111,7 @@ class Figures:
         return diagnostics.influence(rows, leverage, studentised, distance, ax)
 
 
-def _bands(
+def bands_around(
     fit: Any, x: Any, linear: np.ndarray, kind: Any, groups: Any, level: float
 ) -> dict[str, np.ndarray]:
     """Around the predictions at `x`; with no `x`, around those of rows of average leverage."""

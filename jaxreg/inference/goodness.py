@@ -62,7 +62,7 @@ def goodness(optimum: Optimum, n_free: int | None, weighted: bool) -> Goodness:
     if n_free is not None and likelihood is not None and likelihood.constant is not None:
         # Least squares takes the variance that maximises the likelihood, and the others Pearson's.
         dof = optimum.n_rows - (0 if optimum.loss.is_squared else n_free)
-        dispersion = (pearson / dof if dof else 0.0) if likelihood.dispersed else 1.0
+        dispersion = 1.0 if optimum.is_dispersion_known else (pearson / dof if dof else 0.0)
         log_likelihood = _log_likelihood(optimum, likelihood, dispersion, weighted) if dispersion else np.inf
     return Goodness(r2, constant, n_free, deviance, pseudo_r2, log_likelihood)
 

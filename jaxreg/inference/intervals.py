@@ -9,6 +9,7 @@ from jaxreg.inference import families
 from jaxreg.inference.analysis import Analysis
 from jaxreg.inference.coordinates import Span, lengths
 from jaxreg.inference.covariance import Covariance
+from jaxreg.inference.estimates import Estimates
 from jaxreg.inference.reference import Reference
 from jaxreg.inference.weighting import NOISE_SCORES
 from jaxreg.losses import Loss
@@ -31,6 +32,24 @@ class MeanErrors(NamedTuple):
         return self.errors * self.critical
 
 
+@np.errstate(all="ignore")
+def around_predictions(
+    analysis: Analysis,
+    estimates: Estimates,
+    x: Any,
+    linear: np.ndarray,
+    level: float,
+    is_of_mean: bool,
+    weights: np.ndarray | None,
+) -> np.ndarray:
+    """A row `(low, high)` for each of these linear predictions, whose gradients are the rows of `x`."""
+    errors = mean_errors(x, estimates.span, estimates.covariance, level)
+    if is_of_mean:
+        estimates.require_unbiased()
+        return mean_interval(analysis.loss, linear, errors.half_width)
+    return target_interval(analysis, estimates.covariance, linear, errors, weights, level)
+
+
 def mean_errors(x: Any, span: Span, covariance: Covariance, level: float) -> MeanErrors:
     errors, critical, bias = np.zeros((3, x.shape[0]))
     step = max(_BLOCK_CELLS // max(x.shape[1], 1), 64)
@@ -47,6 +66,11 @@ def mean_errors(x: Any, span: Span, covariance: Covariance, level: float) -> Mea
 def mean_interval(loss: Loss, linear: np.ndarray, half_width: np.ndarray) -> np.ndarray:
     """Formed on the linear scale, so that a probability stays within 0 and 1."""
     return loss.mean(np.column_stack([linear - half_width, linear + half_width]))
+
+
+def check_new_weights(weights: np.ndarray) -> None:
+    for row in np.flatnonzero(~(weights > 0))[:1]:
+        raise ValueError(f"weights must be above zero, but row {row} has {weights[row]}.")
 
 
 def covers_targets(loss: Loss) -> bool:
@@ -82,7 +106,10 @@ def _around(
     weights: np.ndarray | None,
     level: float,
 ) -> np.ndarray:
-    loss, critical = analysis.loss, Reference(covariance.dof).critical(level)
+    loss, critical = (
+        analysis.loss,
+        Reference(np.inf if analysis.has_sigma else covariance.dof).critical(level),
+    )
     if not covers_targets(loss):
         raise ValueError(
             f"{loss} loss does not say how a new target is distributed. "
@@ -129,8 +156,10 @@ def _robust_noise(analysis: Analysis, weights: np.ndarray | None) -> tuple[Any, 
 def _dispersion(analysis: Analysis, covariance: Covariance, weights: np.ndarray | None) -> Any:
     """The new rows' variances, as multiples of what the loss assumes."""
     weighting, likelihood = analysis.weighting, families.distribution(analysis.loss)
+    if weighting is not None and weights is None:
+        return weighting.typical_dispersion
     if weighting is not None:
-        return weighting.typical_dispersion if weights is None else covariance.dispersion / weights
+        return (1 if analysis.has_sigma else covariance.dispersion) / weights
     # Counts often vary more than their loss assumes, but less only by chance.
     least = 0 if likelihood is not None and likelihood.dispersed else 1
     return np.fmax(covariance.dispersion, least) / (1 if weights is None else weights)

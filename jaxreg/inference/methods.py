@@ -215,14 +215,9 @@ class ScalarErrors(Errors):
         (array([[4.45, 9.55]]), array([[5.96, 8.04]]))
         """
         estimates, (x, linear) = self._estimates(kind, groups), self.linear(X, offset)
-        covariance = estimates.covariance
-        with np.errstate(all="ignore"):
-            errors = intervals.mean_errors(x, estimates.span, covariance, level)
-            if mean or self.loss.is_binary:
-                estimates.require_unbiased()
-                return intervals.mean_interval(self.loss, linear, errors.half_width)
-            weights = self._new_weights(X, weights, len(linear))
-            return intervals.target_interval(self._analysis, covariance, linear, errors, weights, level)
+        is_of_mean = mean or self.loss.is_binary
+        weights = None if is_of_mean else self._new_weights(X, weights, len(linear))
+        return intervals.around_predictions(self._analysis, estimates, x, linear, level, is_of_mean, weights)
 
     def influence(self: Any) -> Influence:
         """Each row's leverage, studentised residual and Cook's distance.
@@ -270,6 +265,5 @@ class ScalarErrors(Errors):
             weights = np.full(count, weights)
         check_aligned({"X": X, "weights": weights})
         weights = sources.per_row(sheet, weights, "weights", count)
-        for row in np.flatnonzero(~(weights > 0))[:1]:
-            raise ValueError(f"weights must be above zero, but row {row} has {weights[row]}.")
+        intervals.check_new_weights(weights)
         return weights

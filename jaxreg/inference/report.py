@@ -15,6 +15,7 @@ from jaxreg.inference.shrinkage import BIASED
 from jaxreg.inference.summary import Summary
 
 _MOST_TESTED = 500  # Beyond it, a test of all slopes would take longer than the rest of the summary.
+_MISFIT = 1e-3  # A right model with the right sigma draws a caution this often.
 
 
 def summarize(fit: Any, estimates: Estimates | str, analysis: Analysis, level: float) -> Summary:
@@ -33,11 +34,11 @@ def summarize(fit: Any, estimates: Estimates | str, analysis: Analysis, level: f
         return Summary(title, facts, table, [*notes, estimates], level, "t")
 
     covariance = estimates.covariance
-    table["stderr"] = estimates.errors
-    if not covariance.is_biased:
-        low, high = estimates.intervals(level).T
-        table |= {"statistic": estimates.ratios, "p_value": estimates.p_values, "low": low, "high": high}
-    if _is_dispersed(fit):
+    table |= error_columns(estimates, level)
+    if analysis.has_sigma:
+        facts["Chi-squared"], misfit = _against_sigma(fit.deviance, covariance.residual_dof)
+        notes += misfit
+    elif _is_dispersed(fit):
         name, power = ("Residual s.d.", 0.5) if fit.loss.is_squared else ("Dispersion", 1)
         facts[name] = (
             f"{covariance.dispersion**power:.5g} on {covariance.residual_dof:,.10g} degrees of freedom"
@@ -47,8 +48,39 @@ def summarize(fit: Any, estimates: Estimates | str, analysis: Analysis, level: f
             slopes = np.kron(np.eye(fit.loss.n_predictors), np.eye(len(fit.names))[fit.has_intercept :])
             facts["All slopes zero"] = str(estimates.wald(slopes, np.zeros(len(slopes))))
     facts["Standard errors"] = covariance.label
-    notes += _withheld(fit, estimates) + _cautions(fit, covariance)
+    notes += _withheld(fit, estimates) + _cautions(fit, covariance, analysis.has_sigma)
     return Summary(title, facts, table, notes, level, "t" if covariance.dof < np.inf else "z")
+
+
+def error_columns(estimates: Estimates, level: float) -> dict[str, np.ndarray]:
+    """The columns of a summary's table that follow the estimates."""
+    columns = {"stderr": estimates.errors}
+    if estimates.covariance.is_biased:
+        return columns
+    low, high = estimates.intervals(level).T
+    return columns | {"statistic": estimates.ratios, "p_value": estimates.p_values, "low": low, "high": high}
+
+
+def likelihood_fact(fit: Any) -> str:
+    """The log-likelihood, with the criteria that the fit has."""
+    criteria = {"AIC": fit.aic, "BIC": fit.bic}
+    known = [f"{name} {value:,.2f}" for name, value in criteria.items() if value is not None]
+    return ", ".join([f"{fit.log_likelihood:,.2f}", *known])
+
+
+def _against_sigma(squares: float, dof: float) -> tuple[str, list[str]]:
+    """The test that the residuals are as large as their known errors say, and a note if it fails."""
+    from scipy.special import chdtrc
+
+    fact = f"{squares:,.5g} on {dof:,.10g} degrees of freedom"
+    if dof < 1:
+        return fact, []
+    chance = chdtrc(dof, squares)
+    note = (
+        f"The residuals are {np.sqrt(squares / dof):.2f} times as large as sigma says. The model is wrong, "
+        "or sigma is too small, and then so are classical errors. Sandwich errors follow the residuals."
+    )
+    return f"{fact}, p = {chance:.3g}", [note] if chance < _MISFIT else []
 
 
 def _is_dispersed(fit: Any) -> bool:
@@ -66,7 +98,7 @@ def _measures(fit: Any, constant: bool) -> dict[str, str]:
     else:
         facts["Objective"] = f"{fit.value:.6g}"
     if fit.log_likelihood is not None:
-        facts["Log-likelihood"] = f"{fit.log_likelihood:,.2f}, AIC {fit.aic:,.2f}, BIC {fit.bic:,.2f}"
+        facts["Log-likelihood"] = likelihood_fact(fit)
     return facts
 
 
@@ -97,14 +129,14 @@ def _withheld(fit: Any, estimates: Estimates) -> list[str]:
     return notes
 
 
-def _cautions(fit: Any, covariance: Covariance) -> list[str]:
+def _cautions(fit: Any, covariance: Covariance, has_sigma: bool) -> list[str]:
     notes, classical = [], covariance.label == "classical"
     if fit.loss.is_vector and fit.loss.is_multinomial:
         notes.append(
             "Each parameter is measured from its mean over the classes. To compare two classes, give "
             "wald_test an equation between their parameters."
         )
-    if fit.has_weights:
+    if fit.has_weights and not has_sigma:
         meaning = "precisions (inverse variances)" if _is_dispersed(fit) else "counts of identical cases"
         notes.append(
             f"These errors take the weights as {meaning}. Sandwich errors hold for any weights."

@@ -1,5 +1,7 @@
 """The default standard errors of least squares, inside a trace."""
 
+from typing import Literal
+
 import jax.numpy as jnp
 
 from jaxreg.backend import Array, epsilon
@@ -7,23 +9,27 @@ from jaxreg.inference.leverage import is_absorbed, residual_share
 from jaxreg.linalg.dense import cholesky, cholesky_solve
 from jaxreg.objectives.traced import Table
 
+Noise = Literal["equal", "weighted", "known"]
+"""The targets' variance is the same in all rows, is unknown under weights, or is the weights' inverse."""
 _ROUNDING_UNITS = 100  # A scaled Gram matrix whose eigenvalue is fewer of these may be singular.
 
 
-def least_squares_errors(table: Table, frequencies: Array | None, weighted: bool) -> Array:
-    """Classical errors, or if `weighted` the sandwich of `robust.py`, in fixed shapes and without branches.
+def least_squares_errors(table: Table, frequencies: Array | None, noise: Noise, weights: Array) -> Array:
+    """Classical errors, or under weights the sandwich of `robust.py`, in fixed shapes and without branches.
 
-    The table's offset holds the predictions.
+    The table's offset holds the predictions, and its shares are those of the `weights`.
     """
     design, squares = table.design, (table.offset - table.y) ** 2
     gram = table.gram(1)
     inverse = cholesky_solve(cholesky(gram), jnp.eye(len(design), dtype=design.dtype))
     resolved = jnp.all(inverse.diagonal() * gram.diagonal() * _ROUNDING_UNITS * epsilon(gram) < 1)
     inverse = jnp.where(resolved, inverse, jnp.nan)
+    if noise == "known":
+        return jnp.sqrt(inverse.diagonal() / weights.sum())
     cases = ((table.shares > 0) * (1 if frequencies is None else frequencies)).astype(design.dtype)
     spare_cases = jnp.where(cases.sum() > len(design), cases.sum() - len(design), jnp.nan)
     dispersion = table.shares @ squares / spare_cases
-    if not weighted:
+    if noise == "equal":
         return jnp.sqrt(inverse.diagonal() * dispersion)
 
     # From here on, each number is that of one of a row's cases.

@@ -32,6 +32,11 @@ class Weighting:
         likelihood, loss = optimum.distribution, optimum.loss
         if likelihood is None:
             return cls(column, np.nan, "amounts", *_scaled_noise(optimum))
+        if optimum.has_sigma:
+            variances = optimum.rows.reduce(
+                lambda block: optimum.cases(block) @ (1 / optimum.case_weights(block))
+            )
+            return cls(column, float(variances / optimum.n_rows), "amounts")
 
         @sparse_safe
         def pearson(block: Block) -> float:

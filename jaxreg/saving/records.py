@@ -38,7 +38,6 @@ def to_record(fit: Any) -> dict[str, Any]:
     """A `Fit`, a `VectorFit` or `Fits`. Of the history it keeps the first and last rows."""
     if isinstance(fit, Sequence):
         return {"kind": "many", "fits": [to_record(one) for one in fit]}
-    ends = sorted({0, len(fit.history) - 1})
     kind = {"kind": "scalar"}
     if fit.loss.is_vector:
         kind = {"kind": "vector", "classes": fit.classes, "has_labels": fit.has_labels}
@@ -46,16 +45,16 @@ def to_record(fit: Any) -> dict[str, Any]:
         "names": fit.names,
         "params": fit.params.tolist(),
         "working_params": fit.working_params.tolist() if fit.encoder.is_conditioned else None,
-        "loss": _loss_record(fit.loss),
+        "loss": loss_record(fit.loss),
         **{name: getattr(fit, name) for name in schema.PLAIN},
-        "history": {name: np.asarray(part)[ends].tolist() for name, part in vars(fit.history).items()},
+        "history": history_record(fit.history),
         "encoder": encoders.to_record(fit.encoder),
         "gap": None if fit.gap is None else float(fit.gap),
         "multipliers": [rows.tolist() for rows in fit.multipliers],
         "is_penalty_convex": fit.is_penalty_convex,
         "rank": _rank(fit),
         "dependent": fit.dependent,
-        "dropped": {"rows": fit.dropped.rows.tolist(), "counts": list(fit.dropped.counts.items())},
+        "dropped": dropped_record(fit.dropped),
         "inference": fit._analysis.record(),
     }
 
@@ -71,8 +70,8 @@ def from_record(
 ) -> Any:
     """One fit of class `kind`, without rows. `loss` and `functions` are the user's own, if it has any."""
     encoder = encoders.from_record(record["encoder"], functions)
-    names, past = record["names"], record["history"]
-    intercept, steps = len(names) > len(encoder.names), len(past["steps"])
+    names = record["names"]
+    intercept = len(names) > len(encoder.names)
     check(tuple(names[intercept:]) == encoder.names, "the names do not match the columns")
     fields = {name: record[name] for name in schema.PLAIN}
     shape: tuple[int, ...] = (len(names),)
@@ -82,7 +81,7 @@ def from_record(
         fields["has_labels"] = record.get("has_labels", False)
         shape = (len(classes), *shape)
     else:
-        fields["loss"] = _loss(record["loss"], loss)
+        fields["loss"] = read_loss(record["loss"], loss)
     key = "working_params" if encoder.is_conditioned else "params"
     params, working = shaped(record["params"], "params", *shape), shaped(record[key], key, *shape)
     if encoder.expansion is not None and encoder.is_conditioned:
@@ -93,24 +92,16 @@ def from_record(
             record["dependent"] or _agree(basis, params.ravel(), working.ravel()),
             "params and working_params disagree",
         )
-    history = History(
-        shaped(past["values"], "history.values", steps),
-        shaped(past["params"], "history.params", steps, *shape),
-        shaped(past["grad_norms"], "history.grad_norms", steps),
-        np.array(past["steps"]),
-    )
-    rows = np.array(record["dropped"]["rows"])
-    check(rows.dtype.kind == "i" or not len(rows), "dropped.rows should hold whole numbers")
     fit = kind(
         params=params,
         working_params=working,
-        history=history,
+        history=read_history(record["history"], shape),
         encoder=encoder,
         gap=record["gap"],
         multipliers=tuple(np.array(rows, float) for rows in record.get("multipliers", ())),
         is_penalty_convex=record.get("is_penalty_convex", True),
         dependent=tuple(record["dependent"]),
-        dropped=Dropped(rows.astype(int), dict(record["dropped"]["counts"])),
+        dropped=read_dropped(record["dropped"]),
         stored=record["inference"],
         **fields,
     )
@@ -119,6 +110,33 @@ def from_record(
     if record["rank"] is not None:
         vars(fit)["rank"] = record["rank"]
     return fit
+
+
+def history_record(history: History) -> dict[str, Any]:
+    """Its first and last rows."""
+    ends = sorted({0, len(history) - 1})
+    return {name: np.asarray(part)[ends].tolist() for name, part in vars(history).items()}
+
+
+def read_history(record: dict[str, Any], shape: tuple[int, ...]) -> History:
+    """`shape` is that of the parameters."""
+    steps = len(record["steps"])
+    return History(
+        shaped(record["values"], "history.values", steps),
+        shaped(record["params"], "history.params", steps, *shape),
+        shaped(record["grad_norms"], "history.grad_norms", steps),
+        np.array(record["steps"]),
+    )
+
+
+def dropped_record(dropped: Dropped) -> dict[str, Any]:
+    return {"rows": dropped.rows.tolist(), "counts": list(dropped.counts.items())}
+
+
+def read_dropped(record: dict[str, Any]) -> Dropped:
+    rows = np.array(record["rows"])
+    check(rows.dtype.kind == "i" or not len(rows), "dropped.rows should hold whole numbers")
+    return Dropped(rows.astype(int), dict(record["counts"]))
 
 
 def _rank(fit: Any) -> int | None:
@@ -183,7 +201,7 @@ def _built_in(name: str, parameters: Sequence[float]) -> Loss:
     return loss
 
 
-def _loss_record(loss: Loss) -> dict[str, Any]:
+def loss_record(loss: Loss) -> dict[str, Any]:
     if isinstance(loss, VectorLoss):
         return {"name": loss.name} if loss.is_multinomial else {"own": loss.name}
     if loss.is_custom:
@@ -191,7 +209,7 @@ def _loss_record(loss: Loss) -> dict[str, Any]:
     return {"name": loss.family.name, "parameters": [float(number) for number in loss.parameters]}
 
 
-def _loss(record: dict[str, Any], given: Any) -> Loss:
+def read_loss(record: dict[str, Any], given: Any) -> Loss:
     if "own" not in record:
         return _built_in(record["name"], record["parameters"])
     if given is None:

@@ -191,7 +191,21 @@ FIT = PLAIN | {
         "refusal": str | None,
         "penalised": bool,
         "default?": str,
+        "has_sigma?": bool,
         # A result that does not exist is stored as the reason.
         "results": {name: _unless(str, schema) for name, schema in _RESULTS.items()},
     },
 }
+CURVE = {
+    **{name: FIT[name] for name in ("value", "converged", "message", "n_rows", "loss", "history", "dropped")},
+    "params": dict,
+    "free": [_whole()],
+    "shape": [_whole(1)],
+    "r2": _REAL,
+    "has_sigma": bool,
+    "multipliers": [_numbers(1, finite=False)],
+    "probes": {"x": dict | None, "values": dict, "nudged": dict},
+    "refusal": str | None,
+    "linearized": _optional(FIT),
+}
+"""`params` and the probes are pytrees, which `trees.py` checks as it reads them."""
