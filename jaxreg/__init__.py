@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from jaxreg.fitting.compare import Race, compare
     from jaxreg.fitting.curve_results import CurveFit
     from jaxreg.fitting.curves import fit_curve
+    from jaxreg.fitting.likelihood import fit_likelihood
+    from jaxreg.fitting.likelihood_results import LikelihoodFit
     from jaxreg.fitting.loading import load
     from jaxreg.fitting.minimize import minimize
     from jaxreg.fitting.solve import solve
@@ -29,6 +31,7 @@ __all__ = [
     "CurveFit",
     "Fit",
     "Fits",
+    "LikelihoodFit",
     "NoErrorsError",
     "NoMinimumError",
     "Race",
@@ -42,6 +45,7 @@ __all__ = [
     "fit",
     "fit_batches",
     "fit_curve",
+    "fit_likelihood",
     "load",
     "losses",
     "minimize",
@@ -62,6 +66,8 @@ _HOMES = {
     "compare": "fitting.compare",
     "CurveFit": "fitting.curve_results",
     "fit_curve": "fitting.curves",
+    "LikelihoodFit": "fitting.likelihood_results",
+    "fit_likelihood": "fitting.likelihood",
     "load": "fitting.loading",
     "minimize": "fitting.minimize",
     "solve": "fitting.solve",

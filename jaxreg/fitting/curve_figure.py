@@ -48,11 +48,15 @@ def draw(curve: Any, ax: Any, along: str | None, kind: str | None, groups: Any, 
     bands: dict[str, np.ndarray] = {}
     with suppress(NoErrorsError), np.errstate(all="ignore"):
         bands = bands_around(curve._linearized_for(groups), line.jacobian, line.linear, kind, groups, level)
+    has_bars = curve.data.has_sigma and is_used.sum() <= _MOST_BARS
+    if has_bars and np.ptp(curve.data.weights[is_used]):
+        # No one band holds new targets whose errors differ.
+        bands = {label: band for label, band in bands.items() if "new targets" not in label}
     points = places[is_used], y[is_used]
     labels = along or "fitted value", "y, other inputs held fixed" if along and len(inputs) > 1 else "y"
     drawn = line.places, curve.loss.mean(line.linear)
     ax = diagnostics.curve(points, drawn, bands, labels, ax, trend=along is None)
-    if curve.data.has_sigma and is_used.sum() <= _MOST_BARS:
+    if has_bars:
         ax.errorbar(*points, curve.data.weights[is_used] ** -0.5, fmt="none", ecolor="C0", lw=0.8, alpha=0.6)
     return ax
 
@@ -88,7 +92,7 @@ def _on_sole_input(curve: Any, name: str, is_used: np.ndarray) -> _Line:
         _, among_rows, on_line = np.intersect1d(places, line.places, return_indices=True)
         if are_close(fitted[among_rows], line.linear[on_line]):
             return line
-    return _Line(places, fitted, curve._jacobian(curve.data.x, curve.shape)[is_used][rows])
+    return _Line(places, fitted, curve._jacobian(curve.data.x)[is_used][rows])
 
 
 def _on_grid(curve: Any, name: str, places: np.ndarray, is_used: np.ndarray) -> _Line:
@@ -96,7 +100,7 @@ def _on_grid(curve: Any, name: str, places: np.ndarray, is_used: np.ndarray) -> 
     linear = curve.predict(x, scale="linear")
     if linear.size != len(places):
         raise ValueError(f"The model cannot be drawn along {name!r}: it does not work row by row.")
-    return _Line(places, linear.ravel(), curve._jacobian(x, linear.shape))
+    return _Line(places, linear.ravel(), curve._jacobian(x))
 
 
 def _varied(curve: Any, name: str, places: np.ndarray, is_used: np.ndarray) -> Any:

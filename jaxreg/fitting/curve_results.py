@@ -6,30 +6,33 @@ import warnings
 from collections.abc import Callable
 from dataclasses import InitVar, dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg import constraints
 from jaxreg.alignment import check_aligned
 from jaxreg.backend import Array
 from jaxreg.closures import fresh_jaxpr
-from jaxreg.errors import RankWarning
+from jaxreg.errors import RankWarning, listed
 from jaxreg.fitting import curve_figure, metrics
-from jaxreg.fitting.base import Result
+from jaxreg.fitting.base import Result, shown_params
 from jaxreg.fitting.curve_probes import Probes, are_close
 from jaxreg.fitting.curve_setup import CurveData, for_each_target, model_input, precisions
 from jaxreg.fitting.fit import fit
 from jaxreg.fitting.parameters import named_leaves
 from jaxreg.fitting.result import Fit
 from jaxreg.inference import intervals
+from jaxreg.inference.active_set import ActiveSet
 from jaxreg.inference.analysis import Analysis, bound_refusal
 from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.inference.summary import Summary
 from jaxreg.inputs.missing import Dropped
-from jaxreg.losses import Loss, as_loss, squared
-from jaxreg.objectives.curve import CurveProblem
+from jaxreg.losses import Loss, as_loss
+from jaxreg.objectives.curve import CurveProblem, jacobian
 from jaxreg.objectives.indexing import check_indices
 from jaxreg.rows.workspace import working
 from jaxreg.runtime import require_xla
@@ -59,6 +62,8 @@ class SolvedCurve(NamedTuple):
     """Whether the optimality test passed."""
     errors: Any
     """What `stderr` returns; None unless the loss is squared."""
+    multipliers: tuple[Array, ...] = ()
+    """As on the host."""
 
     def stderr(self) -> Any:
         """For squared loss, the errors that `CurveFit.stderr` gives by default; NaN where that would raise.
@@ -95,6 +100,11 @@ class CurveFit(Result):
     """:meta private:"""
     multipliers: tuple[np.ndarray, ...] = ()
     """For each constraint, its rows' Lagrange multipliers: how fast `value` falls as a row's limit rises."""
+    active: ActiveSet | None = None
+    """None without constraints.
+
+    :meta private:
+    """
 
     def __post_init__(self, problem: CurveProblem | None) -> None:
         if problem is not None:
@@ -188,7 +198,7 @@ class CurveFit(Result):
         ends = intervals.around_predictions(
             linearized._analysis,
             estimates,
-            self._jacobian(x, linear.shape),
+            self._jacobian(x),
             linear.ravel(),
             level,
             mean or self.loss.is_binary,
@@ -285,11 +295,8 @@ class CurveFit(Result):
         return replace(linear, title=title, facts=facts, notes=notes + linear.notes)
 
     def __repr__(self) -> str:
-        layout, state = self.data.unknowns.layout, "converged" if self.converged else "not converged"
-        pairs = [
-            f"{name}={value:.6g}" for name, value in zip(layout.names, layout.flat(self.params), strict=True)
-        ]
-        shown = ", ".join(pairs[:6] + ["..."] * (len(pairs) > 6))
+        state = "converged" if self.converged else "not converged"
+        shown = shown_params(self.data.unknowns.layout, self.params)
         dropped = f" ({len(self.dropped)} rows dropped)" if self.dropped else ""
         return f"CurveFit({self.loss}, {math.prod(self.shape)} points{dropped}, {state}: {shown})"
 
@@ -324,14 +331,14 @@ class CurveFit(Result):
     def _model_at(self, x: Any) -> np.ndarray:
         return np.array(self.model(*jax.tree.map(jnp.asarray, (self.params, x))))
 
-    def _jacobian(self, x: Any, shape: tuple[int, ...]) -> np.ndarray:
-        """A row of the model's derivatives for each of its values at `x`, which have this shape."""
-        if not math.prod(shape):
-            return np.zeros((0, len(self.names)))
+    def _jacobian(self, x: Any) -> np.ndarray:
+        """A row of the model's derivatives for each of its values at `x`."""
         with working():
             x = model_input(x, jnp.float64)
-            there = replace(self.data, x=x, y=np.zeros(shape), weights=None, frequencies=None)
-            return there.problem_of(self.model, squared)[0].table(self._point).design.T
+            held = jnp.asarray(self.data.unknowns.start)
+            return jacobian(lambda point: self.model(self.data.unknowns.params(point, held), x), self._point)[
+                1
+            ]
 
     def _new_weights(self, sigma: Any, weights: Any, like: np.ndarray) -> np.ndarray | None:
         """Flat, for new targets of the shape of `like`."""
@@ -375,14 +382,26 @@ class CurveFit(Result):
         """Why no kind of standard error is valid, if so."""
         if not self.converged:
             return f"Standard errors hold only at a minimum. {self.message}"
-        return bound_refusal(
-            self._problem.penalty, self._point, self.names, "if the value is known, hold it with fixed="
-        )
+        way_out = "if the value is known, hold it with fixed="
+        if refusal := bound_refusal(self._problem.penalty, self._point, self.names, way_out):
+            return refusal
+        if self.active is not None and (held := list(compress(self.names, self.active.on_limit))):
+            return (
+                f"An inequality holds {listed(held)}, so no standard errors are valid: an estimate on a "
+                "limit is not normally distributed. Relax it, or make it an equality."
+            )
+        return None
 
     def _linearized_for(self, groups: Any) -> Fit:
         """The linear fit has no pandas indexes of its own, so `groups` is checked here."""
         check_aligned({"groups": groups}, self.data.indexes)
         return self._linearized
+
+    @property
+    def _linearized_equalities(self) -> list[Any]:
+        if self.active is None or not len(rows := self.active.equalities):
+            return []
+        return [constraints.linear(rows, rows @ self._point, rows @ self._point)]
 
     @cached_property
     def _linearized(self) -> Fit:
@@ -400,6 +419,7 @@ class CurveFit(Result):
                 frequencies=self.data.frequencies,
                 offset=predictions - self._point @ design,
                 start=self._point,
+                constraints=self._linearized_equalities,
                 intercept=False,
                 distributed=False,
             )

@@ -12,6 +12,7 @@ import numpy as np
 from jaxreg import losses
 from jaxreg.backend import Array, cast, is_traced
 from jaxreg.errors import RankWarning, listed, warn
+from jaxreg.fitting.curve_constraints import Constrained
 from jaxreg.fitting.curve_gaps import gaps_as_nan
 from jaxreg.fitting.curve_results import CurveFit, SolvedCurve
 from jaxreg.fitting.curve_setup import CurveData, as_array
@@ -51,6 +52,7 @@ def fit_curve(
     frequencies: Any = None,
     bounds: Any = None,
     fixed: Any = None,
+    constraints: Any = None,
     missing: str = "raise",
     solver: Any = None,
     progress: bool | None = None,
@@ -73,6 +75,7 @@ def fit_curve(
         bounds: A dict of pairs, as `{"rate": (0, None)}`; a tuple `(low, high)`, each None, a number or
             a pytree like `start`; or a list with a pair for each parameter, as in SciPy's `minimize`.
         fixed: The names, or positions, of parameters to hold at their starting values.
+        constraints: A list from `jaxreg.constraints`, on all the parameters.
         missing: "raise", or "drop" to leave out targets that lack a value, and list their rows in `dropped`.
         solver: `solvers.Newton(...)` for other limits, `solvers.GradientDescent()`, or an optax optimiser.
         progress: Whether to show a progress bar; by default on long work in a terminal or notebook.
@@ -89,6 +92,9 @@ def fit_curve(
     solver = Newton(max_steps=1000) if solver is None else as_solver(solver)
     if sigma is not None and (weights is not None or loss is not losses.squared):
         raise ValueError("sigma is for squared loss without weights. Otherwise pass weights=1 / sigma**2.")
+    constrained = Constrained(unknowns, constraints) if constraints else None
+    if constrained and not isinstance(solver, Newton):
+        raise ValueError(f"{type(solver).__name__} cannot handle constraints in fit_curve. Leave solver out.")
     per_target = {"weights": weights, "frequencies": frequencies, "sigma": sigma}
     given = (x, y, {name: values for name, values in per_target.items() if values is not None})
     # Under `jit` even a constant is traced, which shows a trace in which every argument is known.
@@ -96,17 +102,19 @@ def fit_curve(
         with working(show=progress):
             data = CurveData.of(*given, missing, unknowns, jnp.float64)
             problem, _ = data.problem_of(model, losses.as_loss(loss))
-            if not is_traced((problem.curve, problem.loss)):
-                return _on_host(model, data, problem, solver)
+            if not (is_traced((problem.curve, problem.loss)) or (constrained and constrained.is_traced(problem))):
+                return _on_host(model, data, problem, solver, constrained)
 
     dtype = jnp.promote_types(jnp.result_type(as_array("y", gaps_as_nan(y)), float), jnp.float32)
     # On a GPU, a float32 product is otherwise rounded to ten bits. That holds for the model's own too.
     with jax.default_matmul_precision("highest"):
         data = CurveData.of(*given, missing, unknowns, dtype)
-        return _in_trace(*data.problem_of(model, losses.as_loss(loss, dtype)), data, solver)
+        return _in_trace(*data.problem_of(model, losses.as_loss(loss, dtype)), data, solver, constrained)
 
 
-def _in_trace(problem: CurveProblem, in_range: Array, data: CurveData, solver: Solver) -> SolvedCurve:
+def _in_trace(
+    problem: CurveProblem, in_range: Array, data: CurveData, solver: Solver, constrained: Constrained | None
+) -> SolvedCurve:
     if problem.loss.needs_scale or not isinstance(solver, Newton):
         raise ValueError(
             "Under jit, vmap or grad, fit_curve needs solvers.Newton and a loss's own threshold."
@@ -114,40 +122,67 @@ def _in_trace(problem: CurveProblem, in_range: Array, data: CurveData, solver: S
     unknowns = data.unknowns
     # No value can be looked at here, so the model's operations tell whether it may have an infinite slope.
     curve = replace(problem.curve, y=jnp.where(in_range, problem.curve.y, jnp.nan), singular=problem.guards)
-    inputs = cast((replace(problem, curve=curve), unknowns.start[unknowns.free]), curve.y.dtype)
-    point, value, converged, errors = _solved(*inputs, data.frequencies, solver, data.noise)
-    errors = unknowns.params(errors, 0) if problem.loss.is_squared else None
-    return SolvedCurve(unknowns.params(point), value, converged, errors)
+    problem, start = cast((replace(problem, curve=curve), unknowns.start[unknowns.free]), curve.y.dtype)
+    if constrained is None:
+        solved = _solved(problem, start, data.frequencies, solver, data.noise)
+    else:
+        found = constrained.in_trace(problem, solver)
+        solved = _at(problem, found.point, found.converged, data.frequencies, data.noise, found.equalities)
+        errors = jnp.where(found.is_inside, solved.errors, jnp.nan)
+        solved = solved._replace(errors=errors, multipliers=found.multipliers)
+    errors = unknowns.params(solved.errors, 0) if problem.loss.is_squared else None
+    return solved._replace(params=unknowns.params(solved.params), errors=errors)
 
 
 @partial(jax.jit, static_argnames=("solver", "noise"))
 def _solved(
     problem: CurveProblem, start: jax.Array, frequencies: jax.Array | None, solver: Newton, noise: Noise
 ) -> SolvedCurve:
+    return _at(problem, *solve_curve(problem, start, solver), frequencies, noise)
+
+
+def _at(
+    problem: CurveProblem,
+    point: Array,
+    converged: Array,
+    frequencies: Array | None,
+    noise: Noise,
+    equalities: Array | None = None,
+) -> SolvedCurve:
     """On flat parameters. The curve's weights include the `frequencies`."""
-    point, converged = solve_curve(problem, start, solver)
     table = problem.table(point)
     value = table.shares @ problem.loss(table.offset, table.y)
-    converged &= jnp.isfinite(value)
+    converged &= jnp.isfinite(value) & jnp.all(table.shares >= 0)
+    errors = least_squares_errors(table, frequencies, noise, problem.curve.weights, equalities)
     # An estimate on a bound is not normally distributed, and it moves the others.
-    valid = converged & problem.penalty.is_free(point).all()
-    errors = jnp.where(valid, least_squares_errors(table, frequencies, noise, problem.curve.weights), jnp.nan)
+    errors = jnp.where(converged & problem.penalty.is_free(point).all(), errors, jnp.nan)
     return SolvedCurve(point * jnp.where(jnp.isfinite(value), 1, jnp.nan), value, converged, errors)
 
 
-def _on_host(model: Callable[..., Array], data: CurveData, problem: CurveProblem, solver: Solver) -> CurveFit:
+def _on_host(
+    model: Callable[..., Array],
+    data: CurveData,
+    problem: CurveProblem,
+    solver: Solver,
+    constrained: Constrained | None,
+) -> CurveFit:
     unknowns = data.unknowns
     start, names = problem.penalty.project(unknowns.start[unknowns.free]), unknowns.names
     first = replace(problem, loss=losses.absolute) if problem.loss.needs_scale else problem
     _check_targets(first)
     first = first.finite_at(start)
     _check_start(first, start, names)
+    search: Callable[..., Solution]
+    search = partial(_certified, names=names) if constrained is None else partial(_within, constrained)
     if problem.loss.needs_scale:
-        problem, solution = _with_estimated_scale(replace(first, loss=problem.loss), solver, start, names)
+        problem, solution = _with_estimated_scale(replace(first, loss=problem.loss), solver, start, search)
     else:
-        problem, solution = first, _certified(first, solver, start, names)
+        problem, solution = first, search(first, solver, start)
     warn_if_failed(solution)
-    if solution.converged and (undetermined := undetermined_parameters(problem, solution)):
+    multipliers, active = ((), None) if constrained is None else constrained.holding(problem, solution)
+    # Equalities may settle what the data leaves open.
+    is_doubtful = solution.converged and (constrained is None or solution.flat)
+    if is_doubtful and (undetermined := undetermined_parameters(problem, solution)):
         warn(
             f"The data does not determine {listed([names[j] for j in undetermined])}: other values fit "
             "equally well. Hold a parameter with fixed=, or take one out of the model.",
@@ -164,6 +199,8 @@ def _on_host(model: Callable[..., Array], data: CurveData, problem: CurveProblem
         problem.loss,
         data.on_host(),
         problem,
+        multipliers,
+        active,
     )
 
 
@@ -180,20 +217,30 @@ def _certified(
     return replace(solution, point=verdict.point) if verdict and solution.flat else solution
 
 
+def _within(
+    constrained: Constrained, problem: CurveProblem, solver: Newton, start: np.ndarray, is_warm: bool = False
+) -> Solution:
+    """From the start, and from the unconstrained minimum, which Levenberg-Marquardt finds from afar."""
+    starts = [start]
+    if not is_warm:
+        starts.append(_certified(problem, solver, start, constrained.unknowns.names).point)
+    return constrained.minimum(problem, solver, starts)
+
+
 def _with_estimated_scale(
-    problem: CurveProblem, solver: Solver, start: np.ndarray, names: list[str]
+    problem: CurveProblem, solver: Solver, start: np.ndarray, search: Callable[..., Solution]
 ) -> tuple[CurveProblem, Solution]:
     """The problem with its threshold, and its solution."""
 
     def run(problem: CurveProblem, warm: Start) -> Solution:
-        return _certified(problem, solver, warm.point, names, is_warm=True)
+        return search(problem, solver, warm.point, is_warm=True)
 
     def median_residual(problem: CurveProblem, point: np.ndarray) -> float:
         sizes = abs(np.asarray(problem.curve.targets) - problem.predict(point))
         return weighted_median(sizes, jax.tree.map(np.asarray, problem.curve.weights))
 
     # A curve can bend towards an outlier, so the first scale comes from the absolute loss.
-    first = _certified(replace(problem, loss=losses.absolute), Newton(), start, names)
+    first = search(replace(problem, loss=losses.absolute), Newton(), start)
     settle: Any = with_estimated_scale
     problem, solution = settle(problem, Start(first.point), run, lambda *_: first, median_residual)
     return problem, joined(first, solution)

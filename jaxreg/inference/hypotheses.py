@@ -45,8 +45,13 @@ class WaldTest:
         name = f"chi2({self.dof})"
         if self.residual_dof is not None:
             name = f"F({self.dof}, {round(self.residual_dof, 1):.10g})"
-        chance = "< 1e-300" if self.p_value < 1e-300 else f"= {self.p_value:.3g}"
-        return f"{name} = {self.statistic:.5g}, p {chance}"
+        return described(name, self.statistic, self.p_value)
+
+
+def described(name: str, statistic: float, p_value: float) -> str:
+    """A test's result as one line."""
+    chance = "< 1e-300" if p_value < 1e-300 else f"= {p_value:.3g}"
+    return f"{name} = {statistic:.5g}, p {chance}"
 
 
 def wald(

@@ -16,7 +16,7 @@ from jaxreg.objectives.linear import ROUNDING_UNITS
 from jaxreg.objectives.rewriting import PIECEWISE, Response, primitives, response
 from jaxreg.objectives.traced import Table, evaluation, terms_at
 from jaxreg.penalties.regularizer import Regularizer
-from jaxreg.tracing import Program, compiled
+from jaxreg.tracing import Program, compiled, trace
 
 FEW = 6
 """Up to this many parameters, an evaluation stores no Jacobian."""
@@ -144,10 +144,7 @@ class CurveProblem:
         return replace(self, metric=xp.diag(xp.where(squares > 0, squares, 1)), response_spread=spread)
 
     def table(self, point: Array) -> Table:
-        table = Table(*_run(_table, point, self.curve))
-        if namespace(point) is np and not np.isfinite(table.design.sum()):
-            return Table(*_run(_table, point, self._singular))
-        return table
+        return _finite_table(point, self.curve)
 
     def gram(self, point: np.ndarray) -> np.ndarray:
         """Of the Jacobian's columns."""
@@ -181,6 +178,22 @@ class CurveProblem:
     def _singular(self) -> Curve:
         """The host compiles this form only once autodiff has failed at some point."""
         return replace(self.curve, singular=True)
+
+
+def jacobian(fn: Callable[[Array], Array], point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A function's values, flat, and a row of derivatives for each. Call it in 64-bit mode."""
+    program, constants = trace(lambda point: jnp.ravel(fn(point)).astype(point.dtype), point)
+    (values,) = program.jaxpr.outvars
+    table = _finite_table(point, Curve(program, constants, np.zeros(values.aval.shape), None, None))
+    return table.offset, table.design.T
+
+
+def _finite_table(point: Array, curve: Curve) -> Table:
+    """The host compiles the `singular` form only once autodiff has failed."""
+    table = Table(*_run(_table, point, curve))
+    if namespace(point) is np and not np.isfinite(table.design.sum()):
+        return Table(*_run(_table, point, replace(curve, singular=True)))
+    return table
 
 
 def _evaluate(point: Array, curve: Curve, loss: Loss, width: Scalar | None) -> Evaluation:

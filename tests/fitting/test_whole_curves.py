@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, stats
 
 import jaxreg
-from jaxreg import fit_curve, losses
+from jaxreg import constraints, fit_curve, losses
 
 X = np.linspace(0, 4, 40)
 SIGMA = 0.03 + 0.02 * X
@@ -285,3 +285,47 @@ def test_a_curve_without_errors_is_saved_with_the_reason(tmp_path):
     assert loaded.predict(x)[0] == 2
     with pytest.raises(jaxreg.NoErrorsError, match="A bound holds"):
         loaded.stderr()
+
+
+def test_an_equality_gives_the_errors_of_the_model_that_it_leaves(tmp_path):
+    product = constraints.function(lambda p: p[0] * p[1], 3, 3)
+    tied = fit_curve(decay, X, Y, [1, 1], constraints=[product])
+    alone = fit_curve(lambda rate, x: decay([3 / rate, rate], x), X, Y, 1.0)
+    rate, error = alone.params, alone.stderr()
+    assert_allclose(tied.params, [3 / rate, rate], rtol=1e-7)
+    assert_allclose(tied.stderr(), [3 * error / rate**2, error], rtol=1e-6)
+    moved = [
+        fit_curve(lambda r, x, c=c: decay([c / r, r], x), X, Y, 1.0).value
+        for c in np.array([[2.999], [3.001]])
+    ]
+    assert_allclose(tied.multipliers[0], (moved[0] - moved[1]) / 0.002, rtol=1e-4)
+    tied.save(tmp_path / "tied.json")
+    for twin in (pickle.loads(pickle.dumps(tied)), jaxreg.load(tmp_path / "tied.json", model=decay)):
+        assert_allclose(twin.predict_interval(NEW), alone.predict_interval(NEW), atol=1e-7)
+        assert_array_equal(twin.multipliers, tied.multipliers)
+
+
+def test_only_an_inequality_that_holds_the_fit_takes_its_errors():
+    def below(limit):
+        return fit_curve(decay, X, Y, [1, 1], constraints=[constraints.linear([1, 1], high=limit)])
+
+    slack, held = below(9), below(3)
+    assert_allclose(slack.conf_int(), fit_curve(decay, X, Y, [1, 1]).conf_int(), rtol=1e-7)
+    assert slack.multipliers[0] == 0 < held.multipliers[0] and held.params.sum() == pytest.approx(3)
+    with pytest.raises(jaxreg.NoErrorsError, match="An inequality holds"):
+        held.stderr()
+    with pytest.raises(ValueError, match="cannot all hold"):
+        fit_curve(decay, X, Y, [1, 1], bounds=(2, None), constraints=[constraints.linear([1, 1], high=3)])
+
+
+@pytest.mark.slow
+def test_constraints_under_a_trace():
+    def fitted(total):
+        rows = constraints.linear([[1, 1], [0, 1]], [3, None], [3, total])
+        return fit_curve(decay, X, Y, [1, 1], constraints=[rows])
+
+    with jax.enable_x64(True):
+        traced = jax.vmap(fitted)(jnp.array([9, 0.5]))
+    assert traced.converged.all() and np.isnan(traced.stderr()[1]).all()
+    assert_allclose(traced.stderr()[0], fitted(9).stderr(), rtol=1e-5)
+    assert_allclose(traced.multipliers[0][0], fitted(9).multipliers[0], rtol=1e-5)
