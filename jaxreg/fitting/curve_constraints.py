@@ -13,7 +13,7 @@ from jaxreg.fitting.function_setup import Posed
 from jaxreg.fitting.limits import active_set, whole_point
 from jaxreg.fitting.parameters import Unknowns
 from jaxreg.inference.active_set import ActiveSet
-from jaxreg.losses import Loss
+from jaxreg.losses import Loss, squared
 from jaxreg.objectives.curve import Curve, CurveProblem
 from jaxreg.solvers import Newton
 from jaxreg.solvers.base import Iterate, Solution
@@ -48,14 +48,16 @@ class Constrained:
 
         # As arrays, so that a new threshold of the loss compiles nothing.
         args = jax.tree.map(jnp.asarray, (problem.curve, problem.loss))
-        return Posed.of(
-            mean_loss, self.unknowns, args, problem.curve.y.dtype, xp, constraints=self.constraints
-        )
+        dtype = problem.curve.y.dtype
+        posed = Posed.of(mean_loss, self.unknowns, args, dtype, xp, constraints=self.constraints)
+        if posed.problem.rows is None:
+            raise ValueError("These constraints have no rows, as an order among one parameter has none.")
+        return posed
 
     def is_traced(self, problem: CurveProblem) -> bool:
         """Whether a constraint's numbers are, or anything that its function closes over."""
         try:
-            return is_traced(self.posed(problem).problem)
+            return is_traced(self.posed(replace(problem, loss=squared)).problem)
         except jax.errors.TracerArrayConversionError:
             return True
 

@@ -297,7 +297,7 @@ class CurveFit(Result):
     def __repr__(self) -> str:
         state = "converged" if self.converged else "not converged"
         shown = shown_params(self.data.unknowns.layout, self.params)
-        dropped = f" ({len(self.dropped)} rows dropped)" if self.dropped else ""
+        dropped = f" ({len(self.dropped)} dropped)" if self.dropped else ""
         return f"CurveFit({self.loss}, {math.prod(self.shape)} points{dropped}, {state}: {shown})"
 
     def __getstate__(self) -> dict[str, Any]:

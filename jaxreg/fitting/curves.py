@@ -102,7 +102,9 @@ def fit_curve(
         with working(show=progress):
             data = CurveData.of(*given, missing, unknowns, jnp.float64)
             problem, _ = data.problem_of(model, losses.as_loss(loss))
-            if not (is_traced((problem.curve, problem.loss)) or (constrained and constrained.is_traced(problem))):
+            if not (
+                is_traced((problem.curve, problem.loss)) or (constrained and constrained.is_traced(problem))
+            ):
                 return _on_host(model, data, problem, solver, constrained)
 
     dtype = jnp.promote_types(jnp.result_type(as_array("y", gaps_as_nan(y)), float), jnp.float32)

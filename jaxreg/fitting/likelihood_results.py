@@ -288,7 +288,10 @@ class LikelihoodFit(Result):
         if observed.is_kinked:
             observed = observed.without_hessian(None if self.n_rows is None else self._scores)
         with working():
-            return Information.of(self._point, observed, self.active)
+            information = Information.of(self._point, observed, self.active)
+        # A parameter without effect is the sign of an irregular point, where the Hessian may mislead.
+        is_regular = observed.matters.all() or self.n_rows is None
+        return information if is_regular else information.confirmed_by(self._scores)
 
     @property
     def _maximum(self) -> Maximum:

@@ -4,7 +4,7 @@ Each parameter is measured in units of the error that it would have were all the
 then has a unit diagonal, and its thresholds are free of the user's units.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -79,6 +79,15 @@ class Information:
         sizes = lengths(self.root)
         return self.units * np.where(sizes > 0, sizes, 1)
 
+    def confirmed_by(self, scores: np.ndarray) -> "Information":
+        """With any direction in which no row's density changes counted as not identified.
+
+        Where two components of a mixture coincide, the Hessian alone would tell their parameters apart.
+        """
+        _, spreads, axes = np.linalg.svd(self._whitened(scores), full_matrices=False)
+        unseen = np.linalg.qr(self.root @ axes[spreads <= _CANCELLED].T)[0]
+        return replace(self, null=np.hstack([self.null, _without_rounding(unseen)]))
+
     def classical(self, label: str) -> Estimates:
         return self._estimates(self.root, label, np.inf)
 
@@ -87,8 +96,7 @@ class Information:
         n_rows, spare_rows = len(scores), len(scores) - self.root.shape[1]
         if spare_rows < 1:
             raise NoErrorsError("There are no more rows than parameters, so there is no spread to measure.")
-        # On a limit the scores do not sum to zero.
-        whitened = (scores - scores.mean(axis=0)) * self.units @ self.root
+        whitened = self._whitened(scores)
         factor, label, dof, n_groups = n_rows / spare_rows if kind == "HC1" else 1, kind, np.inf, None
         if codes is not None:
             whitened = clusters.sums(clusters.totals(codes, (np.ones(n_rows), whitened)))[1]
@@ -101,6 +109,10 @@ class Information:
         is_unmeasured = shown < LEAST_RETAINED * lengths(self.root) ** 2
         root = self.root @ axes.T * spreads * np.sqrt(factor)
         return self._estimates(root, label, dof, n_groups, is_unmeasured)
+
+    def _whitened(self, scores: np.ndarray) -> np.ndarray:
+        """Where the information is the identity. They are centred, since on a limit their sum is not zero."""
+        return (scores - scores.mean(axis=0)) * self.units @ self.root
 
     def _estimates(
         self,
@@ -157,7 +169,7 @@ class _Scaled:
         is_flat = curvatures < least
         flat = axes[:, is_flat]
         is_peak = np.all(curvatures > -least) and np.all(abs(self.gradient @ flat) < _MOST_NOISE)
-        null = flat * (lengths(flat) > _INVOLVED)[:, None]
+        null = _without_rounding(flat)
         return _Inverse(axes[:, ~is_flat] / np.sqrt(curvatures[~is_flat]), null, bool(is_peak))
 
     def is_loose(self, limit: np.ndarray, held: np.ndarray) -> bool:
@@ -167,6 +179,11 @@ class _Scaled:
         root, _, is_peak = self.inverse(held)
         along = limit @ root
         return is_peak and abs(along @ (self.gradient @ root)) <= _FIRM * np.linalg.norm(along)
+
+
+def _without_rounding(null: np.ndarray) -> np.ndarray:
+    """Orthonormal columns, with exact zeros for the parameters that have no part in them."""
+    return null * (lengths(null) > _INVOLVED)[:, None]
 
 
 def _principal_axes(hessian: np.ndarray, held: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

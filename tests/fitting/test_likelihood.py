@@ -161,6 +161,15 @@ def test_what_is_not_identified_is_named_and_the_rest_keeps_its_errors():
     assert np.isnan(found.conf_int(method="profile", names="a")).all()
 
 
+def test_components_that_coincide_are_not_identified():
+    def mixture(p, y):
+        return jnp.log(p["share"] * norm.pdf(y, p["a"], 3) + (1 - p["share"]) * norm.pdf(y, p["b"], 3))
+
+    with pytest.warns(RankWarning, match="'a', 'b' and 'share'"):
+        found = fit_likelihood(mixture, {"a": 0, "b": 2, "share": 0.4}, (Y,), bounds={"share": (0.1, 0.9)})
+    assert np.isnan(found.covariance()).all()
+
+
 def test_nearly_dependent_parameters_in_any_units_are_identified():
     columns = np.column_stack([np.ones(N), 2e3 + X[:, 1] / 10, 1e-9 * X[:, 2]])
     found = fit_likelihood(gaussian, np.zeros(3), (columns, Y))
