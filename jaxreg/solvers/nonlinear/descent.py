@@ -23,7 +23,10 @@ from jaxreg.solvers.nonlinear.trials import Model
 _FIRST_DAMPING = 1 / 30
 _LEAST_CURVATURE = 1e-3  # Of slope over size: a parameter with less moves by some times its size at first.
 _MEASURABLE = 100  # In roundings: a smaller predicted decrease says nothing of the model.
-_ACCURATE, _FASTEST_FADING = 0.1, 0.01  # A gain ratio this near 1 multiplies the damping by its miss.
+_ACCURATE, _FASTEST_FADING = (
+    0.1,
+    0.01,
+)  # A gain ratio this near 1 multiplies the damping by the root of its miss.
 _SLOPES_AGREE = 1e-3  # With the model, at both ends of a step whose values are all rounding.
 _ROUNDING_RISE = 1e6  # In decrements: the most that the value may then rise.
 _LEAST_SHRINK, _MOST_SHRINK = 0.5, 0.1  # Of a rejected step.
@@ -102,11 +105,11 @@ class Descent:
         def advance(carry: tuple[State, Array]) -> tuple[State, Array]:
             new, log = self._step(carry[0]), carry[1]
             if capacity:
-                row = jnp.concatenate([new.point, self._residual(new), new.value[None]])
+                row = jnp.concatenate([new.point, self._residual(new), jnp.atleast_1d(new.value)])
                 log = jax.lax.dynamic_update_index_in_dim(log, row, jnp.maximum(new.moves - first, 0), 0)
             return new, log
 
-        log = jnp.zeros((capacity, 2 * len(self.start) + 1), self.start.dtype)
+        log: Array = jnp.zeros((capacity, 2 * len(self.start) + 1), self.start.dtype)
         return jax.lax.while_loop(goes_on, advance, (state, log))
 
     def evaluate(self, point: Array) -> tuple[Scalar, Array, Product]:
@@ -132,9 +135,11 @@ class Descent:
         is_accepted = is_lower & jnp.isfinite(value + slope_change)
 
         # The damping follows the gain ratio, actual over predicted decrease (Nielsen, 1999).
-        gain = jnp.where(predicted > _MEASURABLE * noise, -rise / predicted, 1)
+        gain = jnp.where((predicted > _MEASURABLE * noise) & ~is_true, -rise / predicted, 1)
         factor = jnp.maximum(1 - (2 * jnp.maximum(gain, 0) - 1) ** 3, 1 / 3)
-        factor = jnp.where(abs(gain - 1) < _ACCURATE, jnp.maximum(abs(gain - 1), _FASTEST_FADING), factor)
+        factor = jnp.where(
+            abs(gain - 1) < _ACCURATE, jnp.maximum(abs(gain - 1) ** 0.5, _FASTEST_FADING), factor
+        )
         damping = state.damping * jnp.where(state.is_whole, factor, 1)
         moved = state._replace(
             point=state.trial, value=value, gradient=gradient, damping=damping, moves=state.moves + 1
@@ -142,7 +147,7 @@ class Descent:
         new = select(is_accepted, moved, self._shortened(state, rise))
         is_over = state.is_last | (state.moves < 0) & ~is_accepted | ~(new.slope <= 0)
         status = jnp.where(is_over, jnp.where(state.is_last, CONVERGED, STALLED), RUNNING)
-        new = new._replace(status=status.astype(state.status.dtype), count=state.count + 1)
+        new = new._replace(status=status.astype(np.int32), count=state.count + 1)
         return self._proposed(new, times, is_accepted & ~is_over, noise)
 
     def _shortened(self, state: State, rise: Scalar) -> State:
