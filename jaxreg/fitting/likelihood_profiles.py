@@ -1,17 +1,18 @@
 """The profile of a user's likelihood: one parameter is held, and the others are fitted again."""
 
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxreg.errors import ConvergenceWarning
-from jaxreg.fitting.likelihood_setup import Likelihood
-from jaxreg.fitting.limits import is_feasible
-from jaxreg.fitting.minimize import minimize
+from jaxreg.fitting.function_setup import Posed
+from jaxreg.fitting.limits import is_feasible, whole_point
+from jaxreg.fitting.minimize import minimize_posed
 from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.inference.likelihood_ratio import tie
+from jaxreg.penalties.l1_l2 import box_regularizer
 
 
 class _Refit(NamedTuple):
@@ -22,9 +23,10 @@ class _Refit(NamedTuple):
 
 @dataclass(frozen=True)
 class LikelihoodProfile:
-    """A `Profile`. Each refit starts from the nearest one so far."""
+    """A `Profile`. Each refit starts from the nearest one so far. Call it inside `working`."""
 
-    likelihood: Likelihood
+    posed: Posed
+    """The negative log-likelihood, without a penalty."""
     point: np.ndarray
     log_likelihood: float
     """At the point, which is the maximum."""
@@ -42,7 +44,7 @@ class LikelihoodProfile:
         if fall < -tie(self.log_likelihood):
             raise NoErrorsError(
                 f"This fit is only a local maximum: the log-likelihood is {-fall:.3g} higher with "
-                f"{self.likelihood.unknowns.names[self.index]!r} at {value:.6g}. Fit again from there."
+                f"{self.posed.unknowns.names[self.index]!r} at {value:.6g}. Fit again from there."
             )
         self.refits.append(refit)
         return fall
@@ -53,28 +55,20 @@ class LikelihoodProfile:
 
     def _refit(self, start: np.ndarray) -> _Refit | None:
         """None where the density is not finite at the start, or the constraints cannot be met."""
-        posed = self.likelihood.posed
-        if len(start) == 1:
-            return _Refit(start, self.likelihood.total(start), True) if is_feasible(posed, start) else None
-        refit = self._others_fitted(start)
-        return refit if refit is not None and (refit.converged or is_feasible(posed, refit.point)) else None
-
-    def _others_fitted(self, start: np.ndarray) -> _Refit | None:
-        likelihood, unknowns = self.likelihood, self.likelihood.unknowns
-        is_held = np.ones(len(unknowns.start), bool)
-        is_held[np.delete(unknowns.free, self.index)] = False
+        posed = self.posed
+        free, whole = posed.unknowns.free, whole_point(posed, start)
+        # Equal bounds hold the parameter, so the function is neither traced nor compiled again.
+        is_held = np.arange(len(whole)) == free[self.index]
+        box = box_regularizer(*(np.where(is_held, whole, side) for side in posed.box))
+        unknowns, problem = replace(posed.unknowns, start=whole), posed.problem._replace(penalty=box)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             try:
-                found = minimize(
-                    likelihood.negative,
-                    unknowns.params(start),
-                    likelihood.args,
-                    bounds=(unknowns.params(unknowns.low, -np.inf), unknowns.params(unknowns.high, np.inf)),
-                    fixed=unknowns.layout.structured(is_held),
-                    constraints=likelihood.constraints,
-                    has_aux=likelihood.has_aux,
-                    progress=False,
-                )
+                found = minimize_posed(replace(posed, unknowns=unknowns, problem=problem, aux=None), None)
             except ValueError:
                 return None
-        return _Refit(unknowns.layout.flat(found.params)[unknowns.free], -found.value, found.converged)
+        point = posed.layout.flat(found.params)[free]
+        return (
+            _Refit(point, -found.value, found.converged)
+            if found.converged or is_feasible(posed, point)
+            else None
+        )

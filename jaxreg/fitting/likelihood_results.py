@@ -332,8 +332,8 @@ class LikelihoodFit(Result):
             return np.nan, np.nan
         if self.active.is_fixed[j]:
             return estimate, estimate
-        profile = LikelihoodProfile(self.likelihood, self._point, self.log_likelihood, j)
         with self._working():
+            profile = LikelihoodProfile(self.likelihood.posed, self._point, self.log_likelihood, j)
             low, high = free_box(self.likelihood.posed)[:, j]
             ends = profile_interval(profile, estimate, information.rough_errors[j], (low, high), level)
         if not all(profile.nearest(end).converged for end in ends if np.isfinite(end)):

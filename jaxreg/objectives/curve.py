@@ -184,6 +184,8 @@ def jacobian(fn: Callable[[Array], Array], point: np.ndarray) -> tuple[np.ndarra
     """A function's values, flat, and a row of derivatives for each. Call it in 64-bit mode."""
     program, constants = trace(lambda point: jnp.ravel(fn(point)).astype(point.dtype), point)
     (values,) = program.jaxpr.outvars
+    if not values.aval.size:
+        return np.zeros(0), np.zeros((0, len(point)))
     table = _finite_table(point, Curve(program, constants, np.zeros(values.aval.shape), None, None))
     return table.offset, table.design.T
 
