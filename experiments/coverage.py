@@ -83,6 +83,13 @@ def kalman(rng: np.random.Generator) -> Hits:
     return likelihood(density, [1, 0.25], (y,), (0, None), 1)
 
 
+def small(rng: np.random.Generator) -> Hits:
+    """The mean and the standard deviation of only 20 normal values."""
+    return likelihood(
+        lambda p, y: stats.norm.logpdf(y, *p), [0, 1], (rng.normal(size=20),), {"1": (0, None)}, 1
+    )
+
+
 def bounded(rng: np.random.Generator) -> Hits:
     """Two columns have a correlation of 0.9, and the second's coefficient is truly on its bound."""
     X = rng.normal(size=(100, 2)) @ [[1, 0.9], [0, 0.19**0.5]]
@@ -97,6 +104,7 @@ CASES: dict[str, Callable[[np.random.Generator], Hits]] = {
     "mixture": mixture,
     "kalman": kalman,
     "bounded": bounded,
+    "small": small,
 }
 
 

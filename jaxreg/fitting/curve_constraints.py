@@ -21,6 +21,8 @@ from jaxreg.solvers.nonlinear.constrained import constrained_minimum
 from jaxreg.solvers.nonlinear.function import step_tolerance
 from jaxreg.solvers.traced.function import solve_function
 
+_solved = jax.jit(solve_function, static_argnames=("tol", "max_steps"))
+
 
 class Traced(NamedTuple):
     point: Array
@@ -69,8 +71,8 @@ class Constrained:
         tol, max_steps = step_tolerance(solver.tolerance(points[0]), points[0]), solver.max_steps
         runs = [constrained_minimum(posed.problem, p, tol, max_steps, None, posed.name_row) for p in points]
         best = min(runs, key=lambda run: run.value if run.converged else np.inf)
-        free, (points, values, gradients) = self.unknowns.free, best.history
-        history = Iterate(points[:, free], values, gradients[:, free])
+        free, past = self.unknowns.free, best.history
+        history = Iterate(past.point[:, free], past.value, past.gradient[:, free])
         return replace(best, point=best.point[free], history=history, model=None)
 
     def holding(self, problem: CurveProblem, found: Solution) -> tuple[tuple[np.ndarray, ...], ActiveSet]:
@@ -82,9 +84,9 @@ class Constrained:
     def in_trace(self, problem: CurveProblem, solver: Newton) -> Traced:
         """The minimum, which can be differentiated."""
         posed, free = self.posed(problem, jnp), self.unknowns.free
-        start = jnp.asarray(self.unknowns.start, problem.curve.y.dtype)
+        start: Array = jnp.asarray(self.unknowns.start, problem.curve.y.dtype)
         tol = step_tolerance(solver.tolerance(start), start)
-        found = solve_function(posed.problem, posed.inside(start), tol, solver.max_steps)
+        found = _solved(posed.problem, posed.inside(start), tol, solver.max_steps)
         rows = posed.problem.rows
         assert rows is not None and found.multipliers is not None
         is_equality = rows.low == rows.high

@@ -55,4 +55,4 @@ def _nudged(params: Any) -> Any:
     """Each by another share of itself, so that no ratio stays the same."""
     point, unravel = ravel_pytree(params)
     shares = _NUDGE * np.linspace(0.5, 1, len(point))
-    return unravel(np.where(point == 0, shares, point * (1 - shares)))
+    return unravel(jnp.where(point == 0, shares, point * (1 - shares)))

@@ -90,7 +90,8 @@ def fit_curve(
     start = as_arrays("start", start)
     unknowns = Unknowns.of(Layout.of(start), start, fixed, bounds)
     solver = Newton(max_steps=1000) if solver is None else as_solver(solver)
-    if sigma is not None and (weights is not None or loss is not losses.squared):
+    is_squared = isinstance(loss, losses.Loss) and loss.is_squared
+    if sigma is not None and (weights is not None or not is_squared):
         raise ValueError("sigma is for squared loss without weights. Otherwise pass weights=1 / sigma**2.")
     constrained = Constrained(unknowns, constraints) if constraints else None
     if constrained and not isinstance(solver, Newton):
@@ -102,9 +103,8 @@ def fit_curve(
         with working(show=progress):
             data = CurveData.of(*given, missing, unknowns, jnp.float64)
             problem, _ = data.problem_of(model, losses.as_loss(loss))
-            if not (
-                is_traced((problem.curve, problem.loss)) or (constrained and constrained.is_traced(problem))
-            ):
+            is_known = not is_traced((problem.curve, problem.loss))
+            if is_known and not (constrained and constrained.is_traced(problem)):
                 return _on_host(model, data, problem, solver, constrained)
 
     dtype = jnp.promote_types(jnp.result_type(as_array("y", gaps_as_nan(y)), float), jnp.float32)
@@ -130,8 +130,8 @@ def _in_trace(
     else:
         found = constrained.in_trace(problem, solver)
         solved = _at(problem, found.point, found.converged, data.frequencies, data.noise, found.equalities)
-        errors = jnp.where(found.is_inside, solved.errors, jnp.nan)
-        solved = solved._replace(errors=errors, multipliers=found.multipliers)
+        valid_errors = jnp.where(found.is_inside, solved.errors, jnp.nan)
+        solved = solved._replace(errors=valid_errors, multipliers=found.multipliers)
     errors = unknowns.params(solved.errors, 0) if problem.loss.is_squared else None
     return solved._replace(params=unknowns.params(solved.params), errors=errors)
 

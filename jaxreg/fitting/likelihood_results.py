@@ -30,6 +30,7 @@ from jaxreg.runtime import require_xla
 
 _MOST_PARAMETERS = 5000  # Several matrices over all parameters are held at once, of 200 MB each.
 _FEW_CLUSTERS = 30  # Below this, t on one less than their number is known to cover too seldom.
+_FEW_ROWS = 20  # For each parameter. On half as many, a normal sample's 95% intervals cover 90% of the time.
 _PENALIZED = "A penalty has moved the estimates off the likelihood's maximum, where errors and tests hold."
 _KINKED = "The log-likelihood has kinks, so its Hessian says little of the errors."
 
@@ -353,7 +354,7 @@ class LikelihoodFit(Result):
         return f"The data does not identify {listed(self.unidentified)}: other values fit equally well."
 
     def _notes(self, estimates: Estimates) -> list[str]:
-        """Why the table has blanks."""
+        """Why the table has blanks, and when to doubt its intervals."""
         notes, n_groups = [], estimates.covariance.n_groups
         if self.unidentified:
             notes.append(self._unidentified_note)
@@ -365,4 +366,6 @@ class LikelihoodFit(Result):
             notes.append(f"No errors are given for {listed(others)}: they rest on too few clusters or rows.")
         if n_groups is not None and n_groups < _FEW_CLUSTERS:
             notes.append(f"With only {n_groups} clusters, these intervals tend to be too short.")
+        if self.n_rows is not None and self.n_rows < _FEW_ROWS * self._information.n_free:
+            notes.append("On so few rows these intervals tend to be too short. Profile intervals do better.")
         return notes

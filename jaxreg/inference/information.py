@@ -71,7 +71,7 @@ class Information:
     @property
     def unidentified(self) -> np.ndarray:
         """For each parameter, whether other values of it fit as well."""
-        return self.null.any(axis=1)
+        return lengths(self.null) > 0
 
     @property
     def rough_errors(self) -> np.ndarray:

@@ -156,10 +156,9 @@ def _robust_noise(analysis: Analysis, weights: np.ndarray | None) -> tuple[Any, 
 def _dispersion(analysis: Analysis, covariance: Covariance, weights: np.ndarray | None) -> Any:
     """The new rows' variances, as multiples of what the loss assumes."""
     weighting, likelihood = analysis.weighting, families.distribution(analysis.loss)
-    if weighting is not None and weights is None:
-        return weighting.typical_dispersion
     if weighting is not None:
-        return (1 if analysis.has_sigma else covariance.dispersion) / weights
+        at_unit_weight = 1 if analysis.has_sigma else covariance.dispersion
+        return weighting.typical_dispersion if weights is None else at_unit_weight / weights
     # Counts often vary more than their loss assumes, but less only by chance.
     least = 0 if likelihood is not None and likelihood.dispersed else 1
     return np.fmax(covariance.dispersion, least) / (1 if weights is None else weights)

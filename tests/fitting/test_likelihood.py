@@ -112,6 +112,11 @@ def test_a_changed_density_is_refused():
         found.stderr()
 
 
+def test_the_summary_cautions_against_few_rows(counts):
+    few = fit_likelihood(poisson, [0, 0, 0], (X[:30], COUNTS[:30]))
+    assert "so few rows" in few.summary().notes[0] and not counts.summary().notes
+
+
 def test_a_total_has_classical_errors_only(counts):
     total = fit_likelihood(lambda *given: (poisson(*given).sum(), 7), [0, 0, 0], (X, COUNTS), has_aux=True)
     assert_allclose(total.stderr(), counts.stderr())
