@@ -43,7 +43,7 @@ def fit_likelihood(
     >>> from jax.scipy.stats import poisson
     >>> fit = fit_likelihood(lambda p, y: poisson.logpmf(y, p["rate"]), {"rate": 1}, ([2, 7, 4, 3],))
     >>> fit
-    LikelihoodFit(4 rows, log-likelihood -7.98, converged: rate=4)
+    LikelihoodFit(4 rows, log-likelihood -8.01, converged: rate=4)
     >>> fit.conf_int().round(2), fit.conf_int(method="profile").round(2)
     (array([[2.04, 5.96]]), array([[2.35, 6.29]]))
     """

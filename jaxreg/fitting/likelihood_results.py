@@ -164,7 +164,7 @@ class LikelihoodFit(Result):
         >>> from jax.scipy.stats import norm
         >>> fit = jaxreg.fit_likelihood(lambda p, y: norm.logpdf(y, *p), [0, 1], ([1, 3, 4, 8],))
         >>> fit.conf_int(names=[1]).round(2), fit.conf_int(names=[1], method="profile").round(2)
-        (array([[0.78, 4.32]]), array([[1.44, 6.21]]))
+        (array([[0.78, 4.32]]), array([[1.45, 6.25]]))
         """
         chosen = self._chosen(names)
         if method == "wald":

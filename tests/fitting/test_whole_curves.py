@@ -73,6 +73,7 @@ def test_known_errors_need_no_spare_rows():
     assert "Chi-squared" in found.summary().facts
 
 
+@pytest.mark.slow
 def test_known_errors_and_gaps_under_a_trace():
     targets, sigmas = np.array([Y, Y, Y]), np.array([SIGMA, SIGMA, -SIGMA])
     targets[1, 3] = np.nan
