@@ -81,4 +81,4 @@ def _obstacles(posed: Posed, check: Callable[[Any], Report]) -> Iterator[str]:
                 return sign * jnp.asarray(rows.function(point))[row]
 
             if np.isfinite(limit) and check(signed).verdict != CONVEX:
-                yield f"The feasible set is not shown to be convex: {posed.name_row(row)} is not proved {shape}."
+                yield f"The feasible set may not be convex: {posed.name_row(row)} is not proved {shape}."

@@ -135,7 +135,7 @@ def formed(times: Product, like: Array, footprint: int) -> Array:
 
 
 def _products(function: Smooth, rows: jax.Array, count: Integer) -> Array:
-    """The rows are the point, the start, the box and the vectors. One array is far quicker to pass than five."""
+    """The rows are the point, the start, the box and the vectors. One array passes faster than five."""
     value, gradient, times = linearized(function, rows[0], (rows[2], rows[3]), least_sizes(rows[1]))
     rows = rows.at[2:4].set(jnp.stack([jnp.full_like(gradient, value), gradient]))
     return jax.lax.fori_loop(4, 4 + count, lambda k, rows: rows.at[k].set(times(rows[k])), rows)

@@ -118,6 +118,8 @@ class Solution:
     """The columns that the objective does not determine, where the point is already of least norm."""
     multipliers: np.ndarray | None = None
     """Those of a function's constraints."""
+    involved: tuple[int, ...] = ()
+    """The parameters along which a curve's or a function's test failed."""
     converged: bool = False
     """Only `certify` sets this, and `flat`."""
     flat: bool = False

@@ -226,3 +226,13 @@ def test_another_solver_takes_fixed_parameters_and_refuses_bounds():
     assert_allclose(minimize(objective, [0, 2], fixed=[1], solver=optax.lbfgs()).params, 2)
     with pytest.raises(ValueError, match="Optax takes no bounds"):
         minimize(objective, [0, 2], bounds=(0, 1), solver=optax.lbfgs())
+
+
+def test_a_lower_valley_across_a_box_is_found():
+    found = minimize(lambda x: (x**2 - 4) ** 2 - x, -3.0, bounds=(-3, 3))
+    assert found.converged and found.params > 2
+
+
+def test_a_parameter_that_runs_off_is_named():
+    with pytest.warns(ConvergenceWarning, match="concerns 'b'"):
+        minimize(lambda p: (p["a"] - 1) ** 2 + jnp.exp(p["b"]), {"a": 0, "b": 0})

@@ -11,7 +11,9 @@ from numpy.testing import assert_allclose
 from scipy.optimize import least_squares
 
 from jaxreg import ConvergenceWarning, RankWarning, fit_curve, losses, minimize, solvers
-from jaxreg.fitting.minimize import _certified, _first_iterate, posed_function
+from jaxreg.fitting.function_runs import _certified
+from jaxreg.fitting.minimize import posed_function
+from jaxreg.fitting.starts import first_iterate
 from jaxreg.rows.workspace import working
 from jaxreg.solvers.base import Iterate, Solution, Status, stacked
 from tests import nist_nonlinear
@@ -113,7 +115,7 @@ class Stays(solvers.Solver):
 def test_a_status_says_why_any_solver_has_not_converged(fn, solver, status):
     with working():
         posed = posed_function(fn, 1.0, ())
-        solution = _certified(posed, _first_iterate(posed, np.ones(1)), solver or solvers.Newton(), None)
+        solution = _certified(posed, first_iterate(posed, np.ones(1)), solver or solvers.Newton(), None)
     assert (solution.status, solution.converged) == (status, status is Status.STOPPED)
 
 

@@ -19,8 +19,8 @@ _MOST_TESTS = 6
 _SAME_POINT = EPS**0.5
 _UNBOUNDED = "The objective falls without bound, on the constraints or beside them, so no minimum was found."
 _DEGENERATE = (
-    "The constraints are nearly met, but their multipliers grow without bound, so no minimum can be confirmed. "
-    "Their gradients vanish there, or the feasible set ends in a cusp."
+    "The constraints are nearly met, but their multipliers grow without bound, so no minimum can be "
+    "confirmed. Their gradients vanish there, or the feasible set ends in a cusp."
 )
 _OUT_OF_STEPS = "The constraints were not yet met when the steps ran out. Raise max_steps, or start nearer."
 

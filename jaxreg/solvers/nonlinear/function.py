@@ -1,4 +1,4 @@
-"""A function's certified minimum within bounds, on the host: descend, test, and go on from any lower point."""
+"""A function's minimum within bounds, on the host: descend, certify, and go on from any lower point."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property

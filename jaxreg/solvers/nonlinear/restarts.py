@@ -33,7 +33,7 @@ def until_certified(
         if tail and _is_endless(tail, verdict):
             has_plunged = solution.value < -_PLUNGE * (1 + abs(solution.history.value[0]))
             finding = Finding.UNBOUNDED if has_plunged else Finding.ASYMPTOTE
-            return solution.failing(*tail[-1]._replace(finding=finding).failure(test.names))
+            return tail[-1]._replace(finding=finding).failed(solution, test.names)
         max_descents -= 1
         steps_left = max_steps - _steps(solution)[-1] - 1
         if np.array_equal(verdict.lowest, verdict.point) or steps_left < 1 or max_descents == 0:
@@ -42,7 +42,7 @@ def until_certified(
         solution = joined(solution, descend(verdict, int(steps_left)))
     if verdict.finding is Finding.SADDLE:
         # One descent leaves a saddle. What wears out all of them, or all the steps, is a valley.
-        return solution.failing(*verdict._replace(finding=Finding.LOWER_POINT).failure(test.names))
+        return verdict._replace(finding=Finding.LOWER_POINT).failed(solution, test.names)
     return solution
 
 

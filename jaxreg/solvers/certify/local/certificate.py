@@ -53,7 +53,7 @@ def certify(test: OptimalityTest, solution: Solution) -> tuple[Solution, Verdict
     verdict = test.verdict(solution)
     if verdict.passed:
         return replace(solution, converged=True, flat=verdict.finding is Finding.FLAT), verdict
-    return solution.failing(*verdict.failure(test.names)), verdict
+    return verdict.failed(solution, test.names), verdict
 
 
 def verdict_by_hessian(candidate: Candidate, hessian: np.ndarray) -> Verdict:

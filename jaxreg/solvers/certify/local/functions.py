@@ -93,7 +93,7 @@ class FunctionTest:
         return test._unless_bound_is_steep(verdict) if verdict.passed and test.face else verdict
 
     def passes_in_trace(self, point: Array) -> Array:
-        """A stricter test in fixed shapes: the Hessian must be positive definite where parameters are free."""
+        """A stricter test in fixed shapes: the free parameters' Hessian must be positive definite."""
         test = self._on_face(point)
         at = test.sample(point)
         if len(point) > DENSE:

@@ -1,13 +1,14 @@
 """What the optimality test can find, and what each finding means to a user."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxreg.errors import listed
-from jaxreg.solvers.base import Status
+from jaxreg.solvers.base import Solution, Status
 from jaxreg.solvers.certify.local.candidate import Candidate
 
 _MOST_GROWTH = 1e15  # Beside a parameter that has grown so much, numbers of its first size are lost.
@@ -115,11 +116,10 @@ class Verdict(NamedTuple):
             return self._replace(finding=Finding.ASYMPTOTE, direction=diverged * 1.0)
         return self
 
-    def failure(self, names: Sequence[str]) -> tuple[Status, str]:
-        """Why it did not pass. `names` are a curve's parameters; a function has none."""
-        status, message = FAILURES[self.finding]
+    def failed(self, solution: Solution, names: Sequence[str]) -> Solution:
+        """The solution, with why it did not pass. `names` are a curve's parameters; a function has none."""
+        (status, message), shares = FAILURES[self.finding], abs(self.direction)
+        involved = tuple(np.flatnonzero(shares >= _NAMED_SHARE * shares.max()).tolist())
         if names and self.finding in _CURVE_MESSAGES:
-            shares = abs(self.direction)
-            involved = np.flatnonzero(shares >= _NAMED_SHARE * shares.max()).tolist()
             message = _CURVE_MESSAGES[self.finding].format(listed([names[j] for j in involved]))
-        return status, message
+        return replace(solution.failing(status, message), involved=involved)
