@@ -20,7 +20,8 @@ from experiments.benchmarks.harness import Row, note, record, timed
 _SAME_VALUE = 1e-6  # As a share of the value, or of 1.
 _LISTED_DIGITS = 1e-5  # Many listed values have only six.
 _FEASIBLE = 1e-6
-_NEARBY = 1e-3  # As a share of each parameter, or of 1: where a rival looks for a lower point.
+_NEARBY = 1e-3  # As a share of each parameter: where a rival looks for a lower point.
+_ZERO = 1e-12  # For a smaller parameter, it is a share of 1.
 _TRUE_VALUES = {
     "HS5": -np.sqrt(3) / 2 - np.pi / 3,
     "HS34": -np.log(np.log(10)),
@@ -77,10 +78,14 @@ class Problem(NamedTuple):
     def is_local_minimum(self, found: Any) -> bool:
         """Whether SciPy, from a nudge away and held nearby, finds nothing lower."""
         point, run = found.params, self.scipy("SLSQP" if self.constraints else "L-BFGS-B", ftol=1e-15)
-        radius, (low, high) = _NEARBY * np.maximum(abs(point), 1), self.bounds or (-np.inf, np.inf)
+        radius, (low, high) = (
+            _NEARBY * np.where(abs(point) > _ZERO, abs(point), 1),
+            self.bounds or (-np.inf, np.inf),
+        )
         near = np.maximum(point - radius, low), np.minimum(point + radius, high)
         nudges = radius / 10 * np.random.default_rng(0).standard_normal((2, len(point)))
         ends = (run(np.clip(point + nudge, *near), near) for nudge in nudges)
+        ends = (end for end in ends if np.isfinite(end.fun))
         is_lower = (not _is_as_low(found.value, end.fun) and self.violation(end.x) < 1e-12 for end in ends)
         return self.violation(point) <= _FEASIBLE and not any(is_lower)
 

@@ -1,6 +1,7 @@
 """Newton's method for a user's function, to be compiled whole: damped, projected, and with backtracking.
 
 The damping is Levenberg and Marquardt's, in the scales of the Hessian's diagonal, so units do not matter.
+A step that leaves a curved valley gets a second-order correction, before it is cut back.
 Bounds and l1 terms hold some parameters, and the others take Newton's step (Bertsekas, 1982).
 """
 
@@ -35,6 +36,9 @@ _START_SHARE = 1e-3  # A parameter that nears zero keeps this much of its first 
 _VALUE_SHARE = 1e-6  # and a point next to zero gets its scale from this much of the value.
 _MOST_STALENESS = 1e12  # Of a scale over the diagonal entry, which may be zero.
 
+_NEWTON, _CORRECTED, _SHORTENED = range(3)
+"""The kinds of trial, in the order in which they are made."""
+
 
 class State(NamedTuple):
     point: Array
@@ -47,8 +51,11 @@ class State(NamedTuple):
     """The model predicts that the trial changes the value by `slope + curvature / 2`."""
     scales: Array
     damping: Scalar
-    is_whole: Array
-    """Whether the trial is Newton's, and not one that was cut back."""
+    kind: Integer
+    """Of the trial."""
+    fallback: Array
+    boldest: Scalar
+    """For a corrected trial, the shorter one to try if it fails, and the damping to keep if it does not."""
     is_last: Array
     """Whether the step to the trial is negligible. It is taken, since it doubles the digits."""
     work: Integer
@@ -62,22 +69,23 @@ class State(NamedTuple):
     def before(cls, start: Array) -> "State":
         """The state whose trial is the start, so that one compiled evaluation serves all."""
         zeros, zero, none = np.zeros(start.shape, start.dtype), np.dtype(start.dtype).type(0), np.int32(0)
-        damping, no = zero + _FIRST_DAMPING, np.False_
         return cls(
-            start,
-            zero + np.inf,
-            zeros,
-            start,
-            zero,
-            zero,
-            zeros,
-            damping,
-            no,
-            no,
-            none,
-            none,
-            none - 1,
-            none - 1,
+            point=start,
+            value=zero + np.inf,
+            gradient=zeros,
+            trial=start,
+            slope=zero,
+            curvature=zero,
+            scales=zeros,
+            damping=zero + _FIRST_DAMPING,
+            kind=none + _SHORTENED,
+            fallback=start,
+            boldest=zero,
+            is_last=np.False_,
+            work=none,
+            status=none + RUNNING,
+            count=none - 1,
+            moves=none - 1,
         )
 
 
@@ -123,54 +131,46 @@ class Descent:
         return value + penalty.value(point), gradient + ridge * point, lambda v: times(v) + ridge * v
 
     def _step(self, state: State) -> State:
+        """Judge the trial, and make the next from the derivatives there."""
         value, gradient, times = self.evaluate(state.trial)
-        move, rise = state.trial - state.point, value - state.value
-        slope_change, noise = (gradient - state.gradient) @ move, rounding(state.trial, value, gradient)
-        predicted, decrement = -state.slope - state.curvature / 2, -state.slope
-        # Where the values tie, the slopes at both ends show that the step did not overshoot.
-        is_tied = (rise <= noise) & (slope_change <= 1.5 * decrement)
-        # Values can be all rounding, as in log(cosh(tiny)). A model that is true at both ends needs none.
-        is_true = abs(slope_change - state.curvature) < _SLOPES_AGREE * state.curvature
-        is_lower = (rise <= -ARMIJO * predicted) | is_tied | (is_true & (rise <= _ROUNDING_RISE * decrement))
-        is_accepted = is_lower & jnp.isfinite(value + slope_change)
-
-        # The damping follows the gain ratio, actual over predicted decrease (Nielsen, 1999).
-        gain = jnp.where((predicted > _MEASURABLE * noise) & ~is_true, -rise / predicted, 1)
-        factor = jnp.maximum(1 - (2 * jnp.maximum(gain, 0) - 1) ** 3, 1 / 3)
-        factor = jnp.where(
-            abs(gain - 1) < _ACCURATE, jnp.maximum(abs(gain - 1) ** 0.5, _FASTEST_FADING), factor
-        )
-        damping = state.damping * jnp.where(state.is_whole, factor, 1)
-        moved = state._replace(
-            point=state.trial, value=value, gradient=gradient, damping=damping, moves=state.moves + 1
-        )
-        new = select(is_accepted, moved, self._shortened(state, rise))
-        is_over = state.is_last | (state.moves < 0) & ~is_accepted | ~(new.slope <= 0)
+        at_trial = state._replace(point=state.trial, value=value, gradient=gradient, moves=state.moves + 1)
+        noise = rounding(state.trial, value, gradient)
+        is_accepted, damping = _judged(state, at_trial, noise)
+        new = select(is_accepted, at_trial._replace(damping=damping), self._shortened(state, value))
+        is_over = state.is_last | ((state.moves < 0) & ~is_accepted) | ~(new.slope <= 0)
         status = jnp.where(is_over, jnp.where(state.is_last, CONVERGED, STALLED), RUNNING)
         new = new._replace(status=status.astype(np.int32), count=state.count + 1)
-        return self._proposed(new, times, is_accepted & ~is_over, noise)
 
-    def _shortened(self, state: State, rise: Scalar) -> State:
+        # One search serves both: Newton's step from an accepted trial, and the correction of a rejected one.
+        is_measurable = jnp.isfinite(value + gradient.sum()) & (-state.slope > _MEASURABLE * noise)
+        may_correct = ~is_accepted & (state.kind == _NEWTON) & is_measurable
+        is_due = (is_accepted | may_correct) & ~is_over
+        proposed = self._proposed(at_trial._replace(damping=new.damping), times, is_due, noise)
+        corrected = new._replace(
+            trial=proposed.trial, kind=new.kind * 0 + _CORRECTED, fallback=new.trial, boldest=state.damping
+        )
+        proposed = proposed._replace(status=new.status, count=new.count)
+        return select(is_due, select(is_accepted, proposed, corrected), new)
+
+    def _shortened(self, state: State, value: Scalar) -> State:
         """A shorter trial on the same line, by a parabola, and the damping that would have led to it."""
-        move = state.trial - state.point
+        move, rise = state.trial - state.point, value - state.value
         share = jnp.fmax(jnp.fmin(state.slope / (state.slope - rise) / 2, _LEAST_SHRINK), _MOST_SHRINK)
         share = jnp.where(jnp.isfinite(rise), share, _MOST_SHRINK)
         trial = state.point + share * move
-        if self.penalty is not None:
-            trial = jnp.clip(trial, self.penalty.low, self.penalty.high)
-        return state._replace(
-            trial=trial,
+        is_visible = share * abs(move) > epsilon(move) * (abs(state.point) + self.tol * abs(self.start))
+        shortened = state._replace(
+            trial=trial if self.penalty is None else self.penalty.clip(trial),
             slope=share * state.slope,
             curvature=share**2 * state.curvature,
             damping=state.damping - state.slope / (state.scales @ move**2) * (1 / share - 1),
-            is_whole=state.is_whole & False,
-            is_last=~(
-                share * abs(move) > epsilon(move) * jnp.hypot(state.point, self.tol * self.start)
-            ).any(),
+            is_last=~is_visible.any(),
         )
+        shortened = select(state.kind == _CORRECTED, state._replace(trial=state.fallback), shortened)
+        return shortened._replace(kind=state.kind * 0 + _SHORTENED)
 
     def _proposed(self, state: State, times: Product, is_due: Array, noise: Scalar) -> State:
-        """If `is_due`, the state with Newton's trial from its point."""
+        """The state with Newton's trial from its point. Unless that `is_due`, little work is done."""
         point, residual = state.point, self._residual(state)
         is_formed = len(point) <= DENSE or not (self.penalty is None or self.penalty.piecewise_linear)
         hessian = Formed.of(times, point, self.function.footprint) if is_formed else Unformed(times)
@@ -187,19 +187,42 @@ class Descent:
         decrement = -found.slope * (1 + found.damping * staleness)
         size = diagonal @ (point**2 + (_START_SHARE * self.start) ** 2) + _VALUE_SHARE * abs(state.value)
         is_stagnant = (decrement <= noise) & (found.slope <= _STAGNANT * state.slope) & (state.moves > 0)
-        proposed = state._replace(
+        return state._replace(
             trial=jnp.where(found.is_found, found.point, point),
             slope=found.slope,
             curvature=found.curvature,
-            damping=found.damping,
-            is_whole=is_due,
-            is_last=(decrement <= self.tol**2 * size) | is_stagnant | ~found.is_found,
             scales=scales,
+            damping=found.damping,
+            kind=state.kind * 0 + _NEWTON,
+            is_last=(decrement <= self.tol**2 * size) | is_stagnant | ~found.is_found,
             work=work_left(state.work) + found.work,
         )
-        return select(is_due, proposed, state)
 
     def _residual(self, state: State) -> Array:
         if self.penalty is None:
             return state.gradient
         return self.penalty.kkt_residual(state.point, state.gradient)
+
+
+def _judged(old: State, new: State, noise: Scalar) -> tuple[Array, Scalar]:
+    """Whether to accept the trial, and the damping to go on with if so."""
+    rise, slope_change = new.value - old.value, (new.gradient - old.gradient) @ (new.point - old.point)
+    predicted, decrement = -old.slope - old.curvature / 2, -old.slope
+    # Where the values tie, the slopes at both ends show that the step did not overshoot.
+    is_tied = (rise <= noise) & (slope_change <= 1.5 * decrement)
+    # Values can be all rounding, as in log(cosh(tiny)). A model that is true at both ends needs none.
+    is_true = abs(slope_change - old.curvature) < _SLOPES_AGREE * old.curvature
+    is_lower = (rise <= -ARMIJO * predicted) | is_tied | (is_true & (rise <= _ROUNDING_RISE * decrement))
+    # A corrected trial must do as well as the shorter one promises.
+    is_lower = jnp.where(old.kind == _CORRECTED, rise <= -predicted, is_lower)
+
+    # The damping follows the gain ratio, actual over predicted decrease (Nielsen, 1999).
+    gain = jnp.where((predicted > _MEASURABLE * noise) & ~is_true, -rise / predicted, 1)
+    cautious = jnp.maximum(1 - (2 * jnp.maximum(gain, 0) - 1) ** 3, 1 / 3)
+    factor = jnp.where(
+        abs(gain - 1) < _ACCURATE, jnp.maximum(abs(gain - 1) ** 0.5, _FASTEST_FADING), cautious
+    )
+    damping = jnp.where(
+        old.kind == _CORRECTED, old.boldest / 3, old.damping * jnp.where(old.kind == _NEWTON, factor, 1)
+    )
+    return is_lower & jnp.isfinite(new.value + slope_change), damping

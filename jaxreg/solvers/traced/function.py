@@ -147,11 +147,11 @@ def _descents(
         if len(start) > DENSE:
             return found, point, 0 * left
         onward = rarely(~converged & (end.status == CONVERGED), lambda: _off_saddle(descent, end), end.point)
-        return found, onward, jnp.where((onward != end.point).any(), left - 1, 0)
+        return found, onward, (onward != end.point).any() * (left - 1)
 
     no = jnp.asarray(False)
     first: tuple[Found, Array, Integer]
-    first = Found(start, no, jnp.zeros((), jnp.int32), no), start, jnp.asarray(_MOST_DESCENTS)
+    first = Found(start, no, jnp.zeros((), jnp.int32), no), start, _MOST_DESCENTS
     return jax.lax.while_loop(lambda carry: carry[2] > 0, attempt, first)[0]
 
 
