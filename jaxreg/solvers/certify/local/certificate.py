@@ -68,7 +68,18 @@ def verdict_by_hessian(candidate: Candidate, hessian: np.ndarray) -> Verdict:
         axes = np.argsort(-curvature_changes(candidate, model.times, model.newton_step) * candidate.free)[
             :_MOST_AXES
         ]
-    return verdict_by_profiles(candidate, model, axes)
+    verdict = verdict_by_profiles(candidate, model, axes)
+    if verdict.finding is Finding.MINIMUM and _is_mostly_null(candidate, hessian):
+        return verdict._replace(finding=Finding.FLAT)
+    return verdict
+
+
+def _is_mostly_null(candidate: Candidate, hessian: np.ndarray) -> bool:
+    """Whether most directions have no curvature, as in a network whose valley bends too much to follow."""
+    among = candidate.free & (candidate.diagonal > 0)
+    scales = candidate.scales[among]
+    values = np.linalg.eigvalsh(hessian[np.ix_(among, among)] * scales * scales[:, None])
+    return bool(2 * np.sum(abs(values) < LEAST_CURVATURE) > len(values))
 
 
 def curvature_changes(candidate: Candidate, times: Product, newton_step: Array) -> Array:
