@@ -86,6 +86,12 @@ class Derivatives:
         args = self.function, point, direction, yardstick, self._sides
         return Response(*map(np.bool_, compiled_quickly(_response, *args)(*args)))
 
+    def run(self, kernel: Callable[..., Any], point: np.ndarray, *args: Any) -> Any:
+        """`kernel(derivatives, point, *args)`, compiled, where it needs too many products to ask for each."""
+        function = self.function.guarded() if self.is_singular(point) else self.function
+        args = TracedDerivatives(function, self.start, tuple(self._sides)), point, *args
+        return compiled_quickly(kernel, *args)(*args)
+
     def is_singular(self, point: np.ndarray) -> bool:
         """Whether plain autodiff gives derivatives that are not finite."""
         return not np.isfinite(self._run(point, np.ones((1, len(point))), is_guarded=False).sum())
@@ -120,12 +126,14 @@ class TracedDerivatives(NamedTuple):
     box: tuple[Any, Any]
 
     def evaluate(self, point: Array, vector: Array | None = None) -> tuple[Scalar, Array, Array]:
-        value, gradient, times = linearized(self.function, point, self.box, least_sizes(self.start))
+        value, gradient, times = self.linearized(point)
         return value, gradient, 0 * point if vector is None else times(vector)
 
     def hessian(self, point: Array) -> Array:
-        times = linearized(self.function, point, self.box, least_sizes(self.start))[2]
-        return formed(times, point, self.function.footprint)
+        return formed(self.linearized(point)[2], point, self.function.footprint)
+
+    def linearized(self, point: Array) -> tuple[Scalar, Array, Product]:
+        return linearized(self.function, point, self.box, least_sizes(self.start))
 
 
 def formed(times: Product, like: Array, footprint: int) -> Array:

@@ -1,29 +1,29 @@
 """The optimality test on a user's function: with its Hessian, or with that one's products alone."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from jaxreg.backend import Array, epsilon, namespace, rarely
 from jaxreg.linalg.dense import solve_where
-from jaxreg.linalg.krylov import conjugate_gradients, equilibrated
-from jaxreg.objectives.derivatives import DENSE, least_sizes, rounding
+from jaxreg.objectives.derivatives import DENSE, TracedDerivatives, least_sizes, rounding
 from jaxreg.objectives.rewriting import STEEP, Response
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.solvers.base import Solution
 from jaxreg.solvers.certify.local.candidate import (
     PROBE_STEPS,
     VANISHED,
-    WEAK_CURVATURE,
     Candidate,
     Quadratic,
     Sample,
     sizes,
 )
-from jaxreg.solvers.certify.local.certificate import curvature_changes, is_regular, verdict_by_hessian
+from jaxreg.solvers.certify.local.certificate import is_regular, verdict_by_hessian
 from jaxreg.solvers.certify.local.directions import verdict_by_profiles
 from jaxreg.solvers.certify.local.faces import Face, meets_kkt_conditions
+from jaxreg.solvers.certify.local.products import STEADY, Probed, probed
 from jaxreg.solvers.certify.local.verdict import Finding, Verdict
 
 _NOMINAL_ROWS = 100  # A function has no standard errors. Its value is read as a sum of so many squares.
@@ -31,22 +31,7 @@ _MOST_DECREMENT = 1e4  # In slacks. A degenerate minimum stays far below this, a
 _SAMPLING_RADIUS = 1e-9  # Of the parameters: beyond rounding, and within the solver's steps across a kink.
 _BALANCED = 1e-6  # The most that sampled gradients of unit size may leave when they cancel.
 _DEGENERATE = 0.25  # As a power of the rounding unit: the share of the digits that a quartic minimum has.
-# Without the Hessian:
-_MOST_AXES = 8
-_STEADY = 1 / 2  # The share by which the curvature may change over a probe, as for a whole Hessian.
-_SHIFT = 1e-14  # Rounding alone must not pass for negative curvature.
-_PROBE_RESIDUAL = 1e-3  # Over the number of parameters: far below a random vector's part along any one.
-_STEP_RESIDUAL = 1e-2  # Only the step's rough size and direction are needed.
-
-
-class _Probed(NamedTuple):
-    """What Hessian products show."""
-
-    candidate: Candidate
-    model: Quadratic
-    changes: Array
-    """Of the curvature in each parameter, over a small move."""
-    is_regular: Array
+_MOST_AXES = 8  # That are profiled, where the Hessian is not formed.
 
 
 @dataclass(frozen=True)
@@ -95,11 +80,10 @@ class FunctionTest:
     def passes_in_trace(self, point: Array) -> Array:
         """A stricter test in fixed shapes: the free parameters' Hessian must be positive definite."""
         test = self._on_face(point)
-        at = test.sample(point)
         if len(point) > DENSE:
-            return test._probed(point, at).is_regular & test._holds_on_kinks(point)
+            return test._probed(point).is_regular & test._holds_on_kinks(point)
         hessian = test._hessian(point)
-        candidate = test._candidate(point, at, abs(hessian.diagonal()))
+        candidate = test._candidate(point, test.sample(point), abs(hessian.diagonal()))
         passes = is_regular(candidate, hessian)
         return rarely(~passes, lambda: test._turns_upward(candidate, hessian), passes) & test._holds_on_kinks(
             point
@@ -133,11 +117,14 @@ class FunctionTest:
 
     def _verdict_at(self, point: np.ndarray, at: Sample) -> Verdict:
         if len(point) > DENSE:
-            candidate, model, changes, passes = self._probed(point, at)
-            if passes:
+            found = Probed(*map(np.asarray, self.derivatives.run(_probed, point, self.tol, self.face)))
+            candidate = self._candidate(point, at, found.diagonal)
+            if found.is_regular:
                 return Verdict.minimum(candidate)
-            axes = np.argsort(-changes)[:_MOST_AXES]
-            verdict = verdict_by_profiles(candidate, model, axes[changes[axes] > _STEADY])
+            times = partial(self._times, point)
+            model = Quadratic(times, found.newton_step, np.zeros_like, found.weakest[None], found.is_inert)
+            axes = np.argsort(-found.changes)[:_MOST_AXES]
+            verdict = verdict_by_profiles(candidate, model, axes[found.changes[axes] > STEADY])
         else:
             hessian = self._hessian(point)
             candidate = self._candidate(point, at, abs(hessian.diagonal()))
@@ -188,35 +175,14 @@ class FunctionTest:
         tolerance = self.tol**2 * (diagonal @ point**2)
         return Candidate(self, point, at, diagonal, tolerance, abs(at.value) / _NOMINAL_ROWS)
 
-    def _probed(self, point: Array, at: Sample) -> _Probed:
-        xp, free = namespace(point), self._candidate(point, at, 0 * point).free
-        first, right = xp.asarray(np.random.default_rng(0).standard_normal((2, len(point))), point.dtype)
+    def _times(self, point: Array, vector: Array) -> Array:
+        return self.sample(point, vector).product
 
-        def times(vector: Array) -> Array:
-            return self.sample(point, vector).product
-
-        roots = equilibrated(times, xp.ones_like(point))
-        is_curved = times(first / roots) != 0
-        candidate = self._candidate(point, at, xp.where(is_curved, roots**2, 0))
-        scales = xp.where(free, candidate.scales, 0)
-
-        def scaled(vector: Array) -> Array:
-            return times(vector * scales) * scales
-
-        # From a random right side, conjugate gradients meet any negative curvature (Royer, O'Neill and
-        # Wright, 2020). If there is none, their solution leans towards the weakest.
-        probe = conjugate_gradients(scaled, xp.where(free, right, 0), _SHIFT, _PROBE_RESIDUAL / len(point))
-        weakest = xp.where(probe.is_indefinite, probe.direction, probe.solution)
-        step = scales * conjugate_gradients(scaled, -at.gradient * scales, _SHIFT, _STEP_RESIDUAL).solution
-        is_inert = free & ~is_curved & (at.gradient == 0)
-        model = Quadratic(times, step, np.zeros_like, (weakest * scales)[None], is_inert)
-
-        changes = xp.where(free, curvature_changes(candidate, times, step), 0)
-        is_definite = (is_curved | ~free).all() & (
-            weakest @ scaled(weakest) >= WEAK_CURVATURE * (weakest @ weakest)
-        )
-        is_near = abs(at.gradient @ step) <= 2 * candidate.slack
-        return _Probed(candidate, model, changes, is_definite & is_near & (changes.max() <= _STEADY))
+    def _probed(self, point: Array) -> Probed:
+        """Only in a trace."""
+        times, ridge = self.derivatives.linearized(point)[2], 0 if self.face is None else self.face.curvature
+        candidate_with = partial(self._candidate, point, self.sample(point))
+        return probed(lambda vector: times(vector) + ridge * vector, point, candidate_with)
 
     def _gradients_balance(self, candidate: Candidate) -> bool:
         """Whether zero is a weighted mean of gradients nearby: Clarke's condition, by gradient sampling."""
@@ -233,3 +199,7 @@ class FunctionTest:
         # The last equation makes the weights add up to one.
         equations = np.vstack([gradients.T, np.ones(len(gradients))])
         return nnls(equations, np.eye(len(equations))[-1])[1] < _BALANCED
+
+
+def _probed(derivatives: TracedDerivatives, point: Array, tol: float, face: Face | None) -> Probed:
+    return FunctionTest(derivatives, tol, face=face)._probed(point)
