@@ -49,7 +49,7 @@ def lowest_minimum(
         (not each.converged, each.value * (each.converged or not posed.constraints)) for each in solutions
     ]
     solutions = [solutions[k] for k in sorted(range(len(ranks)), key=ranks.__getitem__)]
-    if posed.constraints and solutions[0].status is Status.NO_PROGRESS:
+    if posed.constraints and solutions[0].status in (Status.NO_PROGRESS, Status.DIVERGENCE):
         posed.check_linear_constraints()
     warn_if_failed(solutions[0])
     runs = tuple(_result(posed, solution) for solution in solutions)

@@ -20,6 +20,7 @@ SLOW = {
     "chosen_solver": range(12, 36),
     "solve": range(2 * CASES_PER_PROGRAM, 4 * CASES_PER_PROGRAM),
     "structure": range(27, 54),
+    "program": range(5),
     "curve": range(7, 35),
     "function": range(10, 40),
     **{suite.__name__: range(6) for suite in LARGE},

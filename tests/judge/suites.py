@@ -1,6 +1,6 @@
 """Named kinds of problem. Each turns a seed into a case, and consecutive seeds take its options in turn."""
 
-from tests.judge import calls, curves, functions, structured, verdicts
+from tests.judge import calls, curves, functions, programs, structured, verdicts
 from tests.judge.calls import FORMS, SOLVERS
 from tests.judge.cases import Dice, draw
 from tests.judge.formulas import SCALAR, VECTOR
@@ -71,6 +71,11 @@ def structure(seed):
 
 def solve_structure(seed):
     return structured.draw(seed, in_turn(structured.LOSSES, seed), "solve")
+
+
+def program(seed):
+    """There are 5 objectives and 4 sets, so 20 seeds give each pair once."""
+    return programs.draw(seed, in_turn(list(programs.OBJECTIVES), seed), in_turn(programs.SETS, seed))
 
 
 def curve(seed):
@@ -161,7 +166,18 @@ def function_conjugate_gradients(seed):
     return functions.draw(seed, in_turn(functions.SHAPES, seed), size=110)
 
 
-SMALL = (anything, every_form, chosen_solver, vector, solve, structure, solve_structure, curve, function)
+SMALL = (
+    anything,
+    every_form,
+    chosen_solver,
+    vector,
+    solve,
+    structure,
+    solve_structure,
+    program,
+    curve,
+    function,
+)
 LARGE = (
     many_rows,
     sampling,
@@ -183,6 +199,8 @@ def trial(case):
     """Put a case of any suite to jaxreg, and return the `Outcome`. It raises unless the reply is right."""
     if isinstance(case, structured.Structured):
         return structured.verdict(case, structured.ask(case))
+    if isinstance(case, programs.Programme):
+        return programs.verdict(case, programs.ask(case))
     if isinstance(case, curves.Curve):
         return curves.verdict(case, curves.ask(case))
     if isinstance(case, functions.Function):

@@ -10,7 +10,7 @@ from jaxreg.objectives.function import FunctionProblem
 from jaxreg.solvers.base import CONVERGED, DIVERGED, RUNNING, Iterate, Solution, Status, stacked
 from jaxreg.solvers.nonlinear import kinks, rounds
 from jaxreg.solvers.nonlinear.function import FunctionSolver
-from jaxreg.solvers.nonlinear.rounds import Measures, Round
+from jaxreg.solvers.nonlinear.rounds import Measures
 from jaxreg.solvers.nonlinear.watch import Watch
 from jaxreg.tracing import compiled_quickly
 
@@ -34,69 +34,98 @@ def constrained_minimum(
     name_row: Callable[[int], str],
 ) -> Solution:
     """Its `multipliers` are those of all rows, end to end."""
-    assert problem.rows is not None
-    kernel = compiled_quickly(rounds.measured, problem, start, np.float64(1))
+    return _Rounds(problem, start, tol, max_steps, watch, name_row).solution()
 
-    def measured(point: np.ndarray, zero_size: float = 0) -> Measures:
-        return Measures(*map(np.asarray, kernel(problem, point, np.float64(zero_size))))
 
-    def iterate(point: np.ndarray, at: Measures, gradient: np.ndarray) -> Iterate:
-        return Iterate(
-            point, at.values[0] + (0 if problem.penalty is None else problem.penalty.value(point)), gradient
+class _Rounds:
+    """Most rounds only descend. The optimality test is dear, and waits until there is something to decide."""
+
+    def __init__(
+        self,
+        problem: FunctionProblem,
+        start: np.ndarray,
+        tol: float,
+        max_steps: int,
+        watch: Watch | None,
+        name_row: Callable[[int], str],
+    ) -> None:
+        self.problem, self.tol, self.steps_left = problem, tol, max_steps
+        self.watch, self.name_row = watch, name_row
+        self._kernel = compiled_quickly(rounds.measured, problem, start, np.float64(1))
+        at = self._measured(start, zero_size=1)
+        for row in np.flatnonzero(~np.isfinite(at.values[1:]))[:1]:
+            raise ValueError(
+                f"At the start, {name_row(row)} is {at.values[1 + row]}. Start where it is finite."
+            )
+        self.state, self.iterates = rounds.first_round(problem, start, at), list[Iterate]()
+        self._first_value = self._value(start, at)
+        # Only the tested run smooths kinks.
+        self._has_kinks = (
+            kinks.smoothings_of(self.state.lagrangian(problem), problem.penalty, start) is not None
         )
 
-    at = measured(start, 1)
-    state, iterates = rounds.first_round(problem, start, at), [iterate(start, at, np.nan * start)]
-    for row in np.flatnonzero(~np.isfinite(at.values[1:]))[:1]:
-        raise ValueError(f"At the start, {name_row(row)} is {at.values[1 + row]}. Start where it is finite.")
-    is_tested, tests_left = kinks.may_have_kinks(state.lagrangian(problem), start), _MOST_TESTS
-    has_kinks = (
-        is_tested and kinks.smoothings_of(state.lagrangian(problem), problem.penalty, start) is not None
-    )
-    is_tested = has_kinks
-    while state.status == RUNNING and state.count < rounds.MOST_ROUNDS and max_steps > 0:
-        solver = FunctionSolver(state.lagrangian(problem), problem.penalty, state.point, tol)
-        steps = min(rounds.STEPS_PER_ROUND, max_steps)
-        found = solver.minimum(steps) if is_tested else solver.descend(state.point, steps)
-        max_steps -= max(len(found.history.value) - 1, 1)
-        at, last = measured(found.point), state
-        state = rounds.next_round(problem, last, found.point, at, np.bool_(found.status is Status.DIVERGENCE))
-        if np.array_equal(state.point, found.point):
-            iterates.append(iterate(found.point, at, found.history.gradient[-1]))
-            if watch is not None:
-                watch.see(iterates[-1])
-        if state.status == CONVERGED and not found.converged:
-            # The test may come upon a lower point, and then the rounds go on from there.
-            tests_left -= is_tested and found.status is not Status.STEP_LIMIT
-            has_moved = not np.allclose(found.point, last.point, _SAME_POINT, 0)
-            if tests_left and (has_moved or not is_tested):
-                state = state._replace(status=0 * state.status + RUNNING)
-            is_tested = True
-        else:
-            is_tested = has_kinks or bool(state.gap > _STUCK * last.gap and state.count > 1)
-    ended = replace(found, point=state.point, value=iterates[-1].value, history=stacked(iterates), steps=None)
-    ended = replace(ended, multipliers=state.multipliers)
-    return (
-        ended if state.status == CONVERGED else ended.failing(*_failure(problem, state, measured, name_row))
-    )
+    def solution(self) -> Solution:
+        is_tested, tests_left = self._has_kinks, _MOST_TESTS
+        while True:
+            last = self.state
+            found = self._round(is_tested)
+            if self.state.status == CONVERGED and not found.converged:
+                # The test may come upon a lower point, and then the rounds go on from there.
+                tests_left -= is_tested and found.status is not Status.STEP_LIMIT
+                has_moved = not np.allclose(found.point, last.point, _SAME_POINT, 0)
+                if tests_left and (has_moved or not is_tested):
+                    self.state = self.state._replace(status=0 * last.status + RUNNING)
+                is_tested = True
+            else:
+                is_stuck = self.state.gap > _STUCK * last.gap and self.state.count > 1
+                is_tested = self._has_kinks or bool(is_stuck)
+            if self.state.status != RUNNING or self.state.count >= rounds.MOST_ROUNDS or self.steps_left <= 0:
+                return self._ended(found)
 
+    def _round(self, is_tested: bool) -> Solution:
+        """The run on this round's Lagrangian."""
+        problem, last, steps = self.problem, self.state, min(rounds.STEPS_PER_ROUND, self.steps_left)
+        solver = FunctionSolver(last.lagrangian(problem), problem.penalty, last.point, self.tol)
+        found = solver.minimum(steps) if is_tested else solver.descend(last.point, steps)
+        self.steps_left -= max(len(found.history.value) - 1, 1)
+        if not self.iterates:
+            self.iterates.append(Iterate(last.point, self._first_value, found.history.gradient[0]))
+        at, has_diverged = self._measured(found.point), np.bool_(found.status is Status.DIVERGENCE)
+        self.state = rounds.next_round(problem, last, found.point, at, has_diverged)
+        if np.array_equal(self.state.point, found.point):
+            self.iterates.append(
+                Iterate(found.point, self._value(found.point, at), found.history.gradient[-1])
+            )
+            if self.watch is not None:
+                self.watch.see(self.iterates[-1])
+        return found
 
-def _failure(
-    problem: FunctionProblem,
-    state: Round,
-    measured: Callable[[np.ndarray], Measures],
-    name_row: Callable[[int], str],
-) -> tuple[Status, str]:
-    assert problem.rows is not None
-    if state.status == DIVERGED:
-        return Status.DIVERGENCE, _UNBOUNDED
-    if state.status == RUNNING:
-        return Status.STEP_LIMIT, _OUT_OF_STEPS
-    if not state.has_strayed:
-        return Status.NO_PROGRESS, _DEGENERATE
-    violations = abs(problem.rows.excess(measured(state.point).values[1:]))
-    worst = int(np.argmax(violations / state.units))
-    return Status.NO_PROGRESS, (
-        f"The constraints could not be met, and may be infeasible: {name_row(worst)} is still violated by "
-        f"{violations[worst]:.3g}. If they can all hold, start nearer to where they do."
-    )
+    def _ended(self, found: Solution) -> Solution:
+        state, (point, value, _) = self.state, self.iterates[-1]
+        history = stacked(self.iterates)
+        found = replace(
+            found, point=point, value=value, history=history, steps=None, multipliers=state.multipliers
+        )
+        if state.status == CONVERGED:
+            return found
+        found = replace(found, involved=())
+        if state.status == DIVERGED:
+            return found.failing(Status.DIVERGENCE, _UNBOUNDED)
+        if state.status == RUNNING:
+            return found.failing(Status.STEP_LIMIT, _OUT_OF_STEPS)
+        return found.failing(Status.NO_PROGRESS, self._unmet(point) if state.has_strayed else _DEGENERATE)
+
+    def _unmet(self, point: np.ndarray) -> str:
+        assert self.problem.rows is not None
+        violations = abs(self.problem.rows.excess(self._measured(point).values[1:]))
+        worst = int(np.argmax(violations / self.state.units))
+        return (
+            f"The constraints could not be met, and may be infeasible: {self.name_row(worst)} is still "
+            f"violated by {violations[worst]:.3g}. If they can all hold, start nearer to where they do."
+        )
+
+    def _measured(self, point: np.ndarray, zero_size: float = 0) -> Measures:
+        return Measures(*map(np.asarray, self._kernel(self.problem, point, np.float64(zero_size))))
+
+    def _value(self, point: np.ndarray, at: Measures) -> float:
+        return at.values[0] + (0 if self.problem.penalty is None else self.problem.penalty.value(point))

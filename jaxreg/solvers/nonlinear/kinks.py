@@ -46,6 +46,8 @@ def may_have_kinks(function: Smooth, like: Array) -> bool:
 
 def smoothings_of(function: Smooth, penalty: Regularizer | None, like: Array) -> Kernels | None:
     """None if it has no kinks, or some that cannot be smoothed."""
+    if not may_have_kinks(function, like):
+        return None
     box = None if penalty is None else (penalty.low, penalty.high)
     kinked = Kinked.of(function, jax.ShapeDtypeStruct(like.shape, like.dtype), namespace(like) is np, box)
     sites = kinked.sites

@@ -107,9 +107,7 @@ def _minimum(
     function: Smooth, penalty: Regularizer | None, start: Array, tol: float, limit: Integer
 ) -> Found:
     """Within the bounds. Where kinks defeat Newton's method, they are smoothed."""
-    smoothings = (
-        kinks.smoothings_of(function, penalty, start) if kinks.may_have_kinks(function, start) else None
-    )
+    smoothings = kinks.smoothings_of(function, penalty, start)
     first = _descents(function.guarded(STEEP), penalty, start, tol, limit)
     if smoothings is None:
         return first
@@ -186,9 +184,7 @@ class _Springs(NamedTuple):
 
 def _springs(function: Smooth, penalty: Regularizer | None, found: Found) -> _Springs | None:
     point = found.point
-    smoothings = (
-        kinks.smoothings_of(function, penalty, point) if kinks.may_have_kinks(function, point) else None
-    )
+    smoothings = kinks.smoothings_of(function, penalty, point)
     if smoothings is None:
         return None
     # Wider springs would give way, and narrower ones would round the Hessian away.
