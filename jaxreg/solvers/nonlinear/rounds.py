@@ -26,7 +26,7 @@ _RESTART_STIFFNESS = 1e3  # Over the first.
 _STRAYED = 0.3  # A gap that is left at the end. A smaller one shows degenerate constraints.
 _MOST_STIFFENING = -0.8
 _WANTED_GAP, _TOLERABLE_GAP = 0.9, 0.6  # Of a row's terms. The latter is for when rounding ends the rounds.
-_LEAST_TERMS = 0.25  # Of its unit, where they tend to zero.
+_LEAST_TERMS = 0.25  # Of the largest that they have been, where they tend to zero.
 
 
 class Measures(NamedTuple):
@@ -45,6 +45,8 @@ class Round(NamedTuple):
     start: Array
     may_restart: Array
     units: Array
+    terms: Array
+    """The largest that each row's have been, at the end of a round."""
     gap: Scalar
     """The largest of the rows' distances from where the multipliers say that they belong, in `units`."""
     status: Integer
@@ -89,7 +91,17 @@ def first_round(problem: FunctionProblem, start: Array, at: Measures) -> Round:
     stiffness, zero = _FIRST_STIFFNESS * units[0] / units[1:] ** 2, xp.zeros((), int)[()]
     gap = (abs(rows.excess(values)) / units[1:]).max()
     return Round(
-        start, 0 * stiffness, stiffness, stiffness, start, zero == 0, units[1:], gap, zero + RUNNING, zero
+        point=start,
+        multipliers=0 * stiffness,
+        stiffness=stiffness,
+        first_stiffness=stiffness,
+        start=start,
+        may_restart=zero == 0,
+        units=units[1:],
+        terms=0 * stiffness,
+        gap=gap,
+        status=zero + RUNNING,
+        count=zero,
     )
 
 
@@ -101,11 +113,15 @@ def next_round(
     assert rows is not None
     multipliers = last.lagrangian(problem).next_multipliers(values)
     distances = abs(multipliers - last.multipliers) / last.stiffness
-    gaps, terms = distances / last.units, at.lengths[1:] + abs(values) + eps**_LEAST_TERMS * last.units
+    gaps, terms = distances / last.units, at.lengths[1:] + abs(values)
+    largest = xp.maximum(last.terms, terms)
+    terms = terms + eps**_LEAST_TERMS * largest
     is_slow = (gaps > _SLOW * last.gap) & (distances > eps**_WANTED_GAP * terms)
     is_met = (distances <= xp.where(is_slow.any(), eps**_TOLERABLE_GAP, eps**_WANTED_GAP) * terms).all()
     stiffness = xp.where(is_slow & ~is_met, _STIFFENING * last.stiffness, last.stiffness)
-    moved = last._replace(point=point, multipliers=multipliers, stiffness=stiffness, gap=gaps.max())
+    moved = last._replace(
+        point=point, multipliers=multipliers, stiffness=stiffness, terms=largest, gap=gaps.max()
+    )
 
     # An objective that falls fast outside the constraints draws the point away, unless they are stiff.
     has_fled = has_diverged | ~(gaps.max() <= _FLED * xp.maximum(last.gap, 1))
