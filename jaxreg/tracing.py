@@ -30,12 +30,10 @@ _BLOCK_OPTIONS: Any = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_prefer_vector_width": 512,
 }
-# A solver's loop is many small kernels. Under these they compile in half the time, and run as fast.
-_QUICK_OPTIONS: Any = (
-    {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
-    if jax.__version_info__ < (0, 11)
-    else {}
-)
+# A solver's loop is many small kernels. Under these they compile in up to half the time, and run as fast.
+_QUICK_OPTIONS: Any = {"xla_backend_optimization_level": 1}
+if jax.__version_info__ < (0, 11):
+    _QUICK_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 # These change what a function compiles to, so they are part of the key.
 _SETTINGS = (jax.enable_x64, jax.default_device, jax.default_matmul_precision)
 _lock = threading.RLock()
