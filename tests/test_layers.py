@@ -9,7 +9,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "jaxreg"
 LAYERS = [
-    "backend errors progress runtime closures alignment",
+    "backend errors progress runtime closures alignment models",
     "snapshots",
     "tracing linalg",
     "jaxprs",
@@ -38,7 +38,7 @@ SOLVER_LAYERS = [
     "nonlinear least_squares preconditioning working_set robust least_norm",
     "newton",
     "quantile multipliers first_order refinement",
-    "pipeline",
+    "pipeline training",
     "traced",
     "__init__",
 ]

@@ -8,6 +8,7 @@ convex: proved.
 """
 
 from jaxreg.convexity.checks import assert_convex, check
+from jaxreg.convexity.density import SpectralDensity, hessian_trace, spectral_density
 from jaxreg.convexity.domain import Box
 from jaxreg.convexity.linear_model import ModelReport, check_linear_model
 from jaxreg.convexity.report import Report
@@ -24,12 +25,15 @@ __all__ = [
     "ModelReport",
     "Report",
     "SetReport",
+    "SpectralDensity",
     "assert_convex",
     "check",
     "check_linear_model",
     "check_set",
     "classify_stationary_point",
     "hessian_eigenvalues",
+    "hessian_trace",
     "is_positive_definite",
     "is_positive_semidefinite",
+    "spectral_density",
 ]

@@ -1,6 +1,7 @@
 """Eigenvalues of Hessians, and what they say about a matrix or a stationary point."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,24 +10,72 @@ import scipy.linalg
 from numpy.typing import ArrayLike
 
 from jaxreg.backend import EPS
-from jaxreg.convexity.domain import flat_function, flatten, refuse_if_large
+from jaxreg.convexity.domain import flat_function, flatten
+from jaxreg.convexity.hessian_products import MOST_DENSE, hessian_operator, on_trained_leaves
+from jaxreg.errors import ConvergenceWarning, warn, whole
 from jaxreg.jaxprs import traced
+from jaxreg.linalg.lanczos import MOST_PRODUCTS
 from jaxreg.runtime import using_xla
 from jaxreg.tracing import specialised
 
-_MOST_VARIABLES = 10_000  # Their Hessian takes 0.8 GB, and finding its eigenvalues five times that.
 _BATCH_CELLS = 2**23  # In the largest intermediate array of a batch of Hessian products: 64 MB.
 
 
-def hessian_eigenvalues(fn: Callable[..., Any], x: Any, args: tuple[Any, ...] = ()) -> np.ndarray:
+def hessian_eigenvalues(
+    fn: Callable[..., Any],
+    x: Any,
+    args: tuple[Any, ...] = (),
+    *,
+    largest: int | None = None,
+    smallest: int | None = None,
+    batch_size: int | None = None,
+    batches: Any = None,
+    tol: float | None = None,
+    seed: int = 0,
+) -> np.ndarray:
     """The eigenvalues of the Hessian of `fn(x, *args)` in `x`: ascending, in float64.
 
-    `x` may be any pytree. JAX's global settings are left as they are.
+    All of them need the matrix, and so at most 10,000 parameters. `largest` or `smallest` needs only its
+    products with vectors. JAX's global settings are left as they are.
+
+    Args:
+        fn: A JAX function that returns one number.
+        x: Any pytree of numbers, or an Equinox or Flax NNX model.
+        args: Further arguments of `fn`.
+        largest: Find only so many from the top, by Lanczos's method.
+        smallest: Or so many from the bottom, the most negative first.
+        batch_size: Read the arrays in `args` so many rows at a time. `fn` must be a mean over the rows.
+        batches: Or an iterable of tuples, or a function that returns one, for `fn(x, *batch, *args)`.
+        tol: The residual that passes, as a share of each eigenvalue. By default, half the digits.
+        seed: For the vectors that Lanczos's method starts from.
 
     >>> hessian_eigenvalues(lambda w: w[0] ** 2 + 3 * w[1] ** 2, [0.0, 0.0]).round(6).tolist()
     [2.0, 6.0]
+    >>> hessian_eigenvalues(lambda w: w @ w + w.sum() ** 2, np.zeros(20_000), largest=2).round(6).tolist()
+    [2.0, 40002.0]
     """
-    return eigenvalues(_derivatives(fn, x, args)[1])
+    if largest is None and smallest is None:
+        if any(each is not None for each in (batch_size, batches, tol)):
+            raise ValueError("batch_size, batches and tol need largest= or smallest=.")
+        return eigenvalues(_derivatives(*on_trained_leaves(fn, x), args)[1])
+    if largest is not None and smallest is not None:
+        raise ValueError("Give largest or smallest, not both.")
+    if tol is not None and not 0 < tol < 1:
+        raise ValueError(f"tol must be above 0 and below 1, not {tol!r}.")
+    name, wanted, sign = ("largest", largest, 1) if smallest is None else ("smallest", smallest, -1)
+    count = whole(name, wanted, least=1)
+    with hessian_operator(fn, x, args, batch_size, batches, seed) as hessian:
+        if count > hessian.size:
+            raise ValueError(f"{name} is {count}, but x has only {hessian.size} parameters.")
+        signed = hessian if sign > 0 else replace(hessian, times=lambda vector: -hessian.times(vector))
+        values, converged = signed.largest(count, tol or float(np.finfo(hessian.dtype).eps) ** 0.5)
+    if not converged:
+        warn(
+            f"The {name} eigenvalues had not converged after {MOST_PRODUCTS:,} products, as happens where "
+            "many lie close together. The true ones lie further out. Raise tol, or use spectral_density.",
+            ConvergenceWarning,
+        )
+    return np.sort(sign * values)
 
 
 def classify_stationary_point(
@@ -153,7 +202,11 @@ def _derivatives(fn: Callable[..., Any], x: Any, args: tuple[Any, ...]) -> tuple
     """The gradient and the Hessian, whose rows are found in batches so that little else is in memory."""
     point, layout = flatten(x)
     size = len(point)
-    refuse_if_large(size, _MOST_VARIABLES)
+    if size > MOST_DENSE:
+        raise ValueError(
+            f"The input has {size:,} numbers, and the limit here is {MOST_DENSE:,}. With largest= or "
+            "smallest=, hessian_eigenvalues has none."
+        )
     if not np.isfinite(point).all():
         raise ValueError("x holds NaN or infinite entries.")
     with using_xla():
