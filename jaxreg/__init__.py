@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from jaxreg.fitting.loading import load
     from jaxreg.fitting.minimize import minimize
     from jaxreg.fitting.solve import solve
+    from jaxreg.fitting.train import train
+    from jaxreg.fitting.training_run import TrainingRun
 
 __all__ = [
     "Bootstrap",
@@ -33,6 +35,7 @@ __all__ = [
     "NoMinimumError",
     "Race",
     "RankWarning",
+    "TrainingRun",
     "VectorFit",
     "bootstrap",
     "compare",
@@ -50,6 +53,7 @@ __all__ = [
     "selection",
     "solve",
     "solvers",
+    "train",
 ]
 
 # A plain fit needs none of these, so they load on first use; scikit-learn is also optional.
@@ -65,6 +69,8 @@ _HOMES = {
     "load": "fitting.loading",
     "minimize": "fitting.minimize",
     "solve": "fitting.solve",
+    "train": "fitting.train",
+    "TrainingRun": "fitting.training_run",
 }
 
 

@@ -70,3 +70,27 @@ def test_an_objective_may_use_the_callers_mesh():
 
     with jax.set_mesh(AUTO):
         assert_allclose(jaxreg.minimize(objective, np.zeros(2)).params, LINE, rtol=1e-9)
+
+
+@pytest.mark.parametrize("place", ["named", "rows", "second"])
+def test_training_keeps_its_devices_and_takes_the_same_steps(place):
+    def loss(w, x, y):
+        return jnp.mean((w[0] + w[1] * x - y) ** 2)
+
+    def run(start, data, **options):
+        options |= {"epochs": 3, "batch_size": 12, "validation": (X[:7], Y[:7])}
+        return jaxreg.train(loss, start, data, optax.sgd(0.1, 0.5), **options)
+
+    start, devices = jnp.zeros(2), jax.devices()
+    if place == "named":
+        found = run(start, (X, Y), device=devices)
+    elif place == "rows":
+        with jax.set_mesh(EXPLICIT):
+            found = run(start, jax.device_put((X, Y), jax.P("rows")))
+    else:
+        devices = devices[1:]
+        found = run(jax.device_put(start, devices[0]), (X, Y))
+    expected = run(start, (X, Y))
+    assert found.params.devices() == set(devices)
+    assert_allclose(found.params, expected.params, rtol=1e-5)
+    assert_allclose(found.history.validation, expected.history.validation, rtol=1e-5)
