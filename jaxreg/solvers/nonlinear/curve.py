@@ -130,6 +130,7 @@ def first_order_descent(problem: CurveProblem, solver: Solver, start: np.ndarray
         scale = length / np.sqrt(measured.metric.diagonal())
         scale = np.where(start == 0, scale, np.minimum(scale, _MOST_SCALE * abs(start)))
         unit = float(at.slope * length) or 1.0
+        solver = replace(solver, standardize=True)  # type: ignore[type-var]
 
     def flat(u: Array, arrays: list[Array]) -> Array:
         rows, y, weights = arrays
