@@ -16,11 +16,12 @@ if TYPE_CHECKING:
     from jaxreg import convexity, selection
     from jaxreg.fitting.batches import fit_batches
     from jaxreg.fitting.bootstrap import Bootstrap, bootstrap
-    from jaxreg.fitting.compare import Race, compare
+    from jaxreg.fitting.compare import compare
     from jaxreg.fitting.curve_results import CurveFit
     from jaxreg.fitting.curves import fit_curve
     from jaxreg.fitting.loading import load
     from jaxreg.fitting.minimize import minimize
+    from jaxreg.fitting.race import Race
     from jaxreg.fitting.solve import solve
     from jaxreg.fitting.train import train
     from jaxreg.fitting.training_run import TrainingRun
@@ -62,7 +63,7 @@ _HOMES = {
     "fit_batches": "fitting.batches",
     "Bootstrap": "fitting.bootstrap",
     "bootstrap": "fitting.bootstrap",
-    "Race": "fitting.compare",
+    "Race": "fitting.race",
     "compare": "fitting.compare",
     "CurveFit": "fitting.curve_results",
     "fit_curve": "fitting.curves",

@@ -1,17 +1,22 @@
-"""`compare`: race solvers against the exact optimum."""
+"""`compare`: race solvers against the optimum."""
 
 import time
+import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxreg import losses
-from jaxreg.fitting.fit import fit_problem, prepared
-from jaxreg.fitting.minimize import minimize_posed, posed_function
+from jaxreg.errors import ConvergenceWarning, whole
+from jaxreg.fitting.fit import fit_problem, prepared, start_in
+from jaxreg.fitting.function_setup import Posed
+from jaxreg.fitting.landscape import Landscape, flat_params, function_landscape, linear_landscape
+from jaxreg.fitting.minimize import minimize, minimize_posed, posed_function
 from jaxreg.fitting.predictors import targets_of
+from jaxreg.fitting.race import KnownOptimum, Race, Repeats
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import read
 from jaxreg.objectives import LinearProblem
@@ -20,85 +25,62 @@ from jaxreg.penalties.arguments import as_penalty, wants_every_level, with_const
 from jaxreg.rows.workspace import working
 from jaxreg.runtime import require_xla
 from jaxreg.solvers import GradientDescent
+from jaxreg.solvers.first_order.repeats import run_together
+from jaxreg.solvers.first_order.solver import FirstOrderSolver
+from jaxreg.solvers.first_order.surface import Walk
 from jaxreg.solvers.pipeline import as_solver, choose
 from jaxreg.tracing import compile_seconds
 
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Race:
-    """The result of `compare`. Each mapping has the solvers' names as keys; `print` it for a table.
-
-    >>> race = compare([1, 2, 3, 4], [2, 4, 5, 8], solvers={"gd": GradientDescent()})
-    >>> race.reference.solver, race.steps["gd"] < 10
-    ('ClosedForm', True)
-    """
-
-    reference: Any
-    """The result that the others are measured against."""
-    fits: dict[str, Any]
-    """Each solver's result."""
-    gaps: dict[str, np.ndarray]
-    """How far the objective lies above the reference's, at each row of the history."""
-    errors: dict[str, float]
-    """The distance from the reference's parameters, as a share of their length."""
-    compile_seconds: dict[str, float]
-    """Time spent on tracing and compiling."""
-    run_seconds: dict[str, float]
-    """The rest of each solver's time, after the first pass over the rows, which all share."""
-    reference_seconds: tuple[float, float]
-    """The reference's compile and run time."""
-
-    @property
-    def steps(self) -> dict[str, int]:
-        """How many updates each solver made."""
-        return {name: int(fit.history.steps[-1]) for name, fit in self.fits.items()}
-
-    def plot(self, ax: Any = None) -> Any:
-        """Draw each solver's gap against its steps, and return the axes. Needs matplotlib.
-
-        >>> race = compare([1, 2, 3, 4], [2, 4, 5, 8], solvers={"gd": GradientDescent()})
-        >>> len(race.plot().lines)
-        1
-        """
-        from jaxreg.plots.race import gaps
-
-        return gaps({name: (self.fits[name].history.steps, gap) for name, gap in self.gaps.items()}, ax)
-
-    def __repr__(self) -> str:
-        def row(name: str, fit: Any, gap: str, error: str, *seconds: float) -> list[str]:
-            cells = [name, "yes" if fit.converged else "no", str(fit.history.steps[-1]), gap, error]
-            return cells + [f"{1e3 * part:.1f}" for part in seconds]
-
-        table = [["solver", "converged", "steps", "gap", "coef error", "compile ms", "run ms"]]
-        if hasattr(self.reference, "history"):
-            name = f"{getattr(self.reference, 'solver', '')} (reference)".strip()
-            table.append(row(name, self.reference, "-", "-", *self.reference_seconds))
-        for name, fit in self.fits.items():
-            seconds = self.compile_seconds[name], self.run_seconds[name]
-            table.append(
-                row(str(name), fit, f"{self.gaps[name].min():.1e}", f"{self.errors[name]:.1e}", *seconds)
-            )
-        first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-        return "\n".join(
-            "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table
-        )
+_FEW_PARAMETERS = 100  # Newton's method on so few is always cheap. On more, it gets a limit on its time:
+_LEAST_SECONDS = 3.0  # that of the race itself, or this if it is longer.
+_LOWER = 1e-9  # Of the values' size: a run that goes below the reference by less may do so by rounding.
+_AT_ZERO = 1e-7  # Of the start's length: an optimum that is shorter is zero, as far as solvers can tell.
 
 
-@dataclass(frozen=True)
-class KnownOptimum:
-    """A reference that the user gave as parameters."""
-
-    params: Any
-    value: float
+class _Timed(NamedTuple):
+    result: Any
+    compiling: float = 0.0
+    running: float = 0.0
 
 
-def compare(X: Any, y: Any = None, *, solvers: Mapping[str, Any] | None = None, **keywords: Any) -> Race:
-    """Run several solvers on one objective, and measure each against its exact optimum.
+class _Entries(NamedTuple):
+    """The solvers, and the further runs that each is to make."""
+
+    solvers: dict[str, Any]
+    seeds: int | None
+    step_sizes: list[float] | None
+
+
+class _Course(NamedTuple):
+    """What differs between a race on a linear model and one on a function."""
+
+    gaps: Callable[[Any], np.ndarray]
+    """From a result."""
+    walk: Callable[[FirstOrderSolver], Walk]
+    optimum: np.ndarray
+    """The reference, as the walks take a point."""
+    landscape: Landscape
+
+
+def compare(
+    X: Any,
+    y: Any = None,
+    *,
+    solvers: Mapping[str, Any] | None = None,
+    seeds: int | None = None,
+    step_sizes: Any = None,
+    **keywords: Any,
+) -> Race:
+    """Run several solvers on one objective, and measure each against its optimum.
 
     `compare(X, y, solvers=...)` takes `fit`'s keywords. Its reference is the closed form where there is one,
     and otherwise the default solver. `compare(fn, start, args=(), solvers=..., reference=None)` takes any
     objective, as `minimize` does; `reference` is a result, or the optimal parameters, where they are known.
+    Otherwise it is Newton's minimum, or the best value seen if that cannot be had quickly or is not lowest.
     The default solvers are gradient descent and, without l1 terms or bounds, Adam and L-BFGS.
+
+    `seeds` repeats each solver that draws mini-batches so many times, and `step_sizes` repeats each
+    `GradientDescent` at these steps. A solver's repeats run together, in one `vmap`.
 
     >>> race = compare([1, 2, 3, 4], [2, 4, 5, 8], solvers={"gd": GradientDescent()})
     >>> race.fits["gd"].converged, race.errors["gd"] < 1e-8
@@ -117,13 +99,26 @@ def compare(X: Any, y: Any = None, *, solvers: Mapping[str, Any] | None = None, 
             raise TypeError("compare takes (X, y), (formula, frame) or (fn, start).")
         y = keywords.pop("start")
     race = _race_function if callable(X) else _race_linear
-    return race(X, y, {name: as_solver(solver) for name, solver in solvers.items()}, **keywords)
+    return race(X, y, _entries(solvers, seeds, step_sizes), **keywords)
+
+
+def _entries(solvers: Mapping[str, Any], seeds: int | None, step_sizes: Any) -> _Entries:
+    solvers = {name: as_solver(solver) for name, solver in solvers.items()}
+    if seeds is not None:
+        seeds = whole("seeds", seeds, least=1)
+    if step_sizes is not None:
+        if np.ndim(step_sizes) != 1 or not len(step_sizes):
+            raise ValueError(f"step_sizes must be a list of numbers, not {step_sizes!r}.")
+        step_sizes = [GradientDescent(float(size)).step_size for size in step_sizes]
+        if not any(isinstance(solver, GradientDescent) for solver in solvers.values()):
+            raise ValueError("step_sizes repeats each GradientDescent in solvers, and there is none.")
+    return _Entries(solvers, seeds, step_sizes)
 
 
 def _race_linear(
     X: Any,
     y: Any,
-    solvers: dict[str, Any],
+    entries: _Entries,
     *,
     loss: Any = losses.squared,
     penalty: Penalty | None = None,
@@ -139,7 +134,7 @@ def _race_linear(
     missing: str = "raise",
     device: Any = None,
 ) -> Race:
-    penalty = with_constraints(penalty, constraints)
+    solvers, penalty = entries.solvers, with_constraints(penalty, constraints)
     data = read(
         X,
         y,
@@ -157,17 +152,26 @@ def _race_linear(
         data, problem, first = prepared(data, loss, penalty, bounds, list(solvers.values()), start)
         for solver in solvers.values():
             choose(problem, solver)
-        reference, *seconds = _timed(fit_problem, data, problem, None, None)
+        best = _timed(fit_problem, data, problem, None, None)
+        reference = best.result
         # An estimated threshold is now fixed, so that all race on the same objective.
         problem = replace(reference.problem, has_minimum=True)
         runs = {name: _timed(fit_problem, data, problem, one, first) for name, one in solvers.items()}
-        return _race(reference, seconds, runs, lambda fit: _linear_gaps(problem, reference, fit))
+        optimum = start_in(data, problem, reference.params)
+        assert optimum is not None
+        course = _Course(
+            lambda fit: _linear_gaps(problem, reference, fit),
+            lambda solver: solver.walk_on_problem(problem, first),
+            optimum.point,
+            linear_landscape(data, problem, reference),
+        )
+        return _race(best, "optimum", runs, entries, course)
 
 
 def _race_function(
     fn: Any,
     start: Any,
-    solvers: dict[str, Any],
+    entries: _Entries,
     *,
     args: Any = (),
     reference: Any = None,
@@ -176,33 +180,98 @@ def _race_function(
     require_xla()
     with working(show=progress):
         posed = posed_function(fn, start, args)
-        function, point = posed.function, posed.unknowns.start
-        runs = {name: _timed(minimize_posed, posed, solver) for name, solver in solvers.items()}
-        seconds = [0.0, 0.0]
-        if reference is None:
-            reference, *seconds = _timed(minimize_posed, posed, None)
-            if not reference.converged:
-                entries: list[Any] = [(reference, *seconds), *runs.values()]
-                reference, *seconds = min(entries, key=lambda run: run[0].value)
+        given = None if reference is None else _given_reference(posed, reference)
+        runs = {name: _timed(minimize_posed, posed, solver) for name, solver in entries.solvers.items()}
+        if given is not None:
+            kind, best = "given", _Timed(given)
         else:
-            known = getattr(reference, "params", reference)
-            if _flat(known).shape != point.shape:
-                raise ValueError(f"reference must be a result or parameters like start, not {reference!r}.")
-            value = float(function(_flat(known)))
-            same = hasattr(reference, "value") and np.isclose(reference.value, value, rtol=1e-9, atol=0)
-            reference = reference if same else KnownOptimum(known, value)
-        return _race(reference, seconds, runs, lambda fit: fit.history.values - reference.value)
+            is_small = len(posed.unknowns.start) <= _FEW_PARAMETERS
+            seconds = None if is_small else max(_LEAST_SECONDS, sum(run.running for run in runs.values()))
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                newton = _timed(lambda: minimize(fn, start, args, max_seconds=seconds, progress=progress))
+            kind, best = _optimum_or_best_seen(newton, [run.result for run in runs.values()])
+        course = _Course(
+            lambda fit: fit.history.values - best.result.value,
+            lambda solver: solver.walk_on_function(posed.function, posed.unknowns.start),
+            flat_params(best.result.params),
+            function_landscape(posed),
+        )
+        return _race(best, kind, runs, entries, course)
 
 
-def _race(
-    reference: Any, seconds: list[float], runs: dict[str, Any], gaps: Callable[[Any], np.ndarray]
-) -> Race:
-    fits, compiling, running = ({name: run[i] for name, run in runs.items()} for i in range(3))
-    best = _flat(reference.params)
-    length = np.linalg.norm(best) or 1
-    errors = {name: float(np.linalg.norm(_flat(fit.params) - best) / length) for name, fit in fits.items()}
-    all_gaps = {name: gaps(fit) for name, fit in fits.items()}
-    return Race(reference, fits, all_gaps, errors, compiling, running, (seconds[0], seconds[1]))
+def _given_reference(posed: Posed, reference: Any) -> Any:
+    known = getattr(reference, "params", reference)
+    if flat_params(known).shape != posed.unknowns.start.shape:
+        raise ValueError(f"reference must be a result or parameters like start, not {reference!r}.")
+    value = float(posed.function(flat_params(known)))
+    is_same = hasattr(reference, "value") and np.isclose(reference.value, value, rtol=1e-9, atol=0)
+    return reference if is_same else KnownOptimum(known, value)
+
+
+def _optimum_or_best_seen(newton: _Timed, fits: list[Any]) -> tuple[str, _Timed]:
+    """A certified minimum, unless some run went lower; Newton's, unless another's is lower."""
+    everyone = [newton.result, *fits]
+    history = min((fit.history for fit in everyone), key=lambda history: history.values.min())
+    lowest = int(history.values.argmin())
+    least = history.values[lowest]
+    margin = _LOWER * (abs(least) + abs(history.values[0]))
+    for candidate in (newton, *map(_Timed, fits)):
+        if candidate.result.converged and candidate.result.value <= least + margin:
+            return "optimum", candidate
+    return "best seen", _Timed(KnownOptimum(_params_at(history, lowest), float(least)))
+
+
+def _race(best: _Timed, kind: str, runs: dict[str, _Timed], entries: _Entries, course: _Course) -> Race:
+    reference, fits = best.result, {name: run.result for name, run in runs.items()}
+    standardized, noisy, rates, repeats, sweeps = {}, set(), {}, {}, {}
+
+    def repeated(variants: list[Any], walk: Walk) -> Repeats:
+        steps, values = run_together(variants, walk)
+        return Repeats(steps, np.where(np.isfinite(values), values - reference.value, np.inf))
+
+    for name, solver in entries.solvers.items():
+        if not isinstance(solver, FirstOrderSolver):
+            continue
+        walk = course.walk(solver)
+        standardized[name] = walk.is_rescaled
+        if kind != "best seen" and (rate := solver.rate(walk, course.optimum)) is not None:
+            rates[name] = rate
+        if solver.batch_for(walk) is not None:
+            noisy.add(name)
+            if entries.seeds is not None:
+                seeds = range(solver.seed, solver.seed + entries.seeds)
+                repeats[name] = repeated([replace(solver, seed=seed) for seed in seeds], walk)
+        if entries.step_sizes is not None and isinstance(solver, GradientDescent):
+            sweeps[name] = repeated([replace(solver, step_size=size) for size in entries.step_sizes], walk)
+
+    return Race(
+        reference=reference,
+        reference_kind=kind,
+        reference_seconds=(best.compiling, best.running),
+        fits=fits,
+        gaps={name: course.gaps(fit) for name, fit in fits.items()},
+        errors={name: _error(fit, flat_params(reference.params)) for name, fit in fits.items()},
+        compile_seconds={name: run.compiling for name, run in runs.items()},
+        run_seconds={name: run.running for name, run in runs.items()},
+        standardized=standardized,
+        noisy=frozenset(noisy),
+        rates=rates,
+        repeats=repeats,
+        sweeps=sweeps,
+        landscape=course.landscape,
+    )
+
+
+def _error(fit: Any, optimum: np.ndarray) -> float:
+    """The result of a run that did not converge is its best point, which would flatter it."""
+    end = flat_params(fit.params if fit.converged else _params_at(fit.history, -1))
+    length, start_length = np.linalg.norm(optimum), np.linalg.norm(flat_params(_params_at(fit.history, 0)))
+    scale = length if length > _AT_ZERO * start_length else start_length
+    return float(np.linalg.norm(end - optimum) / (scale or 1))
+
+
+def _params_at(history: Any, row: int) -> Any:
+    return jax.tree.map(lambda leaf: leaf[row].copy(), history.params)
 
 
 def _linear_gaps(problem: LinearProblem, reference: Fit, fit: Fit) -> np.ndarray:
@@ -216,13 +285,9 @@ def _linear_gaps(problem: LinearProblem, reference: Fit, fit: Fit) -> np.ndarray
     return (np.einsum("ij,ij->i", moved, moved) + apart**2 @ problem.penalty.curvature) / 2
 
 
-def _timed(fn: Callable[..., Any], *args: Any) -> tuple[Any, float, float]:
+def _timed(fn: Callable[..., Any], *args: Any) -> _Timed:
     """The result, the time spent compiling, and the rest of the time."""
     began, compiled_before = time.perf_counter(), compile_seconds()
     result = fn(*args)
     compiling = compile_seconds() - compiled_before
-    return result, compiling, time.perf_counter() - began - compiling
-
-
-def _flat(params: Any) -> np.ndarray:
-    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(params)]).astype(np.float64)
+    return _Timed(result, compiling, time.perf_counter() - began - compiling)

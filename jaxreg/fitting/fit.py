@@ -136,12 +136,17 @@ def prepared(
     problem = set_up(data, loss, penalty, bounds, data.intercept)
     if all(any_basis_will_do(None, bounds, one) for one in solvers):
         data, problem = in_ridge_basis(data, problem)
+    return data, problem, start_in(data, problem, start)
+
+
+def start_in(data: Data, problem: LinearProblem, start: Any) -> Start | None:
+    """From parameters as the user sees them, the point of a problem that `prepared` has made."""
     start = data.padded(start)
     first = starting(problem, start)
     if first is not None and data.encoder.expansion is not None and data.encoder.is_conditioned:
         params = problem.shaped(np.ravel(start).astype(np.float64))
         first = starting(problem, Conversion(data.encoder.expansion, data.intercept).to_inner(params))
-    return data, problem, first
+    return first
 
 
 def fit_problem(data: Data, problem: LinearProblem, solver: Any, start: Start | None) -> Fit:

@@ -40,7 +40,8 @@ def test_a_race_on_any_objective(rng):
     X = rng.standard_normal((200, 3)) * [1e-3, 1, 1e3]
     y = X @ [1e8, 1e5, 1e2] + 1e5 * rng.normal(1, 1, 200)
     exact, start = jaxreg.fit(X, y), {"w": jnp.zeros(3), "b": 0.0}
-    race = jaxreg.compare(mse, start, args=(X, y), solvers=CONTENDERS)
+    rescaled = CONTENDERS | {r"$\adam$": solvers.Optax(optax.adam(0.05), standardize=True)}
+    race = jaxreg.compare(mse, start, args=(X, y), solvers=rescaled)
     for found in (race.reference, *race.fits.values()):
         assert found.converged
         assert_allclose([found.params["b"], *found.params["w"]], exact.params, rtol=1e-6)

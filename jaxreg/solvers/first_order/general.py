@@ -1,6 +1,6 @@
 """Any objective as a surface."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jaxreg.objectives.differentiable import transposable
 from jaxreg.objectives.function import Function
 from jaxreg.objectives.rewriting import STEEP
 from jaxreg.solvers.base import CERTIFIED_TOLERANCE
+from jaxreg.solvers.first_order.row_sums import estimate_with_sums, has_row_sums
 from jaxreg.solvers.first_order.surface import Diagonal, Surface, Walk, yardstick
 
 _CHEAP_HESSIAN = 50  # Parameters.
@@ -30,9 +31,14 @@ class _General(Surface):
     whitener: Array
     """The inverse root of the Hessian's size at one point: a matrix, or a number when there are many."""
     size: Array
+    has_sums: bool = field(metadata={"static": True})
 
     def objective(self, params: Array, rows: Array | None) -> tuple[Array, None]:
-        return self.function(params) if rows is None else self.function.on_rows(params, rows), None
+        if rows is None:
+            return self.function(params), None
+        if self.has_sums:
+            return estimate_with_sums(self.function, params, rows), None
+        return self.function.on_rows(params, rows), None
 
     def distance(self, params: Array, gradient: Array, found: None, /) -> Array:
         return jnp.linalg.norm(jnp.dot(gradient, self.whitener)) / self.size
@@ -49,7 +55,7 @@ def promised_tolerance(solver: Any) -> float:
     return 10 * getattr(solver, "enough", CERTIFIED_TOLERANCE / 10)
 
 
-def function_walk(function: Function, start: np.ndarray, standardize: bool) -> Walk:
+def function_walk(function: Function, start: np.ndarray, standardize: bool, batched: bool) -> Walk:
     """The walk for any objective. It is rescaled where its Hessian at the start describes it well."""
     traced, fits = function.traced(start), len(start) <= MAX_DENSE
     derivatives = Derivatives(traced, start)
@@ -80,13 +86,16 @@ def function_walk(function: Function, start: np.ndarray, standardize: bool) -> W
 
     hessian, whitener, size = measured(start, dense)
     origin, scale, unit = np.zeros_like(start), np.ones_like(start), np.float64(1)
+    is_rescaled = False
     if standardize and dense and np.all(hessian.diagonal() > 0):
         value, gradient = derivatives.value_and_gradient(start)
         decrement = np.sum((gradient @ whitener) ** 2)
         achieved = value - derivatives.value_and_gradient(start - whitener @ (gradient @ whitener))[0]
         if achieved > decrement / 4 > 0:
             origin, scale, unit = start, np.sqrt(decrement / hessian.diagonal()), decrement
-    surface = _General(Diagonal(origin, scale), unit, None, function, whitener, size)
+            is_rescaled = True
+    has_sums = batched and has_row_sums(function, start)
+    surface = _General(Diagonal(origin, scale), unit, None, function, whitener, size, has_sums)
 
     def recheck(u: np.ndarray) -> Surface:
         point = surface.params(u)
@@ -97,7 +106,16 @@ def function_walk(function: Function, start: np.ndarray, standardize: bool) -> W
                 _, whitener, size = measured(point, True)
         return replace(surface, whitener=whitener, size=size)
 
-    def spectrum() -> np.ndarray:
-        return np.linalg.eigvalsh(hessian * np.outer(scale, scale) / unit) if dense else hessian[0]
+    def eigenvalues(hessian: np.ndarray) -> np.ndarray:
+        return np.linalg.eigvalsh(np.nan_to_num(hessian * np.outer(scale, scale) / unit))
 
-    return Walk(surface, surface.reparam.to_inner(start), spectrum, False, lambda: function.n_rows, recheck)
+    return Walk(
+        surface,
+        surface.reparam.to_inner(start),
+        lambda: eigenvalues(hessian) if dense else hessian[0],
+        quadratic=False,
+        count_rows=lambda: function.n_rows,
+        recheck=recheck,
+        is_rescaled=is_rescaled,
+        spectrum_at=lambda point: eigenvalues(derivatives.hessian(point)),
+    )

@@ -94,6 +94,9 @@ class _Descent(Rule):
             point = surface.penalty.prox(point, step)
         return point, (memory[0], memory[1] + 1)
 
+    def contractions(self, like: Any, curvatures: np.ndarray) -> np.ndarray | None:
+        return None if self.backtracks else abs(1 - self.step * curvatures)
+
     def judge(self, memory: Any, old: Reading, new: Reading) -> tuple[Array, Any]:
         if not self.backtracks:
             return super().judge(memory, old, new)

@@ -138,13 +138,16 @@ def linear_walk(
         skip,
     )
     first = default if start is None else start
+    spectrum_at = partial(_spectrum, problem, reparam=linear_part, unit=unit, standardize=standardize)
     return Walk(
         surface,
         reparam.to_inner(first),
-        partial(_spectrum, problem, first, linear_part, unit, standardize),
+        partial(spectrum_at, first),
         problem.loss.is_squared,
         lambda: problem.n_rows if rows is None else int(rows.n_rows),
         is_in_user_units=not standardize and problem.gauge is None,
+        is_rescaled=standardize,
+        spectrum_at=spectrum_at if columns.full else None,
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreg.backend import Array, select
 from jaxreg.solvers.base import CONVERGED, DIVERGED, RUNNING
@@ -43,6 +44,13 @@ class Rule(ABC):
     def judge(self, memory: Any, old: Reading, new: Reading) -> tuple[Array, Any]:
         """Whether to accept the trial, and the memory after that."""
         return jnp.asarray(True), memory
+
+    def contractions(self, like: Any, curvatures: np.ndarray) -> np.ndarray | None:
+        """On a quadratic, the factor by which a step shrinks the error at each curvature, if it is fixed.
+
+        `like` has the structure of the parameters.
+        """
+        return None
 
 
 class FirstOrderState(NamedTuple):

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+import jax
 import numpy as np
 
 from jaxreg.backend import EPS
@@ -23,6 +24,13 @@ _TOLERANCE = 1e-9
 _RESOLUTION = 1e-7  # Values cannot tell closer points apart, so a search on values alone stops near here.
 LEAST_MISFIT = 1e-5  # Below this share of the targets' variance, a value from the Gram matrix is rough.
 _FEW_ROWS = 20_000  # So many can be read after every batch.
+_FEWEST_RECORDS = 20
+_MOST_FOR_THEORY = 200  # Parameters. The Hessian of more could take longer than the run.
+_STEERED = (
+    "{name} ended after {steps} steps where the gradient is not zero; the result is its last point. This "
+    "optimiser projects or decays the parameters, so it may have settled, but that cannot be certified. "
+    "For a certified answer, leave solver out and pass bounds, constraints or a penalty."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +51,8 @@ class FirstOrderSolver(Solver):
     seed: int = 0
     """For drawing the batches."""
     standardize: bool | None = None
-    """Whether the solver sees rescaled parameters and values. It does unless a `step_size` is given."""
+    """Whether the solver sees rescaled parameters and values. By default `GradientDescent` does
+    unless it has a `step_size`, and `Optax` does on linear models and curves."""
 
     takes_any_coordinates: ClassVar[bool] = False
 
@@ -92,11 +101,61 @@ class FirstOrderSolver(Solver):
         """
         return self.batch_size if self.batch_size and self.batch_size < walk.count_rows() else None
 
-    def run(self, problem: LinearProblem, start: Start | None) -> Solution:
+    def ends_on_last_point(self, walk: Walk) -> bool:
+        """Whether its best point would mislead, as one from before a projection does.
+
+        :meta private:
+        """
+        return False
+
+    def walk_on_problem(self, problem: LinearProblem, start: Start | None) -> Walk:
+        """:meta private:"""
         center, scale, intercept, _ = problem.scaling
         to_user = traceable_scaling(center, scale, intercept)
         batched = (self.batch_size or np.inf) < problem.n_rows
-        found = self._walk(linear_walk(problem, to_user, start and start.point, self.rescales, batched))
+        return linear_walk(problem, to_user, start and start.point, self.rescales, batched)
+
+    def walk_on_function(self, function: Function, start: np.ndarray) -> Walk:
+        """:meta private:"""
+        batched = self.batch_size is not None and self.batch_size < function.n_rows
+        return function_walk(function, start, self.rescales_function(function, start), batched)
+
+    def rescales_function(self, function: Function, start: np.ndarray) -> bool:
+        """Whether it would work on a rescaled version of a user's own objective.
+
+        :meta private:
+        """
+        return self.rescales
+
+    def method(self, walk: Walk) -> FirstOrderMethod:
+        """:meta private:"""
+        size, batches = self.batch_for(walk), None
+        if size is not None:
+            n_rows = walk.count_rows()
+            # Reading all rows for the history must not cost far more than the batches themselves.
+            is_cheap = walk.quadratic or n_rows <= _FEW_ROWS
+            most = 1 if is_cheap else max(min(n_rows // size, self.max_steps // _FEWEST_RECORDS), 1)
+            per_step = max(count for count in range(1, most + 1) if self.max_steps % count == 0)
+            batches = Batches(size, per_step, np.int64(n_rows), np.int64(self.seed))
+        return FirstOrderMethod(walk.surface, self.rule(walk, size), np.float64(self.tol), batches)
+
+    def rate(self, walk: Walk, optimum: np.ndarray) -> float | None:
+        """The factor by which a step shrinks the gap near this optimum, where theory gives one cheaply.
+
+        :meta private:
+        """
+        if walk.spectrum_at is None or len(optimum) > _MOST_FOR_THEORY or walk.surface.penalty is not None:
+            return None
+        if self.batch_for(walk) is not None:
+            return None
+        spectrum = walk.spectrum_at(optimum)
+        # An error along a flat direction adds nothing to the gap.
+        curvatures = spectrum[spectrum > EPS**0.75 * spectrum[-1]]
+        factors = self.rule(walk, None).contractions(walk.surface.unravel(walk.start), curvatures)
+        return None if factors is None or not len(factors) else float(factors.max() ** 2)
+
+    def run(self, problem: LinearProblem, start: Start | None) -> Solution:
+        found = self._walk(self.walk_on_problem(problem, start))
         if not np.isfinite(found.history.value[0]):
             raise undefined_loss(problem, found.history.point[0])
         if problem.constrained:
@@ -110,24 +169,24 @@ class FirstOrderSolver(Solver):
         return found
 
     def run_function(self, function: Function, start: np.ndarray) -> Solution:
-        return self._walk(function_walk(function, start, self.rescales))
+        return self._walk(self.walk_on_function(function, start))
 
     def _walk(self, walk: Walk) -> Solution:
-        size, batches = self.batch_for(walk), None
-        if size is not None:
-            n_rows = walk.count_rows()
-            # Reading all rows for the history must not cost far more than the batches themselves.
-            most = (
-                1 if walk.quadratic or n_rows <= _FEW_ROWS else min(n_rows // size, self.max_steps // 20) or 1
-            )
-            per_step = max(count for count in range(1, most + 1) if self.max_steps % count == 0)
-            batches = Batches(size, per_step, np.int64(n_rows), np.int64(self.seed))
+        name, size = type(self).__name__, self.batch_for(walk)
         with using_xla():
-            method = FirstOrderMethod(walk.surface, self.rule(walk, size), np.float64(self.tol), batches)
-            state, history, steps = run_in_stretches(method, walk, self.max_steps, type(self).__name__)
-        best, taken = state.best, int(state.count) * (batches.per_step if batches else 1)
+            method = self.method(walk)
+            state, history, steps = run_in_stretches(method, walk, self.max_steps, self.enough, name)
+            if state.count == 0 and self.ends_on_last_point(walk):
+                # A zero gradient at the start does not hold such an optimiser there.
+                method = method._replace(tol=np.float64(0))
+                state, history, steps = run_in_stretches(method, walk, self.max_steps, self.enough, name)
+            best, last = jax.device_get((state.best, state.at))
+            has_settled = best.distance <= self.enough and np.array_equal(best.point, last.point)
+            is_steered = state.status != DIVERGED and not has_settled and self.ends_on_last_point(walk)
+        best = last if is_steered else best
+        taken = int(state.count) * (method.batches.per_step if method.batches else 1)
         rose = size is None and history.value[-1] > history.value[0] + NO_RISE * abs(history.value[0])
-        diverged = state.status == DIVERGED or rose
+        diverged = state.status == DIVERGED or (rose and not is_steered)
         point, value = walk.surface.params(best.point), float(best.value * walk.surface.unit)
         found = Solution(
             point, value, history, steps=steps, params=best.point if walk.is_in_user_units else None
@@ -137,6 +196,8 @@ class FirstOrderSolver(Solver):
         status = (
             Status.DIVERGENCE if diverged else Status.FIXED_LENGTH if self.tol == 0 else Status.STEP_LIMIT
         )
+        if is_steered:
+            return found.failing(status, _STEERED.format(name=name, steps=taken))
         return found.failing(status, self._failure(walk, diverged, taken, float(best.distance), size))
 
     def _failure(

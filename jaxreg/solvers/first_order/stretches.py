@@ -1,6 +1,5 @@
 """Run a first-order method as one compiled loop, in stretches short enough for Ctrl-C and a progress bar."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,31 +12,37 @@ from jaxreg.backend import Array
 from jaxreg.rows.mesh import is_on_mesh, launch
 from jaxreg.solvers.base import CONVERGED, RUNNING, Iterate, stacked
 from jaxreg.solvers.drivers import in_trace
-from jaxreg.solvers.first_order.method import FirstOrderMethod, FirstOrderState
+from jaxreg.solvers.first_order.method import FirstOrderMethod, FirstOrderState, Reading
+from jaxreg.solvers.first_order.pace import Pace
 from jaxreg.solvers.first_order.surface import Walk
 from jaxreg.tracing import specialised
 
-_HISTORY_CELLS = 2**25
+HISTORY_CELLS = 2**25
+"""The most numbers that a history keeps."""
 _LOG_CELLS, _LOG_ROWS = 2**20, 2048  # The most that one stretch records.
-_STRETCH_SECONDS = 0.2
+_FIRST_LENGTH = 16  # Steps, unless each is known to be cheap.
 
 
 def run_in_stretches(
-    method: FirstOrderMethod, walk: Walk, max_steps: int, name: str
+    method: FirstOrderMethod, walk: Walk, max_steps: int, enough: float, name: str
 ) -> tuple[FirstOrderState, Iterate, np.ndarray]:
-    """The last state, the history, and the count of updates at each of its rows. Call it in 64-bit mode."""
+    """The last state, the history, and the count of updates at each of its rows. Call it in 64-bit mode.
+
+    A run whose steps run out has converged if it is within the distance `enough`.
+    """
     per_step, size = 1 if method.batches is None else method.batches.per_step, len(walk.start)
     total, capacity = max_steps // per_step, int(np.clip(_LOG_CELLS // size, 1, _LOG_ROWS))
-    keep_every = -(-(total + 1) * size // _HISTORY_CELLS)
+    keep_every = -(-(total + 1) * size // HISTORY_CELLS)
     method = method if is_on_mesh(method) else jax.device_put(method)
     state = _compiled(FirstOrderMethod.init, (), method, walk.start)(method, walk.start)
     advance = _compiled(_stretch, (capacity,), method, state, np.int64(0))
-    iterates, steps, count, length = [], [], -1, capacity if walk.quadratic and not method.batches else 16
+    iterates, steps, count = [], [], -1
+    pace = Pace(capacity if walk.quadratic and not method.batches else _FIRST_LENGTH)
     while count < total and state.status == RUNNING:
-        began, before = time.perf_counter(), count
-        state, log = advance(method, state, np.int64(min(count + min(length, capacity), total)))
+        before = count
+        state, log = advance(method, state, np.int64(min(count + min(pace.length, capacity), total)))
         count = int(state.count)
-        length = max(1, int(length * min(8, _STRETCH_SECONDS / (time.perf_counter() - began))))
+        pace.took(count - before)
         numbered = np.arange(before + 1, count + 1)
         finite = np.isfinite(np.asarray(log.value)[: len(numbered)]) | (numbered == 0)
         last = (numbered == count) & (count == total or int(state.status) != RUNNING)
@@ -45,16 +50,38 @@ def run_in_stretches(
         iterates.append(Iterate(*(np.asarray(part)[kept] for part in log)))
         steps.append(numbered[kept] * per_step)
         progress.report(name, count * per_step, max_steps)
-        state = state._replace(status=np.asarray(state.status), best=jax.device_get(state.best))
-        if walk.recheck is not None and (state.status != RUNNING or count == total):
-            surface, best = walk.recheck(state.best.point), state.best
-            distance = np.asarray(
-                surface.distance(best.point, surface.kkt_residual(best.point, best.gradient), None)
-            )
-            again = state.status == CONVERGED and not distance <= method.tol
-            state = state._replace(best=best._replace(distance=distance), status=state.status * (not again))
-            method = method._replace(surface=jax.device_put(surface))
+        if state.status != RUNNING or count == total:
+            method, state = _reviewed(method, walk, state, enough)
     return state, stacked(iterates), np.concatenate(steps)
+
+
+def _reviewed(
+    method: FirstOrderMethod, walk: Walk, state: FirstOrderState, enough: float
+) -> tuple[FirstOrderMethod, FirstOrderState]:
+    """Judge a run that has stopped, with its measure taken afresh where that is only local.
+
+    If it has settled at a minimum, that is its result, though it may have passed a lower point on the way.
+    """
+    status, last, best = jax.device_get((state.status, state.at, state.best))
+
+    def remeasured(at: Reading) -> tuple[Reading, FirstOrderMethod]:
+        if walk.recheck is None:
+            return at, method
+        surface = walk.recheck(at.point)
+        distance = surface.distance(at.point, surface.kkt_residual(at.point, at.gradient), None)
+        return at._replace(distance=np.asarray(distance)), method._replace(surface=jax.device_put(surface))
+
+    if status == CONVERGED:
+        last, renewed = remeasured(last)
+        if last.distance <= method.tol:
+            return renewed, state._replace(best=last)
+        best = last if np.array_equal(best.point, last.point) else best
+        return renewed, state._replace(best=best, status=np.asarray(RUNNING))
+    best = remeasured(best)[0]
+    if status == RUNNING and not best.distance <= enough and not np.array_equal(best.point, last.point):
+        last = remeasured(last)[0]
+        best = last if last.distance <= enough else best
+    return method, state._replace(best=best)
 
 
 def _compiled(fn: Callable[..., Any], constants: tuple[Any, ...], *args: Any) -> Callable[..., Any]:

@@ -81,6 +81,9 @@ class Walk:
     """The surface with its optimality measure taken afresh at a `u`, where that measure is only local."""
     is_in_user_units: bool = False
     """Whether `u` is a linear model's intercept and coefficients."""
+    is_rescaled: bool = False
+    spectrum_at: Callable[[np.ndarray], np.ndarray] | None = None
+    """All eigenvalues in the solver's units, at a point on the surface's outer side, if they can be had."""
 
 
 def yardstick(whole: Array, left: Array, effects: Array) -> Array:

@@ -1,13 +1,19 @@
 """One update by an optax optimiser, whatever it needs besides the gradient; and what the update reads."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 
 from jaxreg.backend import Array
+from jaxreg.closures import fresh_jaxpr
+
+# Large and unrelated, so that clipping, a projection or decay shows as a departure from a linear map.
+_ANY_STATE, _ANY_PLACE = (-731.0, 457.0), 389.0
 
 
 def check_optimizer(subject: str, optimizer: Any) -> None:
@@ -61,17 +67,47 @@ def acts_on_parameters(optimizer: Any, like: Any) -> bool:
 
         return optax_update(optimizer, memory, params, value, gradient, value_fn)
 
-    leaves = jax.tree.leaves(like)
-    memory = jax.eval_shape(lambda params: first_memory(optimizer, params), like)
-    jaxpr = jax.make_jaxpr(update)(like, memory, like, jax.ShapeDtypeStruct((), leaves[0].dtype)).jaxpr
-    params, inputs = set(jaxpr.invars[: len(leaves)]), set(jaxpr.invars)
+    like = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(np.shape(leaf), jnp.result_type(float)), like)
+    memory = fresh_jaxpr(partial(first_memory, optimizer), like)[1]
+    value = jax.ShapeDtypeStruct((), jnp.result_type(float))
+    jaxpr = fresh_jaxpr(update, like, memory, like, value)[0].jaxpr
+    params, inputs = set(jaxpr.invars[: len(jax.tree.leaves(like))]), set(jaxpr.invars)
 
     def is_harmless(equation: Any) -> bool:
+        name = equation.primitive.name
+        literals = [var.val for var in equation.invars if isinstance(var, core.Literal)]
         operands = {var for var in equation.invars if not isinstance(var, core.Literal)}
-        is_difference = equation.primitive.name == "sub" and len(operands & inputs) == 2
-        return not operands & params or is_difference or equation.primitive.name == "while"
+        is_difference = name == "sub" and len(operands & inputs) == 2
+        is_decay_of_zero = name == "mul" and any(np.all(literal == 0) for literal in literals)
+        return not operands & params or is_difference or is_decay_of_zero or name == "while"
 
     return not all(map(is_harmless, jaxpr.eqns))
+
+
+def linear_response(optimizer: Any, like: Any) -> np.ndarray | None:
+    """For plain descent and momentum, the matrix from (gradient, velocity) to (update, next velocity).
+
+    None for any optimiser that has more state, is not linear, or treats some parameters differently.
+    """
+    leaves, structure = jax.tree.flatten(first_memory(optimizer, like))
+    shapes = [(np.shape(leaf), jnp.result_type(float)) for leaf in jax.tree.leaves(like)]
+    if [(leaf.shape, leaf.dtype) for leaf in leaves] not in ([], shapes):
+        return None
+
+    def response(gradient: float, velocity: float, place: float = 0.0) -> np.ndarray:
+        """A row for the update and one for the next velocity, with a column for each parameter."""
+        params, gradients = (
+            jax.tree.map(partial(np.full_like, fill_value=x), like) for x in (place, gradient)
+        )
+        memory = structure.unflatten(np.full(leaf.shape, velocity) for leaf in leaves)
+        updates, memory = optax_update(optimizer, memory, params, np.float64(1), gradients, lambda _: 1.0)
+        moves = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(updates)])
+        velocities = [np.ravel(leaf) for leaf in jax.tree.leaves(memory)] or [0 * moves]
+        return np.stack([moves, np.concatenate(velocities)])
+
+    matrix = np.column_stack([response(1.0, 0.0)[:, 0], response(0.0, 1.0)[:, 0]])
+    is_linear = np.allclose(response(*_ANY_STATE, place=_ANY_PLACE).T, matrix @ _ANY_STATE, rtol=1e-9, atol=0)
+    return matrix if is_linear else None
 
 
 def _has_state(memory: Any, kind: type) -> bool:
