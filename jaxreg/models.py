@@ -41,9 +41,9 @@ def split(model: Any, name: str = "params") -> tuple[Parts, Join]:
 
     def join(parts: Parts) -> Any:
         arrays = dict(zip(places, jax.tree.leaves(parts.trained), strict=True)) | parts.held
-        return tree.unflatten(arrays.get(k, setting) for k, setting in enumerate(settings))
+        return jax.tree.unflatten(tree, [arrays.get(k, setting) for k, setting in enumerate(settings)])
 
-    return Parts(tree.unflatten(trained), held), join
+    return Parts(jax.tree.unflatten(tree, trained), held), join
 
 
 def held_after_call(model: Any, before: Any) -> Any:

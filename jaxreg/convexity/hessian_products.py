@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import Any
@@ -18,7 +19,7 @@ from jaxreg.linalg.lanczos import Lanczos, Product
 from jaxreg.models import Parts, has_modules, split
 from jaxreg.rows.datasets import Batch, Dataset, InMemory, Streamed, map_rows
 from jaxreg.runtime import using_xla
-from jaxreg.tracing import specialised
+from jaxreg.tracing import Program, compiled, specialised, trace
 
 MOST_DENSE = 10_000
 """Parameters. Their Hessian takes 0.8 GB, and finding its eigenvalues five times that."""
@@ -76,7 +77,11 @@ def sharpness_of(loss: Callable[[Parts, Batch], Array], data: Dataset) -> Callab
     def product(argument: tuple[Parts, Array], batch: Batch) -> Array:
         parts, vector = argument
         point, unravel = ravel_pytree(parts.trained)
-        times = _pullback(lambda point: loss(Parts(unravel(point), parts.held), batch), point)
+
+        def value(point: Any) -> Array:
+            return loss(Parts(unravel(point), parts.held), batch)
+
+        times = _pullback(value, point)
         return times(vector.astype(point.dtype))[0].astype(vector.dtype)
 
     mean_product = data.averaged(product)
@@ -127,20 +132,25 @@ def _pullback(scalar: Callable[[Array], Array], point: Array) -> Callable[[Array
     return jax.vjp(jax.grad(scalar), point)[1]
 
 
+@dataclass(frozen=True)
+class _Linearization:
+    """It equals any other of the same program, so a second call neither differentiates nor compiles."""
+
+    program: Program
+
+    def __call__(self, constants: Any, point: Array) -> Any:
+        return _pullback(partial(self.program, constants), point)
+
+
 def _linearized(scalar: Callable[[Array], Array], point: np.ndarray) -> Callable[[np.ndarray], Array]:
     """The gradient's intermediate values are found once, which spares each product a third of its work."""
-    structures = []
+    program, constants = trace(scalar, point)
+    pullback = compiled(_Linearization(program), constants, point)(constants, point)
+    return partial(compiled(_pulled_back, pullback, point), pullback)
 
-    def intermediates(point: Array) -> list[Array]:
-        leaves, structure = jax.tree.flatten(_pullback(scalar, point))
-        structures.append(structure)
-        return leaves
 
-    def product(saved: list[Array], vector: Array) -> Array:
-        return structures[-1].unflatten(saved)(vector)[0]
-
-    saved = specialised(intermediates, point)(point)
-    return partial(specialised(product, saved, point), saved)
+def _pulled_back(pullback: Callable[[Array], tuple[Array]], vector: Array) -> Array:
+    return pullback(vector)[0]
 
 
 def _in_batches(
@@ -148,7 +158,7 @@ def _in_batches(
 ) -> Callable[[np.ndarray], Array]:
     def product(argument: tuple[Array, Array], batch: Batch) -> Array:
         point, vector = argument
-        return _pullback(partial(value, batch=batch), point)(vector)[0]
+        return _pullback(lambda point: value(point, batch), point)(vector)[0]
 
     mean_product, placed = data.averaged(product), jax.device_put(point)
     if isinstance(data, Streamed):

@@ -111,7 +111,7 @@ def train(
             validate,
             _sharpness_every(interval, judge, training) if interval else None,
             patience,
-            callback and partial(_show_epoch, callback, restore),
+            callback and partial(_callback_stops, callback, restore),
         )
         status, message = trainer.run((resume.epochs if resume else 0) + epochs)
 
@@ -176,13 +176,7 @@ def _placed(data: Dataset, placement: Placement) -> Dataset:
 def _first_checkpoint(
     given: Parts, optimizer: Any, seed: int, placement: Placement, resume: Any, batch_size: int | None
 ) -> Checkpoint:
-    # A Python number takes the dtype of the arrays beside it.
-    dtype = jnp.promote_types(jnp.result_type(*_leaves(given)), jnp.float32)
-    dtype = jnp.finfo(dtype).dtype
-    parts = jax.tree.map(lambda leaf: np.asarray(leaf, dtype) if type(leaf) is float else leaf, given)
-    parts = placement.put(
-        jax.tree.map(lambda leaf: leaf.astype(leaf.dtype) if np.ndim(leaf) == 0 else leaf, parts)
-    )
+    parts = placement.put(_firmly_typed(given))
     learner = Learner(parts, placement.put(first_memory(optimizer, parts.trained)))
     if resume is None:
         return Checkpoint(learner, seed)
@@ -202,6 +196,18 @@ def _first_checkpoint(
     return earlier
 
 
+def _firmly_typed(parts: Parts) -> Parts:
+    """With no weak types, which a loop cannot carry. A Python number takes the precision of the arrays."""
+    precision = jnp.finfo(jnp.promote_types(jnp.result_type(*_leaves(parts)), jnp.float32)).dtype
+
+    def firm(leaf: Any) -> Any:
+        if type(leaf) is float:
+            return np.asarray(leaf, precision)
+        return leaf.astype(leaf.dtype) if getattr(leaf, "weak_type", False) else leaf
+
+    return jax.tree.map(firm, parts)
+
+
 def _as_given(given: Parts, join: Join, parts: Parts, is_moved: bool) -> Any:
     """The model, with each array of the kind that the user gave, and where it lay unless `is_moved`."""
 
@@ -213,13 +219,20 @@ def _as_given(given: Parts, join: Join, parts: Parts, is_moved: bool) -> Any:
     return join(jax.tree.map(like, given, parts))
 
 
-def _show_epoch(
+def _callback_stops(
     callback: Callable[[Epoch], Any], restore: Callable[[Parts], Any], at: Checkpoint, record: Record
-) -> Any:
+) -> bool:
     training, validation, _ = jax.tree.map(lambda figures: float(figures[-1]), record)
     held_out = None if validation is None else validation.value
-    params = restore(at.learner.parts)
-    return callback(Epoch(at.position.epoch, at.steps, params, training.value, held_out, training.aux))
+    shown = Epoch(
+        at.position.epoch, at.steps, restore(at.learner.parts), training.value, held_out, training.aux
+    )
+    try:
+        answer = callback(shown)
+    except StopIteration:
+        return True
+    # Only True ends the run: a callback that logs may happen to return a count.
+    return getattr(answer, "dtype", type(answer)) == np.dtype(bool) and bool(answer)
 
 
 def _sharpness_every(interval: int, loss: BatchLoss, data: Dataset) -> Callable[[Parts, int], float]:

@@ -45,7 +45,7 @@ def paths(
     else:
         plane = _parameter_plane((0, 1) if params is None else params, landscape.names(), optimum)
 
-    ax = axes(ax, *plane.labels, height=4.8, grid=False)
+    ax = axes(ax, plane.labels[0], plane.labels[1], height=4.8, grid=False)
     low, high = _window(plane.places(np.vstack([optimum, *in_view])))
     _draw_contours(ax, landscape, plane, low, high)
     lines = []

@@ -9,7 +9,7 @@ from matplotlib.collections import LineCollection
 from jaxreg.plots.axes import axes, name_lines
 
 _HEADROOM = 100  # Times the first gap: a run that goes higher leaves the axes.
-_DEPTH = 1e-20  # Of the first gap. Gaps below it are rounding.
+_DEPTH = 1e-20  # Of the top of the axis. Gaps below it are of no interest.
 _MARGIN = 3  # As a factor, above and below the lines.
 _BAND = 0.1, 0.9
 _CEILING = 1e150  # Quantiles and the axis's transform need finite numbers.
@@ -34,14 +34,15 @@ def gaps(curves: Mapping[str, Curve], x_label: str, y_label: str, ax: Any) -> An
     """The gaps on a logarithmic axis, where linear convergence is a line. Diverging runs set no limit."""
     ax = axes(ax, x_label, y_label)
     middles = [np.median(np.minimum(curve.gaps, _CEILING), axis=0) for curve in curves.values()]
-    floor, top = _limits(middles)
+    least, top = _limits(middles)
+    floor = max(least, _DEPTH * top)
     lines, ends, has_theory = [], [], False
     for curve, middle in zip(curves.values(), middles, strict=True):
         x = curve.steps * curve.step_length
-        lines += ax.plot(x, np.maximum(middle, floor), linewidth=1.8)
+        lines += ax.plot(x, np.maximum(middle, least), linewidth=1.8)
         color = lines[-1].get_color()
         if len(curve.gaps) > 1:
-            band = np.quantile(np.clip(curve.gaps, floor, _CEILING), _BAND, axis=0)
+            band = np.quantile(np.clip(curve.gaps, least, _CEILING), _BAND, axis=0)
             ax.fill_between(x, *band, color=color, alpha=0.25, linewidth=0)
         if curve.rate and middle[0] > 0:
             _draw_theory(ax, curve, middle[0], (floor, top), color)
@@ -55,13 +56,13 @@ def gaps(curves: Mapping[str, Curve], x_label: str, y_label: str, ax: Any) -> An
 
 
 def _limits(runs: list[np.ndarray]) -> tuple[float, float]:
-    """The least and the greatest gap to show."""
+    """The least gap above zero, and the greatest to show."""
     every = np.concatenate(runs)
     positive = every[every > 0]
     if not len(positive):
         return _DEPTH, 1.0
     first = max(max(run[0] for run in runs), positive.min())
-    return max(positive.min(), _DEPTH * first), min(positive.max(), _HEADROOM * first)
+    return positive.min(), min(positive.max(), _HEADROOM * first)
 
 
 def _draw_theory(ax: Any, curve: Curve, first: float, limits: tuple[float, float], color: Any) -> None:

@@ -35,7 +35,7 @@ def on_host(method: Method, evaluate: Callable[[Array], Any], state: S, limit: i
 
 def in_trace(
     method: Method,
-    evaluate: Callable[[Array], Any],
+    evaluate: Callable[[Any], Any],
     state: S,
     limit: Integer,
     record: Callable[[S], Any] = lambda state: None,

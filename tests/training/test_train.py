@@ -138,8 +138,15 @@ def test_early_stopping_keeps_the_best_parameters():
     plt.close(ax.figure)
 
 
+def test_a_line_search_sees_the_loss():
+    run = jaxreg.train(
+        lambda w, X, y: jnp.mean((X @ w - y) ** 2), np.zeros(3), (X, Y), optax.lbfgs(), epochs=12
+    )
+    assert_allclose(run.params, np.linalg.lstsq(X, Y)[0], rtol=1e-5)
+
+
 def test_a_callback_ends_the_run():
-    run = jaxreg.train(mse, START, (X, Y), ADAM, epochs=9, callback=lambda at: at.epoch == 2)
+    run = jaxreg.train(mse, START, (X, Y), ADAM, epochs=9, callback=lambda at: at.epoch == 2 or 1)
     assert (run.status, len(run.history)) == ("callback", 2)
 
 
@@ -202,6 +209,7 @@ def test_an_nnx_model_carries_its_statistics_and_its_keys():
         ({"data": (X, Y * np.nan)}, "nan on the first batch"),
         ({"data": BATCHES, "batch_size": 8}, "batch_size slices"),
         ({"batch_size": 0}, "batch_size must be 1 or more"),
+        ({"validation": (X, Y * np.nan)}, "validation loss is not finite"),
         ({"patience": 3}, "need validation data"),
         ({"params": {"w": jnp.zeros(3), "b": 0}}, r"params\['b'\] is the integer 0"),
         ({"params": np.zeros(3, int)}, "no floating-point"),

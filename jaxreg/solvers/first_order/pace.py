@@ -2,8 +2,10 @@
 
 import time
 
+from jaxreg.tracing import compile_seconds
+
 _STRETCH_SECONDS = 0.2
-_MOST_GROWTH = 8  # A short stretch is mostly overhead, so its time says little about a long one's.
+_MOST_GROWTH = 64  # A few steps may have been quicker than most, as where a line search ends at once.
 
 
 class Pace:
@@ -11,11 +13,15 @@ class Pace:
 
     def __init__(self, length: int) -> None:
         self.length = length
-        self._began = time.perf_counter()
+        self._began = _running_seconds()
 
     def took(self, steps: int) -> None:
         """Note that so many steps were made since the last call."""
-        now = time.perf_counter()
+        now = _running_seconds()
         affordable = steps * _STRETCH_SECONDS / max(now - self._began, 1e-9)
         self.length = max(1, int(min(affordable, _MOST_GROWTH * self.length)))
         self._began = now
+
+
+def _running_seconds() -> float:
+    return time.perf_counter() - compile_seconds()

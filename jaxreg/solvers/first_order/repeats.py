@@ -29,7 +29,7 @@ class _States(NamedTuple):
     """All runs go on to the end, so the loop needs no test for each."""
 
     each: FirstOrderState
-    status: int = RUNNING
+    status: Array
 
     @property
     def trial(self) -> Array:

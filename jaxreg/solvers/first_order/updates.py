@@ -99,7 +99,7 @@ def linear_response(optimizer: Any, like: Any) -> np.ndarray | None:
         params, gradients = (
             jax.tree.map(partial(np.full_like, fill_value=x), like) for x in (place, gradient)
         )
-        memory = structure.unflatten(np.full(leaf.shape, velocity) for leaf in leaves)
+        memory = jax.tree.unflatten(structure, [np.full(leaf.shape, velocity) for leaf in leaves])
         updates, memory = optax_update(optimizer, memory, params, np.float64(1), gradients, lambda _: 1.0)
         moves = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(updates)])
         velocities = [np.ravel(leaf) for leaf in jax.tree.leaves(memory)] or [0 * moves]

@@ -65,9 +65,13 @@ class Trainer:
     validate: Callable[[Parts], Score] | None
     sharpness: Callable[[Parts, int], float] | None
     patience: int | None
-    callback: Callable[[Checkpoint, Record], Any] | None
+    callback: Callable[[Checkpoint, Record], bool] | None
+    """Whether to stop."""
     records: list[Record] = field(default_factory=list)
     """After Ctrl-C they may run ahead of `at`."""
+
+    def __post_init__(self) -> None:
+        self._first_parts = self.at.learner.parts
 
     def run(self, last_epoch: int) -> tuple[str, str]:
         """Move `at` on, and say how the run ended: in a word, and in a sentence."""
@@ -92,11 +96,7 @@ class Trainer:
 
     def _early_ending(self) -> tuple[str, str] | None:
         epoch, best = self.at.position.epoch, self.at.best
-        try:
-            is_stopped = self.callback is not None and self.callback(self.at, self.records[-1])
-        except StopIteration:
-            is_stopped = True
-        if is_stopped:
+        if self.callback is not None and self.callback(self.at, self.records[-1]):
             return "callback", f"The callback stopped the run after epoch {epoch}."
         if self.patience is not None and best is not None and epoch - best.epoch >= self.patience:
             return "early", f"Stopped after epoch {epoch}: the validation loss was least after {best.epoch}."
@@ -137,11 +137,13 @@ class Trainer:
         validation = sharpness = None
         if self.validate is not None:
             validation = jax.tree.map(lambda mean: np.array([mean], float), self.validate(parts))
-            value = float(np.nan_to_num(validation.value[0], nan=np.inf, posinf=np.inf))
-            if at.best is None and value == np.inf:
-                raise ValueError("The validation loss is not finite after the first epoch. Check it for NaN.")
-            if at.best is None or value < at.best.value:
+            value = float(validation.value[0])
+            if value < (np.inf if at.best is None else at.best.value):
                 at = at._replace(best=Best(epoch, value, parts))
+            elif at.best is None and not np.isfinite(self.validate(self._first_parts).value):
+                raise ValueError(
+                    "The validation loss is not finite, even at the start. Check its data for NaN."
+                )
         if self.sharpness is not None:
             sharpness = np.array([self.sharpness(parts, epoch)])
         self.records.append(Record(training, validation, sharpness))

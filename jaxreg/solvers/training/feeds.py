@@ -70,8 +70,10 @@ class Shuffled:
 
     def apply(self, fn: Callable[[Batch], Any], index: Array) -> Any:
         def on_rows(rows: Array) -> Any:
-            options = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-            return fn(map_rows(lambda array: array.at[rows].get(**options), self.arrays))
+            def take(array: Any) -> Array:
+                return array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+            return fn(map_rows(take, self.arrays))
 
         rows = self.table[index]
         if not self.remainder:

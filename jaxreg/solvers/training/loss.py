@@ -15,7 +15,7 @@ from jaxreg.solvers.training.placement import Placement
 
 
 class Score(NamedTuple):
-    """What the loss returns on a batch, in float32 or wider; or the means of that over many."""
+    """What the loss returns on a batch, in JAX's widest float; or the means of that over many."""
 
     value: Array
     aux: Any
@@ -65,9 +65,7 @@ class BatchLoss:
 
 
 def _widened(tree: Any) -> Any:
-    return jax.tree.map(
-        lambda leaf: jnp.asarray(leaf, jnp.promote_types(jnp.result_type(leaf), "float32")), tree
-    )
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(float)), tree)
 
 
 def _wants_key(fn: Callable[..., Any], n_positional: int) -> bool:

@@ -1,5 +1,6 @@
 """A training step as a `Method`, for the compiled loop that the first-order solvers use."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,7 +9,6 @@ import jax.numpy as jnp
 
 from jaxreg.backend import Array
 from jaxreg.models import Parts
-from jaxreg.rows.datasets import Batch
 from jaxreg.solvers.base import DIVERGED, RUNNING
 from jaxreg.solvers.drivers import in_trace
 from jaxreg.solvers.first_order.updates import optax_update
@@ -56,28 +56,27 @@ class TrainingMethod:
 
     def evaluate(self, trial: tuple[Learner, Array]) -> tuple[Learner, Score]:
         """The update too, since a line search needs the batch."""
-        learner, index = trial
+        import optax
+
+        ((trained, held), memory), index = trial
         key = jax.random.fold_in(jax.random.key(self.clock.seed), self.clock.first + index)
-        return self.feed.apply(lambda batch: self._update(learner, batch, key), index)
+
+        def on_batch(fn: Callable[..., Any], trained: Any) -> Any:
+            return self.feed.apply(lambda batch: fn(trained, held, batch, key), index)
+
+        def value_fn(trained: Any) -> Array:
+            return on_batch(self.loss.in_training, trained)[0]
+
+        differentiated = jax.value_and_grad(self.loss.in_training, has_aux=True)
+        (value, (score, new_held)), gradient = on_batch(differentiated, trained)
+        gradient = jax.tree.map(jnp.conj, gradient)  # For a complex parameter, this is the way uphill.
+        updates, memory = optax_update(self.optimizer, memory, trained, value, gradient, value_fn)
+        return Learner(Parts(optax.apply_updates(trained, updates), new_held), memory), score
 
     def step(self, state: TrainingState, evaluation: tuple[Learner, Score]) -> TrainingState:
         learner, score = evaluation
         status = jnp.where(jnp.isfinite(score.value), RUNNING, DIVERGED).astype(state.status.dtype)
         return TrainingState(learner, score, status, state.count + 1)
-
-    def _update(self, learner: Learner, batch: Batch, key: Array) -> tuple[Learner, Score]:
-        import optax
-
-        trained, held = learner.parts
-
-        def value_fn(trained: Any) -> Array:
-            return self.loss.in_training(trained, held, batch, key)[0]
-
-        differentiated = jax.value_and_grad(self.loss.in_training, has_aux=True)
-        (value, (score, new_held)), gradient = differentiated(trained, held, batch, key)
-        gradient = jax.tree.map(jnp.conj, gradient)  # For a complex parameter, this is the way uphill.
-        updates, memory = optax_update(self.optimizer, learner.memory, trained, value, gradient, value_fn)
-        return Learner(Parts(optax.apply_updates(trained, updates), new_held), memory), score
 
 
 def run_stretch(
@@ -86,12 +85,12 @@ def run_stretch(
     """The learner after a stretch, each step's score, and whether the losses and parameters stayed finite."""
     method, zero = TrainingMethod(loss, optimizer, feed, clock), jnp.zeros((), clock.length.dtype)
 
-    def score(learner: Learner, feed: Feed) -> Score:
-        return feed.apply(
-            lambda batch: loss.in_training(*learner.parts, batch, jax.random.key(0))[1][0], zero
-        )
+    def aux(learner: Learner, feed: Feed) -> Any:
+        parts, key = learner.parts, jax.random.key(0)
+        return feed.apply(lambda batch: loss.in_training(*parts, batch, key)[1][0].aux, zero)
 
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(score, learner, feed))
+    shapes = jax.eval_shape(aux, learner, feed) if loss.has_aux else None
+    blank = Score(jnp.zeros(()), jax.tree.map(jnp.zeros_like, shapes))
     first = TrainingState(learner, blank, zero + RUNNING, zero)
     last, scores = in_trace(
         method, method.evaluate, first, clock.length, lambda state: state.score, MOST_STEPS
