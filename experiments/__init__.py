@@ -12,6 +12,8 @@ QUESTIONS = {
     "degrees": "When does a polynomial underfit or overfit, and what cures it?",
     "convex": "When is a zero gradient the global minimum?",
     "step_size": "How does the step size decide whether, and how fast, gradient descent converges?",
+    "noise_floor": "Do SGD's noise floor and momentum's rate follow theory?",
+    "edge": "Does a network's largest eigenvalue climb to 2 / step, and stay there?",
     "crossover": "Where does the closed form beat an iterative solver, and where does it lose?",
     "real_data": "Which features forecast the carbon dioxide at Mauna Loa?",
 }

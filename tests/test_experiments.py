@@ -10,8 +10,10 @@ from experiments import (
     crossover,
     degrees,
     derivatives,
+    edge,
     formulas,
     likelihood,
+    noise_floor,
     outliers,
     race,
     real_data,
@@ -120,3 +122,17 @@ def test_seasons_and_a_gentle_curve_forecast_better_than_a_line():
     assert table.verdict[["degree 1", "degree 5 + seasons"]].tolist() == ["underfits", "overfits"]
     assert (found.best.n_rows, len(found.test_rows), found.test_rows[0]) == (1780, 445, 1780)
     assert found.test_score < line / 3
+
+
+def test_the_noise_floor_and_the_rate_of_momentum_follow_theory():
+    (floors, rates), _ = noise_floor.run()
+    np.testing.assert_allclose(floors["measured"], floors["predicted"], rtol=0.1)
+    np.testing.assert_allclose(rates["measured"], rates["predicted"], rtol=2e-3)
+
+
+@pytest.mark.slow
+def test_the_largest_eigenvalue_climbs_to_the_edge_of_stability_and_stays():
+    table, _ = edge.run()
+    assert (table["first"] < table["2 / step"] / 2).all()
+    np.testing.assert_allclose(table["median"], table["2 / step"], rtol=0.1)
+    np.testing.assert_allclose(table["high"], table["2 / step"], rtol=0.15)
