@@ -20,6 +20,7 @@ _SPARE_VECTORS = 20  # Beyond those wanted. With fewer, restarts forget too much
 _ROTATED_COLUMNS = 2**14  # At a time, so that a restart needs no second basis.
 _CANCELLED = 0.7  # A vector that shrinks to this share is orthogonalised again (Daniel et al., 1976).
 _BREAKDOWN = 10  # In rounding units of the matrix's norm: a shorter residual is noise.
+_LEEWAY = 0.1  # Of the gap to the next eigenvalue: rounding may put a copy so far below the one found.
 _MISSED = 1e-6  # Of the usual weight. A random vector has less on a given eigenvector once in 1,000 times.
 
 
@@ -29,6 +30,8 @@ class Ritz(NamedTuple):
     values: np.ndarray
     vectors: np.ndarray
     """As rows."""
+    residuals: np.ndarray
+    """Their lengths."""
     norm: float
     """A lower bound on the matrix's."""
     converged: bool
@@ -56,7 +59,7 @@ class Lanczos:
             values = np.append(values, more.values[:count])
             order = np.argsort(-values)[:count]
             vectors = np.stack([vectors[k] if k < count else more.vectors[k - count] for k in order])
-            found = Ritz(values[order], vectors, max(norm, more.norm), more.converged)
+            found = Ritz(values[order], vectors, np.zeros(count), max(norm, more.norm), more.converged)
             del more
         return found.values[:count], found.converged
 
@@ -82,8 +85,8 @@ class Lanczos:
             values, rotation = (part[..., ::-1] for part in np.linalg.eigh(projected[:used, :used]))
             length = _length(vector)
             norm = max(norm, abs(values).max(), length)
-            residuals = length * abs(rotation[-1, :count])
-            is_accurate = used >= count and np.all(residuals <= _allowed(values[:count], norm, tol))
+            residuals = length * abs(rotation[-1])
+            is_accurate = used >= count and np.all((residuals <= _allowed(values, norm, tol))[:count])
             if converged := bool(is_accurate or used == room):
                 break
             if length > _BREAKDOWN * epsilon(vector) * norm:
@@ -94,24 +97,32 @@ class Lanczos:
                 _rotate(basis, rotation[:, :kept])
                 projected[:kept, :kept], rotation, used = np.diag(values[:kept]), np.eye(kept), kept
         _rotate(basis[:used], rotation[:, :used])
-        return Ritz(values[:used], basis[:used], norm, converged)
+        return Ritz(values[:used], basis[:used], residuals[:used], norm, converged)
 
     def _may_hide_copy(self, found: Ritz, count: int, tol: float) -> bool:
-        """Whether a fresh vector, orthogonal to those found, may have weight on one of their eigenvalues.
-
-        That weight is at most the Christoffel function there: one over the sum of the squared Lanczos
-        polynomials. Copies of the last eigenvalue wanted would change nothing.
-        """
+        """Whether an eigenvalue above the last one wanted may have an eigenvector that was not found."""
         wanted = found.values[:count]
-        points = wanted[wanted - wanted[-1] > _allowed(wanted, found.norm, tol)]
-        if not len(points) or len(found.vectors) == self.size:
+        distinct = wanted[wanted - wanted[-1] > _allowed(wanted, found.norm, tol)]
+        if not len(distinct):
             return False
-        point = points[-1]  # The polynomials grow faster at all the others.
+        lowest = distinct[-1] - _LEEWAY * (distinct[-1] - wanted[-1])
+        # Projecting out spare pairs too makes a copy stand out sooner. But rounding has mixed some of it into
+        # them, which lowers its eigenvalue by at most the sum of their residual ** 2 / distance.
+        shifts = np.cumsum([0, *(found.residuals[count:] ** 2 / (lowest - found.values[count:]))])
+        n_spare = np.flatnonzero(shifts <= (lowest - wanted[-1]) / 2)[-1]
+        locked = found.vectors[: count + n_spare]
+        return len(locked) < self.size and self._may_exceed(lowest - shifts[n_spare], locked)
+
+    def _may_exceed(self, limit: float, locked: np.ndarray) -> bool:
+        """Whether a fresh vector, orthogonal to the `locked` rows, may have weight on a higher eigenvalue.
+
+        That weight is at most the Christoffel function at the limit: one over the sum of the squared Lanczos
+        polynomials there.
+        """
         before, polynomial, squares, last_beta = 0.0, 1.0, 1.0, 0.0
-        for alpha, beta in islice(self._recurrence(found.vectors), MOST_PRODUCTS):
-            scaled = (point - alpha) * polynomial - last_beta * before
-            # By Sturm's theorem, a change of sign shows a Ritz value above the point.
-            if scaled <= beta * polynomial * tol + _allowed(point, found.norm, tol) * polynomial:
+        for alpha, beta in islice(self._recurrence(locked), MOST_PRODUCTS):
+            scaled = (limit - alpha) * polynomial - last_beta * before
+            if scaled <= 0:  # By Sturm's theorem, a change of sign shows a Ritz value above the limit.
                 return True
             if beta == 0:
                 return False

@@ -55,6 +55,19 @@ def test_a_repeated_eigenvalue_is_listed_as_often_as_it_occurs(curvatures):
     assert_allclose(found, np.sort(curvatures)[-6:], rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_copies_that_rounding_has_half_revealed_are_found(dtype):
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        size, count = rng.integers(90, 200), rng.integers(2, 15)
+        values = rng.choice(rng.normal(size=size // 3), size)
+        turn = np.linalg.qr(rng.normal(size=(size, size)))[0]
+        matrix, tol = (turn * values @ turn.T).astype(dtype), np.finfo(dtype).eps ** 0.5
+        found, converged = lanczos.Lanczos(matrix.dot, size, dtype, rng).largest(count, tol)
+        assert converged
+        assert_allclose(found, np.sort(values)[::-1][:count], rtol=tol)
+
+
 @pytest.mark.parametrize("count", [1, 60, 84])
 def test_any_count_up_to_the_size(spectrum, count):
     found = convexity.hessian_eigenvalues(loss, NETWORK, (X, Y), largest=count)
