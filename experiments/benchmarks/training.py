@@ -76,25 +76,24 @@ def training(widths: tuple[int, ...], n_rows: int, batch_size: int, epochs: int,
     )
 
 
-def repeats(count: int = 32) -> None:
+def repeats(loss: Any, count: int = 32) -> None:
     X, signal, rng = table(200, 5)
-    y, options = labels(signal, rng), {"loss": jaxreg.losses.logistic}
+    y, steps = labels(signal, rng), np.geomspace(0.01, 0.5, count)
     solver = partial(solvers.GradientDescent, standardize=True, max_steps=1000, tol=0)
-    steps = np.geomspace(0.01, 0.5, count)
+
+    def in_turn(variants: list[Any]) -> dict[str, Any]:
+        return {"in turn": lambda: [jaxreg.fit(X, y, loss=loss, solver=each) for each in variants]}
+
     contest(
-        f"{count} seeds of SGD, 200 x 5, 1,000 steps",
-        lambda: jaxreg.compare(X, y, solvers={"sgd": solver(0.1, batch_size=8)}, seeds=count, **options),
-        {
-            "in turn": lambda: [
-                jaxreg.fit(X, y, solver=solver(0.1, batch_size=8, seed=k), **options) for k in range(count)
-            ]
-        },
+        f"{count} seeds of SGD, {loss!r}, 200 x 5, 1,000 steps",
+        lambda: jaxreg.compare(X, y, loss=loss, solvers={"sgd": solver(0.1, batch_size=8)}, seeds=count),
+        in_turn([solver(0.1, batch_size=8, seed=seed) for seed in range(count)]),
         own=True,
     )
     contest(
-        f"{count} step sizes, 200 x 5, 1,000 steps",
-        lambda: jaxreg.compare(X, y, solvers={"gd": solver(0.1)}, step_sizes=steps, **options),
-        {"in turn": lambda: [jaxreg.fit(X, y, solver=solver(size), **options) for size in steps]},
+        f"{count} step sizes, {loss!r}, 200 x 5, 1,000 steps",
+        lambda: jaxreg.compare(X, y, loss=loss, solvers={"gd": solver(0.1)}, step_sizes=steps),
+        in_turn([solver(step) for step in steps]),
         own=True,
     )
 
@@ -102,6 +101,9 @@ def repeats(count: int = 32) -> None:
 CASES = {
     "small": partial(training, SMALL, 4096, 64, 60, "scan"),
     "large": partial(training, LARGE, 4096, 128, 3, "scan"),
+    "small_for_longer": partial(training, SMALL, 4096, 64, 300, "scan"),
+    "large_for_longer": partial(training, LARGE, 4096, 128, 15, "scan"),
     "small_batches": partial(training, SMALL, 4096, 8, 20, "loop"),
-    "repeats": repeats,
+    "squared_repeats": partial(repeats, jaxreg.losses.squared),
+    "logistic_repeats": partial(repeats, jaxreg.losses.logistic),
 }

@@ -37,6 +37,10 @@ class InMemory:
             )
         return cls(batch, size if size < lengths[0] else None)
 
+    @property
+    def n_batches(self) -> int:
+        return 1 if self.batch_size is None else -(-count_rows(self.arrays) // self.batch_size)
+
     def averaged(self, fn: Callable[[Any, Batch], Any]) -> Callable[[Any], Any]:
         """The mean of `fn(argument, batch)` over the batches, weighted by rows, in one compiled loop."""
         mean = by_shape(lambda argument, arrays: _mean_over_batches(fn, argument, arrays, self.batch_size))

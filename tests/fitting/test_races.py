@@ -107,7 +107,9 @@ def test_a_projection_acts_on_the_users_parameters():
 def test_only_optimizers_that_depend_on_the_place_are_kept_from_standardising():
     placed = [optax.adamw(0.1), optax.lamb(0.1), optax.chain(optax.lbfgs(), optax.keep_params_nonnegative())]
     free = [optax.adam(0.1), optax.adamw(0.1, weight_decay=0.0), optax.lbfgs(), optax.polyak_sgd()]
-    assert [acts_on_parameters(each, np.zeros(1)) for each in placed + free] == [True] * 3 + [False] * 4
+    placed.append(optax.MultiSteps(optax.adamw(0.1), 2))
+    free.append(optax.MultiSteps(optax.adam(0.1), 2))
+    assert [acts_on_parameters(each, np.zeros(1)) for each in placed + free] == [True] * 4 + [False] * 5
 
 
 def test_a_run_ends_where_it_settles_though_it_passed_a_lower_point():

@@ -145,8 +145,10 @@ def test_a_line_search_sees_the_loss():
     assert_allclose(run.params, np.linalg.lstsq(X, Y)[0], rtol=1e-5)
 
 
-def test_a_callback_ends_the_run():
-    run = jaxreg.train(mse, START, (X, Y), ADAM, epochs=9, callback=lambda at: at.epoch == 2 or 1)
+def test_a_callback_ends_the_run(capsys):
+    options = {"callback": lambda at: at.epoch == 2 or 1, "progress": True}
+    run = jaxreg.train(mse, START, (X, Y), ADAM, epochs=9, **options)
+    assert "training" in capsys.readouterr().err
     assert (run.status, len(run.history)) == ("callback", 2)
 
 

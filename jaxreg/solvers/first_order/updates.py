@@ -71,17 +71,36 @@ def acts_on_parameters(optimizer: Any, like: Any) -> bool:
     memory = fresh_jaxpr(partial(first_memory, optimizer), like)[1]
     value = jax.ShapeDtypeStruct((), jnp.result_type(float))
     jaxpr = fresh_jaxpr(update, like, memory, like, value)[0].jaxpr
-    params, inputs = set(jaxpr.invars[: len(jax.tree.leaves(like))]), set(jaxpr.invars)
+    return _reads(jaxpr, set(jaxpr.invars[: len(jax.tree.leaves(like))]))
+
+
+def _reads(jaxpr: Any, params: set[Any]) -> bool:
+    """Whether it uses these of its inputs in any but the harmless ways."""
 
     def is_harmless(equation: Any) -> bool:
         name = equation.primitive.name
         literals = [var.val for var in equation.invars if isinstance(var, core.Literal)]
-        operands = {var for var in equation.invars if not isinstance(var, core.Literal)}
-        is_difference = name == "sub" and len(operands & inputs) == 2
+        operands = _variables(equation.invars)
+        if name == "while" or not operands & params:
+            return True
+        if name == "cond":
+            return not any(
+                is_read_in(branch.jaxpr, equation.invars[1:]) for branch in equation.params["branches"]
+            )
+        is_difference = name == "sub" and len(operands & set(jaxpr.invars)) == 2
         is_decay_of_zero = name == "mul" and any(np.all(literal == 0) for literal in literals)
-        return not operands & params or is_difference or is_decay_of_zero or name == "while"
+        return is_difference or is_decay_of_zero
+
+    def is_read_in(branch: Any, operands: list[Any]) -> bool:
+        pairs = zip(branch.invars, operands, strict=True)
+        inner = {inside for inside, outside in pairs if _variables([outside]) & params}
+        return bool(inner & _variables(branch.outvars)) or _reads(branch, inner)
 
     return not all(map(is_harmless, jaxpr.eqns))
+
+
+def _variables(atoms: list[Any]) -> set[Any]:
+    return {atom for atom in atoms if not isinstance(atom, core.Literal)}
 
 
 def linear_response(optimizer: Any, like: Any) -> np.ndarray | None:

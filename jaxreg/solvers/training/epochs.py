@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxreg import progress
 from jaxreg.models import Parts
-from jaxreg.rows.datasets import Dataset, by_shape
+from jaxreg.rows.datasets import Dataset, InMemory, by_shape
 from jaxreg.solvers.first_order.pace import Pace
 from jaxreg.solvers.training.feeds import Position, Stretch, stretches
 from jaxreg.solvers.training.loss import BatchLoss, Score
@@ -89,10 +89,17 @@ class Trainer:
                 return "diverged", self._retreat(stretch, previous)
             previous = before, stretch
             pace.took(len(stretch.rows))
-            progress.report("training", self.at.position.epoch, last_epoch)
+            self._report(last_epoch)
             if stretch.ends_epoch[-1] and (ending := self._early_ending()):
                 return ending
         return "finished", f"Finished {last_epoch} epoch{'s' * (last_epoch != 1)}."
+
+    def _report(self, last_epoch: int) -> None:
+        epoch, batch = self.at.position
+        if isinstance(self.data, InMemory):
+            progress.report("training", epoch * self.data.n_batches + batch, last_epoch * self.data.n_batches)
+        else:
+            progress.report(f"training, epoch {min(epoch + 1, last_epoch)} of {last_epoch}", batch)
 
     def _early_ending(self) -> tuple[str, str] | None:
         epoch, best = self.at.position.epoch, self.at.best

@@ -97,7 +97,7 @@ def _from_memory(
 ) -> Iterator[Stretch]:
     n_rows = count_rows(data.arrays)
     size = data.batch_size or n_rows
-    per_epoch = -(-n_rows // size)
+    per_epoch = data.n_batches
     capacity = MOST_STEPS if data.batch_size is None else int(np.clip(_MOST_INDICES // size, 1, MOST_STEPS))
 
     @lru_cache(1)
