@@ -16,14 +16,17 @@ if TYPE_CHECKING:
     from jaxreg import convexity, selection
     from jaxreg.fitting.batches import fit_batches
     from jaxreg.fitting.bootstrap import Bootstrap, bootstrap
-    from jaxreg.fitting.compare import Race, compare
+    from jaxreg.fitting.compare import compare
     from jaxreg.fitting.curve_results import CurveFit
     from jaxreg.fitting.curves import fit_curve
     from jaxreg.fitting.likelihood import fit_likelihood
     from jaxreg.fitting.likelihood_results import LikelihoodFit
     from jaxreg.fitting.loading import load
     from jaxreg.fitting.minimize import minimize
+    from jaxreg.fitting.race import Race
     from jaxreg.fitting.solve import solve
+    from jaxreg.fitting.train import train
+    from jaxreg.fitting.training_run import TrainingRun
 
 __all__ = [
     "Bootstrap",
@@ -36,6 +39,7 @@ __all__ = [
     "NoMinimumError",
     "Race",
     "RankWarning",
+    "TrainingRun",
     "VectorFit",
     "bootstrap",
     "compare",
@@ -54,6 +58,7 @@ __all__ = [
     "selection",
     "solve",
     "solvers",
+    "train",
 ]
 
 # A plain fit needs none of these, so they load on first use; scikit-learn is also optional.
@@ -62,7 +67,7 @@ _HOMES = {
     "fit_batches": "fitting.batches",
     "Bootstrap": "fitting.bootstrap",
     "bootstrap": "fitting.bootstrap",
-    "Race": "fitting.compare",
+    "Race": "fitting.race",
     "compare": "fitting.compare",
     "CurveFit": "fitting.curve_results",
     "fit_curve": "fitting.curves",
@@ -71,6 +76,8 @@ _HOMES = {
     "load": "fitting.loading",
     "minimize": "fitting.minimize",
     "solve": "fitting.solve",
+    "train": "fitting.train",
+    "TrainingRun": "fitting.training_run",
 }
 
 
