@@ -54,6 +54,21 @@ class Traced:
         bodies = (body for eqn in self.jaxpr.eqns for body in jaxprs_in_params(eqn.params))
         return len(self.jaxpr.eqns) + sum(Traced.of(body).length for body in bodies)
 
+    @cached_property
+    def primitives(self) -> frozenset[str]:
+        """The names of all that it uses, at any depth."""
+        bodies = (Traced.of(body) for eqn in self.jaxpr.eqns for body in jaxprs_in_params(eqn.params))
+        return frozenset(eqn.primitive.name for eqn in self.jaxpr.eqns).union(*(b.primitives for b in bodies))
+
+    @cached_property
+    def is_stateful(self) -> bool:
+        """Whether it uses a mutable array, so that an equation's operands do not fix its results."""
+        variables = (var for eqn in self.jaxpr.eqns for var in eqn.invars)
+        if any(isinstance(var.aval, jax.ref.AbstractRef) for var in variables):
+            return True
+        bodies = (body for eqn in self.jaxpr.eqns for body in jaxprs_in_params(eqn.params))
+        return any(Traced.of(body).is_stateful for body in bodies)
+
     def footprint(self) -> tuple[int, int]:
         """The size of the largest intermediate array, and a rough count of operations, for one call."""
         largest, work = 1, 0
