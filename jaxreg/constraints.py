@@ -17,7 +17,7 @@ from jaxreg.penalties.constraint import Constraint, Limits, Nonlinear
 from jaxreg.penalties.fused import differences
 from jaxreg.penalties.strengths import is_by_position
 
-__all__ = ["Constraint", "decreasing", "function", "increasing", "linear", "simplex"]
+__all__ = ["Constraint", "decreasing", "function", "increasing", "linear", "positive_definite", "simplex"]
 
 
 def linear(A: Any, low: Any = None, high: Any = None) -> Constraint:
@@ -87,6 +87,36 @@ def function(g: Callable[[Any], Any], low: Any = None, high: Any = None) -> Cons
     if low is None and high is None:
         raise ValueError("A constraint needs low, high or both; for g(params) = 0, pass low=0, high=0.")
     return Nonlinear(g, *_ends(low, high))
+
+
+def positive_definite(name: str | None = None) -> Constraint:
+    """A matrix is symmetric and positive definite. Only `convexity.check` and `check_set` take this.
+
+    `name` is that of a leaf of a pytree, and is needed if several are square. A leaf may be a stack.
+
+    >>> from jaxreg.convexity import check
+    >>> check(lambda S: -jnp.linalg.slogdet(S)[1], like=np.eye(3), constraints=[positive_definite()]).verdict
+    'convex'
+    """
+    if not (name is None or isinstance(name, str | int)):
+        raise TypeError(f"name must be that of one leaf, not {name!r}.")
+    return PositiveDefinite(None if name is None else str(name))
+
+
+@dataclass(frozen=True, repr=False)
+class PositiveDefinite(Constraint):
+    """A cone, which no finite number of rows describes."""
+
+    name: str | None
+
+    def limits(self, coefficients: Coefficients) -> Limits:
+        raise ValueError(
+            "constraints.positive_definite is only for convexity.check. To fit such a matrix, make a "
+            "triangular factor L the parameter, and use L @ L.T."
+        )
+
+    def __repr__(self) -> str:
+        return "positive_definite"
 
 
 @dataclass(frozen=True, repr=False)
