@@ -29,6 +29,60 @@ class Layout:
             start = stop
         return jax.tree.unflatten(self.tree, leaves)
 
+    @property
+    def places(self) -> list[tuple[Any, np.ndarray]]:
+        """Each leaf's path, and the positions of its entries."""
+        pairs = jax.tree.leaves_with_path(self.unflatten(np.arange(self.size)))
+        return [(path, np.asarray(positions)) for path, positions in pairs]
+
+    def matrices(self, name: str | None) -> list[np.ndarray]:
+        """The positions of each square matrix in the leaf of this name, or in the only leaf that has any."""
+        squares = {
+            _dotted(path): positions
+            for path, positions in self.places
+            if positions.ndim > 1 and positions.shape[-1] == positions.shape[-2]
+        }
+        chosen = [positions for key, positions in squares.items() if name is None or key == _plain(name)]
+        if len(chosen) != 1:
+            wanted = "one square matrix, or a name" if name is None else f"a square matrix named {name!r}"
+            raise ValueError(f"positive_definite needs {wanted}. The square leaves are {list(squares)}.")
+        return list(chosen[0].reshape(-1, *chosen[0].shape[-2:]))
+
+    # The rest makes it a `Naming`, by which constraints find their entries.
+
+    @property
+    def names(self) -> list[str]:
+        """One for each number, such as `peak.width` or `heights.2`."""
+        return [
+            ".".join(filter(None, [_dotted(path), *map(str, index)]))
+            for path, positions in self.places
+            for index in np.ndindex(positions.shape)
+        ]
+
+    def columns_of(self, key: Any) -> np.ndarray:
+        if isinstance(key, int | np.integer) and -self.size <= key < self.size:
+            return np.array([key % self.size])
+        for prefix in (_plain(key), _plain(key).removeprefix("params.")):
+            if found := [k for k, name in enumerate(self.names) if f"{name}.".startswith(f"{prefix}.")]:
+                return np.array(found)
+        leaves = [_dotted(path) for path, _ in self.places]
+        raise ValueError(f"A constraint names {key!r}, but the input has {self.size} numbers, in {leaves}.")
+
+    def term_numbers(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.shapes)), [math.prod(shape) for shape in self.shapes])
+
+    def has_reference(self, key: Any) -> bool:
+        return False
+
+
+def _dotted(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def _plain(name: Any) -> str:
+    """`heights[2]` as `heights.2`."""
+    return str(name).replace(", ", ".").replace("[", ".").replace("]", "")
+
 
 @dataclass(frozen=True, eq=False)
 class Box:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 CONVEX, NOT_CONVEX, UNKNOWN = "convex", "not convex", "unknown"
+_MOST_STEPS, _MOST_SHOWN = 60, 16
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,7 +29,10 @@ class Report:
     witness_values: tuple[float, float, float] | None = None
     """The function at `a`, at the point between, and at `b`."""
     min_eigenvalue: float = np.nan
-    """The least eigenvalue of the Hessian that was seen; NaN if `hessians` is zero."""
+    """The least eigenvalue of the Hessian that was seen; NaN if `hessians` is zero.
+
+    It is negative only with a witness: without one, a negative eigenvalue may be rounding and counts as 0.
+    """
     steps: tuple[str, ...] = ()
     """The proof, from the inside out."""
     strict: bool | None = None
@@ -40,7 +44,7 @@ class Report:
     obstacle: str | None = None
     """What stopped the proof."""
     undefined_at: Any = None
-    """A point inside the box at which the function has no finite value."""
+    """A point inside the domain at which the function has no finite value."""
     chords: int = 0
     """How many chords were tested."""
     hessians: int = 0
@@ -50,7 +54,7 @@ class Report:
 
     def __repr__(self) -> str:
         if self.verdict == CONVEX:
-            return paragraphs("convex: proved.", [*self.steps, *self._constants()])
+            return paragraphs("convex: proved.", [*abridged(self.steps), *self._constants()])
         lines = []
         if self.witness and self.witness_values:
             head = "not convex: the function passes above one of its chords."
@@ -58,13 +62,10 @@ class Report:
         else:
             head = "unknown: neither proved nor refuted."
             lines.append(f"The proof stopped because {self.obstacle}.")
-            lines.append(f"No violation was found on {self.chords:,} chords.")
-            if self.hessians:
-                lines.append(
-                    f"The least Hessian eigenvalue at {self.hessians:,} points was {self.min_eigenvalue:.3g}."
-                )
+            guided = f", guided by the Hessian at {self.hessians:,} points" if self.hessians else ""
+            lines.append(f"No violation was found on {self.chords:,} chords{guided}.")
         if self.undefined_at is not None:
-            lines.insert(0, f"It is undefined on part of the box, as at {show(self.undefined_at)}.")
+            lines.insert(0, f"It is undefined on part of the domain, as at {show(self.undefined_at)}.")
         return paragraphs(head, lines)
 
     def plot(self, ax: Any = None) -> Any:
@@ -94,6 +95,13 @@ class Report:
         return lines
 
 
+def abridged(steps: tuple[str, ...]) -> tuple[str, ...]:
+    """The steps, or the end of a proof that is too long to read on a screen."""
+    if len(steps) <= _MOST_STEPS:
+        return steps
+    return (f"(The first {len(steps) - _MOST_STEPS:,} steps are in `steps`.)", *steps[-_MOST_STEPS:])
+
+
 def paragraphs(head: str, lines: Iterable[str]) -> str:
     wrapped = (textwrap.fill(line, 100, initial_indent="  ", subsequent_indent="    ") for line in lines)
     return "\n".join([head, *wrapped])
@@ -106,11 +114,14 @@ def show(point: Any, other: Any = None) -> str:
         __repr__ = str.__str__
 
     def leaf(array: Any, rival: Any) -> Text:
-        if np.size(array) > 8 and 0 < len(places := np.argwhere(array != rival)) <= 4:
+        if np.size(array) > _MOST_SHOWN and 0 < len(places := np.argwhere(array != rival)) <= 4:
             entries = (f"{array[tuple(place)]:.12g} at {place.tolist()}" for place in places)
             return Text(f"[..., {', '.join(entries)}, ...]")
         text = np.array2string(
-            np.asarray(array), threshold=8, separator=", ", formatter={"float_kind": "{:.12g}".format}
+            np.asarray(array),
+            threshold=_MOST_SHOWN,
+            separator=", ",
+            formatter={"float_kind": "{:.12g}".format},
         )
         return Text(" ".join(text.split()))
 

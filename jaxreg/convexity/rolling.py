@@ -4,10 +4,11 @@ A loop over a thousand terms traces to thousands of equations. Those that do the
 distance from the input, become one equation on stacked operands, and a running total becomes one sum.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -31,6 +32,8 @@ class _Step:
     level: int = 0
     is_total: bool = False
     """Whether `run` takes its operands as one stack."""
+    serial: int = field(default_factory=itertools.count().__next__)
+    """Steps are stacked in the order in which they were written, so that rows seldom need to be moved."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +47,7 @@ class _Value:
 
 def rolled(program: Traced) -> Traced:
     """The same function of one vector in far fewer equations, or else the program as it is."""
-    if program.length <= _SHORT:
+    if program.length <= _SHORT or program.is_stateful:
         return program
     plan, start = _Plan(), _Value(_Step("input", lambda: None))
     goal = plan.lifted(plan.run(program, [start])[0], np.float64)
@@ -136,7 +139,7 @@ def _groups(goal: _Step) -> list[list[_Step]]:
         needed |= fresh
         pending += fresh
     groups = defaultdict(list)
-    for step in sorted(needed, key=lambda step: step.level):
+    for step in sorted(needed, key=lambda step: (step.level, step.serial)):
         groups[step.level, step.key].append(step)
     return list(groups.values())
 

@@ -1,7 +1,8 @@
-"""A search for two members of a set whose segment leaves it."""
+"""Whether a set is convex: a proof from its inequalities, or two members whose segment leaves it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,8 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.convexity.domain import Box, Layout, resolve
-from jaxreg.convexity.report import NOT_CONVEX, UNKNOWN, paragraphs, show
+from jaxreg.convexity.names import Names
+from jaxreg.convexity.report import CONVEX, NOT_CONVEX, UNKNOWN, abridged, paragraphs, show
 from jaxreg.convexity.search.sampling import Sampler
+from jaxreg.convexity.variables import Variables
+from jaxreg.jaxprs import traced
 from jaxreg.runtime import using_xla
 from jaxreg.tracing import specialised
 
@@ -20,22 +24,26 @@ _MOST_VARIABLES = 2**17  # The search holds hundreds of points, several times ov
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SetReport:
-    """The result of `check_set`. A search cannot prove a set convex, so the verdict is never "convex".
+    """The result of `check_set`.
 
     >>> check_set(lambda x: abs(x) <= 1, Box(-2, 2)).verdict
-    'unknown'
+    'convex'
     """
 
     verdict: str
-    """Either "not convex" or "unknown"."""
+    """Either "convex" (proved), "not convex" (with a witness) or "unknown"."""
     witness: tuple[Any, Any, float] | None
     """`(a, b, t)`, where `a` and `b` are members and `t*a + (1-t)*b` is not."""
     members: int
     """How many members were found."""
     segments: int
     """How many segments between them were tested."""
+    steps: tuple[str, ...] = ()
+    """The proof."""
 
     def __repr__(self) -> str:
+        if self.verdict == CONVEX:
+            return paragraphs("convex: proved.", abridged(self.steps))
         if self.witness:
             a, b = map(show, self.witness[:2])
             return paragraphs(
@@ -53,11 +61,17 @@ class SetReport:
 
 
 def check_set(
-    contains: Callable[[Any], Any], box: Box | None = None, *, like: Any = None, seed: int = 0
+    contains: Callable[[Any], Any],
+    box: Box | None = None,
+    *,
+    like: Any = None,
+    constraints: Any = None,
+    seed: int = 0,
 ) -> SetReport:
-    """Look, within a box, for two points that satisfy `contains` while their midpoint does not.
+    """Prove convex the part of a box where `contains` holds, or find two members whose midpoint is none.
 
-    `contains` gives one truth value for one point. It may be plain Python, though JAX is searched faster.
+    `contains` gives one truth value for one point. A proof needs JAX code that joins tests such as
+    `convex <= concave` by `&` and `all`. Plain Python is only searched. `constraints` are as in `check`.
 
     >>> check_set(lambda x: x @ x >= 1, Box(-2, 2), like=np.zeros(2)).verdict
     'not convex'
@@ -65,9 +79,11 @@ def check_set(
     if not callable(contains):
         raise TypeError(f"contains must be a function, not {type(contains).__name__}.")
     low, high, layout = resolve(box, like, _MOST_VARIABLES)
-    sampler, segments = Sampler(low, high, seed), 0
+    variables = Variables.under(constraints, low, high, layout)
+    sampler, segments = Sampler(variables.feasible, seed), 0
     with using_xla(), np.errstate(all="ignore"):
-        inside, batch = _vectorised(contains, layout)
+        test = partial(_test, contains, layout, variables)
+        inside, batch = _vectorised(test, sampler.size)
         points = sampler.points(_ROUNDS * batch)
         verdicts = inside(points)
         members, outside = points[verdicts], points[~verdicts]
@@ -91,32 +107,45 @@ def check_set(
             segments += len(a)
             left = ~inside(0.5 * a + 0.5 * b)
             if (ends := _clearest(inside, sampler, a[left], b[left])) is not None:
-                first, second = map(layout.unflatten, ends)
+                first, second = (layout.unflatten(variables.input_at(end)) for end in ends)
                 return SetReport(NOT_CONVEX, (first, second, 0.5), len(members), segments)
-    return SetReport(UNKNOWN, None, len(members), segments)
+        steps = _proof(test, variables, Names.of(contains, (), layout, variables))
+    return SetReport(CONVEX if steps else UNKNOWN, None, len(members), segments, steps)
 
 
-def _vectorised(
-    contains: Callable[[Any], Any], layout: Layout
-) -> tuple[Callable[[np.ndarray], np.ndarray], int]:
-    """`contains` for rows of flat points, and how many it can afford at a time."""
+def _test(contains: Callable[[Any], Any], layout: Layout, variables: Variables, xp: Any, point: Any) -> Any:
+    answer = xp.asarray(contains(layout.unflatten(variables.input_at(point))))
+    if answer.size != 1 or answer.dtype != bool:
+        raise ValueError(f"contains must return one truth value, not {answer.dtype} of shape {answer.shape}.")
+    return answer.reshape(())
 
-    def one(point: Any, xp: Any) -> Any:
-        answer = xp.asarray(contains(layout.unflatten(point)))
-        if answer.size != 1 or answer.dtype != bool:
-            raise ValueError(
-                f"contains must return one truth value, not {answer.dtype} of shape {answer.shape}."
-            )
-        return answer.reshape(())
 
-    batch = max(64, min(_BATCH, 2**19 // layout.size))
+def _proof(test: Callable[[Any, Any], Any], variables: Variables, names: Names) -> tuple[str, ...]:
+    """The steps, or none."""
+    from jaxreg.convexity.algebra.polynomials import GiveUp
+    from jaxreg.convexity.predicates import excesses
+    from jaxreg.convexity.proof.attempt import prove
+
+    shape = (variables.feasible.size,)
     try:
-        compiled = specialised(jax.vmap(lambda point: one(point, jnp)), np.zeros((batch, layout.size)))
+        program = traced(partial(excesses, traced(partial(test, jnp), shape)), shape)
+    except (TypeError, GiveUp):  # It is plain Python, or no conjunction.
+        return ()
+    attempt = prove(program, variables.feasible, names, infinities_count=True)
+    conclusion = "So the set is an intersection of sublevel sets of convex functions."
+    return (*attempt.steps, conclusion) if attempt.proved else ()
+
+
+def _vectorised(test: Callable[[Any, Any], Any], size: int) -> tuple[Callable[[np.ndarray], np.ndarray], int]:
+    """The test for rows of points, and how many it can afford at a time."""
+    batch = max(64, min(_BATCH, 2**19 // size))
+    try:
+        compiled = specialised(jax.vmap(partial(test, jnp)), np.zeros((batch, size)))
     except TypeError:
-        return lambda points: np.array([one(point, np) for point in points], dtype=bool), batch // 4
+        return lambda points: np.array([test(np, point) for point in points], dtype=bool), batch // 4
 
     def inside(points: np.ndarray) -> np.ndarray:
-        padded = np.resize(points, (-(-len(points) // batch), batch, layout.size))
+        padded = np.resize(points, (-(-len(points) // batch), batch, size))
         return np.array([compiled(block) for block in padded], dtype=bool).ravel()[: len(points)]
 
     return inside, batch

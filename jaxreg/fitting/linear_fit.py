@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from jaxreg.alignment import check_aligned
 from jaxreg.fitting import metrics
 from jaxreg.fitting.base import Result
+from jaxreg.fitting.convexity import convexity_report
 from jaxreg.fitting.estimability import beyond_coding, fitted_encoder
 from jaxreg.fitting.monomials import reported
+from jaxreg.fitting.setup import set_up
 from jaxreg.inputs import arrays, frames, lazy, sources
 from jaxreg.inputs.data import Data, read_like
 from jaxreg.inputs.encoder import Encoder
@@ -19,12 +21,16 @@ from jaxreg.inputs.naming import ColumnNames
 from jaxreg.losses import Loss
 from jaxreg.objectives import LinearProblem
 from jaxreg.objectives.rereading import reread
+from jaxreg.penalties import l2
 from jaxreg.rows import Block
 from jaxreg.rows.workspace import working
 from jaxreg.saving import Saving, records
 from jaxreg.solvers.certify.kkt import multipliers
 from jaxreg.solvers.pipeline import Minimum
 from jaxreg.solvers.plan import Plan
+
+if TYPE_CHECKING:
+    from jaxreg.convexity.linear_model import ModelReport
 
 _FOUND = {
     True: "the global minimum",
@@ -111,7 +117,7 @@ class LinearFit(Result, Saving):
         params, working_params, basis, history, dependent = reported(minimum, data)
         convex, source = problem.loss.family.convex, data.source
         found = _FOUND[convex] if problem.penalty.is_convex else _UNDER_A_BENT_PENALTY
-        advice = "; see convexity()" if convex is None and not problem.loss.is_vector else ""
+        advice = "; see convexity()" if convex is None else ""
         message = solution.message or f"Converged to {found}{advice}."
         described: dict[str, Any] = {"has_weights": bool(problem.weight != problem.n_rows)}
         if source is not None:
@@ -142,6 +148,24 @@ class LinearFit(Result, Saving):
             **described,
             **own_fields,
         )
+
+    def convexity(self) -> "ModelReport":
+        """Whether the objective is convex and its minimum unique, with the Hessian's spectrum there.
+
+        >>> import jaxreg
+        >>> report = jaxreg.fit([1, 2, 3], [3, 5, 8]).convexity()
+        >>> report.verdict, report.unique
+        ('convex', True)
+        """
+        problem, expansion = reread(self._live("convexity()")), self.encoder.expansion
+        if self.basis is not None and self.data is not None and expansion is not None:
+            with working():
+                problem.rows.reduce(lambda block: 0)  # This raises if the rows have changed.
+                ridge = l2(expansion.mixing.ridge) if expansion.mixing else None
+                problem = set_up(self.data.plain(), self.loss, ridge, None, self.has_intercept)
+                if expansion.restraint is not None:
+                    problem = LinearProblem.with_penalty(problem.columns, self.loss, expansion.restraint)
+        return convexity_report(problem, self.params, self.is_unique, self.converged)
 
     @property
     def has_intercept(self) -> bool:

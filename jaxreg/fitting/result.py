@@ -1,22 +1,13 @@
 """`Fit`: what `jaxreg.fit` returns."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from jaxreg.fitting import metrics
-from jaxreg.fitting.convexity import convexity_report
 from jaxreg.fitting.linear_fit import LinearFit
-from jaxreg.fitting.setup import set_up
 from jaxreg.inference import Figures, ScalarErrors
-from jaxreg.objectives import LinearProblem
-from jaxreg.objectives.rereading import reread
-from jaxreg.penalties import l2
-from jaxreg.rows.workspace import working
-
-if TYPE_CHECKING:
-    from jaxreg.convexity.linear_model import ModelReport
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,24 +40,6 @@ class Fit(ScalarErrors, Figures, LinearFit):
         array([50.])
         """
         return metrics.on_scale(self.loss, self.linear(X, offset)[1], scale)
-
-    def convexity(self) -> "ModelReport":
-        """Whether the objective is convex and its minimum unique, with the Hessian's spectrum there.
-
-        >>> import jaxreg
-        >>> report = jaxreg.fit([1, 2, 3], [3, 5, 8]).convexity()
-        >>> report.verdict, report.unique
-        ('convex', True)
-        """
-        problem, expansion = reread(self._live("convexity()")), self.encoder.expansion
-        if self.basis is not None and self.data is not None and expansion is not None:
-            with working():
-                problem.rows.reduce(lambda block: 0)  # This raises if the rows have changed.
-                ridge = l2(expansion.mixing.ridge) if expansion.mixing else None
-                problem = set_up(self.data.plain(), self.loss, ridge, None, self.has_intercept)
-                if expansion.restraint is not None:
-                    problem = LinearProblem.with_penalty(problem.columns, self.loss, expansion.restraint)
-        return convexity_report(problem, self.params, self.is_unique, self.converged)
 
     def __repr__(self) -> str:
         shown = [f"{name}={value:.6g}" for name, value in zip(self.names[:6], self.params, strict=False)]

@@ -1,7 +1,7 @@
 """`VectorFit`: the result of a multi-class fit, or of another loss on a vector of predictions."""
 
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -75,13 +75,6 @@ class VectorFit(Errors, LinearFit):
         ['a', 'b']
         """
         return np.asarray(self.classes)[self.linear(X, offset)[1].argmax(axis=1)]
-
-    def convexity(self) -> NoReturn:
-        """:meta private:"""
-        raise ValueError(
-            f"convexity() needs a loss of one predictor, and {self.loss} loss has several. "
-            "For any objective, see jaxreg.convexity.check."
-        )
 
     def __repr__(self) -> str:
         shape = self.params.shape

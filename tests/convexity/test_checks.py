@@ -163,9 +163,25 @@ def test_a_segment_leaves_a_set_that_is_not_convex(contains):
 
 
 @pytest.mark.parametrize(
-    "contains", [lambda x: x @ x <= 1, lambda x: 0.1 * x[0] + 0.7 * x[1] <= 0.3, lambda x: x[0] != x[0]]
+    ("contains", "verdict"),
+    [
+        (lambda x: x @ x <= 1, "convex"),
+        (lambda x: 0.1 * x[0] + 0.7 * x[1] <= 0.3, "convex"),
+        (lambda x: jnp.all(x > 0) & (jnp.logaddexp(*x) < 3) & (x[0] == 2 * x[1]), "convex"),
+        (lambda x: x[0] != x[0], "unknown"),
+        (lambda x: x[0] < 0 and x[1] < 0, "unknown"),
+    ],
 )
-def test_no_segment_leaves_a_convex_set(contains):
+def test_no_segment_leaves_a_convex_set(contains, verdict):
+    assert check_set(contains, PLANE).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    "contains",
+    [lambda x: x @ x == 1e40, lambda x: (x[0] < 1e40) | (x[0] > 2e40), lambda x: ~(x @ x <= 1e40)],
+    ids=["sphere", "union", "complement"],
+)
+def test_a_set_whose_gap_the_search_cannot_reach_is_not_proved(contains):
     assert check_set(contains, PLANE).verdict == "unknown"
 
 

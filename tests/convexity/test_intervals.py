@@ -3,14 +3,20 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import scipy.special
+from scipy.special import polygamma
 
 from jaxreg.convexity.algebra.intervals import ENCLOSURES, Interval
+from jaxreg.convexity.algebra.polynomials import NEEDS_POSITIVE
 
 
 @pytest.fixture(autouse=True)
 def quiet():
     with np.errstate(all="ignore"):
         yield
+
+
+def ratio(x):
+    return scipy.special.i1(x) / scipy.special.i0(x)
 
 
 def test_arithmetic_encloses_the_exact_result(rng):
@@ -38,10 +44,18 @@ def test_exact_results_are_not_widened():
         ("log_ndtr", scipy.special.log_ndtr),
         ("lgamma", scipy.special.gammaln),
         ("trigamma", lambda x: scipy.special.polygamma(1, x)),
+        ("digamma", scipy.special.digamma),
+        ("gamma_rest", lambda x: x**2 * scipy.special.polygamma(1, x) - x - 0.5),
+        ("gamma_rest_fall", lambda x: 1 - 2 * x * polygamma(1, x) - x**2 * polygamma(2, x)),
+        ("gamma_rest_bend", lambda x: 2 * polygamma(1, x) + 4 * x * polygamma(2, x) + x**2 * polygamma(3, x)),
+        ("log_i0", lambda x: np.log(scipy.special.i0(x))),
+        ("bessel_ratio", ratio),
+        ("bessel_ratio_rise", lambda x: 1 - ratio(x) / x - ratio(x) ** 2),
+        ("bessel_ratio_bend", lambda x: (2 * ratio(x) - ratio(x - 0.01) - ratio(x + 0.01)) / x / 1e-4),
     ],
 )
 def test_functions_stay_inside_their_enclosures(name, fn, rng):
-    lo = rng.uniform(0 if name in ("log", "lgamma", "trigamma") else -8, 8, 200)
+    lo = rng.uniform(0 if name in NEEDS_POSITIVE else -8, 8, 200)
     hi = lo + rng.exponential(2, 200)
     bounds, values = ENCLOSURES[name](Interval(lo, hi)), fn(np.linspace(lo, hi, 50))
     assert np.all((bounds.lo <= values) & (values <= bounds.hi))

@@ -75,7 +75,8 @@ def test_a_loss_that_is_not_convex_needs_a_witness_for_the_objective():
 
 
 @pytest.mark.parametrize(
-    ("y", "minimum", "hessian", "unique"), [([0, 1], 0.5, 1, True), ([0, 10], 1, 0.5, None)]
+    ("y", "minimum", "hessian", "unique"),
+    [([0, 1], 0.5, 1, True), ([0, 1], 0.499, 1, True), ([0, 10], 1, 0.5, None), ([0, 10], 0.999, 0.5, None)],
 )
 def test_a_definite_hessian_at_the_end_of_a_flat_valley_is_not_uniqueness(y, minimum, hessian, unique):
     def objective(params):

@@ -10,9 +10,7 @@ from jax.numpy import exp, log, sqrt, where
 from jax.scipy import special
 
 from jaxreg.convexity import Box
-from jaxreg.convexity.domain import flat_function
-from jaxreg.convexity.proof.attempt import prove
-from jaxreg.jaxprs import traced
+from tests.convexity.proving import attempt
 
 inf = np.inf
 A, b = np.random.default_rng(0).normal(size=(12, 3)), np.linspace(-1, 2, 12)
@@ -20,12 +18,6 @@ Q, SINGULAR, labels = A.T @ A, A[:2].T @ A[:2], np.arange(12) % 2
 LINE, HALF, SPACE, ORTHANT = Box(), Box(0, inf), Box(np.full(3, -inf), inf), Box(np.zeros(3), inf)
 LAST_POSITIVE, MATRICES = Box([-inf, -inf, 0], inf), Box(np.full((3, 2), -inf), inf)
 TWELVE = Box(np.full(12, -inf), inf)
-
-
-def attempt(fn, box):
-    low, high, layout = box.flatten()
-    with jax.enable_x64(True):
-        return prove(traced(flat_function(lambda x: jnp.sum(fn(x)), layout, ()), low.shape), low, high)
 
 
 def huber(r, delta=1.345):

@@ -5,6 +5,7 @@ import pytest
 from jax import lax, nn
 from jax.scipy.special import log_ndtr
 
+from jaxreg.convexity.feasible import FeasibleSet
 from jaxreg.convexity.proof.attempt import prove
 from jaxreg.convexity.rolling import rolled
 from jaxreg.jaxprs import traced
@@ -60,4 +61,4 @@ def test_a_rolled_loop_is_shorter_and_has_the_same_value(name):
 def test_library_functions_are_still_recognised_in_a_rolled_loop():
     with jax.enable_x64(True):
         program = rolled(traced(lambda x: -sum(log_ndtr(row @ x) for row in A[:10]), (4,)))
-        assert "log_ndtr(A @ x)" in prove(program, np.full(4, -np.inf), np.full(4, np.inf)).steps[0]
+        assert prove(program, FeasibleSet.everywhere(4)).steps[0].startswith("log_ndtr(A @ x)")

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxreg.convexity.feasible import FeasibleSet
 from jaxreg.convexity.proof.attempt import prove
 from jaxreg.jaxprs import traced
 
@@ -132,7 +133,7 @@ def faults(seed):
     ].T
     fn = compiled(text, jnp, w)
     with jax.enable_x64(True):
-        attempt = prove(traced(lambda x: 1.0 * fn(x), (size,)), low, high)
+        attempt = prove(traced(lambda x: 1.0 * fn(x), (size,)), FeasibleSet.box(low, high))
     if not attempt.proved:
         return None
     scales = 10 ** rng.uniform(-1.5, 1, (120, 1))

@@ -125,6 +125,40 @@ def _lgamma(x: Interval) -> Interval:
     return Interval(least, hi.max(axis=0) + _SPECIAL)
 
 
+def _digamma(x: Interval) -> Interval:
+    """For positive arguments, where it rises through zero."""
+    bounds = _increasing(lambda u: np.where(u > 0, scipy.special.digamma(u), -np.inf), _SPECIAL)(x)
+    return Interval(bounds.lo - _SPECIAL, bounds.hi + _SPECIAL)
+
+
+def _trigamma(x: Interval) -> Interval:
+    u = x.at_least(0.0)
+    return u**-1.0 + (_gamma_rest(u) + Interval(0.5, 0.5)) * u**-2.0
+
+
+def _gamma_rest(x: Interval) -> Interval:
+    """`u^2 trigamma(u) - u - 1/2`, which falls from 1/2 to 0, between `1/(6u) - 1/(30u^3)` and `1/(6u)`."""
+    u = np.maximum(np.array(np.broadcast_arrays(x.lo, x.hi)), 0.0) + 0.0
+    # The formula cancels far out, where the two bounds are tight. NaN gives way to them.
+    direct = np.where(u < 1e3, u**2 * scipy.special.zeta(2, u + 1) - u + 0.5, np.nan)
+    error = _SPECIAL * (1 + u)
+    series = 1 / (6 * u)
+    lo = np.fmax(direct - error, series * (1 - _SPECIAL - 0.2 / u**2))
+    hi = np.fmin(direct + error, series * (1 + _SPECIAL) + _TINY)
+    return Interval(np.fmax(lo[1], 0.0), np.fmin(hi[0], 0.5))
+
+
+def _log_i0(x: Interval) -> Interval:
+    """It is even, and rises from 0."""
+    size = abs(x)
+    rising = _increasing(lambda u: np.where(u < np.inf, u + np.log(scipy.special.i0e(u)), u), _SPECIAL)(size)
+    return Interval(np.maximum(rising.lo - _SPECIAL, 0.0), rising.hi + _SPECIAL)
+
+
+def _bessel_ratio(u: Any) -> Any:
+    return np.where(np.isinf(u), np.sign(u), scipy.special.i1e(u) / scipy.special.i0e(u))
+
+
 def _fixed(lo: float, hi: float) -> Callable[[Interval], Interval]:
     return lambda x: Interval(np.full(np.shape(x.lo), lo), np.full(np.shape(x.lo), hi))
 
@@ -146,6 +180,13 @@ ENCLOSURES: dict[str, Callable[[Interval], Interval]] = {
     "mills": _fixed(0.0, np.inf),
     "mills_fall": _fixed(0.0, 1.0),
     "lgamma": _lgamma,
-    "digamma": _fixed(-np.inf, np.inf),
-    "trigamma": lambda x: x.at_least(0.0) ** -1.0 + Interval(0.0, 1.0) * x.at_least(0.0) ** -2.0,
+    "digamma": _digamma,
+    "trigamma": _trigamma,
+    "gamma_rest": _gamma_rest,
+    "gamma_rest_fall": lambda x: Interval(0.0, 0.17) * x.at_least(0.0) ** -2.0,
+    "gamma_rest_bend": lambda x: Interval(0.0, 0.34) * x.at_least(0.0) ** -3.0,
+    "log_i0": _log_i0,
+    "bessel_ratio": _increasing(_bessel_ratio, _SPECIAL, exact_at=0.0),
+    "bessel_ratio_rise": _fixed(0.0, 0.5),
+    "bessel_ratio_bend": _fixed(0.0, np.inf),
 }

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache, cached_property
@@ -11,7 +11,8 @@ import numpy as np
 
 from jaxreg.backend import EPS
 from jaxreg.convexity.algebra.intervals import Interval
-from jaxreg.convexity.algebra.polynomials import GiveUp, Poly, Symbol, Undefined, apply, exact
+from jaxreg.convexity.algebra.limits import limit_at_infinity
+from jaxreg.convexity.algebra.polynomials import GiveUp, Poly, Symbol, Undefined, exact
 from jaxreg.convexity.algebra.roots import find_root, grid, linear_root
 from jaxreg.convexity.algebra.signs import Budget, End, Region
 
@@ -124,21 +125,36 @@ class Piecewise:
                 return bound
         return -math.inf
 
-    def is_normal_tail(self) -> bool:
-        """Whether it is `c (1 + erf(k t))` throughout, for one `k` and one positive `c`."""
-        first = self.stretches[0]
-        symbols, c = first.value.symbols, first.value.terms.get((), 0)
-        if c <= 0 or [symbol.kind for symbol in symbols] != ["erf"]:
-            return False
-        if (k := symbols[0].arg.derivative(U).number) is None:
-            return False
-        return any(
-            all(
-                not (s.value - (apply("erf", Poly.of(U) * (slope * s.side)) + 1) * c).terms
-                for s in self.stretches
-            )
-            for slope in (k, -k)
-        )
+    def direction_if_log_concave(self) -> int:
+        """1 if it rises and -1 if it falls, with a slope whose size is positive and log-concave. Else 0."""
+        if any(kink != 0 for kink in self.kinks):
+            return 0
+        sign = self.stretches[0].region.sign(self.stretches[0].slope) or 0
+        for stretch in self.stretches:
+            third = stretch.curvature.derivative(U) * stretch.side
+            if not stretch.region.nonnegative(stretch.slope * sign, strict=True):
+                return 0
+            if not stretch.region.nonnegative(stretch.curvature * stretch.curvature - stretch.slope * third):
+                return 0
+        for left, right in itertools.pairwise(self.stretches):
+            near, far = sorted(abs(Fraction(end)) for end in (left.ends[1], right.ends[0]))
+            if self._compare(left.curvature, right.curvature, near, far) not in (0, -sign):
+                return 0
+        return sign
+
+    def limit(self, side: int) -> Fraction | None:
+        """The limit at plus (1) or minus (-1) infinity, if that is an end and the limit is rational."""
+        stretch = self.stretches[-1 if side > 0 else 0]
+        if side * math.inf not in stretch.ends:
+            return None
+        return limit_at_infinity(stretch.region, stretch.value, U).number
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for two that are the same function. One with parameters is like no other."""
+        if self._parameters.bounds:
+            return self
+        return tuple((*stretch.ends, stretch.value.text) for stretch in self.stretches)
 
     def doubts(self) -> list[float]:
         """Values of the variable at which a proof failed, and the branch points."""

@@ -52,7 +52,7 @@ class Symbol(str):
             raise GiveUp("the expression is too deeply nested")
         symbol = cls(f"{kind}({arg.text})")
         symbol.kind, symbol.arg, symbol.variables = kind, arg, arg.variables
-        symbol.positive = kind in ("exp", "base", "mills", "mills_fall", "trigamma")
+        symbol.positive = kind in _POSITIVE
         return symbol
 
     @property
@@ -279,6 +279,8 @@ def apply(name: str, poly: Poly) -> Poly:
         return exp(poly) if name == "exp" else log(poly)
     if name in NEEDS_POSITIVE and not poly.terms:
         raise Undefined(f"{name} of zero")
+    if name == "trigamma":
+        return power(poly, -1) + (apply("gamma_rest", poly) + Fraction(1, 2)) * power(poly, -2)
     if name in _PARITY:
         if not poly.terms:
             return Poly.of(int(name == "cos"))
@@ -311,9 +313,15 @@ def substitute(poly: Poly, variable: Symbol, value: Poly, is_positive: Callable[
     return total(terms)
 
 
-NEEDS_POSITIVE = ("log", "lgamma", "digamma", "trigamma")
-_PARITY = {"sin": -1, "cos": 1, "atan": -1, "asinh": -1, "erf": -1}
 # "mills" is the inverse Mills ratio pdf / cdf, whose slope lies strictly between -1 and 0.
+# "bessel_ratio" is I1 / I0. Its slope, the variance of a von Mises cosine, lies between 0 and 1/2, and
+# falls away from zero.
+# "gamma_rest" is u^2 trigamma(u) - u - 1/2. It is the Laplace transform of the second derivative of
+# t / (1 - e^-t), which lies between 0 and 1/6, so its derivatives alternate in sign.
+_GAMMA_RESTS = ("gamma_rest", "gamma_rest_fall", "gamma_rest_bend")
+_POSITIVE = ("exp", "base", "mills", "mills_fall", "bessel_ratio_rise", "bessel_ratio_bend", *_GAMMA_RESTS)
+NEEDS_POSITIVE = ("log", "lgamma", "digamma", "trigamma", *_GAMMA_RESTS)
+_PARITY = {"sin": -1, "cos": 1, "atan": -1, "asinh": -1, "erf": -1, "log_i0": 1, "bessel_ratio": -1}
 _SLOPES: dict[str, Callable[[Poly], Poly]] = {
     "base": lambda _: Poly.of(1),
     "exp": exp,
@@ -327,6 +335,11 @@ _SLOPES: dict[str, Callable[[Poly], Poly]] = {
     "mills": lambda u: -apply("mills_fall", u),
     "lgamma": lambda u: apply("digamma", u),
     "digamma": lambda u: apply("trigamma", u),
+    "gamma_rest": lambda u: -apply("gamma_rest_fall", u),
+    "gamma_rest_fall": lambda u: -apply("gamma_rest_bend", u),
+    "log_i0": lambda u: apply("bessel_ratio", u),
+    "bessel_ratio": lambda u: apply("bessel_ratio_rise", u),
+    "bessel_ratio_rise": lambda u: -u * apply("bessel_ratio_bend", u),
 }
 
 

@@ -1,1 +1,1 @@
-"""The prover: a jaxpr becomes a graph of a few operations, and rules carry facts from input to output."""
+"""The prover: rules carry facts through a graph, from its input to its output."""

@@ -2,35 +2,45 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy
 
+from jaxreg.backend import EPS
 from jaxreg.convexity.algebra.polynomials import GiveUp
-from jaxreg.convexity.proof.graph import ELEMENTWISE, Node, below
+from jaxreg.convexity.lowering.graph import ELEMENTWISE, Node, below
 from jaxreg.convexity.proof.pieces import MOST_VARIABLES, frontiers
+from jaxreg.convexity.proof.prover import Prover
 from jaxreg.convexity.proof.quadratics import Form, Products, factors
 from jaxreg.convexity.proof.sums import Sum
-from jaxreg.convexity.spectra import is_positive_semidefinite
-
-if TYPE_CHECKING:
-    from jaxreg.convexity.proof.prover import Prover
 
 _MOST_CURVED_TERMS, _MOST_SCALAR_TERMS = 12, 64
+Weights = dict[Node, np.ndarray]
 
 
 class Combination:
     """One lane of a `Sum`: a weight for each lane of each term."""
 
-    def __init__(self, prover: "Prover", total: Sum, lane: int = 0) -> None:
-        self.prover, self.offset = prover, total.offset[lane]
-        rows = {term: matrix[[lane]].toarray()[0] for term, matrix in total.terms.items()}
-        self.weights = {term: row for term, row in rows.items() if row.any()}
+    def __init__(self, prover: Prover, weights: Weights, offset: float) -> None:
+        self.prover, self.offset = prover, offset
+        self.weights = {term: row for term, row in weights.items() if row.any()}
         self.curved = [
             term for term in self.weights if not prover.facts(term).affine[self.weights[term] != 0].all()
         ]
         self.quadratic = {term: products for term in self.curved if (products := self._products(term))}
+
+    @classmethod
+    def of(cls, prover: Prover, total: Sum, lane: int = 0) -> "Combination":
+        weights = {term: matrix[[lane]].toarray()[0] for term, matrix in total.terms.items()}
+        return cls(prover, weights, total.offset[lane])
+
+    def without(self, used: Weights) -> "Combination":
+        """What is left when these weights are taken away."""
+        left = dict(self.weights)
+        for term, row in used.items():
+            rest = left.get(term, 0) - row
+            left[term] = np.where(np.abs(rest) > 8 * EPS * np.abs(row), rest, 0.0)
+        return Combination(self.prover, left, self.offset)
 
     @cached_property
     def quadratic_form(self) -> Form:
@@ -41,11 +51,6 @@ class Combination:
 
         def fits(term: Node) -> bool:
             known, weights = self.prover.facts(term), sign * self.weights[term]
-            if term.op == "inverse":
-                # trace(W inv(X)) is a sum of terms v' inv(X) v when W is semi-definite.
-                return bool(known.defined.all()) and is_positive_semidefinite(
-                    weights.reshape(round(term.size**0.5), -1)
-                )
             return bool(np.all(((weights <= 0) | known.convex) & ((weights >= 0) | known.concave)))
 
         return [term for term in terms if not fits(term)]
@@ -54,11 +59,13 @@ class Combination:
         """Why the sum is convex (1) or concave (-1), if that can be shown."""
         word = "positive" if sign > 0 else "negative"
         if not self.wrong(sign, self.curved):
-            return "each of its terms is"
+            return "each term, with its sign, is {shape}"
         others = [term for term in self.curved if term not in self.quadratic]
         has_form = bool(self.quadratic) and self.quadratic_form.is_semidefinite(sign)
         if has_form and not self.wrong(sign, others):
-            return f"its quadratic terms make a {word} semi-definite form"
+            where = " along the equality constraints" if self.prover.feasible.normals.size else ""
+            rest = ", and each other term, with its sign, is {shape}" if others else ""
+            return f"the quadratic terms make a form that is {word} semi-definite{where}{rest}"
         if not self.prover.thorough:
             return None
         for terms in ([others] if has_form else []) + [self.curved]:
@@ -118,7 +125,7 @@ class Combination:
             trimmed.append(
                 Products(part.weights, left, left if part.right is part.left else part.right[:, :size])
             )
-        return Form(trimmed)
+        return Form(trimmed, self.prover.feasible)
 
     def _products(self, term: Node) -> Products | None:
         pair = factors(term)
@@ -176,7 +183,7 @@ class Combination:
             owner = np.searchsorted(starts, node.data[lane], side="right") - 1
             return self._unrolled(node.args[owner], node.data[lane] - starts[owner])
         if node.op in ELEMENTWISE:
-            return graph.apply(node.op, *(self._unrolled(arg, lane) for arg in node.args))
+            return graph.rebuilt(node, [self._unrolled(arg, lane) for arg in node.args])
         if node.op != "linear" or node.data[[lane]].nnz > _MOST_SCALAR_TERMS:
             return graph.take([node], [lane])
         row, result = node.data[[lane]], graph.const(0.0)

@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxreg.backend import EPS
 from jaxreg.convexity.algebra.intervals import ENCLOSURES, Interval
+from jaxreg.convexity.algebra.polynomials import NEEDS_POSITIVE
 
 # Exponents such as 3 and 1/3 cancel only to within rounding.
 _SLACK = 64 * EPS
@@ -248,8 +249,8 @@ def select(which: Facts, u: Facts, v: Facts) -> Facts:
 def function(name: str, u: Facts) -> Facts:
     """Any curvature that these rules miss is found from the second derivative."""
     bounds = ENCLOSURES[name](u.range)
-    defined = u.defined & u.positive if name in ("log", "lgamma") else u.defined
-    rising = name not in ("sin", "cos", "lgamma")
+    defined = u.defined & u.positive if name in NEEDS_POSITIVE else u.defined
+    rising = name not in ("sin", "cos", "lgamma", "trigamma", "log_i0")
     reach = (rising & (u.above | (u.lo == -np.inf)), rising & (u.below | (u.hi == np.inf)))
     result = conclude(defined, bounds, *reach, constant=u.constant)
     if name == "exp":
@@ -260,6 +261,9 @@ def function(name: str, u: Facts) -> Facts:
         }
     elif name == "log":
         found = {"convex": u.alpha <= 0, "concave": u.beta >= 0}
+    elif name == "log_i0":
+        # It is even and convex, so it needs only a convex absolute value.
+        found = {"convex": u.alpha <= 1}
     else:
         found = {"concave": u.concave & (name == "log_ndtr")}
     return both(result, conclude(defined, bounds, **found))

@@ -7,11 +7,12 @@ import numpy as np
 from jaxreg.backend import EPS
 from jaxreg.convexity.algebra.intervals import Interval
 from jaxreg.convexity.algebra.smooth import least_eigenvalue_bounds
+from jaxreg.convexity.feasible import FeasibleSet
+from jaxreg.convexity.lowering.graph import Node, order_of
 from jaxreg.convexity.proof.facts import Facts, conclude, whole_line
-from jaxreg.convexity.proof.graph import Node
 from jaxreg.convexity.spectra import is_positive_definite, is_positive_semidefinite
 
-_MOST_INDEFINITE = 8
+_MOST_INDEFINITE = 8  # Each doubles the number of corners.
 
 
 def sums_of_largest(node: Node, arg: Facts) -> Facts:
@@ -41,19 +42,34 @@ def sums_of_largest(node: Node, arg: Facts) -> Facts:
     )
 
 
-def of_definite_matrix(node: Node, definite: bool) -> Facts:
-    """On positive definite matrices, log det is concave and each `1 / inv(X)[i, i]` is too."""
-    if node.op == "logdets":
-        return conclude(definite, whole_line(node.size), concave=True)
-    diagonal = np.eye(round(node.size**0.5), dtype=bool).ravel()
-    bounds = Interval(np.where(diagonal, 0.0, -np.inf), np.full(node.size, np.inf))
-    return conclude(definite, bounds, above=diagonal, alpha=np.where(diagonal, -1.0, np.inf))
+def spectrum(node: Node, arg: Facts, is_definite: bool) -> Facts:
+    """The range of the values. Their curvature follows from that of their running sums."""
+    kind, width, count = node.data
+    rows = Facts(*(values.reshape(-1, width) for values in arg.values()))
+    defined, bounds = np.repeat(rows.defined.all(axis=1), count), whole_line(node.size)
+    if kind == "sorted":
+        bounds = Interval(np.repeat(rows.lo.min(axis=1), count), np.repeat(rows.hi.max(axis=1), count))
+        return conclude(defined, bounds, above=np.repeat(rows.above.all(axis=1), count))
+    return conclude(defined, bounds.at_least(0) if is_definite or kind == "svdvals" else bounds, is_definite)
 
 
-def stays_definite(coefficients: np.ndarray, entries: Interval, box: Interval) -> bool:
-    """Whether `A_0 + sum(x_i A_i)` is symmetric and positive definite inside the box.
+def of_definite_matrix(node: Node, is_defined: bool) -> Facts:
+    """Pivots, and the reciprocals of an inverse's diagonal, are Schur complements: positive and concave."""
+    line = whole_line(node.size)
+    if node.op == "pivots":
+        return conclude(is_defined, line.at_least(0), above=True, concave=True)
+    if node.op != "inverse":
+        return conclude(is_defined, line)
+    diagonal = np.eye(order_of(node), dtype=bool).ravel()
+    bounds = Interval(np.where(diagonal, 0.0, line.lo), line.hi)
+    return conclude(is_defined, bounds, above=diagonal, alpha=np.where(diagonal, -1.0, np.inf))
 
-    Each column of `coefficients` is one flattened matrix, with `A_0` last.
+
+def stays_definite(coefficients: np.ndarray, entries: Interval, feasible: FeasibleSet) -> bool:
+    """Whether `A_0 + sum(x_i A_i)` is symmetric and positive definite in the interior of the set.
+
+    Each column of `coefficients` is one flattened matrix, with `A_0` last. The least eigenvalue is concave,
+    so it is enough that it is never negative, and positive at one point.
     """
     order = round(len(coefficients) ** 0.5)
     matrices = coefficients.T.reshape(-1, order, order)
@@ -63,9 +79,13 @@ def stays_definite(coefficients: np.ndarray, entries: Interval, box: Interval) -
         return False
     if least_eigenvalue_bounds(entries.lo.reshape(order, order), entries.hi.reshape(order, order))[0] > 0:
         return True
-    # The least eigenvalue is concave, so it is least at a corner; a semi-definite A_i says which end.
     worst, inward, corners = matrices[-1], np.zeros((order, order)), []
-    for matrix, lo, hi in zip(matrices, box.lo, box.hi, strict=False):
+    for cone in feasible.cones:
+        if _is_congruence(matrices[cone]):
+            inward = inward + matrices[cone.diagonal()].sum(axis=0)
+            matrices = np.where(np.isin(np.arange(len(matrices)), cone)[:, None, None], 0.0, matrices)
+    # Over the box it is least at a corner, and a semi-definite A_i says at which end.
+    for matrix, lo, hi in zip(matrices, feasible.low, feasible.high, strict=False):
         if not matrix.any():
             continue
         sign = 1 if is_positive_semidefinite(matrix) else -1 if is_positive_semidefinite(-matrix) else 0
@@ -82,3 +102,21 @@ def stays_definite(coefficients: np.ndarray, entries: Interval, box: Interval) -
     return is_positive_definite(centre) and all(
         is_positive_semidefinite(worst + sum(corner)) for corner in itertools.product(*corners)
     )
+
+
+def _is_congruence(images: np.ndarray) -> bool:
+    """Whether the map with these matrices for the entries of a symmetric `X` is `A X A'`."""
+    squares = images[np.diag_indices(len(images))]
+    diagonals = np.diagonal(squares, axis1=1, axis2=2)
+    first, pivot = np.unravel_index(np.argmax(diagonals), diagonals.shape)
+    if not diagonals[first, pivot] > 0:
+        return False
+    # The images are a_i a_i' on the diagonal and a_i a_j' + a_j a_i' off it, so one row of each gives A.
+    column = squares[first, pivot] / np.sqrt(diagonals[first, pivot])
+    mixed = images[first, :, pivot]
+    columns = (mixed - np.outer(mixed[:, pivot] / (2 * column[pivot]), column)) / column[pivot]
+    columns[first] = column
+    outer = np.einsum("ia,jb->ijab", columns, columns)
+    expected = outer + outer.swapaxes(0, 1) * ~np.eye(len(images), dtype=bool)[:, :, None, None]
+    rows = np.abs(columns).max(axis=0)
+    return bool(np.all(np.abs(images - expected) <= 64 * EPS * np.outer(rows, rows)))

@@ -10,9 +10,9 @@ from jaxreg.convexity.algebra.piecewise import Piecewise
 from jaxreg.convexity.algebra.polynomials import DEAD_ENDS, GiveUp
 from jaxreg.convexity.algebra.signs import Budget
 from jaxreg.convexity.algebra.smooth import Smooth
+from jaxreg.convexity.lowering.graph import ELEMENTWISE, Graph, Node
 from jaxreg.convexity.proof.facts import Facts
 from jaxreg.convexity.proof.formulas import Formula
-from jaxreg.convexity.proof.graph import ELEMENTWISE, Graph, Node
 
 MOST_VARIABLES = 6
 _MOST_NODES, _MOST_KINDS_OF_LANE, _BUDGET_PER_TRY = 500, 100, 8000
@@ -26,6 +26,8 @@ class Piece:
     bends: set[int] = field(default_factory=lambda: {1, -1})
     keeps: set[int] = field(default_factory=lambda: {1, -1})
     has_joints: bool = False
+    degree: float = 1.0
+    """The variable is this root of the one leaf."""
 
 
 def frontiers(root: Node) -> Iterator[list[Node]]:
@@ -55,13 +57,13 @@ class Pieces:
             self._results[root] = None
             for leaves, degree in self._readings(root):
                 with suppress(*DEAD_ENDS):
-                    piece = self._results[root] = self._examine(Formula(root, leaves, self.facts, degree))
+                    piece = self._results[root] = self._examine(self._formula(root, leaves, degree))
                     if piece.bends:
                         break
         return self._results[root]
 
-    def of_one_affine(self, node: Node) -> tuple[Node, Piecewise] | None:
-        """The node as one scalar function of an affine node."""
+    def of_one_affine(self, node: Node, everywhere: bool = False) -> tuple[Node, Piecewise] | None:
+        """The node as one scalar function of an affine node: on that node's range, or on the whole line."""
         root = self.graph.spread(node)
         for leaves in frontiers(root):
             if (
@@ -69,9 +71,12 @@ class Pieces:
                 and self.facts(leaves[0]).affine.all()
                 and leaves[0].is_linear | (leaves[0].op == "input")
             ):
-                function = Formula(root, leaves, self.facts).on(np.arange(root.size), self._allowance())
+                function = self._formula(root, leaves).on(np.arange(root.size), self._allowance(), everywhere)
                 return (leaves[0], function) if isinstance(function, Piecewise) else None
         return None
+
+    def _formula(self, root: Node, leaves: list[Node], degree: float = 1.0) -> Formula:
+        return Formula(root, leaves, self.facts, self.graph.continued, degree)
 
     def _allowance(self) -> Budget:
         self.budget.spend(20)
@@ -131,7 +136,7 @@ class Pieces:
             or formula.has_branches
             or (isinstance(function, Piecewise) and len(function.stretches) > 2)
         )
-        return Piece(formula.leaves, bends, keeps, joints)
+        return Piece(formula.leaves, bends, keeps, joints, formula.degree)
 
     def _bends(self, function: Piecewise | Smooth, formula: Formula, sign: int) -> bool:
         """A convex function stays so if it rises in its convex arguments and falls in its concave ones."""

@@ -1,47 +1,79 @@
 """Carries facts through a graph, and calls on stronger methods where the rules leave a node unsettled."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import scipy
 
 from jaxreg.convexity.algebra.piecewise import Piecewise
 from jaxreg.convexity.algebra.polynomials import DEAD_ENDS
 from jaxreg.convexity.algebra.signs import Budget
+from jaxreg.convexity.feasible import FeasibleSet
+from jaxreg.convexity.lowering.graph import ELEMENTWISE, FUNCTIONS, OF_DEFINITE_MATRICES, Graph, Node, below
 from jaxreg.convexity.proof import facts as rules
-from jaxreg.convexity.proof import matrices, refinements, sums
+from jaxreg.convexity.proof import matrices, sums
 from jaxreg.convexity.proof.facts import Facts, conclude, fixed
-from jaxreg.convexity.proof.graph import ELEMENTWISE, FUNCTIONS, Graph, Node, below
-from jaxreg.convexity.proof.identities import equal_node
 from jaxreg.convexity.proof.pieces import Piece, Pieces
-from jaxreg.convexity.proof.refinements import Finding
+
+
+@dataclass(frozen=True)
+class Finding:
+    """New facts, the reason for them, and the nodes that they rest on.
+
+    A reason may hold `{shape}` for "convex" or "concave", and `{0}` for the first premise.
+    """
+
+    facts: Facts
+    reason: str | Piece
+    premises: list[Node]
+    is_about_sign: bool = False
+    supposing: "Prover | None" = None
+    """The prover that settled the node as a function of other variables, if one did."""
+
+
+Method = Callable[["Prover", Node], Finding | None]
+
+
+class Rulebook(NamedTuple):
+    """The identities and methods, which call the prover in their turn."""
+
+    equal: Callable[["Prover", Node], Node | None]
+    methods: Callable[["Prover", Node], Iterable[Method]]
+
+
+class Setting(NamedTuple):
+    """What all the provers of one function share."""
+
+    graph: Graph
+    goal: Node
+    feasible: FeasibleSet
+    rulebook: Rulebook
 
 
 class Prover:
     """`given` holds the facts of the input, and of any target. Only a `thorough` prover differentiates."""
 
-    def __init__(
-        self, graph: Graph, goal: Node, given: Mapping[Node, Facts], budget: Budget, thorough: bool
-    ) -> None:
-        self.graph, self.given, self.budget, self.thorough = graph, given, budget, thorough
-        self.goal = goal
+    def __init__(self, setting: Setting, given: Mapping[Node, Facts], budget: Budget, thorough: bool) -> None:
+        self._setting, self.given, self.budget, self.thorough = setting, given, budget, thorough
+        self.graph, self.goal, self.feasible, self._rulebook = setting
         self.input = next(node for node in given if node.op == "input")
-        self.pieces = Pieces(graph, self.facts, budget)
+        self.pieces = Pieces(self.graph, self._with_best_range, budget)
         # For each node that took more than its own rule to settle, what did.
         self.findings: dict[Node, Finding] = {}
         self._facts = dict(given)
-        self._refined = set(given)
+        self._refined = set(given) - {self.input}
         self._trusted: set[Node] = set()
         self.equal: Callable[[Node], Node | None] = cache(self._equal)
         self.affine_map: Callable[[Node], Any] = cache(self._affine_map)
         self.scalar_piece: Callable[[Node], tuple[Any, Piecewise] | None] = cache(self._scalar_piece)
+        self._is_definite: Callable[[Node], bool] = cache(self._stays_definite)
 
     def supposing(self, given: Mapping[Node, Facts]) -> "Prover":
         """A fresh prover that takes these facts for granted."""
-        return Prover(self.graph, self.goal, {**self.given, **given}, self.budget, self.thorough)
+        return Prover(self._setting, {**self.given, **given}, self.budget, self.thorough)
 
     def facts(self, node: Node) -> Facts:
         """What is known so far. A sum is refined by whatever uses it, since only then is it complete."""
@@ -57,12 +89,10 @@ class Prover:
         self.facts(node)
         if node not in self._refined and node.varies:
             self._refined.add(node)
-            for method in refinements.methods(node, node is self.goal):
+            for method in self._rulebook.methods(self, node):
                 with suppress(*DEAD_ENDS):
                     if finding := method(self, node):
                         self._record(node, finding)
-                if self._facts[node].settled:
-                    break
         return self._facts[node]
 
     def is_finite(self, node: Node) -> bool:
@@ -71,13 +101,13 @@ class Prover:
             self._trusted and self._trusted & {*below([node])}
         )
 
-    def expand(self, node: Node) -> sums.Sum:
-        """A node as a weighted sum of nonlinear ones. One that was proved as a whole stays whole."""
+    def expand(self, node: Node, keep_proved: bool = True) -> sums.Sum:
+        """A node as a weighted sum of nonlinear ones. One that was proved as a whole may stay whole."""
         self.facts(node)
 
         def whole(part: Node) -> bool:
             return part in self.given or (
-                part in self.findings and isinstance(self.findings[part].reason, Piece)
+                keep_proved and part in self.findings and isinstance(self.findings[part].reason, Piece)
             )
 
         return sums.expand(node, self.equal, whole, self.budget)
@@ -85,7 +115,12 @@ class Prover:
     def _record(self, node: Node, finding: Finding) -> None:
         before, known = self._facts[node], finding.facts
         self._facts[node] = rules.both(before, known)
-        if np.any((known.convex & ~before.convex) | (known.concave & ~before.concave)):
+        gained = (known.convex & ~before.convex) | (known.concave & ~before.concave)
+        if finding.is_about_sign:
+            gained = known.nonzero & ~before.nonzero
+        if finding.supposing:
+            gained = gained | (known.alpha < before.alpha) | (known.beta > before.beta)
+        if gained.any():
             self.findings[node] = finding
 
     def _rule(self, node: Node) -> Facts:
@@ -103,8 +138,12 @@ class Prover:
             known = sums.weighted_sum([node.data], [self._with_sign(node.args[0])])
         elif node.op == "top":
             known = matrices.sums_of_largest(node, args[0])
-        elif node.op in ("logdets", "inverse"):
-            known = matrices.of_definite_matrix(node, self._is_definite(node.args[0]))
+        elif node.op == "spectrum":
+            is_definite = node.data[0] == "eigvalsh" and self._is_definite(node.args[0])
+            known = matrices.spectrum(node, args[0], is_definite)
+        elif node.op in OF_DEFINITE_MATRICES:
+            is_defined = self._is_definite(node.args[0]) and bool(args[-1].defined.all())
+            known = matrices.of_definite_matrix(node, is_defined)
         else:
             known = conclude(False, rules.whole_line(node.size))
         if node.varies or not any(part.op == "target" for part in below([node])):
@@ -123,24 +162,26 @@ class Prover:
                     return rules.learn(known, bounds=known.range.at_least(0))
         return known
 
-    def _is_definite(self, matrix: Node) -> bool:
-        known, box = self.best(matrix), self.given[self.input].range
+    def _with_best_range(self, node: Node) -> Facts:
+        """Constraints, or terms that cancel, can narrow the range of an affine node."""
+        known = self.facts(node)
+        return self.best(node) if known.affine.all() else known
+
+    def _stays_definite(self, matrix: Node) -> bool:
+        known = self.best(matrix)
         with suppress(*DEAD_ENDS):
             if known.affine.all() and (coefficients := self.affine_map(matrix)) is not None:
-                return matrices.stays_definite(sums.dense(coefficients), known.range, box)
+                return matrices.stays_definite(sums.dense(coefficients), known.range, self.feasible)
         return False
 
     def _equal(self, node: Node) -> Node | None:
-        same = None if node in self.given else equal_node(self, node)
+        same = None if node in self.given else self._rulebook.equal(self, node)
         return None if same is node else same
 
     def _affine_map(self, node: Node) -> Any:
         """The sparse matrix `[A, b]` of a node that is `A x + b`."""
         total = self.expand(node)
-        if set(total.terms) - {self.input}:
-            return None
-        slope = total.terms.get(self.input, scipy.sparse.csr_array((node.size, self.input.size)))
-        return scipy.sparse.hstack([slope, scipy.sparse.csr_array(total.offset[:, None])], format="csr")
+        return None if set(total.terms) - {self.input} else total.affine_part(self.input)
 
     def _scalar_piece(self, node: Node) -> tuple[Any, Piecewise] | None:
         """A node as `g(A x + b)`: the affine map, and `g`."""

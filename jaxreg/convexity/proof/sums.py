@@ -12,11 +12,14 @@ from jaxreg.backend import EPS
 from jaxreg.convexity.algebra.intervals import Interval
 from jaxreg.convexity.algebra.polynomials import GiveUp
 from jaxreg.convexity.algebra.signs import Budget
+from jaxreg.convexity.lowering.graph import MOST_LANES, Node, rows_matrix
 from jaxreg.convexity.proof.facts import Facts, conclude, fixed, sum_exponents
-from jaxreg.convexity.proof.graph import MOST_LANES, Node, rows_matrix
+from jaxreg.linalg.compensated import two_sum
 
 # Next to larger terms that cancel, a term this much smaller could be lost in their rounding.
 NEGLIGIBLE = 1e-6
+# A sum this far below its terms has too few digits left for a constant, if a term far smaller still is in it.
+_CANCELLED, _LOST = 1e-9, 1e-12
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,13 @@ class Sum:
 
     offset: np.ndarray
     terms: dict[Node, Any]
+    remainder: np.ndarray
+    """What rounding took from `offset`."""
+
+    def affine_part(self, variable: Node) -> Any:
+        """The sparse `[A, b]` of the term in `variable` and the offset."""
+        slope = self.terms.get(variable, scipy.sparse.csr_array((len(self.offset), variable.size)))
+        return scipy.sparse.hstack([slope, scipy.sparse.csr_array(self.offset[:, None])], format="csr")
 
 
 def dense(matrix: Any) -> np.ndarray:
@@ -39,6 +49,28 @@ def product(left: Any, right: Any) -> Any:
     if work > 1e7:
         return scipy.sparse.csr_array(dense(left) @ dense(right))
     return left @ right
+
+
+def _checked_product(left: Any, right: Any) -> Any:
+    """A product in which no small term was lost between large ones that cancel."""
+    net = product(left, right)
+    spread = abs(left.data).max(initial=1.0) / _least(left) * abs(right.data).max(initial=1.0) / _least(right)
+    if spread * left.shape[1] * _LOST < 1 or np.diff(left.indptr).max(initial=0) < 3:
+        return net
+    gross = product(abs(left), abs(right))
+    cancelled = gross.multiply(_CANCELLED * gross > abs(net))
+    # A sum of reciprocals is about that of the smallest term.
+    if (
+        cancelled.nnz
+        and (_LOST * cancelled.multiply(product(_reciprocals(left), _reciprocals(right))) > 1).nnz
+    ):
+        raise GiveUp("large terms cancel beside a small one")
+    return net
+
+
+def _reciprocals(matrix: Any) -> Any:
+    values = np.where(matrix.data != 0, 1 / np.abs(matrix.data), 0.0)
+    return scipy.sparse.csr_array((values, matrix.indices, matrix.indptr), matrix.shape)
 
 
 def scale_rows(weights: np.ndarray, matrix: Any) -> Any:
@@ -83,14 +115,15 @@ def expand(
 ) -> Sum:
     """Pass weights down through linear nodes, and through `equal(node)`, but not into `whole` ones."""
     pending = {root: [scipy.sparse.eye_array(root.size, format="csr")]}
-    heap, offset = [(-root.index, root)], np.zeros(root.size)
+    heap, offset, remainder = [(-root.index, root)], np.zeros(root.size), np.zeros(root.size)
     reached: dict[Node, list[Any]] = {}
     while heap:
         budget.spend(2)
         _, node = heapq.heappop(heap)
         parts = pending.pop(node)
         if node.is_const:
-            offset = offset + _accumulate(parts) @ node.data
+            offset, error = two_sum(offset, _accumulate(parts) @ node.data)
+            remainder += np.nan_to_num(error)
             continue
         same = None if whole(node) else equal(node)
         if same is None and (whole(node) or not node.is_linear):
@@ -98,7 +131,7 @@ def expand(
             continue
         weights = _accumulate(parts)
         for arg, matrix in [(same, None)] if same else _matrices(node):
-            passed = weights if matrix is None else product(weights, matrix)
+            passed = weights if matrix is None else _checked_product(weights, matrix)
             if matrix is not None and _least(weights) * _least(matrix) < 1e-300 and arg.op != "input":
                 raise GiveUp("a weight underflows")
             if passed.nnz:
@@ -111,7 +144,8 @@ def expand(
         matrix.sort_indices()
         if not np.isfinite(matrix.data).all():
             raise GiveUp("a weight overflows")
-    return Sum(offset, {node: matrix for node, matrix in terms.items() if matrix.nnz})
+    offset, remainder = two_sum(offset, remainder)
+    return Sum(offset, {node: matrix for node, matrix in terms.items() if matrix.nnz}, remainder)
 
 
 def _least(matrix: Any) -> float:

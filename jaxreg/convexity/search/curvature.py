@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxreg.convexity.feasible import FeasibleSet
 from jaxreg.convexity.search.probes import Probes
 from jaxreg.convexity.search.sampling import Sampler, unit
 from jaxreg.convexity.spectra import equilibrate
@@ -35,10 +36,10 @@ def cost(size: int) -> int:
     return 4 * (size if size <= MOST_FOR_HESSIANS else _LANCZOS_STEPS)
 
 
-def by_hessian(probes: Probes, points: np.ndarray) -> Curvatures:
-    count, size = points.shape
-    hessians = probes.hessian_products(np.repeat(points, size, axis=0), np.tile(np.eye(size), (count, 1)))
-    hessians = hessians.reshape(count, size, size)
+def by_hessian(probes: Probes, feasible: FeasibleSet, points: np.ndarray) -> Curvatures:
+    count, size, tangents = len(points), feasible.dimension, feasible.tangents
+    hessians = probes.hessian_products(np.repeat(points, size, axis=0), np.tile(tangents.T, (count, 1)))
+    hessians = (hessians if feasible.is_box else hessians @ tangents).reshape(count, size, size)
     hessians = hessians / 2 + hessians.swapaxes(1, 2) / 2
     # Scaling to a unit diagonal keeps the eigenvalues' signs, and shows a small one beside a large one.
     scaled, scales = equilibrate(hessians)
@@ -46,35 +47,35 @@ def by_hessian(probes: Probes, points: np.ndarray) -> Curvatures:
     values, vectors = np.linalg.eigh(scaled[finite])
     scores = values[:, 0] / np.maximum(np.abs(values).max(axis=1), 1e-300)
     least = np.linalg.eigvalsh(hessians[finite])[:, 0]
-    return Curvatures(points[finite], least, vectors[:, :, 0] / scales[finite], scores)
+    return Curvatures(points[finite], least, vectors[:, :, 0] / scales[finite] @ tangents.T, scores)
 
 
-def by_lanczos(probes: Probes, points: np.ndarray, rng: np.random.Generator) -> Curvatures:
+def by_lanczos(probes: Probes, sampler: Sampler, points: np.ndarray) -> Curvatures:
+    """It works in variables multiplied by `lengths`, in which distance is that between inputs."""
     count, size = points.shape
+    rng, lengths, normals = sampler.rng, sampler.feasible.lengths, sampler.feasible.normals
     basis, images = np.zeros((2, count, _LANCZOS_STEPS, size))
     vectors = rng.normal(size=(count, size))
     for step in range(_LANCZOS_STEPS):
         # A little chance keeps the basis growing once the Hessian's own directions are used up.
         vectors = unit(vectors) + 1e-10 * rng.normal(size=(count, size))
         for _ in range(2):
+            vectors = vectors - vectors @ normals @ normals.T
             vectors = vectors - (basis.swapaxes(1, 2) @ (basis @ vectors[:, :, None]))[:, :, 0]
         basis[:, step] = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
-        vectors = images[:, step] = probes.hessian_products(points, basis[:, step])
+        vectors = images[:, step] = probes.hessian_products(points, basis[:, step] / lengths) / lengths
     projected = basis @ images.swapaxes(1, 2)
     finite = np.isfinite(projected).all(axis=(1, 2))
     values, mixes = np.linalg.eigh(projected[finite])
     scores = values[:, 0] / np.maximum(np.abs(values).max(axis=1), 1e-300)
-    return Curvatures(
-        points[finite], values[:, 0], np.einsum("pk,pkn->pn", mixes[:, :, 0], basis[finite]), scores
-    )
+    directions = np.einsum("pk,pkn->pn", mixes[:, :, 0], basis[finite]) / lengths
+    return Curvatures(points[finite], values[:, 0], directions, scores)
 
 
 def measure(probes: Probes, sampler: Sampler, points: np.ndarray) -> Curvatures:
-    return (
-        by_hessian(probes, points)
-        if sampler.size <= MOST_FOR_HESSIANS
-        else by_lanczos(probes, points, sampler.rng)
-    )
+    if sampler.feasible.dimension <= MOST_FOR_HESSIANS:
+        return by_hessian(probes, sampler.feasible, points)
+    return by_lanczos(probes, sampler, points)
 
 
 def downhill(probes: Probes, sampler: Sampler, start: Curvatures, rungs: int) -> np.ndarray:

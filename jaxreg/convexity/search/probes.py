@@ -1,6 +1,7 @@
 """A traced function, compiled to be asked about many points at once. Use it with 64-bit mode on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,8 @@ _OF_OPERAND = {
 }
 _OF_DIFFERENCE = {"max", "min", "gt", "ge", "lt", "le", "eq", "ne"}
 _MOST_SWITCHES = 60
+# JAX spreads a batch of these over its threads and waits. Two such calls at once can wait for ever.
+_IN_LAPACK = {"lu", "cholesky", "eigh", "eig", "svd", "qr", "geqrf", "triangular_solve"}
 
 
 class _Switches(Walker):
@@ -56,9 +59,11 @@ class Probes:
         largest, work = program.footprint()
         self._largest = max(largest, size)
         self._batch = int(np.clip(min(_MEMORY / self._largest, _WORK / 50 / (work + size)), 2, 1024))
-        self._consts = tuple(map(jnp.asarray, program.consts))
+        self._consts = tuple(c if isinstance(c, jax.Ref) else jnp.asarray(c) for c in program.consts)
+        self._is_batched = not (program.is_stateful or program.primitives & _IN_LAPACK)
         self.allowance = int(np.clip(_WORK / (work + 10 * size), 60, 100_000))
-        self.is_long, self.differentiable = program.length > _LONG, program.length <= _MOST_DIFFERENTIATED
+        self.is_long = program.length > _LONG
+        self.differentiable = program.length <= _MOST_DIFFERENTIATED and not program.is_stateful
         # On so little arithmetic, optimising the code takes longer than running it.
         self._options = _UNFUSED if program.length > _MOST_FUSED else _HASTY if work < 1000 else None
 
@@ -83,37 +88,35 @@ class Probes:
         self.hessian_products = self._batched(bend, max(2, min(self._batch // 4, self.allowance // 400)))
         self.switches = self._batched(switch_and_normal, max(2, self._batch // 8))
         self._disturbed = self._batched(
-            lambda consts, x, noise: value(consts, x, Disturbed(noise)), max(2, self._batch // 4)
+            lambda consts, noise, x: value(consts, x, Disturbed(*noise)), max(2, self._batch // 8)
         )
 
     def disturbed_values(self, points: np.ndarray, runs: int) -> np.ndarray:
         """One row of values for each run with different rounding."""
-        noise = np.random.default_rng(0).uniform(-1, 1, (runs, self._largest + OFFSETS))
-        repeated = np.tile(points, (runs, 1))
-        which = np.repeat(np.arange(runs), len(points))
-        chunks = range(0, len(which), self._batch)
-        values = [
-            self._disturbed(repeated[i : i + self._batch], noise[which[i : i + self._batch]]) for i in chunks
-        ]
-        return np.concatenate(values).reshape(runs, -1)
+        return np.array([self._disturbed(points, shared=[(row, 0 * row)]) for row in self._noise(runs)])
+
+    def values_with_other_constants(self, points: np.ndarray, runs: int) -> np.ndarray:
+        """One row for each run in which constants of single precision are rounded differently."""
+        return np.array([self._disturbed(points, shared=[(0 * row, row)]) for row in self._noise(runs)])
+
+    def _noise(self, runs: int) -> np.ndarray:
+        return np.random.default_rng(0).uniform(-1, 1, (runs, self._largest + OFFSETS))
 
     def _batched(self, fn: Callable[..., Any], batch: int) -> Callable[..., np.ndarray]:
-        """Every call has the same shape, so each probe compiles once."""
+        """`fn(consts, *shared, *row)` for each row. Every call has one shape, so a probe compiles once."""
 
         @partial(jax.jit, compiler_options=self._options)
-        def compiled(consts: tuple[Any, ...], *arrays: Any) -> Any:
-            try:
-                return jax.vmap(lambda *rows: fn(consts, *rows))(*arrays)
-            except NotImplementedError:  # A callback has no batching rule.
-                return jax.lax.map(lambda rows: fn(consts, *rows), arrays)
+        def compiled(shared: list[Any], *arrays: Any) -> Any:
+            with suppress(NotImplementedError):  # A callback has no batching rule.
+                if self._is_batched:
+                    return jax.vmap(partial(fn, *shared))(*arrays)
+            return jax.lax.map(lambda row: fn(*shared, *row), arrays)
 
-        def call(*arrays: np.ndarray) -> np.ndarray:
-            count = len(arrays[0])
-            rows = (
-                np.minimum(np.arange(start, start + batch), count - 1) for start in range(0, count, batch)
-            )
-            return np.concatenate([compiled(self._consts, *(array[r] for array in arrays)) for r in rows])[
-                :count
-            ]
+        def call(*arrays: np.ndarray, shared: Sequence[Any] = ()) -> np.ndarray:
+            count, results = len(arrays[0]), []
+            for start in range(0, count, batch):
+                rows = np.minimum(np.arange(start, start + batch), count - 1)
+                results.append(compiled([self._consts, *shared], *(array[rows] for array in arrays)))
+            return np.concatenate(results)[:count]
 
         return call

@@ -4,10 +4,14 @@ A bound in terms of the final value would not do, since `(x + 1e8)^2 - 1e16` is 
 """
 
 import math
+import operator
+from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreg.jaxprs import Traced, Walker, bind
 
@@ -23,8 +27,16 @@ _EXACT = {
 _BASIC = {"add", "sub", "mul", "div", "sqrt", "square", "pow", "integer_pow", "convert_element_type", "rem"}
 _LEAVE_RANGE = {
     *("mul", "div", "pow", "integer_pow", "square"),
-    *("exp", "exp2", "expm1", "sinh", "cosh", "logistic", "erfc"),
+    *("exp", "exp2", "expm1", "sinh", "cosh", "logistic", "erfc", "convert_element_type"),
+    *("igamma", "igammac", "regularized_incomplete_beta", "polygamma", "zeta"),
 }
+_SUMS_OF_PRODUCTS = {"dot_general", "conv_general_dilated"}
+_PRODUCTS: dict[str, Callable[..., Any]] = {
+    "reduce_prod": lambda logs, axes, **_: logs.sum(axes),
+    "cumprod": lambda logs, axis, reverse, **_: jax.lax.cumsum(logs, axis, reverse),
+}
+# A number whose last bit lies between these places was probably rounded to single precision.
+_SINGLE_BITS, _SHORT_BITS = 23, 15
 # Library functions that are approximations, with their relative error.
 _APPROXIMATE = {"log_ndtr": 1e-7}
 
@@ -46,23 +58,55 @@ def _apply(eqn: Any, operands: list[Any]) -> list[Any]:
     return _Spoiling().loop(eqn, operands) if eqn.primitive.name == "while" else bind(eqn, operands)
 
 
-class Disturbed(Walker):
-    """`noise` holds numbers between -1 and 1: `OFFSETS` more than the largest array has entries."""
+def _inside_range(value: Any) -> Any:
+    limits = jnp.finfo(value.dtype)
+    return jnp.copysign(jnp.clip(jnp.abs(value), 4 * float(limits.tiny), float(limits.max) ** 0.95), value)
 
-    def __init__(self, noise: Any) -> None:
-        self._noise, self._calls = noise, 0
-        # Values that do not depend on the input are rounded the same way every time: they are the function.
+
+def _kept_in_range(eqn: Any, operands: list[Any], result: Any) -> Any:
+    """Overflow and underflow replaced by numbers near the limits, to see whether they matter."""
+    name = eqn.primitive.name
+    if name in _PRODUCTS:
+        # A partial product may have left the range although the whole is inside it.
+        logarithm = _PRODUCTS[name](jnp.log(jnp.abs(operands[0])), **eqn.params)
+        is_lost = jnp.isfinite(logarithm) & (_inside_range(result) != result)
+        return jnp.where(is_lost, _inside_range(jnp.copysign(jnp.exp(logarithm), result)), result)
+    if name in _SUMS_OF_PRODUCTS:
+        sizes = bind(eqn, [jnp.abs(operand) for operand in operands])[0]
+        counts = bind(eqn, [jnp.abs(jnp.sign(operand)) for operand in operands])[0]
+        is_lost = (counts > 0) & (sizes < float(jnp.finfo(result.dtype).tiny))
+        return jnp.where(is_lost, _inside_range(result), result)
+    if name == "scatter":
+        return jnp.where(jnp.isinf(result) & jnp.isfinite(operands[0]), _inside_range(result), result)
+    if name in _LEAVE_RANGE:
+        is_ordinary = reduce(operator.and_, (jnp.isfinite(operand) & (operand != 0) for operand in operands))
+        return jnp.where(is_ordinary, _inside_range(result), result)
+    return result
+
+
+class Disturbed(Walker):
+    """Each array of noise holds numbers between -1 and 1: `OFFSETS` more than the largest array has entries.
+
+    `noise` disturbs results, and `constants_noise` the constants that were rounded to single precision.
+    """
+
+    def __init__(self, noise: Any, constants_noise: Any) -> None:
+        self._noise, self._constants_noise, self._calls = noise, constants_noise, 0
         self._fixed: dict[int, Any] = {}
 
     def constant(self, value: Any) -> Any:
         return self._fixed.setdefault(id(value), value)
 
     def primitive(self, eqn: Any, operands: list[Any]) -> list[Any]:
+        if any(isinstance(var.aval, jax.ref.AbstractRef) for var in (*eqn.invars, *eqn.outvars)):
+            return bind(eqn, operands)
         if all(id(operand) in self._fixed for operand in operands):
             return [self.constant(result) for result in _apply(eqn, operands)]
+        operands = [self._rerounded(u, var.aval.dtype) for u, var in zip(operands, eqn.invars, strict=True)]
         name, dtypes = eqn.primitive.name, [var.aval.dtype for var in eqn.outvars]
         widens = name == "convert_element_type" and dtypes[0] == jnp.float64
-        if name in _EXACT or widens or not any(jnp.issubdtype(dtype, jnp.inexact) for dtype in dtypes):
+        is_exact = name in _EXACT and eqn.params.get("update_jaxpr") is None
+        if is_exact or widens or not any(jnp.issubdtype(dtype, jnp.inexact) for dtype in dtypes):
             return _apply(eqn, operands)
         if name not in _BASIC:
             operands = [
@@ -70,8 +114,8 @@ class Disturbed(Walker):
                 for operand, var in zip(operands, eqn.invars, strict=True)
             ]
         results = _apply(eqn, operands)
-        if name in _LEAVE_RANGE and jnp.issubdtype(dtypes[0], jnp.floating):
-            results = [self._keep_in_range(results[0], operands)]
+        if jnp.issubdtype(dtypes[0], jnp.floating):
+            results[0] = _kept_in_range(eqn, operands, results[0])
         terms = max((getattr(var.aval, "size", 1) for var in eqn.invars), default=1) / max(
             eqn.outvars[0].aval.size, 1
         )
@@ -85,29 +129,33 @@ class Disturbed(Walker):
     def call(self, eqn: Any, body: Traced, operands: list[Any]) -> list[Any]:
         results = self.run(body, operands)
         if body.name in _APPROXIMATE:
-            return [result * (1 + _APPROXIMATE[body.name] * self._draw(result)) for result in results]
+            return [
+                result * (1 + _APPROXIMATE[body.name] * self._draw(self._noise, result)) for result in results
+            ]
         return results
 
-    def _draw(self, like: Any) -> Any:
+    def _draw(self, noise: Any, like: Any) -> Any:
         self._calls += 1
         start, size = self._calls * 37 % OFFSETS, math.prod(jnp.shape(like))
-        draws = (
-            self._noise[start : start + size]
-            if start + size <= len(self._noise)
-            else jnp.resize(self._noise, (size,))
-        )
+        draws = noise[start : start + size] if start + size <= len(noise) else jnp.resize(noise, (size,))
         return draws.reshape(jnp.shape(like)).astype(jnp.result_type(like))
 
     def _disturb(self, value: Any, dtype: Any, growth: float = 1.0) -> Any:
         if id(value) in self._fixed or not jnp.issubdtype(dtype, jnp.inexact):
             return value
         value = jnp.asarray(value, dtype)
-        return value * (1 + _ROUNDINGS * growth * float(jnp.finfo(dtype).eps) * self._draw(value))
+        return value * (
+            1 + _ROUNDINGS * growth * float(jnp.finfo(dtype).eps) * self._draw(self._noise, value)
+        )
 
-    def _keep_in_range(self, result: Any, operands: list[Any]) -> Any:
-        """Replace overflow and underflow by numbers near the limits, to see whether that matters."""
-        limits, ordinary = jnp.finfo(result.dtype), True
-        for operand in operands:
-            ordinary = ordinary & jnp.isfinite(operand) & (operand != 0)
-        inside = jnp.clip(jnp.abs(result), 4 * float(limits.tiny), float(limits.max) ** 0.95)
-        return jnp.where(ordinary, jnp.copysign(inside, result), result)
+    def _rerounded(self, value: Any, dtype: Any) -> Any:
+        """A constant as another rounding to single precision might have left it."""
+        if id(value) not in self._fixed or dtype not in (np.float32, np.float64):
+            return value
+        if not isinstance(value, jax.core.Tracer) and not np.any(np.asarray(value, np.float32) == value):
+            return value
+        array, exponent_bits = jnp.asarray(value, dtype), jnp.finfo(dtype).nexp
+        is_single = jax.lax.reduce_precision(array, exponent_bits, _SINGLE_BITS) == array
+        is_short = jax.lax.reduce_precision(array, exponent_bits, _SHORT_BITS) == array
+        factor = 1 + 2 * 2.0**-_SINGLE_BITS * self._draw(self._constants_noise, array)
+        return self.constant(jnp.where(is_single & ~is_short, array * factor, array))

@@ -1,18 +1,25 @@
-"""Points and chords in a box, at every scale."""
+"""Points and chords in a feasible set, at every scale."""
 
 import numpy as np
 
+from jaxreg.convexity.feasible import FeasibleSet
+from jaxreg.convexity.search.retraction import contains, retract
+
+_CLEAR = 1e-6  # The share of a constraint's terms within which a point counts as on its boundary.
+
 
 class Sampler:
-    def __init__(self, low: np.ndarray, high: np.ndarray, seed: int) -> None:
-        self.low, self.high, self.rng = low, high, np.random.default_rng(seed)
-        self.size = len(low)
+    def __init__(self, feasible: FeasibleSet, seed: int) -> None:
+        self.feasible, self.rng = feasible, np.random.default_rng(seed)
+        self.low, self.high, self.size = feasible.low, feasible.high, feasible.size
 
     def clip(self, points: np.ndarray) -> np.ndarray:
-        return np.clip(points, self.low, self.high)
+        """Points of the set: these, or others near them."""
+        return retract(self.feasible, points)
 
     def is_interior(self, points: np.ndarray) -> np.ndarray:
-        return np.all((points > self.low) & (points < self.high), axis=-1)
+        is_off_bounds = np.all((points > self.low) & (points < self.high), axis=-1)
+        return is_off_bounds & contains(self.feasible, points, _CLEAR)
 
     def points(self, count: int, faces: bool = True) -> np.ndarray:
         """Quasi-random points in windows about the origin and the box's ends. The first have scale 1."""
@@ -24,15 +31,20 @@ class Sampler:
         bounded = np.isfinite(self.low) & np.isfinite(self.high)
         scales = np.where(bounded & np.isin(kind, (0, 1, 2, 4)), np.inf, 10.0**exponents)
         ends = np.where(rng.random(shape) < 0.5, self.low, self.high)
-        centres = np.where(np.isin(kind, (3, 5, 8)) & np.isfinite(ends), ends, self.clip(np.zeros(self.size)))
+        origin = np.clip(0, self.low, self.high)
+        centres = np.where(np.isin(kind, (3, 5, 8)) & np.isfinite(ends), ends, origin)
         fractions = self._fractions(count)
-        points = self.clip(centres - scales) * (1 - fractions) + self.clip(centres + scales) * fractions
+        near, far = np.maximum(centres - scales, self.low), np.minimum(centres + scales, self.high)
+        points = near * (1 - fractions) + far * fractions
         if faces:
             on_centre = (rng.random((count, 1)) < 0.2) & (
                 rng.random(shape) < rng.uniform(0.3, 1.2, (count, 1))
             )
             points = np.where(on_centre, centres, points)
-        return self.clip(points)
+        if self.feasible.is_box:
+            return self.clip(points)
+        # The square favours the boundary, where functions are at their most curved.
+        return retract(self.feasible, points, 1 - rng.random(count) ** 2)
 
     def directions(self, count: int) -> np.ndarray:
         """A mixture of dense, diagonal, sparse and coordinate directions, with a largest entry of 1."""
@@ -42,7 +54,7 @@ class Sampler:
         directions = np.where(kind == 1, np.sign(directions), directions)
         kept = (kind < 2) | ((kind == 2) & (rng.random(shape) < 1.5 / self.size))
         kept[np.arange(count), rng.integers(self.size, size=count)] = True
-        return unit(directions * kept)
+        return unit(self.feasible.along(directions * kept))
 
     def chords(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Half join two points of one scale; the rest are shorter, in assorted directions."""
@@ -60,7 +72,7 @@ class Sampler:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Through each centre, chords of every length."""
         exponents = np.linspace(-9, 4, rungs) if rungs > 12 else np.linspace(-5, 1.5, rungs)
-        steps = 10.0 ** exponents[:, None, None] * self.reach(centres) * unit(directions)
+        steps = 10.0 ** exponents[:, None, None] * self.reach(centres) * unit(self.feasible.along(directions))
         # A jump shows only to a chord whose midpoint is clear of it, on its upper side.
         middles = centres + steps * np.resize([0, 0.125, -0.125], (rungs, 1, 1))
         return self.clip(middles - steps).reshape(-1, self.size), self.clip(middles + steps).reshape(

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from jaxreg.convexity.feasible import FeasibleSet
 from jaxreg.convexity.search import curvature, witnesses
 from jaxreg.convexity.search.curvature import Curvatures
 from jaxreg.convexity.search.probes import Probes
@@ -20,10 +21,10 @@ _NEWTON_STEPS, _DESCENT_STEPS = 30, 6
 class Search:
     """Keeps what has been seen. Use it with 64-bit mode on, and NumPy's floating-point warnings off."""
 
-    def __init__(self, program: Traced, low: np.ndarray, high: np.ndarray, seed: int) -> None:
-        self.probes, self.sampler = Probes(program, len(low)), Sampler(low, high, seed)
+    def __init__(self, program: Traced, feasible: FeasibleSet, seed: int) -> None:
+        self.probes, self.sampler = Probes(program, feasible.size), Sampler(feasible, seed)
         self.chords, self.hessians, self.min_eigenvalue = 0, 0, np.nan
-        self._not_finite = [np.empty((0, len(low)))]
+        self._not_finite = [np.empty((0, feasible.size))]
         self._rungs = int(np.clip(self.probes.allowance // 100, 6, 28))
 
     def glance(self) -> Violation | None:
@@ -80,9 +81,8 @@ class Search:
                 yield self._across(bends, ladders // 12)
         # Lanczos can miss a small negative eigenvalue beside many large ones, which the whole Hessian shows.
         if bends and curvature.MOST_FOR_HESSIANS < sampler.size <= min(allowance, 2000):
-            yield self._across(
-                self._note(curvature.by_hessian(self.probes, sampler.points(1, faces=False))), 1
-            )
+            whole = curvature.by_hessian(self.probes, sampler.feasible, sampler.points(1, faces=False))
+            yield self._across(self._note(whole), 1)
         yield sampler.chords(allowance // 5)
 
     def _affordable(self, evaluations: int, most: int) -> int:

@@ -68,10 +68,13 @@ def confirm(probes: Probes, a: np.ndarray, b: np.ndarray, ranked: bool = True) -
     points, values = points[:, kept], values[:, kept]
     if not kept.any():
         return []
-    noise = np.abs(
-        probes.disturbed_values(points.reshape(-1, a.shape[1]), _RUNS).reshape(_RUNS, 3, -1) - values
+    flat = points.reshape(-1, a.shape[1])
+    noise = (
+        np.abs(probes.disturbed_values(flat, _RUNS).reshape(_RUNS, 3, -1) - values).max(axis=0).sum(axis=0)
     )
-    noise = noise.max(axis=0).sum(axis=0)
+    # A constant is rounded alike at all three points, so only its effect on the gap counts.
+    others = probes.values_with_other_constants(flat, _RUNS).reshape(_RUNS, 3, -1)
+    noise = noise + np.abs(_gap(others.swapaxes(0, 1)) - _gap(values)).max(axis=0)
     # The true midpoint may lie between two floats, on either side of a jump or along a steep slope.
     missed = two_sum(0.5 * points[0], 0.5 * points[2]).low
     beyond = np.where(missed == 0, points[1], np.nextafter(points[1], np.copysign(np.inf, missed)))

@@ -52,5 +52,4 @@ def test_a_penalty_that_may_have_kinks_is_refused(rng):
     found = jaxreg.fit(rng.normal(size=(50, 2)), rng.normal(size=50), penalty=Undeclared(np.eye(2)))
     with pytest.raises(jaxreg.NoErrorsError, match="penalty with kinks"):
         found.stderr()
-    with pytest.raises(ValueError, match="only l1 and l2"):
-        found.convexity()
+    assert found.convexity().is_global

@@ -133,8 +133,6 @@ def test_what_has_no_meaning_is_refused_by_name_or_absent(sample):
     assert not any(hasattr(found, name) for name in ("r2", "influence", "predict_interval", "plot_qq"))
     with pytest.raises(ValueError, match="no HC3 errors"):
         found.stderr("HC3")
-    with pytest.raises(ValueError, match="one predictor"):
-        found.convexity()
     with pytest.raises(NoErrorsError, match="sum over all classes"):
         found.wald_test("`0:x0` + `1:x0` + `2:x0` = 0")
     with pytest.raises(NoErrorsError, match="bounds"):

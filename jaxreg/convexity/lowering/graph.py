@@ -5,6 +5,7 @@ Each entry of a node is a *lane*. Shapes are gone: whatever moves entries about 
 
 import hashlib
 import heapq
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,10 +15,23 @@ import scipy
 
 from jaxreg.convexity.algebra.polynomials import GiveUp
 
-FUNCTIONS = ("exp", "log", "sin", "cos", "atan", "asinh", "erf", "log_ndtr", "lgamma")
+GAMMAS = ("lgamma", "digamma", "trigamma")
+FUNCTIONS = (
+    "exp",
+    "log",
+    "sin",
+    "cos",
+    "atan",
+    "asinh",
+    "erf",
+    "log_ndtr",
+    "log_i0",
+    "bessel_ratio",
+    *GAMMAS,
+)
 # `step(u)` is 1 where u > 0 and 0 elsewhere, and truth values are those numbers.
 ELEMENTWISE = ("add", "mul", "pow", "abs", "max", "step", "select", *FUNCTIONS)
-_FOLDS: dict[str, Callable[..., Any]] = {
+FOLDS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "mul": np.multiply,
     "pow": np.power,
@@ -27,6 +41,12 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "exp": np.exp,
     "log": np.log,
 }
+# At an infinite argument these are exact, too.
+_LIMITS: dict[str, Callable[..., Any]] = {
+    "erf": np.sign,
+    "log_ndtr": lambda u: np.minimum(u, 0),
+}
+OF_DEFINITE_MATRICES = ("pivots", "factor", "inverse", "solve", "whiten")
 MOST_LANES = 8_000_000
 _MOST_NODES, _MOST_LANES_IN_ALL = 30_000, 60_000_000
 
@@ -38,8 +58,9 @@ class Node:
     - "input", the variable; "target", a number that does not vary with it; "const", the array `data`;
     - "take", the lanes `data` of its arguments laid end to end;
     - "linear", the matrix `data` times its argument;
-    - "top", sums of the largest entries, eigenvalues or singular values;
-    - "logdets", the logarithms of a matrix's leading minors; "inverse", its inverse;
+    - "spectrum", the largest entries, eigenvalues or singular values in order; "top", their running sums;
+    - of a positive definite `Y = L L'`: "pivots", the squares of the diagonal of `L`; "factor", `L`;
+      "inverse"; and with a second argument `B`, "solve", `inv(Y) B`, and "whiten", `inv(L) B`;
     - "opaque", a primitive without a rule.
     """
 
@@ -49,7 +70,6 @@ class Node:
     data: Any = field(repr=False)
     index: int
     varies: bool
-    spelling: tuple[str, tuple["Node", ...]] | None = field(default=None, repr=False)
 
     @property
     def is_const(self) -> bool:
@@ -92,18 +112,34 @@ class Graph:
         self._taken: dict[Any, Node] = {}
         self._spread: dict[Node, Node] = {}
         self._lanes = 0
+        self.ops: set[str] = set()
         # Nodes that a simplification took to be finite, and dropped. A proof must show that they are.
         self.assumed_finite: list[Node] = []
+        self.continued: set[Node] = set()
 
     def node(self, op: str, args: Sequence[Node], size: int, data: Any = None) -> Node:
         key = (op, tuple(arg.index for arg in args), size, _fingerprint(data))
         if key not in self._nodes:
             self._lanes += size
+            self.ops.add(op)
             if len(self._nodes) > _MOST_NODES or self._lanes > _MOST_LANES_IN_ALL:
                 raise GiveUp("the computation is too large to follow")
             varies = op == "input" or any(arg.varies for arg in args)
             self._nodes[key] = Node(op, tuple(args), size, data, len(self._nodes), varies)
         return self._nodes[key]
+
+    def by_continuity(self, node: Node) -> Node:
+        """Note that the user's function has a value at ends where this formula for it has only a limit."""
+        for part in node.args if node.op == "take" else ():
+            self.by_continuity(part)
+        # A constant factor may be moved away from it.
+        self.continued.update([node, *node.args[1:]] if node.op == "mul" and node.is_linear else [node])
+        return node
+
+    def rebuilt(self, node: Node, args: Sequence[Node]) -> Node:
+        """An elementwise node on other arguments."""
+        result = self.apply(node.op, *args)
+        return self.by_continuity(result) if node in self.continued else result
 
     def const(self, values: Any) -> Node:
         flat = np.asarray(values, dtype=np.float64).ravel()
@@ -113,16 +149,18 @@ class Graph:
         """An elementwise operation."""
         size = next(u.size for u in operands if isinstance(u, Node))
         args = [u if isinstance(u, Node) else self.const(np.full(size, u)) for u in operands]
-        if op in _FOLDS and all(arg.is_const for arg in args):
-            values = _FOLDS[op](*(arg.data for arg in args))
+        if op in FOLDS and all(arg.is_const for arg in args):
+            values = FOLDS[op](*(arg.data for arg in args))
             # e^-800 is not zero: as zero it would turn logaddexp(x, -800) into a straight line.
             if op != "exp" or np.all(np.isinf(args[0].data) | (np.abs(args[0].data) < 700)):
                 return self.const(values)
             return self.node(op, args, size)
+        if op in _LIMITS and args[0].is_const and np.isinf(args[0].data).all():
+            return self.const(_LIMITS[op](args[0].data))
         if op == "select" and args[0].is_const:
             return self.take([args[1], args[2]], np.arange(size) + size * (args[0].data == 0))
-        if op in ("add", "exp") and (masked := minus_infinite(args[0]) | minus_infinite(args[-1])).any():
-            return self._around_mask(op, args, masked)
+        if (split := self._without_constant_lanes(op, args)) is not None:
+            return split
         if op in ("add", "mul", "max"):
             args.sort(key=lambda arg: (not arg.is_const, arg.index))
             if args[0].is_const and np.all(args[0].data == {"add": 0, "mul": 1, "max": -np.inf}[op]):
@@ -139,13 +177,24 @@ class Graph:
             return args[0]
         return self.node(op, args, size)
 
-    def _around_mask(self, op: str, args: list[Node], masked: np.ndarray) -> Node:
-        """Minus infinity is how entries are left out of a log-sum-exp. Work on the other lanes."""
-        live = np.flatnonzero(~masked)
-        self.assumed_finite += [self.take([u], np.flatnonzero(masked & ~minus_infinite(u))) for u in args]
-        result = self.apply(op, *(self.take([u], live) for u in args))
-        filler = self.const(0.0 if op == "exp" else -np.inf)
-        return self.take([result, filler], np.where(masked, len(live), np.cumsum(~masked) - 1))
+    def _without_constant_lanes(self, op: str, args: list[Node]) -> Node | None:
+        """Infinities pad a list of thresholds, or mask a log-sum-exp. Work on the other lanes apart."""
+        is_mixed = any(arg.op == "take" and len(arg.args) > 1 for arg in args)
+        if not (is_mixed or (op == "add" and any(arg.is_const for arg in args))):
+            return None
+        values = [constant_lanes(arg) for arg in args]
+        is_constant = ~np.isnan(values).any(axis=0)
+        if op == "add":
+            is_constant |= np.isinf(values).any(axis=0)
+        if not is_constant.any():
+            return None
+        fixed, live = np.flatnonzero(is_constant), np.flatnonzero(~is_constant)
+        for arg, known in zip(args, values, strict=True):
+            self.assumed_finite.append(self.take([arg], fixed[np.isnan(known[fixed])]))
+        parts = [self.apply(op, *(self.const(np.where(np.isnan(v), 0.0, v)[fixed]) for v in values))]
+        if len(live):
+            parts.append(self.apply(op, *(self.take([arg], live) for arg in args)))
+        return self.take(parts, np.argsort(np.append(fixed, live)))
 
     def add(self, u: Node | float, v: Node | float) -> Node:
         return self.apply("add", u, v)
@@ -199,9 +248,7 @@ class Graph:
         """An elementwise node, rebuilt on the given lanes of its arguments."""
         key = (node.index, _fingerprint(lanes))
         if key not in self._taken:
-            taken = self._taken[key] = self.apply(node.op, *(self.take([arg], lanes) for arg in node.args))
-            if node.spelling and len(node.spelling[1]) == 1 and node.spelling[1][0].size == node.size:
-                spell(taken, node.spelling[0], self.take(node.spelling[1], lanes))
+            self._taken[key] = self.rebuilt(node, [self.take([arg], lanes) for arg in node.args])
         return self._taken[key]
 
     def spread(self, node: Node) -> Node:
@@ -210,7 +257,7 @@ class Graph:
             if node.op == "take" and len(node.args) == 1 and node.args[0].op in ELEMENTWISE:
                 self._spread[node] = self.spread(self.take_inside(node.args[0], node.data))
             elif node.op in ELEMENTWISE:
-                self._spread[node] = self.apply(node.op, *map(self.spread, node.args))
+                self._spread[node] = self.rebuilt(node, list(map(self.spread, node.args)))
         return self._spread.get(node, node)
 
     def linear(self, matrix: Any, node: Node) -> Node:
@@ -230,7 +277,7 @@ class Graph:
     def sum_rows(self, node: Node, lanes: np.ndarray) -> Node:
         """For each row of `lanes`, the sum of those lanes."""
         # A sum that masks all but one entry with zeros, as `jnp.diag` does, only picks that entry.
-        live = ~_fixed_at(node, 0.0)[lanes]
+        live = constant_lanes(node)[lanes] != 0
         if np.all(live.sum(axis=1) == 1):
             return self.take([node], lanes[live])
         return self.linear(rows_matrix(np.ones(lanes.shape), lanes, node.size), node)
@@ -242,11 +289,14 @@ def rows_matrix(weights: np.ndarray, columns: np.ndarray, width: int) -> Any:
     return scipy.sparse.csr_array((weights.flatten(), columns.flatten(), starts), (len(columns), width))
 
 
-def spell(node: Node, template: str, *operands: Node) -> Node:
-    """Record how the user wrote a node, for the report."""
-    if not node.is_const and node.spelling is None and all(u.index < node.index for u in operands):
-        node.spelling = template, operands
-    return node
+def source_of(node: Node) -> tuple[Node, np.ndarray]:
+    """The node whose lanes these are, and which."""
+    is_take = node.op == "take" and len(node.args) == 1
+    return (node.args[0], node.data) if is_take else (node, np.arange(node.size))
+
+
+def order_of(matrix: Node) -> int:
+    return math.isqrt(matrix.size)
 
 
 def _uniform_factor(node: Node) -> float | None:
@@ -255,12 +305,8 @@ def _uniform_factor(node: Node) -> float | None:
     return factors[0] if factors.size and np.all(factors == factors[0]) else None
 
 
-def _fixed_at(node: Node, value: float) -> np.ndarray:
-    """The lanes that are plainly this constant."""
+def constant_lanes(node: Node) -> np.ndarray:
+    """The value of each lane that is plainly a constant, and NaN for the others."""
     if node.op == "take" and len(node.args) > 1:
-        return np.concatenate([_fixed_at(part, value) for part in node.args])[node.data]
-    return node.data == value if node.is_const else np.zeros(node.size, dtype=bool)
-
-
-def minus_infinite(node: Node) -> np.ndarray:
-    return _fixed_at(node, -np.inf)
+        return np.concatenate([constant_lanes(part) for part in node.args])[node.data]
+    return node.data if node.is_const else np.broadcast_to(np.nan, node.size)

@@ -2,43 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxreg.convexity.algebra.polynomials import GiveUp
-from jaxreg.convexity.proof.graph import MOST_LANES, Graph, Node, minus_infinite, rows_matrix, spell
+from jaxreg.convexity.lowering import linear_algebra
+from jaxreg.convexity.lowering.graph import MOST_LANES, Graph, Node, constant_lanes, rows_matrix
+from jaxreg.convexity.lowering.tensors import Tensor, Value, grouped, node_of
 from jaxreg.jaxprs import bind
 
-
-@dataclass(frozen=True)
-class Tensor:
-    """A node's lanes, in row-major order."""
-
-    node: Node
-    shape: tuple[int, ...]
-
-    @property
-    def lanes(self) -> np.ndarray:
-        return np.arange(self.node.size).reshape(self.shape)
-
-
-# A value that does not depend on the input stays a plain array.
-Value = Tensor | Any
-
-
-def node_of(graph: Graph, value: Value, shape: tuple[int, ...] | None = None) -> Node:
-    """A value's node, broadcast to `shape`."""
-    shape = value.shape if shape is None else shape
-    if math.prod(shape) > MOST_LANES:
-        raise GiveUp("an array is too large to follow")
-    if not isinstance(value, Tensor):
-        return graph.const(np.broadcast_to(value, shape))
-    return (
-        value.node if shape == value.shape else graph.take([value.node], np.broadcast_to(value.lanes, shape))
-    )
+_MOST_FACTORS = 4  # A longer product is the exponential of a sum, and so needs positive factors.
+_MOST_BRANCHES = 16
 
 
 def _broadcast_in_dim(x: np.ndarray, shape: Any, broadcast_dimensions: Any, **_: Any) -> np.ndarray:
@@ -63,7 +39,7 @@ _IN_NUMPY: dict[str, Callable[..., np.ndarray]] = {
     "concatenate": lambda *xs, dimension, **_: np.concatenate(xs, dimension),
 }
 # For each primitive that only moves entries about, the operands that hold entries and not positions.
-_MOVES: dict[str, Sequence[int] | None] = {
+MOVES: dict[str, Sequence[int] | None] = {
     **dict.fromkeys((*_IN_NUMPY, "rev", "pad", "split", "stack", "unstack", "tile")),
     **{"gather": [0], "dynamic_slice": [0], "dynamic_update_slice": [0, 1], "scatter": [0, 2]},
 }
@@ -83,7 +59,7 @@ def plain(array: Any) -> Any:
 
 def _move(graph: Graph, eqn: Any, *operands: Value) -> list[Node] | None:
     """Run the primitive on lane numbers, and see where they land."""
-    moved = _MOVES[eqn.primitive.name] or range(len(operands))
+    moved = MOVES[eqn.primitive.name] or range(len(operands))
     numbered, parts, start = list(operands), [], 0
     for position in moved:
         parts.append(node_of(graph, operands[position]))
@@ -100,18 +76,13 @@ def _move(graph: Graph, eqn: Any, *operands: Value) -> list[Node] | None:
     return [graph.take(parts, lanes) for lanes in evaluate(eqn, numbered)]
 
 
-def _grouped(array: np.ndarray, *groups: Sequence[int]) -> np.ndarray:
-    """One axis for each group of axes, with the axes in no group placed second to last."""
-    rest = [axis for axis in range(array.ndim) if not any(axis in group for group in groups)]
-    order = [*groups[:-1], rest, groups[-1]]
-    lengths = [math.prod(array.shape[axis] for axis in group) for group in order]
-    return array.transpose([axis for group in order for axis in group]).reshape(lengths)
-
-
 def _dot(graph: Graph, eqn: Any, *operands: Value) -> list[Node]:
+    both_vary = all(isinstance(u, Tensor) for u in operands)
+    if both_vary and (solution := linear_algebra.product_with_inverse(graph, eqn, *operands)):
+        return [solution]
     summed, batch = eqn.params["dimension_numbers"]
     arrays = [u.lanes if isinstance(u, Tensor) else u for u in operands]
-    left, right = (_grouped(arrays[side], batch[side], summed[side]) for side in (0, 1))
+    left, right = (grouped(arrays[side], batch[side], summed[side]) for side in (0, 1))
     left, right = np.broadcast_arrays(left[:, :, None, :], right[:, None, :, :])
     if left.size > MOST_LANES:
         raise GiveUp("a matrix product is too large to follow")
@@ -133,55 +104,32 @@ def _fold(graph: Graph, op: str, node: Node, rows: np.ndarray) -> Node:
     return result
 
 
-def _sums_of_largest(graph: Graph, kind: str, node: Node, rows: np.ndarray, count: int) -> Node:
-    """For each row, the sums of its 1, 2, ... `count` largest entries, eigenvalues or singular values."""
-    return graph.node("top", [graph.take([node], rows)], len(rows) * count, (kind, rows.shape[1], count))
-
-
-def _descending(graph: Graph, sums: Node) -> Node:
-    """The sorted values as differences of their running sums, which are convex."""
-    lanes = np.arange(sums.size)[:, None]
-    later = lanes % sums.data[2] > 0
-    matrix = rows_matrix(
-        np.hstack([np.ones(lanes.shape), -1.0 * later]), np.hstack([lanes, lanes - later]), sums.size
-    )
-    return spell(graph.linear(matrix, sums), sums.data[0] + "({})", sums.args[0])
-
-
-def _pick_sorted(graph: Graph, node: Node, rows: np.ndarray, first: bool) -> Node | None:
-    """The largest of some sorted values is the first of them, and the smallest is the last."""
-    if node.op == "take" and len(node.args) == 1:
-        node, rows = node.args[0], node.data[rows]
-    sums = node.args[0] if node.op == "linear" else node
-    if sums.op != "top" or node is not _descending(graph, sums) or np.ptp(rows // sums.data[2], axis=1).any():
-        return None
-    return graph.take([node], rows.min(axis=1) if first else rows.max(axis=1))
+def _extreme(graph: Graph, sign: int, node: Node, rows: np.ndarray) -> Node:
+    """The largest (1) or the smallest (-1) of each row of lanes."""
+    entries = graph.take([graph.mul(sign, node)], rows)
+    return graph.mul(sign, graph.node("top", [entries], len(rows), ("sorted", rows.shape[1], 1)))
 
 
 def _reduce(graph: Graph, eqn: Any, operand: Tensor) -> list[Node] | None:
     name, node = eqn.primitive.name.removeprefix("reduce_"), operand.node
-    rows = _grouped(operand.lanes, eqn.params["axes"])
+    rows = grouped(operand.lanes, eqn.params["axes"])
     if name == "sum":
         return [graph.sum_rows(node, rows)]
     if name == "prod":
-        if rows.shape[1] <= 4:
+        if rows.shape[1] <= _MOST_FACTORS:
             return [_fold(graph, "mul", node, rows)]
-        return [spell(graph.apply("exp", graph.sum_rows(graph.apply("log", node), rows)), "prod({})", node)]
+        return [graph.by_continuity(graph.apply("exp", graph.sum_rows(graph.apply("log", node), rows)))]
     sign = 1 if name in ("max", "or") else -1
-    if picked := _pick_sorted(graph, node, rows, sign > 0):
-        return [picked]
-    if sign > 0:
-        # An entry that is masked with minus infinity may as well repeat one that is not.
-        masked = minus_infinite(node)[rows]
-        rows = np.where(masked, np.take_along_axis(rows, masked.argmin(axis=1)[:, None], axis=1), rows)
-    largest = _sums_of_largest(graph, "sorted", graph.mul(sign, node), rows, 1)
-    return [spell(graph.mul(sign, largest), name + "({})", node)]
+    # An entry that is masked with an infinity may as well repeat one that is not.
+    masked = constant_lanes(node)[rows] == -sign * np.inf
+    rows = np.where(masked, np.take_along_axis(rows, masked.argmin(axis=1)[:, None], axis=1), rows)
+    return [_extreme(graph, sign, node, rows)]
 
 
 def _position(graph: Graph, eqn: Any, operand: Tensor) -> list[Node] | None:
     """Where the first extreme entry is, which is how `jnp.select` and `jnp.piecewise` choose a branch."""
-    rows = _grouped(operand.lanes, eqn.params["axes"])
-    if rows.shape[1] > 16:
+    rows = grouped(operand.lanes, eqn.params["axes"])
+    if rows.shape[1] > _MOST_BRANCHES:
         return None
     signed = graph.mul(1 if eqn.primitive.name == "argmax" else -1, operand.node)
     best, position = graph.take([signed], rows[:, 0]), graph.const(np.zeros(len(rows)))
@@ -193,7 +141,7 @@ def _position(graph: Graph, eqn: Any, operand: Tensor) -> list[Node] | None:
 
 
 def _along(operand: Tensor, axis: int, count: int) -> np.ndarray:
-    """Where the values that `_grouped` lays out row by row belong in the result."""
+    """Where the values that `grouped` lays out row by row belong in the result."""
     moved = np.moveaxis(operand.lanes, axis, -1)[..., :count].shape
     return np.moveaxis(np.arange(math.prod(moved)).reshape(moved), -1, axis)
 
@@ -203,42 +151,9 @@ def _sort(graph: Graph, eqn: Any, operand: Value, *others: Value) -> list[Node] 
         return None
     axis = eqn.params.get("dimension", eqn.params.get("axis", -1)) % len(operand.shape)
     count = eqn.params.get("k", operand.shape[axis])
-    values = _descending(
-        graph, _sums_of_largest(graph, "sorted", operand.node, _grouped(operand.lanes, [axis]), count)
-    )
+    values = linear_algebra.descending(graph, "sorted", operand.node, grouped(operand.lanes, [axis]), count)
     lanes = _along(operand, axis, count)
     return [graph.take([values], lanes if "k" in eqn.params else np.flip(lanes, axis))]
-
-
-def _mirrored(lanes: np.ndarray, lower: bool) -> np.ndarray:
-    """A symmetric matrix's lanes, from the one triangle that LAPACK reads."""
-    return np.where(np.tri(lanes.shape[-1], dtype=bool) == lower, lanes, lanes.swapaxes(-1, -2))
-
-
-def _spectrum(graph: Graph, eqn: Any, operand: Tensor) -> list[Node | None] | None:
-    if len(operand.shape) != 2 or eqn.params.get("subset_by_index") not in (None, (0, min(operand.shape))):
-        return None
-    count = min(operand.shape)
-    if eqn.primitive.name == "svd":
-        # With the short side first, the count of values fixes the shape, which the node does not hold.
-        wide = operand.lanes if operand.shape[0] == count else operand.lanes.T
-        return [
-            _descending(graph, _sums_of_largest(graph, "svdvals", operand.node, wide.reshape(1, -1), count))
-        ]
-    rows = _mirrored(operand.lanes, eqn.params["lower"]).reshape(1, -1)
-    values = _descending(graph, _sums_of_largest(graph, "eigvalsh", operand.node, rows, count))
-    return [None, graph.take([values], np.arange(count)[::-1])] if eqn.params["sort_eigenvalues"] else None
-
-
-def _cholesky(graph: Graph, eqn: Any, operand: Tensor) -> list[Node] | None:
-    """Each squared diagonal entry of the factor is the ratio of two leading minors."""
-    if len(operand.shape) != 2:
-        return None
-    order = operand.shape[0]
-    minors = graph.node("logdets", [graph.take([operand.node], _mirrored(operand.lanes, True))], order)
-    diagonal = graph.apply("exp", graph.linear((np.eye(order) - np.eye(order, k=-1)) / 2, minors))
-    rest = graph.node("opaque", [operand.node], 1, ("cholesky", "", 0))
-    return [graph.take([diagonal, rest], np.where(np.eye(order), np.arange(order), order))]
 
 
 def _cumulative(graph: Graph, eqn: Any, operand: Tensor) -> list[Node]:
@@ -246,16 +161,13 @@ def _cumulative(graph: Graph, eqn: Any, operand: Tensor) -> list[Node]:
     length = operand.shape[axis]
     if operand.node.size * length > MOST_LANES:
         raise GiveUp("a running total is too long to follow")
-    rows = np.repeat(_grouped(operand.lanes, [axis]), length, axis=0)
+    rows = np.repeat(grouped(operand.lanes, [axis]), length, axis=0)
     included = np.tile(
         np.tri(length).T if eqn.params["reverse"] else np.tri(length), (len(rows) // length, 1)
     )
     if name in ("cummax", "cummin"):
-        sign, own = (1 if name == "cummax" else -1), _grouped(operand.lanes, [axis]).reshape(-1, 1)
-        largest = _sums_of_largest(
-            graph, "sorted", graph.mul(sign, operand.node), np.where(included, rows, own), 1
-        )
-        result = graph.mul(sign, largest)
+        sign, own = (1 if name == "cummax" else -1), grouped(operand.lanes, [axis]).reshape(-1, 1)
+        result = _extreme(graph, sign, operand.node, np.where(included, rows, own))
     elif name == "cumsum":
         result = graph.linear(rows_matrix(included, rows, operand.node.size), operand.node)
     else:
@@ -286,6 +198,11 @@ def _by_jacobian(graph: Graph, eqn: Any, *operands: Value) -> list[Node] | None:
     return [result]
 
 
+def _triangular_solve(graph: Graph, eqn: Any, triangle: Value, right: Value) -> list[Node] | None:
+    rule = linear_algebra.triangular_solve if isinstance(triangle, Tensor) else _by_jacobian
+    return rule(graph, eqn, triangle, right)
+
+
 _LINEAR_IN = {
     "reduce_window_sum": [[0]],
     "scatter-add": [[0], [2], [0, 2]],
@@ -294,10 +211,11 @@ _LINEAR_IN = {
 }
 # A rule gives a node for each result that it knows, in order, or None if it does not apply.
 RULES: dict[str, Callable[..., Sequence[Node | None] | None]] = {
-    **dict.fromkeys(_MOVES, _move),
+    **dict.fromkeys(MOVES, _move),
     **dict.fromkeys(_LINEAR_IN, _by_jacobian),
     **dict.fromkeys(("cumsum", "cummax", "cummin", "cumlogsumexp"), _cumulative),
     **{f"reduce_{name}": _reduce for name in ("sum", "prod", "max", "min", "or", "and")},
     **{"dot_general": _dot, "argmax": _position, "argmin": _position, "sort": _sort, "top_k": _sort},
-    **{"eigh": _spectrum, "svd": _spectrum, "cholesky": _cholesky},
+    **{"eigh": linear_algebra.eigh, "svd": linear_algebra.svd, "cholesky": linear_algebra.cholesky},
+    "triangular_solve": _triangular_solve,
 }
