@@ -43,7 +43,7 @@ def hessian(problem: LinearProblem, params: np.ndarray) -> np.ndarray:
 def convexity_report(
     problem: LinearProblem, params: np.ndarray, determined: bool, converged: bool
 ) -> "ModelReport":
-    """Prove the loss convex over the range of the targets, and the penalty unless it is so by construction."""
+    """Prove the loss convex for all the targets, and the penalty unless it is so by construction."""
     from jaxreg.convexity.linear_model import LinearModel
     from jaxreg.convexity.spectra import is_positive_definite
 

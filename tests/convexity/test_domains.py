@@ -64,6 +64,16 @@ def test_curvature_is_measured_along_the_constraints():
     ) and report.min_eigenvalue == pytest.approx(1)
 
 
+def test_no_witness_rests_on_missing_an_equality_by_a_rounding():
+    def zero_on_the_plane(x):
+        return 0 * jnp.floor(x[0]) + jnp.sqrt(abs(x[0] + x[1] - 3 * x[2]))
+
+    assert (
+        check(zero_on_the_plane, like=np.zeros(3), constraints=[linear([1, 1, -3], 0, 0)]).verdict
+        == "unknown"
+    )
+
+
 def test_a_set_may_be_convex_only_under_constraints():
     def above_a_hyperbola(x):
         return jnp.sqrt(x[0] * x[1]) >= 0.1
@@ -93,6 +103,8 @@ def test_bad_constraints_are_refused(constraints, error, words):
 def test_a_fit_refuses_the_cone_by_name():
     with pytest.raises(ValueError, match="positive_definite"):
         jaxreg.fit(ROWS, ROWS[:, 0], constraints=[positive_definite()])
+    with pytest.raises(ValueError, match="positive_definite"):
+        jaxreg.minimize(lambda X: jnp.sum(X**2), np.eye(2), constraints=[positive_definite()])
 
 
 def huber(r, delta):

@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import nn
+from jax import nn, vmap
 from jax.numpy import exp, fft, linalg, log, sqrt, where
 from jax.scipy import stats
 from jax.scipy.linalg import cho_factor, cho_solve, solve_triangular
-from jax.scipy.special import digamma, gammaln, i0, i0e, i1e, multigammaln, ndtr, polygamma
+from jax.scipy.special import betaln, digamma, gammaln, i0, i0e, i1e, multigammaln, ndtr, polygamma
 
 from jaxreg.constraints import increasing, linear, positive_definite, simplex
 from jaxreg.convexity import Box
@@ -69,6 +69,12 @@ FAMILIES = {
     "tail": (lambda x, c: -log(ndtr(x) + c), LINE, 0, 1e-20),
     "ends in order": (lambda x, k: -log(jnp.tanh(x[k]) - jnp.tanh(x[1])), ORDERED, 3, 0),
     "fraction": (lambda p, c: p["b"] @ linalg.solve(p["Y"], p["b"] + c), PAIRS, 0, 1),
+    "fraction of each row": (
+        lambda p, c: vmap(lambda r: r @ linalg.solve(p["Y"], r + c))(A - p["b"]),
+        PAIRS,
+        0,
+        1,
+    ),
     "fraction by inverse": (lambda p, c: c * p["b"] @ linalg.inv(p["Y"]) @ p["b"], PAIRS, 1, -1),
     "fraction by factor": (
         lambda p, w: w * solve_triangular(linalg.cholesky(p["Y"]), p["b"], lower=True) ** 2,
@@ -92,6 +98,11 @@ FAMILIES = {
         np.array([1, 9, 1]),
     ),
     "softmax of eigenvalues": (lambda X, k: nn.logsumexp(linalg.eigvalsh(X)[:k]), MATRICES, 3, 2),
+    "matrix polynomial": (lambda X, c: jnp.trace(X @ X @ (X - c * np.eye(3))), CONE, 0, 1),
+    "eigenvalue of an inverse": (lambda X, k: linalg.eigvalsh(linalg.inv(X))[k], CONE, 2, 1),
+    "eigenvalue of a Gram matrix": (lambda X, k: linalg.eigvalsh(X.T @ X)[k], MATRICES, 2, 0),
+    "no symmetry": (lambda X, f: jnp.trace(X @ f(X) @ X @ f(X)), MATRICES, jnp.transpose, lambda X: X),
+    "betaln": (lambda x, c: betaln(x[0], x[1]) - c * gammaln(x[0]), ORTHANT, 0, 0.01),
     "Schatten": (lambda X, c: jnp.sum((linalg.svdvals(X) - c) ** 4) ** 0.25, MATRICES, 0, 1),
     "ball": (lambda x, c: linalg.norm(x - x * jnp.minimum(c, 2 / linalg.norm(x))), SPACE, 1, 2),
     "ball by where": (

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxreg.convexity.algebra.polynomials import GiveUp
-from jaxreg.convexity.lowering import linear_algebra
+from jaxreg.convexity.lowering import linear_algebra, matrix_functions
 from jaxreg.convexity.lowering.graph import MOST_LANES, Graph, Node, constant_lanes, rows_matrix
 from jaxreg.convexity.lowering.tensors import Tensor, Value, grouped, node_of
 from jaxreg.jaxprs import bind
@@ -77,9 +77,18 @@ def _move(graph: Graph, eqn: Any, *operands: Value) -> list[Node] | None:
 
 
 def _dot(graph: Graph, eqn: Any, *operands: Value) -> list[Node]:
-    both_vary = all(isinstance(u, Tensor) for u in operands)
-    if both_vary and (solution := linear_algebra.product_with_inverse(graph, eqn, *operands)):
-        return [solution]
+    if not all(isinstance(u, Tensor) for u in operands):
+        return [_contraction(graph, eqn, *operands)]
+    result = linear_algebra.product_with_inverse(graph, eqn, *operands) or _contraction(graph, eqn, *operands)
+    (summed, batch), shape = eqn.params["dimension_numbers"], eqn.outvars[0].aval.shape
+    if not batch[0] and len(shape) == 2 and shape[0] == shape[1] and all(len(u.shape) == 2 for u in operands):
+        left, right = (grouped(u.lanes, axes) for u, axes in zip(operands, summed, strict=True))
+        factors = graph.take([operands[0].node], left), graph.take([operands[1].node], right.T)
+        matrix_functions.note_product(graph, result, *factors, left.shape)
+    return [result]
+
+
+def _contraction(graph: Graph, eqn: Any, *operands: Value) -> Node:
     summed, batch = eqn.params["dimension_numbers"]
     arrays = [u.lanes if isinstance(u, Tensor) else u for u in operands]
     left, right = (grouped(arrays[side], batch[side], summed[side]) for side in (0, 1))
@@ -92,9 +101,9 @@ def _dot(graph: Graph, eqn: Any, *operands: Value) -> list[Node]:
             matrix = rows_matrix(sides[1 - side].astype(float), sides[side], operand.node.size)
             # A zero weight drops an entry, but zero times NaN is not zero.
             graph.assumed_finite.append(operand.node)
-            return [graph.linear(matrix, operand.node)]
+            return graph.linear(matrix, operand.node)
     terms = graph.mul(*(graph.take([u.node], lanes) for u, lanes in zip(operands, sides, strict=True)))
-    return [graph.sum_rows(terms, np.arange(terms.size).reshape(sides[0].shape))]
+    return graph.sum_rows(terms, np.arange(terms.size).reshape(sides[0].shape))
 
 
 def _fold(graph: Graph, op: str, node: Node, rows: np.ndarray) -> Node:
@@ -151,7 +160,7 @@ def _sort(graph: Graph, eqn: Any, operand: Value, *others: Value) -> list[Node] 
         return None
     axis = eqn.params.get("dimension", eqn.params.get("axis", -1)) % len(operand.shape)
     count = eqn.params.get("k", operand.shape[axis])
-    values = linear_algebra.descending(graph, "sorted", operand.node, grouped(operand.lanes, [axis]), count)
+    values = matrix_functions.descending(graph, "sorted", operand.node, grouped(operand.lanes, [axis]), count)
     lanes = _along(operand, axis, count)
     return [graph.take([values], lanes if "k" in eqn.params else np.flip(lanes, axis))]
 

@@ -8,7 +8,7 @@ import heapq
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
@@ -81,6 +81,14 @@ class Node:
         return self.op in ("add", "take", "linear") or (self.op == "mul" and self.args[0].is_const)
 
 
+class MatrixFunction(NamedTuple):
+    """A matrix's eigenvalues, as a function of this `degree` of the spectrum `base` of another."""
+
+    base: Node
+    values: Node
+    degree: float
+
+
 def below(roots: Iterable[Node], descend: Callable[[Node], bool] = lambda _: True) -> list[Node]:
     """The roots and all that they are built from, arguments first."""
     seen = set(roots)
@@ -116,6 +124,7 @@ class Graph:
         # Nodes that a simplification took to be finite, and dropped. A proof must show that they are.
         self.assumed_finite: list[Node] = []
         self.continued: set[Node] = set()
+        self.matrix_functions: dict[Node, MatrixFunction | None] = {}
 
     def node(self, op: str, args: Sequence[Node], size: int, data: Any = None) -> Node:
         key = (op, tuple(arg.index for arg in args), size, _fingerprint(data))

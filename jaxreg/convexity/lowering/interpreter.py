@@ -69,8 +69,28 @@ class Lowering(Walker):
                 node = self._opaque(eqn, operands, position)
             elif eqn.primitive.name in _MAY_WRAP and var.aval.dtype.kind in "iub":
                 self._assume_fits(node, var.aval.dtype)
-            results.append(_value(node, var.aval))
+            results.append(self._inline_function(eqn, node) or _value(node, var.aval))
         return results
+
+    def _inline_function(self, eqn: Any, node: Node) -> Tensor | None:
+        """The meaning of a library function that ends here, if its code on some arguments gives this node."""
+        if not self._recognising or eqn.primitive.name not in library.INLINE:
+            return None
+        known, guess = library.INLINE[eqn.primitive.name]
+        if not (arguments := guess(self.graph, node)):
+            return None
+        operands = [u.data if u.is_const else Tensor(u, (u.size,)) for u in arguments]
+        program, assumed = (
+            traced(known.reference, *(u.shape for u in operands)),
+            len(self.graph.assumed_finite),
+        )
+        (result,) = Lowering(self.graph, Notation(), recognising=False).run(program, operands)
+        del self.graph.assumed_finite[assumed:]
+        if node_of(self.graph, result) is not node or not (meaning := known.meaning(self.graph, *arguments)):
+            return None
+        value = Tensor(meaning[0], eqn.outvars[0].aval.shape)
+        self.notation.name(value, operation(known.title, *map(self.notation.term, operands)))
+        return value
 
     def _complex(self, eqn: Any, operands: list[Value]) -> list[Value]:
         """Trace the rule for it on the parts that vary, and read that."""

@@ -7,12 +7,20 @@ JAX's own function, so a user's function that merely shares the name is read as 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy import special
+from jax.scipy import linalg, special
 
-from jaxreg.convexity.lowering.graph import Graph, Node, order_of
-from jaxreg.convexity.lowering.linear_algebra import inverse, log_determinant, solve
+from jaxreg.convexity.lowering.graph import Graph, Node, below
+from jaxreg.convexity.lowering.linear_algebra import (
+    exponential,
+    inverse,
+    log_determinant,
+    solve,
+    solve_rows,
+    trace,
+)
 
 Meaning = Callable[..., Sequence[Node] | None]
 
@@ -80,8 +88,22 @@ def _det(g: Graph, matrix: Node) -> list[Node]:
     return [g.by_continuity(g.apply("exp", log_determinant(g, matrix)))]
 
 
-def _trace(g: Graph, matrix: Node) -> list[Node]:
-    return [g.sum_rows(matrix, np.arange(0, matrix.size, order_of(matrix) + 1)[None])]
+def _arguments_of_betaln(g: Graph, node: Node) -> Sequence[Node]:
+    """It chooses its method by the larger of them."""
+    is_choice = node.op == "select" and "lgamma" in g.ops
+    parts = below(node.args[:1], lambda part: part.op != "max") if is_choice else []
+    return next((part.args for part in parts if part.op == "max"), ())
+
+
+def _argument_of_ndtr(g: Graph, node: Node) -> Sequence[Node]:
+    """Near zero it is half of `1 + erf(u / sqrt(2))`."""
+    choice = node.args[-1] if node.op == "mul" else node
+    near = choice.args[1] if choice.op == "select" else choice
+    if near.op != "add" or near.args[1].op != "erf":
+        return ()
+    scaled = near.args[1].args[0]
+    is_scaled = scaled.op == "mul" and scaled.is_linear
+    return [g.mul(g.const(np.sign(scaled.args[0].data)), scaled.args[1])] if is_scaled else ()
 
 
 class Known(NamedTuple):
@@ -111,9 +133,22 @@ ELEMENTWISE: dict[str, list[Known]] = {
 OF_A_MATRIX: dict[str, list[Known]] = {
     "slogdet": [Known("logdet", lambda m: tuple(jnp.linalg.slogdet(m)), _slogdet)],
     "det": [Known("det", jnp.linalg.det, _det)],
-    "solve": [Known("solve", jnp.linalg.solve, lambda g, m, right: [solve(g, m, right)])],
+    "solve": [
+        Known("solve", jnp.linalg.solve, lambda g, m, right: [solve(g, m, right)]),
+        Known(
+            "solve_each",
+            jax.vmap(jnp.linalg.solve, (None, 0)),
+            lambda g, m, rows: [solve_rows(g, m, rows)],
+        ),
+    ],
     "inv": [Known("inv", jnp.linalg.inv, lambda g, m: [inverse(g, m)])],
-    "trace": [Known("trace", jnp.trace, _trace)],
+    "trace": [Known("trace", jnp.trace, lambda g, m: [trace(g, m)])],
+    "expm": [Known("expm", linalg.expm, lambda g, m: [exponential(g, m)])],
+}
+# JAX 0.10 writes these without a call. Each is under its last primitive, with a guess at its arguments.
+INLINE: dict[str, tuple[Known, Callable[[Graph, Node], Sequence[Node]]]] = {
+    "select_n": (ELEMENTWISE["betaln"][0], _arguments_of_betaln),
+    "mul": (ELEMENTWISE["ndtr"][0], _argument_of_ndtr),
 }
 # Calls that are read as written, but that a report is clearer for naming.
 NAMED = ("softplus", "log_sigmoid", "relu", "diag", "diagonal", "eigvalsh", "cholesky", "clip", "pad")

@@ -5,19 +5,18 @@ from typing import Any
 import numpy as np
 
 from jaxreg.convexity.lowering.graph import Graph, Node, order_of, rows_matrix, source_of
+from jaxreg.convexity.lowering.matrix_functions import descending, function_of, note_applied
 from jaxreg.convexity.lowering.tensors import Tensor, Value, grouped, node_of
-
-
-def descending(graph: Graph, kind: str, node: Node, rows: np.ndarray, count: int) -> Node:
-    """For each row of lanes, its `count` largest entries, eigenvalues or singular values."""
-    return graph.node("spectrum", [graph.take([node], rows)], len(rows) * count, (kind, rows.shape[1], count))
 
 
 def eigh(graph: Graph, eqn: Any, operand: Tensor) -> list[Node | None] | None:
     if len(operand.shape) != 2 or not eqn.params["sort_eigenvalues"]:
         return None
     order, rows = operand.shape[0], _mirrored(operand.lanes, eqn.params["lower"]).reshape(1, -1)
-    values = descending(graph, "eigvalsh", operand.node, rows, order)
+    if (function := function_of(graph, operand.node)) and function.degree > 1:
+        values = descending(graph, "sorted", function.values, np.arange(order)[None], order)
+    else:
+        values = descending(graph, "eigvalsh", operand.node, rows, order)
     return [None, graph.take([values], np.arange(order)[::-1])]
 
 
@@ -30,9 +29,22 @@ def svd(graph: Graph, eqn: Any, operand: Tensor) -> list[Node] | None:
 
 
 def log_determinant(graph: Graph, matrix: Node) -> Node:
-    """The determinant is the product of the pivots."""
-    pivots = graph.node("pivots", [matrix], order_of(matrix))
-    return graph.sum_rows(graph.apply("log", pivots), np.arange(pivots.size)[None])
+    """The determinant is the product of the pivots, or of the eigenvalues."""
+    function, order = function_of(graph, matrix), order_of(matrix)
+    factors = function.values if function and function.degree > 1 else graph.node("pivots", [matrix], order)
+    return graph.sum_rows(graph.apply("log", factors), np.arange(order)[None])
+
+
+def trace(graph: Graph, matrix: Node) -> Node:
+    """The sum of the diagonal. That of a quadratic or an inverse has rules of its own, which say more."""
+    function, order = function_of(graph, matrix), order_of(matrix)
+    if function and function.degree > 2 and matrix.op != "inverse":
+        return graph.sum_rows(function.values, np.arange(order)[None])
+    return graph.sum_rows(matrix, np.arange(0, matrix.size, order + 1)[None])
+
+
+def exponential(graph: Graph, matrix: Node) -> Node:
+    return note_applied(graph, graph.node("opaque", [matrix], matrix.size, ("expm", None, 0)), matrix, "exp")
 
 
 def cholesky(graph: Graph, eqn: Any, operand: Tensor) -> list[Node] | None:
@@ -42,7 +54,7 @@ def cholesky(graph: Graph, eqn: Any, operand: Tensor) -> list[Node] | None:
 
 
 def inverse(graph: Graph, matrix: Node) -> Node:
-    return graph.node("inverse", [matrix], matrix.size)
+    return note_applied(graph, graph.node("inverse", [matrix], matrix.size), matrix, "pow", -1)
 
 
 def solve(graph: Graph, matrix: Node, right: Node) -> Node:
@@ -53,6 +65,12 @@ def solve(graph: Graph, matrix: Node, right: Node) -> Node:
     lanes, weights = np.arange(matrix.size).reshape(order, 1, order), right.data.reshape(order, -1).T[None]
     entries, columns = (part.reshape(-1, order) for part in np.broadcast_arrays(weights, lanes))
     return graph.linear(rows_matrix(entries, columns, matrix.size), inverse(graph, matrix))
+
+
+def solve_rows(graph: Graph, matrix: Node, rows: Node) -> Node:
+    """`solve` for right sides and solutions that are rows, as under `vmap`."""
+    columns = np.arange(rows.size).reshape(-1, order_of(matrix)).T.ravel()
+    return graph.take([solve(graph, matrix, graph.take([rows], columns))], np.argsort(columns))
 
 
 def product_with_inverse(graph: Graph, eqn: Any, *operands: Tensor) -> Node | None:

@@ -127,7 +127,7 @@ def by_root(prover: Prover, node: Node) -> Finding | None:
 def by_magnitude(prover: Prover, node: Node) -> Finding | None:
     """An even power sees only its base's size, which may be convex when the base is not: `x - clip(x)`."""
     base, exponent = node.args
-    if not prover.thorough or prover.facts(base).settled or np.any(exponent.data % 2 != 0):
+    if not prover.thorough or np.any(exponent.data % 2 != 0):
         return None
     if not any(part.op in ("abs", "max", "step") for part in below([base])):
         return None

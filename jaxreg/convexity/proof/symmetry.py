@@ -86,8 +86,9 @@ def _hash(node: Node, args: list[np.ndarray]) -> np.ndarray:
         case "linear":
             terms = _mixed(node.data.data.view(np.uint64) + label) * args[0][node.data.indices]
             return np.diff(np.append(np.uint64(0), np.cumsum(terms))[node.data.indptr])
-        case "top" if node.data[0] == "sorted" and node.data[2] == 1:
-            return _mixed(_mixed(args[0]).reshape(node.size, -1).sum(axis=1) + label)
+        case "top" if node.data[0] == "sorted":
+            rows = _mixed(args[0]).reshape(-1, node.data[1]).sum(axis=1, keepdims=True)
+            return _mixed(rows + label + np.arange(node.data[2], dtype=np.uint64)).ravel()
     result = np.full(node.size, label)
     if node.op not in ELEMENTWISE:
         # Any other operation is taken to tell its lanes, and its arguments' lanes, apart.

@@ -3,8 +3,9 @@
 import numpy as np
 
 from jaxreg.convexity.feasible import FeasibleSet
-from jaxreg.convexity.search.retraction import contains, retract
+from jaxreg.convexity.search.retraction import ON_THE_PLANE, contains, retract
 
+_SHAKES = 3
 _CLEAR = 1e-6  # The share of a constraint's terms within which a point counts as on its boundary.
 
 
@@ -16,6 +17,13 @@ class Sampler:
     def clip(self, points: np.ndarray) -> np.ndarray:
         """Points of the set: these, or others near them."""
         return retract(self.feasible, points)
+
+    def beside(self, points: np.ndarray) -> list[np.ndarray]:
+        """Points that meet the equalities as nearly as these do, which is only to rounding."""
+        if not self.feasible.normals.size:
+            return []
+        shakes = [ON_THE_PLANE * self.rng.uniform(-1, 1, points.shape) for _ in range(_SHAKES)]
+        return [points * (1 + side * shake) for shake in shakes for side in (1, -1)]
 
     def is_interior(self, points: np.ndarray) -> np.ndarray:
         is_off_bounds = np.all((points > self.low) & (points < self.high), axis=-1)

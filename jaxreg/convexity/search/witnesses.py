@@ -54,11 +54,13 @@ def along(
     # Rounding can fill the top of the list, so the rest is sampled too.
     most = int(np.clip(probes.allowance // 200, 2, 64))
     order = np.concatenate([order[:most], sampler.rng.permutation(order[most:])[: 2 * most]])
-    found = confirm(probes, starts[order], stops[order])
+    found = confirm(probes, sampler, starts[order], stops[order])
     return (found[0] if found else None), points[~np.isfinite(values)]
 
 
-def confirm(probes: Probes, a: np.ndarray, b: np.ndarray, ranked: bool = True) -> list[Violation]:
+def confirm(
+    probes: Probes, sampler: Sampler, a: np.ndarray, b: np.ndarray, ranked: bool = True
+) -> list[Violation]:
     """The chords whose violation at the midpoint survives rounding, in the function or of that point."""
     if not len(a):
         return []
@@ -75,6 +77,8 @@ def confirm(probes: Probes, a: np.ndarray, b: np.ndarray, ranked: bool = True) -
     # A constant is rounded alike at all three points, so only its effect on the gap counts.
     others = probes.values_with_other_constants(flat, _RUNS).reshape(_RUNS, 3, -1)
     noise = noise + np.abs(_gap(others.swapaxes(0, 1)) - _gap(values)).max(axis=0)
+    for nearby in sampler.beside(flat):
+        noise = noise + np.abs(probes.values(nearby).reshape(3, -1) - values).max(axis=0)
     # The true midpoint may lie between two floats, on either side of a jump or along a steep slope.
     missed = two_sum(0.5 * points[0], 0.5 * points[2]).low
     beyond = np.where(missed == 0, points[1], np.nextafter(points[1], np.copysign(np.inf, missed)))
@@ -108,7 +112,9 @@ def tidy(probes: Probes, sampler: Sampler, found: Violation) -> Violation:
         sampler.clip(np.array([rounded(end, digits, length) for digits in (1, 2, 3)]))
         for end in (found.a, found.b)
     )
-    return next((v for v in confirm(probes, a, b, ranked=False) if v.merit > found.merit - 0.3), found)
+    return next(
+        (v for v in confirm(probes, sampler, a, b, ranked=False) if v.merit > found.merit - 0.3), found
+    )
 
 
 def undefined_among(probes: Probes, sampler: Sampler, points: np.ndarray) -> np.ndarray | None:
@@ -118,6 +124,8 @@ def undefined_among(probes: Probes, sampler: Sampler, points: np.ndarray) -> np.
         return None
     points = points[np.argsort(np.abs(np.log10(np.abs(points).max(axis=1) + 1e-3)))[:3]]
     points = np.concatenate([rounded(points, 1, np.abs(points).max(axis=1, keepdims=True)), points])
-    values = np.vstack([probes.values(points), probes.disturbed_values(points, 3 * _RUNS)])
+    values = np.vstack(
+        [*map(probes.values, [points, *sampler.beside(points)]), probes.disturbed_values(points, 3 * _RUNS)]
+    )
     certain = ~np.isfinite(values).any(axis=0) & sampler.is_interior(points)
     return points[np.argmax(certain)] if certain.any() else None
