@@ -4,7 +4,7 @@
 >>> print(check(lambda x: jnp.log(jnp.sum(jnp.exp(x))), like=jnp.zeros(3)))
 convex: proved.
   exp(x) is convex: exp of an affine function.
-  log(sum(exp(x))) is convex: the logarithm of a log-convex function, such as a sum of exponentials.
+  log(sum(exp(x))) is convex: a sum of log-convex functions is log-convex.
 """
 
 from jaxreg.convexity.checks import assert_convex, check

@@ -12,6 +12,7 @@ from jaxreg.backend import EPS
 
 ROUNDING = 64 * EPS
 """The share of a sum's terms to which multipliers from a linear programme make them cancel."""
+_ROOMY = 1e-3  # A guess with this share of each face's terms to spare saves a linear programme.
 _MOST_ROUNDS = 200  # Each finds equalities in disguise, or cuts off a matrix that is not definite.
 _ALONG_THE_PLANE = 1e-10  # A share of a row's squared length, far above the rounding of a projection.
 
@@ -39,6 +40,11 @@ class Rows(NamedTuple):
 
     def take(self, mask: np.ndarray) -> "Rows":
         return Rows(self.matrix[np.flatnonzero(mask)], self.limits[mask])
+
+    @property
+    def rounding(self) -> np.ndarray:
+        """The share of each row's terms by which rounding may move its sum."""
+        return EPS * (8 + np.sqrt(np.diff(self.matrix.indptr)))
 
     def slack(self, points: np.ndarray) -> np.ndarray:
         """How far each row is below its limit, as a share of its terms. Points are rows."""
@@ -142,10 +148,15 @@ class FeasibleSet:
 
 def _with_interior(given: FeasibleSet) -> FeasibleSet:
     """The same set, with a centre, and with each inequality that can only hold as an equality made one."""
+    guess = _on_equalities(given, _middle(given))
+    meets_equalities = np.all(np.abs(given.equalities.slack(guess)) <= given.equalities.rounding)
+    if meets_equalities and np.all(given.faces.slack(guess) > _ROOMY) and not _cuts(given, guess):
+        return replace(given, centre=guess)
     cuts = Rows.none(given.size)
     for _ in range(_MOST_ROUNDS):
         faces, count = Rows.stacked([given.faces, cuts]), len(given.faces.limits)
         centre, multipliers = _chebyshev_centre(faces, given.equalities)
+        centre = _on_equalities(given, centre)
         if np.all(faces.slack(centre) > ROUNDING):
             if not (new_cuts := _cuts(given, centre)):
                 return replace(given, centre=centre)
@@ -156,6 +167,22 @@ def _with_interior(given: FeasibleSet) -> FeasibleSet:
             break
         given = _with_equalities(given, is_tight[:count])
     raise ValueError("The box and the constraints leave no point, or no room that rounding would not hide.")
+
+
+def _middle(given: FeasibleSet) -> np.ndarray:
+    """The middle of the box. Where that has one end, it is a unit away from that."""
+    point = np.clip(0, given.low + 1, given.high - 1)
+    is_bounded = np.isfinite(given.low) & np.isfinite(given.high)
+    point[is_bounded] = given.low[is_bounded] / 2 + given.high[is_bounded] / 2
+    return point
+
+
+def _on_equalities(given: FeasibleSet, point: np.ndarray) -> np.ndarray:
+    """The nearest point that meets them. The second step corrects the rounding of the first."""
+    matrix, limits = given.equalities
+    for _ in range(2 if len(limits) else 0):
+        point = point + np.linalg.lstsq(matrix.toarray(), limits - matrix @ point)[0]
+    return point
 
 
 def _chebyshev_centre(faces: Rows, equalities: Rows) -> tuple[np.ndarray, np.ndarray]:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 Uniqueness = tuple[bool | None, str]
 _SAMPLES = 256  # Of predictions and targets, at which a loss's own derivatives are checked.
+_FAR = 100.0  # It stands for an infinite end of the targets' range.
 _NEWTON_STEPS = 8  # A probe this many steps long reaches well past the minimum.
 
 
@@ -219,9 +220,8 @@ class LinearModel:
         return attempts
 
     def _flat_loss(self, prediction: Any, target: Any) -> Any:
-        """Of float64 arrays, whatever the target's own dtype."""
-        layout, dtype = flatten(np.zeros(self.prediction_shape))[1], self.targets[0][0].dtype
-        return flat_function(self.loss, layout, (jnp.asarray(target).astype(dtype),))(prediction)
+        layout = flatten(np.zeros(self.prediction_shape))[1]
+        return flat_function(self.loss, layout, (target,))(prediction)
 
     @cached_property
     def _program(self) -> Traced:
@@ -229,9 +229,8 @@ class LinearModel:
 
     def _has_true_slopes(self) -> bool:
         rng, size = np.random.default_rng(0), (_SAMPLES, *(self.prediction_shape or (1,)))
-        low, high = np.clip(np.array(self.targets, float), -1e6, 1e6)[
-            rng.integers(len(self.targets), size=_SAMPLES)
-        ].swapaxes(0, 1)
+        ranges = np.nan_to_num(np.array(self.targets, float), posinf=_FAR, neginf=-_FAR)
+        low, high = rng.choice(ranges, _SAMPLES).swapaxes(0, 1)
         predictions = rng.normal(size=size) * 10 ** rng.uniform(-2, 1.5, size)
         return slopes_match_values(self._flat_loss, self._program, predictions, rng.uniform(low, high))
 
@@ -240,10 +239,8 @@ class LinearModel:
 
         variables = self._variables
         places = self._shaped(variables.sources)
-        names = Names(
-            "params", {"params": places, "coef": places[..., int(self.intercept) :]}, variables.fixed
-        )
-        return prove(self._traced(penalty), variables.feasible, names)
+        leaves = {"params": places, "coef": places[..., int(self.intercept) :]}
+        return prove(self._traced(penalty), variables.feasible, Names("params", leaves, variables.fixed))
 
     def _violation(self) -> "Violation | None":
         from jaxreg.convexity.search.stages import Search

@@ -67,6 +67,7 @@ def test_every_rule_is_used():
     assert {*primitives.RULES, *arrays.RULES, *complex_numbers.RULES} - INTERNAL <= used
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", USES)
 def test_verdicts_and_constants_agree_with_chords(name, rng):
     fn, proofs = USES[name], 0
@@ -119,6 +120,7 @@ TRAPS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Input type is incompatible")
 @pytest.mark.parametrize("name", TRAPS)
 def test_what_only_looks_convex_is_not_proved(name):
     assert not attempt(*TRAPS[name]).proved

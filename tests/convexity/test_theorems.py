@@ -101,7 +101,7 @@ FAMILIES = {
     "matrix polynomial": (lambda X, c: jnp.trace(X @ X @ (X - c * np.eye(3))), CONE, 0, 1),
     "eigenvalue of an inverse": (lambda X, k: linalg.eigvalsh(linalg.inv(X))[k], CONE, 2, 1),
     "eigenvalue of a Gram matrix": (lambda X, k: linalg.eigvalsh(X.T @ X)[k], MATRICES, 2, 0),
-    "no symmetry": (lambda X, f: jnp.trace(X @ f(X) @ X @ f(X)), MATRICES, jnp.transpose, lambda X: X),
+    "no symmetry": (lambda X, f: jnp.trace((X @ f(X)) @ (X @ f(X))), MATRICES, jnp.transpose, lambda X: X),
     "betaln": (lambda x, c: betaln(x[0], x[1]) - c * gammaln(x[0]), ORTHANT, 0, 0.01),
     "Schatten": (lambda X, c: jnp.sum((linalg.svdvals(X) - c) ** 4) ** 0.25, MATRICES, 0, 1),
     "ball": (lambda x, c: linalg.norm(x - x * jnp.minimum(c, 2 / linalg.norm(x))), SPACE, 1, 2),

@@ -123,6 +123,7 @@ class Graph:
         self.ops: set[str] = set()
         # Nodes that a simplification took to be finite, and dropped. A proof must show that they are.
         self.assumed_finite: list[Node] = []
+        # Nodes that stand for a function with a value on faces where they have only a limit, as 0 log 0 has.
         self.continued: set[Node] = set()
         self.matrix_functions: dict[Node, MatrixFunction | None] = {}
 

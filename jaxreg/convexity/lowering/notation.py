@@ -37,7 +37,7 @@ _OPERATORS = {
     "add": ("{} + {}", SUM, (SUM, SUM)),
     "add_any": ("{} + {}", SUM, (SUM, SUM)),
     "sub": ("{} - {}", SUM, (SUM, PRODUCT)),
-    "mul": ("{} * {}", PRODUCT, (PRODUCT, PRODUCT)),
+    "mul": ("{} * {}", PRODUCT, (PRODUCT, POWER)),
     "div": ("{} / {}", PRODUCT, (PRODUCT, POWER)),
     "matmul": ("{} @ {}", PRODUCT, (PRODUCT, POWER)),
     "neg": ("-{}", PRODUCT, (PRODUCT,)),

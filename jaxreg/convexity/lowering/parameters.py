@@ -63,7 +63,7 @@ def is_understood(eqn: Any) -> bool:
 
 
 def kind(dtype: Any) -> str | None:
-    """ "b", "i", "f" or "c". None is a key, or a number of so few bits that its arithmetic is a staircase."""
+    """One of "bifc". None is a key, or a number of so few bits that its arithmetic is a staircase."""
     if not isinstance(dtype, np.dtype):
         return None
     if jnp.issubdtype(dtype, jnp.floating):

@@ -27,7 +27,7 @@ _BUDGET, _BUDGET_FOR_CONSTANTS = 60_000, 15_000
 _MOST_DOUBTS = 24
 _RULEBOOK = Rulebook(identities.equal_node, refinements.methods)
 Target = tuple[np.ndarray, np.ndarray]
-"""The least and the greatest value of a second argument, in its shape and dtype."""
+"""The least and the greatest value of a second argument, in its shape."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Facts about sorted values, spectra, determinants and inverses."""
 
 import itertools
+from typing import Any
 
 import numpy as np
 
@@ -63,6 +64,12 @@ def of_definite_matrix(node: Node, is_defined: bool) -> Facts:
     diagonal = np.eye(order_of(node), dtype=bool).ravel()
     bounds = Interval(np.where(diagonal, 0.0, line.lo), line.hi)
     return conclude(is_defined, bounds, above=diagonal, alpha=np.where(diagonal, -1.0, np.inf))
+
+
+def is_a_cone(coefficients: Any, feasible: FeasibleSet) -> bool:
+    """Whether a sparse `[A, b]` is one of the definite matrices themselves, however large that is."""
+    is_selection = np.all(np.diff(coefficients.indptr) == 1) and np.all(coefficients.data == 1)
+    return bool(is_selection) and any(np.array_equal(coefficients.indices, c.ravel()) for c in feasible.cones)
 
 
 def stays_definite(coefficients: np.ndarray, entries: Interval, feasible: FeasibleSet) -> bool:

@@ -171,7 +171,9 @@ class Prover:
         known = self.best(matrix)
         with suppress(*DEAD_ENDS):
             if known.affine.all() and (coefficients := self.affine_map(matrix)) is not None:
-                return matrices.stays_definite(sums.dense(coefficients), known.range, self.feasible)
+                return matrices.is_a_cone(coefficients, self.feasible) or matrices.stays_definite(
+                    sums.dense(coefficients), known.range, self.feasible
+                )
         return False
 
     def _equal(self, node: Node) -> Node | None:

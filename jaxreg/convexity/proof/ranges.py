@@ -4,24 +4,30 @@ If `G x <= h` and `m >= 0`, then `c' x >= (c + G' m)' x - m' h`, and the box bou
 Any multipliers `m` give a true bound, so they may come from a guess or from a linear programme.
 """
 
+import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import scipy
 
 from jaxreg.convexity.algebra.intervals import Interval
+from jaxreg.convexity.algebra.polynomials import GiveUp
 from jaxreg.convexity.algebra.signs import Budget
 from jaxreg.convexity.feasible import ROUNDING, FeasibleSet, Rows
 from jaxreg.convexity.proof.facts import Facts, conclude
 from jaxreg.convexity.proof.sums import dense
 from jaxreg.convexity.spectra import is_positive_semidefinite
 
+_MOST_ENTRIES = 4_000_000  # The work is dense, and holds about ten such arrays.
 _FEW_ROWS = 8  # Each of so few is tried for every function.
 _COST_OF_A_PROGRAMME, _COST_OF_A_CONE = 100, 10  # In the budget's units.
 
 
-def of_affine(feasible: FeasibleSet, coefficients: np.ndarray, budget: Budget, thorough: bool) -> Facts:
+def of_affine(feasible: FeasibleSet, coefficients: Any, budget: Budget, thorough: bool) -> Facts:
     """The facts of `A x + b`, given the sparse `[A, b]`. Only a `thorough` search solves programmes."""
+    if math.prod(coefficients.shape) > _MOST_ENTRIES:
+        raise GiveUp("an affine function is too large to bound")
     matrix = dense(coefficients)
     lo, hi = (sign * _floor(feasible, sign * matrix, budget, thorough) for sign in (1, -1))
     varies = feasible.varies(coefficients[:, :-1])
@@ -50,7 +56,7 @@ def _floor(feasible: FeasibleSet, matrix: np.ndarray, budget: Budget, thorough: 
     return floor
 
 
-def _by_duality(feasible: FeasibleSet, rows: Rows, matrix: np.ndarray, multipliers: np.ndarray) -> np.ndarray:
+def _by_duality(feasible: FeasibleSet, rows: Rows, matrix: np.ndarray, multipliers: Any) -> np.ndarray:
     """`multipliers` is sparse, with a row for each function."""
     whole = scipy.sparse.hstack([rows.matrix, -rows.limits[:, None]], format="csr")
     return _on_box(
@@ -79,7 +85,7 @@ def _without_cones(feasible: FeasibleSet, matrix: np.ndarray, budget: Budget) ->
     return matrix
 
 
-def _single_rows(feasible: FeasibleSet, rows: Rows, slopes: np.ndarray) -> Iterator[np.ndarray]:
+def _single_rows(feasible: FeasibleSet, rows: Rows, slopes: np.ndarray) -> Iterator[Any]:
     """Multiples of one row that cancel an entry. They are best for a parallel row, and on a simplex."""
     count, lanes = len(rows.limits), np.arange(len(slopes))
     choices = [np.full(len(slopes), row) for row in range(max(count - _FEW_ROWS, 0), count)]
@@ -103,7 +109,7 @@ def _parallel_rows(rows: Rows, slopes: np.ndarray) -> np.ndarray:
     return order[np.minimum(np.searchsorted(keys[order], wanted), len(order) - 1)]
 
 
-def _optimal_multipliers(feasible: FeasibleSet, rows: Rows, slope: np.ndarray) -> np.ndarray:
+def _optimal_multipliers(feasible: FeasibleSet, rows: Rows, slope: np.ndarray) -> Any:
     bounds = np.column_stack([feasible.low, feasible.high])
     found = scipy.optimize.linprog(slope, rows.matrix, rows.limits, bounds=bounds)
     multipliers = np.maximum(-found.ineqlin.marginals, 0) if found.success else np.zeros(len(rows.limits))

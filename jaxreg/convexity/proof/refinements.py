@@ -85,6 +85,7 @@ def by_combining(prover: Prover, node: Node) -> Finding | None:
     for lane in lanes:
         prover.budget.spend(20)
         combination = Combination.of(prover, total, lane)
+        # A product alone is a sum of one term, which is worth a look as a quadratic or a matrix fraction.
         is_fraction = not prover.graph.ops.isdisjoint(("solve", "whiten"))
         if node in total.terms and not (combination.quadratic or is_fraction or node is prover.goal):
             return None

@@ -5,7 +5,6 @@ import numpy as np
 from jaxreg.backend import EPS
 from jaxreg.convexity.feasible import FeasibleSet
 
-ON_THE_PLANE = 8 * EPS  # The share of an equality's terms by which a point may miss it.
 _SHORT_OF_A_FACE = 1 - 1e-9  # Rounding then keeps a point, and a midpoint, on the right side.
 _LEAST_EIGENVALUE = 1e-12  # As a share of the largest: any solver then calls the matrix definite.
 _PROJECTIONS = 8
@@ -17,8 +16,10 @@ def contains(feasible: FeasibleSet, points: np.ndarray, margin: float = 0.0) -> 
     if feasible.is_box:
         return inside
     points = np.where(inside[:, None], points, feasible.centre)
-    inside &= np.all(feasible.inequalities.slack(points) >= max(margin, ON_THE_PLANE), axis=1)
-    inside &= np.all(np.abs(feasible.equalities.slack(points)) <= ON_THE_PLANE, axis=1)
+    inside &= np.all(
+        feasible.inequalities.slack(points) >= np.maximum(margin, feasible.inequalities.rounding), axis=1
+    )
+    inside &= np.all(np.abs(feasible.equalities.slack(points)) <= feasible.equalities.rounding, axis=1)
     for cone in feasible.cones:
         values = np.linalg.eigvalsh(points[:, cone])
         inside &= values[:, 0] > max(margin, _LEAST_EIGENVALUE) * np.abs(values[:, -1])

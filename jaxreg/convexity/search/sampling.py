@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxreg.convexity.feasible import FeasibleSet
-from jaxreg.convexity.search.retraction import ON_THE_PLANE, contains, retract
+from jaxreg.convexity.search.retraction import contains, retract
 
 _SHAKES = 3
 _CLEAR = 1e-6  # The share of a constraint's terms within which a point counts as on its boundary.
@@ -22,7 +22,8 @@ class Sampler:
         """Points that meet the equalities as nearly as these do, which is only to rounding."""
         if not self.feasible.normals.size:
             return []
-        shakes = [ON_THE_PLANE * self.rng.uniform(-1, 1, points.shape) for _ in range(_SHAKES)]
+        size = self.feasible.equalities.rounding.max()
+        shakes = [size * self.rng.uniform(-1, 1, points.shape) for _ in range(_SHAKES)]
         return [points * (1 + side * shake) for shake in shakes for side in (1, -1)]
 
     def is_interior(self, points: np.ndarray) -> np.ndarray:
