@@ -232,7 +232,9 @@ class LinearModel:
         ranges = np.nan_to_num(np.array(self.targets, float), posinf=_FAR, neginf=-_FAR)
         low, high = rng.choice(ranges, _SAMPLES).swapaxes(0, 1)
         predictions = rng.normal(size=size) * 10 ** rng.uniform(-2, 1.5, size)
-        return slopes_match_values(self._flat_loss, self._program, predictions, rng.uniform(low, high))
+        return slopes_match_values(
+            self._flat_loss, self._program, predictions, np.asarray(rng.uniform(low, high))
+        )
 
     def _prove_penalty(self, penalty: Callable[[Any], Any]) -> "Attempt":
         from jaxreg.convexity.proof.attempt import prove

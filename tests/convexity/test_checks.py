@@ -1,6 +1,9 @@
+import ast
 import functools
+import graphlib
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +12,7 @@ import numpy as np
 import pytest
 from jax.numpy import exp, log, where
 
+from jaxreg import convexity
 from jaxreg.convexity import Box, assert_convex, check, check_set, hessian_eigenvalues
 from jaxreg.plots.convexity import plot_min_eigenvalue
 
@@ -248,3 +252,19 @@ def test_a_loop_that_need_not_stop_neither_hangs_nor_misleads():
     assert (report.verdict, report.undefined_at) == ("unknown", None)
     a, b, _ = check(lambda x: jnp.sqrt(jax.vmap(halves)(x)).sum(), Box([0, 0], inf)).witness
     assert np.sqrt((a + b) / 2).sum() > (np.sqrt(a) + np.sqrt(b)).sum() / 2
+
+
+def test_the_packages_modules_import_in_one_direction():
+    root, needs = Path(convexity.__file__).parents[2], {}
+    for path in (root / "jaxreg" / "convexity").rglob("[!_]*.py"):
+        statements = [
+            node for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.ImportFrom)
+        ]
+        modules = {
+            name
+            for node in statements
+            for alias in node.names
+            for name in (node.module, f"{node.module}.{alias.name}")
+        }
+        needs[".".join(path.relative_to(root).with_suffix("").parts)] = modules
+    assert "jaxreg.convexity.proof.prover" in graphlib.TopologicalSorter(needs).static_order()

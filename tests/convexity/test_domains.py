@@ -129,6 +129,10 @@ def test_no_witness_rests_on_underflow_or_a_constants_rounding(fn, box, verdicts
     assert check(fn, box).verdict in verdicts
 
 
+def test_a_float_of_eight_bits_gives_no_proof_and_no_crash():
+    assert check(lambda x: x.astype(jnp.float8_e4m3fn).astype(float), like=0.0).verdict != "convex"
+
+
 def test_a_mutable_array_is_searched():
     def mutated(x):
         cell = jax.new_ref(x)

@@ -60,7 +60,8 @@ def _apply(eqn: Any, operands: list[Any]) -> list[Any]:
 
 def _inside_range(value: Any) -> Any:
     limits = jnp.finfo(value.dtype)
-    return jnp.copysign(jnp.clip(jnp.abs(value), 4 * float(limits.tiny), float(limits.max) ** 0.95), value)
+    size = jnp.clip(jnp.abs(value), 4 * float(limits.tiny), float(limits.max) ** 0.95)
+    return jnp.where(jnp.signbit(value.astype(float)), -size, size)
 
 
 def _kept_in_range(eqn: Any, operands: list[Any], result: Any) -> Any:
