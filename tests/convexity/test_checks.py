@@ -1,6 +1,9 @@
+import ast
 import functools
+import graphlib
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +12,7 @@ import numpy as np
 import pytest
 from jax.numpy import exp, log, where
 
+from jaxreg import convexity
 from jaxreg.convexity import Box, assert_convex, check, check_set, hessian_eigenvalues
 from jaxreg.plots.convexity import plot_min_eigenvalue
 
@@ -163,9 +167,25 @@ def test_a_segment_leaves_a_set_that_is_not_convex(contains):
 
 
 @pytest.mark.parametrize(
-    "contains", [lambda x: x @ x <= 1, lambda x: 0.1 * x[0] + 0.7 * x[1] <= 0.3, lambda x: x[0] != x[0]]
+    ("contains", "verdict"),
+    [
+        (lambda x: x @ x <= 1, "convex"),
+        (lambda x: 0.1 * x[0] + 0.7 * x[1] <= 0.3, "convex"),
+        (lambda x: jnp.all(x > 0) & (jnp.logaddexp(*x) < 3) & (x[0] == 2 * x[1]), "convex"),
+        (lambda x: x[0] != x[0], "unknown"),
+        (lambda x: x[0] < 0 and x[1] < 0, "unknown"),
+    ],
 )
-def test_no_segment_leaves_a_convex_set(contains):
+def test_no_segment_leaves_a_convex_set(contains, verdict):
+    assert check_set(contains, PLANE).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    "contains",
+    [lambda x: x @ x == 1e40, lambda x: (x[0] < 1e40) | (x[0] > 2e40), lambda x: ~(x @ x <= 1e40)],
+    ids=["sphere", "union", "complement"],
+)
+def test_a_set_whose_gap_the_search_cannot_reach_is_not_proved(contains):
     assert check_set(contains, PLANE).verdict == "unknown"
 
 
@@ -232,3 +252,19 @@ def test_a_loop_that_need_not_stop_neither_hangs_nor_misleads():
     assert (report.verdict, report.undefined_at) == ("unknown", None)
     a, b, _ = check(lambda x: jnp.sqrt(jax.vmap(halves)(x)).sum(), Box([0, 0], inf)).witness
     assert np.sqrt((a + b) / 2).sum() > (np.sqrt(a) + np.sqrt(b)).sum() / 2
+
+
+def test_the_packages_modules_import_in_one_direction():
+    root, needs = Path(convexity.__file__).parents[2], {}
+    for path in (root / "jaxreg" / "convexity").rglob("[!_]*.py"):
+        statements = [
+            node for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.ImportFrom)
+        ]
+        modules = {
+            name
+            for node in statements
+            for alias in node.names
+            for name in (node.module, f"{node.module}.{alias.name}")
+        }
+        needs[".".join(path.relative_to(root).with_suffix("").parts)] = modules
+    assert "jaxreg.convexity.proof.prover" in graphlib.TopologicalSorter(needs).static_order()
