@@ -1,6 +1,6 @@
 """Run `minimize` on the host from each of its starts, and make a result of the lowest minimum."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -27,7 +27,7 @@ _LOWER = 1e-6  # Of the value and its decrease: a run that ends lower by less fo
 
 
 def lowest_minimum(
-    posed: Posed, points: list[np.ndarray], solver: Solver, watch: Watch | None, keeps_runs: bool
+    posed: Posed, points: Iterable[np.ndarray], solver: Solver, watch: Watch | None, keeps_runs: bool
 ) -> Minimized:
     """The lowest minimum from the starts at which the function is finite, as it must be at the first."""
     if np.any(posed.box[0] > posed.box[1]):

@@ -9,9 +9,12 @@ import numpy as np
 
 from jaxreg import convexity
 from jaxreg.backend import Array
+from jaxreg.convexity.derivatives import slopes_match_values
 from jaxreg.convexity.report import CONVEX, UNKNOWN, Report, paragraphs
 from jaxreg.fitting.function_setup import Posed
+from jaxreg.jaxprs import traced
 from jaxreg.penalties.constraint import Nonlinear
+from jaxreg.runtime import using_xla
 
 _MOST_ROWS = 100  # Each takes a proof of its own.
 
@@ -31,7 +34,7 @@ class MinimumReport:
     is_global: bool | None
     """True if the point found is a global minimum; None if that is not established."""
     objective: Report
-    """The check of the objective within its bounds."""
+    """The check of the objective within its bounds and linear constraints."""
     obstacle: str | None
     """What else stands in the way of a proof."""
 
@@ -41,14 +44,16 @@ class MinimumReport:
         return f"{paragraphs(f'{self.verdict}: {head}', lines)}\nThe objective is {self.objective!r}"
 
 
-def minimum_report(posed: Posed, converged: bool) -> MinimumReport:
+def minimum_report(posed: Posed, point: np.ndarray, converged: bool) -> MinimumReport:
     """From the functions as they were traced for the run."""
     layout, penalty = posed.layout, posed.problem.penalty
     ones = np.ones(len(posed.unknowns.start))
     box = convexity.Box(*(layout.structured(side * ones) for side in posed.box))
 
+    linear = [each for each in posed.constraints if not isinstance(each, Nonlinear)]
+
     def check(fn: Callable[[Array], Array]) -> Report:
-        return convexity.check(lambda params: fn(layout.flat(params)), box)
+        return convexity.check(lambda params: fn(layout.flat(params)), box, constraints=linear)
 
     def objective(point: Array) -> Array:
         value = posed.problem.function(point)
@@ -57,16 +62,21 @@ def minimum_report(posed: Posed, converged: bool) -> MinimumReport:
         )
 
     report = check(objective)
-    obstacle = next(_obstacles(posed, check), None) if report.verdict == CONVEX else None
+    obstacle = next(_obstacles(posed, point, check), None) if report.verdict == CONVEX else None
     verdict = UNKNOWN if obstacle else report.verdict
     if verdict == CONVEX and not converged:
         obstacle = "The run did not converge, so it is not at the minimum."
     return MinimumReport(verdict, (verdict == CONVEX and converged) or None, report, obstacle)
 
 
-def _obstacles(posed: Posed, check: Callable[[Any], Report]) -> Iterator[str]:
+def _obstacles(posed: Posed, point: np.ndarray, check: Callable[[Any], Report]) -> Iterator[str]:
     """An upper limit must be on a convex function, and a lower one on a concave function."""
-    _, penalty, rows = posed.problem
+    function, penalty, rows = posed.problem
+    with using_xla():
+        samples = np.array([point, posed.inside(posed.unknowns.start)])
+        are_slopes_true = slopes_match_values(function, traced(function, point.shape), samples)
+    if not are_slopes_true:
+        yield "The function's derivatives, which the solver followed, are not those of its values."
     if penalty is not None and not penalty.is_convex:
         yield "The penalty is not convex."
     if rows is None:

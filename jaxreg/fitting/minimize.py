@@ -86,7 +86,7 @@ def minimize(
                 posed = None  # A penalty's or a constraint's numbers are traced.
             if posed is not None and not is_traced(posed.problem):
                 watch = watch_for(posed, callback, max_seconds)
-                may_look_ahead = isinstance(solver, Newton) and watch is None
+                may_look_ahead = isinstance(solver, Newton) and callback is None
                 points = starting_points(posed, starts, spread, seed, may_look_ahead)
                 return lowest_minimum(posed, points, solver, watch, keeps_runs=starts is not None)
 

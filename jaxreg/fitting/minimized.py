@@ -47,7 +47,7 @@ class Minimized(Result):
 
         if self.posed is None:
             raise ValueError("A pickled result drops its function, and convexity() needs it. Minimise again.")
-        return minimum_report(self.posed, self.converged)
+        return minimum_report(self.posed, self.posed.layout.flat(self.params), self.converged)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"posed": None}

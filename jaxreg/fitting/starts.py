@@ -1,5 +1,7 @@
 """Where `minimize` starts."""
 
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,11 +19,11 @@ _PATH_POINTS = 32
 
 def starting_points(
     posed: Posed, starts: Any, spread: Any, seed: int, may_look_ahead: bool
-) -> list[np.ndarray]:
+) -> Iterable[np.ndarray]:
     """The start, then any given ones, or a Latin hypercube around it and within the bounds."""
     layout, point = posed.layout, posed.unknowns.start
     if starts is None:
-        return [point, *_beyond_first_valley(posed)] if may_look_ahead else [point]
+        return chain([point], _beyond_first_valley(posed)) if may_look_ahead else [point]
     if not isinstance(starts, int | np.integer):
         given = [as_arrays("starts", one) for one in starts]
         if any(Layout.of(one).names != layout.names for one in given):
@@ -47,22 +49,23 @@ def first_iterate(posed: Posed, point: np.ndarray) -> Iterate:
     return Iterate(point, value + (0 if penalty is None else penalty.value(point)), gradient)
 
 
-def _beyond_first_valley(posed: Posed) -> list[np.ndarray]:
+def _beyond_first_valley(posed: Posed) -> Iterator[np.ndarray]:
     """In a finite box, the lowest point on the projected path of steepest descent, if a ridge comes first.
 
     Newton's steps stay in the first valley. It is a Cauchy search (Conn, Gould and Toint, 1988) on a grid.
     """
     low, high = posed.box
     if posed.constraints or not np.isfinite(high - low).all():
-        return []
+        return
     function, penalty, _ = posed.problem
     point, _, gradient = first_iterate(posed, posed.inside(posed.unknowns.start))
     direction = -gradient * (high - low) ** 2
     stops = np.where(direction > 0, high - point, low - point) / direction
     if not len(stops := stops[(stops > 0) & (stops < np.inf)]):
-        return []
+        return
     path = np.clip(point + np.outer(np.linspace(0, np.median(stops), _PATH_POINTS + 1), direction), low, high)
     test = FunctionSolver(function, penalty, point, 0).test
     values = np.nan_to_num([test.value(each) for each in path], nan=np.inf, neginf=np.inf)
     lowest = values.argmin()
-    return [path[lowest]] if np.any(np.diff(values[: lowest + 1]) > 0) else []
+    if np.any(np.diff(values[: lowest + 1]) > 0):
+        yield path[lowest]

@@ -236,3 +236,8 @@ def test_a_lower_valley_across_a_box_is_found():
 def test_a_parameter_that_runs_off_is_named():
     with pytest.warns(ConvergenceWarning, match="concerns 'b'"):
         minimize(lambda p: (p["a"] - 1) ** 2 + jnp.exp(p["b"]), {"a": 0, "b": 0})
+
+
+def test_a_minimum_of_other_slopes_than_the_values_is_not_called_global():
+    found = minimize(lambda x: (x - 1) ** 2 + jax.lax.stop_gradient(x), 0.0)
+    assert found.convexity().is_global is None
