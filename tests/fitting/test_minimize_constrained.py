@@ -239,5 +239,5 @@ def test_a_parameter_that_runs_off_is_named():
 
 
 def test_a_minimum_of_other_slopes_than_the_values_is_not_called_global():
-    found = minimize(lambda x: (x - 1) ** 2 + jax.lax.stop_gradient(x), 0.0)
-    assert found.convexity().is_global is None
+    found = minimize(lambda x: x**2 + jax.lax.stop_gradient(x**2), 1.0)
+    assert found.converged and found.convexity().is_global is None

@@ -199,8 +199,8 @@ def classes(rng):
 
 @pytest.mark.parametrize("solver", [GradientDescent(), optax.adam(0.05)], ids=["gd", "adam"])
 def test_classes_match_scikit_learn(classes, solver):
-    fit = jaxreg.fit(*classes, loss=losses.multinomial, penalty=penalties.l2(0.01), solver=solver)
-    expected = LogisticRegression(C=0.5, solver="newton-cg", tol=1e-12).fit(*classes)
+    fit = jaxreg.fit(*classes, loss=losses.multinomial, penalty=penalties.l2(1 / 200), solver=solver)
+    expected = LogisticRegression(solver="newton-cg", tol=1e-12).fit(*classes)
     assert fit.converged
     assert_allclose(fit.coef, expected.coef_, rtol=1e-6)
     assert_allclose(fit.intercept, expected.intercept_, rtol=1e-6)

@@ -24,12 +24,11 @@ from jaxreg.solvers.nonlinear import kinks, rounds
 from jaxreg.solvers.nonlinear.descent import Descent, State
 from jaxreg.solvers.nonlinear.rounds import Round
 from jaxreg.solvers.traced.batching import in_groups
-from jaxreg.solvers.traced.implicit import attached, nan_derivative_unless
+from jaxreg.solvers.traced.implicit import attached, attached_root, nan_derivative_unless
 
 _MOST_DESCENTS = 3
 _VISIBLE = 0.25  # As a power of the rounding unit: a move off a saddle, as a share of the objective's scale.
 _PLUNGE = -0.5  # Likewise: a decrease by so many times the first value has no bound.
-_DEPENDENT = 0.5  # Likewise: the singular value at which constraints say the same.
 _FARTHER = 2  # Times the parameters: where an asymptote would show as a lower value.
 
 
@@ -45,32 +44,36 @@ class Found(NamedTuple):
 def solve_function(problem: FunctionProblem, start: Array, tol: float, max_steps: int) -> Found:
     """Its point and multipliers can be differentiated."""
     found = in_groups(jax.jit(partial(_search, tol, max_steps)))(*stop_gradient((problem, start)))
-    penalty = ridge_regularizer(0 * found.point) if problem.penalty is None else problem.penalty
-
-    def minimizer(function: Smooth) -> Array:
-        function = function.guarded(STEEP)
-        inputs = function, _springs(stop_gradient(function), stop_gradient(problem.penalty), found)
-        hessian = _hessian if len(start) <= MAX_DENSE or not penalty.piecewise_linear else None
-        return attached(_gradient, hessian, found.point, (*inputs, penalty.curvature), penalty)
-
     if problem.rows is None:
-        return found._replace(point=nan_derivative_unless(found.converged, minimizer(problem.function)))
+        springs = _springs(*stop_gradient((problem.function, problem.penalty)), found)
+        point = _minimizer(problem.function, problem.penalty, found.point, springs)
+        return found._replace(point=nan_derivative_unless(found.converged, point))
 
     # The minimum is a fixed point of the rounds, at any stiffness. A low one keeps the most digits.
-    rows, stiffness = problem.rows, found.stiffness
-    lagrangian, roots = partial(Lagrangian, problem.function, rows), jnp.sqrt(stiffness)
-
-    def change(scaled: Array) -> Array:
-        own = lagrangian(scaled * roots, stiffness)
-        return own.next_multipliers(rows.function(minimizer(own))) / roots - scaled
-
-    def solved(linear: Any, right: Array) -> Array:
-        return jnp.linalg.pinv(jax.jacfwd(linear)(right), rtol=epsilon(right) ** _DEPENDENT) @ right
-
-    multipliers = roots * jax.lax.custom_root(change, found.multipliers / roots, lambda _, own: own, solved)
-    point = minimizer(lagrangian(multipliers, stiffness))
+    lagrangian = Lagrangian(problem.function, problem.rows, found.multipliers, found.stiffness)
+    springs = _springs(*stop_gradient((lagrangian, problem.penalty)), found)
+    inputs, roots = (lagrangian, problem.penalty, found.point, springs), jnp.sqrt(found.stiffness)
+    multipliers = roots * attached_root(_change, found.multipliers / roots, inputs)
+    point = _minimizer(replace(lagrangian, multipliers=multipliers), *inputs[1:])
     valid = partial(nan_derivative_unless, found.converged)
     return found._replace(point=valid(point), multipliers=valid(multipliers))
+
+
+def _minimizer(
+    function: Smooth, penalty: Regularizer | None, point: Array, springs: "_Springs | None"
+) -> Array:
+    """`point`, with the derivatives of a minimum within the bounds."""
+    penalty = ridge_regularizer(0 * point) if penalty is None else penalty
+    hessian = _hessian if len(point) <= MAX_DENSE or not penalty.piecewise_linear else None
+    return attached(_gradient, hessian, point, (function.guarded(STEEP), springs, penalty.curvature), penalty)
+
+
+def _change(scaled: Array, inputs: tuple[Any, ...]) -> Array:
+    """What a round does to the multipliers, in units of the stiffnesses' roots."""
+    roots = jnp.sqrt(inputs[0].stiffness)
+    lagrangian = replace(inputs[0], multipliers=scaled * roots)
+    values = lagrangian.rows.function(_minimizer(lagrangian, *inputs[1:]))
+    return lagrangian.next_multipliers(values) / roots - scaled
 
 
 # `vmap` traces this again, after the caller's setting has ended.

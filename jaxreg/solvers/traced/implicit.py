@@ -119,6 +119,26 @@ def _root_jvp(gradient: Any, hessian: Any, tree: Any, primals: Any, tangents: An
         return point, shift - face.solve(matrix, gradient_change + matrix @ shift)
 
 
+def attached_root(fn: Callable[[Array, Any], Array], root: Array, inputs: Any) -> Array:
+    """`root`, at which `fn(root, inputs)` is zero, with its derivatives: the least, if many would do."""
+    leaves, tree = jax.tree.flatten(inputs)
+    return _zero(fn, tree, stop_gradient(root), leaves)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _zero(fn: Any, tree: Any, root: Array, leaves: list[Array]) -> Array:
+    return root
+
+
+@partial(_zero.defjvp, symbolic_zeros=True)
+def _zero_jvp(fn: Any, tree: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    root, leaves = _zero(fn, tree, *primals), primals[1]
+    with jax.default_matmul_precision("highest"):
+        jacobian = jax.jacfwd(fn)(root, tree.unflatten(leaves))
+        change = _tangent(lambda leaves: fn(root, tree.unflatten(leaves)), leaves, tangents[1])
+        return root, -jnp.linalg.pinv(jacobian, rtol=epsilon(root) ** 0.5) @ change
+
+
 class _Face(NamedTuple):
     """The moves of the free parameters that keep some rows at their values: a null-space method."""
 
