@@ -19,7 +19,7 @@ SLOW = {
     "anything": range(100),
     "chosen_solver": range(12, 36),
     "solve": range(2 * CASES_PER_PROGRAM, 4 * CASES_PER_PROGRAM),
-    "structure": range(27, 54),
+    "structure": range(27, 45),
     "program": range(5),
     "curve": range(7, 35),
     "function": range(10, 40),

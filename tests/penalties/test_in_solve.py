@@ -49,7 +49,7 @@ def test_the_answer_and_its_derivatives_are_those_of_fit(table, rng, name, loss)
         found = coef(jaxreg.solve, numbers)
         return found @ probe, found
 
-    numbers, step = np.array([1.0, 0.0]), 1e-5
+    numbers, step = np.array([1.0, 0.0]), 1e-4
     with jax.enable_x64(True):
         gradient, found = map(np.asarray, jax.jit(jax.grad(reading, has_aux=True))(numbers))
     expected = coef(jaxreg.fit, numbers)

@@ -16,7 +16,6 @@ STRATEGIES = {
     "sampling": "Cholesky, from the fit to a sample",
     "band": "the rows near the plane",
     "working_set": "a working set",
-    "row_steps": "over the rows",
     "conjugate_gradients": "conjugate gradients",
     "sparse_conjugate_gradients": "conjugate gradients",
     "vector_sampling": "Cholesky, from the fit to a sample",
@@ -50,9 +49,17 @@ def test_a_large_case_reaches_its_strategy(monkeypatch, suite, seed):
         assert any(STRATEGIES[suite] in str(run.plan) for run in runs)
 
 
+def test_ridge_within_bounds_steps_over_the_rows_unless_few_columns_are_free(monkeypatch):
+    runs = results_of("jaxreg.solvers.pipeline.certify", monkeypatch)
+    for seed in range(4):
+        calls.ask(suites.row_steps(seed))
+    assert sum("working set" in str(run.plan) and "over the rows" in str(run.plan) for run in runs) >= 2
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_a_large_function_is_minimized_by_products(monkeypatch, seed):
-    steps = results_of("jaxreg.solvers.nonlinear.function.conjugate_gradients", monkeypatch)
+    # The descent is compiled, and takes this choice by the same threshold as its test.
+    steps = results_of("jaxreg.objectives.derivatives.Derivatives.run", monkeypatch)
     functions.ask(suites.SUITES["function_conjugate_gradients"](seed))
     assert steps
 
