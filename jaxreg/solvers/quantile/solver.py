@@ -88,6 +88,9 @@ class InteriorPoint(Solver):
             return self._by_smoothing(problem, Start(found))
         vertex, history = found
         status, message = Status(int(vertex.status)), ""
+        # Where the minimisers have no bound, the central path has none either, and the iterates run off.
+        if status is Status.NO_PROGRESS and history.value[-1] > history.value[0]:
+            return self._by_smoothing(problem, Start(point))
         if status is not Status.STOPPED:
             message = (
                 f"The interior point method stopped with a duality gap of {vertex.gap:.2g}{_ADVICE[status]}"
