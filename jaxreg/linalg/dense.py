@@ -1,6 +1,7 @@
 """Small dense factorisations, for NumPy and JAX arrays alike. A failure gives NaN, as in JAX."""
 
 import jax
+import jax.custom_batching
 import jax.numpy as jnp
 import numpy as np
 from scipy.linalg import lapack
@@ -8,6 +9,7 @@ from scipy.linalg import lapack
 from jaxreg.backend import Array, namespace
 
 _WRITTEN_OUT = 4  # Up to this size, LAPACK's cost per call dwarfs the arithmetic under `vmap`.
+_ELIMINATED = 16  # Likewise, up to which a loop over the columns of all members at once is quicker.
 _SINGULAR_RIDGE = 1e-12  # Rounding can take a singular Gram matrix this far below zero.
 
 
@@ -28,6 +30,31 @@ def cholesky_solve(root: Array, right: Array) -> Array:
     if 0 < len(root) <= _WRITTEN_OUT:
         return _small_solve(root, right)
     return jax.scipy.linalg.cho_solve((root, False), right)
+
+
+@jax.custom_batching.custom_vmap
+def solve_definite(matrix: Array, right: Array) -> Array:
+    """The solution, or NaN unless the matrix is positive definite. For a trace, and without a derivative."""
+    return cholesky_solve(cholesky(matrix), right)
+
+
+@solve_definite.def_vmap
+def _solve_many(count: int, batched: list[bool], *system: Array) -> tuple[Array, bool]:
+    """Gauss-Jordan elimination with the members along memory, where LAPACK would take them one by one."""
+    matrix, right = (
+        part if is_batched else jnp.broadcast_to(part, (count, *part.shape))
+        for part, is_batched in zip(system, batched, strict=True)
+    )
+    if not _WRITTEN_OUT < right.shape[1] <= _ELIMINATED:
+        return jax.vmap(solve_definite.fun)(matrix, right), True
+
+    def eliminate(k: int, table: Array) -> Array:
+        row = table[k] / jnp.where(table[k, k] > 0, table[k, k], np.nan)[None]
+        is_pivot = (jnp.arange(len(table)) == k)[:, None, None]
+        return jnp.where(is_pivot, row[None], table - table[:, k, None] * row[None])
+
+    table = jnp.concatenate([matrix, right[:, :, None]], axis=2).transpose(1, 2, 0)
+    return jax.lax.fori_loop(0, len(table), eliminate, table)[:, -1].T, True
 
 
 def cholesky_where(matrix: Array, free: Array) -> Array:

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxreg import constraints, minimize, penalties
+from jaxreg.linalg.dense import solve_definite
 
 slow = pytest.mark.slow
 TARGET = np.array([0.9, 0.5, -1])
@@ -82,3 +83,12 @@ def test_many_parameters_are_differentiated_without_a_matrix():
 def test_what_needs_the_host_is_refused():
     with pytest.raises(ValueError, match="no callback"):
         jax.jit(lambda a: minimize(bowl, np.zeros(3), (a,), max_seconds=1))(1.0)
+
+
+def test_a_batch_of_definite_systems_is_solved_and_an_indefinite_one_is_nan(rng):
+    roots, right = rng.normal(size=(3, 12, 7)), rng.normal(size=7)
+    matrices = roots.mT @ roots
+    matrices[2, 4, 4] = -1
+    found = jax.vmap(solve_definite, (0, None))(matrices, right)
+    assert_allclose(found[:2], np.linalg.inv(matrices[:2]) @ right, rtol=1e-3)
+    assert np.isnan(found[2]).all()

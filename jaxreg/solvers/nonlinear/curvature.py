@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg.backend import Array, Integer, Scalar, epsilon
-from jaxreg.linalg.dense import cholesky, cholesky_solve
+from jaxreg.linalg.dense import solve_definite
 from jaxreg.linalg.krylov import conjugate_gradients, equilibrated
 from jaxreg.objectives.derivatives import formed
 from jaxreg.objectives.differentiable import Product
@@ -53,7 +53,7 @@ class Formed(NamedTuple):
         matrix = self.damped(damping, scales)
         if free is not None:
             matrix = jnp.where(free[:, None] & free[None], matrix, jnp.eye(len(free), dtype=matrix.dtype))
-        step = cholesky_solve(cholesky(matrix), right)
+        step = solve_definite(matrix, right)
         return Direction(step, jnp.isfinite(step.sum()), 0)
 
 
