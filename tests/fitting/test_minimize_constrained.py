@@ -208,7 +208,7 @@ def test_aux_a_callback_and_a_pickle():
     assert [step.step for step in steps] == list(range(1, len(steps) + 1)) and steps[-1].value < 1e-20
     assert np.array_equal(pickle.loads(pickle.dumps(found)).params, found.params)
 
-    stopped = minimize(rosenbrock, [-1.2, 1], callback=lambda step: step.step == 3)
+    stopped = minimize(rosenbrock, [-1.2, 1], callback=lambda step: np.equal(step.step, 3))
     assert not stopped.converged and stopped.value == steps[2].value
 
 

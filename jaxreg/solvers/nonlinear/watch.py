@@ -54,7 +54,9 @@ class Watch:
         if len(self._seen) * len(iterate.point) > _KEPT_CELLS:
             self._seen = self._seen[::2]
         self._seen.append((self._steps, iterate))
-        if self.callback is not None and self.callback(self._steps, iterate.point, iterate.value) is True:
+        reply = self.callback and self.callback(self._steps, iterate.point, iterate.value)
+        # A callback that only logs may return anything, such as the count of characters written.
+        if reply is True or (getattr(reply, "dtype", None) == np.bool_ and np.all(reply)):
             raise StopIteration
 
     def stretch(self) -> int:
