@@ -10,6 +10,8 @@ import numpy as np
 
 from jaxreg.backend import Array, namespace
 
+_PIECE = 96_000
+"""Bytes. JAX 0.10 copies a larger operand on XLA's own threads, which deadlocks where there is one core."""
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -25,17 +27,17 @@ def on_host(method: F, *, is_scalar: bool = False) -> F:
             return method(regularizer, *arrays)
         leaves, tree = jax.tree.flatten((regularizer, *arrays))
         leaves = [jax.lax.stop_gradient(jnp.asarray(leaf)) for leaf in leaves]
-        dtypes, shape = [leaf.dtype for leaf in leaves], () if is_scalar else arrays[-1].shape
+        dtypes, shapes = [leaf.dtype for leaf in leaves], [leaf.shape for leaf in leaves]
+        shape = () if is_scalar else shapes[-1]
 
         def in_numpy(*packed: Any) -> np.ndarray:
-            args = jax.tree.unflatten(tree, map(_unpacked, packed, dtypes))
+            args = jax.tree.unflatten(tree, map(_unpacked, packed, dtypes, shapes))
             with np.errstate(all="ignore"):
                 return np.array(method(*args), dtypes[-1]).reshape(*shape, 1).view(np.uint8)
 
         # The callback's thread does not share the caller's 64-bit mode, and would round numbers. Bytes pass.
         like = jax.ShapeDtypeStruct((*shape, dtypes[-1].itemsize), np.uint8)
-        packed = [jax.lax.bitcast_convert_type(leaf, np.uint8) for leaf in leaves]
-        found = jax.pure_callback(in_numpy, like, *packed, vmap_method="sequential")
+        found = jax.pure_callback(in_numpy, like, *map(_packed, leaves), vmap_method="sequential")
         return jax.lax.bitcast_convert_type(found, dtypes[-1])
 
     return cast(F, dispatched)
@@ -45,6 +47,11 @@ def scalar_on_host(method: F) -> F:
     return on_host(method, is_scalar=True)
 
 
-def _unpacked(packed: Any, dtype: Any) -> np.ndarray:
-    array = np.ascontiguousarray(packed).view(dtype)[..., 0]
+def _packed(leaf: jax.Array) -> list[jax.Array]:
+    flat = jax.lax.bitcast_convert_type(leaf, np.uint8).ravel()
+    return jnp.split(flat, np.arange(_PIECE, len(flat), _PIECE))
+
+
+def _unpacked(pieces: list[Any], dtype: Any, shape: tuple[int, ...]) -> np.ndarray:
+    array = np.concatenate(pieces).view(dtype).reshape(shape)
     return array.astype(np.float64) if array.dtype.kind == "f" else array

@@ -56,7 +56,7 @@ class Watch:
         self._seen.append((self._steps, iterate))
         reply = self.callback and self.callback(self._steps, iterate.point, iterate.value)
         # A callback that only logs may return anything, such as the count of characters written.
-        if reply is True or (getattr(reply, "dtype", None) == np.bool_ and np.all(reply)):
+        if reply is True or (getattr(reply, "dtype", None) == np.bool_ and bool(reply)):
             raise StopIteration
 
     def stretch(self) -> int:
