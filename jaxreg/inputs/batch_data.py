@@ -11,6 +11,7 @@ from jaxreg.inputs.batches import Batches, check_batch_aligned
 from jaxreg.inputs.categories import Categories, categories
 from jaxreg.inputs.data import Data
 from jaxreg.inputs.encoder import Encoder
+from jaxreg.inputs.labels import check_chronological
 from jaxreg.inputs.scouting import united
 from jaxreg.inputs.sources import named
 from jaxreg.rows import Rows, sparse_safe
@@ -75,19 +76,25 @@ class BatchData(Data):
             labels = self._labels(values, name)
         return labels.recoded(united(exchange(labels.levels, name)), name)
 
+    def times(self, values: Any) -> np.ndarray:
+        labels = self._labels(values, "times")
+        check_chronological(labels.levels, labels.kind)
+        return labels.recoded(sorted(labels.levels, key=labels.key), "times")
+
     def _labels(self, values: Any, name: str) -> Categories:
         batches = self.batches
         batches.in_order = True
         if isinstance(values, str):
             places: dict[Any, int] = {}
             spellings: dict[Any, Any] = {}
-            codes = np.zeros(batches.n_given or 0, np.intp)
+            codes, kind = np.zeros(batches.n_given or 0, np.intp), "text"
             for first, source in batches.sources(self.encoder, False):
                 own = categories(named(source.sheet, values, name, True))
                 known = [places.setdefault(own.key(level), len(places)) for level in own.levels]
                 spellings.update(zip(known, own.levels, strict=True))
                 codes[first : first + len(own)] = np.array([*known, -1])[own.codes]
-            labels = Categories(codes, tuple(spellings.values()))
+                kind = own.kind
+            labels = Categories(codes, tuple(spellings.values()), kind)
         else:
             if hasattr(values, "iloc") and self.encoder.by_name:
                 for first, source in batches.sources(self.encoder, False):

@@ -9,9 +9,10 @@ from jaxreg.features import basis
 from jaxreg.features.expansion import Expansion
 from jaxreg.features.recipes import as_features, expand
 from jaxreg.inputs import arrays, frames
-from jaxreg.inputs.categories import categories
+from jaxreg.inputs.categories import Categories, categories
 from jaxreg.inputs.design import Terms
 from jaxreg.inputs.encoder import Encoder
+from jaxreg.inputs.labels import check_chronological
 from jaxreg.inputs.missing import drops_rows, unmasked
 from jaxreg.inputs.naming import ColumnNames
 from jaxreg.inputs.sources import Source, source_of
@@ -157,7 +158,15 @@ class Data:
 
     def groups(self, values: Any, name: str = "groups") -> np.ndarray:
         """Labels, from a column's name or an array, as the integers from 0 in their sorted order."""
-        found = categories(self.resident.aligned(values, name))
+        return self._codes(categories(self.resident.aligned(values, name)), name)
+
+    def times(self, values: Any) -> np.ndarray:
+        """Numbers or dates, from a column's name or an array, as integers that rise with them."""
+        found = categories(self.resident.aligned(values, "times"))
+        check_chronological(found.levels, found.kind)
+        return self._codes(found, "times")
+
+    def _codes(self, found: Categories, name: str) -> np.ndarray:
         gaps = found.codes < 0 if self.weights is None else (found.codes < 0) & (self.weights > 0)
         if gaps.any():
             raise ValueError(f"{name} is missing in row {self.resident.position(gaps.argmax())}.")

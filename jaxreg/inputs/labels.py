@@ -12,6 +12,8 @@ import numpy as np
 _DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[T ][\d:]+(?P<fraction>\.\d+)?(?:[+-][\d:]+)?)?")
 _CLOCK = re.compile(r"(?:(?P<days>-?\d+) days?,? \+?)?(?P<hours>\d+):(?P<minutes>\d\d):(?P<seconds>[\d.]+)")
 _COUNT = re.compile(r"(?P<count>-?\d+) (?P<unit>\w+)")
+_YEAR_FIRST = re.compile(r"0000(\D.*)?")
+_ZEROS = str.maketrans("123456789", "0" * 9)
 _SECONDS = {
     "weeks": Fraction(7 * 86400),
     "days": Fraction(86400),
@@ -44,6 +46,18 @@ def level_key(level: Any) -> Any:
         with suppress(ValueError, OverflowError):  # Text that only looks like a time is its own key.
             return _time_key(level)
     return level
+
+
+def check_chronological(levels: Sequence[Any], kind: str) -> None:
+    """Text sorts as time does only if it starts with the year, and all of it is laid out alike."""
+    if kind == "dates" or not levels or not isinstance(levels[0], str):
+        return
+    layout = levels[0].translate(_ZEROS)
+    for level in levels:
+        if not _YEAR_FIRST.fullmatch(layout) or level.translate(_ZEROS) != layout:
+            raise ValueError(
+                f"times holds text whose order is unclear, such as {level!r}. Convert it to dates or numbers."
+            )
 
 
 def _time_key(text: str) -> Any:
