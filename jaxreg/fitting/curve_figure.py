@@ -25,7 +25,8 @@ class _Line(NamedTuple):
     """None where the places are fitted values, which stand for no one input."""
 
 
-def draw(curve: Any, ax: Any, along: str | None, kind: str | None, groups: Any, level: float) -> Any:
+def draw(curve: Any, ax: Any, along: str | None, errors: tuple[Any, Any, Any, Any], level: float) -> Any:
+    """`errors` are the kind, the groups, the times and the lags."""
     from jaxreg.plots import diagnostics
 
     residuals, is_used = curve.residuals.ravel(), curve._weights > 0
@@ -47,7 +48,8 @@ def draw(curve: Any, ax: Any, along: str | None, kind: str | None, groups: Any, 
 
     bands: dict[str, np.ndarray] = {}
     with suppress(NoErrorsError), np.errstate(all="ignore"):
-        bands = bands_around(curve._linearized_for(groups), line.jacobian, line.linear, kind, groups, level)
+        linearized = curve._linearized_for(*errors[1:3])
+        bands = bands_around(linearized, linearized._estimates(*errors), line.jacobian, line.linear, level)
     has_bars = curve.data.has_sigma and is_used.sum() <= _MOST_BARS
     if has_bars and np.ptp(curve.data.weights[is_used]):
         # No one band holds new targets whose errors differ.

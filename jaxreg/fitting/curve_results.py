@@ -29,6 +29,7 @@ from jaxreg.inference import intervals
 from jaxreg.inference.active_set import ActiveSet
 from jaxreg.inference.analysis import Analysis, bound_refusal
 from jaxreg.inference.covariance import NoErrorsError
+from jaxreg.inference.relations import ways_of
 from jaxreg.inference.summary import Summary
 from jaxreg.inputs.missing import Dropped
 from jaxreg.losses import Loss, as_loss
@@ -174,6 +175,8 @@ class CurveFit(Result):
         kind: str | None = None,
         groups: Any = None,
         *,
+        times: Any = None,
+        lags: int | None = None,
         level: float = 0.95,
         mean: bool = False,
         sigma: Any = None,
@@ -193,8 +196,8 @@ class CurveFit(Result):
         (array([[4.45, 9.55]]), array([[5.96, 8.04]]))
         """
         check_aligned(named_leaves("x", x) | {"sigma": sigma, "weights": weights})
-        linearized = self._linearized_for(groups)
-        estimates, linear = linearized._estimates(kind, groups), self.predict(x, scale="linear")
+        linearized = self._linearized_for(groups, times)
+        estimates, linear = linearized._estimates(kind, groups, times, lags), self.predict(x, scale="linear")
         ends = intervals.around_predictions(
             linearized._analysis,
             estimates,
@@ -213,6 +216,8 @@ class CurveFit(Result):
         along: str | None = None,
         kind: str | None = None,
         groups: Any = None,
+        times: Any = None,
+        lags: int | None = None,
         level: float = 0.95,
     ) -> Any:
         """The curve among its targets, with the bands of its mean and of new targets where they are valid.
@@ -225,7 +230,7 @@ class CurveFit(Result):
         >>> line.plot(matplotlib.figure.Figure().subplots()).get_legend_handles_labels()[1]
         ['95% of new targets', '95% interval of the fit', 'fit']
         """
-        return curve_figure.draw(self, ax, along, kind, groups, level)
+        return curve_figure.draw(self, ax, along, (kind, groups, times, lags), level)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fit as a JSON file. It holds no code, so `jaxreg.load` takes the model again.
@@ -241,7 +246,9 @@ class CurveFit(Result):
         linearized = None if self._refusal else self._linearized
         files.write(path, saved_curves.to_record(self, self._probes, linearized, self._refusal))
 
-    def stderr(self, kind: str | None = None, groups: Any = None) -> Any:
+    def stderr(
+        self, kind: str | None = None, groups: Any = None, *, times: Any = None, lags: int | None = None
+    ) -> Any:
         """Standard errors in the structure of `params`, of the kinds that `Fit.stderr` has.
 
         A fixed parameter has 0, and one that the data does not determine has NaN. A fit that ends on a
@@ -252,9 +259,13 @@ class CurveFit(Result):
         >>> line.stderr().round(3)
         array([0.766, 0.231])
         """
-        return self.data.unknowns.params(self._linearized_for(groups).stderr(kind, groups), 0)
+        return self.data.unknowns.params(
+            self._linearized_for(groups, times).stderr(kind, groups, times=times, lags=lags), 0
+        )
 
-    def covariance(self, kind: str | None = None, groups: Any = None) -> np.ndarray:
+    def covariance(
+        self, kind: str | None = None, groups: Any = None, *, times: Any = None, lags: int | None = None
+    ) -> np.ndarray:
         """The covariance matrix of the parameters in `names`.
 
         >>> import jaxreg
@@ -262,9 +273,17 @@ class CurveFit(Result):
         >>> line.covariance().round(3).tolist()
         [[0.587, -0.16], [-0.16, 0.053]]
         """
-        return self._linearized_for(groups).covariance(kind, groups)
+        return self._linearized_for(groups, times).covariance(kind, groups, times=times, lags=lags)
 
-    def conf_int(self, kind: str | None = None, groups: Any = None, *, level: float = 0.95) -> np.ndarray:
+    def conf_int(
+        self,
+        kind: str | None = None,
+        groups: Any = None,
+        *,
+        times: Any = None,
+        lags: int | None = None,
+        level: float = 0.95,
+    ) -> np.ndarray:
         """A row `(low, high)` for each of `names`.
 
         >>> import jaxreg
@@ -272,9 +291,17 @@ class CurveFit(Result):
         >>> line.conf_int(level=0.9)[1].round(2)
         array([1.26, 2.34])
         """
-        return self._linearized_for(groups).conf_int(kind, groups, level=level)
+        return self._linearized_for(groups, times).conf_int(kind, groups, times=times, lags=lags, level=level)
 
-    def summary(self, kind: str | None = None, groups: Any = None, *, level: float = 0.95) -> Summary:
+    def summary(
+        self,
+        kind: str | None = None,
+        groups: Any = None,
+        *,
+        times: Any = None,
+        lags: int | None = None,
+        level: float = 0.95,
+    ) -> Summary:
         """A table of the parameters in `names`, with their errors and intervals, or the reason for none.
 
         >>> import jaxreg
@@ -290,7 +317,9 @@ class CurveFit(Result):
         if self._refusal:
             columns: dict[str, Any] = {"name": self.names, "estimate": self._point}
             return Summary(title, facts, columns, [*notes, self._refusal], level, "t")
-        linear = self._linearized_for(groups).summary(kind, groups, level=level)
+        linear = self._linearized_for(groups, times).summary(
+            kind, groups, times=times, lags=lags, level=level
+        )
         facts |= {name: text for name, text in linear.facts.items() if name in _SHARED_FACTS}
         return replace(linear, title=title, facts=facts, notes=notes + linear.notes)
 
@@ -392,9 +421,11 @@ class CurveFit(Result):
             )
         return None
 
-    def _linearized_for(self, groups: Any) -> Fit:
-        """The linear fit has no pandas indexes of its own, so `groups` is checked here."""
-        check_aligned({"groups": groups}, self.data.indexes)
+    def _linearized_for(self, groups: Any, times: Any = None) -> Fit:
+        """The linear fit has no pandas indexes of its own, so these are checked here."""
+        for way in ways_of(groups, self.data.y.size):
+            check_aligned({"groups": way}, self.data.indexes)
+        check_aligned({"times": times}, self.data.indexes)
         return self._linearized
 
     @property

@@ -17,12 +17,14 @@ from jaxreg.fitting.limits import active_set, free_box
 from jaxreg.fitting.minimized import Minimized
 from jaxreg.inference.active_set import ActiveSet
 from jaxreg.inference.covariance import NoErrorsError, checked_kind
+from jaxreg.inference.dependence import Clusters, Dependence, Series
 from jaxreg.inference.estimates import Estimates
 from jaxreg.inference.hypotheses import WaldTest, restrictions
 from jaxreg.inference.information import Information
 from jaxreg.inference.likelihood_ratio import LikelihoodRatioTest, Maximum, likelihood_ratio
 from jaxreg.inference.observed import Observed
 from jaxreg.inference.profiles import profile_interval
+from jaxreg.inference.relations import ways_of
 from jaxreg.inference.report import error_columns, likelihood_fact
 from jaxreg.inference.summary import Summary
 from jaxreg.rows.workspace import working
@@ -113,13 +115,16 @@ class LikelihoodFit(Result):
         """`log(n_rows) k - 2 log_likelihood`. None where `aic` or `n_rows` is."""
         return None if self.n_rows is None else self._criterion(float(np.log(self.n_rows)))
 
-    def stderr(self, kind: str | None = None, groups: Any = None) -> Any:
+    def stderr(
+        self, kind: str | None = None, groups: Any = None, *, times: Any = None, lags: int | None = None
+    ) -> Any:
         """Standard errors in the structure of `params`: 0 if fixed, and NaN if `on_bound` or `unidentified`.
 
         Args:
             kind: `"classical"`, the default, is the inverse of the observed information. `"sandwich"`, or
                 `"HC0"`, holds even if the density is wrong; `"HC1"` is that times `n / (n - k)`.
-            groups: For clustered errors, one label per row.
+            groups: For clustered errors, one label per row; or a list of such arrays, for several ways.
+            times: For `"HAC"` errors, as in `Fit.stderr`; so is `lags`.
 
         Raises:
             NoErrorsError: The fit did not converge, or has a penalty.
@@ -130,9 +135,11 @@ class LikelihoodFit(Result):
         >>> fit.stderr().round(3), fit.stderr("sandwich").round(3)
         (array([1.275, 0.901]), array([1.275, 0.637]))
         """
-        return self.likelihood.unknowns.params(self._estimates(kind, groups).errors, 0)
+        return self.likelihood.unknowns.params(self._estimates(kind, groups, times, lags).errors, 0)
 
-    def covariance(self, kind: str | None = None, groups: Any = None) -> np.ndarray:
+    def covariance(
+        self, kind: str | None = None, groups: Any = None, *, times: Any = None, lags: int | None = None
+    ) -> np.ndarray:
         """The covariance matrix of the parameters in `names`.
 
         >>> import jaxreg
@@ -141,7 +148,7 @@ class LikelihoodFit(Result):
         >>> fit.covariance().diagonal().round(4)
         array([1.625 , 0.8125])
         """
-        root = self._estimates(kind, groups).root
+        root = self._estimates(kind, groups, times, lags).root
         return root @ root.T
 
     def conf_int(
@@ -149,6 +156,8 @@ class LikelihoodFit(Result):
         kind: str | None = None,
         groups: Any = None,
         *,
+        times: Any = None,
+        lags: int | None = None,
         level: float = 0.95,
         method: str = "wald",
         names: Any = None,
@@ -168,17 +177,24 @@ class LikelihoodFit(Result):
         """
         chosen = self._chosen(names)
         if method == "wald":
-            return self._estimates(kind, groups).intervals(level)[chosen]
+            return self._estimates(kind, groups, times, lags).intervals(level)[chosen]
         if method != "profile":
             raise ValueError(f"method must be 'wald' or 'profile', not {method!r}.")
-        if checked_kind(kind, groups) not in (None, "classical"):
+        if checked_kind(kind, groups, times, lags) not in (None, "classical"):
             raise ValueError(
-                "A profile takes the density to be right, so it has no sandwich or clustered kind."
+                "A profile takes the density to be right, so it has no sandwich, clustered or HAC kind."
             )
         return np.reshape([self._profiled(j, level) for j in chosen], (-1, 2))
 
     def wald_test(
-        self, hypothesis: Any, value: Any = 0, *, kind: str | None = None, groups: Any = None
+        self,
+        hypothesis: Any,
+        value: Any = 0,
+        *,
+        kind: str | None = None,
+        groups: Any = None,
+        times: Any = None,
+        lags: int | None = None,
     ) -> WaldTest:
         """Test linear restrictions on the parameters in `names`, which are written as in `Fit.wald_test`.
 
@@ -193,7 +209,7 @@ class LikelihoodFit(Result):
             raise NoErrorsError(
                 f"This hypothesis cannot be tested: a limit holds {listed(held)}. Use lr_test."
             )
-        return self._estimates(kind, groups).wald(matrix, values)
+        return self._estimates(kind, groups, times, lags).wald(matrix, values)
 
     def lr_test(self, smaller: "LikelihoodFit") -> LikelihoodRatioTest:
         """Test a smaller model, which this one contains, on the same rows.
@@ -214,7 +230,15 @@ class LikelihoodFit(Result):
         self.likelihood.check_contains(smaller.likelihood, smaller.params)
         return test
 
-    def summary(self, kind: str | None = None, groups: Any = None, *, level: float = 0.95) -> Summary:
+    def summary(
+        self,
+        kind: str | None = None,
+        groups: Any = None,
+        *,
+        times: Any = None,
+        lags: int | None = None,
+        level: float = 0.95,
+    ) -> Summary:
         """A table of the parameters in `names`, with their errors and Wald intervals, or the reason for none.
 
         >>> import jaxreg
@@ -227,7 +251,7 @@ class LikelihoodFit(Result):
         facts = {} if self.n_rows is None else {"Rows": f"{self.n_rows:,}"}
         facts["Log-likelihood"] = likelihood_fact(self)
         try:
-            estimates = self._estimates(kind, groups)
+            estimates = self._estimates(kind, groups, times, lags)
         except NoErrorsError as error:
             return Summary(title, facts, table, [str(error)], level, "z")
         facts["Standard errors"] = estimates.covariance.label
@@ -301,8 +325,10 @@ class LikelihoodFit(Result):
     def _criterion(self, price: float) -> float | None:
         return None if self._refusal else price * self._information.n_free - 2 * self.log_likelihood
 
-    def _estimates(self, kind: str | None, groups: Any) -> Estimates:
-        kind = checked_kind(kind, groups) or "classical"
+    def _estimates(
+        self, kind: str | None, groups: Any, times: Any = None, lags: int | None = None
+    ) -> Estimates:
+        kind = checked_kind(kind, groups, times, lags) or "classical"
         if kind in ("HC2", "HC3"):
             raise ValueError(
                 f"A likelihood's rows have no leverage, and so no {kind} errors. Use 'sandwich'."
@@ -316,9 +342,14 @@ class LikelihoodFit(Result):
             return information.classical("classical, from the rows' gradients" if is_kinked else kind)
         if is_kinked:
             raise NoErrorsError(f"{_KINKED} A sandwich needs it; classical errors do not.")
-        return information.sandwich(
-            self._scores, kind, None if groups is None else self.likelihood.codes(groups)
-        )
+        return information.sandwich(self._scores, kind, self._related(kind, groups, times, lags))
+
+    def _related(self, kind: str, groups: Any, times: Any, lags: int | None) -> Dependence | None:
+        rows = np.arange(len(self._scores))
+        if kind == "HAC":
+            return Series.of(rows if times is None else self.likelihood.codes(times, "times"), rows, lags)
+        ways = [self.likelihood.codes(way) for way in ways_of(groups, len(rows))]
+        return Clusters.of(ways) if ways else None
 
     def _chosen(self, names: Any) -> np.ndarray:
         """Positions among the free parameters."""

@@ -19,6 +19,7 @@ from jaxreg.inference.likelihood_ratio import holds_other_data, tie
 from jaxreg.inference.observed import Observed
 from jaxreg.inputs import arrays, frames
 from jaxreg.inputs.categories import categories
+from jaxreg.inputs.labels import check_chronological
 from jaxreg.objectives.curve import jacobian
 from jaxreg.objectives.derivatives import Derivatives
 from jaxreg.objectives.differentiable import Differentiable
@@ -106,17 +107,19 @@ class Likelihood:
 
         return Observed.at(evaluate, point, free_box(posed), bool(function.primitives & PIECEWISE))
 
-    def codes(self, groups: Any) -> np.ndarray:
-        """Each row's cluster, as a whole number."""
-        if isinstance(groups, str):
-            raise TypeError("groups must hold one label per row; a likelihood has no columns to name.")
-        check_aligned({"groups": groups}, self.indexes)
-        codes = categories(frames.column("groups", groups, True)).codes
-        if len(codes) != self.n_rows:
-            raise ValueError(f"groups has {len(codes)} rows, but log_density returns {self.n_rows}.")
-        if codes.min() < 0:
-            raise ValueError(f"groups is missing in row {codes.argmin()}.")
-        return codes
+    def codes(self, values: Any, name: str = "groups") -> np.ndarray:
+        """Each row's cluster, or with the name "times" the rank of its time, as a whole number."""
+        if isinstance(values, str):
+            raise TypeError(f"{name} must hold one label per row; a likelihood has no columns to name.")
+        check_aligned({name: values}, self.indexes)
+        labels = categories(frames.column(name, values, True))
+        if len(labels) != self.n_rows:
+            raise ValueError(f"{name} has {len(labels)} rows, but log_density returns {self.n_rows}.")
+        if labels.codes.min() < 0:
+            raise ValueError(f"{name} is missing in row {labels.codes.argmin()}.")
+        if name == "times":
+            check_chronological(labels.levels, labels.kind)
+        return labels.codes
 
     def check_start(self, error: ValueError) -> None:
         """If `minimize` raised this since the objective is not finite at the start, name the row."""

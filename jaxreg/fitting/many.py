@@ -91,7 +91,9 @@ class Fits(Saving, Sequence[Fit]):
             [on_scale(fit.loss, own, scale) for fit, own in zip(self.fits, linear.T, strict=True)]
         )
 
-    def stderr(self, kind: str | None = None, groups: Any = None) -> np.ndarray:
+    def stderr(
+        self, kind: str | None = None, groups: Any = None, *, times: Any = None, lags: int | None = None
+    ) -> np.ndarray:
         """A row for each fit.
 
         >>> import jaxreg
@@ -99,7 +101,7 @@ class Fits(Saving, Sequence[Fit]):
         array([[0.72, 0.26],
                [0.72, 0.26]])
         """
-        return np.array([fit.stderr(kind, groups) for fit in self.fits])
+        return np.array([fit.stderr(kind, groups, times=times, lags=lags) for fit in self.fits])
 
     def __repr__(self) -> str:
         shown = [f"  {fit.target}: {fit!r}" for fit in self.fits[:8]] + ["  ..."] * (len(self) > 8)

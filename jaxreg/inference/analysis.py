@@ -15,6 +15,7 @@ from jaxreg.inference.covariance import Covariance, NoErrorsError, checked_kind
 from jaxreg.inference.curvature import Optimum
 from jaxreg.inference.goodness import Goodness, goodness
 from jaxreg.inference.predictors import VectorOptimum
+from jaxreg.inference.relations import clusters_of, kept_name, series_of, ways_of
 from jaxreg.inference.weighting import NOISE_SCORES, Weighting, noise_quantiles
 from jaxreg.losses import Loss
 from jaxreg.losses.predictors import VectorLoss
@@ -83,9 +84,16 @@ class Analysis:
         with working(self._optimum.problem.size):
             return compute(self._optimum)
 
-    def covariance(self, kind: Any = None, groups: Any = None, for_tests: bool = True) -> Covariance:
+    def covariance(
+        self,
+        kind: Any = None,
+        groups: Any = None,
+        times: Any = None,
+        lags: int | None = None,
+        for_tests: bool = True,
+    ) -> Covariance:
         """One that is kept, and so may be saved, serves tests and intervals even if it is not `for_tests`."""
-        kind = checked_kind(kind, groups) or self.default_kind
+        kind = checked_kind(kind, groups, times, lags) or self.default_kind
         if self.refusal:
             raise NoErrorsError(self.refusal)
         if self.loss.is_vector and kind in ("HC2", "HC3"):
@@ -95,20 +103,21 @@ class Analysis:
         is_likelihood = self.loss.is_vector or families.distribution(self.loss)
         if kind == "classical" and self.weighted and not is_likelihood:
             raise ValueError(f"With weights, {self.loss} loss has no classical errors; leave kind out.")
+        ways = ways_of(groups, self.n_rows if self._optimum is None else self._optimum.problem.n_rows)
 
         def compute(optimum: Optimum, for_tests: bool = True) -> Covariance:
             if self.loss.is_vector and self.size > _MOST_OF_VECTOR:
                 raise NoErrorsError(
                     f"Standard errors of {self.loss} loss take up to {_MOST_OF_VECTOR:,} parameters."
                 )
-            codes = None if groups is None else self.data.groups(groups)
-            return sandwich.covariance(optimum, kind, codes, for_tests)
+            related = (
+                series_of(optimum, self.data, times, lags) if kind == "HAC" else clusters_of(self.data, ways)
+            )
+            return sandwich.covariance(optimum, kind, related, for_tests)
 
-        if groups is None:
-            return self._kept(f"{kind} errors", compute)
-        if isinstance(groups, str):
-            return self._kept(f"errors clustered by {groups!r}", compute)
-        return self.computed("clustered errors", partial(compute, for_tests=for_tests))
+        if name := kept_name(kind, ways, times, lags):
+            return self._kept(name, compute)
+        return self.computed(f"{'clustered' if ways else kind} errors", partial(compute, for_tests=for_tests))
 
     @property
     def span(self) -> Span:

@@ -39,6 +39,13 @@ def correction(n_groups: int, n_rows: int, residual_dof: float) -> float:
     return n_groups / (n_groups - 1) * (n_rows - 1) / residual_dof
 
 
+def meat(scores: np.ndarray, n_rows: int, residual_dof: float) -> np.ndarray:
+    """From a row of summed scores for each cluster."""
+    return scores.T @ scores * correction(len(scores), n_rows, residual_dof)
+
+
 def _joined(parts: Totals) -> Totals:
+    if len(parts) == 1:
+        return parts
     codes, table = map(np.concatenate, zip(*parts, strict=True))
     return totals(codes, (np.ones(len(codes)), table))

@@ -8,7 +8,7 @@ import numpy as np
 from jaxreg.inference.coordinates import as_rows
 from jaxreg.inference.reference import Reference, Support, clustered_reference
 
-KINDS = ("classical", "sandwich", "HC0", "HC1", "HC2", "HC3", "cluster")
+KINDS = ("classical", "sandwich", "HC0", "HC1", "HC2", "HC3", "cluster", "HAC")
 
 
 class NoErrorsError(ValueError):
@@ -35,6 +35,7 @@ class Covariance:
     dispersion: float
     """The variance of a row of weight 1, as a multiple of what the loss assumes."""
     n_groups: int | None = None
+    """The fewest clusters of any way, or the times of a series whose lags were given."""
     support: Support | None = None
     """None where `dof` serves every estimate."""
     unmeasured: tuple[int, ...] = ()
@@ -66,10 +67,12 @@ class Covariance:
         return cls(**fields)
 
 
-def checked_kind(kind: Any, groups: Any) -> str | None:
+def checked_kind(kind: Any, groups: Any, times: Any = None, lags: Any = None) -> str | None:
     """The kind in its usual spelling; None for the loss's default."""
-    if kind is None:
+    is_series = times is not None or lags is not None
+    if kind is None and not is_series:
         return None if groups is None else "cluster"
+    kind = "HAC" if kind is None else kind
     found = {name.lower(): name for name in KINDS}.get(kind.lower()) if isinstance(kind, str) else None
     if found is None:
         hint = " A confidence level goes in level=." if isinstance(kind, float) else ""
@@ -78,4 +81,9 @@ def checked_kind(kind: Any, groups: Any) -> str | None:
         raise ValueError("kind='cluster' needs groups: one label per row, or a column's name.")
     if found != "cluster" and groups is not None:
         raise ValueError(f"groups are for kind='cluster'; {found} errors would ignore them.")
+    if found != "HAC" and is_series:
+        raise ValueError(f"times and lags are for kind='HAC'; {found} errors would ignore them.")
+    is_count = isinstance(lags, int | np.integer) and not isinstance(lags, bool) and lags >= 0
+    if lags is not None and not is_count:
+        raise ValueError(f"lags must be a whole number from 0 up, not {lags!r}.")
     return found

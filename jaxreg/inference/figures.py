@@ -8,6 +8,7 @@ import numpy as np
 from jaxreg.errors import listed
 from jaxreg.inference import families, influence, intervals
 from jaxreg.inference.covariance import NoErrorsError
+from jaxreg.inference.estimates import Estimates
 from jaxreg.inference.reference import Reference
 from jaxreg.inputs.categories import Categories
 from jaxreg.inputs.frames import NamedColumns
@@ -23,6 +24,8 @@ class Figures:
         along: str | None = None,
         kind: str | None = None,
         groups: Any = None,
+        times: Any = None,
+        lags: int | None = None,
         level: float = 0.95,
     ) -> Any:
         """The fit among its rows, with the bands of its mean and of new targets where they are valid.
@@ -55,7 +58,7 @@ class Figures:
                 points = values, held + (rows.y - means)
         bands: dict[str, np.ndarray] = {}
         with suppress(NoErrorsError), np.errstate(all="ignore"):
-            bands = bands_around(self, x, linear, kind, groups, level)
+            bands = bands_around(self, self._estimates(kind, groups, times, lags), x, linear, level)
         target = self.target + ", other inputs held fixed" * (points[1] is not rows.y)
         line = places, loss.mean(linear)
         return diagnostics.curve(points, line, bands, (name, target), ax, trend=along is None)
@@ -112,10 +115,10 @@ class Figures:
 
 
 def bands_around(
-    fit: Any, x: Any, linear: np.ndarray, kind: Any, groups: Any, level: float
+    fit: Any, estimates: Estimates, x: Any, linear: np.ndarray, level: float
 ) -> dict[str, np.ndarray]:
     """Around the predictions at `x`; with no `x`, around those of rows of average leverage."""
-    estimates, analysis, bands = fit._estimates(kind, groups), fit._analysis, {}
+    analysis, bands = fit._analysis, {}
     covariance, columns = estimates.covariance, fit.problem.columns
     if x is None:
         constant, slopes = np.split(covariance.root, [int(fit.has_intercept)])

@@ -81,7 +81,7 @@ def wald(
         raise NoErrorsError(f"This hypothesis cannot be tested. {UNMEASURED}")
     squares = np.sum(scipy.linalg.solve_triangular(root, departures, trans="T") ** 2)
     squares = float(squares / np.mean(np.square(reference.scale)))
-    if covariance.dof == np.inf:
+    if np.min(reference.dof) == np.inf:
         return WaldTest(squares, float(chdtrc(count, squares)), count, None)
     statistic, dof = squares / count, _joint_dof(reference.dof)
     return WaldTest(statistic, float(fdtrc(count, dof, statistic)), count, dof)

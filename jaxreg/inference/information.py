@@ -12,11 +12,12 @@ import numpy as np
 from jaxreg.design.standardization import Standardization
 from jaxreg.inference import clusters
 from jaxreg.inference.active_set import ActiveSet, fixed_by, tangents
-from jaxreg.inference.coordinates import Span, lengths
+from jaxreg.inference.coordinates import Span, lengths, square_root
 from jaxreg.inference.covariance import Covariance, NoErrorsError
+from jaxreg.inference.dependence import Clusters, Dependence, Series, clustered_label, is_indefinite, mended
 from jaxreg.inference.estimates import Estimates
 from jaxreg.inference.observed import Observed
-from jaxreg.inference.reference import LEAST_RETAINED
+from jaxreg.inference.reference import LEAST_RETAINED, Support
 
 _ROUNDING = 1e-14  # For each parameter: a smaller eigenvalue is lost among the entries' last digits.
 _NOISE_MARGIN = 100  # The noise in an eigenvalue is known only roughly.
@@ -91,24 +92,39 @@ class Information:
     def classical(self, label: str) -> Estimates:
         return self._estimates(self.root, label, np.inf)
 
-    def sandwich(self, scores: np.ndarray, kind: str, codes: np.ndarray | None) -> Estimates:
-        """From the rows' gradients (White, 1982), or from their sums in the clusters that `codes` give."""
+    def sandwich(self, scores: np.ndarray, kind: str, related: Dependence | None) -> Estimates:
+        """From the rows' gradients (White, 1982), or from their sums where rows are `related`."""
         n_rows, spare_rows = len(scores), len(scores) - self.root.shape[1]
         if spare_rows < 1:
             raise NoErrorsError("There are no more rows than parameters, so there is no spread to measure.")
         whitened = self._whitened(scores)
-        factor, label, dof, n_groups = n_rows / spare_rows if kind == "HC1" else 1, kind, np.inf, None
-        if codes is not None:
-            whitened = clusters.sums(clusters.totals(codes, (np.ones(n_rows), whitened)))[1]
-            n_groups = len(whitened)
-            factor, dof = clusters.correction(n_groups, n_rows, spare_rows), n_groups - 1
-            label = f"clustered in {n_groups:,} groups"
-        _, spreads, axes = np.linalg.svd(whitened, full_matrices=False)
-        # The scores of a parameter that rests on one row or cluster cancel, and show none of its variance.
+
+        def summed(codes: np.ndarray) -> np.ndarray:
+            return clusters.sums(clusters.totals(codes, (np.ones(n_rows), whitened)))[1]
+
+        label, dof, n_groups, support = kind, np.inf, None, None
+        if isinstance(related, Clusters):
+            parts = [summed(codes) for codes in related.ways]
+            meat = sum(clusters.meat(part, n_rows, spare_rows) for part in parts)
+            meat += related.overlap_meat(summed, n_rows, spare_rows)
+            if is_mended := is_indefinite(meat):
+                meat = mended(meat, self.units[:, None] * self.root)
+            n_groups = min(map(len, parts))
+            label, dof = clustered_label([len(part) for part in parts], is_mended), n_groups - 1
+        elif isinstance(related, Series):
+            parts, meat, label = [summed(related.times)], related.meat(summed), related.label
+            n_groups, support = related.n_groups, related.support_of_mean(len(self.root))
+            dof = related.dof(n_rows, spare_rows) or np.inf
+        else:
+            parts, meat = [whitened], whitened.T @ whitened * (n_rows / spare_rows if kind == "HC1" else 1)
+        is_unmeasured = np.any([self._is_unmeasured(part) for part in parts], axis=0)
+        return self._estimates(self.root @ square_root(meat), label, dof, n_groups, is_unmeasured, support)
+
+    def _is_unmeasured(self, scores: np.ndarray) -> np.ndarray:
+        """The scores of a parameter that rests on one row or cluster cancel, and hide its variance."""
+        _, spreads, axes = np.linalg.svd(scores, full_matrices=False)
         shown = lengths(self.root @ axes[spreads > _CANCELLED].T) ** 2
-        is_unmeasured = shown < LEAST_RETAINED * lengths(self.root) ** 2
-        root = self.root @ axes.T * spreads * np.sqrt(factor)
-        return self._estimates(root, label, dof, n_groups, is_unmeasured)
+        return shown < LEAST_RETAINED * lengths(self.root) ** 2
 
     def _whitened(self, scores: np.ndarray) -> np.ndarray:
         """Where the information is the identity. They are centred, since on a limit their sum is not zero."""
@@ -121,12 +137,13 @@ class Information:
         dof: float,
         n_groups: int | None = None,
         is_unmeasured: np.ndarray | bool = False,
+        support: Support | None = None,
     ) -> Estimates:
         scaling = Standardization(np.zeros_like(self.units), 1 / self.units, False, False)
         withheld = tuple(np.flatnonzero(self.on_limit | is_unmeasured).tolist())
         # Without a column, a row of the root could not be marked as NaN.
         root = root if root.size else np.zeros((len(root), 1))
-        covariance = Covariance(root, label, dof, dof, 1.0, n_groups, unmeasured=withheld)
+        covariance = Covariance(root, label, dof, dof, 1.0, n_groups, support, withheld)
         return Estimates(self.point, self.point, None, Span(scaling, self.null, _INVOLVED), covariance)
 
 

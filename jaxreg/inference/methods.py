@@ -22,14 +22,22 @@ from jaxreg.inputs import frames, sources
 class Errors:
     """Standard errors, intervals, tests and measures of fit. Nothing is computed until it is asked for."""
 
-    def stderr(self: Any, kind: str | None = None, groups: Any = None) -> np.ndarray:
+    def stderr(
+        self: Any, kind: str | None = None, groups: Any = None, *, times: Any = None, lags: int | None = None
+    ) -> np.ndarray:
         """The standard error of each of `params`; NaN for one that is aliased, or is a cluster's own mean.
 
         Args:
-            kind: `"classical"`, `"sandwich"`, `"HC0"` to `"HC3"`, or `"cluster"`. By default, classical for
-                unweighted squared, logistic, probit, gamma and Tweedie loss, and multinomial loss on
-                labels, and otherwise the sandwich. A vector loss has no HC2 or HC3.
-            groups: For clustered errors, one label per row, or a column's name.
+            kind: `"classical"`, `"sandwich"`, `"HC0"` to `"HC3"`, `"cluster"`, or `"HAC"` for Newey and
+                West's. By default, classical for unweighted squared, logistic, probit, gamma and Tweedie
+                loss, and multinomial loss on labels, and otherwise the sandwich. A vector loss has no HC2
+                or HC3.
+            groups: For clustered errors, one label per row, or a column's name. A list of those, such as
+                `["firm", "year"]`, clusters in several ways at once.
+            times: For HAC errors, a number or a date for each row, or a column's name. By default the rows
+                are in order of time. Rows of one time are summed, and gaps are closed.
+            lags: For HAC errors, how many times apart two rows may be related. By default, about 1.3 times
+                the square root of the number of times.
 
         Raises:
             ValueError: No errors are valid, as under an l1 penalty or on a bound; or this kind needs the
@@ -40,9 +48,11 @@ class Errors:
         >>> fit.stderr().round(3), fit.stderr("HC0").round(3)
         (array([0.766, 0.231]), array([0.459, 0.147]))
         """
-        return self._estimates(kind, groups, for_tests=False).errors.reshape(self.params.shape)
+        return self._estimates(kind, groups, times, lags, for_tests=False).errors.reshape(self.params.shape)
 
-    def covariance(self: Any, kind: str | None = None, groups: Any = None) -> np.ndarray:
+    def covariance(
+        self: Any, kind: str | None = None, groups: Any = None, *, times: Any = None, lags: int | None = None
+    ) -> np.ndarray:
         """The covariance matrix of `params.ravel()`.
 
         >>> import jaxreg
@@ -51,20 +61,28 @@ class Errors:
                [-0.16 ,  0.053]])
         """
         refuse_if_too_wide(self.params.size)
-        root = self._estimates(kind, groups, for_tests=False).root
+        root = self._estimates(kind, groups, times, lags, for_tests=False).root
         return root @ root.T
 
-    def p_values(self: Any, kind: str | None = None, groups: Any = None) -> np.ndarray:
+    def p_values(
+        self: Any, kind: str | None = None, groups: Any = None, *, times: Any = None, lags: int | None = None
+    ) -> np.ndarray:
         """For each of `params`, the two-sided test that it is zero.
 
         >>> import jaxreg
         >>> jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).p_values().round(3)
         array([0.128, 0.004])
         """
-        return self._estimates(kind, groups).p_values.reshape(self.params.shape)
+        return self._estimates(kind, groups, times, lags).p_values.reshape(self.params.shape)
 
     def conf_int(
-        self: Any, kind: str | None = None, groups: Any = None, *, level: float = 0.95
+        self: Any,
+        kind: str | None = None,
+        groups: Any = None,
+        *,
+        times: Any = None,
+        lags: int | None = None,
+        level: float = 0.95,
     ) -> np.ndarray:
         """`(low, high)` for each of `params`, along a last axis.
 
@@ -72,10 +90,17 @@ class Errors:
         >>> jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).conf_int()[1].round(2)
         array([1.07, 2.53])
         """
-        return self._estimates(kind, groups).intervals(level).reshape(*self.params.shape, 2)
+        return self._estimates(kind, groups, times, lags).intervals(level).reshape(*self.params.shape, 2)
 
     def wald_test(
-        self: Any, hypothesis: Any, value: Any = 0, *, kind: str | None = None, groups: Any = None
+        self: Any,
+        hypothesis: Any,
+        value: Any = 0,
+        *,
+        kind: str | None = None,
+        groups: Any = None,
+        times: Any = None,
+        lags: int | None = None,
     ) -> WaldTest:
         """Test several linear restrictions at once.
 
@@ -90,11 +115,19 @@ class Errors:
         >>> print(jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).wald_test("x0", 2))
         F(1, 3) = 0.75, p = 0.45
         """
-        return self._estimates(kind, groups).wald(
+        return self._estimates(kind, groups, times, lags).wald(
             *restrictions(hypothesis, value, self.flat_names, self.names)
         )
 
-    def summary(self: Any, kind: str | None = None, groups: Any = None, *, level: float = 0.95) -> Summary:
+    def summary(
+        self: Any,
+        kind: str | None = None,
+        groups: Any = None,
+        *,
+        times: Any = None,
+        lags: int | None = None,
+        level: float = 0.95,
+    ) -> Summary:
         """The coefficients with their errors, tests and intervals, or the reason that there are none.
 
         >>> import jaxreg
@@ -102,13 +135,20 @@ class Errors:
         'HC3'
         """
         try:
-            estimates = self._estimates(kind, groups, quiet=True)
+            estimates = self._estimates(kind, groups, times, lags, quiet=True)
         except NoErrorsError as error:
             estimates = str(error)
         return summarize(self, estimates, self._analysis, level)
 
     def plot_coefficients(
-        self: Any, ax: Any = None, *, kind: str | None = None, groups: Any = None, level: float = 0.95
+        self: Any,
+        ax: Any = None,
+        *,
+        kind: str | None = None,
+        groups: Any = None,
+        times: Any = None,
+        lags: int | None = None,
+        level: float = 0.95,
     ) -> Any:
         """`coef` with its confidence intervals, where they are valid.
 
@@ -124,7 +164,7 @@ class Errors:
             shown[..., 0] = False
         names = [self.flat_names[j] for j in np.flatnonzero(shown)]
         try:
-            ends = self.conf_int(kind, groups, level=level)[shown]
+            ends = self.conf_int(kind, groups, times=times, lags=lags, level=level)[shown]
             label = f"coefficient, with its {100 * level:g}% interval"
         except NoErrorsError:
             ends, label = None, "coefficient (no interval is valid)"
@@ -176,9 +216,16 @@ class Errors:
         return None if found.log_likelihood is None else price * found.n_free - 2 * found.log_likelihood
 
     def _estimates(
-        self: Any, kind: str | None, groups: Any, quiet: bool = False, for_tests: bool = True
+        self: Any,
+        kind: str | None,
+        groups: Any,
+        times: Any = None,
+        lags: int | None = None,
+        *,
+        quiet: bool = False,
+        for_tests: bool = True,
     ) -> Estimates:
-        covariance = self._analysis.covariance(kind, groups, for_tests)
+        covariance = self._analysis.covariance(kind, groups, times, lags, for_tests)
         if not quiet and not self.converged:
             warn("Standard errors hold at the minimum, and this fit did not converge.", ConvergenceWarning)
         params, working = self.params.ravel(), self.working_params.ravel()
@@ -194,6 +241,8 @@ class ScalarErrors(Errors):
         kind: str | None = None,
         groups: Any = None,
         *,
+        times: Any = None,
+        lags: int | None = None,
         level: float = 0.95,
         mean: bool = False,
         offset: Any = None,
@@ -214,7 +263,7 @@ class ScalarErrors(Errors):
         >>> fit.predict_interval([3]).round(2), fit.predict_interval([3], mean=True).round(2)
         (array([[4.45, 9.55]]), array([[5.96, 8.04]]))
         """
-        estimates, (x, linear) = self._estimates(kind, groups), self.linear(X, offset)
+        estimates, (x, linear) = self._estimates(kind, groups, times, lags), self.linear(X, offset)
         is_of_mean = mean or self.loss.is_binary
         weights = None if is_of_mean else self._new_weights(X, weights, len(linear))
         return intervals.around_predictions(self._analysis, estimates, x, linear, level, is_of_mean, weights)

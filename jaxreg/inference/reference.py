@@ -4,6 +4,7 @@ A sandwich error may rest on a few rows or clusters however many there are in al
 is then itself uncertain, which Bell and McCaffrey (2002) express as fewer degrees of freedom.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,6 +64,14 @@ class Support:
         retained = shares @ self.retained
         dof = np.maximum(np.minimum(1 / (shares @ (1 / self.dof)), most_dof), 1)
         return Reference(dof, 1 / np.sqrt(np.where(retained < LEAST_RETAINED, np.nan, retained)))
+
+    @classmethod
+    def of_ways(cls, ways: Sequence["Support"]) -> "Support":
+        """Of errors that are clustered in all these ways at once. Each way's chance error adds to theirs."""
+        if len(ways) == 1:
+            return ways[0]
+        dof = 1 / np.sum([1 / way.dof for way in ways], axis=0)
+        return cls(ways[0].variance, np.min([way.retained for way in ways], axis=0), dof)
 
     def tiled(self, count: int) -> "Support":
         """For several predictors on the same columns."""

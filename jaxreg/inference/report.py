@@ -125,7 +125,8 @@ def _withheld(fit: Any, estimates: Estimates) -> list[str]:
         )
     widened = (reference.scale != 1) & ~unmeasured & ~aliased
     if covariance.n_groups is not None and widened.any():
-        notes.append(f"Few clusters bear on {names(widened)}, so their intervals are widened to match.")
+        units = "spans of time" if covariance.label.startswith("HAC") else "clusters"
+        notes.append(f"Few {units} bear on {names(widened)}, so their intervals are widened to match.")
     return notes
 
 

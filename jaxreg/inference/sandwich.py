@@ -3,16 +3,20 @@
 In the bread's coordinates `H` is the identity, so only the meat `M` is left to find.
 """
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreg.inference import clusters, robust, shrinkage
+from jaxreg.inference import clusters, dependence, robust, shrinkage
 from jaxreg.inference.cases import positions
 from jaxreg.inference.cluster_support import ClusteredDesign, shared_variance
 from jaxreg.inference.coordinates import lengths, square_root
 from jaxreg.inference.covariance import Covariance, NoErrorsError
 from jaxreg.inference.curvature import Bread, Optimum
+from jaxreg.inference.dependence import Clusters, Dependence, Series
 from jaxreg.inference.reference import Support
 from jaxreg.inference.scores import ScoreSums
 from jaxreg.rows import Block, sparse_safe
@@ -25,22 +29,34 @@ _ROUNDING = 1e-6
 _LEVERAGE_POWERS = {"HC0": 0, "HC1": 0, "HC2": 1, "HC3": 2}
 
 
-def covariance(optimum: Optimum, kind: str, codes: np.ndarray | None, for_tests: bool = True) -> Covariance:
-    """`codes` give each row's cluster, by position. Unless it is `for_tests`, the support may be left out."""
+class _Related(NamedTuple):
+    """What is found where rows are not independent. All but the meat is as in `Covariance`."""
+
+    meat: np.ndarray
+    label: str
+    dof: float | None
+    """None for that of independent rows."""
+    n_groups: int | None
+    support: Support | None
+
+
+def covariance(optimum: Optimum, kind: str, related: Dependence | None, for_tests: bool = True) -> Covariance:
+    """`related` is None for independent rows. Unless it is `for_tests`, the support may be left out."""
     optimum.check_targets()
     is_dispersion_known = optimum.is_dispersion_known
-    support, n_groups, label = None, None, kind
+    support, n_groups, dof, label = None, None, None, kind
     if kind == "classical":
         bread = optimum.expected
         meat = bread.hessian * (1 if is_dispersion_known else bread.dispersion)
     elif kind == "sandwich":
         bread, meat, support = robust.sandwich(optimum)
         label = "sandwich (HC2, Bell-McCaffrey)"
-    elif codes is None:
+    elif related is None:
         bread, meat = optimum.observed, _by_row(optimum, kind)
+    elif isinstance(related, Series):
+        bread, (meat, label, dof, n_groups, support) = optimum.observed, _by_time(optimum, related, for_tests)
     else:
-        bread, (meat, support, n_groups) = optimum.observed, _by_cluster(optimum, codes, for_tests)
-        label = f"clustered in {n_groups:,} groups"
+        bread, (meat, label, dof, n_groups, support) = optimum.observed, _by_ways(optimum, related, for_tests)
     if bread.residual_dof <= _NO_SPARE_ROWS and not (is_dispersion_known and kind == "classical"):
         way_out = " kind='classical' takes the noise to be what the loss says." * is_dispersion_known
         raise NoErrorsError(
@@ -51,11 +67,8 @@ def covariance(optimum: Optimum, kind: str, codes: np.ndarray | None, for_tests:
     if kind != "sandwich" and optimum.window is not None:
         label += ", kernel density"
 
-    dof = bread.residual_dof
-    if n_groups is not None:
-        dof = n_groups - 1
-    elif is_dispersion_known and kind != "sandwich":
-        dof = np.inf
+    if dof is None:
+        dof = np.inf if is_dispersion_known and kind != "sandwich" else bread.residual_dof
     root = bread.whitened.basis @ square_root(meat)
     unmeasured = () if kind in ("classical", "sandwich") else _unmeasured(optimum, bread, root)
     bias = None
@@ -104,6 +117,37 @@ def _by_row(optimum: Optimum, kind: str) -> np.ndarray:
     return meat * np.divide(optimum.n_rows, bread.residual_dof) if kind == "HC1" else meat
 
 
+def _by_ways(optimum: Optimum, related: Clusters, for_tests: bool) -> _Related:
+    bread, is_mended = optimum.observed, False
+    meats, supports, counts = zip(
+        *(_by_cluster(optimum, codes, for_tests) for codes in related.ways), strict=True
+    )
+    meat, summed = sum(meats), partial(_summed_scores, optimum)
+    if len(related.ways) > 1:
+        meat += related.overlap_meat(summed, optimum.n_rows, np.float64(bread.residual_dof))
+        if is_mended := dependence.is_indefinite(meat):
+            meat = dependence.mended(meat, optimum.to_outer(bread.whitened.basis))
+    support = Support.of_ways(supports) if for_tests else None
+    return _Related(
+        meat, dependence.clustered_label(counts, is_mended), min(counts) - 1, min(counts), support
+    )
+
+
+def _by_time(optimum: Optimum, series: Series, for_tests: bool) -> _Related:
+    meat, residual_dof = series.meat(partial(_summed_scores, optimum)), optimum.observed.residual_dof
+    support = None
+    if for_tests:
+        _, of_spans, n_spans = _by_cluster(optimum, series.spans, True)
+        assert of_spans is not None
+        retained = of_spans.retained / clusters.correction(n_spans, optimum.n_rows, np.float64(residual_dof))
+        support = replace(of_spans, retained=retained, dof=of_spans.dof * dependence.OVERLAP_GAIN)
+    return _Related(meat, series.label, series.dof(optimum.n_rows, residual_dof), series.n_groups, support)
+
+
+def _summed_scores(optimum: Optimum, codes: np.ndarray) -> np.ndarray:
+    return _cluster_sums(optimum, codes)[1]
+
+
 def _by_cluster(
     optimum: Optimum, codes: np.ndarray, for_tests: bool
 ) -> tuple[np.ndarray, Support | None, int]:
@@ -119,24 +163,40 @@ def _by_cluster(
     whitened = bread.whitened.each if is_vector else bread.whitened
     design = ClusteredDesign(optimum.rows, codes, whitened, information)
 
+    def beside(block: Block, z: np.ndarray, slopes: np.ndarray, curvatures: Any) -> list[clusters.Weighted]:
+        moments = np.column_stack([slopes[0], optimum.case_weights(block) * slopes[0] ** 2])
+        return [(block.weights, moments), *design.tables(z, information(block, curvatures))]
+
+    groups, scores, others = _cluster_sums(optimum, codes, beside if for_tests else None)
+    factor = clusters.correction(len(scores), optimum.n_rows, np.float64(bread.residual_dof))
+    support = None
+    if for_tests:
+        moments, design_sums = np.split(others, [2], axis=1)
+        shared = 0.0 if is_vector else shared_variance(design_sums, *moments.T)
+        support = design.support(groups, design_sums, factor, shared).tiled(optimum.loss.n_predictors)
+    return scores.T @ scores * factor, support, len(scores)
+
+
+def _cluster_sums(
+    optimum: Optimum, codes: np.ndarray, beside: Callable[..., list[clusters.Weighted]] | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The clusters' codes, their summed scores, and their sums of the tables that `beside` gives."""
+    bread, is_vector = optimum.observed, optimum.loss.is_vector
+    whitened = bread.whitened.each if is_vector else bread.whitened
+
     def sums(block: Block) -> clusters.Totals:
         (slopes, curvatures), z = optimum.derivatives(block), whitened.rows(block)
         slopes = np.atleast_2d(slopes)
-        moments = np.column_stack([np.ones(len(z)), slopes[0], optimum.case_weights(block) * slopes[0] ** 2])
-        tables = [(block.weights, moments), *((block.weights * each, z) for each in slopes)]
-        if for_tests:
-            tables += design.tables(z, information(block, curvatures))
+        tables = [(block.weights, np.ones((len(z), 1))), *((block.weights * each, z) for each in slopes)]
+        if beside is not None:
+            tables += beside(block, z, slopes, curvatures)
         return clusters.totals(codes[positions(block)], *tables)
 
     groups, found = clusters.sums(optimum.rows.reduce(sums, merge=clusters.merge))
     n_scores = optimum.loss.n_predictors * whitened.basis.shape[1]
-    weights, moments, loss_scores, design_sums = np.split(found, [1, 3, 3 + n_scores], axis=1)
+    weights, scores, others = np.split(found, [1, 1 + n_scores], axis=1)
     if is_vector:
-        loss_scores = loss_scores @ bread.whitened.mixing
-    scores = loss_scores + weights * bread.drift
-    factor = clusters.correction(len(scores), optimum.n_rows, np.float64(bread.residual_dof))
-    support = None
-    if for_tests:
-        shared = 0.0 if is_vector else shared_variance(design_sums, *moments.T)
-        support = design.support(groups, design_sums, factor, shared).tiled(optimum.loss.n_predictors)
-    return scores.T @ scores * factor, support, len(scores)
+        scores = scores @ bread.whitened.mixing
+    if bread.drift.any():
+        scores += weights * bread.drift
+    return groups, scores, others
