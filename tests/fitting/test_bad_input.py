@@ -1,4 +1,5 @@
 import _thread
+import signal
 import threading
 
 import jax.numpy as jnp
@@ -79,7 +80,15 @@ def test_too_many_columns_are_refused_before_allocating():
         jaxreg.fit(np.broadcast_to(1.0, (40_000, 30_000)), np.ones(40_000))
 
 
-def test_a_long_run_shows_progress_and_can_be_interrupted(rng, capsys):
+@pytest.fixture
+def ctrl_c():
+    """A shell's background jobs ignore the signal."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_a_long_run_shows_progress_and_can_be_interrupted(rng, capsys, ctrl_c):
     x = rng.random((100_000, 3))
     options = {"loss": losses.log_cosh, "progress": True}
     jaxreg.fit(x, x[:, 0], solver=solvers.Optax(optax.adam(0.1), max_steps=1, tol=0), **options)
