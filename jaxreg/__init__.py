@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from jaxreg.fitting.solve import solve
     from jaxreg.fitting.train import train
     from jaxreg.fitting.training_run import TrainingRun
+    from jaxreg.inference.table import table
+    from jaxreg.inference.table_formats import Table
 
 __all__ = [
     "Bootstrap",
@@ -39,6 +41,7 @@ __all__ = [
     "NoMinimumError",
     "Race",
     "RankWarning",
+    "Table",
     "TrainingRun",
     "VectorFit",
     "bootstrap",
@@ -58,6 +61,7 @@ __all__ = [
     "selection",
     "solve",
     "solvers",
+    "table",
     "train",
 ]
 
@@ -76,6 +80,8 @@ _HOMES = {
     "load": "fitting.loading",
     "minimize": "fitting.minimize",
     "solve": "fitting.solve",
+    "Table": "inference.table_formats",
+    "table": "inference.table",
     "train": "fitting.train",
     "TrainingRun": "fitting.training_run",
 }

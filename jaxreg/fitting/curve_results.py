@@ -30,6 +30,7 @@ from jaxreg.inference.active_set import ActiveSet
 from jaxreg.inference.analysis import Analysis, bound_refusal
 from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.inference.relations import ways_of
+from jaxreg.inference.report import measures_of
 from jaxreg.inference.summary import Summary
 from jaxreg.inputs.missing import Dropped
 from jaxreg.losses import Loss, as_loss
@@ -43,6 +44,7 @@ from jaxreg.tracing import trace
 
 _SHARED_FACTS = ("Log-likelihood", "Residual s.d.", "Chi-squared", "Dispersion", "Standard errors")
 """The lines of the linearised fit's summary that hold for the curve too."""
+_SHARED_MEASURES = ("log_likelihood", "aic", "bic")
 
 
 class SolvedCurve(NamedTuple):
@@ -301,6 +303,7 @@ class CurveFit(Result):
         times: Any = None,
         lags: int | None = None,
         level: float = 0.95,
+        hide: Any = None,
     ) -> Summary:
         """A table of the parameters in `names`, with their errors and intervals, or the reason for none.
 
@@ -314,14 +317,26 @@ class CurveFit(Result):
         facts["R squared"] = f"{self.r2:z.4f}"
         if not self.loss.is_squared:
             facts["Objective"] = f"{self.value:.6g}"
-        if self._refusal:
+        if refusal := self._refusal:
             columns: dict[str, Any] = {"name": self.names, "estimate": self._point}
-            return Summary(title, facts, columns, [*notes, self._refusal], level, "t")
-        linear = self._linearized_for(groups, times).summary(
-            kind, groups, times=times, lags=lags, level=level
-        )
+            linear = Summary(title, {}, columns, [refusal], level, "t", warnings=(refusal,))
+        else:
+            linear = self._linearized_for(groups, times).summary(
+                kind, groups, times=times, lags=lags, level=level
+            )
         facts |= {name: text for name, text in linear.facts.items() if name in _SHARED_FACTS}
-        return replace(linear, title=title, facts=facts, notes=notes + linear.notes)
+        measures = {key: value for key, value in linear.measures.items() if key in _SHARED_MEASURES}
+        return replace(
+            linear,
+            title=title,
+            facts=facts,
+            table={key: column for key, column in linear.table.items() if not key.startswith("ratio")},
+            notes=notes + linear.notes,
+            ratio=None,
+            measures=measures_of(self, "r2") | measures,
+            target="",
+            loss=str(self.loss),
+        ).hiding(hide)
 
     def __repr__(self) -> str:
         state = "converged" if self.converged else "not converged"

@@ -25,7 +25,7 @@ from jaxreg.inference.likelihood_ratio import LikelihoodRatioTest, Maximum, like
 from jaxreg.inference.observed import Observed
 from jaxreg.inference.profiles import profile_interval
 from jaxreg.inference.relations import ways_of
-from jaxreg.inference.report import error_columns, likelihood_fact
+from jaxreg.inference.report import error_columns, likelihood_fact, measures_of
 from jaxreg.inference.summary import Summary
 from jaxreg.rows.workspace import working
 from jaxreg.runtime import require_xla
@@ -238,6 +238,7 @@ class LikelihoodFit(Result):
         times: Any = None,
         lags: int | None = None,
         level: float = 0.95,
+        hide: Any = None,
     ) -> Summary:
         """A table of the parameters in `names`, with their errors and Wald intervals, or the reason for none.
 
@@ -250,14 +251,17 @@ class LikelihoodFit(Result):
         title, table = "Maximum likelihood", {"name": self.names, "estimate": self._point}
         facts = {} if self.n_rows is None else {"Rows": f"{self.n_rows:,}"}
         facts["Log-likelihood"] = likelihood_fact(self)
+        measures = measures_of(self, "log_likelihood", "aic", "bic")
         try:
             estimates = self._estimates(kind, groups, times, lags)
         except NoErrorsError as error:
-            return Summary(title, facts, table, [str(error)], level, "z")
-        facts["Standard errors"] = estimates.covariance.label
-        statistic = "z" if estimates.covariance.dof == np.inf else "t"
-        table |= error_columns(estimates, level)
-        return Summary(title, facts, table, self._notes(estimates), level, statistic)
+            notes, statistic = [str(error)], "z"
+        else:
+            facts["Standard errors"] = estimates.covariance.label
+            notes, statistic = self._notes(estimates), "z" if estimates.covariance.dof == np.inf else "t"
+            table |= error_columns(estimates, level)
+        summary = Summary(title, facts, table, notes, level, statistic, None, measures, warnings=tuple(notes))
+        return summary.hiding(hide)
 
     def __repr__(self) -> str:
         rows = "" if self.n_rows is None else f"{self.n_rows} rows, "

@@ -54,6 +54,10 @@ class Estimates:
             return Reference(self.covariance.dof)
         return self.covariance.reference(self._standardized(np.eye(len(self.params))))
 
+    def reference_of(self, matrix: np.ndarray) -> Reference:
+        """For each row of `matrix @ params`."""
+        return self.covariance.reference(self._standardized(matrix))
+
     def require_unbiased(self) -> None:
         if self.covariance.is_biased:
             raise NoErrorsError(BIASED)

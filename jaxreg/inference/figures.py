@@ -5,15 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.errors import listed
-from jaxreg.inference import families, influence, intervals
+from jaxreg.inference import families, influence, intervals, views
 from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.inference.estimates import Estimates
 from jaxreg.inference.reference import Reference
-from jaxreg.inputs.categories import Categories
-from jaxreg.inputs.frames import NamedColumns
-
-_GRID = 200
 
 
 class Figures:
@@ -31,37 +26,24 @@ class Figures:
         """The fit among its rows, with the bands of its mean and of new targets where they are valid.
 
         With one input, the fit is drawn along it; with several, the targets against their fitted values.
-        `along` names an input to vary while the others stay at their median or commonest level; each
-        point is then the curve plus that row's residual.
+        `along` names an input, numeric or categorical, to vary while the others stay at their median or
+        commonest level; each point is then the curve plus that row's residual. Under a link, as for counts
+        or labels, the points are the observed means of bins of rows, moved likewise on the link's scale.
 
         >>> import jaxreg, matplotlib.figure
         >>> ax = matplotlib.figure.Figure().subplots()
         >>> jaxreg.fit([1, 2, 3, 4], [3, 5, 8, 9]).plot(ax).get_xlabel()
         'x0'
         """
-        from jaxreg.plots import diagnostics
-
-        rows, loss = self._analysis.computed("plots", influence.fitted), self.loss
+        rows = self._analysis.computed("plots", influence.fitted)
         if along is None and self.data.sole_input is not None and not self.has_offset:
             along = self.data.sole_input[0]
-        means, x = loss.mean(rows.linear), None
-        if along is None:
-            linear, name = np.linspace(rows.linear.min(), rows.linear.max(), _GRID), "fitted value"
-            points, places = (means, rows.y), loss.mean(linear)
-        else:
-            values = _numeric_input(self, along)[rows.rows]
-            name, places = along, np.linspace(values.min(), values.max(), _GRID)
-            x, linear = self.linear(_varied(self, along, places, rows.rows), 0 if self.has_offset else None)
-            points = values, rows.y
-            if len(self.encoder.inputs) > 1 or self.has_offset:
-                held = self.predict(_varied(self, along, values, rows.rows), 0 if self.has_offset else None)
-                points = values, held + (rows.y - means)
+        view = views.by_fitted_value(self, rows) if along is None else views.along_input(self, rows, along)
         bands: dict[str, np.ndarray] = {}
         with suppress(NoErrorsError), np.errstate(all="ignore"):
-            bands = bands_around(self, self._estimates(kind, groups, times, lags), x, linear, level)
-        target = self.target + ", other inputs held fixed" * (points[1] is not rows.y)
-        line = places, loss.mean(linear)
-        return diagnostics.curve(points, line, bands, (name, target), ax, trend=along is None)
+            estimates = self._estimates(kind, groups, times, lags)
+            bands = bands_around(self, estimates, view.x, view.linear, level, not view.is_binned)
+        return _drawn(view, self.loss.mean(view.linear), bands, ax)
 
     def plot_residuals(self: Any, ax: Any = None) -> Any:
         """Residuals against fitted values. A bend shows a missing term, and a funnel unequal variances.
@@ -115,7 +97,7 @@ class Figures:
 
 
 def bands_around(
-    fit: Any, estimates: Estimates, x: Any, linear: np.ndarray, level: float
+    fit: Any, estimates: Estimates, x: Any, linear: np.ndarray, level: float, of_targets: bool = True
 ) -> dict[str, np.ndarray]:
     """Around the predictions at `x`; with no `x`, around those of rows of average leverage."""
     analysis, bands = fit._analysis, {}
@@ -127,7 +109,7 @@ def bands_around(
         mean = intervals.MeanErrors(np.full(len(linear), np.sqrt(spread)), np.full(len(linear), critical))
     else:
         mean = intervals.mean_errors(x, estimates.span, covariance, level)
-    if intervals.covers_targets(fit.loss) and fit.loss.family.name != "quantile":
+    if of_targets and intervals.covers_targets(fit.loss) and fit.loss.family.name != "quantile":
         band = intervals.target_interval(analysis, covariance, linear, mean, None, level)
         bands[f"{100 * level:g}% of new targets"] = band
     if x is not None and not covariance.is_biased:
@@ -136,34 +118,12 @@ def bands_around(
     return bands
 
 
-def _inputs(fit: Any) -> dict[str, Any]:
-    inputs = fit.data.resident.inputs
-    if isinstance(inputs, NamedColumns):
-        return inputs.columns
-    return dict(zip(fit.encoder.inputs, np.asarray(inputs).T, strict=True))
+def _drawn(view: views.View, means: np.ndarray, bands: dict[str, np.ndarray], ax: Any) -> Any:
+    from jaxreg.plots import diagnostics
 
-
-def _numeric_input(fit: Any, name: str) -> np.ndarray:
-    inputs, design = _inputs(fit), fit.encoder.design
-    levelled = (
-        {part for f in design.factors if f.levels is not None for part in f.inputs} if design else set()
+    if view.levels is not None:
+        return diagnostics.levels(view.points, means, bands, view.levels, view.labels, ax, view.is_binned)
+    has_trend = view.x is None and not view.is_binned
+    return diagnostics.curve(
+        view.points, (view.places, means), bands, view.labels, ax, has_trend, view.is_binned
     )
-    numeric = [
-        key for key, values in inputs.items() if key not in levelled and not isinstance(values, Categories)
-    ]
-    if name not in numeric:
-        choice = f"; this fit has {listed(numeric)}" if numeric else ", and this fit has none"
-        raise ValueError(f"along must name a numeric input, not {name!r}{choice}.")
-    return inputs[name].astype(float)
-
-
-def _varied(fit: Any, name: str, values: np.ndarray, rows: np.ndarray) -> Any:
-    """Input in which one column takes these values, and each other a typical one."""
-
-    def typical(column: Any) -> Any:
-        if isinstance(column, Categories):
-            return column.levels[np.bincount(column.codes[rows]).argmax()]
-        return np.partition(column[rows], len(rows) // 2)[len(rows) // 2]
-
-    columns = {key: values if key == name else typical(column) for key, column in _inputs(fit).items()}
-    return columns if fit.encoder.by_name else np.column_stack(np.broadcast_arrays(*columns.values()))

@@ -1,6 +1,7 @@
 """The methods of a fit that say how sure it is."""
 
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from jaxreg.inference import intervals
 from jaxreg.inference.analysis import Analysis
 from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.inference.estimates import Estimates
+from jaxreg.inference.hiding import hidden_terms, shown_among
 from jaxreg.inference.hypotheses import WaldTest, restrictions
 from jaxreg.inference.influence import Influence, measure_influence
 from jaxreg.inference.report import summarize
@@ -127,8 +129,12 @@ class Errors:
         times: Any = None,
         lags: int | None = None,
         level: float = 0.95,
+        hide: Any = None,
     ) -> Summary:
         """The coefficients with their errors, tests and intervals, or the reason that there are none.
+
+        Under a logit or log link it adds odds, rate or mean ratios. `hide` is a parameter or a term whose
+        rows are left out, or a list of those.
 
         >>> import jaxreg
         >>> jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).summary("HC3").facts["Standard errors"]
@@ -138,7 +144,7 @@ class Errors:
             estimates = self._estimates(kind, groups, times, lags, quiet=True)
         except NoErrorsError as error:
             estimates = str(error)
-        return summarize(self, estimates, self._analysis, level)
+        return summarize(self, estimates, self._analysis, level).hiding(hide)
 
     def plot_coefficients(
         self: Any,
@@ -149,8 +155,9 @@ class Errors:
         times: Any = None,
         lags: int | None = None,
         level: float = 0.95,
+        hide: Any = None,
     ) -> Any:
-        """`coef` with its confidence intervals, where they are valid.
+        """`coef` with its confidence intervals, where they are valid. `hide` is as in `summary`.
 
         >>> import jaxreg, matplotlib.figure
         >>> ax = matplotlib.figure.Figure().subplots()
@@ -159,10 +166,11 @@ class Errors:
         """
         from jaxreg.plots import diagnostics
 
-        shown = np.ones(self.params.shape, bool)
+        hidden = hidden_terms(hide, self.flat_names, getattr(self, "classes", ()))
+        shown = shown_among(self.params.size, hidden).reshape(self.params.shape)
         if self.has_intercept and self.coef.size:
             shown[..., 0] = False
-        names = [self.flat_names[j] for j in np.flatnonzero(shown)]
+        names = list(compress(self.flat_names, shown.ravel()))
         try:
             ends = self.conf_int(kind, groups, times=times, lags=lags, level=level)[shown]
             label = f"coefficient, with its {100 * level:g}% interval"

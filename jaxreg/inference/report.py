@@ -11,6 +11,7 @@ from jaxreg.inference import families
 from jaxreg.inference.analysis import Analysis
 from jaxreg.inference.covariance import Covariance, NoErrorsError
 from jaxreg.inference.estimates import Estimates
+from jaxreg.inference.ratios import ratio_columns, ratio_name
 from jaxreg.inference.shrinkage import BIASED
 from jaxreg.inference.summary import Summary
 
@@ -22,34 +23,72 @@ def summarize(fit: Any, estimates: Estimates | str, analysis: Analysis, level: f
     """`estimates` is the reason where there are no valid errors."""
     subject = fit.formula or fit.target
     title = f"{subject}: {fit.loss} loss" if subject else f"{fit.loss} loss"
-    penalized, constant = analysis.penalized, analysis.goodness.constant
-    facts = {"Rows": f"{fit.n_rows:,}"} | _measures(fit, constant)
+    facts = {"Rows": f"{fit.n_rows:,}"} | _measures(fit, analysis.goodness.constant)
     table = {"name": fit.flat_names, "estimate": fit.params.flatten()}
     if fit.loss.is_vector:
         table["class"] = [str(label) for label in fit.classes for _ in fit.names]
     notes = [str(fit.dropped)] * bool(fit.dropped)
+    warnings = []
     if not fit.converged:
-        notes.append(f"The fit did not converge, so none of these numbers can be trusted. {fit.message}")
+        warnings.append(f"The fit did not converge, so none of these numbers can be trusted. {fit.message}")
     if isinstance(estimates, str):
-        return Summary(title, facts, table, [*notes, estimates], level, "t")
+        warnings.append(estimates)
+        valid, statistic, cautions = None, "t", []
+    else:
+        covariance = estimates.covariance
+        valid, statistic = (
+            None if covariance.is_biased else estimates,
+            "t" if covariance.dof < np.inf else "z",
+        )
+        table |= error_columns(estimates, level)
+        of_errors, misfit = _facts_of_errors(fit, estimates, analysis)
+        facts |= of_errors
+        warnings += _withheld(fit, estimates)
+        cautions = misfit + _cautions(fit, covariance, analysis.has_sigma)
+    if ratio := ratio_name(fit):
+        table |= ratio_columns(fit, valid, level)
+        if fit.loss.is_vector and fit.loss.is_multinomial:
+            cautions.append(f"The odds ratios are those of each class against {str(fit.classes[0])!r}.")
+    keys = ("r2", "adjusted_r2") if fit.loss.is_squared else ("pseudo_r2",)
+    return Summary(
+        title,
+        facts,
+        table,
+        notes + warnings + cautions,
+        level,
+        statistic,
+        ratio,
+        measures_of(fit, *keys, "log_likelihood", "aic", "bic"),
+        fit.target,
+        str(fit.loss),
+        tuple(warnings),
+    )
 
-    covariance = estimates.covariance
-    table |= error_columns(estimates, level)
+
+def measures_of(fit: Any, *keys: str) -> dict[str, float]:
+    """The number of rows, and those of these attributes that have a value."""
+    values = {key: getattr(fit, key) for key in ("n_rows", *keys)}
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _facts_of_errors(fit: Any, estimates: Estimates, analysis: Analysis) -> tuple[dict[str, str], list[str]]:
+    """And a note if the residuals contradict a known sigma."""
+    covariance, constant = estimates.covariance, analysis.goodness.constant
+    facts: dict[str, str] = {}
+    misfit: list[str] = []
     if analysis.has_sigma:
         facts["Chi-squared"], misfit = _against_sigma(fit.deviance, covariance.residual_dof)
-        notes += misfit
     elif _is_dispersed(fit):
         name, power = ("Residual s.d.", 0.5) if fit.loss.is_squared else ("Dispersion", 1)
         facts[name] = (
             f"{covariance.dispersion**power:.5g} on {covariance.residual_dof:,.10g} degrees of freedom"
         )
-    if 0 < fit.coef.size <= _MOST_TESTED and not penalized and constant == fit.has_intercept:
+    if 0 < fit.coef.size <= _MOST_TESTED and not analysis.penalized and constant == fit.has_intercept:
         with suppress(NoErrorsError):
             slopes = np.kron(np.eye(fit.loss.n_predictors), np.eye(len(fit.names))[fit.has_intercept :])
             facts["All slopes zero"] = str(estimates.wald(slopes, np.zeros(len(slopes))))
     facts["Standard errors"] = covariance.label
-    notes += _withheld(fit, estimates) + _cautions(fit, covariance, analysis.has_sigma)
-    return Summary(title, facts, table, notes, level, "t" if covariance.dof < np.inf else "z")
+    return facts, misfit
 
 
 def error_columns(estimates: Estimates, level: float) -> dict[str, np.ndarray]:

@@ -1,11 +1,15 @@
 """A fit's table of coefficients, as text, HTML or a dataframe."""
 
 import textwrap
-from dataclasses import dataclass
-from html import escape
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
+
+from jaxreg.errors import listed
+from jaxreg.inference import markup
+from jaxreg.inference.hiding import hidden_terms, shown_among
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -25,7 +29,8 @@ class Summary:
     table: dict[str, Any]
     """One entry per column. Where no errors are valid, it has only `name` and `estimate`.
 
-    A fit with several predictors adds `class`.
+    A fit with several predictors adds `class`. Odds, rate, mean and time ratios add `ratio`, `ratio_low` and
+    `ratio_high`.
     """
     notes: list[str]
     """The cautions under the table."""
@@ -33,6 +38,40 @@ class Summary:
     """The confidence level of `low` and `high`."""
     statistic: str
     """`t` or `z`."""
+    ratio: str | None = None
+    """What the column `ratio` holds, such as `"odds ratio"`."""
+    measures: dict[str, float] = field(default_factory=dict)
+    """The numbers behind `facts`, by the names of the fit's attributes, such as `"n_rows"` and `"aic"`."""
+    target: str = ""
+    """:meta private:"""
+    loss: str = ""
+    """:meta private:"""
+    warnings: tuple[str, ...] = ()
+    """Those of the notes that no table of these numbers may leave out.
+
+    :meta private:
+    """
+
+    @property
+    def classes(self) -> list[str]:
+        """:meta private:"""
+        return list(dict.fromkeys(self.table.get("class", ())))
+
+    def hiding(self, hide: Any) -> "Summary":
+        """Without the rows of these parameters or terms.
+
+        :meta private:
+        """
+        if not (hidden := hidden_terms(hide, self.table["name"], self.classes)):
+            return self
+        shown = shown_among(len(self.table["name"]), hidden)
+        table = {
+            key: column[shown] if isinstance(column, np.ndarray) else list(compress(column, shown))
+            for key, column in self.table.items()
+        }
+        return replace(
+            self, table=table, notes=[f"Fitted, but not shown: {listed(list(hidden))}.", *self.notes]
+        )
 
     def to_frame(self, backend: Any = "pandas") -> Any:
         """The table as a dataframe of `"pandas"`, `"polars"` or `"pyarrow"`.
@@ -46,45 +85,36 @@ class Summary:
         return narwhals.from_dict(self.table, backend=backend).to_native()
 
     def __repr__(self) -> str:
-        cells = self._cells()
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines = [
-            "  ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:])]).rstrip()
-            for name, *numbers in cells
-        ]
-        rule, margin = "-" * len(lines[0]), max(map(len, self.facts))
-        facts = [f"{label.ljust(margin)}  {text}" for label, text in self.facts.items()]
-        notes = [textwrap.fill(_printable(note), max(len(rule), 79)) for note in self.notes]
-        return "\n".join([_printable(self.title), *facts, "", lines[0], rule, *lines[1:], rule, *notes])
+        head, *body = (line.rstrip() for line in markup.aligned(self._cells()))
+        rule, margin = "-" * len(head), max(map(len, self.facts))
+        facts = [markup.printable(f"{label.ljust(margin)}  {text}") for label, text in self.facts.items()]
+        notes = [textwrap.fill(markup.printable(note), max(len(rule), 79)) for note in self.notes]
+        return "\n".join([markup.printable(self.title), *facts, "", head, rule, *body, rule, *notes])
 
     def _repr_html_(self) -> str:
-        def row(texts: list[str], tag: str = "td", side: str = "right") -> str:
-            rest = "".join(
-                f'<{tag} style="text-align: {side}">{_escaped(text)}</{tag}>' for text in texts[1:]
-            )
-            return f'<tr><th style="text-align: left">{_escaped(texts[0])}</th>{rest}</tr>'
-
         head, *body = self._cells()
-        facts = "".join(row([*fact], side="left") for fact in self.facts.items())
-        notes = "".join(f"<p>{_escaped(note)}</p>" for note in self.notes)
-        # The two classes keep MathJax from reading the text between two dollar signs as a formula.
-        return (
-            f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{_escaped(self.title)}</b></p>'
-            f"<table>{facts}</table>"
-            f"<table><thead>{row(head, 'th')}</thead><tbody>{''.join(map(row, body))}</tbody></table>"
-            f"{notes}</div>"
+        return markup.html_block(
+            f"<p><b>{markup.in_html(self.title)}</b></p>"
+            f"<table>{markup.html_rows(list(self.facts.items()), side='left')}</table>"
+            f"<table><thead>{markup.html_rows([head], 'th')}</thead>"
+            f"<tbody>{markup.html_rows(body)}</tbody></table>",
+            self.notes,
         )
 
     def _cells(self) -> list[list[str]]:
+        low, high = f"{50 * (1 - self.level):.6g}%", f"{50 * (1 + self.level):.6g}%"
         layout = {
             "estimate": ("estimate", "{:#.6g}".format),
             "stderr": ("std. error", "{:#.4g}".format),
             "statistic": (self.statistic, lambda ratio: f"{ratio:{'.2f' if abs(ratio) < 1e5 else '.1e'}}"),
             "p_value": ("p", lambda p: f"{p:.3f}" if p >= 1e-3 else f"{p:.0e}" if p >= 1e-99 else "<1e-99"),
-            "low": (f"{50 * (1 - self.level):.6g}%", "{:#.5g}".format),
-            "high": (f"{50 * (1 + self.level):.6g}%", "{:#.5g}".format),
+            "low": (low, "{:#.5g}".format),
+            "high": (high, "{:#.5g}".format),
+            "ratio": (str(self.ratio), "{:#.5g}".format),
+            "ratio_low": (low, "{:#.5g}".format),
+            "ratio_high": (high, "{:#.5g}".format),
         }
-        columns = [["", *map(_printable, self.table["name"])]]
+        columns = [["", *self.table["name"]]]
         for key, (heading, written) in layout.items():
             if key in self.table:
                 texts = (
@@ -92,12 +122,3 @@ class Summary:
                 )
                 columns.append([heading, *texts])
         return [list(cells) for cells in zip(*columns, strict=True)]
-
-
-def _printable(text: str) -> str:
-    """A name with a line break or a terminal's escape code must not disturb the table."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
-
-
-def _escaped(text: str) -> str:
-    return escape(_printable(text))

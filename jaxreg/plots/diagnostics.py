@@ -9,6 +9,8 @@ from scipy.special import ndtri
 from jaxreg.plots.axes import axes
 
 _POINTS, _LINE, _GUIDE = "C0", "C3", "0.45"
+_HALF_LEVEL = 0.3  # Of the distance between two levels.
+_MOST_LEVELS_NAMED, _LETTERS_ACROSS = 30, 55  # What fits under axes of the usual width.
 
 
 def curve(
@@ -18,16 +20,47 @@ def curve(
     labels: tuple[str, str],
     ax: Any = None,
     trend: bool = False,
+    is_binned: bool = False,
 ) -> Any:
     """Points, the fitted line, and bands along it, the widest first."""
     ax = axes(ax, *labels)
-    _scatter(ax, *points)
+    (_means if is_binned else _scatter)(ax, *points)
     for index, (label, band) in enumerate(bands.items()):
         alpha = 0.12 if index < len(bands) - 1 or trend else 0.3
         ax.fill_between(line[0], *band.T, color=_LINE, alpha=alpha, linewidth=0, label=label, zorder=2.1)
     ax.plot(*line, color=_LINE, label="fit", zorder=2.2)
     if trend:
         _trend(ax, *points)
+    _legend(ax)
+    return ax
+
+
+def levels(
+    points: tuple[np.ndarray, np.ndarray],
+    fitted: np.ndarray,
+    bands: Mapping[str, np.ndarray],
+    names: Sequence[str],
+    labels: tuple[str, str],
+    ax: Any = None,
+    is_binned: bool = False,
+) -> Any:
+    """`curve` for the levels of a category, which lie at 0, 1, 2 and so on."""
+    ax, places = axes(ax, *labels), np.arange(len(names))
+    if is_binned:
+        _means(ax, *points)
+    else:
+        jitter = np.random.default_rng(0).uniform(-_HALF_LEVEL, _HALF_LEVEL, len(points[0]))
+        _scatter(ax, points[0] + jitter, points[1])
+    for index, (label, band) in enumerate(bands.items()):
+        style = {"color": _LINE, "alpha": 0.12 if index < len(bands) - 1 else 0.3, "zorder": 2.1}
+        bars = ax.bar(places, band[:, 1] - band[:, 0], 2 * _HALF_LEVEL, band[:, 0], label=label, **style)
+        for bar in bars:
+            bar.sticky_edges.y.clear()  # A bar's base would otherwise get no margin.
+    ax.hlines(fitted, places - _HALF_LEVEL, places + _HALF_LEVEL, color=_LINE, label="fit", zorder=2.2)
+    step = -(-len(names) // _MOST_LEVELS_NAMED)
+    is_crowded = (max(map(len, names)) + 1) * len(names[::step]) > _LETTERS_ACROSS
+    ax.set_xticks(places[::step], names[::step], parse_math=False, rotation=90 * is_crowded)
+    ax.grid(False, axis="x")
     _legend(ax)
     return ax
 
@@ -102,6 +135,10 @@ def _scatter(ax: Any, x: np.ndarray, y: np.ndarray) -> None:
     """Smaller and fainter as they grow in number, and as an image once a vector file would be heavy."""
     size, alpha = np.clip(30 / len(x) ** 0.28, 2, 5.5), np.clip(12 / len(x) ** 0.4, 0.2, 0.85)
     ax.plot(x, y, "o", color=_POINTS, ms=size, alpha=alpha, markeredgewidth=0, rasterized=len(x) > 5000)
+
+
+def _means(ax: Any, x: np.ndarray, y: np.ndarray) -> None:
+    ax.plot(x, y, "o", color=_POINTS, markersize=5, label="observed mean", zorder=2.3)
 
 
 def _trend(ax: Any, x: np.ndarray, y: np.ndarray) -> bool:

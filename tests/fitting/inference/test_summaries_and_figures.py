@@ -86,8 +86,8 @@ def test_along_one_input_the_others_are_held_fixed(rng, ax):
     fit = jaxreg.fit("y ~ a + b + g", frame.assign(y=2 * frame.a + 5 * frame.b + (frame.g == "v")))
     for line in fit.plot(ax, along="a").lines:
         assert_allclose(line.get_ydata(), 2 * line.get_xdata() + 5 * frame.b.median() + 1, atol=1e-9)
-    with pytest.raises(ValueError, match="numeric input, not 'g'; this fit has 'a' and 'b'"):
-        fit.plot(ax, along="g")
+    with pytest.raises(ValueError, match="an input, not 'h'; this fit has 'a', 'b' and 'g'"):
+        fit.plot(ax, along="h")
 
 
 @pytest.mark.parametrize("loss", [losses.logistic, losses.poisson], ids=str)
