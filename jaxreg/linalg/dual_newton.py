@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from jaxreg.backend import EPS
+from jaxreg.linalg.roots import root_in_unit_interval
 
 _MOST_STEPS = 40
 _LINE_SEARCH = 1e-2  # The relative accuracy of a step that is cut short.
@@ -92,8 +93,6 @@ class DualNewton(NamedTuple):
         self, ahead: np.ndarray, steps: np.ndarray, drift: np.ndarray, first_slope: float, curvature: float
     ) -> float:
         """The best share of a step, along which the dual is piecewise quadratic. NaN if it is uphill."""
-        from scipy.optimize import brentq
-
         point, shift = self.term.prox(ahead, steps), steps * drift
 
         def slope(share: float) -> float:
@@ -105,7 +104,7 @@ class DualNewton(NamedTuple):
             return np.nan
         if last_slope <= -_LINE_SEARCH * first_slope:
             return 1
-        return brentq(slope, 0, 1, xtol=EPS, rtol=_LINE_SEARCH, disp=False)
+        return root_in_unit_interval(slope, rtol=_LINE_SEARCH, xtol=EPS)
 
 
 def shortest_equivalent(matrix: Wide, weights: np.ndarray, start: np.ndarray, box: Term) -> np.ndarray | None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxreg.backend import EPS
 from jaxreg.linalg.dense import solve_where
+from jaxreg.linalg.roots import root_in_unit_interval
 from jaxreg.penalties.regularizer import Regularizer
 
 _ACCURACY = 1e-7  # As a share of the move from the start.
@@ -225,13 +226,11 @@ class _Ray:
         return not error > allowed
 
     def best_share(self) -> float:
-        from scipy.optimize import brentq
-
         if not self.slope(0.0) < 0:
             return 0.0
         if not self.slope(1.0) > 0:
             return 1.0
-        return brentq(self.slope, 0, 1, xtol=EPS**2, rtol=_LINE_SEARCH, disp=False)
+        return root_in_unit_interval(self.slope, rtol=_LINE_SEARCH)
 
     def slope(self, share: float) -> float:
         total = self.first + share * self.second

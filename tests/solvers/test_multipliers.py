@@ -141,6 +141,7 @@ def test_separated_classes_and_a_rare_class_without_signal(rng):
 def test_many_levels_give_their_quantiles_without_a_dense_copy(rng):
     codes = np.repeat(np.arange(400), 101)
     frame = pd.DataFrame({"g": pd.Categorical(codes), "y": rng.standard_t(2, len(codes)) + codes % 7})
+    jaxreg.fit("y ~ g", frame[::20], loss=losses.quantile(0.9))  # What it imports is not counted.
     tracemalloc.start()
     fit = jaxreg.fit("y ~ g", frame, loss=losses.quantile(0.9))
     peak = tracemalloc.get_traced_memory()[1]

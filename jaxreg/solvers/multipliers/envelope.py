@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreg.backend import EPS
+from jaxreg.linalg.roots import root_in_unit_interval
 from jaxreg.solvers.multipliers.kinks import Kinks
 from jaxreg.solvers.multipliers.newton_system import NewtonSystems
 
@@ -113,8 +113,6 @@ class Envelope:
         self, step: Step, shifted: np.ndarray, move: np.ndarray, changes: np.ndarray
     ) -> tuple[float, float]:
         """1, or the share of the move at which its slope is about zero; and the share of the slope left."""
-        from scipy.optimize import brentq
-
         rates = changes / self.width
         rows = np.flatnonzero((shifted + rates).clip(0, 1) != step.duals.rows)
         shifted, rates, duals = shifted[rows], rates[rows], step.duals.rows[rows]
@@ -129,7 +127,7 @@ class Envelope:
             return total if abs(total) > _LINE_SEARCH * step.decrement else 0
 
         if (last := slope(1)) > 0:
-            return brentq(slope, 0, 1, xtol=EPS**2, disp=False), 0
+            return root_in_unit_interval(slope), 0
         return 1, -last / step.decrement
 
     def _shifted(self) -> np.ndarray:
