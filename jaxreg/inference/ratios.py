@@ -28,27 +28,25 @@ def ratio_name(fit: Any) -> str | None:
 
 
 @np.errstate(over="ignore")
-def ratio_columns(fit: Any, estimates: Estimates | None, level: float) -> dict[str, np.ndarray]:
-    """For a summary's table. An intercept is no ratio, and has NaN. Without `estimates` there are no ends."""
+def ratio_columns(fit: Any, estimates: Estimates, level: float) -> dict[str, np.ndarray]:
+    """For a summary's table. An intercept is no ratio, and has NaN."""
     params = fit.params.ravel()
     is_slope = np.arange(len(params)) % len(fit.names) >= fit.has_intercept
     if fit.loss.is_vector and fit.loss.is_multinomial:
         is_slope[: len(fit.names)] = False
         logs = _against_first_class(params, len(fit.names), estimates, level)
     else:
-        logs = [params] if estimates is None else [params, *estimates.intervals(level).T]
+        logs = [params, *estimates.intervals(level).T]
     ratios = np.where(is_slope, np.exp(logs), np.nan)
-    return dict(zip(("ratio", "ratio_low", "ratio_high"), ratios, strict=False))
+    return dict(zip(("ratio", "ratio_low", "ratio_high"), ratios, strict=True))
 
 
 def _against_first_class(
-    params: np.ndarray, width: int, estimates: Estimates | None, level: float
+    params: np.ndarray, width: int, estimates: Estimates, level: float
 ) -> list[np.ndarray]:
     """Each parameter less that of the same column in the first class, and the ends of its interval."""
     first = np.arange(len(params)) % width
     differences = params - params[first]
-    if estimates is None:
-        return [differences]
     identity = np.eye(len(params))
     critical = estimates.reference_of(identity - identity[first]).critical(level)
     reach = critical * lengths(estimates.root - estimates.root[first])

@@ -33,22 +33,19 @@ def summarize(fit: Any, estimates: Estimates | str, analysis: Analysis, level: f
         warnings.append(f"The fit did not converge, so none of these numbers can be trusted. {fit.message}")
     if isinstance(estimates, str):
         warnings.append(estimates)
-        valid, statistic, cautions = None, "t", []
+        ratio, statistic, cautions = None, "t", []
     else:
         covariance = estimates.covariance
-        valid, statistic = (
-            None if covariance.is_biased else estimates,
-            "t" if covariance.dof < np.inf else "z",
-        )
+        statistic = "t" if covariance.dof < np.inf else "z"
         table |= error_columns(estimates, level)
         of_errors, misfit = _facts_of_errors(fit, estimates, analysis)
         facts |= of_errors
         warnings += _withheld(fit, estimates)
         cautions = misfit + _cautions(fit, covariance, analysis.has_sigma)
-    if ratio := ratio_name(fit):
-        table |= ratio_columns(fit, valid, level)
-        if fit.loss.is_vector and fit.loss.is_multinomial:
-            cautions.append(f"The odds ratios are those of each class against {str(fit.classes[0])!r}.")
+        if ratio := None if covariance.is_biased else ratio_name(fit):
+            table |= ratio_columns(fit, estimates, level)
+            if fit.loss.is_vector and fit.loss.is_multinomial:
+                cautions.append(f"The odds ratios are those of each class against {str(fit.classes[0])!r}.")
     keys = ("r2", "adjusted_r2") if fit.loss.is_squared else ("pseudo_r2",)
     return Summary(
         title,

@@ -67,7 +67,7 @@ def test_the_odds_ratios_of_classes_are_against_the_first(frame):
 def test_ratios_appear_only_where_they_have_a_meaning(frame):
     assert "ratio" not in jaxreg.fit("ill ~ age", frame, loss=losses.probit).summary().table
     lasso = jaxreg.fit("ill ~ age", frame, loss=losses.logistic, penalty=penalties.l1(0.01))
-    assert list(lasso.summary().table) == ["name", "estimate", "ratio"]
+    assert list(lasso.summary().table) == ["name", "estimate"]
     curve = jaxreg.fit_curve(
         lambda p, x: p[0] + x / p[1], frame.age, frame.claims, [-3, 30], loss=losses.poisson
     )
