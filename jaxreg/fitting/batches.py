@@ -124,7 +124,7 @@ class _Outline(NamedTuple):
     def of(cls, first: Source, is_vector: bool) -> "_Outline":
         return cls(
             has_weights=first.has_weights,
-            has_offset=first.offset is not None,
+            has_offset=first.has_offset,
             target=first.target,
             formula=first.formula.text if first.formula else None,
             by_name=first.sheet is not None,

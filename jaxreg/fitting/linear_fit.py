@@ -57,7 +57,7 @@ class LinearFit(Result, Saving):
     encoder: Encoder
     """:meta private:"""
     has_offset: bool
-    """Whether there was an offset, so that `predict` needs one too."""
+    """Whether `offset=` was given, so that `predict` needs it too. A formula's own is remembered."""
     dependent: tuple[str, ...]
     """The columns whose coefficients the objective does not determine."""
     working_params: np.ndarray

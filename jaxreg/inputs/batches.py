@@ -193,7 +193,7 @@ class Batches:
         return unmasked(values) if self.drops_rows else values
 
     def _check_alike(self, source: Source) -> None:
-        layout = (source.has_weights, source.offset is None, source.formula and source.formula.text)
+        layout = (source.has_weights, source.has_offset, source.formula and source.formula.text)
         names = source.names if source.sheet is None or source.formula else source.sheet.names
         wanted, first, classes = self._first = self._first or (layout, names, source.classes)
         if layout != wanted:

@@ -27,6 +27,7 @@ class Data:
     rows: Rows
     encoder: Encoder
     has_offset: bool
+    """Whether one was given. A formula's own are in the encoder."""
     intercept: bool = True
     source: Source | None = None
     """None for a stream."""
@@ -224,11 +225,12 @@ def encoded(
     design = None
     if labelled:
         design, features, every_level = _design(source, intercept, features, every_level)
-    encoder = Encoder(source.names, source.sheet is not None, design, None, source.formula is None)
+    by_name, ordered = source.sheet is not None, source.formula is None
+    encoder = Encoder(source.names, by_name, design, ordered=ordered, offsets=source.offset_terms)
     encoder = _expanded(encoder, source, features, intercept) if labelled or features is not None else encoder
     rows = _rows(source, encoder.matrix(source.inputs))
     every_level = bool(encoder.categories) and every_level
-    return Data(rows, encoder, source.offset is not None, intercept, source, features, device, every_level)
+    return Data(rows, encoder, source.has_offset, intercept, source, features, device, every_level)
 
 
 def read_like(

@@ -11,7 +11,7 @@ import numpy as np
 from jaxreg.errors import listed
 from jaxreg.features.expansion import Expansion
 from jaxreg.features.functions import Spline
-from jaxreg.inputs import arrays, frames, lazy, missing
+from jaxreg.inputs import arrays, frames, lazy, missing, offsets
 from jaxreg.inputs.design import Terms
 from jaxreg.rows import Block, HostRows
 
@@ -29,6 +29,8 @@ class Encoder:
     """Whether the user gave the inputs in this order, so that an array may stand for them."""
     null_direction: np.ndarray | None = field(default=None, compare=False)
     """In a fit's encoder: parameters whose prediction is over 1 in size where a row is not estimable."""
+    offsets: tuple[str, ...] = ()
+    """A formula's terms `offset(...)`. Their columns are among `inputs`."""
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -90,13 +92,20 @@ class Encoder:
         return self.matrix(inputs)
 
     def linear(self, X: Any, x: Any, params: np.ndarray, offset: np.ndarray | None = None) -> np.ndarray:
-        """The predictions of each column of `params` for `x = self(X)`, which must be finite."""
+        """The predictions of each column of `params` for `x = self(X)`, which must be finite.
+
+        The formula's offsets are added to `offset`.
+        """
         if offset is not None and offset.ndim == 2:
             arrays.check_offset_shape(offset, params.shape[1:])
+        if self.offsets:
+            offset = offsets.added(self.offsets, self.read(X), offset)
         linear = lazy.linear(x, params, offset)
         if not np.isfinite(linear).all():
             if self.by_name:
-                self.refuse_missing(self.read(X))
+                inputs = self.read(X)
+                self.refuse_missing(inputs)
+                offsets.check_finite(self.offsets, inputs)
             arrays.check_finite(HostRows(Block(x, np.zeros(len(linear)), None, offset)), self.names)
         self.refuse_inestimable(x, lambda: self.read(X))
         return linear

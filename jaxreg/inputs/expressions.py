@@ -56,6 +56,8 @@ def inputs(text: str) -> tuple[str, ...]:
         match node:
             case ast.Call(ast.Name("C"), [_, ast.Name() | ast.Attribute(), *_]):
                 raise ValueError(f"In {text!r}, the only coding is C(column, Treatment('reference')).")
+            case ast.Call(ast.Name("offset"), [inner], []) if node is tree[0]:
+                parts = [inner]
             case ast.Call(func, args, keywords) if _callee(func) in (
                 *_FUNCTIONS,
                 *transforms.LEARN,
@@ -82,6 +84,20 @@ def inputs(text: str) -> tuple[str, ...]:
     raise ValueError(
         f"The formula's term {text[:40]}... nests over {MAX_DEPTH} operations. Add it to the frame instead."
     )
+
+
+def is_offset(text: str) -> bool:
+    """Whether it is `offset(...)`. That is refused if it holds more than an elementwise function."""
+    tree = _parse(text)
+    if not (isinstance(tree, ast.Call) and _callee(tree.func) == "offset"):
+        return False
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and _callee(node.func) in (*transforms.LEARN, "C"):
+            raise ValueError(
+                f"The offset {text!r} must be a column, or an elementwise function of columns. "
+                "Add it to the frame instead."
+            )
+    return True
 
 
 def as_power(text: str) -> tuple[str, int] | None:
@@ -217,7 +233,7 @@ def _objection(node: ast.expr) -> str:
         case ast.BinOp(op=ast.BitXor()):
             return "write a power with **, as in I(x**2)."
         case ast.Call(func=ast.Name("offset")):
-            return "pass the offset to fit, as offset=."
+            return "offset takes one argument and is a term of its own, as in y ~ x + offset(log(t))."
     return (
         f"{ast.unparse(node)!r} is not allowed. A formula may use arithmetic, comparisons, I, C, Q, "
         f"{', '.join([*transforms.LEARN, *_FUNCTIONS])}. For anything else, add a column to the frame, "

@@ -19,6 +19,15 @@ class Formula(NamedTuple):
     intercept: bool
     nests: tuple[tuple[Factor, ...], ...]
     """The left side of each `/`, which means nesting and so must hold a category."""
+    offsets: tuple[str, ...] = ()
+    """The terms `offset(...)`, which have no coefficient and so are not among `terms`."""
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The columns that the right side reads."""
+        of_terms = [name for term in self.terms for factor in term for name in factor.inputs]
+        of_offsets = [name for term in self.offsets for name in expressions.inputs(term)]
+        return tuple(dict.fromkeys(of_terms + of_offsets))
 
 
 @lru_cache(128)
@@ -53,7 +62,18 @@ def parse(text: str, available: Sequence[str]) -> Formula:
     (target,), terms = left[0], sorted(filter(None, right), key=len)
     if any(target in term for term in terms):
         raise ValueError(f"The formula {text!r} has its target {target.name!r} on both sides.")
-    return Formula(text, target, tuple(terms), () in right, tuple(walk.nests))
+    offsets = [term for term in terms if any(map(_is_offset, term))]
+    if _is_offset(target) or any(len(term) > 1 for term in offsets):
+        raise ValueError(
+            f"In the formula {text!r}, offset(...) must be a term of its own on the right side, as in "
+            "y ~ x + offset(log(t))."
+        )
+    fitted = tuple(term for term in terms if term not in offsets)
+    return Formula(text, target, fitted, () in right, tuple(walk.nests), tuple(f.name for (f,) in offsets))
+
+
+def _is_offset(factor: Factor) -> bool:
+    return factor.is_expression and expressions.is_offset(factor.name)
 
 
 def _tokens(parser: Any, text: str, context: dict[str, Any]) -> list[Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxreg.alignment import Indexes, check_aligned
 from jaxreg.errors import listed
-from jaxreg.inputs import arrays, formulas, frames, missing
+from jaxreg.inputs import arrays, formulas, frames, missing, offsets
 from jaxreg.inputs.categories import Categories, categories, not_numbers
 from jaxreg.inputs.design import Factor, Terms
 from jaxreg.inputs.encoder import Encoder
@@ -26,6 +26,7 @@ class Source:
     weights: Any = None
     """Those given, times the frequencies."""
     offset: Any = None
+    """That given, plus the `offset_terms`."""
     target: str = "y"
     sheet: Sheet | None = None
     formula: formulas.Formula | None = None
@@ -42,6 +43,10 @@ class Source:
     has_weights: bool = False
     """Whether weights were given, and not frequencies alone."""
     weights_column: str | None = None
+    has_offset: bool = False
+    """Whether an offset was given, and not `offset_terms` alone."""
+    offset_terms: tuple[str, ...] = ()
+    """A formula's terms `offset(...)`."""
 
     def position(self, row: Any) -> int:
         """A row's number in the user's input."""
@@ -86,6 +91,8 @@ class Source:
                 raise ValueError(f"{name} are all zero, which leaves no rows to fit.")
         if isinstance(self.y, Categories) and self.y.codes.min() < 0:
             self.gaps().refuse()
+        if self.offset_terms and self.offset is not None and not np.isfinite(self.offset).all():
+            offsets.check_finite(self.offset_terms, self.inputs, self.position)
         return self
 
     def with_classes(self, classes: tuple[Any, ...] | None = None) -> "Source":
@@ -145,7 +152,7 @@ def source_of(
     number for each row, or "many" columns of them. Under a loss of several predictors it is "labels" or
     "numbers", either of which may also be columns.
     """
-    formula, sheet = None, None
+    formula, sheet, offset_terms = None, None, () if like is None else like.offsets
     is_vector = targets in ("labels", "numbers")
     if is_vector and has_columns(X, y):
         targets = "many"
@@ -162,7 +169,7 @@ def source_of(
         sheet = sheet or (Sheet(X) if frames.is_frame(X) else None)
         names, inputs = like.inputs, like.read(X if formula is None else y, sheet)
     elif formula is not None and sheet is not None:
-        names = tuple(dict.fromkeys(name for term in formula.terms for f in term for name in f.inputs))
+        names, offset_terms = formula.inputs, formula.offsets
         sheet.require(formula.target.inputs + names)
         inputs = sheet.table(names)
     elif frames.is_frame(X) or frames.is_series(X):
@@ -203,6 +210,13 @@ def source_of(
         companions[values if isinstance(values, str) else name] = extras[name]
     if offset is not None and not is_vector:
         arrays.check_offset_shape(extras["offset"], ())
+    if offset_terms:
+        if is_vector:
+            raise ValueError(
+                f"{offset_terms[0]!r} is one number for each row, but this loss has several predictors. "
+                "Pass offset= with a column for each."
+            )
+        extras["offset"] = offsets.added(offset_terms, inputs, extras.get("offset"))
     if like is None and sheet is not None:
         sheet.detach(() if isinstance(inputs, NamedColumns) else names)
     if frequencies is not None:
@@ -220,6 +234,8 @@ def source_of(
         indexes=indexes,
         has_weights=weights is not None,
         weights_column=weights if isinstance(weights, str) else None,
+        has_offset=offset is not None,
+        offset_terms=offset_terms,
         **extras,
     )
 

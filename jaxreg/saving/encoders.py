@@ -10,7 +10,7 @@ from jaxreg.features import basis
 from jaxreg.features.expansion import Derived, Expansion, Monomial
 from jaxreg.features.functions import KNOWN, Function, Spline
 from jaxreg.features.recipes import MAX_SPLINE_DEGREE
-from jaxreg.inputs import design
+from jaxreg.inputs import design, expressions
 from jaxreg.inputs.coding import FactorUse
 from jaxreg.inputs.design import Factor, Terms
 from jaxreg.inputs.encoder import Encoder
@@ -28,6 +28,7 @@ def to_record(encoder: Encoder) -> dict[str, Any]:
         "design": encoder.design and asdict(encoder.design),
         "expansion": encoder.expansion and _expansion_record(encoder.expansion),
         "null_direction": None if encoder.null_direction is None else encoder.null_direction.tolist(),
+        "offsets": encoder.offsets,
     }
 
 
@@ -38,7 +39,11 @@ def from_record(record: dict[str, Any], functions: Sequence[Callable[[Any], Any]
     check(plan is None or set(plan.inputs) <= set(inputs), "a term uses an unknown column")
     count = len(inputs) if plan is None else plan.edges[-1]
     expansion = record["expansion"] and _expansion(record["expansion"], count, functions)
-    encoder = Encoder(inputs, record["by_name"], plan, expansion, record["ordered"])
+    offsets = tuple(record.get("offsets", ()))
+    for term in offsets:
+        is_known = expressions.is_offset(term) and set(expressions.inputs(term)) <= set(inputs)
+        check(is_known and plan is not None, f"{term!r} is no offset of these columns")
+    encoder = Encoder(inputs, record["by_name"], plan, expansion, record["ordered"], offsets=offsets)
     if record.get("null_direction") is None:
         return encoder
     direction = np.array(record["null_direction"], np.float64)

@@ -178,6 +178,7 @@ FIT = PLAIN | {
         "design": _optional({"factors": [_FACTOR], "terms": [[(_whole(), bool)]]}),
         "expansion": _optional(_EXPANSION),
         "null_direction?": _optional(_numbers(1)),
+        "offsets?": [str],
     },
     "classes?": [_LABEL],
     "has_labels?": bool,

@@ -102,7 +102,7 @@ def _from_sums(parts: Sequence[Part], params: np.ndarray, metric: Any) -> np.nda
         return None
     if callable(metric) or metric not in _FROM_MSE:
         return None
-    if metric == "r2" and parts[0].data.has_offset:
+    if metric == "r2" and parts[0].data.offset is not None:
         return None
     moments = functools.reduce(Moments.merge, sums)
     coefs, mean, variances = params[:, 1:], moments.origin + moments.shift, moments.squares / moments.weight

@@ -98,7 +98,7 @@ def test_arithmetic_outside_i_is_refused(frame, formula):
         ("y ~ I(x - x.mean())", "not allowed"),
         ("y ~ I(x - np.mean(x))", "not allowed"),
         ("y ~ open('notes.txt')", "not allowed"),
-        ("y ~ offset(x)", "offset="),
+        ("y ~ log(offset(x))", "a term of its own"),
         ("y ~ np.log(x, b)", "log takes 1 argument"),
         ("y ~ log(a)", r"NaN in row \d+, column 0 \('log\(a\)'\)"),
         ("log(a) ~ x", r"log\(a\) has NaN in row"),
