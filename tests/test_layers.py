@@ -35,7 +35,7 @@ SOLVER_LAYERS = [
     "smoothing recording",
     "continuation",
     "certify",
-    "nonlinear least_squares preconditioning working_set robust least_norm",
+    "nonlinear least_squares preconditioning working_set nuisance least_norm",
     "newton path",
     "quantile multipliers first_order refinement",
     "pipeline training",

@@ -117,7 +117,7 @@ def bootstrap(
     """Fit `draws` samples of the rows, drawn with replacement; with `groups`, of whole groups of rows.
 
     The other keywords are `fit`'s, but for `solver` and `start`. A row keeps its weight. Features, and the
-    scales of a standardised penalty, stay as on all rows; the threshold of `huber()` is estimated anew.
+    scales of a standardised penalty, stay as on all rows; a loss's own threshold or alpha is estimated anew.
 
     >>> bootstrap([0, 0, 1, 1] * 25, [0, 2, 5, 7] * 25).stderr().round(1)
     array([0.1, 0.2])
@@ -148,7 +148,9 @@ def bootstrap(
     assert fit.problem is not None
     with working(data.rows.n_columns, progress):
         if fit.basis is None or (as_penalty(penalty).is_quadratic and any_basis_will_do(None, bounds, None)):
-            problem = replace(fit.problem, loss=loss) if getattr(loss, "needs_scale", False) else fit.problem
+            problem = (
+                replace(fit.problem, loss=loss) if getattr(loss, "needs_estimate", False) else fit.problem
+            )
             params = _resampled(problem, resampling, draws, fit.working_params)
             params = params if fit.basis is None else params @ fit.basis.T
         else:

@@ -47,7 +47,7 @@ class LinearFit(Result, Saving):
 
     params: np.ndarray
     loss: Loss
-    """As it was minimised: for `huber()`, with the estimated threshold in `loss.parameters`."""
+    """As it was minimised: with an estimated threshold or alpha in `loss.parameters`."""
     solver: str
     """The name of the solver that ran."""
     n_rows: int

@@ -51,6 +51,9 @@ def row_errors(metric: str, loss: Loss, linear: np.ndarray, y: np.ndarray) -> np
     """Each row's loss, absolute or squared error, or share classified rightly. Call it inside `working`."""
     if metric == "accuracy":
         return _hits(linear, y)
+    if metric == "loss" and loss.is_estimated and loss.family.log_density is not None:
+        # The loss leaves out terms in the estimated parameter, without which no two fits could be compared.
+        return -loss.family.log_density(linear, y, *loss.parameters)
     if metric == "loss":
         return (linear - y) ** 2 / 2 if loss.is_squared else loss.derivatives(linear.T, y)[0]
     errors = residuals(loss, linear, y)

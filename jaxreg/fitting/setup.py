@@ -1,6 +1,7 @@
 """From checked rows and the user's keywords to a problem."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ from jaxreg.solvers.plan import wants_gram
 def set_up(data: Data, loss: Any, penalty: Penalty | None, bounds: Any, intercept: bool) -> LinearProblem:
     """Read the rows once, check them, and state the objective."""
     loss, names = as_loss(loss), data.encoder.names
+    if loss.is_estimated:  # Another fit's estimate is a given number to this one.
+        loss = replace(loss, is_estimated=False)
     if isinstance(loss, VectorLoss):
         loss = settled_for(loss, data)
     rows = placed(data.rows, data.device)

@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.losses import Loss
+from jaxreg.losses import Loss, overdispersion
+
+_LEAST_EXCESS = 1e-9  # Of a count's variance over its mean, as a share. With less, it is a Poisson count.
+_LEAST_SIZE = 0.01  # A beta distribution whose parameters add up to this has nearly all its mass at 0 and 1.
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,10 @@ class Distribution:
     variance: Callable[..., np.ndarray]
     """`variance(mean, *parameters)` at unit precision."""
     constant: Callable[..., Any] | None
-    """`constant(y, precision, *parameters)`: the log density plus `precision * loss`."""
+    """`constant(y, precision, *parameters)`: the log density plus `precision * loss`.
+
+    None where there is no density, or the loss's family has its own `log_density`.
+    """
     dispersed: bool = False
     """Whether the dispersion is estimated; otherwise it is 1."""
     quantile: Callable[..., np.ndarray] | None = None
@@ -25,6 +31,8 @@ class Distribution:
     """`discrete(mean, *parameters)`: SciPy's distribution, where the targets are whole numbers."""
     rate_constant: Callable[..., Any] | None = None
     """`constant` for a target that is a count over its weight, where that has a likelihood."""
+    deviances: Callable[..., np.ndarray] | None = None
+    """`deviances(predictions, y, *parameters)`, where a difference of losses would lose its digits."""
 
     def pearson(self, loss: Loss, mean: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Each squared residual over its variance. Both round to zero where a prediction is certain."""
@@ -43,11 +51,14 @@ def is_robust(loss: Loss) -> bool:
 
 def unit_deviances(loss: Loss, predictions: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Twice each row's loss above that of a perfect prediction."""
+    if (likelihood := distribution(loss)) and likelihood.deviances:
+        return likelihood.deviances(predictions, y, *loss.parameters)
     values, link = loss.derivatives(predictions, y)[0], loss.family.link
     if link is None or loss.is_binary:
         return 2 * values
-    # A zero target's loss falls to zero as its prediction falls to minus infinity.
-    least = np.where(y > 0, loss.derivatives(link(np.where(y > 0, y, 1)), y)[0], 0)
+    # A zero target's loss falls to zero as its prediction falls to minus infinity; a full share's too.
+    is_inside = (y > 0) & (y < 1) if loss.is_share else y > 0
+    least = np.where(is_inside, loss.derivatives(link(np.where(is_inside, y, 0.5)), y)[0], 0)
     return 2 * np.maximum(values - least, 0)
 
 
@@ -85,13 +96,30 @@ def _gamma_constant(y: np.ndarray, shape: np.ndarray) -> np.ndarray:
     return shape * np.log(shape * y) - np.log(y) - _log_gamma(shape)
 
 
-def _negative_binomial_constant(y: np.ndarray, weight: np.ndarray, alpha: float) -> np.ndarray:
-    return weight * (_log_gamma(y + 1 / alpha) - _log_gamma(1 / alpha) - _log_gamma(y + 1))
+def _binomial_constant(y: np.ndarray, trials: np.ndarray) -> np.ndarray:
+    """The log of the number of orders in which the successes could have come."""
+    successes = np.round(y * trials)
+    return _log_gamma(trials + 1) - _log_gamma(successes + 1) - _log_gamma(trials - successes + 1)
+
+
+def _negative_binomial(mean: np.ndarray, alpha: float) -> Any:
+    if alpha * mean.max() < _LEAST_EXCESS:
+        return _stats().poisson(mean)
+    return _stats().nbinom(1 / alpha, 1 / (1 + alpha * mean))
+
+
+def _share_quantile(probability: float, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """Of the beta distribution, which at the largest possible variance is that of one trial."""
+    from scipy.special import betaincinv
+
+    size = np.maximum(mean * (1 - mean) / variance - 1, _LEAST_SIZE)
+    is_certain = (mean == 0) | (mean == 1)
+    return np.where(is_certain, mean, betaincinv(size * mean, size * (1 - mean), probability))
 
 
 def _count_quantile(probability: float, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
     # Poisson counts are the limit in which the variance is the mean.
-    excess = np.maximum(variance / mean - 1, 1e-9)
+    excess = np.maximum(variance / mean - 1, _LEAST_EXCESS)
     return np.where(mean == 0, 0, _stats().nbinom.ppf(probability, mean / excess, 1 / (1 + excess)))
 
 
@@ -114,6 +142,7 @@ _DISTRIBUTIONS = {
     "squared": Distribution(np.ones_like, lambda y, precision: np.log(precision / (2 * np.pi)) / 2, True),
     "logistic": _BERNOULLI,
     "probit": _BERNOULLI,
+    "binomial": Distribution(_BERNOULLI.variance, _binomial_constant, quantile=_share_quantile),
     "poisson": Distribution(
         lambda mean: mean,
         lambda y, weight: -weight * _log_gamma(y + 1),
@@ -123,9 +152,10 @@ _DISTRIBUTIONS = {
     ),
     "negative_binomial": Distribution(
         lambda mean, alpha: mean + alpha * mean**2,
-        _negative_binomial_constant,
+        None,
         quantile=_count_quantile,
-        discrete=lambda mean, alpha: _stats().nbinom(1 / alpha, 1 / (1 + alpha * mean)),
+        discrete=_negative_binomial,
+        deviances=overdispersion.unit_deviances,
     ),
     "gamma": Distribution(np.square, _gamma_constant, True, _gamma_quantile),
     "tweedie": Distribution(np.power, None, True),

@@ -1,13 +1,15 @@
 """How well a fit describes its rows: R squared, deviance and the log-likelihood."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from jaxreg.inference import families
 from jaxreg.inference.curvature import Optimum
 from jaxreg.inference.predictors import VectorOptimum
-from jaxreg.inference.weighting import kind_of_targets
+from jaxreg.inference.weighting import are_whole_trials, kind_of_targets
 from jaxreg.objectives import Columns, LinearProblem
 from jaxreg.objectives.whitening import whitening
 from jaxreg.rows import Block, sparse_safe
@@ -59,7 +61,10 @@ def goodness(optimum: Optimum, n_free: int | None, weighted: bool) -> Goodness:
         r2, gain = _explained(squares, total), _null_loss(problem, constant) - optimum.total_loss
         pseudo_r2 = _explained(deviance, deviance + 2 * gain)
     log_likelihood = None
-    if n_free is not None and likelihood is not None and likelihood.constant is not None:
+    if n_free is not None and optimum.loss.family.log_density is not None:
+        log_likelihood = _sum_of_log_densities(optimum, optimum.loss.family.log_density, weighted)
+        n_free += optimum.loss.is_estimated
+    elif n_free is not None and likelihood is not None and likelihood.constant is not None:
         # Least squares takes the variance that maximises the likelihood, and the others Pearson's.
         dof = optimum.n_rows - (0 if optimum.loss.is_squared else n_free)
         dispersion = 1.0 if optimum.is_dispersion_known else (pearson / dof if dof else 0.0)
@@ -120,15 +125,30 @@ def _null_loss(problem: LinearProblem, constant: bool) -> float:
     return float(found.value * null.weight)
 
 
+def _sum_of_log_densities(optimum: Optimum, log_density: Callable[..., Any], weighted: bool) -> float | None:
+    """A weight counts cases. None for weighted targets that are not counts."""
+    if weighted and kind_of_targets(optimum) != "counts":
+        return None
+
+    @sparse_safe
+    def total(block: Block) -> float:
+        return block.weights @ log_density(optimum.predictions(block), block.y, *optimum.loss.parameters)
+
+    return float(optimum.rows.reduce(total))
+
+
 def _log_likelihood(
     optimum: Optimum, likelihood: families.Distribution, dispersion: float, weighted: bool
 ) -> float | None:
-    """None for weighted counts that are neither whole numbers nor whole numbers over their weights."""
+    """None for weighted counts that are neither whole numbers nor whole numbers over their weights.
+
+    Likewise for shares that are not whole numbers over whole trials.
+    """
     loss, constant = optimum.loss, likelihood.constant
     if weighted and likelihood.discrete and not loss.is_binary:
         constants = {"counts": constant, "rates": likelihood.rate_constant, "amounts": None}
         constant = constants[kind_of_targets(optimum)]
-    if constant is None:
+    if constant is None or (loss.is_share and not are_whole_trials(optimum)):
         return None
 
     def block_total(block: Block) -> float:

@@ -128,9 +128,15 @@ def _around(
 
     likelihood, normal = families.distribution(loss), Reference(np.inf).critical(level)
     assert likelihood is not None and likelihood.quantile is not None
-    # On a log link the mean's error is relative. The noise keeps its family and takes the total variance.
+    # The noise keeps its family and takes the total variance.
     center = loss.mean(linear)
     variance = dispersion * likelihood.variance(center, *loss.parameters) * (critical / normal) ** 2
+    if loss.is_share:
+        ends = mean_interval(loss, linear, mean.half_width)
+        variance += ((ends[:, 1] - ends[:, 0]) / (2 * normal)) ** 2
+        shares = np.column_stack([likelihood.quantile(tail, center, variance) for tail in _tails(level)])
+        return _possible_shares(shares, weights, dispersion)
+    # On a log link the mean's error is relative.
     variance += np.expm1(mean.errors**2) * (center * mean.critical / normal) ** 2
     quantile, targets = likelihood.quantile, analysis.weighting and analysis.weighting.targets
     if targets == "rates" and weights is not None:
@@ -139,6 +145,15 @@ def _around(
     if targets in ("rates", "amounts") and likelihood.discrete:
         quantile = families.rate_quantile
     return np.column_stack([quantile(tail, center, variance) for tail in _tails(level)])
+
+
+def _possible_shares(shares: np.ndarray, trials: np.ndarray | None, dispersion: Any) -> np.ndarray:
+    """The nearest that these trials can give. Without them, an end within half a trial is included."""
+    if trials is not None and not (trials % 1).any():
+        return np.round(shares * trials[:, None]) / trials[:, None]
+    half_trial = np.reshape(dispersion, (-1, 1)) / 2
+    low, high = shares[:, :1], shares[:, 1:]
+    return np.hstack([np.where(low < half_trial, 0, low), np.where(high > 1 - half_trial, 1, high)])
 
 
 def _robust_noise(analysis: Analysis, weights: np.ndarray | None) -> tuple[Any, np.ndarray]:
@@ -159,8 +174,8 @@ def _dispersion(analysis: Analysis, covariance: Covariance, weights: np.ndarray 
     if weighting is not None:
         at_unit_weight = 1 if analysis.has_sigma else covariance.dispersion
         return weighting.typical_dispersion if weights is None else at_unit_weight / weights
-    # Counts often vary more than their loss assumes, but less only by chance.
-    least = 0 if likelihood is not None and likelihood.dispersed else 1
+    # Counts often vary more than their loss assumes, but less only by chance. A share's trials are unknown.
+    least = 0 if analysis.loss.is_share or (likelihood is not None and likelihood.dispersed) else 1
     return np.fmax(covariance.dispersion, least) / (1 if weights is None else weights)
 
 

@@ -55,6 +55,20 @@ class Weighting:
 
 def kind_of_targets(optimum: Optimum) -> str:
     """As in `Weighting.targets`."""
+    among_targets, among_weights, among_products = _count_fractions(optimum)
+    # Over exposures such as 0.25 and 0.5, rates are whole numbers too.
+    if not among_products and (among_targets or among_weights):
+        return "rates"
+    return "amounts" if among_targets else "counts"
+
+
+def are_whole_trials(optimum: Optimum) -> bool:
+    """Whether each weight is a whole number, and its target's share of that is one too."""
+    return not _count_fractions(optimum)[1:].any()
+
+
+def _count_fractions(optimum: Optimum) -> np.ndarray:
+    """How many of the targets, of the weights and of their products are not whole numbers."""
 
     @sparse_safe
     def fractions(block: Block) -> np.ndarray:
@@ -62,11 +76,7 @@ def kind_of_targets(optimum: Optimum) -> str:
         values = np.array([block.y, weights, block.y * weights])
         return np.sum(np.abs(values - np.round(values)) > _WHOLE * values, axis=1)
 
-    among_targets, among_weights, among_products = optimum.rows.reduce(fractions)
-    # Over exposures such as 0.25 and 0.5, rates are whole numbers too.
-    if not among_products and (among_targets or among_weights):
-        return "rates"
-    return "amounts" if among_targets else "counts"
+    return optimum.rows.reduce(fractions)
 
 
 def noise_quantiles(residuals: np.ndarray, weights: np.ndarray) -> np.ndarray:

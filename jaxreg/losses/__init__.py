@@ -9,7 +9,7 @@ array([1., 2.])
 """
 
 from jaxreg.losses.base import Family, Loss, Targets
-from jaxreg.losses.binary import hinge, logistic, probit
+from jaxreg.losses.binary import binomial, hinge, logistic, probit
 from jaxreg.losses.custom import as_loss as as_loss
 from jaxreg.losses.least_squares import squared
 from jaxreg.losses.log_link import gamma, negative_binomial, poisson, tweedie
@@ -25,6 +25,7 @@ __all__ = [
     "Loss",
     "Targets",
     "absolute",
+    "binomial",
     "gamma",
     "hinge",
     "huber",

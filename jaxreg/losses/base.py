@@ -57,6 +57,11 @@ class Family:
     """For a loss made of two straight lines, from the parameters to the left and right slopes."""
     least_squares: bool = False
     """Whether the formula is `(prediction - target)**2 / 2`, which has a closed form."""
+    log_density: Callable[..., np.ndarray] | None = None
+    """For a family whose parameter can be estimated by likelihood: minus the formula, with its constant.
+
+    :meta private:
+    """
 
     @property
     def is_built_in(self) -> bool:
@@ -68,7 +73,12 @@ def _is_zero_or_one(y: Array) -> Array:
     return (y == 0) | (y == 1)
 
 
+def _is_share(y: Array) -> Array:
+    return (y >= 0) & (y <= 1)
+
+
 BINARY = Targets(_is_zero_or_one, "0 or 1 (or booleans)")
+SHARES = Targets(_is_share, "a share from 0 to 1 (successes over trials, with the trials as weights)")
 
 
 @jax.tree_util.register_dataclass
@@ -88,6 +98,11 @@ class Loss:
 
     :meta private:
     """
+    is_estimated: bool = field(default=False, compare=False, kw_only=True, metadata={"static": True})
+    """Whether a fit found its parameter by maximum likelihood, which then counts among the fit's own.
+
+    :meta private:
+    """
 
     is_vector: ClassVar[bool] = False
     """Whether a row's prediction is a vector.
@@ -96,8 +111,9 @@ class Loss:
     """
 
     def __call__(self, prediction: Array, target: Array) -> Array:
-        if self.needs_scale:
-            raise ValueError(f"{self} takes its threshold from the data in fit; here, pass the threshold.")
+        if self.needs_estimate:
+            wanted = "threshold" if self.needs_scale else "alpha"
+            raise ValueError(f"{self} takes its {wanted} from the data in fit; here, pass the {wanted}.")
         if isinstance(self.family.formula, TracedFormula):
             return self.family.formula(prediction, target, *self.parameters, constants=self.constants)
         return self.family.formula(prediction, target, *self.parameters)
@@ -107,7 +123,7 @@ class Loss:
         return type(self), (plain.family, plain.parameters)
 
     def __repr__(self) -> str:
-        if not (self.parameters or self.needs_scale):
+        if not (self.parameters or self.needs_estimate):
             return self.family.name
         numbers = (f"{n:g}" if isinstance(n, float) else str(n) for n in self.parameters)
         return f"{self.family.name}({', '.join(numbers)})"
@@ -156,6 +172,11 @@ class Loss:
         return self.family.targets == BINARY
 
     @property
+    def is_share(self) -> bool:
+        """Whether its targets are shares of trials, from 0 to 1."""
+        return self.family.targets == SHARES
+
+    @property
     def is_custom(self) -> bool:
         """Whether its formula is a user's."""
         return not self.family.is_built_in
@@ -169,6 +190,22 @@ class Loss:
     def needs_scale(self) -> bool:
         """Whether its threshold is still to be estimated from the residuals."""
         return self.family.tuning is not None and not self.parameters
+
+    @property
+    def needs_estimate(self) -> bool:
+        """Whether its parameter, a threshold or alpha, is still to be estimated.
+
+        :meta private:
+        """
+        return self.needs_scale or (self.family.log_density is not None and not self.parameters)
+
+    @property
+    def unestimated(self) -> "Loss":
+        """As it was before a fit found its parameter by maximum likelihood, so that a refit does so anew.
+
+        :meta private:
+        """
+        return Loss(self.family) if self.is_estimated else self
 
     @property
     def slopes(self) -> tuple[Any, Any] | None:

@@ -1,4 +1,4 @@
-"""Losses for targets of 0 and 1."""
+"""Losses for targets of 0 and 1, and for shares of trials."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.backend import Array, namespace
-from jaxreg.losses.base import BINARY, Family, Loss
+from jaxreg.losses.base import BINARY, SHARES, Family, Loss
 from jaxreg.losses.registry import built_in_family
 
 
@@ -23,6 +23,18 @@ softplus.defjvps(lambda tangent, _, z: tangent * jax.nn.sigmoid(z))
 
 def _logistic(p: Array, y: Array) -> Array:
     return softplus((1 - 2 * y) * p)
+
+
+def trials_loss(log_odds: Array, successes: Array, failures: Array) -> Array:
+    """`successes softplus(-log_odds) + failures softplus(log_odds)`, with one exponential."""
+    # Seen from the less likely outcome, no term overflows and none cancels.
+    is_likely = log_odds > 0
+    lower, unlikely = jnp.where(is_likely, -log_odds, log_odds), jnp.where(is_likely, failures, successes)
+    return (successes + failures) * softplus(lower) - unlikely * lower
+
+
+def _binomial(p: Array, y: Array) -> Array:
+    return trials_loss(p, y, 1 - y)
 
 
 def _probit(p: Array, y: Array) -> Array:
@@ -56,6 +68,16 @@ logistic = Loss(built_in_family("logistic", _logistic, targets=BINARY, attained=
 >>> import jaxreg
 >>> jaxreg.fit([0, 0, 0, 0, 1, 1], [0, 0, 0, 1, 0, 1], loss=logistic).predict([0, 1]).round(6)
 array([0.25, 0.5 ])
+"""
+
+
+binomial = Loss(built_in_family("binomial", _binomial, targets=SHARES, attained=False, **_LOGIT_LINK))
+"""`log(1 + exp(p)) - y p`, where `y` is the share of successes and `weights` are the trials.
+
+>>> import jaxreg
+>>> fit = jaxreg.fit([0, 0, 1], [1 / 10, 9 / 30, 3 / 4], loss=binomial, weights=[10, 30, 4])
+>>> fit.predict([0, 1]).round(6)
+array([0.25, 0.75])
 """
 
 

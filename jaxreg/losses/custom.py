@@ -37,7 +37,7 @@ def as_loss(loss: Any, dtype: Any = None) -> Loss:
     ):
         return loss
     family = loss.untraced().family
-    parameters = (1.0,) if loss.needs_scale else loss.parameters
+    parameters = (1.0,) if loss.needs_estimate else loss.parameters
     with without_mesh() if dtype is None else nullcontext():
         program, constants = trace_loss(family.formula, row, row, *parameters)
     if any(eqn.params.get("axes") == () for eqn in program.jaxpr.eqns):

@@ -6,9 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg.backend import Array, namespace
+from jaxreg.losses import overdispersion
 from jaxreg.losses.base import Loss, Targets
-from jaxreg.losses.binary import softplus
+from jaxreg.losses.binary import trials_loss
 from jaxreg.losses.registry import built_in_family, checked_number
+
+_NO_ALPHA = 2.0**-100  # It stands for zero: at any mean below 1e14, the variance rounds to the mean.
 
 
 def _poisson(p: Array, y: Array) -> Array:
@@ -29,7 +32,8 @@ def _tweedie(p: Array, y: Array, power: Array) -> Array:
 
 
 def _negative_binomial(p: Array, y: Array, alpha: Array) -> Array:
-    return y * softplus(-p - jnp.log(alpha)) + softplus(p + jnp.log(alpha)) / alpha
+    alpha = jnp.where(alpha == 0, _NO_ALPHA, alpha)
+    return trials_loss(p + jnp.log(alpha), y, 1 / alpha)
 
 
 _COUNTS = Targets(lambda y: y >= 0, "zero or more")
@@ -47,7 +51,9 @@ _COUNTING: dict[str, Any] = {"targets": _COUNTS, "attained": False, **_LOG_LINK}
 _TWEEDIE = built_in_family("tweedie", _tweedie, **_COUNTING)
 
 
-_NEGATIVE_BINOMIAL = built_in_family("negative_binomial", _negative_binomial, **_COUNTING)
+_NEGATIVE_BINOMIAL = built_in_family(
+    "negative_binomial", _negative_binomial, log_density=overdispersion.log_density, **_COUNTING
+)
 
 
 poisson = Loss(built_in_family("poisson", _poisson, **_COUNTING))
@@ -81,10 +87,21 @@ def tweedie(power: float = 1.5) -> Loss:
     return Loss(_TWEEDIE, (checked_number("tweedie's power", power, above=1, below=2),))
 
 
-def negative_binomial(alpha: float = 1.0) -> Loss:
+def negative_binomial(alpha: float | None = None) -> Loss:
     """The negative log-likelihood, up to a constant, of counts with variance `mean + alpha mean**2`.
+
+    Left out, `alpha` is estimated by maximum likelihood, and kept in `fit.loss.parameters`. It is zero, the
+    Poisson limit, where the counts vary no more than Poisson counts do.
 
     >>> round(float(negative_binomial(1.0)(0.0, 1.0)), 4)
     1.3863
+    >>> import jaxreg
+    >>> fit = jaxreg.fit([0, 0, 0, 1, 1, 1], [0, 1, 8, 2, 9, 25], loss=negative_binomial())
+    >>> round(fit.loss.parameters[0], 3)
+    0.995
     """
+    if alpha is None:
+        return Loss(_NEGATIVE_BINOMIAL)
+    if isinstance(alpha, int | float) and alpha == 0:
+        return Loss(_NEGATIVE_BINOMIAL, (0.0,))
     return Loss(_NEGATIVE_BINOMIAL, (checked_number("negative_binomial's alpha", alpha),))

@@ -206,12 +206,14 @@ def loss_record(loss: Loss) -> dict[str, Any]:
         return {"name": loss.name} if loss.is_multinomial else {"own": loss.name}
     if loss.is_custom:
         return {"own": loss.family.name, "has_mean": loss.family.mean is not None}
-    return {"name": loss.family.name, "parameters": [float(number) for number in loss.parameters]}
+    record = {"name": loss.family.name, "parameters": [float(number) for number in loss.parameters]}
+    return record | {"estimated": True} if loss.is_estimated else record
 
 
 def read_loss(record: dict[str, Any], given: Any) -> Loss:
     if "own" not in record:
-        return _built_in(record["name"], record["parameters"])
+        built_in = _built_in(record["name"], record["parameters"])
+        return replace(built_in, is_estimated=True) if record.get("estimated") else built_in
     if given is None:
         return Loss(Family(record["own"], _ABSENT, mean=_ABSENT if record.get("has_mean") else None))
     if isinstance(given, Loss) and lacks_function(given):

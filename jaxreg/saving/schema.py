@@ -164,7 +164,7 @@ FIT = PLAIN | {
     "names": [str],
     "params": _numbers(1, 2),
     "working_params": _optional(_numbers(1, 2)),
-    "loss": {"name?": str, "parameters?": _numbers(1), "own?": str},
+    "loss": {"name?": str, "parameters?": _numbers(1), "estimated?": bool, "own?": str},
     "history": {
         "values": _numbers(1, finite=False),
         "params": _numbers(2, 3, finite=False),

@@ -55,7 +55,7 @@ def over_rows(group: ModelGroup, whole: FoldFits, metric: Any) -> Estimate:
     errors = np.array([row_errors(by_row, loss, linear, y) for loss, linear in runs])
 
     shares = np.full(len(y), 1 / len(y)) if weights is None else weights / weights.sum()
-    least = _saturated(group.loss, y) if _has_saturated_term(metric, group.loss) else np.zeros(len(y))
+    least = _saturated(whole.losses[0], y) if _has_saturated_term(metric, group.loss) else np.zeros(len(y))
     level, saturated = errors @ shares, np.full(len(runs), least @ shares)
     stderr = np.sqrt((errors - least - (level - saturated)[:, None]) ** 2 @ shares**2)
     if callable(metric):

@@ -277,7 +277,7 @@ def _is_smooth_path(group: ModelGroup) -> bool:
     loss = group.loss
     if group.solver is not None or loss.is_squared or loss.is_vector or len(group) < FEWEST_IN_PATH:
         return False
-    return bool(loss.family.smooth and loss.family.convex)
+    return bool(loss.family.smooth and loss.family.convex) and not loss.needs_estimate
 
 
 def _suits_lockstep(group: ModelGroup, folds: list[Fold]) -> bool:

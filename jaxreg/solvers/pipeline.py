@@ -22,11 +22,11 @@ from jaxreg.solvers.least_norm import least_norm
 from jaxreg.solvers.least_squares import ClosedForm
 from jaxreg.solvers.multipliers.solver import AugmentedLagrangian
 from jaxreg.solvers.newton.solver import Newton
+from jaxreg.solvers.nuisance.estimate import with_estimated_parameter
 from jaxreg.solvers.plan import Coordinates
 from jaxreg.solvers.preconditioning import partly_whitened, pinned, row_space, whitened
 from jaxreg.solvers.quantile.solver import InteriorPoint
 from jaxreg.solvers.refinement import decimal_newton, flat_directions, hidden_descent
-from jaxreg.solvers.robust.scale import with_estimated_scale
 
 _DEFAULTS: dict[str, Solver] = {
     "AugmentedLagrangian": AugmentedLagrangian(),
@@ -39,7 +39,7 @@ _TARGET_RANGE = 1e-60, 1e100  # Beyond it, the squares and cubes in an iterative
 
 class Minimum(NamedTuple):
     problem: LinearProblem
-    """As it was solved: an estimated threshold is in its loss."""
+    """As it was solved: an estimated threshold or alpha is in its loss."""
     solver: Solver
     solution: Solution
     params: np.ndarray
@@ -54,8 +54,9 @@ def find_minimum(problem: LinearProblem, solver: Any, start: Start | None, names
     if not isinstance(chosen, ClosedForm):
         _check_target_range(problem)
     try:
-        if problem.size and problem.loss.needs_scale:
-            problem, solution = with_estimated_scale(problem, start, partial(solve, solver=chosen), solve)
+        if problem.loss.needs_estimate and (problem.size or not problem.loss.needs_scale):
+            run = solve if solver is None else partial(solve, solver=chosen)
+            problem, solution = with_estimated_parameter(problem, start, run, solve)
         else:
             if start is None and problem.loss.family.convex is False:
                 # The start picks the minimum, so it must not be led astray by outliers.

@@ -54,6 +54,8 @@ def _separation_error(problem: LinearProblem, found: Separation, names: list[str
         effect = f"let{'s' * (not many)} the loss fall for ever (as when classes are separated)"
     elif problem.loss.is_binary:
         effect = f"separate{'s' * (not many)} the classes"
+    elif problem.loss.is_share:
+        effect = f"separate{'s' * (not many)} the successes from the failures"
     else:
         effect = f"single{'s' * (not many)} out rows whose targets are all zero"
     subject, coefficients = (

@@ -41,7 +41,7 @@ class BatchedNewton:
         loss = problem.loss
         if problem.constrained or loss.is_vector or not (loss.family.smooth and loss.family.convex):
             return None
-        if len(block.y) * problem.size**2 / 2 > _PAIR_CELLS:
+        if loss.needs_estimate or len(block.y) * problem.size**2 / 2 > _PAIR_CELLS:
             return None
         if problem.columns.whitener is None and ridge_whitener(problem) is None:
             return None

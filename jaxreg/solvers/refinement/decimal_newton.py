@@ -30,10 +30,10 @@ from jaxreg.solvers.base import (
 from jaxreg.solvers.certify.certificate import certify
 from jaxreg.solvers.continuation import descend
 from jaxreg.solvers.newton_step import default_tolerance
+from jaxreg.solvers.nuisance.estimate import with_estimated_parameter
 from jaxreg.solvers.preconditioning import whitened
 from jaxreg.solvers.recording import recorder, solution_of
 from jaxreg.solvers.refinement.decimal_penalty import DecimalPenalty
-from jaxreg.solvers.robust.scale import with_estimated_scale
 
 # A step takes the cube of this many decimal operations, and a loss that may have kinks takes hundreds.
 _MOST_SMOOTH, _MOST_KINKED = 120, 30
@@ -106,9 +106,9 @@ def minimize_in_decimals(
             exact = penalty.preimage(found.point).params
             return found
 
-        if problem.loss.needs_scale:
+        if problem.loss.needs_estimate:
             start = Start((penalty.change @ exact).astype(float))
-            inner, found = with_estimated_scale(inner, start, run, run)
+            inner, found = with_estimated_parameter(inner, start, run, run)
         else:
             found = run(inner)
         point = (change @ exact).astype(float)

@@ -15,17 +15,17 @@ from jaxreg.rows import Block, sparse_safe
 from jaxreg.rows.median import bounded_median, weighted_median
 from jaxreg.rows.shards import ShardedRows
 from jaxreg.solvers.base import Solution, Start, Status
-from jaxreg.solvers.robust.threshold import Tried, joint_steps, next_threshold, with_threshold
+from jaxreg.solvers.nuisance.fixed_point import MOST_ROUNDS, Run, Tried, next_value, with_parameter
+from jaxreg.solvers.nuisance.threshold import joint_steps
 
 _NORMAL_MAD = 0.6744897501960817
 _TOLERANCE, _SAMPLE_TOLERANCE = 1e-8, 2e-3  # Of the threshold. A sample's is about its sampling error.
 _ROUNDING = 1e-13  # Of a residual, as a share of the predictions.
 _COLLAPSED, _VANISHED = 1e-4, 1e-9  # A scale that shrinks by the first may be zero, and by both is.
 _NEAR = 3e-3  # After so small a change, the next median is sought beside the last.
-_MOST_ROUNDS, _JOINT_ROUNDS = 200, 3
+_JOINT_ROUNDS = 3
 _SORTED_ROWS = 2**17  # Up to so many, a search near a known value saves nothing.
 
-Run = Callable[[LinearProblem, Start | None], Solution]
 Median = Callable[[Any, np.ndarray], float]
 
 
@@ -64,7 +64,7 @@ def _fixed_point(
     tried: Tried = []
     # A scale on its way to zero may take the point with it, so a collapse is also judged by where it began.
     collapsed, limit = _COLLAPSED * threshold, None
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(MOST_ROUNDS):
         if threshold <= max(collapsed, _ROUNDING * problem.magnitude(start.point)):
             if limit is not None:
                 return absolute, limit
@@ -79,7 +79,7 @@ def _fixed_point(
         if takes_joint_steps and len(tried) < _JOINT_ROUNDS:
             point, threshold = joint_steps(problem, start.point, threshold, tuning)
             start = Start(point)
-        current = with_threshold(problem, threshold)
+        current = with_parameter(problem, threshold)
         found = run(current, start)
         if median is median_residual and tried and abs(tried[-1][1]) < _NEAR * threshold:
             implied = tuning * median_residual(problem, found.point, near=threshold / tuning)
@@ -91,7 +91,7 @@ def _fixed_point(
         if tried and abs(threshold - tried[-1][0]) < tol * threshold / 100:
             tried = []  # A bracket that has closed on no root came from fits that were less exact.
         tried.append((threshold, implied - threshold))
-        start, threshold = Start(found.point, found.hessian), next_threshold(tried, implied)
+        start, threshold = Start(found.point, found.hessian), next_value(tried, implied)
     message = f"The scale of {problem.loss} did not settle; pass the threshold."
     return current, found.failing(Status.NO_PROGRESS, message)
 

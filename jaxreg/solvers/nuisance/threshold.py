@@ -4,7 +4,6 @@ The threshold is a multiple of the median `|r|`. So besides its derivatives, eac
 `|r|` is near the expected median. They give the median at any nearby point without another pass.
 """
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,15 +12,13 @@ from jaxreg.objectives import Evaluation, LinearProblem
 from jaxreg.rows import Block, add, sparse_safe
 from jaxreg.rows.median import weighted_median
 from jaxreg.solvers.newton_step import newton_method
+from jaxreg.solvers.nuisance.fixed_point import Tried, next_value, with_parameter
 
 _KEPT_ROWS, _KEPT_CELLS, _FEWEST_ROWS = 2**15, 2**21, 200  # Of the window.
 _WIDEST = 0.25  # Its half-width, as a share of the median.
 _MOST_STEPS, _MOST_SECANTS = 8, 12
 _WANTED_ERROR = 4e-9  # Within the tolerance of the caller's check.
 _SECANT_TOLERANCE, _SECANT_ROUNDING = 1e-4, 1e-12  # The first is a share of the step's own, quadratic, error.
-
-Tried = list[tuple[float, float]]
-"""Thresholds, each with how far above it lies the one that its fit implies."""
 
 
 class _Sums(NamedTuple):
@@ -35,10 +32,6 @@ class _Sums(NamedTuple):
     n_inside: int
 
 
-def with_threshold(problem: LinearProblem, threshold: float) -> LinearProblem:
-    return replace(problem, loss=replace(problem.loss, parameters=(float(threshold),)))
-
-
 def joint_steps(
     problem: LinearProblem, point: np.ndarray, threshold: float, tuning: float
 ) -> tuple[np.ndarray, float]:
@@ -48,7 +41,7 @@ def joint_steps(
     """
     margin, last_error = _WIDEST, 1.0
     for _ in range(_MOST_STEPS):
-        current = with_threshold(problem, threshold)
+        current = with_parameter(problem, threshold)
         sums, kept = _one_pass(current, point, threshold / tuning, margin)
         if not 0 < problem.weight / 2 - sums.below < sums.inside:
             break
@@ -138,22 +131,5 @@ def _growth(
         tried.append((ratio, implied - ratio))
         if abs(implied - ratio) < max(_SECANT_TOLERANCE * (ratio - 1) ** 2, _SECANT_ROUNDING):
             break
-        ratio = next_threshold(tried, implied)
+        ratio = next_value(tried, implied)
     return ratio - 1
-
-
-def next_threshold(tried: Tried, implied: float) -> float:
-    """A secant step on `implied - threshold`, kept inside any bracket, else the plain iteration."""
-    if len(tried) < 2:
-        return implied
-    (before, miss_before), (last, miss) = tried[-2:]
-    secant = last - miss * (last - before) / (miss - miss_before) if miss != miss_before else implied
-    opposite = [threshold for threshold, other in tried if other * miss < 0]
-    if opposite:
-        low, high = sorted((opposite[-1], last))
-        # Every fifth step bisects, or one end of the bracket might never move.
-        return secant if low < secant < high and len(tried) % 5 else (low + high) / 2
-    if (secant - last) * miss <= 0:
-        return implied
-    # Limit the leap, so as to stop at the first fixed point, as the plain iteration would.
-    return float(np.clip(secant, min(implied, last / 4), max(implied, 4 * last)))

@@ -1,0 +1,103 @@
+"""Binomial shares, and the negative binomial with alpha estimated: each fit with its classical errors."""
+
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.optimize
+import scipy.stats
+import statsmodels.api as sm
+from glum import GeneralizedLinearRegressor as Glum
+from glum import NegativeBinomialDistribution
+
+import jaxreg
+from experiments.benchmarks.external import Peers
+from experiments.benchmarks.harness import SelfTimed, contest, linear, note, peak_bytes, table
+from jaxreg import losses
+
+ROWS, COLUMNS = 500_000, 20
+
+
+def _ours(X: np.ndarray, y: np.ndarray, kind: str | None = "classical", **options: Any) -> Any:
+    fit = jaxreg.fit(X, y, **options)
+    fit.stderr(kind)
+    return fit
+
+
+def _statsmodels(model: Callable[[], Any], count: int, **options: Any) -> np.ndarray:
+    result = model().fit(**options)
+    assert np.isfinite(result.bse).all()
+    return result.params[:count]
+
+
+def _glum(family: Any, X: np.ndarray, y: np.ndarray, weights: np.ndarray | None = None) -> Any:
+    model = Glum(family=family, alpha=0).fit(X, y, sample_weight=weights)
+    model.std_errors(X, y, sample_weight=weights, robust=False, dispersion=1, expected_information=True)
+    return model
+
+
+def _in_r(family: str, X: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Peers:
+    if (rscript := shutil.which("Rscript")) is None:
+        note("R", "not run: Rscript is not on the path")
+        return {}
+
+    def run() -> SelfTimed:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, values in {"x": X.T, "y": y, "weights": weights}.items():
+                np.ascontiguousarray(values, np.float64).tofile(Path(folder, name))
+            subprocess.run([rscript, Path(__file__).parent / "scripts/glm.R", family, folder], check=True)
+            result = np.fromfile(Path(folder, "result"))
+        return SelfTimed(result[0], result[1:])
+
+    return {"R": run}
+
+
+def _race(name: str, X: np.ndarray, ours: Any, peers: Any, objective: Any, others: Any = None) -> None:
+    work, default = f"{name}, {ROWS:,} x {COLUMNS}", partial(ours, kind=None)
+    others = {"jaxreg with its default sandwich": default} | (others or {})
+    contest(f"{work}, with errors", ours, peers, lambda fit: objective(linear(fit, X)[0]), others)
+    note(f"{work}, memory beyond X", f"{peak_bytes(default) / X.nbytes:.2f} of X")
+
+
+def binomial() -> None:
+    X, signal, rng = table(ROWS, COLUMNS)
+    trials = rng.integers(1, 30, ROWS)
+    y, design = rng.binomial(trials, 1 / (1 + np.exp(-signal))) / trials, sm.add_constant(X)
+    model = partial(sm.GLM, y, design, sm.families.Binomial(), var_weights=trials)
+    peers = {
+        "statsmodels": partial(_statsmodels, model, COLUMNS + 1),
+        "glum": partial(_glum, "binomial", X, y, 1.0 * trials),
+        **_in_r("binomial", X, y, trials),
+    }
+    ours = partial(_ours, X, y, loss=losses.binomial, weights=trials)
+    _race("binomial", X, ours, peers, lambda p: trials @ (np.logaddexp(0, p) - y * p))
+
+
+def negative_binomial() -> None:
+    """glum cannot estimate alpha, so it is given the true one, and is shown without being a peer."""
+    X, signal, rng = table(ROWS, COLUMNS, seed=1)
+    y, design = 1.0 * rng.poisson(rng.gamma(2, np.exp(1 + signal / 2) / 2)), sm.add_constant(X)
+
+    def profile(predictions: np.ndarray) -> float:
+        def minus_log_likelihood(alpha: float) -> float:
+            return -scipy.stats.nbinom.logpmf(y, 1 / alpha, 1 / (1 + alpha * np.exp(predictions))).sum()
+
+        return scipy.optimize.minimize_scalar(minus_log_likelihood, (0.45, 0.55), tol=1e-5).fun
+
+    by_statsmodels = partial(_statsmodels, partial(sm.NegativeBinomial, y, design), COLUMNS + 1, disp=0)
+    peers = {
+        "statsmodels, Newton": partial(by_statsmodels, method="newton"),
+        "statsmodels, BFGS": partial(by_statsmodels, maxiter=200),
+        **_in_r("negative_binomial", X, y, np.ones(ROWS)),
+    }
+    others = {"glum, given alpha": partial(_glum, NegativeBinomialDistribution(0.5), X, y)}
+    ours = partial(_ours, X, y, loss=losses.negative_binomial())
+    _race("negative binomial with alpha estimated", X, ours, peers, profile, others)
+
+
+CASES = {"binomial": binomial, "negative_binomial": negative_binomial}

@@ -1,1 +1,0 @@
-"""Robust losses whose threshold follows the residuals' scale."""
