@@ -22,6 +22,7 @@ from jaxreg.fitting import curve_figure, metrics
 from jaxreg.fitting.base import Result, shown_params
 from jaxreg.fitting.curve_probes import Probes, are_close
 from jaxreg.fitting.curve_setup import CurveData, for_each_target, model_input, precisions
+from jaxreg.fitting.estimation import Estimation
 from jaxreg.fitting.fit import fit
 from jaxreg.fitting.parameters import named_leaves
 from jaxreg.fitting.result import Fit
@@ -29,6 +30,7 @@ from jaxreg.inference import intervals
 from jaxreg.inference.active_set import ActiveSet
 from jaxreg.inference.analysis import Analysis, bound_refusal
 from jaxreg.inference.covariance import NoErrorsError
+from jaxreg.inference.estimates import Estimates
 from jaxreg.inference.summary import Summary
 from jaxreg.inputs.missing import Dropped
 from jaxreg.losses import Loss, as_loss
@@ -79,7 +81,7 @@ class SolvedCurve(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CurveFit(Result):
+class CurveFit(Estimation, Result):
     """A fitted curve. Its numbers are NumPy float64, and its errors are those of the model linearised there.
 
     `params` has the structure of the start, and `value` is the weighted mean loss.
@@ -309,6 +311,12 @@ class CurveFit(Result):
     def _point(self) -> np.ndarray:
         unknowns = self.data.unknowns
         return unknowns.layout.flat(self.params)[unknowns.free]
+
+    def _structured(self, point: Array) -> Any:
+        return self.data.unknowns.params(point)
+
+    def _estimates(self, kind: str | None, groups: Any, **options: Any) -> Estimates:
+        return self._linearized_for(groups)._estimates(kind, groups, **options)
 
     @property
     def _weights(self) -> np.ndarray:

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxreg.errors import ConvergenceWarning, listed, warn
 from jaxreg.fitting.base import Result, shown_params
+from jaxreg.fitting.estimation import Estimation
 from jaxreg.fitting.likelihood_profiles import LikelihoodProfile
 from jaxreg.fitting.likelihood_setup import Likelihood
 from jaxreg.fitting.limits import active_set, free_box
@@ -23,6 +24,7 @@ from jaxreg.inference.information import Information
 from jaxreg.inference.likelihood_ratio import LikelihoodRatioTest, Maximum, likelihood_ratio
 from jaxreg.inference.observed import Observed
 from jaxreg.inference.profiles import profile_interval
+from jaxreg.inference.reference import Reference
 from jaxreg.inference.report import error_columns, likelihood_fact
 from jaxreg.inference.summary import Summary
 from jaxreg.rows.workspace import working
@@ -36,7 +38,7 @@ _KINKED = "The log-likelihood has kinks, so its Hessian says little of the error
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LikelihoodFit(Result):
+class LikelihoodFit(Estimation, Result):
     """A maximum-likelihood fit. Its numbers are NumPy float64, and its errors are computed when asked for.
 
     `params` has the structure of the start, and `value` is the negative log-likelihood plus any penalty.
@@ -250,6 +252,13 @@ class LikelihoodFit(Result):
         unknowns = self.likelihood.unknowns
         return unknowns.layout.flat(self.params)[unknowns.free]
 
+    def _structured(self, point: Any) -> Any:
+        return self.likelihood.unknowns.params(point)
+
+    def _undetermined(self, fn: Any, values: np.ndarray, derivatives: np.ndarray) -> np.ndarray:
+        """An estimate on a limit is not normally distributed, and neither is a function of it."""
+        return derivatives[:, self.active.on_limit].any(axis=1)
+
     @cached_property
     def _refusal(self) -> str | None:
         """Why no errors or tests are valid, if so."""
@@ -336,7 +345,8 @@ class LikelihoodFit(Result):
         with self._working():
             profile = LikelihoodProfile(self.likelihood.posed, self._point, self.log_likelihood, j)
             low, high = free_box(self.likelihood.posed)[:, j]
-            ends = profile_interval(profile, estimate, information.rough_errors[j], (low, high), level)
+            critical = float(Reference(np.inf).critical(level))
+            ends = profile_interval(profile, estimate, information.rough_errors[j], (low, high), critical)
         if not all(profile.nearest(end).converged for end in ends if np.isfinite(end)):
             warn(
                 f"A refit at an end of the interval of {self.names[j]!r} did not converge, so it may "

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from jaxreg.fitting import metrics
+from jaxreg.fitting.answers import Answers
 from jaxreg.fitting.linear_fit import LinearFit
 from jaxreg.inference import Figures, ScalarErrors
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(ScalarErrors, Figures, LinearFit):
+class Fit(Answers, ScalarErrors, Figures, LinearFit):
     """A fitted linear model. Its numbers are NumPy float64.
 
     >>> import jaxreg

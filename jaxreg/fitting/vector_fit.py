@@ -5,16 +5,16 @@ from typing import Any, Self
 
 import numpy as np
 
+from jaxreg.fitting.answers import Answers
 from jaxreg.fitting.linear_fit import LinearFit
 from jaxreg.fitting.metrics import on_scale
-from jaxreg.inference import Errors
 from jaxreg.inputs.data import Data, read_like
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.solvers.pipeline import Minimum
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class VectorFit(Errors, LinearFit):
+class VectorFit(Answers, LinearFit):
     """A fit with one row of parameters for each class, or each entry of the prediction.
 
     >>> import jaxreg

@@ -1,6 +1,6 @@
 """The reported parameters with one covariance: their errors, intervals and tests."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -44,7 +44,7 @@ class Estimates:
     def aliased(self) -> np.ndarray:
         if not self.span.null.size:
             return np.zeros(len(self.params), bool)
-        return ~self._determined(self._standardized(np.eye(len(self.params))))
+        return ~self._determined(self.standardized(np.eye(len(self.params))))
 
     @cached_property
     def reference(self) -> Reference:
@@ -52,7 +52,7 @@ class Estimates:
         self.require_unbiased()
         if self.covariance.support is None:
             return Reference(self.covariance.dof)
-        return self.covariance.reference(self._standardized(np.eye(len(self.params))))
+        return self.covariance.reference(self.standardized(np.eye(len(self.params))))
 
     def require_unbiased(self) -> None:
         if self.covariance.is_biased:
@@ -79,7 +79,7 @@ class Estimates:
     def wald(self, matrix: np.ndarray, values: np.ndarray) -> WaldTest:
         """The test that `matrix @ params = values`."""
         self.require_unbiased()
-        contrasts = self._standardized(matrix)
+        contrasts = self.standardized(matrix)
         if not self._determined(contrasts).all():
             raise NoErrorsError(
                 "This hypothesis cannot be tested: it involves linearly dependent columns, whose "
@@ -90,7 +90,29 @@ class Estimates:
         point = self.reparam.to_inner(self.working_params)
         return wald(contrasts, values, point, self.covariance, self.n_predictors > 1)
 
-    def _standardized(self, contrasts: np.ndarray) -> np.ndarray:
+    def of_function(self, values: np.ndarray, jacobian: np.ndarray, are_working: bool = False) -> "Estimates":
+        """By the delta method. The Jacobian is in `params`, or in `working_params` if they `are_working`."""
+        is_measured = np.ones(len(self.params), bool)
+        is_measured[list(self.covariance.unmeasured)] = False
+        is_unmeasured = jacobian.any(axis=1) & ~jacobian[:, is_measured].any(axis=1)
+        covariance = replace(self.covariance, unmeasured=tuple(np.flatnonzero(is_unmeasured).tolist()))
+        basis = jacobian if are_working or self.basis is None else jacobian @ self.basis
+        return replace(self, params=values, basis=basis, covariance=covariance)
+
+    def without(self, withheld: np.ndarray) -> "Estimates":
+        """With no errors for the parameters that this mask marks."""
+        unmeasured = sorted({*self.covariance.unmeasured, *np.flatnonzero(withheld).tolist()})
+        return replace(self, covariance=replace(self.covariance, unmeasured=tuple(unmeasured)))
+
+    @property
+    def null(self) -> np.ndarray:
+        """The standardised directions that change no prediction, as columns."""
+        span = self.span
+        each = np.vstack([np.zeros((int(span.scaling.intercept), span.null.shape[1])), span.null])
+        return np.kron(np.eye(self.n_predictors), each)
+
+    def standardized(self, contrasts: np.ndarray) -> np.ndarray:
+        """Rows that multiply `params`, as rows that multiply the standardised point."""
         return self.reparam.gradient_to_inner(contrasts if self.basis is None else contrasts @ self.basis)
 
     def _determined(self, contrasts: np.ndarray) -> np.ndarray:

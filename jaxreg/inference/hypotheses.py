@@ -83,7 +83,7 @@ def wald(
     squares = float(squares / np.mean(np.square(reference.scale)))
     if covariance.dof == np.inf:
         return WaldTest(squares, float(chdtrc(count, squares)), count, None)
-    statistic, dof = squares / count, _joint_dof(reference.dof)
+    statistic, dof = squares / count, joint_dof(reference.dof)
     return WaldTest(statistic, float(fdtrc(count, dof, statistic)), count, dof)
 
 
@@ -99,7 +99,7 @@ def _without_identities(
     return root, departures
 
 
-def _joint_dof(dofs: Any) -> float:
+def joint_dof(dofs: Any) -> float:
     """The harmonic mean, which the least supported restrictions govern; exact where all are equal."""
     least = np.min(dofs)
     return float(least / np.mean(least / dofs))
@@ -148,11 +148,35 @@ def _written(
     return matrix, _values(value, len(matrix))
 
 
+def parameters_named(wanted: Any, names: list[str], columns: list[str]) -> np.ndarray:
+    """The positions of a parameter or a term, or of a list of them, in rising order."""
+    wanted = list(wanted) if isinstance(wanted, list | tuple | set) else [wanted]
+    if not wanted or not all(isinstance(name, str) for name in wanted):
+        raise TypeError(f"names must be a parameter's or a term's name, or a list of them, not {wanted!r}.")
+    return np.flatnonzero(_written(wanted, 0, names, columns)[0].any(axis=0))
+
+
 def _values(value: Any, count: int) -> np.ndarray:
     values = np.ravel(arrays.numbers("value", value))
     if len(values) not in (1, count) or not np.isfinite(values).all():
         raise ValueError(f"value must be one finite number, or one for each of {count} restrictions.")
     return values
+
+
+def rows_named(table: Mapping[str, Any], key: str) -> int | list[int]:
+    """The row of a summary's table that has this name, or the rows of a term in every class and group."""
+    names = table["name"]
+    if not isinstance(key, str):
+        raise TypeError(f"Rows are looked up by name, not by {key!r}.")
+    if key in names:
+        return names.index(key)
+    blanks = [""] * len(names)
+    classes, groups = table.get("class", blanks), table.get("group", blanks)
+    in_class = [name.removesuffix(f" | {group}") for name, group in zip(names, groups, strict=True)]
+    bare = [name.removeprefix(f"{label}:") for name, label in zip(in_class, classes, strict=True)]
+    if found := _term(key, table.get("variable", ())) or _term(key, bare) or _term(key, in_class):
+        return found
+    raise KeyError(str(_unknown(key, names)))
 
 
 def _term(term: str, names: Sequence[str]) -> list[int]:

@@ -5,8 +5,6 @@ from functools import cache
 
 import numpy as np
 
-from jaxreg.inference.reference import Reference
-
 _FIRST_REACH = 1.2  # Times the Wald interval, so that one trial brackets most ends.
 _FARTHEST = 1e6  # Times that. A profile that has not fallen far enough by then has levelled off.
 _PRECISION = 1e-6  # Of an end's distance from the estimate.
@@ -19,11 +17,19 @@ It is NaN where no fit can be made: outside the model's domain, or too far from 
 """
 
 
+def is_profile(method: str) -> bool:
+    if method not in ("wald", "profile"):
+        raise ValueError(f"method must be 'wald' or 'profile', not {method!r}.")
+    return method == "profile"
+
+
 def profile_interval(
-    profile: Profile, estimate: float, error: float, limits: tuple[float, float], level: float
+    profile: Profile, estimate: float, error: float, limits: tuple[float, float], critical: float
 ) -> tuple[float, float]:
-    """`error` is a guess at the standard error. Where nothing is rejected, an end is one of the `limits`."""
-    critical = float(Reference(np.inf).critical(level))
+    """The values where the root of twice the fall is `critical`. Where there is none, one of the `limits`.
+
+    `error` is a guess at the standard error.
+    """
     low, high = (
         _end(profile, estimate, limit, _FIRST_REACH * critical * error, critical) for limit in limits
     )

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.inference.hypotheses import rows_named
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Summary:
@@ -45,6 +47,18 @@ class Summary:
 
         return narwhals.from_dict(self.table, backend=backend).to_native()
 
+    def __getitem__(self, name: str) -> dict[str, Any]:
+        """One row of the table, or for a term an array of its rows in each column.
+
+        >>> import jaxreg
+        >>> row = jaxreg.fit({"age": [1, 2, 3, 4]}, [3, 5, 8, 9]).summary()["age"]
+        >>> round(row["stderr"], 3), round(row["low"], 3), round(row["high"], 3)
+        (0.265, 0.962, 3.238)
+        """
+        rows = rows_named(self.table, name)
+        found = {key: np.asarray(column)[rows] for key, column in self.table.items()}
+        return found if isinstance(rows, list) else {key: cell.item() for key, cell in found.items()}
+
     def __repr__(self) -> str:
         cells = self._cells()
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -77,6 +91,7 @@ class Summary:
 
     def _cells(self) -> list[list[str]]:
         layout = {
+            "dof": ("dof", str),
             "estimate": ("estimate", "{:#.6g}".format),
             "stderr": ("std. error", "{:#.4g}".format),
             "statistic": (self.statistic, lambda ratio: f"{ratio:{'.2f' if abs(ratio) < 1e5 else '.1e'}}"),

@@ -220,7 +220,7 @@ class Terms:
         def make(rows: Any) -> np.ndarray:
             count = len(range(table.n_rows)[rows]) if isinstance(rows, slice) else len(rows)
             block, along = np.empty((self.edges[-1], count)), np.arange(count)
-            for start, stop, places, numbers in self._entries([value[..., rows] for value in values]):
+            for start, stop, places, numbers in self.entries([value[..., rows] for value in values]):
                 if places is None:
                     block[start:stop] = numbers
                 else:
@@ -230,7 +230,7 @@ class Terms:
 
         def times(rows: slice, coef: np.ndarray) -> np.ndarray:
             total = np.zeros(len(range(table.n_rows)[rows]))
-            for start, _, places, numbers in self._entries([value[..., rows] for value in values]):
+            for start, _, places, numbers in self.entries([value[..., rows] for value in values]):
                 for k, own in enumerate(numbers):
                     total += own * coef[start + (k if places is None else places[k])]
             return total
@@ -241,13 +241,13 @@ class Terms:
         return lazy.matrix(
             shape,
             make,
-            lambda: self._sparse(list(self._entries(values)), shape),
+            lambda: self._sparse(list(self.entries(values)), shape),
             times,
             partial(self._halves, values, shape),
         )
 
     def _halves(self, values: list[np.ndarray], shape: tuple[int, int]) -> SparseMatrix:
-        pieces = list(self._entries(values))
+        pieces = list(self.entries(values))
         full = [piece for piece in pieces if piece[2] is None]
         filled = np.array([j for start, stop, _, _ in full for j in range(start, stop)], int)
         panel = np.concatenate([np.zeros((0, shape[0]))] + [numbers for *_, numbers in full]).T
@@ -270,7 +270,7 @@ class Terms:
             (cells.ravel(), columns.ravel(), np.arange(shape[0] + 1, dtype=index) * count), shape
         )
 
-    def _entries(self, values: list[np.ndarray]) -> Iterator[tuple[int, int, np.ndarray | None, np.ndarray]]:
+    def entries(self, values: list[np.ndarray]) -> Iterator[tuple[int, int, np.ndarray | None, np.ndarray]]:
         """For each term its span, then each row's numbers with their places in it; None if they fill it."""
         for term, (start, stop) in zip(self.terms, itertools.pairwise(self.edges), strict=True):
             if start == stop:

@@ -40,9 +40,9 @@ class ColumnNames:
         """For each column, a number that it shares with the others of its term."""
         expansion = self.encoder.expansion
         if expansion is None or expansion.names == self._unexpanded_names:
-            return self._variable_terms[: len(self.names)]
+            return self.variable_terms[: len(self.names)]
         numbers: dict[Any, int] = {}
-        keys = (tuple((self._variable_terms[v], power) for v, power in term) for term in expansion.terms)
+        keys = (tuple((self.variable_terms[v], power) for v, power in term) for term in expansion.terms)
         return np.array([numbers.setdefault(key, len(numbers)) for key in keys], int)
 
     def has_reference(self, key: Any) -> bool:
@@ -66,7 +66,7 @@ class ColumnNames:
         return self.encoder.design.names if self.encoder.design else self.encoder.inputs
 
     @cached_property
-    def _variable_terms(self) -> np.ndarray:
+    def variable_terms(self) -> np.ndarray:
         """The term of each column before features, and then of each variable that they derive."""
         design, expansion = self.encoder.design, self.encoder.expansion
         widths = np.diff(design.edges).tolist() if design else [1] * len(self.encoder.inputs)

@@ -113,10 +113,15 @@ def _ns(
     return {"kind": "natural", "knots": _knots(x, inner, knots, lower_bound, upper_bound)}
 
 
-def _natural(x: np.ndarray, knots: list[float]) -> np.ndarray:
+def natural_splines(knots: list[float]) -> Any:
+    """SciPy's function, which holds between the end knots."""
     from scipy.interpolate import CubicSpline
 
-    spline = CubicSpline(knots, np.eye(len(knots))[1:], axis=1, bc_type="natural")
+    return CubicSpline(knots, np.eye(len(knots))[1:], axis=1, bc_type="natural")
+
+
+def _natural(x: np.ndarray, knots: list[float]) -> np.ndarray:
+    spline = natural_splines(knots)
     inside = np.clip(x, knots[0], knots[-1])
     return spline(inside) + spline(inside, 1) * (x - inside)
 

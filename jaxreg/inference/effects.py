@@ -1,0 +1,172 @@
+"""Average marginal effects and their gradients in the parameters, in one pass over the rows.
+
+A number's effect is the mean of `m'(eta) * d eta / dx`, where `m` is the mean function and `eta` the linear
+prediction. A level's is the mean change in `m` as every row moves to it from the reference level.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxreg.design.products import ImplicitDesign
+from jaxreg.inference.cases import positions
+from jaxreg.inference.means import Mean
+from jaxreg.inputs.encoder import Encoder
+from jaxreg.inputs.variables import Cells, Changes, Variable
+from jaxreg.rows import Block, Rows, add, sparse_safe
+from jaxreg.rows.host import ShortBlocks
+
+_BLOCK_CELLS = 2**19  # Of the columns that features make anew for each variable.
+
+
+class Effect(NamedTuple):
+    """One for each outcome. Several effects add a first axis."""
+
+    value: np.ndarray
+    gradient: np.ndarray
+    """By outcome, predictor and parameter."""
+
+
+class _Sums(NamedTuple):
+    """Weighted sums over rows."""
+
+    weight: float
+    slopes: Any
+    """Of the mean's first derivatives."""
+    curvatures: Any
+    """Of its second derivatives times each column. These two serve all variables that are plain columns."""
+    others: list[Effect]
+
+
+@dataclass(frozen=True)
+class Averaging:
+    encoder: Encoder
+    inputs: Any
+    """By the rows' positions. Only variables that are no plain columns need them."""
+    params: np.ndarray
+    """The working parameters, with a row for each predictor."""
+    mean: Mean
+    variables: list[Variable]
+
+    def over(self, rows: Rows, codes: np.ndarray | None) -> dict[int, Effect]:
+        """For each group of rows, the effects in the order of the variables' `labels`."""
+
+        @sparse_safe
+        def of_block(block: Block) -> dict[int, _Sums]:
+            if codes is None:
+                return {0: self._sums(block)}
+            own = codes[positions(block)]
+            return {int(code): self._sums(block.take(np.flatnonzero(own == code))) for code in np.unique(own)}
+
+        most = self.mean.rows_per_block
+        if self.encoder.expansion is not None:
+            most = min(most, _BLOCK_CELLS // len(self.encoder.names) + 1)
+        found = ShortBlocks(rows, most).reduce(of_block, merge=_merged)
+        return {code: self._averages(found[code]) for code in sorted(found)}
+
+    @cached_property
+    def _first(self) -> int:
+        """Where the coefficients start."""
+        return self.params.shape[1] - len(self.encoder.names)
+
+    @cached_property
+    def _others(self) -> list[Variable]:
+        return [variable for variable in self.variables if variable.column is None]
+
+    def _sums(self, block: Block) -> _Sums:
+        rows = _WeightedRows(block, self.params, self.mean)
+        slopes = curvatures = 0.0
+        if len(self._others) < len(self.variables):
+            slopes, curvatures = rows.first.sum(axis=-1), rows.transposed(rows.second)
+        others: list[Effect] = []
+        if self._others:
+            changes = Changes(self.encoder, self.inputs[positions(block)])
+            for variable in self._others:
+                if variable.category is None:
+                    others.append(rows.slope(changes.slopes(variable)))
+                else:
+                    levels = (changes.at_level(variable, place) for place in range(len(variable.levels)))
+                    others += rows.contrasts(changes.columns_with(variable), levels)
+        return _Sums(rows.weights.sum(), slopes, curvatures, others)
+
+    def _averages(self, sums: _Sums) -> Effect:
+        effects, others = [], iter(sums.others)
+        for variable in self.variables:
+            if variable.column is None:
+                effects += [next(others) for _ in variable.labels]
+                continue
+            place = self._first + variable.column
+            gradient = np.einsum("cklj,k->clj", sums.curvatures, self.params[:, place])
+            gradient[..., place] += sums.slopes
+            effects.append(Effect(sums.slopes @ self.params[:, place], gradient))
+        return Effect(*(np.array(parts) / sums.weight for parts in zip(*effects, strict=True)))
+
+
+class _WeightedRows:
+    """One block at the fitted parameters. Its effects are weighted sums."""
+
+    def __init__(self, block: Block, params: np.ndarray, mean: Mean) -> None:
+        self.block, self.params, self.mean, self.weights = block, params, mean, block.weights
+        width = block.x.shape[1]
+        self.design = ImplicitDesign(block.x, np.zeros(width), np.ones(width), params.shape[1] > width)
+        self.coef = params[:, self.design.intercept :]
+
+    @cached_property
+    def _derivatives(self) -> tuple[np.ndarray, ...]:
+        return self.mean.derivatives(self._linear(self.params), 2)
+
+    @cached_property
+    def first(self) -> np.ndarray:
+        return self._derivatives[1] * self.weights
+
+    @cached_property
+    def second(self) -> np.ndarray:
+        return self._derivatives[2] * self.weights
+
+    def transposed(self, values: np.ndarray) -> np.ndarray:
+        """`values @ X`, with the intercept's column."""
+        if self.mean.is_identity:  # Then they are second derivatives, or differences of first ones.
+            return np.zeros((*values.shape[:-1], self.params.shape[1]))
+        return self.design.rmatvec(values.reshape(-1, values.shape[-1])).reshape(*values.shape[:-1], -1)
+
+    def slope(self, cells: list[Cells]) -> Effect:
+        """From the columns' slopes. It is NaN without any."""
+        change = np.broadcast_to(self._times(cells), self.first.shape[1:])
+        gradient = self.transposed(np.einsum("ckli,ki->cli", self.second, change))
+        value = np.einsum("cki,ki->c", self.first, change)
+        return Effect(value if cells else value * np.nan, gradient + self._transposed(cells, self.first))
+
+    def contrasts(self, is_set: np.ndarray, levels: Iterator[list[Cells]]) -> Iterator[Effect]:
+        """Of each level with the first, from their values in the columns that `is_set` marks."""
+        is_kept = np.append(np.ones(int(self.design.intercept), bool), ~is_set)
+        rest = self._linear(self.params * is_kept)
+
+        def at(cells: list[Cells]) -> tuple[np.ndarray, ...]:
+            means, slopes = self.mean.derivatives(rest + self._times(cells), 1)
+            slopes = slopes * self.weights
+            return means, slopes, self._transposed(cells, slopes)
+
+        reference = at(next(levels))
+        for cells in levels:
+            means, slopes, own = map(np.subtract, at(cells), reference)
+            yield Effect(means @ self.weights, own + self.transposed(slopes) * is_kept)
+
+    def _linear(self, params: np.ndarray) -> np.ndarray:
+        return self.block.plus_offset(self.design.matvec(params))
+
+    def _times(self, cells: list[Cells]) -> Any:
+        return sum(part.matvec(self.coef) for part in cells)
+
+    def _transposed(self, cells: list[Cells], values: np.ndarray) -> np.ndarray:
+        flat = values.reshape(-1, values.shape[-1])
+        total = np.zeros((len(flat), self.params.shape[1]))
+        for part in cells:
+            part.add_rmatvec(flat, total[:, self.design.intercept :])
+        return total.reshape(*values.shape[:-1], -1)
+
+
+def _merged(first: dict[int, _Sums], second: dict[int, _Sums]) -> dict[int, _Sums]:
+    return first | second | {code: add(first[code], second[code]) for code in first.keys() & second.keys()}
