@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.inference.coordinates import lengths
 from jaxreg.inference.estimates import Estimates
 
 _RATIOS = {
@@ -30,24 +29,12 @@ def ratio_name(fit: Any) -> str | None:
 @np.errstate(over="ignore")
 def ratio_columns(fit: Any, estimates: Estimates, level: float) -> dict[str, np.ndarray]:
     """For a summary's table. An intercept is no ratio, and has NaN."""
-    params = fit.params.ravel()
-    is_slope = np.arange(len(params)) % len(fit.names) >= fit.has_intercept
+    place, width = np.arange(fit.params.size), len(fit.names)
+    is_slope = place % width >= fit.has_intercept
     if fit.loss.is_vector and fit.loss.is_multinomial:
-        is_slope[: len(fit.names)] = False
-        logs = _against_first_class(params, len(fit.names), estimates, level)
-    else:
-        logs = [params, *estimates.intervals(level).T]
-    ratios = np.where(is_slope, np.exp(logs), np.nan)
+        is_slope &= place >= width
+        identity = np.eye(len(place))
+        against_first = identity - identity[place % width]
+        estimates = estimates.of_function(against_first @ estimates.params, against_first)
+    ratios = np.where(is_slope, np.exp([estimates.params, *estimates.intervals(level).T]), np.nan)
     return dict(zip(("ratio", "ratio_low", "ratio_high"), ratios, strict=True))
-
-
-def _against_first_class(
-    params: np.ndarray, width: int, estimates: Estimates, level: float
-) -> list[np.ndarray]:
-    """Each parameter less that of the same column in the first class, and the ends of its interval."""
-    first = np.arange(len(params)) % width
-    differences = params - params[first]
-    identity = np.eye(len(params))
-    critical = estimates.reference_of(identity - identity[first]).critical(level)
-    reach = critical * lengths(estimates.root - estimates.root[first])
-    return [differences, differences - reach, differences + reach]

@@ -10,6 +10,7 @@ import numpy as np
 from jaxreg.errors import listed
 from jaxreg.inference import markup
 from jaxreg.inference.hiding import hidden_terms, shown_among
+from jaxreg.inference.hypotheses import rows_named
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -84,6 +85,18 @@ class Summary:
 
         return narwhals.from_dict(self.table, backend=backend).to_native()
 
+    def __getitem__(self, name: str) -> dict[str, Any]:
+        """One row of the table, or for a term an array of its rows in each column.
+
+        >>> import jaxreg
+        >>> row = jaxreg.fit({"age": [1, 2, 3, 4]}, [3, 5, 8, 9]).summary()["age"]
+        >>> round(row["stderr"], 3), round(row["low"], 3), round(row["high"], 3)
+        (0.265, 0.962, 3.238)
+        """
+        rows = rows_named(self.table, name)
+        found = {key: np.asarray(column)[rows] for key, column in self.table.items()}
+        return found if isinstance(rows, list) else {key: cell.item() for key, cell in found.items()}
+
     def __repr__(self) -> str:
         head, *body = (line.rstrip() for line in markup.aligned(self._cells()))
         rule, margin = "-" * len(head), max(map(len, self.facts))
@@ -104,6 +117,7 @@ class Summary:
     def _cells(self) -> list[list[str]]:
         low, high = f"{50 * (1 - self.level):.6g}%", f"{50 * (1 + self.level):.6g}%"
         layout = {
+            "dof": ("dof", str),
             "estimate": ("estimate", "{:#.6g}".format),
             "stderr": ("std. error", "{:#.4g}".format),
             "statistic": (self.statistic, lambda ratio: f"{ratio:{'.2f' if abs(ratio) < 1e5 else '.1e'}}"),
