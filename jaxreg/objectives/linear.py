@@ -192,10 +192,15 @@ class LinearProblem:
         """How a step moves a block's predictions."""
         return self.scaling.design(block.x).matvec(self.shaped(step))
 
+    @property
+    def offset_size(self) -> Scalar:
+        """The root mean square of the offsets."""
+        return (self.columns.statistics.offset_squares / self.columns.weight) ** 0.5
+
     def magnitude(self, point: Array) -> Scalar:
         """How large the numbers are that add up to a prediction at `point`."""
-        offset_squares = self.columns.statistics.offset_squares / self.columns.weight
-        return namespace(point).sqrt(point @ point + offset_squares)
+        terms = point * (self.units > 0)  # A constant column is centred to zero, whatever its coefficient.
+        return namespace(point).sqrt(terms @ terms + self.offset_size**2)
 
     def evaluate(
         self, point: Array, width: Scalar | None = None, hessian: bool = True, kept: Curvatures | None = None

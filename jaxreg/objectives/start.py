@@ -79,7 +79,7 @@ def trust_radius(problem: Objective, at: Evaluation) -> Scalar:
 def extent(problem: LinearProblem) -> float:
     """A size that no ordinary prediction far exceeds."""
     statistics = problem.columns.statistics
-    return 1 + max(-statistics.lowest, statistics.highest) + problem.magnitude(np.zeros(0))
+    return 1 + max(-statistics.lowest, statistics.highest) + problem.offset_size
 
 
 def _origin(problem: LinearProblem, loss: VectorLoss) -> Array:

@@ -126,7 +126,7 @@ def _recedes(
 
 def _keeps_falling(problem: LinearProblem, point: np.ndarray, direction: np.ndarray) -> bool:
     """Whether some row that the direction moves still slopes its way, and none, however light, rises."""
-    size = abs(direction).max()
+    size = np.sqrt(abs(direction @ problem.metric @ direction))  # How far it moves a typical prediction.
 
     @sparse_safe
     def signs(block: Block) -> np.ndarray:

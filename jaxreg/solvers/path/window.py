@@ -93,7 +93,7 @@ class _Fits:
             *(np.repeat(part, len(penalties), axis=0) for part in restricted.evaluate(start[None]))
         )
         self.values = self.sums.values + [penalty.value(start) for penalty in penalties]
-        self.offset_size = restricted.problem.magnitude(start[:0])
+        self.offset_size = restricted.problem.offset_size
         self.lengths = np.ones(len(penalties))
         """The share of its Newton step that each will try."""
 
