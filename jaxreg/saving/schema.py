@@ -164,7 +164,7 @@ FIT = PLAIN | {
     "names": [str],
     "params": _numbers(1, 2),
     "working_params": _optional(_numbers(1, 2)),
-    "loss": {"name?": str, "parameters?": _numbers(1), "own?": str},
+    "loss": {"name?": str, "parameters?": _numbers(1), "estimated?": bool, "own?": str},
     "history": {
         "values": _numbers(1, finite=False),
         "params": _numbers(2, 3, finite=False),
@@ -178,6 +178,7 @@ FIT = PLAIN | {
         "design": _optional({"factors": [_FACTOR], "terms": [[(_whole(), bool)]]}),
         "expansion": _optional(_EXPANSION),
         "null_direction?": _optional(_numbers(1)),
+        "offsets?": [str],
     },
     "classes?": [_LABEL],
     "has_labels?": bool,
