@@ -36,8 +36,8 @@ class Figures:
         'x0'
         """
         rows = self._analysis.computed("plots", influence.fitted)
-        if along is None and self.data.sole_input is not None and not self.has_offset:
-            along = self.data.sole_input[0]
+        if along is None and len(self.encoder.inputs) == 1 and self.data.source and not self.has_offset:
+            (along,) = self.encoder.inputs
         view = views.by_fitted_value(self, rows) if along is None else views.along_input(self, rows, along)
         bands: dict[str, np.ndarray] = {}
         with suppress(NoErrorsError), np.errstate(all="ignore"):

@@ -128,14 +128,14 @@ def _written(
     if isinstance(hypothesis, Mapping):
         matrix = np.array([[hypothesis.get(name, 0) for name in names]], float)
         for name in hypothesis.keys() - set(names):
-            raise _unknown(name, names)
+            raise unknown_name(name, names)
     elif isinstance(hypothesis, str) or (
         np.ndim(hypothesis) == 1 and all(isinstance(t, str) for t in hypothesis)
     ):
         chosen: dict[int, None] = {}
         for term in [hypothesis] if isinstance(hypothesis, str) else hypothesis:
             if not (found := chosen_by(term)):
-                raise _unknown(term, names)
+                raise unknown_name(term, names)
             chosen |= dict.fromkeys(found)
         matrix = (np.array([*chosen])[:, None] == np.arange(len(names))).astype(float)
     else:
@@ -176,7 +176,7 @@ def rows_named(table: Mapping[str, Any], key: str) -> int | list[int]:
     bare = [name.removeprefix(f"{label}:") for name, label in zip(in_class, classes, strict=True)]
     if found := _term(key, table.get("variable", ())) or _term(key, bare) or _term(key, in_class):
         return found
-    raise KeyError(str(_unknown(key, names)))
+    raise KeyError(str(unknown_name(key, names)))
 
 
 def _term(term: str, names: Sequence[str]) -> list[int]:
@@ -193,7 +193,7 @@ def _equations(text: str, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
     try:
         parsed = LinearConstraints.from_spec(text, names)
     except KeyError as error:
-        raise _unknown(error.args[0], names) from None
+        raise unknown_name(error.args[0], names) from None
     except (FormulaicError, RuntimeError) as error:
         raise ValueError(
             f"{text!r} is not a list of linear equations, such as 'a = b, `c[T.x]` = 1': {error}"
@@ -201,7 +201,7 @@ def _equations(text: str, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
     return np.array(parsed.constraint_matrix, float), np.array(parsed.constraint_values, float)
 
 
-def _unknown(name: Any, names: list[str]) -> ValueError:
+def unknown_name(name: Any, names: list[str]) -> ValueError:
     near = difflib.get_close_matches(str(name), names, 3)
     hint = f"The nearest are {listed(near)}" if near else f"The parameters are {listed(names)}"
     return ValueError(f"No parameter or term is called {name!r}. {hint}.")

@@ -10,7 +10,6 @@ Cells = Sequence[Sequence[str]]
 _MARKDOWN = str.maketrans({sign: f"\\{sign}" for sign in "\\`*_[]{}|~$#"})
 _LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "{}$&#_%"}
-    | {sign: f"{{{sign}}}" for sign in "[]*"}  # At the start of a row, they would belong to the line break.
     | {
         "\\": r"\textbackslash{}",
         "^": r"\textasciicircum{}",
@@ -37,8 +36,8 @@ def in_markdown(text: str) -> str:
 
 
 def in_latex(text: str) -> str:
-    """Hyphens are kept apart, which TeX would join into a dash."""
-    return re.sub("-(?=-)", "-{}", printable(text).translate(_LATEX))
+    """`{}` parts hyphens, which would join, and a leading `[` or `*` from the line break before it."""
+    return re.sub(r"(?<=-)(?=-)|^(?= *[\[*])", "{}", printable(text).translate(_LATEX))
 
 
 def aligned(cells: Cells, gap: str = "  ") -> list[str]:

@@ -16,7 +16,7 @@ from jaxreg.inference.estimates import Estimates
 from jaxreg.inference.hiding import hidden_terms, shown_among
 from jaxreg.inference.hypotheses import WaldTest, restrictions
 from jaxreg.inference.influence import Influence, measure_influence
-from jaxreg.inference.report import summarize
+from jaxreg.inference.report import name_columns, summarize
 from jaxreg.inference.summary import Summary
 from jaxreg.inputs import frames, sources
 
@@ -166,8 +166,8 @@ class Errors:
         """
         from jaxreg.plots import diagnostics
 
-        hidden = hidden_terms(hide, self.flat_names, getattr(self, "classes", ()))
-        shown = shown_among(self.params.size, hidden).reshape(self.params.shape)
+        hidden = hidden_terms(hide, name_columns(self))
+        shown = shown_among(self.flat_names, hidden).reshape(self.params.shape)
         if self.has_intercept and self.coef.size:
             shown[..., 0] = False
         names = list(compress(self.flat_names, shown.ravel()))

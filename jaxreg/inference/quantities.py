@@ -101,7 +101,13 @@ class Quantities:
         return self._estimates(kind, groups, **options).intervals(level)
 
     def summary(
-        self, kind: str | None = None, groups: Any = None, *, level: float = 0.95, **options: Any
+        self,
+        kind: str | None = None,
+        groups: Any = None,
+        *,
+        level: float = 0.95,
+        hide: Any = None,
+        **options: Any,
     ) -> Summary:
         """The values with their errors, tests and intervals, or the reason that there are none.
 
@@ -114,12 +120,17 @@ class Quantities:
         try:
             estimates = self._estimates(kind, groups, **options)
         except NoErrorsError as error:
-            return Summary(self.title, {_ERRORS: "none"}, table, [*self.notes, str(error)], level, "z")
-        covariance = estimates.covariance
-        table |= error_columns(estimates, level)
-        notes = [*self.notes, *([BIASED] if covariance.is_biased else self._blanks(table))]
-        facts = {_ERRORS: f"{covariance.label}, by the delta method"}
-        return Summary(self.title, facts, table, notes, level, "t" if covariance.dof < np.inf else "z")
+            label, statistic, notes = "none", "z", [*self.notes, str(error)]
+        else:
+            covariance = estimates.covariance
+            table |= error_columns(estimates, level)
+            notes = [*self.notes, *([BIASED] if covariance.is_biased else self._blanks(table))]
+            label, statistic = (
+                f"{covariance.label}, by the delta method",
+                "t" if covariance.dof < np.inf else "z",
+            )
+        summary = Summary(self.title, {_ERRORS: label}, table, notes, level, statistic, warnings=tuple(notes))
+        return summary.hiding(hide)
 
     def __getitem__(self, name: str) -> Any:
         return self.params[rows_named({"name": self.names, **self.labels}, name)]

@@ -24,9 +24,7 @@ def summarize(fit: Any, estimates: Estimates | str, analysis: Analysis, level: f
     subject = fit.formula or fit.target
     title = f"{subject}: {fit.loss} loss" if subject else f"{fit.loss} loss"
     facts = {"Rows": f"{fit.n_rows:,}"} | _measures(fit, analysis.goodness.constant)
-    table = {"name": fit.flat_names, "estimate": fit.params.flatten()}
-    if fit.loss.is_vector:
-        table["class"] = [str(label) for label in fit.classes for _ in fit.names]
+    table = {"name": fit.flat_names, "estimate": fit.params.flatten()} | name_columns(fit)
     notes = [str(fit.dropped)] * bool(fit.dropped)
     warnings = []
     if not fit.converged:
@@ -60,6 +58,13 @@ def summarize(fit: Any, estimates: Estimates | str, analysis: Analysis, level: f
         str(fit.loss),
         tuple(warnings),
     )
+
+
+def name_columns(fit: Any) -> dict[str, Any]:
+    """The columns of a summary's table by which its rows are looked up."""
+    if not fit.loss.is_vector:
+        return {"name": fit.flat_names}
+    return {"name": fit.flat_names, "class": [str(label) for label in fit.classes for _ in fit.names]}
 
 
 def measures_of(fit: Any, *keys: str) -> dict[str, float]:

@@ -53,19 +53,14 @@ class Summary:
     :meta private:
     """
 
-    @property
-    def classes(self) -> list[str]:
-        """:meta private:"""
-        return list(dict.fromkeys(self.table.get("class", ())))
-
     def hiding(self, hide: Any) -> "Summary":
         """Without the rows of these parameters or terms.
 
         :meta private:
         """
-        if not (hidden := hidden_terms(hide, self.table["name"], self.classes)):
+        if not (hidden := hidden_terms(hide, self.table)):
             return self
-        shown = shown_among(len(self.table["name"]), hidden)
+        shown = shown_among(self.table["name"], hidden)
         table = {
             key: column[shown] if isinstance(column, np.ndarray) else list(compress(column, shown))
             for key, column in self.table.items()

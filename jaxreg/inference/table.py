@@ -64,17 +64,16 @@ def table(
 
     columns = [_cells(summary, digits, thresholds) for summary in summaries]
     parameters = list(dict.fromkeys(name for column in columns for name in column))
-    hidden = hidden_terms(hide, parameters, [label for each in summaries for label in each.classes])
+    hidden = hidden_terms(hide, *(summary.table for summary in summaries))
     coefficients = []
-    for name in compress(parameters, shown_among(len(parameters), hidden)):
+    for name in compress(parameters, shown_among(parameters, hidden)):
         estimates, spreads = zip(*(column.get(name, ("", "")) for column in columns), strict=True)
         coefficients.append([name, *estimates])
         if any(spreads):
             coefficients.append(["", *spreads])
 
     measures = []
-    for term, is_covered in hidden.items():
-        covered = set(compress(parameters, is_covered))
+    for term, covered in hidden.items():
         measures.append([term, *("no" if covered.isdisjoint(column) else "yes" for column in columns)])
     notes = _notes(labels, summaries, thresholds)
     return Table(_head(labels, summaries), coefficients, measures + _measures(summaries), notes)
@@ -84,7 +83,7 @@ def _columns(fits: Any, names: Sequence[Any] | None) -> tuple[list[str], list[An
     """Their names, and the fits or summaries."""
     if isinstance(fits, Mapping):
         fits, names = list(fits.values()), list(fits) if names is None else names
-    if not isinstance(fits, list | tuple):
+    if not isinstance(fits, Sequence):
         raise TypeError(f"fits must be a list of fits, or a dict of them by name, not {type(fits).__name__}.")
     if not fits:
         raise ValueError("fits is empty; a table needs at least one.")

@@ -116,8 +116,12 @@ def _input(fit: Any, name: str) -> Any:
         choice = f"; this fit has {listed(list(inputs))}" if inputs else ", and this fit has none"
         raise ValueError(f"along must name an input, not {name!r}{choice}.")
     column = inputs[name]
-    has_levels = design and any(f.levels is not None and name in f.inputs for f in design.factors)
-    return categories(column) if has_levels or getattr(column, "dtype", None) == np.bool_ else column
+    counts = [len(f.levels) for f in design.factors if f.levels and name in f.inputs] if design else []
+    if not counts and getattr(column, "dtype", None) != np.bool_:
+        return column
+    labels = categories(column)
+    is_cut = len(labels.present) > max([*counts, _MOST_BINS])  # A measurement, as in C(age > 50).
+    return column if is_cut else labels
 
 
 def _varied(fit: Any, name: str, values: Any, rows: np.ndarray) -> Any:

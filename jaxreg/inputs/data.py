@@ -87,16 +87,6 @@ class Data:
         """Whether `y` holds places among `classes`."""
         return self.classes is not None and self.y.ndim == 1
 
-    @property
-    def sole_input(self) -> tuple[str, np.ndarray] | None:
-        """The name and values of the only input, if it is numeric. `predict` takes a vector of it."""
-        if self.source is None or len(self.encoder.inputs) != 1:
-            return None
-        (name,), inputs, design = self.encoder.inputs, self.source.inputs, self.encoder.design
-        if design is None:
-            return name, np.asarray(inputs)[:, 0]
-        return None if any(f.levels is not None for f in design.factors) else (name, inputs.columns[name])
-
     def take(self, indices: Any, like: Encoder | None = None) -> "Data":
         """Some rows, with the same levels, and knots and centres learned from these rows or as in `like`."""
         indices = np.asarray(indices)
@@ -165,7 +155,8 @@ class Data:
         """Numbers or dates, from a column's name or an array, as integers that rise with them."""
         found = categories(self.resident.aligned(values, "times"))
         check_chronological(found.levels, found.kind)
-        return self._codes(found, "times")
+        in_order = tuple(sorted(found.levels, key=found.key))
+        return self._codes(Categories(found.recoded(in_order, "times"), in_order), "times")
 
     def _codes(self, found: Categories, name: str) -> np.ndarray:
         gaps = found.codes < 0 if self.weights is None else (found.codes < 0) & (self.weights > 0)

@@ -109,7 +109,15 @@ def test_a_short_list_of_labels_is_no_list_of_names():
 def test_times_may_be_dates_or_sortable_text(panel, fit):
     dates = pd.Timestamp("1700-01-01") + pd.to_timedelta(panel.day // 2 + panel.day.rank(), unit="D") / 2
     dates = dates.dt.floor("h")
-    for times in [dates, dates.dt.tz_localize("UTC"), dates.astype(str), list(dates), pl.Series(dates)]:
+    unsorted = pd.Categorical(panel.day, panel.day)
+    for times in [
+        dates,
+        dates.dt.tz_localize("UTC"),
+        dates.astype(str),
+        list(dates),
+        pl.Series(dates),
+        unsorted,
+    ]:
         assert_allclose(fit.stderr("HAC", times=times, lags=4), fit.stderr(**DAYS))
 
 

@@ -86,7 +86,7 @@ def test_hiding_changes_nothing_else(fits, hide, ax):
 def test_a_term_is_hidden_in_every_class(frame):
     fit = jaxreg.fit("grade ~ age + zone", frame, loss=losses.multinomial)
     assert fit.summary(hide=["zone", "intercept", "0:age"]).table["name"] == ["1:age", "2:age"]
-    with pytest.raises(ValueError, match=r"hide has 'zome'.*nearest are 'zone'"):
+    with pytest.raises(ValueError, match="No parameter or term is called 'zome'"):
         fit.summary(hide="zome")
 
 
@@ -144,7 +144,7 @@ def test_names_stay_text_in_every_format(rng):
         ({"names": ["one"]}, "each of the 2 fits"),
         ({"digits": 0}, "digits"),
         ({"stars": [5]}, "stars"),
-        ({"hide": "size"}, "hide has 'size'"),
+        ({"hide": "size"}, "called 'size'"),
         ({"hide": 3}, "hide must be"),
         ({"kind": "HC9"}, "kind must be"),
         ({"fits": []}, "empty"),
@@ -177,8 +177,14 @@ def test_the_points_of_a_sole_input_are_its_weighted_means(ax):
 def test_a_categorys_levels_are_drawn_with_their_intervals(frame, ax, term, along):
     fit = jaxreg.fit(f"ill ~ {term}", frame, loss=losses.logistic)
     means = frame.groupby(along).ill.mean()
-    fit.plot(ax, along=along).figure.savefig(io.BytesIO(), dpi=20)
+    fit.plot(ax).figure.savefig(io.BytesIO(), dpi=20)
     assert [tick.get_text() for tick in ax.get_xticklabels()] == list(map(str, means.index))
     assert_allclose(ax.lines[0].get_ydata(), means)
     ends = [(bar.get_y(), bar.get_y() + bar.get_height()) for bar in ax.patches]
     assert_allclose(ends, fit.predict_interval({along: list(means.index)}))
+
+
+def test_a_measurement_that_is_cut_into_levels_keeps_its_axis(frame, ax):
+    fit = jaxreg.fit("ill ~ C(age > 50) + power", frame, loss=losses.logistic)
+    ages, means = fit.plot(ax, along="age").lines[1].get_data()
+    assert_allclose(means, fit.predict({"age": ages, "power": frame.power.median()}), rtol=1e-3)
