@@ -1,0 +1,145 @@
+"""`fit`, for a formula whose factors after the bar are absorbed."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxreg.errors import NoMinimumError, RankWarning, listed, warn
+from jaxreg.fitting.absorbed_fit import AbsorbedFit
+from jaxreg.fitting.notices import warn_if_failed
+from jaxreg.inputs import arrays
+from jaxreg.inputs.data import Data, encoded
+from jaxreg.inputs.panels import Panel
+from jaxreg.losses import Loss, as_loss
+from jaxreg.losses.lines import two_lines
+from jaxreg.objectives.absorbed import AbsorbedProblem
+from jaxreg.rows import Block
+from jaxreg.rows.workspace import working
+from jaxreg.solvers.absorbed.newton import SeparationError
+from jaxreg.solvers.absorbed.separation import recession_signs, separated_rows
+from jaxreg.solvers.absorbed.solver import find_absorbed_minimum
+
+MAX_CELLS = 2**28
+"""Of the columns before the bar, which are held dense: 2 GB for each of a few copies."""
+_WAY_OUT = "Write the factors before the bar, as in C(firm)."
+
+
+def fit_absorbed(
+    formula: str,
+    frame: Any,
+    *,
+    loss: Any,
+    features: Any,
+    missing: str,
+    progress: bool | None,
+    weights: Any,
+    frequencies: Any,
+    offset: Any,
+    **unserved: Any,
+) -> AbsorbedFit:
+    """`unserved` are those of `fit`'s keywords that must be None."""
+    for name in (name for name, value in unserved.items() if value is not None):
+        raise ValueError(f"Absorbed effects cannot be combined with {name}=. {_WAY_OUT}")
+    if isinstance(loss, list | tuple):
+        raise ValueError("Absorbed effects take one loss, not a list. Fit each in turn.")
+    panel = Panel.read(formula, frame, missing, weights=weights, frequencies=frequencies, offset=offset)
+    with working(0, progress):
+        loss, source = as_loss(loss), panel.source
+        y = np.asarray(source.y, float)
+        _check_loss(loss, y)
+        arrays.check_targets(Block(None, y), loss, source.position, source.target)
+        if not np.isfinite(y.sum()):
+            encoded(source, True, features).check_finite()
+        signs = recession_signs(loss, y)
+        while True:
+            is_separated = separated_rows(panel.indicators, signs)
+            if is_separated.any():
+                panel, signs = _without(panel, is_separated), signs[~is_separated]
+            data = replace(encoded(panel.source, True, features), intercept=False)
+            try:
+                found = find_absorbed_minimum(_problem(data, panel, loss), signs, data.encoder.names)
+                break
+            except SeparationError as error:
+                if len(error.columns):
+                    raise _no_minimum_error(error, data) from None
+                # Three or more factors may separate rows together, which only the steps can show.
+                is_separated = np.isin(np.arange(len(signs)), error.rows)
+                panel, signs = _without(panel, is_separated), signs[~is_separated]
+        result = AbsorbedFit.of_panel(found, data, panel)
+    warn_if_failed(found.minimum.solution)
+    _warn_of_dependence(result)
+    return result
+
+
+def _check_loss(loss: Loss, y: np.ndarray) -> None:
+    if loss.is_vector:
+        raise ValueError(f"Absorbed effects need a loss of one predictor, not {loss}. {_WAY_OUT}")
+    if two_lines(loss, np.unique(y[:100])) is not None:
+        raise ValueError(f"Absorbed effects need a smooth loss, and {loss} loss has a kink. {_WAY_OUT}")
+
+
+def _problem(data: Data, panel: Panel, loss: Loss) -> AbsorbedProblem:
+    """On copies, so that the fit's errors do not depend on what becomes of the user's arrays."""
+    source, n_columns = data.resident, len(data.encoder.names)
+    if len(source.y) * n_columns > MAX_CELLS:
+        raise ValueError(
+            f"The terms before the bar make {n_columns:,} columns of {len(source.y):,} rows, and the limit is "
+            f"{MAX_CELLS:,} cells. Move the categories of many levels after the bar."
+        )
+    x = np.asarray(data.encoder.matrix(source.inputs), float)
+    y, weights, offset = (
+        None if part is None else np.array(part, float) for part in (source.y, source.weights, source.offset)
+    )
+    if not np.isfinite(x.sum() + (0 if offset is None else offset.sum())):
+        data.check_finite()
+    return AbsorbedProblem(Block(x, y, weights, offset), panel.indicators, loss)
+
+
+def _without(panel: Panel, is_separated: np.ndarray) -> Panel:
+    if is_separated.all():
+        names = [factor.name for factor in panel.factors]
+        raise NoMinimumError(
+            f"No minimum exists: the effects of {listed(names)} fit every row perfectly in the limit, as they "
+            f"do where {panel.source.target!r} never varies within a level.",
+            names,
+            _positions(panel.source.kept, np.arange(len(is_separated))),
+        )
+    return panel.without(is_separated)
+
+
+def _no_minimum_error(error: SeparationError, data: Data) -> NoMinimumError:
+    names = [data.encoder.names[column] for column in error.columns]
+    many, count = len(names) > 1, len(error.rows)
+    return NoMinimumError(
+        f"No minimum exists: with the absorbed effects, column{'s' * many} {listed(names)} can fit {count:,} "
+        f"row{'s' * (count != 1)} perfectly in the limit, so coefficients grow without bound. Drop the "
+        f"column{'s' * many}, or the rows in this error's .rows.",
+        names,
+        _positions(data.kept, error.rows),
+    )
+
+
+def _positions(kept: np.ndarray | None, rows: np.ndarray) -> np.ndarray:
+    return rows if kept is None else kept[rows]
+
+
+def _warn_of_dependence(fit: AbsorbedFit) -> None:
+    if not fit.dependent:
+        return
+    assert fit.problem is not None and fit.absorption is not None
+    factors = listed([factor.name for factor in fit.absorption.factors])
+    absorbed = [fit.names[column] for column in np.flatnonzero(fit.problem.columns.spreads == 0)]
+    if absorbed:
+        many = len(absorbed) > 1
+        warn(
+            f"The effects of {factors} absorb column{'s' * many} {listed(absorbed)}, so the rows say nothing "
+            f"of {'their coefficients' if many else 'its coefficient'}, shown as 0. Drop {'them' if many else 'it'}.",
+            RankWarning,
+        )
+    if others := [name for name in fit.dependent if name not in absorbed]:
+        warn(
+            f"Columns {listed(others)} are linearly dependent, given the effects of {factors}, so many "
+            "coefficient vectors fit equally well; this is the shortest. Drop a column.",
+            RankWarning,
+        )

@@ -1,0 +1,153 @@
+"""Newton's method on the coefficients and the effects together, as iteratively reweighted least squares.
+
+Each step partials the effects out of the columns and the rows' own steps, under the rows' curvatures. The
+columns stay partialled from one step to the next, so later eliminations have little left to do.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxreg import progress
+from jaxreg.backend import EPS
+from jaxreg.design.elimination import TOLERANCE, Elimination, Partialled
+from jaxreg.objectives.absorbed import AbsorbedProblem, RowTerms
+from jaxreg.objectives.linear import ROUNDING_UNITS
+from jaxreg.solvers.absorbed.separation import receding_rows
+from jaxreg.solvers.base import Iterate, Status
+from jaxreg.solvers.newton_step import ARMIJO
+
+MOST_STEPS = 500
+_LOOSEST = 1e-3  # The first steps' eliminations stop at this tolerance.
+_SETTLED = 1e-7  # In units: a last step's largest change in a prediction.
+_NEGLIGIBLE = 1e-9  # Beside the rows' own steps, one that gains nothing,
+_CREEPING, _PATIENCE = 1e-2, 3  # and ends the run if it is also this short, so many times.
+_FIRST_DAMPING, _LEAST_DAMPING, _DAMPING_FACTOR = 1e-2, 1e-8, 10
+_MOST_HALVINGS = 60
+_INVOLVED = 1e-4  # A column takes part in a direction if it makes this share of the largest change.
+
+
+class Point(NamedTuple):
+    coef: np.ndarray
+    effects: np.ndarray
+    predictions: np.ndarray
+    """`x @ coef + D effects + offset`."""
+
+    def moved(self, step: "Point", length: float) -> "Point":
+        return Point(*(part + length * change for part, change in zip(self, step, strict=True)))
+
+
+class SeparationError(Exception):
+    """These rows are fitted perfectly in the limit, by these columns together with the effects."""
+
+    def __init__(self, rows: np.ndarray, columns: np.ndarray) -> None:
+        self.rows, self.columns = rows, columns
+
+
+@dataclass
+class Projection:
+    """The columns with the effects partialled out, under the latest weights."""
+
+    elimination: Elimination
+    table: np.ndarray
+    """The partialled columns, and one more for a step's response."""
+    effects: np.ndarray
+    """`x = table[:, :-1] + D effects`."""
+    basis: np.ndarray
+    """Combinations of the columns that are independent, and were orthonormal at first."""
+    is_solved: bool = True
+
+    @property
+    def columns(self) -> Partialled:
+        return Partialled(self.table[:, :-1], self.effects, self.is_solved)
+
+    def reweight(self, weights: np.ndarray, response: np.ndarray | float, tolerance: float) -> np.ndarray:
+        """Partial the effects out of the columns and a response anew. It returns the response's effects."""
+        self.table[:, -1] = response
+        self.elimination = Elimination(self.elimination.indicators, weights, like=self.elimination)
+        _, effects, self.is_solved = self.elimination.partial_out(self.table, tolerance)
+        self.effects = self.effects + effects[:, :-1]
+        return effects[:, -1]
+
+    def regress(self, weights: np.ndarray, response: np.ndarray, tolerance: float) -> Point:
+        """The weighted least-squares fit of a response to the columns and the indicators."""
+        effects = self.reweight(weights, response, tolerance)
+        basis = np.pad(self.basis, ((0, 1), (0, 0)))
+        whitened = self.table @ basis
+        weighted = whitened * weights[:, None]
+        coef = basis @ np.linalg.lstsq(weighted.T @ whitened, self.table[:, -1] @ weighted, EPS)[0]
+        fitted = self.table @ coef + self.elimination.indicators.matvec(effects)
+        return Point(coef[:-1], effects - self.effects @ coef[:-1], fitted)
+
+
+class Descent(NamedTuple):
+    point: Point
+    status: Status
+    iterates: list[Iterate]
+    """Of the coefficients."""
+
+
+def descend(
+    problem: AbsorbedProblem, projection: Projection, point: Point, unit: float, signs: np.ndarray
+) -> Descent:
+    """`unit` is a typical distance from a prediction to its best. `signs` are the `recession_signs`.
+
+    The damping keeps each row's own step within `unit / damping`, which moves levels that have no curvature.
+    """
+    terms, iterates = problem.terms(point.predictions), []
+    damping, tolerance, idle, may_recede = _FIRST_DAMPING, _LOOSEST, 0, signs.any()
+    for count in range(MOST_STEPS):
+        progress.report("solving", count)
+        scores = problem.shares * terms.slopes
+        weights = problem.information(np.maximum(terms.curvatures, abs(terms.slopes) * (damping / unit)))
+        response = -scores / weights
+        step = projection.regress(weights, response, tolerance)
+        iterates.append(Iterate(point.coef, terms.value, (scores @ projection.table)[:-1]))
+
+        decrement, longest = -scores @ step.predictions, abs(step.predictions).max()
+        relative = np.sqrt(abs(decrement) / (-scores @ response)) if scores.any() else 0.0
+        rounding = ROUNDING_UNITS * EPS * abs(point.predictions).max()
+        idle += relative <= _NEGLIGIBLE and longest <= _CREEPING * unit
+        is_settled = longest <= _SETTLED * unit + rounding or idle >= _PATIENCE
+        if is_settled and tolerance == TOLERANCE and damping <= _LEAST_DAMPING * _DAMPING_FACTOR:
+            return Descent(point.moved(step, 1), Status.STOPPED, iterates)
+        if may_recede and longest > _CREEPING * unit:
+            _refuse_recession(projection, step, signs, terms)
+
+        length, point, terms = _backtracked(problem, point, terms, step, decrement, rounding)
+        if not length and damping >= 1 and tolerance == TOLERANCE:
+            return Descent(point, Status.NO_PROGRESS, iterates)
+        if length == 1:
+            damping = max(damping * min(1 / _DAMPING_FACTOR, longest / unit), _LEAST_DAMPING)
+        else:
+            damping = min(damping * _DAMPING_FACTOR / max(length, EPS), 1)
+        # Newton's next step is about the square of this one, and needs no more digits than that has.
+        wanted = 0.0 if is_settled or not length else relative**2 / 10
+        tolerance = float(np.clip(wanted, TOLERANCE, _LOOSEST))
+    return Descent(point, Status.STEP_LIMIT, iterates)
+
+
+def _backtracked(
+    problem: AbsorbedProblem, point: Point, terms: RowTerms, step: Point, decrement: float, rounding: float
+) -> tuple[float, Point, RowTerms]:
+    """The first of 1, 1/2, 1/4, ... that passes Armijo's test, or else 0, and where that length leads."""
+    noise = ROUNDING_UNITS * EPS * terms.bulk + rounding * (problem.shares @ abs(terms.slopes))
+    for length in 0.5 ** np.arange(_MOST_HALVINGS):
+        trial = point.moved(step, length)
+        new = problem.terms(trial.predictions)
+        is_usable = np.isfinite(new.value + new.slopes.sum() + new.curvatures.sum())
+        if is_usable and new.value <= terms.value - ARMIJO * length * decrement + noise:
+            return length, trial, new
+    return 0.0, point, terms
+
+
+def _refuse_recession(projection: Projection, step: Point, signs: np.ndarray, terms: RowTerms) -> None:
+    """Where there is no minimum, Newton's steps keep their length, and turn into a direction of recession."""
+    if not len(rows := receding_rows(step.predictions, signs, terms.slopes)):
+        return
+    parts = abs(projection.table[:, :-1]).max(axis=0) * abs(step.coef)
+    columns = np.flatnonzero(parts > _INVOLVED * abs(step.predictions).max())
+    # Saturated rows on both sides of a level's effect hold it, however faintly.
+    if len(columns) or len(receding_rows(step.predictions, signs)):
+        raise SeparationError(rows, columns)
