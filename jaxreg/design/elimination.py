@@ -41,10 +41,9 @@ class Partialled(NamedTuple):
 class Elimination:
     """The projection on the indicators under one set of weights."""
 
-    def __init__(self, indicators: Indicators, weights: np.ndarray | None, like: Any = None) -> None:
-        """With `like`, an elimination under other weights, it skips the stages that were too slow there."""
-        self.indicators, self.weights = indicators, weights
-        self.stage: int = 0 if like is None else like.stage
+    def __init__(self, indicators: Indicators, weights: np.ndarray | None, stage: int = 0) -> None:
+        """With the `stage` that other weights needed, it skips those that were too slow there."""
+        self.indicators, self.weights, self.stage = indicators, weights, stage
         self._row_weights = np.ones(indicators.n_rows) if weights is None else weights
         self._largest = indicators.spans[indicators.by_size[0]]
         totals = indicators.rmatvec(self._row_weights)[:, None]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxreg.errors import NoMinimumError, RankWarning, listed, warn
-from jaxreg.fitting.absorbed_fit import AbsorbedFit
+from jaxreg.fitting.absorbed_fit import INDICATORS, AbsorbedFit
 from jaxreg.fitting.notices import warn_if_failed
 from jaxreg.inputs import arrays
 from jaxreg.inputs.data import Data, encoded
@@ -22,7 +22,6 @@ from jaxreg.solvers.absorbed.solver import find_absorbed_minimum
 
 MAX_CELLS = 2**28
 """Of the columns before the bar, which are held dense: 2 GB for each of a few copies."""
-_WAY_OUT = "Write the factors before the bar, as in C(firm)."
 
 
 def fit_absorbed(
@@ -40,7 +39,7 @@ def fit_absorbed(
 ) -> AbsorbedFit:
     """`unserved` are those of `fit`'s keywords that must be None."""
     for name in (name for name, value in unserved.items() if value is not None):
-        raise ValueError(f"Absorbed effects cannot be combined with {name}=. {_WAY_OUT}")
+        raise ValueError(f"Absorbed effects cannot be combined with {name}=. {INDICATORS}")
     if isinstance(loss, list | tuple):
         raise ValueError("Absorbed effects take one loss, not a list. Fit each in turn.")
     panel = Panel.read(formula, frame, missing, weights=weights, frequencies=frequencies, offset=offset)
@@ -66,7 +65,8 @@ def fit_absorbed(
                 # Three or more factors may separate rows together, which only the steps can show.
                 is_separated = np.isin(np.arange(len(signs)), error.rows)
                 panel, signs = _without(panel, is_separated), signs[~is_separated]
-        result = AbsorbedFit.of_panel(found, data, panel)
+        # The effects say which new rows are estimable, so the encoder need not.
+        result = replace(AbsorbedFit.of(found.minimum, data, panel=panel, found=found), encoder=data.encoder)
     warn_if_failed(found.minimum.solution)
     _warn_of_dependence(result)
     return result
@@ -74,9 +74,9 @@ def fit_absorbed(
 
 def _check_loss(loss: Loss, y: np.ndarray) -> None:
     if loss.is_vector:
-        raise ValueError(f"Absorbed effects need a loss of one predictor, not {loss}. {_WAY_OUT}")
+        raise ValueError(f"Absorbed effects need a loss of one predictor, not {loss}. {INDICATORS}")
     if two_lines(loss, np.unique(y[:100])) is not None:
-        raise ValueError(f"Absorbed effects need a smooth loss, and {loss} loss has a kink. {_WAY_OUT}")
+        raise ValueError(f"Absorbed effects need a smooth loss, and {loss} loss has a kink. {INDICATORS}")
 
 
 def _problem(data: Data, panel: Panel, loss: Loss) -> AbsorbedProblem:
@@ -127,8 +127,8 @@ def _positions(kept: np.ndarray | None, rows: np.ndarray) -> np.ndarray:
 def _warn_of_dependence(fit: AbsorbedFit) -> None:
     if not fit.dependent:
         return
-    assert fit.problem is not None and fit.absorption is not None
-    factors = listed([factor.name for factor in fit.absorption.factors])
+    assert fit.problem is not None and fit.panel is not None
+    factors = listed([factor.name for factor in fit.panel.factors])
     absorbed = [fit.names[column] for column in np.flatnonzero(fit.problem.columns.spreads == 0)]
     if absorbed:
         many = len(absorbed) > 1

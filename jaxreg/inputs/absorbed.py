@@ -88,6 +88,15 @@ class AbsorbedFactor:
         cells, codes = _crossed([column.codes for column in columns.values()], labels)
         return cls(name, labels, cells), codes
 
+    @property
+    def n_levels(self) -> int:
+        return self.cells.shape[1]
+
+    def among(self, codes: np.ndarray) -> tuple["AbsorbedFactor", np.ndarray]:
+        """With the levels of these rows alone, and their new codes."""
+        used, codes = compacted(codes, self.n_levels)
+        return replace(self, cells=self.cells[:, used]), codes
+
     @cached_property
     def levels(self) -> list[Any]:
         """Labels, or tuples of them for crossed columns."""

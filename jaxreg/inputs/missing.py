@@ -13,7 +13,7 @@ from jaxreg.inputs.frames import Column, NamedColumns
 
 @dataclass(frozen=True)
 class Dropped:
-    """The rows that `missing="drop"` left out. Its length is their number.
+    """The rows that `missing="drop"` left out, or that absorbed effects fit perfectly. Its length is their number.
 
     >>> import jaxreg
     >>> dropped = jaxreg.fit([1, 2, 3, 4], [2, np.nan, 6, 8], missing="drop").dropped
@@ -25,6 +25,10 @@ class Dropped:
     """Their positions in the input."""
     counts: Mapping[str, int] = field(default_factory=dict)
     """The number of missing values in each column that has any."""
+    n_separated: int = 0
+    """How many had no minimum under absorbed effects, as a group of counts that are all zero has none."""
+    levels: Mapping[str, int] = field(default_factory=dict)
+    """For each absorbed factor, how many of its levels went with those."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -32,7 +36,12 @@ class Dropped:
     def __str__(self) -> str:
         if not len(self):
             return "No rows were dropped."
-        return f"Dropped {len(self)} row{'s' * (len(self) > 1)} with missing values: {self.tally}."
+        lost = "".join(f", with {n} level{'s' * (n > 1)} of {name!r}" for name, n in self.levels.items())
+        causes = {
+            f"with missing values: {self.tally}": len(self) - self.n_separated,
+            f"that the absorbed effects fit perfectly in the limit{lost}": self.n_separated,
+        }
+        return " ".join(f"Dropped {n} row{'s' * (n > 1)} {cause}." for cause, n in causes.items() if n)
 
     @property
     def tally(self) -> str:

@@ -84,7 +84,7 @@ class AbsorbedProblem:
         """
         x = np.ascontiguousarray(partialled.residuals)
         columns = Columns(OwnRows(self.block._replace(x=x, offset=known)), False)
-        sizes, spreads = self._sizes
+        sizes = self.column_sizes[0]
         if (is_absorbed := self._is_absorbed(columns)).any():
             x[:, is_absorbed] = 0
             columns = Columns(columns.rows, False)
@@ -92,11 +92,11 @@ class AbsorbedProblem:
         return LinearProblem.of(columns, self.loss)
 
     def _is_absorbed(self, columns: Columns) -> np.ndarray:
-        sizes, spreads = self._sizes
+        sizes, spreads = self.column_sizes
         return columns.spreads * columns.scaling.scale <= _ABSORBED * spreads + _ROUNDING * sizes
 
     @cached_property
-    def _sizes(self) -> tuple[np.ndarray, np.ndarray]:
+    def column_sizes(self) -> tuple[np.ndarray, np.ndarray]:
         """Each column's root mean square and its standard deviation."""
         columns = Columns(HostRows(self.block), False, full=False)
         return columns.spreads * columns.scaling.scale, columns.deviations

@@ -68,6 +68,7 @@ class Coordinates(Enum):
     PARTLY_WHITENED = "sparse columns, with the well-filled ones whitened"
     ROW_SPACE = "a basis of the row space"
     WORKING_SET = "a working set of columns"
+    PARTIALLED = "columns with the absorbed effects partialled out"
 
 
 class Algorithm(Enum):

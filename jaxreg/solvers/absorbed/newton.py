@@ -65,7 +65,7 @@ class Projection:
     def reweight(self, weights: np.ndarray, response: np.ndarray | float, tolerance: float) -> np.ndarray:
         """Partial the effects out of the columns and a response anew. It returns the response's effects."""
         self.table[:, -1] = response
-        self.elimination = Elimination(self.elimination.indicators, weights, like=self.elimination)
+        self.elimination = Elimination(self.elimination.indicators, weights, self.elimination.stage)
         _, effects, self.is_solved = self.elimination.partial_out(self.table, tolerance)
         self.effects = self.effects + effects[:, :-1]
         return effects[:, -1]

@@ -1,0 +1,98 @@
+"""`AbsorbedFit`: a `Fit` whose rows also have the effects of their levels."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NoReturn
+
+import numpy as np
+
+from jaxreg.fitting.result import Fit
+from jaxreg.inference.absorbed import AbsorbedAnalysis
+from jaxreg.inference.covariance import NoErrorsError
+from jaxreg.inputs import frames
+from jaxreg.inputs.absorbed import has_bar, split_formula
+from jaxreg.inputs.data import Data
+from jaxreg.inputs.panels import Effects, Panel
+from jaxreg.rows.workspace import working
+from jaxreg.solvers.absorbed.identification import null_direction, with_reference_levels
+from jaxreg.solvers.absorbed.solver import Absorbed
+
+INDICATORS = "Write the factors before the bar, as in C(firm)."
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AbsorbedFit(Fit):
+    """The `Fit` of a formula such as `"y ~ a + b | worker + firm"`. `params` holds `a` and `b` alone.
+
+    >>> import jaxreg
+    >>> frame = {"firm": list("aabb"), "x": [0, 1, 0, 2], "y": [1, 3, 5, 9]}
+    >>> fit = jaxreg.fit("y ~ x | firm", frame)
+    >>> fit.params, fit.predict({"firm": ["b"], "x": [1]})
+    (array([2.]), array([7.]))
+    """
+
+    panel: Panel | None = None
+    """:meta private:"""
+    found: Absorbed | None = None
+    """Both are None once the fit has been saved or pickled.
+
+    :meta private:
+    """
+
+    @cached_property
+    def absorbed(self) -> dict[str, dict[Any, float]]:
+        """For each factor, the effect of each level on the linear prediction.
+
+        The first factor holds the constant. Each later one has an effect of 0 at its first level, within
+        each set of levels that the rows connect.
+
+        >>> import jaxreg
+        >>> frame = {"firm": list("aabb"), "x": [0, 1, 0, 2], "y": [1, 3, 5, 9]}
+        >>> jaxreg.fit("y ~ x | firm", frame).absorbed["firm"]
+        {'a': 1.0, 'b': 5.0}
+        """
+        effects = self._effects
+        return {
+            factor.name: dict(zip(factor.levels, values.tolist(), strict=True))
+            for factor, values in zip(effects.factors, effects.by_factor(effects.values), strict=True)
+        }
+
+    def linear(self, X: Any, offset: Any = None, params: np.ndarray | None = None) -> tuple[Any, np.ndarray]:
+        """:meta private:"""
+        sheet = self._sheet(X)
+        x, linear = super().linear(X, offset, params)
+        return x, linear + self._effects.of_rows(sheet, x, self.dropped)
+
+    def predict_interval(self, *args: Any, **options: Any) -> NoReturn:
+        """:meta private:"""
+        raise NoErrorsError(f"Absorbed effects have no standard errors, which intervals need. {INDICATORS}")
+
+    def influence(self) -> NoReturn:
+        """:meta private:"""
+        raise NoErrorsError(f"A row's influence on absorbed effects is not computed. {INDICATORS}")
+
+    @cached_property
+    def _analysis(self) -> AbsorbedAnalysis:
+        return AbsorbedAnalysis(self)
+
+    @cached_property
+    def _effects(self) -> Effects:
+        """A loaded fit has them from its record."""
+        assert self.panel is not None and self.found is not None
+        with working():
+            values = with_reference_levels(self.panel.indicators, self.found.effects)
+            return Effects(self.panel.factors, values, *null_direction(self.found))
+
+    def _read(self, X: Any, y: Any, weights: Any, offset: Any, missing: str) -> Data:
+        sheet = self._sheet(y if isinstance(X, str) else X)
+        data = super()._read(split_formula(X)[0] if has_bar(X) else X, y, weights, offset, missing)
+        source = data.resident
+        x = self.encoder.matrix(source.inputs)
+        effects = self._effects.of_rows(sheet, x, self.dropped, source.kept, source.position)
+        offset = effects if source.offset is None else source.offset + effects
+        return replace(data, source=replace(source, offset=offset)).with_target(source.y)
+
+    def _sheet(self, X: Any) -> frames.Sheet:
+        if not frames.is_frame(X):
+            raise TypeError("This fit has absorbed effects, so pass a frame or a dict that has their columns.")
+        return frames.Sheet(X)
