@@ -31,6 +31,8 @@ from jaxreg.inference.active_set import ActiveSet
 from jaxreg.inference.analysis import Analysis, bound_refusal
 from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.inference.estimates import Estimates
+from jaxreg.inference.relations import ways_of
+from jaxreg.inference.report import measures_of
 from jaxreg.inference.summary import Summary
 from jaxreg.inputs.missing import Dropped
 from jaxreg.losses import Loss, as_loss
@@ -44,6 +46,7 @@ from jaxreg.tracing import trace
 
 _SHARED_FACTS = ("Log-likelihood", "Residual s.d.", "Chi-squared", "Dispersion", "Standard errors")
 """The lines of the linearised fit's summary that hold for the curve too."""
+_SHARED_MEASURES = ("log_likelihood", "aic", "bic")
 
 
 class SolvedCurve(NamedTuple):
@@ -176,6 +179,8 @@ class CurveFit(Estimation, Result):
         kind: str | None = None,
         groups: Any = None,
         *,
+        times: Any = None,
+        lags: int | None = None,
         level: float = 0.95,
         mean: bool = False,
         sigma: Any = None,
@@ -195,8 +200,8 @@ class CurveFit(Estimation, Result):
         (array([[4.45, 9.55]]), array([[5.96, 8.04]]))
         """
         check_aligned(named_leaves("x", x) | {"sigma": sigma, "weights": weights})
-        linearized = self._linearized_for(groups)
-        estimates, linear = linearized._estimates(kind, groups), self.predict(x, scale="linear")
+        linearized = self._linearized_for(groups, times)
+        estimates, linear = linearized._estimates(kind, groups, times, lags), self.predict(x, scale="linear")
         ends = intervals.around_predictions(
             linearized._analysis,
             estimates,
@@ -215,6 +220,8 @@ class CurveFit(Estimation, Result):
         along: str | None = None,
         kind: str | None = None,
         groups: Any = None,
+        times: Any = None,
+        lags: int | None = None,
         level: float = 0.95,
     ) -> Any:
         """The curve among its targets, with the bands of its mean and of new targets where they are valid.
@@ -227,7 +234,7 @@ class CurveFit(Estimation, Result):
         >>> line.plot(matplotlib.figure.Figure().subplots()).get_legend_handles_labels()[1]
         ['95% of new targets', '95% interval of the fit', 'fit']
         """
-        return curve_figure.draw(self, ax, along, kind, groups, level)
+        return curve_figure.draw(self, ax, along, (kind, groups, times, lags), level)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fit as a JSON file. It holds no code, so `jaxreg.load` takes the model again.
@@ -243,7 +250,9 @@ class CurveFit(Estimation, Result):
         linearized = None if self._refusal else self._linearized
         files.write(path, saved_curves.to_record(self, self._probes, linearized, self._refusal))
 
-    def stderr(self, kind: str | None = None, groups: Any = None) -> Any:
+    def stderr(
+        self, kind: str | None = None, groups: Any = None, *, times: Any = None, lags: int | None = None
+    ) -> Any:
         """Standard errors in the structure of `params`, of the kinds that `Fit.stderr` has.
 
         A fixed parameter has 0, and one that the data does not determine has NaN. A fit that ends on a
@@ -254,9 +263,13 @@ class CurveFit(Estimation, Result):
         >>> line.stderr().round(3)
         array([0.766, 0.231])
         """
-        return self.data.unknowns.params(self._linearized_for(groups).stderr(kind, groups), 0)
+        return self.data.unknowns.params(
+            self._linearized_for(groups, times).stderr(kind, groups, times=times, lags=lags), 0
+        )
 
-    def covariance(self, kind: str | None = None, groups: Any = None) -> np.ndarray:
+    def covariance(
+        self, kind: str | None = None, groups: Any = None, *, times: Any = None, lags: int | None = None
+    ) -> np.ndarray:
         """The covariance matrix of the parameters in `names`.
 
         >>> import jaxreg
@@ -264,9 +277,17 @@ class CurveFit(Estimation, Result):
         >>> line.covariance().round(3).tolist()
         [[0.587, -0.16], [-0.16, 0.053]]
         """
-        return self._linearized_for(groups).covariance(kind, groups)
+        return self._linearized_for(groups, times).covariance(kind, groups, times=times, lags=lags)
 
-    def conf_int(self, kind: str | None = None, groups: Any = None, *, level: float = 0.95) -> np.ndarray:
+    def conf_int(
+        self,
+        kind: str | None = None,
+        groups: Any = None,
+        *,
+        times: Any = None,
+        lags: int | None = None,
+        level: float = 0.95,
+    ) -> np.ndarray:
         """A row `(low, high)` for each of `names`.
 
         >>> import jaxreg
@@ -274,9 +295,18 @@ class CurveFit(Estimation, Result):
         >>> line.conf_int(level=0.9)[1].round(2)
         array([1.26, 2.34])
         """
-        return self._linearized_for(groups).conf_int(kind, groups, level=level)
+        return self._linearized_for(groups, times).conf_int(kind, groups, times=times, lags=lags, level=level)
 
-    def summary(self, kind: str | None = None, groups: Any = None, *, level: float = 0.95) -> Summary:
+    def summary(
+        self,
+        kind: str | None = None,
+        groups: Any = None,
+        *,
+        times: Any = None,
+        lags: int | None = None,
+        level: float = 0.95,
+        hide: Any = None,
+    ) -> Summary:
         """A table of the parameters in `names`, with their errors and intervals, or the reason for none.
 
         >>> import jaxreg
@@ -289,12 +319,26 @@ class CurveFit(Estimation, Result):
         facts["R squared"] = f"{self.r2:z.4f}"
         if not self.loss.is_squared:
             facts["Objective"] = f"{self.value:.6g}"
-        if self._refusal:
+        if refusal := self._refusal:
             columns: dict[str, Any] = {"name": self.names, "estimate": self._point}
-            return Summary(title, facts, columns, [*notes, self._refusal], level, "t")
-        linear = self._linearized_for(groups).summary(kind, groups, level=level)
+            linear = Summary(title, {}, columns, [refusal], level, "t", warnings=(refusal,))
+        else:
+            linear = self._linearized_for(groups, times).summary(
+                kind, groups, times=times, lags=lags, level=level
+            )
         facts |= {name: text for name, text in linear.facts.items() if name in _SHARED_FACTS}
-        return replace(linear, title=title, facts=facts, notes=notes + linear.notes)
+        measures = {key: value for key, value in linear.measures.items() if key in _SHARED_MEASURES}
+        return replace(
+            linear,
+            title=title,
+            facts=facts,
+            table={key: column for key, column in linear.table.items() if not key.startswith("ratio")},
+            notes=notes + linear.notes,
+            ratio=None,
+            measures=measures_of(self, "r2") | measures,
+            target="",
+            loss=str(self.loss),
+        ).hiding(hide)
 
     def __repr__(self) -> str:
         state = "converged" if self.converged else "not converged"
@@ -316,7 +360,7 @@ class CurveFit(Estimation, Result):
         return self.data.unknowns.params(point)
 
     def _estimates(self, kind: str | None, groups: Any, **options: Any) -> Estimates:
-        return self._linearized_for(groups)._estimates(kind, groups, **options)
+        return self._linearized_for(groups, options.get("times"))._estimates(kind, groups, **options)
 
     @property
     def _weights(self) -> np.ndarray:
@@ -400,9 +444,11 @@ class CurveFit(Estimation, Result):
             )
         return None
 
-    def _linearized_for(self, groups: Any) -> Fit:
-        """The linear fit has no pandas indexes of its own, so `groups` is checked here."""
-        check_aligned({"groups": groups}, self.data.indexes)
+    def _linearized_for(self, groups: Any, times: Any = None) -> Fit:
+        """The linear fit has no pandas indexes of its own, so these are checked here."""
+        for way in ways_of(groups, self.data.y.size):
+            check_aligned({"groups": way}, self.data.indexes)
+        check_aligned({"times": times}, self.data.indexes)
         return self._linearized
 
     @property
