@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxreg import constraints, features, losses, penalties, solvers
 from jaxreg.errors import ConvergenceWarning, NoMinimumError, RankWarning
+from jaxreg.fitting.absorbed_fit import AbsorbedFit
 from jaxreg.fitting.fit import fit
 from jaxreg.fitting.many import Fits
 from jaxreg.fitting.objective import objective
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from jaxreg.inference.table_formats import Table
 
 __all__ = [
+    "AbsorbedFit",
     "Bootstrap",
     "ConvergenceWarning",
     "CurveFit",

@@ -39,7 +39,7 @@ SOLVER_LAYERS = [
     "newton path",
     "quantile multipliers first_order refinement",
     "pipeline training",
-    "traced",
+    "traced absorbed",
     "__init__",
 ]
 

@@ -13,8 +13,9 @@ from jaxreg.inputs.data import Data, encoded
 from jaxreg.inputs.panels import Panel
 from jaxreg.losses import Loss, as_loss
 from jaxreg.losses.lines import two_lines
+from jaxreg.objectives import Columns
 from jaxreg.objectives.absorbed import AbsorbedProblem
-from jaxreg.rows import Block
+from jaxreg.rows import Block, HostRows
 from jaxreg.rows.workspace import working
 from jaxreg.solvers.absorbed.newton import SeparationError
 from jaxreg.solvers.absorbed.separation import recession_signs, separated_rows
@@ -27,22 +28,20 @@ MAX_CELLS = 2**28
 def fit_absorbed(
     formula: str,
     frame: Any,
+    per_row: dict[str, Any],
+    unserved: dict[str, Any],
     *,
     loss: Any,
     features: Any,
     missing: str,
     progress: bool | None,
-    weights: Any,
-    frequencies: Any,
-    offset: Any,
-    **unserved: Any,
 ) -> AbsorbedFit:
-    """`unserved` are those of `fit`'s keywords that must be None."""
+    """`per_row` are the weights, frequencies and offset. `unserved` are keywords that must be None."""
     for name in (name for name, value in unserved.items() if value is not None):
         raise ValueError(f"Absorbed effects cannot be combined with {name}=. {INDICATORS}")
     if isinstance(loss, list | tuple):
         raise ValueError("Absorbed effects take one loss, not a list. Fit each in turn.")
-    panel = Panel.read(formula, frame, missing, weights=weights, frequencies=frequencies, offset=offset)
+    panel = Panel.read(formula, frame, missing, **per_row)
     with working(0, progress):
         loss, source = as_loss(loss), panel.source
         y = np.asarray(source.y, float)
@@ -93,7 +92,8 @@ def _problem(data: Data, panel: Panel, loss: Loss) -> AbsorbedProblem:
     )
     if not np.isfinite(x.sum() + (0 if offset is None else offset.sum())):
         data.check_finite()
-    return AbsorbedProblem(Block(x, y, weights, offset), panel.indicators, loss)
+    block = Block(x, y, weights, offset)
+    return AbsorbedProblem(block, Columns(HostRows(block), False, full=False), panel.indicators, loss)
 
 
 def _without(panel: Panel, is_separated: np.ndarray) -> Panel:

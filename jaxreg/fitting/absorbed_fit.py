@@ -6,13 +6,16 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from jaxreg.fitting import metrics
 from jaxreg.fitting.result import Fit
 from jaxreg.inference.absorbed import AbsorbedAnalysis
 from jaxreg.inference.covariance import NoErrorsError
+from jaxreg.inference.quantities import Quantities
 from jaxreg.inputs import frames
 from jaxreg.inputs.absorbed import has_bar, split_formula
 from jaxreg.inputs.data import Data
 from jaxreg.inputs.panels import Effects, Panel
+from jaxreg.objectives import LinearProblem
 from jaxreg.rows.workspace import working
 from jaxreg.solvers.absorbed.identification import null_direction, with_reference_levels
 from jaxreg.solvers.absorbed.solver import Absorbed
@@ -30,6 +33,8 @@ class AbsorbedFit(Fit):
     >>> fit.params, fit.predict({"firm": ["b"], "x": [1]})
     (array([2.]), array([7.]))
     """
+
+    _has_absorbed = True
 
     panel: Panel | None = None
     """:meta private:"""
@@ -63,6 +68,19 @@ class AbsorbedFit(Fit):
         x, linear = super().linear(X, offset, params)
         return x, linear + self._effects.of_rows(sheet, x, self.dropped)
 
+    def effects(self, X: Any = None, *, scale: str = "mean", **options: Any) -> Quantities:
+        """:meta private:"""
+        if self.loss.family.mean is not None and not metrics.is_linear(scale):
+            raise NoErrorsError(
+                f"Effects on the mean under {self.loss} loss depend on the absorbed effects, which have no "
+                f"standard errors. Pass scale='linear'. Or: {INDICATORS}"
+            )
+        if self.found is None or X is not None:
+            return super().effects(X, scale=scale, **options)
+        # The fitted rows are checked against the columns as they were given.
+        whole = replace(self, problem=LinearProblem.of(self.found.problem.columns, self.loss))
+        return replace(Fit.effects(whole, scale=scale, **options), fit=self)
+
     def predict_interval(self, *args: Any, **options: Any) -> NoReturn:
         """:meta private:"""
         raise NoErrorsError(f"Absorbed effects have no standard errors, which intervals need. {INDICATORS}")
@@ -82,6 +100,12 @@ class AbsorbedFit(Fit):
         with working():
             values = with_reference_levels(self.panel.indicators, self.found.effects)
             return Effects(self.panel.factors, values, *null_direction(self.found))
+
+    def _held(self, X: Any) -> tuple[Any, np.ndarray]:
+        """At the rows' mean effect."""
+        assert self.found is not None
+        x, linear = Fit.linear(self, X, 0 if self.has_offset else None)
+        return x, linear + self.found.problem.shares @ self.found.problem.indicators.matvec(self.found.effects)
 
     def _read(self, X: Any, y: Any, weights: Any, offset: Any, missing: str) -> Data:
         sheet = self._sheet(y if isinstance(X, str) else X)

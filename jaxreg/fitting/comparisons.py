@@ -66,6 +66,11 @@ def _optimum(fit: Any, wanted: str) -> Optimum:
     """It raises where a difference of losses would mean nothing."""
     analysis = fit._analysis
     optimum: Optimum = analysis.computed(wanted, lambda optimum: optimum)
+    if optimum.n_absorbed and (wanted == "lr_test" or not fit.loss.is_squared):
+        raise ValueError(
+            f"With absorbed effects, {wanted} is not available for {fit.loss} loss. Use wald_test or the usual "
+            "conf_int."
+        )
     if analysis.penalized:
         raise NoErrorsError(
             f"A penalty has moved the estimates off the likelihood's maximum, which {wanted} needs. Fit "

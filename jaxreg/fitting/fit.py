@@ -9,6 +9,7 @@ import numpy as np
 from jaxreg import losses
 from jaxreg.errors import NoMinimumError
 from jaxreg.features.basis import Conversion
+from jaxreg.fitting.absorbed import fit_absorbed
 from jaxreg.fitting.many import asks_for_many, fit_many
 from jaxreg.fitting.monomials import in_ridge_basis, refitted_in_working_basis
 from jaxreg.fitting.notices import warn_if_failed, warn_of_dependence
@@ -16,6 +17,7 @@ from jaxreg.fitting.predictors import targets_of
 from jaxreg.fitting.result import Fit
 from jaxreg.fitting.setup import set_up, starting
 from jaxreg.fitting.vector_fit import VectorFit
+from jaxreg.inputs.absorbed import has_bar
 from jaxreg.inputs.data import Data, read
 from jaxreg.objectives import LinearProblem
 from jaxreg.penalties import Penalty
@@ -50,7 +52,8 @@ def fit(
 
     Args:
         X: An array, a sparse matrix or a frame with one row per case; a vector is one column. It is never
-            changed, and seldom copied. Or a formula, such as `"y ~ a + log(b)"`.
+            changed, and seldom copied. Or a formula, such as `"y ~ a + log(b)"`. Factors after a bar, as in
+            `"y ~ a | firm + year"`, are absorbed, which gives an `AbsorbedFit`.
         y: One target per row, or after a formula the frame. With a frame, `y`, `weights`,
             `frequencies` and `offset` may each be the name of a column.
         loss: From `jaxreg.losses`, or any JAX function `loss(prediction, target)` of one row.
@@ -83,6 +86,18 @@ def fit(
     >>> fit([[1, 0], [2, 1], [3, 0], [4, 1]], [3, 8, 7, 12]).params
     array([1., 2., 3.])
     """
+    if has_bar(X):
+        return fit_absorbed(
+            X,
+            y,
+            {"weights": weights, "frequencies": frequencies, "offset": offset},
+            {"penalty": penalty, "bounds": bounds, "constraints": constraints, "solver": solver}
+            | {"start": start, "device": device, "distributed": (distributed and is_distributed()) or None},
+            loss=loss,
+            features=features,
+            missing=missing,
+            progress=progress,
+        )
     penalty = with_constraints(penalty, constraints)
     reading: dict[str, Any] = {"weights": weights, "frequencies": frequencies, "offset": offset}
     reading |= {"intercept": intercept, "features": features, "missing": missing, "device": device}

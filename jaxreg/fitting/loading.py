@@ -4,12 +4,15 @@ import os
 from typing import Any
 
 from jaxreg.features.recipes import as_features
+from jaxreg.fitting.absorbed_fit import AbsorbedFit
 from jaxreg.fitting.loaded_curve import LoadedCurve
 from jaxreg.fitting.many import Fits
 from jaxreg.fitting.result import Fit
 from jaxreg.fitting.vector_fit import VectorFit
 from jaxreg.saving import files, records, schema
 from jaxreg.saving.encoders import FunctionNeededError
+
+_KINDS = {"scalar": Fit, "vector": VectorFit, "absorbed": AbsorbedFit}
 
 
 def load(
@@ -36,7 +39,7 @@ def load(
         if record["kind"] == "curve":
             return LoadedCurve.of(record, model, loss)
         if record["kind"] != "many":
-            return _one(record, ("scalar", "vector"), loss, functions)
+            return _one(record, tuple(_KINDS), loss, functions)
         schema.conform(record, {"fits": [dict]})
         fits = tuple(_one(one, ("scalar",), loss, functions) for one in record["fits"])
         schema.check(len({tuple(fit.names) for fit in fits}) == 1, "its fits should have the same names")
@@ -52,4 +55,4 @@ def _one(record: dict[str, Any], kinds: tuple[str, ...], loss: Any, functions: l
     schema.check(record["kind"] in kinds, f"kind should be {' or '.join(kinds)}")
     record = records.completed(record)
     schema.conform(record, schema.FIT)
-    return records.from_record(Fit if record["kind"] == "scalar" else VectorFit, record, loss, functions)
+    return records.from_record(_KINDS[record["kind"]], record, loss, functions)

@@ -26,8 +26,8 @@ _SHORT, _ENOUGH_LEVELS = 20, 30
 
 
 class AbsorbedOptimum(Optimum):
-    def __init__(self, fit: Any) -> None:
-        super().__init__(fit)
+    def __init__(self, fit: Any, has_sigma: bool = False) -> None:
+        super().__init__(fit, has_sigma)
         self.whole: AbsorbedProblem = fit.found.problem
         self.indicators, self._stage = self.whole.indicators, fit.found.stage
         self.names = [factor.name for factor in fit.panel.factors]

@@ -13,6 +13,7 @@ from jaxreg.inference import families, sandwich
 from jaxreg.inference.coordinates import Span
 from jaxreg.inference.covariance import Covariance, NoErrorsError, checked_kind
 from jaxreg.inference.curvature import Optimum
+from jaxreg.inference.dependence import Dependence
 from jaxreg.inference.goodness import Goodness, goodness
 from jaxreg.inference.predictors import VectorOptimum
 from jaxreg.inference.relations import clusters_of, kept_name, series_of, ways_of
@@ -37,6 +38,8 @@ def _default_kind_of_version_1(loss: Loss) -> str:
 class Analysis:
     """Results by name. For a saved fit they come from its record, and no more can be added."""
 
+    optimum_type: Callable[..., Optimum] = Optimum
+
     def __init__(self, fit: Any, has_sigma: bool = False) -> None:
         self.has_sigma = has_sigma if fit.stored is None else fit.stored.get("has_sigma", False)
         """Whether the weights are the inverses of the targets' known variances, under squared loss."""
@@ -50,7 +53,7 @@ class Analysis:
             self.default_kind = fit.stored.get("default") or _default_kind_of_version_1(fit.loss)
             self._results = _read(fit.stored, fit.has_intercept, len(fit.names), self.size)
             return
-        self._optimum = VectorOptimum(fit) if fit.loss.is_vector else Optimum(fit, has_sigma)
+        self._optimum = VectorOptimum(fit) if fit.loss.is_vector else self.optimum_type(fit, has_sigma)
         restraint = fit.encoder.expansion and fit.encoder.expansion.restraint
         penalty, point = (restraint, fit.params) if restraint else (fit.problem.penalty, self._optimum.point)
         self.refusal = _refusal(penalty, point, fit.flat_names, fit.has_intercept, exact=bool(restraint))
@@ -113,7 +116,7 @@ class Analysis:
             related = (
                 series_of(optimum, self.data, times, lags) if kind == "HAC" else clusters_of(self.data, ways)
             )
-            return sandwich.covariance(optimum, kind, related, for_tests)
+            return self._covariance(optimum, kind, related, for_tests)
 
         if name := kept_name(kind, ways, times, lags):
             return self._kept(name, compute)
@@ -182,6 +185,9 @@ class Analysis:
         if self.has_sigma:
             facts["has_sigma"] = True
         return facts | {"results": absent | _written(self._results)}
+
+    def _covariance(self, optimum: Optimum, kind: str, related: Dependence | None, for_tests: bool) -> Covariance:
+        return sandwich.covariance(optimum, kind, related, for_tests)
 
     def _has_single_trials(self) -> bool:
         """Whether no row holds more than one case of a class."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxreg.inference.coordinates import as_rows
 from jaxreg.inference.reference import Reference, Support, clustered_reference
+from jaxreg.inference.shrinkage import BIASED
 
 KINDS = ("classical", "sandwich", "HC0", "HC1", "HC2", "HC3", "cluster", "HAC")
 
@@ -42,6 +43,10 @@ class Covariance:
     """The user's parameters whose variance the residuals show only as rounding noise."""
     bias: np.ndarray | None = None
     """The standardised move that a penalty holds back; None where it is negligible beside the errors."""
+    cause: str = BIASED
+    """With a `bias`, why there are no intervals."""
+    correction: np.ndarray | None = None
+    """The standardised move that takes a known bias out of intervals and tests."""
 
     @property
     def is_biased(self) -> bool:
@@ -62,8 +67,9 @@ class Covariance:
         fields["unmeasured"] = tuple(np.arange(size)[list(saved.get("unmeasured", ()))].tolist())
         if saved.get("support") is not None:
             fields["support"] = Support.from_json(saved["support"], size)
-        if saved.get("bias") is not None:
-            fields["bias"] = np.array(saved["bias"], float).reshape(size)
+        for name in ("bias", "correction"):
+            if saved.get(name) is not None:
+                fields[name] = np.array(saved[name], float).reshape(size)
         return cls(**fields)
 
 

@@ -14,6 +14,7 @@ from jaxreg.inference.cases import Cases, positions
 from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.linalg.dense import cholesky, triangular_inverse
 from jaxreg.losses.derivatives import off_kinks
+from jaxreg.objectives import LinearProblem
 from jaxreg.rows import Block, collect, sparse_safe
 
 _SAMPLE_CELLS = 2**21
@@ -41,6 +42,9 @@ class Bread:
 class Optimum(Cases):
     """A problem at its minimum."""
 
+    n_absorbed = 0
+    """How many parameters were absorbed, and so are not among the problem's."""
+
     def __init__(self, fit: Any, has_sigma: bool = False) -> None:
         # It keeps no reference to the fit: a cycle would keep the rows alive until a garbage collection.
         problem, loss = fit.problem, fit.loss
@@ -62,6 +66,20 @@ class Optimum(Cases):
     @property
     def is_dispersion_known(self) -> bool:
         return self.has_sigma or (self.distribution is not None and not self.distribution.dispersed)
+
+    @property
+    def baseline(self) -> LinearProblem:
+        """The problem whose constant and offset alone are what the fit is measured against."""
+        return self.problem
+
+    @property
+    def n_counted(self) -> int:
+        """The cases that count in a factor for small samples."""
+        return self.n_rows
+
+    def absorbed_leverage(self, block: Block) -> Any:
+        """What absorbed effects add to each case's leverage."""
+        return 0.0
 
     def check_targets(self) -> None:
         """Raise if the targets have changed in a way that a pass would not notice."""

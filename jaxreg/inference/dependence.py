@@ -31,6 +31,8 @@ class Clusters:
 
     ways: tuple[np.ndarray, ...]
     """For each, the rows' clusters, by position."""
+    factor: float | None = None
+    """One factor for small samples on all terms of the meat; None for each term's own."""
 
     @classmethod
     def of(cls, ways: Sequence[np.ndarray]) -> "Clusters":
@@ -38,7 +40,7 @@ class Clusters:
         kept = list(ways)
         for place in reversed(range(len(kept))):
             others = kept[:place] + kept[place + 1 :]
-            if any(_is_nested(kept[place], other) for other in others):
+            if any(is_nested(kept[place], other) for other in others):
                 kept = others
         return cls(tuple(kept))
 
@@ -53,9 +55,12 @@ class Clusters:
 
     def overlap_meat(self, summed: Summed, n_rows: int, residual_dof: float) -> Any:
         """What to add to the ways' own meats, so that no pair of rows counts twice."""
-        return sum(
-            sign * clusters.meat(summed(codes), n_rows, residual_dof) for sign, codes in self.overlaps()
-        )
+        total = 0.0
+        for sign, codes in self.overlaps():
+            scores = summed(codes)
+            factor = self.factor or clusters.correction(len(scores), n_rows, residual_dof)
+            total += sign * factor * scores.T @ scores
+        return total
 
 
 def clustered_label(counts: Sequence[int], is_mended: bool = False) -> str:
@@ -63,7 +68,8 @@ def clustered_label(counts: Sequence[int], is_mended: bool = False) -> str:
     return f"{label}, negative eigenvalues set to zero" if is_mended else label
 
 
-def _is_nested(inner: np.ndarray, outer: np.ndarray) -> bool:
+def is_nested(inner: np.ndarray, outer: np.ndarray) -> bool:
+    """Whether all rows of each inner code share one outer code."""
     around = np.zeros(inner.max() + 1, outer.dtype)
     around[inner] = outer
     return np.array_equal(around[inner], outer)

@@ -10,7 +10,6 @@ from jaxreg.inference.coordinates import Span, lengths
 from jaxreg.inference.covariance import Covariance, NoErrorsError
 from jaxreg.inference.hypotheses import UNMEASURED, WaldTest, wald
 from jaxreg.inference.reference import Reference
-from jaxreg.inference.shrinkage import BIASED
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,15 @@ class Estimates:
 
     def require_unbiased(self) -> None:
         if self.covariance.is_biased:
-            raise NoErrorsError(BIASED)
+            raise NoErrorsError(self.covariance.cause)
+
+    @property
+    def centers(self) -> np.ndarray:
+        """Those of intervals and tests: `params`, less any bias that is corrected for."""
+        if self.covariance.correction is None:
+            return self.params
+        move = self.reparam.to_outer(self.covariance.correction)
+        return self.params + (move if self.basis is None else self.basis @ move)
 
     @property
     def errors(self) -> np.ndarray:
@@ -67,14 +74,14 @@ class Estimates:
         errors = self.errors
         is_fixed = (errors == 0) & errors.any()  # By a constraint, so there is nothing to test.
         with np.errstate(all="ignore"):
-            return np.where(is_fixed, np.nan, self.params / errors)
+            return np.where(is_fixed, np.nan, self.centers / errors)
 
     @property
     def p_values(self) -> np.ndarray:
         return self.reference.p_values(self.ratios)
 
     def intervals(self, level: float) -> np.ndarray:
-        return self.params[:, None] + np.outer(self.errors * self.reference.critical(level), [-1, 1])
+        return self.centers[:, None] + np.outer(self.errors * self.reference.critical(level), [-1, 1])
 
     def wald(self, matrix: np.ndarray, values: np.ndarray) -> WaldTest:
         """The test that `matrix @ params = values`."""
@@ -88,6 +95,8 @@ class Estimates:
         if set(np.flatnonzero(matrix.any(axis=0))) <= set(self.covariance.unmeasured):
             raise NoErrorsError(f"This hypothesis cannot be tested. {UNMEASURED}")
         point = self.reparam.to_inner(self.working_params)
+        if self.covariance.correction is not None:
+            point = point + self.covariance.correction
         return wald(contrasts, values, point, self.covariance, self.n_predictors > 1)
 
     def of_function(self, values: np.ndarray, jacobian: np.ndarray, are_working: bool = False) -> "Estimates":

@@ -12,6 +12,9 @@ from jaxreg.inference.reference import Reference
 
 
 class Figures:
+    _has_absorbed = False
+    """Whether predictions hold absorbed effects, whose errors are not known."""
+
     def plot(
         self: Any,
         ax: Any = None,
@@ -42,8 +45,13 @@ class Figures:
         bands: dict[str, np.ndarray] = {}
         with suppress(NoErrorsError), np.errstate(all="ignore"):
             estimates = self._estimates(kind, groups, times, lags)
-            bands = bands_around(self, estimates, view.x, view.linear, level, not view.is_binned)
+            if not self._has_absorbed:
+                bands = bands_around(self, estimates, view.x, view.linear, level, not view.is_binned)
         return _drawn(view, self.loss.mean(view.linear), bands, ax)
+
+    def _held(self: Any, X: Any) -> tuple[Any, np.ndarray]:
+        """`linear`, with what is not among the inputs held fixed."""
+        return self.linear(X, 0 if self.has_offset else None)
 
     def plot_residuals(self: Any, ax: Any = None) -> Any:
         """Residuals against fitted values. A bend shows a missing term, and a funnel unequal variances.

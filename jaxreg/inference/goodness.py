@@ -39,11 +39,11 @@ class Goodness:
 
 def goodness(optimum: Optimum, n_free: int | None, weighted: bool) -> Goodness:
     """Unweighted least squares needs no pass over the rows."""
-    problem, likelihood, columns = optimum.problem, optimum.distribution, optimum.problem.columns
+    problem, likelihood, columns = optimum.baseline, optimum.distribution, optimum.baseline.columns
     constant = columns.intercept or _spans_a_constant(problem)
     if isinstance(optimum, VectorOptimum):
         return _of_several_predictors(optimum, n_free, constant)
-    n_free = None if n_free is None else n_free - optimum.n_restricted
+    n_free = None if n_free is None else n_free - optimum.n_restricted + optimum.n_absorbed
     total = (
         columns.statistics.moments.squares[-1] if constant else columns.response_spread**2 * columns.weight
     )

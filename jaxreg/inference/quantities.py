@@ -11,7 +11,6 @@ from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.inference.estimates import Estimates
 from jaxreg.inference.hypotheses import rows_named
 from jaxreg.inference.report import error_columns
-from jaxreg.inference.shrinkage import BIASED
 from jaxreg.inference.summary import Summary
 
 _ERRORS = "Standard errors"
@@ -117,7 +116,7 @@ class Quantities:
             return Summary(self.title, {_ERRORS: "none"}, table, [*self.notes, str(error)], level, "z")
         covariance = estimates.covariance
         table |= error_columns(estimates, level)
-        notes = [*self.notes, *([BIASED] if covariance.is_biased else self._blanks(table))]
+        notes = [*self.notes, *([covariance.cause] if covariance.is_biased else self._blanks(table))]
         facts = {_ERRORS: f"{covariance.label}, by the delta method"}
         return Summary(self.title, facts, table, notes, level, "t" if covariance.dof < np.inf else "z")
 

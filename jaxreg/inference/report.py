@@ -12,7 +12,6 @@ from jaxreg.inference.analysis import Analysis
 from jaxreg.inference.covariance import Covariance, NoErrorsError
 from jaxreg.inference.estimates import Estimates
 from jaxreg.inference.ratios import ratio_columns, ratio_name
-from jaxreg.inference.shrinkage import BIASED
 from jaxreg.inference.summary import Summary
 
 _MOST_TESTED = 500  # Beyond it, a test of all slopes would take longer than the rest of the summary.
@@ -151,7 +150,13 @@ def _withheld(fit: Any, estimates: Estimates) -> list[str]:
             "other values would fit equally well."
         )
     if covariance.is_biased:
-        return [*notes, BIASED]
+        return [*notes, covariance.cause]
+    if covariance.correction is not None:
+        centers = [f"{name} = {center:.6g}" for name, center in zip(fit.names, estimates.centers, strict=True)]
+        notes.append(
+            "Few rows to a level bias these estimates. Intervals and tests are centred on the corrected ones: "
+            f"{', '.join(centers[:20])}{', ...' * (len(centers) > 20)}."
+        )
     reference = estimates.reference
     unmeasured = np.isnan(estimates.errors * reference.scale) & ~aliased
     if unmeasured.any():

@@ -35,7 +35,7 @@ def sandwich(optimum: Optimum) -> tuple[Bread, np.ndarray, Support]:
     """The bread, the meat in its coordinates, and what the errors rest on."""
     if isinstance(optimum, VectorOptimum):
         return _of_several_predictors(optimum)
-    model = LocationScale.of(optimum)
+    model = None if optimum.n_absorbed else LocationScale.of(optimum)
     if model is None:
         bread, row_terms = optimum.observed, _likelihood_terms(optimum)
     else:
@@ -46,7 +46,7 @@ def sandwich(optimum: Optimum) -> tuple[Bread, np.ndarray, Support]:
         terms, cases = row_terms(block), optimum.cases(block)
         weights = block.weights / cases
         information = weights * np.maximum(terms.curvatures, 0)
-        leverages = np.minimum(information * whitened.squared_lengths(block), 1)
+        leverages = np.minimum(information * whitened.squared_lengths(block) + optimum.absorbed_leverage(block), 1)
         squares = optimum.slope_variances(terms.slopes)
         factors = cases * weights**2
         # A quantile's slopes have a known variance, which needs no correction.

@@ -103,7 +103,7 @@ def _by_row(optimum: Optimum, kind: str) -> np.ndarray:
         factors, alone = block.weights * weights, np.zeros(len(weights), bool)
         if power:
             z = bread.whitened.rows(block)
-            leverage = weights * curvatures * np.einsum("ij,ij->i", z, z)
+            leverage = weights * curvatures * np.einsum("ij,ij->i", z, z) + optimum.absorbed_leverage(block)
             alone = leverage > ALONE
             factors /= np.where(alone, 1, 1 - leverage) ** power
         squares = optimum.slope_variances(slopes) * factors
@@ -114,13 +114,13 @@ def _by_row(optimum: Optimum, kind: str) -> np.ndarray:
 
     is_sparse_safe = optimum.is_sparse_safe and not power
     meat = optimum.rows.reduce(sparse_safe(sums) if is_sparse_safe else sums).meat(bread)
-    return meat * np.divide(optimum.n_rows, bread.residual_dof) if kind == "HC1" else meat
+    return meat * np.divide(optimum.n_counted, bread.residual_dof) if kind == "HC1" else meat
 
 
 def _by_ways(optimum: Optimum, related: Clusters, for_tests: bool) -> _Related:
     bread, is_mended = optimum.observed, False
     meats, supports, counts = zip(
-        *(_by_cluster(optimum, codes, for_tests) for codes in related.ways), strict=True
+        *(_by_cluster(optimum, codes, for_tests, related.factor) for codes in related.ways), strict=True
     )
     meat, summed = sum(meats), partial(_summed_scores, optimum)
     if len(related.ways) > 1:
@@ -149,7 +149,7 @@ def _summed_scores(optimum: Optimum, codes: np.ndarray) -> np.ndarray:
 
 
 def _by_cluster(
-    optimum: Optimum, codes: np.ndarray, for_tests: bool
+    optimum: Optimum, codes: np.ndarray, for_tests: bool, factor: float | None = None
 ) -> tuple[np.ndarray, Support | None, int]:
     """The meat, what it rests on, and the number of clusters."""
     bread, is_vector = optimum.observed, optimum.loss.is_vector
@@ -168,7 +168,7 @@ def _by_cluster(
         return [(block.weights, moments), *design.tables(z, information(block, curvatures))]
 
     groups, scores, others = _cluster_sums(optimum, codes, beside if for_tests else None)
-    factor = clusters.correction(len(scores), optimum.n_rows, np.float64(bread.residual_dof))
+    factor = factor or clusters.correction(len(scores), optimum.n_rows, np.float64(bread.residual_dof))
     support = None
     if for_tests:
         moments, design_sums = np.split(others, [2], axis=1)

@@ -42,11 +42,11 @@ def by_fitted_value(fit: Any, rows: Fitted) -> View:
 
 def along_input(fit: Any, rows: Fitted, name: str) -> View:
     """With the other inputs held fixed, and what they add to each row taken out of its target."""
-    loss, column, offset = fit.loss, _input(fit, name), 0 if fit.has_offset else None
-    has_others = len(fit.encoder.inputs) > 1 or fit.has_offset
+    loss, column = fit.loss, _input(fit, name)
+    has_others = len(fit.encoder.inputs) > 1 or fit.has_offset or fit._has_absorbed
 
     def predictions(values: Any) -> tuple[Any, np.ndarray]:
-        return fit.linear(_varied(fit, name, values, rows.rows), offset)
+        return fit._held(_varied(fit, name, values, rows.rows))
 
     if isinstance(column, Categories):
         present, values = np.unique(column.codes[rows.rows], return_inverse=True)

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from jaxreg.inputs import expressions
+from jaxreg.inputs.absorbed import has_bar
 from jaxreg.inputs.design import Factor
 from jaxreg.inputs.quoting import Placeholders
 
@@ -36,6 +37,11 @@ def parse(text: str, available: Sequence[str]) -> Formula:
     from formulaic.errors import FormulaicError
     from formulaic.parser import DefaultFormulaParser
 
+    if has_bar(text):
+        raise ValueError(
+            f"Only jaxreg.fit absorbs the factors after the bar in {text!r}, and only for one predictor. Here, "
+            "write them as terms, as in C(firm)."
+        )
     parser = DefaultFormulaParser(feature_flags={"twosided"})
     context: dict[str, Any] = {"__formulaic_variables_available__": list(map(_disguised, available))}
     try:

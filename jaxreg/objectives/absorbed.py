@@ -44,6 +44,8 @@ class AbsorbedProblem:
     """`weighted mean of loss(x @ coef + D effects + offset, y)`, on dense rows of positive weight."""
 
     block: Block
+    columns: Columns
+    """Those of the block, before anything is partialled out."""
     indicators: Indicators
     loss: Loss
 
@@ -95,8 +97,7 @@ class AbsorbedProblem:
         sizes, spreads = self.column_sizes
         return columns.spreads * columns.scaling.scale <= _ABSORBED * spreads + _ROUNDING * sizes
 
-    @cached_property
+    @property
     def column_sizes(self) -> tuple[np.ndarray, np.ndarray]:
         """Each column's root mean square and its standard deviation."""
-        columns = Columns(HostRows(self.block), False, full=False)
-        return columns.spreads * columns.scaling.scale, columns.deviations
+        return self.columns.spreads * self.columns.scaling.scale, self.columns.deviations

@@ -14,7 +14,7 @@ from jaxreg.inputs.missing import Dropped
 from jaxreg.losses.base import Family, Loss
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.rows.workspace import working
-from jaxreg.saving import encoders, schema
+from jaxreg.saving import effects, encoders, schema
 from jaxreg.saving.schema import check, shaped
 from jaxreg.snapshots import Lost, snapshot
 from jaxreg.solvers.history import History
@@ -41,6 +41,9 @@ def to_record(fit: Any) -> dict[str, Any]:
     kind = {"kind": "scalar"}
     if fit.loss.is_vector:
         kind = {"kind": "vector", "classes": fit.classes, "has_labels": fit.has_labels}
+    elif fit._has_absorbed:
+        # A kind of its own, since a reader that passed over the effects would predict without them.
+        kind = {"kind": "absorbed", "absorbed": effects.to_record(fit._effects)}
     return kind | {
         "names": fit.names,
         "params": fit.params.tolist(),
@@ -107,6 +110,8 @@ def from_record(
     )
     # Both are otherwise worked out from the rows, at their first use.
     vars(fit)["_analysis"] = Analysis(fit)
+    if record["kind"] == "absorbed":
+        vars(fit)["_effects"] = effects.from_record(record["absorbed"], len(names))
     if record["rank"] is not None:
         vars(fit)["rank"] = record["rank"]
     return fit
@@ -130,13 +135,15 @@ def read_history(record: dict[str, Any], shape: tuple[int, ...]) -> History:
 
 
 def dropped_record(dropped: Dropped) -> dict[str, Any]:
-    return {"rows": dropped.rows.tolist(), "counts": list(dropped.counts.items())}
+    record = {"rows": dropped.rows.tolist(), "counts": list(dropped.counts.items())}
+    separated = {"n_separated": dropped.n_separated, "levels": list(dropped.levels.items())}
+    return record | separated if dropped.n_separated else record
 
 
 def read_dropped(record: dict[str, Any]) -> Dropped:
     rows = np.array(record["rows"])
     check(rows.dtype.kind == "i" or not len(rows), "dropped.rows should hold whole numbers")
-    return Dropped(rows.astype(int), dict(record["counts"]))
+    return Dropped(rows.astype(int), dict(record["counts"]), record.get("n_separated", 0), dict(record.get("levels", ())))
 
 
 def _rank(fit: Any) -> int | None:

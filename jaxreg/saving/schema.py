@@ -85,6 +85,12 @@ def _knots(value: Any, place: str) -> None:
     check(len(value) > 1 and np.all(np.diff(value) > 0), f"{place} should rise")
 
 
+def _labels(value: Any, place: str) -> None:
+    """As `[_LABEL]`, which would take seconds on a million."""
+    conform(value, list | tuple, place)
+    check(set(map(type, value)) <= {str, int, float, bool}, f"{place} should hold labels")
+
+
 def _derived(value: Any, place: str) -> None:
     conform(value, {"argument": _MONOMIAL}, place)
     spline = {"knots": _knots, "degree": _whole(0, MAX_SPLINE_DEGREE), "skip": _whole(0, 1)}
@@ -131,6 +137,8 @@ _COVARIANCE = {
     "support?": _optional({"variance": _numbers(1), "retained": _numbers(1), "dof": _numbers(1, above=0)}),
     "unmeasured?": [_whole()],
     "bias?": _optional(_numbers(1)),
+    "cause?": str,
+    "correction?": _optional(_numbers(1)),
 }
 _RESULTS = {
     "span?": {
@@ -187,7 +195,11 @@ FIT = PLAIN | {
     "multipliers?": [_numbers(1, 2, finite=False)],
     "rank": _optional(_whole()),
     "dependent": [str],
-    "dropped": {"rows": _numbers(1, above=-1), "counts": [(str, _whole())]},
+    "dropped": {"rows": _numbers(1, above=-1), "counts": [(str, _whole())], "n_separated?": _whole(), "levels?": [(str, _whole())]},
+    "absorbed?": {
+        "factors": [{"name": str, "labels": [(str, _labels)], "cells": _numbers(2, above=-1)}],
+        **dict.fromkeys(("values", "null", "null_coef"), _numbers(1)),
+    },
     "inference": {
         "refusal": str | None,
         "penalised": bool,

@@ -14,9 +14,9 @@ from jaxreg.objectives.whitening import whitening
 from jaxreg.rows.median import weighted_median
 from jaxreg.solvers.absorbed.newton import MOST_STEPS, Descent, Point, Projection, descend
 from jaxreg.solvers.base import Start, Status, stacked
+from jaxreg.solvers.nuisance.fixed_point import next_value
 from jaxreg.solvers.pipeline import Minimum, find_minimum
 from jaxreg.solvers.plan import Coordinates
-from jaxreg.solvers.robust.threshold import next_threshold
 from jaxreg.solvers.start import undefined_loss
 
 _START_TOLERANCE = 1e-4
@@ -160,7 +160,7 @@ def _with_estimated_scale(
         if end.status is not Status.STOPPED or abs(implied - threshold) <= _SETTLED * threshold:
             return current, end
         tried.append((threshold, implied - threshold))
-        threshold = next_threshold(tried, implied)
+        threshold = next_value(tried, implied)
     raise ValueError(
         f"The scale of {problem.loss} did not settle, as happens where the effects fit half of the rows "
         "exactly. Pass the threshold."
