@@ -83,8 +83,8 @@ def _problem(data: Data, panel: Panel, loss: Loss) -> AbsorbedProblem:
     source, n_columns = data.resident, len(data.encoder.names)
     if len(source.y) * n_columns > MAX_CELLS:
         raise ValueError(
-            f"The terms before the bar make {n_columns:,} columns of {len(source.y):,} rows, and the limit is "
-            f"{MAX_CELLS:,} cells. Move the categories of many levels after the bar."
+            f"The terms before the bar make {n_columns:,} columns of {len(source.y):,} rows, and the limit "
+            f"is {MAX_CELLS:,} cells. Move the categories of many levels after the bar."
         )
     x = np.asarray(data.encoder.matrix(source.inputs), float)
     y, weights, offset = (
@@ -100,8 +100,8 @@ def _without(panel: Panel, is_separated: np.ndarray) -> Panel:
     if is_separated.all():
         names = [factor.name for factor in panel.factors]
         raise NoMinimumError(
-            f"No minimum exists: the effects of {listed(names)} fit every row perfectly in the limit, as they "
-            f"do where {panel.source.target!r} never varies within a level.",
+            f"No minimum exists: the effects of {listed(names)} fit every row perfectly in the limit, as "
+            f"they do where {panel.source.target!r} never varies within a level.",
             names,
             _positions(panel.source.kept, np.arange(len(is_separated))),
         )
@@ -134,7 +134,7 @@ def _warn_of_dependence(fit: AbsorbedFit) -> None:
         many = len(absorbed) > 1
         warn(
             f"The effects of {factors} absorb column{'s' * many} {listed(absorbed)}, so the rows say nothing "
-            f"of {'their coefficients' if many else 'its coefficient'}, shown as 0. Drop {'them' if many else 'it'}.",
+            f"of the coefficient{'s' * many}, shown as 0. Drop the column{'s' * many}.",
             RankWarning,
         )
     if others := [name for name in fit.dependent if name not in absorbed]:

@@ -105,7 +105,9 @@ class AbsorbedFit(Fit):
         """At the rows' mean effect."""
         assert self.found is not None
         x, linear = Fit.linear(self, X, 0 if self.has_offset else None)
-        return x, linear + self.found.problem.shares @ self.found.problem.indicators.matvec(self.found.effects)
+        return x, linear + self.found.problem.shares @ self.found.problem.indicators.matvec(
+            self.found.effects
+        )
 
     def _read(self, X: Any, y: Any, weights: Any, offset: Any, missing: str) -> Data:
         sheet = self._sheet(y if isinstance(X, str) else X)
@@ -118,5 +120,7 @@ class AbsorbedFit(Fit):
 
     def _sheet(self, X: Any) -> frames.Sheet:
         if not frames.is_frame(X):
-            raise TypeError("This fit has absorbed effects, so pass a frame or a dict that has their columns.")
+            raise TypeError(
+                "This fit has absorbed effects, so pass a frame or a dict that has their columns."
+            )
         return frames.Sheet(X)

@@ -68,8 +68,8 @@ def _optimum(fit: Any, wanted: str) -> Optimum:
     optimum: Optimum = analysis.computed(wanted, lambda optimum: optimum)
     if optimum.n_absorbed and (wanted == "lr_test" or not fit.loss.is_squared):
         raise ValueError(
-            f"With absorbed effects, {wanted} is not available for {fit.loss} loss. Use wald_test or the usual "
-            "conf_int."
+            f"With absorbed effects, {wanted} is not available for {fit.loss} loss. Use wald_test or the "
+            "usual conf_int."
         )
     if analysis.penalized:
         raise NoErrorsError(

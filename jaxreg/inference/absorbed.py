@@ -50,7 +50,7 @@ class AbsorbedOptimum(Optimum):
     def window(self) -> None:
         if not self.distribution and self._bends_sharply():
             raise NoErrorsError(
-                f"Too few rows lie where {self.loss} loss has curvature to give errors beside absorbed effects."
+                f"Too few rows lie where {self.loss} loss has curvature for errors beside absorbed effects."
             )
 
     @cached_property
@@ -62,7 +62,9 @@ class AbsorbedOptimum(Optimum):
         if families.is_robust(self.loss):
             curvatures = np.full_like(curvatures, bread.curvature)
         information = self.whole.information(curvatures) * self.problem.weight
-        z = Elimination(self.indicators, information, self._stage).partial_out(self.whitened.rows(self.block))[0]
+        z = Elimination(self.indicators, information, self._stage).partial_out(
+            self.whitened.rows(self.block)
+        )[0]
         return self.bread((z.T * information) @ z, bread.dispersion * bread.residual_dof, bread.curvature)
 
     def absorbed_leverage(self, block: Block) -> np.ndarray:

@@ -186,7 +186,9 @@ class Analysis:
             facts["has_sigma"] = True
         return facts | {"results": absent | _written(self._results)}
 
-    def _covariance(self, optimum: Optimum, kind: str, related: Dependence | None, for_tests: bool) -> Covariance:
+    def _covariance(
+        self, optimum: Optimum, kind: str, related: Dependence | None, for_tests: bool
+    ) -> Covariance:
         return sandwich.covariance(optimum, kind, related, for_tests)
 
     def _has_single_trials(self) -> bool:

@@ -1,7 +1,7 @@
 """The bias that noisy effects pass on to the slopes: the incidental parameters of Neyman and Scott (1948).
 
-A level's effect errs by about `-sum(slopes) / sum(curvatures)`. Expanding the slopes' score to second order in
-that error gives the leading term of the bias (Hahn and Newey, 2004), and the terms of several factors add
+A level's effect errs by about `-sum(slopes) / sum(curvatures)`. Expanding the slopes' score to second order
+in that error gives the leading term of the bias (Hahn and Newey, 2004), and the terms of several factors add
 (Fernández-Val and Weidner, 2016). It vanishes for least squares and Poisson loss.
 """
 
@@ -23,8 +23,8 @@ _FARTHEST = 5.0  # In such distances. The expansion says nothing of an effect th
 
 _REFUSAL = (
     "The levels of the absorbed factors have so few rows that their noisy effects bias the slopes, by about "
-    "{:.1f} standard errors, which is too much to correct reliably. So intervals and tests would not hold, and "
-    "stderr() gives only the spread. Least squares and Poisson loss have no such bias."
+    "{:.1f} standard errors, which is too much to correct reliably. So intervals and tests would not hold, "
+    "and stderr() gives only the spread. Least squares and Poisson loss have no such bias."
 )
 
 

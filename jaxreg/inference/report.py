@@ -152,9 +152,11 @@ def _withheld(fit: Any, estimates: Estimates) -> list[str]:
     if covariance.is_biased:
         return [*notes, covariance.cause]
     if covariance.correction is not None:
-        centers = [f"{name} = {center:.6g}" for name, center in zip(fit.names, estimates.centers, strict=True)]
+        centers = [
+            f"{name} = {center:.6g}" for name, center in zip(fit.names, estimates.centers, strict=True)
+        ]
         notes.append(
-            "Few rows to a level bias these estimates. Intervals and tests are centred on the corrected ones: "
+            "Few rows to a level bias these estimates. Intervals and tests are centred on corrected ones: "
             f"{', '.join(centers[:20])}{', ...' * (len(centers) > 20)}."
         )
     reference = estimates.reference

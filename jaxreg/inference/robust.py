@@ -46,7 +46,9 @@ def sandwich(optimum: Optimum) -> tuple[Bread, np.ndarray, Support]:
         terms, cases = row_terms(block), optimum.cases(block)
         weights = block.weights / cases
         information = weights * np.maximum(terms.curvatures, 0)
-        leverages = np.minimum(information * whitened.squared_lengths(block) + optimum.absorbed_leverage(block), 1)
+        leverages = np.minimum(
+            information * whitened.squared_lengths(block) + optimum.absorbed_leverage(block), 1
+        )
         squares = optimum.slope_variances(terms.slopes)
         factors = cases * weights**2
         # A quantile's slopes have a known variance, which needs no correction.

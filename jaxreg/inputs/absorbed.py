@@ -134,7 +134,9 @@ class AbsorbedFactor:
         for key, labels in self.labels.items():
             column = columns[key]
             is_same = column.levels == labels
-            yield column.codes if is_same else np.array(places_among(column.levels, labels), int)[column.codes]
+            yield (
+                column.codes if is_same else np.array(places_among(column.levels, labels), int)[column.codes]
+            )
 
 
 def _crossed(

@@ -39,8 +39,8 @@ def parse(text: str, available: Sequence[str]) -> Formula:
 
     if has_bar(text):
         raise ValueError(
-            f"Only jaxreg.fit absorbs the factors after the bar in {text!r}, and only for one predictor. Here, "
-            "write them as terms, as in C(firm)."
+            f"Only jaxreg.fit absorbs the factors after the bar in {text!r}, and only for one predictor. "
+            "Here, write them as terms, as in C(firm)."
         )
     parser = DefaultFormulaParser(feature_flags={"twosided"})
     context: dict[str, Any] = {"__formulaic_variables_available__": list(map(_disguised, available))}

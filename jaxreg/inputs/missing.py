@@ -13,7 +13,7 @@ from jaxreg.inputs.frames import Column, NamedColumns
 
 @dataclass(frozen=True)
 class Dropped:
-    """The rows that `missing="drop"` left out, or that absorbed effects fit perfectly. Its length is their number.
+    """The rows that `missing="drop"` left out, or that absorbed effects fit perfectly. `len` counts them.
 
     >>> import jaxreg
     >>> dropped = jaxreg.fit([1, 2, 3, 4], [2, np.nan, 6, 8], missing="drop").dropped

@@ -44,14 +44,18 @@ class Panel:
         source = source.checked().of_positive_weight()
         if source.kept is not None:
             labels = {name: column[source.kept] for name, column in labels.items()}
-        found = [AbsorbedFactor.of(key, {name: labels[name] for name in own}) for key, own in crossings.items()]
+        found = [
+            AbsorbedFactor.of(key, {name: labels[name] for name in own}) for key, own in crossings.items()
+        ]
         factors, codes = zip(*found, strict=True)
         return cls(source, factors, Indicators(codes))
 
     def without(self, is_separated: np.ndarray) -> "Panel":
         """Less these rows, which have no minimum. They join those that are reported as dropped."""
         source, dropped, rows = self.source, self.source.dropped, np.flatnonzero(~is_separated)
-        found = [own.among(codes[rows]) for own, codes in zip(self.factors, self.indicators.codes, strict=True)]
+        found = [
+            own.among(codes[rows]) for own, codes in zip(self.factors, self.indicators.codes, strict=True)
+        ]
         factors, codes = zip(*found, strict=True)
         levels = dict(dropped.levels)
         for old, new in zip(self.factors, factors, strict=True):
@@ -97,7 +101,9 @@ class Effects(NamedTuple):
         for factor, values, null in parts:
             codes = factor.codes(labels)
             for row in np.flatnonzero(codes < 0)[:1]:
-                hint = " It may be one that had no minimum: see fit.dropped." * (factor.name in dropped.levels)
+                hint = " It may be one that had no minimum: see fit.dropped." * (
+                    factor.name in dropped.levels
+                )
                 raise ValueError(
                     f"The absorbed factor {factor.name!r} has the unseen level "
                     f"{factor.level_in(labels, row)!r} in row {position(row)}, so it has no effect.{hint}"
@@ -106,11 +112,14 @@ class Effects(NamedTuple):
         if self.null_coef.any():
             moved += x @ self.null_coef
         for row in np.flatnonzero(abs(moved) > 1)[:1]:
-            cell = " and ".join(f"{factor.name} = {factor.level_in(labels, row)!r}" for factor in self.factors)
+            cell = " and ".join(
+                f"{factor.name} = {factor.level_in(labels, row)!r}" for factor in self.factors
+            )
             cause = "no chain of fitted rows links these levels"
             cause += ", or it departs from the dependence among the columns" * bool(self.null_coef.any())
             raise ValueError(
-                f"The fitted rows do not determine a prediction for row {position(row)}, where {cell}: {cause}."
+                f"The fitted rows do not determine a prediction for row {position(row)}, where {cell}: "
+                f"{cause}."
             )
         return total
 

@@ -1,6 +1,6 @@
 """The objective of a linear model with absorbed effects, and the plain one that is left without them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -49,13 +49,18 @@ class AbsorbedProblem:
     indicators: Indicators
     loss: Loss
 
+    def with_parameter(self, value: float) -> "AbsorbedProblem":
+        return replace(self, loss=replace(self.loss, parameters=(float(value),)))
+
     def terms(self, predictions: np.ndarray) -> RowTerms:
         slopes, curvatures = np.empty_like(predictions), np.empty_like(predictions)
         if self.loss.is_custom:
             predictions = off_kinks(predictions, abs(predictions))
 
         def sums(span: slice) -> np.ndarray:
-            values, slopes[span], curvatures[span] = self.loss.derivatives(predictions[span], self.block.y[span])
+            values, slopes[span], curvatures[span] = self.loss.derivatives(
+                predictions[span], self.block.y[span]
+            )
             return np.array([self.shares[span] @ values, self.shares[span] @ abs(values)])
 
         value, bulk = merged(sums, even_spans(len(predictions), MAX_ROWS // 2), np.add)

@@ -143,7 +143,9 @@ def dropped_record(dropped: Dropped) -> dict[str, Any]:
 def read_dropped(record: dict[str, Any]) -> Dropped:
     rows = np.array(record["rows"])
     check(rows.dtype.kind == "i" or not len(rows), "dropped.rows should hold whole numbers")
-    return Dropped(rows.astype(int), dict(record["counts"]), record.get("n_separated", 0), dict(record.get("levels", ())))
+    return Dropped(
+        rows.astype(int), dict(record["counts"]), record.get("n_separated", 0), dict(record.get("levels", ()))
+    )
 
 
 def _rank(fit: Any) -> int | None:

@@ -195,7 +195,12 @@ FIT = PLAIN | {
     "multipliers?": [_numbers(1, 2, finite=False)],
     "rank": _optional(_whole()),
     "dependent": [str],
-    "dropped": {"rows": _numbers(1, above=-1), "counts": [(str, _whole())], "n_separated?": _whole(), "levels?": [(str, _whole())]},
+    "dropped": {
+        "rows": _numbers(1, above=-1),
+        "counts": [(str, _whole())],
+        "n_separated?": _whole(),
+        "levels?": [(str, _whole())],
+    },
     "absorbed?": {
         "factors": [{"name": str, "labels": [(str, _labels)], "cells": _numbers(2, above=-1)}],
         **dict.fromkeys(("values", "null", "null_coef"), _numbers(1)),

@@ -1,1 +1,1 @@
-"""Linear models with absorbed effects: Newton steps that eliminate them, and the rows that have no minimum."""
+"""Linear models with absorbed effects: Newton steps that eliminate them, and rows that have no minimum."""

@@ -1,5 +1,7 @@
 """Rows that the effects can fit perfectly in the limit, as they do a group of counts that are all zero."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from jaxreg.design.indicators import Indicators, compacted
@@ -18,6 +20,8 @@ def recession_signs(loss: Loss, y: np.ndarray) -> np.ndarray:
     signs = np.zeros(len(y), np.int8)
     if loss.family.attained:
         return signs
+    if loss.needs_estimate:
+        loss = replace(loss, parameters=(1.0,))  # Any will do.
     targets = np.unique(y)
     for sign in (-1, 1):
         if len(falling := _falling(loss, targets, sign)):
@@ -75,7 +79,7 @@ def _in_one_way_levels(indicators: Indicators, signs: np.ndarray) -> np.ndarray:
 
 
 def _between_components(indicators: Indicators, signs: np.ndarray) -> np.ndarray:
-    """Write a row's change as `a - b`, for its levels of two factors. Each row then says `a <= b` or `a >= b`.
+    """Write a row's change as `a - b`, for its levels of two factors. It then says `a <= b` or `a >= b`.
 
     A row whose loss has a minimum says both. Around a cycle of such inequalities all must be equalities, so
     the rows that can move are those between the graph's strongly connected components.

@@ -6,23 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg import losses
 from jaxreg.design.elimination import TOLERANCE, Elimination, Partialled
 from jaxreg.objectives.absorbed import AbsorbedProblem
 from jaxreg.objectives.start import starts, trust_radius
 from jaxreg.objectives.whitening import whitening
-from jaxreg.rows.median import weighted_median
+from jaxreg.solvers.absorbed import nuisance
 from jaxreg.solvers.absorbed.newton import MOST_STEPS, Descent, Point, Projection, descend
 from jaxreg.solvers.base import Start, Status, stacked
-from jaxreg.solvers.nuisance.fixed_point import next_value
 from jaxreg.solvers.pipeline import Minimum, find_minimum
 from jaxreg.solvers.plan import Coordinates
 from jaxreg.solvers.start import undefined_loss
 
 _START_TOLERANCE = 1e-4
-_NORMAL_MAD = 0.6744897501960817
-_MOST_ROUNDS, _SETTLED = 100, 1e-8
-_COLLAPSED = 1e-6  # Beside the first threshold, one that is on its way to zero.
 
 _FAILURES = {
     Status.STEP_LIMIT: f"Newton's method had not converged after {MOST_STEPS} steps. Check that the loss is "
@@ -59,14 +54,19 @@ def find_absorbed_minimum(problem: AbsorbedProblem, signs: np.ndarray, names: Se
     plain = problem.concentrated(columns, known)
     if problem.loss.is_squared:
         minimum = _marked(find_minimum(plain, None, None, names), None, is_solved)
-        return Absorbed(minimum, effects - columns.effects @ minimum.params, columns.effects, problem, elimination.stage)
+        return Absorbed(
+            minimum, effects - columns.effects @ minimum.params, columns.effects, problem, elimination.stage
+        )
 
     basis = whitening(plain) / plain.scaling.scale[:, None]
     projection = Projection(elimination, table, columns.effects, basis)
     coef = basis @ (basis.T @ (plain.columns.cross * plain.scaling.scale))
     least_squares = Point(coef, effects - columns.effects @ coef, columns.residuals @ coef + known)
     if problem.loss.needs_scale:
-        problem, end = _with_estimated_scale(problem, projection, least_squares)
+        problem, end = nuisance.with_estimated_scale(problem, projection, least_squares)
+    elif problem.loss.needs_estimate:
+        point, _ = _start(problem.with_parameter(1.0), projection, least_squares, offset)
+        problem, end = nuisance.with_estimated_alpha(problem, projection, point, signs)
     else:
         end = descend(problem, projection, *_start(problem, projection, least_squares, offset), signs)
 
@@ -108,17 +108,21 @@ def _start(
     effects[indicators.spans[0]] = level
     constant = Point(0 * least_squares.coef, effects, np.full(indicators.n_rows, level) + offset)
     regression = least_squares if link is None else _on_link_scale(problem, projection, offset)
-    values = np.nan_to_num([problem.terms(each.predictions).value for each in (constant, regression)], nan=np.inf)
+    values = np.nan_to_num(
+        [problem.terms(each.predictions).value for each in (constant, regression)], nan=np.inf
+    )
     if not values.min() < np.finfo(float).max:
         raise undefined_loss(baseline, level)
     point = regression if values[1] < values[0] else constant
     if link is not None and not problem.loss.is_custom:
         return point, 1.0
     terms, at = problem.terms(point.predictions), baseline.evaluate(level, hessian=False)
-    at = at._replace(slope=problem.shares @ abs(terms.slopes), curvature=problem.shares @ abs(terms.curvatures))
+    at = at._replace(
+        slope=problem.shares @ abs(terms.slopes), curvature=problem.shares @ abs(terms.curvatures)
+    )
     unit = float(trust_radius(baseline, at))
     if problem.loss.family.convex is False and link is None:
-        point = _resistant(problem, projection, least_squares)
+        point = nuisance.resistant_start(problem, projection, least_squares)
     return point, unit
 
 
@@ -133,39 +137,3 @@ def _on_link_scale(problem: AbsorbedProblem, projection: Projection, offset: np.
         guess, curvatures = np.zeros(len(y)), np.ones(len(y))
     found = projection.regress(problem.information(curvatures), guess - offset, _START_TOLERANCE)
     return found._replace(predictions=found.predictions + offset)
-
-
-def _resistant(problem: AbsorbedProblem, projection: Projection, point: Point) -> Point:
-    """A start for a loss that is not convex. It picks the minimum, so outliers must not lead it astray."""
-    if not (scale := _residual_scale(problem, point)):
-        return point
-    huber = replace(problem, loss=losses.huber(scale))
-    return descend(huber, projection, point, scale, np.zeros(1)).point
-
-
-def _with_estimated_scale(
-    problem: AbsorbedProblem, projection: Projection, point: Point
-) -> tuple[AbsorbedProblem, Descent]:
-    """Solve `threshold = tuning * median(|r|) / 0.6745`, where `r` are the residuals of that threshold's fit."""
-    if problem.loss.family.convex is False:
-        point = _resistant(problem, projection, point)
-    tuning, tried = problem.loss.family.tuning or 0.0, []
-    first = threshold = tuning * _residual_scale(problem, point)
-    for _ in range(_MOST_ROUNDS):
-        if threshold <= _COLLAPSED * first:
-            break
-        current = replace(problem, loss=replace(problem.loss, parameters=(float(threshold),)))
-        end = descend(current, projection, point, threshold, np.zeros(1))
-        point, implied = end.point, tuning * _residual_scale(problem, end.point)
-        if end.status is not Status.STOPPED or abs(implied - threshold) <= _SETTLED * threshold:
-            return current, end
-        tried.append((threshold, implied - threshold))
-        threshold = next_value(tried, implied)
-    raise ValueError(
-        f"The scale of {problem.loss} did not settle, as happens where the effects fit half of the rows "
-        "exactly. Pass the threshold."
-    )
-
-
-def _residual_scale(problem: AbsorbedProblem, point: Point) -> float:
-    return weighted_median(abs(point.predictions - problem.block.y), problem.block.weight) / _NORMAL_MAD

@@ -52,7 +52,7 @@ def _maximum(problem: LinearProblem, start: Start | None, run: Run) -> tuple[Lin
         found = run(current, start)
         if found.failed:
             return current, found
-        implied = _implied(problem, found.point, alpha)
+        implied = implied_alpha(problem, found.point, alpha)
         # The rounding of a mean, as a share of a Poisson count's deviation.
         rounding = EPS * problem.magnitude(found.point) * np.sqrt(mean)
         if not implied and alpha and all(value for value, _ in tried):
@@ -68,7 +68,7 @@ def _maximum(problem: LinearProblem, start: Start | None, run: Run) -> tuple[Lin
     return current, found.failing(Status.NO_PROGRESS, message)
 
 
-def _implied(problem: LinearProblem, point: np.ndarray, alpha: float) -> float:
+def implied_alpha(problem: LinearProblem, point: np.ndarray, alpha: float) -> float:
     """Newton's step on `expected / observed = 1` at these means, within limits."""
     # The variance of a typical count is proportional to this.
     size = alpha + 1 / _mean_count(problem)

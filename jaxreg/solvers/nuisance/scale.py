@@ -18,7 +18,7 @@ from jaxreg.solvers.base import Solution, Start, Status
 from jaxreg.solvers.nuisance.fixed_point import MOST_ROUNDS, Run, Tried, next_value, with_parameter
 from jaxreg.solvers.nuisance.threshold import joint_steps
 
-_NORMAL_MAD = 0.6744897501960817
+NORMAL_MAD = 0.6744897501960817
 _TOLERANCE, _SAMPLE_TOLERANCE = 1e-8, 2e-3  # Of the threshold. A sample's is about its sampling error.
 _ROUNDING = 1e-13  # Of a residual, as a share of the predictions.
 _COLLAPSED, _VANISHED = 1e-4, 1e-9  # A scale that shrinks by the first may be zero, and by both is.
@@ -102,7 +102,7 @@ def _least_target(problem: LinearProblem) -> float:
 
 
 def _tuning(problem: LinearProblem) -> float:
-    return (problem.loss.family.tuning or 0) / _NORMAL_MAD
+    return (problem.loss.family.tuning or 0) / NORMAL_MAD
 
 
 def _from_sample(problem: LinearProblem, count: int, pilot: Run) -> tuple[Start, float] | None:
