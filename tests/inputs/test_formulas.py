@@ -91,7 +91,7 @@ def test_arithmetic_outside_i_is_refused(frame, formula):
         ("a + b", "has the form"),
         ("", "has the form"),
         ("y ~ a +", "Cannot read"),
-        ("y ~ a | g", "Cannot read"),
+        ("y ~ a | g | h", "follow one bar"),
         ("y ~ two words", "backticks"),
         ("y ~ y + a", "both sides"),
         ("y ~ aa", "missing column 'aa'. Did you mean 'a'"),
