@@ -11,7 +11,6 @@ from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.inference.estimates import Estimates
 from jaxreg.inference.hypotheses import rows_named
 from jaxreg.inference.report import error_columns
-from jaxreg.inference.shrinkage import BIASED
 from jaxreg.inference.summary import Summary
 
 _ERRORS = "Standard errors"
@@ -124,11 +123,9 @@ class Quantities:
         else:
             covariance = estimates.covariance
             table |= error_columns(estimates, level)
-            notes = [*self.notes, *([BIASED] if covariance.is_biased else self._blanks(table))]
-            label, statistic = (
-                f"{covariance.label}, by the delta method",
-                "t" if covariance.dof < np.inf else "z",
-            )
+            notes = [*self.notes, *([covariance.cause] if covariance.is_biased else self._blanks(table))]
+            label = f"{covariance.label}, by the delta method"
+            statistic = "t" if covariance.dof < np.inf else "z"
         summary = Summary(self.title, {_ERRORS: label}, table, notes, level, statistic, warnings=tuple(notes))
         return summary.hiding(hide)
 
