@@ -17,18 +17,18 @@ def totals(codes: np.ndarray, *tables: Weighted) -> Totals:
     groups, index = np.unique(codes, return_inverse=True)
     starts, shape = np.arange(len(index) + 1), (len(groups), len(index))
     found = [csc_array((weights, index, starts), shape) @ table for weights, table in tables]
-    return [(groups, np.hstack(found))]
+    return [(groups, np.hstack(found) if len(found) > 1 else found[0])]
 
 
 def merge(first: Totals, second: Totals) -> Totals:
     # Joining only when the parts have doubled keeps time linear, and memory in step with the clusters.
     parts = first + second
-    return _joined(parts) if sum(len(codes) for codes, _ in parts) > 2 * len(parts[0][0]) else parts
+    return joined(parts) if sum(len(codes) for codes, _ in parts) > 2 * len(parts[0][0]) else parts
 
 
 def sums(parts: Totals) -> tuple[np.ndarray, np.ndarray]:
     """The clusters' codes, and a row of sums for each."""
-    [(groups, scores)] = _joined(parts)
+    [(groups, scores)] = joined(parts)
     if len(groups) < 2:
         raise NoErrorsError("groups puts every row in one cluster; clustered errors need at least two.")
     return groups, scores
@@ -44,7 +44,7 @@ def meat(scores: np.ndarray, n_rows: int, residual_dof: float) -> np.ndarray:
     return scores.T @ scores * correction(len(scores), n_rows, residual_dof)
 
 
-def _joined(parts: Totals) -> Totals:
+def joined(parts: Totals) -> Totals:
     if len(parts) == 1:
         return parts
     codes, table = map(np.concatenate, zip(*parts, strict=True))

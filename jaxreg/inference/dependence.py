@@ -14,15 +14,13 @@ import scipy.linalg
 from jaxreg.inference import clusters
 from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.inference.reference import Support
-from jaxreg.rows.host import even_spans
 
 OVERLAP_GAIN = 1.5
 """Windows that overlap have this many times the degrees of freedom of those that do not."""
 _NEGATIVE = 1e-10  # Relative to the largest eigenvalue. One that is less far below zero is rounding.
-_WINDOW_CELLS = 2**18  # The sums of a run of windows stay in the processor's cache.
 
-Summed = Callable[[np.ndarray], np.ndarray]
-"""From a code for each row, by position, to a row of summed scores for each code that occurs, in order."""
+Meat = Callable[[np.ndarray], tuple[np.ndarray, int]]
+"""From each row's cluster, by position, to the meat with no correction, and the number of clusters."""
 
 
 @dataclass(frozen=True)
@@ -53,13 +51,12 @@ class Clusters:
                     codes = np.unique(codes * (other.max() + 1) + other, return_inverse=True)[1]
                 yield (1 if count % 2 else -1), codes
 
-    def overlap_meat(self, summed: Summed, n_rows: int, residual_dof: float) -> Any:
+    def overlap_meat(self, meat_of: Meat, n_rows: int, residual_dof: float) -> Any:
         """What to add to the ways' own meats, so that no pair of rows counts twice."""
         total = 0.0
         for sign, codes in self.overlaps():
-            scores = summed(codes)
-            factor = self.factor or clusters.correction(len(scores), n_rows, residual_dof)
-            total += sign * factor * scores.T @ scores
+            meat, count = meat_of(codes)
+            total += sign * meat * (self.factor or clusters.correction(count, n_rows, residual_dof))
         return total
 
 
@@ -153,23 +150,6 @@ class Series:
         """
         count = max(round(self.n_times / (self.lags + 1)), 2)
         return self.times * count // self.n_times
-
-    def meat(self, summed: Summed) -> np.ndarray:
-        """Bartlett's weight of two times is the share of the windows around one that hold the other too.
-
-        So the meat is the sum of the windows' squares, and the lags add nothing to its cost.
-        """
-        scores, width = summed(self.times), self.lags + 1
-        running = np.cumsum(scores, axis=0, out=scores)
-        n_times, size = running.shape
-        total = np.zeros((size, size))
-        for span in even_spans(n_times + self.lags, max(_WINDOW_CELLS // max(size, 1), 256)):
-            last = np.arange(span.start, span.stop)
-            windows = running[np.minimum(last, n_times - 1)]
-            before = last[last >= width] - width
-            windows[len(last) - len(before) :] -= running[before]
-            total += windows.T @ windows
-        return total / width
 
 
 Dependence = Clusters | Series

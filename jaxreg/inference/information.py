@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.design.standardization import Standardization
-from jaxreg.inference import clusters
+from jaxreg.inference import clusters, windows
 from jaxreg.inference.active_set import ActiveSet, fixed_by, tangents
 from jaxreg.inference.coordinates import Span, lengths, square_root
 from jaxreg.inference.covariance import Covariance, NoErrorsError
@@ -102,17 +102,22 @@ class Information:
         def summed(codes: np.ndarray) -> np.ndarray:
             return clusters.sums(clusters.totals(codes, (np.ones(n_rows), whitened)))[1]
 
+        def meat_of(codes: np.ndarray) -> tuple[np.ndarray, int]:
+            sums = summed(codes)
+            return sums.T @ sums, len(sums)
+
         label, dof, n_groups, support = kind, np.inf, None, None
         if isinstance(related, Clusters):
             parts = [summed(codes) for codes in related.ways]
             meat = sum(clusters.meat(part, n_rows, spare_rows) for part in parts)
-            meat += related.overlap_meat(summed, n_rows, spare_rows)
+            meat += related.overlap_meat(meat_of, n_rows, spare_rows)
             if is_mended := is_indefinite(meat):
                 meat = mended(meat, self.units[:, None] * self.root)
             n_groups = min(map(len, parts))
             label, dof = clustered_label([len(part) for part in parts], is_mended), n_groups - 1
         elif isinstance(related, Series):
-            parts, meat, label = [summed(related.times)], related.meat(summed), related.label
+            parts, label = [summed(related.times)], related.label
+            meat = windows.meat(np.arange(related.n_times), parts[0], related.lags)
             n_groups, support = related.n_groups, related.support_of_mean(len(self.root))
             dof = related.dof(n_rows, spare_rows) or np.inf
         else:

@@ -19,6 +19,7 @@ from jaxreg.inference.curvature import Bread, Optimum
 from jaxreg.inference.dependence import Clusters, Dependence, Series
 from jaxreg.inference.reference import Support
 from jaxreg.inference.scores import ScoreSums
+from jaxreg.inference.windows import Products
 from jaxreg.rows import Block, sparse_safe
 
 ALONE = 1 - 1e-9
@@ -122,9 +123,9 @@ def _by_ways(optimum: Optimum, related: Clusters, for_tests: bool) -> _Related:
     meats, supports, counts = zip(
         *(_by_cluster(optimum, codes, for_tests, related.factor) for codes in related.ways), strict=True
     )
-    meat, summed = sum(meats), partial(_summed_scores, optimum)
+    meat, meat_of = sum(meats), partial(_within_lags, optimum)
     if len(related.ways) > 1:
-        meat += related.overlap_meat(summed, optimum.n_rows, np.float64(bread.residual_dof))
+        meat += related.overlap_meat(meat_of, optimum.n_rows, np.float64(bread.residual_dof))
         if is_mended := dependence.is_indefinite(meat):
             meat = dependence.mended(meat, optimum.to_outer(bread.whitened.basis))
     support = Support.of_ways(supports) if for_tests else None
@@ -134,7 +135,7 @@ def _by_ways(optimum: Optimum, related: Clusters, for_tests: bool) -> _Related:
 
 
 def _by_time(optimum: Optimum, series: Series, for_tests: bool) -> _Related:
-    meat, residual_dof = series.meat(partial(_summed_scores, optimum)), optimum.observed.residual_dof
+    meat, residual_dof = _within_lags(optimum, series.times, series.lags)[0], optimum.observed.residual_dof
     support = None
     if for_tests:
         _, of_spans, n_spans = _by_cluster(optimum, series.spans, True)
@@ -144,8 +145,15 @@ def _by_time(optimum: Optimum, series: Series, for_tests: bool) -> _Related:
     return _Related(meat, series.label, series.dof(optimum.n_rows, residual_dof), series.n_groups, support)
 
 
-def _summed_scores(optimum: Optimum, codes: np.ndarray) -> np.ndarray:
-    return _cluster_sums(optimum, codes)[1]
+def _within_lags(optimum: Optimum, codes: np.ndarray, lags: int = 0) -> tuple[np.ndarray, int]:
+    """The meat, with no correction, and the number of codes."""
+    rows_below = np.bincount(codes + 1).cumsum()
+
+    def products(block: Block) -> Products:
+        own = codes[positions(block)]
+        return Products.of(own, _cluster_sums(optimum, block, own), lags, rows_below)
+
+    return optimum.rows.reduce(products, merge=Products.merge).total(lags)
 
 
 def _by_cluster(
@@ -167,7 +175,11 @@ def _by_cluster(
         moments = np.column_stack([slopes[0], optimum.case_weights(block) * slopes[0] ** 2])
         return [(block.weights, moments), *design.tables(z, information(block, curvatures))]
 
-    groups, scores, others = _cluster_sums(optimum, codes, beside if for_tests else None)
+    def sums(block: Block) -> clusters.Totals:
+        return _cluster_sums(optimum, block, codes[positions(block)], beside if for_tests else None)
+
+    groups, found = clusters.sums(optimum.rows.reduce(sums, merge=clusters.merge))
+    scores, others = np.split(found, [bread.whitened.basis.shape[1]], axis=1)
     factor = factor or clusters.correction(len(scores), optimum.n_rows, np.float64(bread.residual_dof))
     support = None
     if for_tests:
@@ -178,25 +190,24 @@ def _by_cluster(
 
 
 def _cluster_sums(
-    optimum: Optimum, codes: np.ndarray, beside: Callable[..., list[clusters.Weighted]] | None = None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The clusters' codes, their summed scores, and their sums of the tables that `beside` gives."""
+    optimum: Optimum,
+    block: Block,
+    codes: np.ndarray,
+    beside: Callable[..., list[clusters.Weighted]] | None = None,
+) -> clusters.Totals:
+    """In one block, the clusters' summed scores, and then their sums of the tables that `beside` gives."""
     bread, is_vector = optimum.observed, optimum.loss.is_vector
     whitened = bread.whitened.each if is_vector else bread.whitened
-
-    def sums(block: Block) -> clusters.Totals:
-        (slopes, curvatures), z = optimum.derivatives(block), whitened.rows(block)
-        slopes = np.atleast_2d(slopes)
-        tables = [(block.weights, np.ones((len(z), 1))), *((block.weights * each, z) for each in slopes)]
-        if beside is not None:
-            tables += beside(block, z, slopes, curvatures)
-        return clusters.totals(codes[positions(block)], *tables)
-
-    groups, found = clusters.sums(optimum.rows.reduce(sums, merge=clusters.merge))
-    n_scores = optimum.loss.n_predictors * whitened.basis.shape[1]
-    weights, scores, others = np.split(found, [1, 1 + n_scores], axis=1)
+    (slopes, curvatures), z = optimum.derivatives(block), whitened.rows(block)
+    slopes = np.atleast_2d(slopes)
+    tables = [(block.weights * each, z) for each in slopes]
+    if beside is not None:
+        tables += beside(block, z, slopes, curvatures)
+    [(groups, sums)] = clusters.totals(codes, *tables)
     if is_vector:
-        scores = scores @ bread.whitened.mixing
+        scores, others = np.split(sums, [len(slopes) * z.shape[1]], axis=1)
+        sums = np.hstack([scores @ bread.whitened.mixing, others])
     if bread.drift.any():
-        scores += weights * bread.drift
-    return groups, scores, others
+        weights = np.bincount(np.searchsorted(groups, codes), block.weights)
+        sums[:, : len(bread.drift)] += np.outer(weights, bread.drift)
+    return [(groups, sums)]

@@ -1,6 +1,7 @@
 """Errors clustered in several ways, and Newey-West errors."""
 
 import pickle
+from functools import reduce
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +16,8 @@ from scipy import signal, stats
 
 import jaxreg
 from jaxreg import losses, penalties
+from jaxreg.inference import clusters
+from jaxreg.inference.windows import Products
 
 WAYS = {"groups": ["firm", "year"]}
 DAYS = {"kind": "HAC", "times": "day", "lags": 4}
@@ -236,3 +239,20 @@ def test_intervals_cover(rng):
         ends.append([*in_time, *jaxreg.fit(x, y).conf_int(groups=[firm, year])])
     coverage = np.mean(np.prod(ends, axis=2) < 0, axis=0)
     assert np.all((coverage > 0.9) & (coverage < 0.99))
+
+
+@pytest.mark.parametrize("shuffled", [0, 60, 400])
+@pytest.mark.parametrize("lags", [0, 3, 120])
+def test_blocks_give_the_products_of_all_pairs(rng, shuffled, lags):
+    codes, scores = np.sort(rng.integers(300, size=400)), rng.normal(size=(400, 2))
+    rng.shuffle(codes[:shuffled])
+    rows_below = np.bincount(codes + 1).cumsum()
+    parts = (
+        Products.of(own, clusters.totals(own, (np.ones(50), part)), lags, rows_below)
+        for own, part in zip(np.split(codes, 8), np.split(scores, 8), strict=True)
+    )
+    merged = reduce(Products.merge, parts)
+    meat, count = merged.total(lags)
+    bartlett = np.maximum(1 - abs(codes - codes[:, None]) / (lags + 1), 0)
+    assert_allclose(meat, scores.T @ bartlett @ scores)
+    assert count == len(set(codes)) and (shuffled or lags > 3 or merged.n_settled > 0.7 * count)
