@@ -142,14 +142,5 @@ class Series:
     def label(self) -> str:
         return f"HAC (Newey-West, {self.lags:,} lag{'s' * (self.lags != 1)} of {self.n_times:,} times)"
 
-    @property
-    def spans(self) -> np.ndarray:
-        """For each row, which run of about `lags + 1` times it lies in.
-
-        The meat is the mean, over all shifts of such runs, of the meat that has them for clusters.
-        """
-        count = max(round(self.n_times / (self.lags + 1)), 2)
-        return self.times * count // self.n_times
-
 
 Dependence = Clusters | Series

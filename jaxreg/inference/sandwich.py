@@ -27,6 +27,9 @@ ALONE = 1 - 1e-9
 _NO_SPARE_ROWS = 1e-6
 _ROUNDING = 1e-6
 """Scores that cancel leave the solver's tolerance. An error this far below the pooled one is only that."""
+_MANY_SPANS = 2000
+_AMPLE_DOF, _AMPLY_RETAINED = 100, 0.98
+"""Beyond each, an interval is within about 1% of the conventional one."""
 _LEVERAGE_POWERS = {"HC0": 0, "HC1": 0, "HC2": 1, "HC3": 2}
 
 
@@ -136,13 +139,25 @@ def _by_ways(optimum: Optimum, related: Clusters, for_tests: bool) -> _Related:
 
 def _by_time(optimum: Optimum, series: Series, for_tests: bool) -> _Related:
     meat, residual_dof = _within_lags(optimum, series.times, series.lags)[0], optimum.observed.residual_dof
-    support = None
-    if for_tests:
-        _, of_spans, n_spans = _by_cluster(optimum, series.spans, True)
-        assert of_spans is not None
-        retained = of_spans.retained / clusters.correction(n_spans, optimum.n_rows, np.float64(residual_dof))
-        support = replace(of_spans, retained=retained, dof=of_spans.dof * dependence.OVERLAP_GAIN)
+    support = _support_in_time(optimum, series) if for_tests else None
     return _Related(meat, series.label, series.dof(optimum.n_rows, residual_dof), series.n_groups, support)
+
+
+def _support_in_time(optimum: Optimum, series: Series) -> Support:
+    """The meat is the mean, over all shifts of spans of `lags + 1` times, of that with them for clusters."""
+
+    def of_spans(count: int) -> Support:
+        support = _by_cluster(optimum, series.times * count // series.n_times, True, factor=1.0)[1]
+        assert support is not None
+        return replace(support, dof=support.dof * dependence.OVERLAP_GAIN)
+
+    count = max(round(series.n_times / (series.lags + 1)), 2)
+    if count > _MANY_SPANS:
+        # Longer spans give less support, so where theirs is ample, that of the many need not be found.
+        support = of_spans(_MANY_SPANS)
+        if np.all((support.dof > _AMPLE_DOF) & (support.retained > _AMPLY_RETAINED)):
+            return support
+    return of_spans(count)
 
 
 def _within_lags(optimum: Optimum, codes: np.ndarray, lags: int = 0) -> tuple[np.ndarray, int]:

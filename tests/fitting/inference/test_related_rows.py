@@ -256,3 +256,11 @@ def test_blocks_give_the_products_of_all_pairs(rng, shuffled, lags):
     bartlett = np.maximum(1 - abs(codes - codes[:, None]) / (lags + 1), 0)
     assert_allclose(meat, scores.T @ bartlett @ scores)
     assert count == len(set(codes)) and (shuffled or lags > 3 or merged.n_settled > 0.7 * count)
+
+
+def test_a_short_event_in_a_long_series_gets_a_wider_interval(rng):
+    x, y = rng.normal(size=(2, 20_000))
+    fit = jaxreg.fit(np.column_stack([x, np.arange(20_000) // 10 == 70]), y)
+    reach = np.ptp(fit.conf_int(lags=1), axis=1) / fit.stderr(lags=1) / 2
+    assert_allclose(reach[:2], stats.t.ppf(0.975, 19_997))
+    assert 2.2 < reach[2] < 4
