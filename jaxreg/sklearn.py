@@ -259,4 +259,4 @@ class Classifier(ClassifierMixin, _Linear):
 
 
 def _gives_probabilities(loss: Any) -> bool:
-    return loss in (losses.logistic, losses.probit, losses.multinomial)
+    return loss in (losses.logistic, losses.firth, losses.probit, losses.multinomial)

@@ -14,6 +14,7 @@ from jaxreg.fitting.predictors import targets_of
 from jaxreg.fitting.resampling import Resampling
 from jaxreg.fitting.result import Fit
 from jaxreg.fitting.setup import set_up
+from jaxreg.inference.analysis import FIRTH_IS_CLASSICAL
 from jaxreg.inference.cases import Cases
 from jaxreg.inference.cluster_support import ClusteredDesign
 from jaxreg.inference.covariance import NoErrorsError
@@ -123,6 +124,8 @@ def bootstrap(
     array([0.1, 0.2])
     """
     draws = whole("draws", draws, least=2)
+    if isinstance(loss, losses.Loss) and loss.is_firth:
+        raise NoErrorsError(FIRTH_IS_CLASSICAL)
     penalty = with_constraints(penalty, constraints)
     data = read(
         X,

@@ -44,6 +44,10 @@ def ratio_test(larger: Any, smaller: Any, errors: dict[str, Any]) -> LikelihoodR
     own, other = _optimum(larger, "lr_test"), _optimum(smaller, "lr_test")
     if larger.data.source is None or smaller.data.source is None:
         raise ValueError("lr_test compares the fits row by row, and these came in batches. Use anova().")
+    if larger.loss.is_firth:
+        raise ValueError(
+            "Two fits with Firth's correction have different penalties. Use anova(), which keeps one."
+        )
     if not _is_same_loss(larger, smaller):
         raise ValueError(
             f"The fits must have the same loss, but this one has {larger.loss} and the smaller has "

@@ -91,8 +91,8 @@ def fit_curve(
     unknowns = Unknowns.of(Layout.of(start), start, fixed, bounds)
     solver = Newton(max_steps=1000) if solver is None else as_solver(solver)
     is_squared = isinstance(loss, losses.Loss) and loss.is_squared
-    if isinstance(loss, losses.Loss) and loss.needs_estimate and not loss.needs_scale:
-        raise ValueError("fit_curve does not estimate alpha. Pass one, as in losses.negative_binomial(0.5).")
+    if isinstance(loss, losses.Loss):
+        loss.refuse_if_only_for_fit("fit_curve")
     if sigma is not None and (weights is not None or not is_squared):
         raise ValueError("sigma is for squared loss without weights. Otherwise pass weights=1 / sigma**2.")
     constrained = Constrained(unknowns, constraints) if constraints else None

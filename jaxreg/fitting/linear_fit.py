@@ -118,6 +118,8 @@ class LinearFit(Result, Saving):
         convex, source = problem.loss.family.convex, data.source
         found = _FOUND[convex] if problem.penalty.is_convex else _UNDER_A_BENT_PENALTY
         advice = "; see convexity()" if convex is None else ""
+        if problem.loss.is_firth:
+            found, advice = "a local minimum: Firth's correction is not always convex", ""
         message = solution.message or f"Converged to {found}{advice}."
         described: dict[str, Any] = {"has_weights": bool(problem.weight != problem.n_rows)}
         if source is not None:
@@ -157,6 +159,7 @@ class LinearFit(Result, Saving):
         >>> report.verdict, report.unique
         ('convex', True)
         """
+        self.loss.refuse_if_only_for_fit("convexity()")
         problem, expansion = reread(self._live("convexity()")), self.encoder.expansion
         if self.basis is not None and self.data is not None and expansion is not None:
             with working():

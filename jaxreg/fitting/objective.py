@@ -58,6 +58,7 @@ def objective(
 
 def pure_objective(problem: LinearProblem, loss: Callable[[Array, Array], Array]) -> Callable[[Array], Array]:
     """A problem's objective over the user's parameters, without its bounds."""
+    problem.loss.refuse_if_only_for_fit("objective")
     block, skip = collect(problem.rows), int(problem.scaling.intercept)
     penalty, shape = problem.user_penalty, problem.shaped(problem.penalty.low).shape
     has_labels = isinstance(loss, VectorLoss) and loss.size is None and block.y.ndim == 1

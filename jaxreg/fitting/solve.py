@@ -135,8 +135,7 @@ def _scalar_loss(loss: Any, block: Block) -> Loss:
         raise ValueError(f"A list of losses cannot hold the vector loss {loss}; pass it alone.")
     if loss.needs_scale:
         raise ValueError(f"solve needs the threshold of {loss}, as in losses.{loss.family.name}(1.5).")
-    if loss.needs_estimate:
-        raise ValueError(f"solve does not estimate alpha. Pass one, as in losses.{loss.family.name}(0.5).")
+    loss.refuse_if_only_for_fit("solve")
     return loss
 
 

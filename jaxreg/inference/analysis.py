@@ -25,6 +25,10 @@ from jaxreg.rows import sparse_safe
 from jaxreg.rows.workspace import working
 
 T = TypeVar("T")
+FIRTH_IS_CLASSICAL = (
+    "Firth's correction has only classical errors and profiles. Separated rows all agree, so errors that are "
+    "taken from their spread would be far too small."
+)
 
 
 def _default_kind_of_version_1(loss: Loss) -> str:
@@ -66,6 +70,8 @@ class Analysis:
         Counts seldom vary as their loss says, and weights may be of any kind.
         """
         loss, likelihood = self.loss, families.distribution(self.loss)
+        if loss.is_firth:
+            return "classical"
         if self.weighted:
             return "classical" if self.has_sigma else "sandwich"
         if loss.is_vector:
@@ -100,6 +106,8 @@ class Analysis:
             raise ValueError(
                 f"{self.loss} loss has no {kind} errors. kind='sandwich' allows for leverage too."
             )
+        if self.loss.is_firth and kind != "classical":
+            raise NoErrorsError(FIRTH_IS_CLASSICAL)
         is_likelihood = self.loss.is_vector or families.distribution(self.loss)
         if kind == "classical" and self.weighted and not is_likelihood:
             raise ValueError(f"With weights, {self.loss} loss has no classical errors; leave kind out.")

@@ -14,6 +14,7 @@ from jaxreg.inference.cases import Cases, positions
 from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.linalg.dense import cholesky, triangular_inverse
 from jaxreg.losses.derivatives import off_kinks
+from jaxreg.objectives import LinearProblem
 from jaxreg.rows import Block, collect, sparse_safe
 
 _SAMPLE_CELLS = 2**21
@@ -54,10 +55,18 @@ class Optimum(Cases):
         self.is_penalized = bool(problem.penalty.penalized.any())
         restraint = fit.encoder.expansion and fit.encoder.expansion.restraint
         self.value = fit.value - (restraint.value(fit.params) if restraint else 0)
-        self.total_loss = float((self.value - problem.penalty.value(self.point)) * problem.weight)
         self.distribution = families.distribution(loss)
         self.has_sigma = has_sigma
         """Whether the weights are the inverses of the targets' known variances."""
+
+    @cached_property
+    def total_loss(self) -> float:
+        """Without any penalty."""
+        problem = self.problem
+        if self.loss.is_firth:
+            plain = replace(LinearProblem.of(problem.columns, self.loss.uncorrected), rows=self.rows)
+            return float(plain.evaluate(self.point, hessian=False).value * problem.weight)
+        return float((self.value - problem.penalty.value(self.point)) * problem.weight)
 
     @property
     def is_dispersion_known(self) -> bool:

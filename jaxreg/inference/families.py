@@ -41,7 +41,7 @@ class Distribution:
 
 def distribution(loss: Loss) -> Distribution | None:
     """None for a loss that is no known likelihood of one predictor. A user's family may have any name."""
-    return None if loss.is_custom else _DISTRIBUTIONS.get(loss.family.name)
+    return None if loss.is_custom else _DISTRIBUTIONS.get(loss.uncorrected.family.name)
 
 
 def is_robust(loss: Loss) -> bool:

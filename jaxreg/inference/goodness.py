@@ -120,7 +120,9 @@ def _sums(block: Block, optimum: Optimum, likelihood: families.Distribution) -> 
 
 def _null_loss(problem: LinearProblem, constant: bool) -> float:
     """The least total loss with no columns: only a constant and the offset, where the fit has them."""
-    null = LinearProblem.of(Columns(problem.columns.subset(np.arange(0)).rows, constant), problem.loss)
+    null = LinearProblem.of(
+        Columns(problem.columns.subset(np.arange(0)).rows, constant), problem.loss.uncorrected
+    )
     found = solve(null, None) if constant else null.evaluate(np.zeros(0), hessian=False)
     return float(found.value * null.weight)
 

@@ -23,7 +23,7 @@ _RATIOS = {
 
 def ratio_name(fit: Any) -> str | None:
     """None where the fit has no ratios. A user's family may have any name."""
-    return None if fit.loss.is_custom or not fit.coef.size else _RATIOS.get(fit.loss.family.name)
+    return None if fit.loss.is_custom or not fit.coef.size else _RATIOS.get(fit.loss.uncorrected.family.name)
 
 
 @np.errstate(over="ignore")

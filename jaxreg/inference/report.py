@@ -173,7 +173,11 @@ def _cautions(fit: Any, covariance: Covariance, has_sigma: bool) -> list[str]:
             "Each parameter is measured from its mean over the classes. To compare two classes, give "
             "wald_test an equation between their parameters."
         )
-    if fit.has_weights and not has_sigma:
+    if fit.loss.is_firth:
+        notes.append(
+            'Firth\'s correction takes weights as cases. On separated classes, prefer conf_int(method="profile").'
+        )
+    elif fit.has_weights and not has_sigma:
         meaning = "precisions (inverse variances)" if _is_dispersed(fit) else "counts of identical cases"
         notes.append(
             f"These errors take the weights as {meaning}. Sandwich errors hold for any weights."

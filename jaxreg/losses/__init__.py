@@ -9,7 +9,7 @@ array([1., 2.])
 """
 
 from jaxreg.losses.base import Family, Loss, Targets
-from jaxreg.losses.binary import binomial, hinge, logistic, probit
+from jaxreg.losses.binary import binomial, firth, firth_binomial, hinge, logistic, probit
 from jaxreg.losses.custom import as_loss as as_loss
 from jaxreg.losses.least_squares import squared
 from jaxreg.losses.log_link import gamma, negative_binomial, poisson, tweedie
@@ -26,6 +26,8 @@ __all__ = [
     "Targets",
     "absolute",
     "binomial",
+    "firth",
+    "firth_binomial",
     "gamma",
     "hinge",
     "huber",

@@ -62,6 +62,11 @@ class Family:
 
     :meta private:
     """
+    uncorrected: "Family | None" = None
+    """For a family that is fitted with Firth's correction, the same without it.
+
+    :meta private:
+    """
 
     @property
     def is_built_in(self) -> bool:
@@ -175,6 +180,33 @@ class Loss:
     def is_share(self) -> bool:
         """Whether its targets are shares of trials, from 0 to 1."""
         return self.family.targets == SHARES
+
+    @property
+    def is_firth(self) -> bool:
+        """Whether a fit adds Firth's correction to it."""
+        return self.family.uncorrected is not None
+
+    @property
+    def uncorrected(self) -> "Loss":
+        """Without Firth's correction.
+
+        :meta private:
+        """
+        return self if self.family.uncorrected is None else Loss(self.family.uncorrected)
+
+    def refuse_if_only_for_fit(self, caller: str) -> None:
+        """Raise if it needs more than a sum over the rows, and a threshold.
+
+        :meta private:
+        """
+        if self.is_firth:
+            raise ValueError(
+                f"{caller} cannot make Firth's correction. Use fit, or losses.{self.uncorrected}."
+            )
+        if self.needs_estimate and not self.needs_scale:
+            raise ValueError(
+                f"{caller} does not estimate alpha. Pass one, as in losses.{self.family.name}(0.5)."
+            )
 
     @property
     def is_custom(self) -> bool:

@@ -81,6 +81,31 @@ array([0.25, 0.75])
 """
 
 
+def _with_firth(name: str, plain: Family) -> Loss:
+    facts = {"targets": plain.targets, "convex": None, "uncorrected": plain, **_LOGIT_LINK}
+    return Loss(built_in_family(name, plain.formula, **facts))
+
+
+firth = _with_firth("firth", logistic.family)
+"""`logistic` with Firth's correction, whose estimates are less biased, and finite on separated classes.
+
+A fit subtracts half the log determinant of the information from the total loss. Weights count cases.
+
+>>> import jaxreg
+>>> jaxreg.fit([0, 0, 0, 1], [0, 0, 0, 1], loss=firth).predict([0, 1]).round(6)
+array([0.125, 0.75 ])
+"""
+
+
+firth_binomial = _with_firth("firth_binomial", binomial.family)
+"""`binomial` with Firth's correction.
+
+>>> import jaxreg
+>>> jaxreg.fit([0, 1], [0, 1], loss=firth_binomial, weights=[3, 1]).predict([0, 1]).round(6)
+array([0.125, 0.75 ])
+"""
+
+
 probit = Loss(built_in_family("probit", _probit, _special("ndtr"), _special("ndtri"), BINARY, attained=False))
 """`-log(Phi(p))` for a target of 1 and `-log(Phi(-p))` for 0.
 

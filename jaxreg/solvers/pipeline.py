@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxreg import losses
+from jaxreg.objectives.firth import FirthProblem
 from jaxreg.objectives.linear import LinearProblem
 from jaxreg.solvers import plan, working_set
 from jaxreg.solvers.base import Iterate, LocalModel, Solution, Solver, Start, stacked
@@ -64,6 +65,8 @@ def find_minimum(problem: LinearProblem, solver: Any, start: Start | None, names
             solution = solve(problem, start, chosen)
     except RecessionError as recession:
         raise no_minimum_error(problem, recession, names, solve) from None
+    if problem.loss.is_firth:
+        problem = FirthProblem.correcting(problem)  # So that profiles are of the penalised likelihood.
     return Minimum(problem, chosen, solution, *least_norm(problem, solution))
 
 
@@ -83,6 +86,8 @@ def solve(problem: LinearProblem, start: Start | None = None, solver: Solver | N
         if inner is None
         else _within(inner, Coordinates.PARTLY_WHITENED, start, partial(_by_plan, solver))
     )
+    if problem.loss.is_firth:
+        return solution  # The refinements take the objective for a sum over rows.
     solution = hidden_descent.checked(problem, decimal_newton.refined(problem, solution))
     return flat_directions.refined(problem, solution, partial(solve, solver=solver))
 
@@ -144,6 +149,8 @@ def _without_parameters(problem: LinearProblem) -> Solution:
 
 def choose(problem: LinearProblem, solver: Any) -> Solver:
     """The user's solver, if it suits the problem, or the default where they gave none."""
+    if problem.loss.is_firth:
+        _check_firth(problem, solver)
     if solver is None:
         return _DEFAULTS[plan.solver_name(problem)]
     solver = as_solver(solver)
@@ -153,6 +160,16 @@ def choose(problem: LinearProblem, solver: Any) -> Solver:
             f"or use solvers.{plan.solver_name(problem)}()."
         )
     return solver
+
+
+def _check_firth(problem: LinearProblem, solver: Any) -> None:
+    if problem.constrained or problem.penalty.penalized.any():
+        raise ValueError(
+            "Firth's correction takes no penalty, smooth term, bound or constraint. Leave them out, or use "
+            f"losses.{problem.loss.uncorrected}."
+        )
+    if not isinstance(solver, Newton | None):
+        raise ValueError("Only Newton's method makes Firth's correction. Leave solver out.")
 
 
 def as_solver(solver: Any) -> Solver:

@@ -78,6 +78,7 @@ class Algorithm(Enum):
     CHOLESKY = "Newton steps by Cholesky"
     CONJUGATE_GRADIENTS = "Newton steps by conjugate gradients"
     DUAL = "semismooth Newton steps over the rows"
+    FIRTH = "Newton steps on Firth's penalised likelihood"
     SMOOTHING = "Newton steps on a smoothed loss"
     INTERIOR_POINT = "interior point steps on all rows"
     PREPROCESSING = "interior point steps on the rows near the plane"
@@ -188,6 +189,8 @@ def may_factorize(problem: LinearProblem) -> bool:
 
 def coordinates(problem: LinearProblem) -> tuple[Coordinates, ...]:
     """Coordinates that are well conditioned, and few enough for the algorithm."""
+    if problem.loss.is_firth:
+        return (_coordinates_for_hessians(problem),)
     if has_no_fallback(problem) and not problem.columns.full:
         return (Coordinates.STANDARDIZED,)
     if _needs_multipliers(problem):
@@ -255,6 +258,8 @@ def working_set_coordinates(problem: LinearProblem, n_columns: int) -> tuple[Coo
 
 def newton_algorithms(problem: LinearProblem) -> tuple[Algorithm, ...]:
     """How `Newton` solves for its steps."""
+    if problem.loss.is_firth:
+        return (Algorithm.FIRTH,)
     if suits_dual(problem):
         if _products_may_win(problem):
             return Algorithm.CONJUGATE_GRADIENTS, Algorithm.DUAL

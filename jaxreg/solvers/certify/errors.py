@@ -11,6 +11,7 @@ from jaxreg.solvers.certify.recession import RecessionError
 
 # A column is named if its part in a direction is this share of the largest column's, and not rounding.
 _PROMINENT, _ROUNDING = 0.1, 1e-6
+_WITH_FIRTH = {"logistic": "firth", "binomial": "firth_binomial"}
 
 
 def no_minimum_error(
@@ -68,6 +69,10 @@ def _separation_error(problem: LinearProblem, found: Separation, names: list[str
         advice = (
             f"Drop the {rows} in this error's .rows, which say nothing about the other coefficients. "
             "A penalty such as penalties.l2(1e-3) gives a minimum too, but changes the estimates."
+        )
+    if way_out := not problem.loss.is_custom and _WITH_FIRTH.get(problem.loss.family.name):
+        advice += (
+            f" For finite estimates with standard errors, use Firth's correction: loss=losses.{way_out}."
         )
     return NoMinimumError(
         f"No minimum exists: {subject} {listed(names)} {effect}, so {coefficients} without bound. {advice}",

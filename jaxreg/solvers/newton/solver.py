@@ -8,7 +8,7 @@ import numpy as np
 from jaxreg.objectives import LinearProblem
 from jaxreg.solvers import plan
 from jaxreg.solvers.base import CERTIFIED_TOLERANCE, Solution, Solver, Start, check_settings
-from jaxreg.solvers.newton import cg, cholesky, dual
+from jaxreg.solvers.newton import cg, cholesky, dual, firth
 from jaxreg.solvers.newton_step import default_tolerance
 from jaxreg.solvers.plan import Algorithm
 
@@ -17,6 +17,7 @@ _ALGORITHMS: dict[Algorithm, Callable[[LinearProblem, Start | None, float, int],
     Algorithm.CHOLESKY: cholesky.minimize,
     Algorithm.CONJUGATE_GRADIENTS: cg.minimize,
     Algorithm.DUAL: dual.minimize,
+    Algorithm.FIRTH: firth.minimize,
 }
 
 

@@ -1,0 +1,99 @@
+"""Firth's (1993) penalised likelihood for a logit link: the total loss less `log det(information) / 2`.
+
+With `h` the rows' leverages, its gradient is that of rows which each gain `h / 2` successes and as many
+failures (Heinze and Schemper, 2002). So no outcome is ever certain, and a minimum always exists.
+"""
+
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+
+from jaxreg.backend import EPS, Array, Scalar
+from jaxreg.linalg.dense import cholesky, triangular_inverse
+from jaxreg.objectives.base import Evaluation
+from jaxreg.objectives.linear import ROUNDING_UNITS, Curvatures, LinearProblem
+from jaxreg.objectives.whitening import whitening
+from jaxreg.rows import Block
+
+_PAIRED_ROWS = 1000  # The most rows whose pairs enter the Hessian. Their matrix takes 8 MB.
+
+
+class _Sums(NamedTuple):
+    """The derivatives of what the rows gain, and the rows of highest leverage themselves."""
+
+    gradient: np.ndarray
+    hessian: np.ndarray
+    whitened: np.ndarray
+    """Rows whose products are the entries of the hat matrix."""
+    tilts: np.ndarray
+    """The gradient of the log of each such row's curvature."""
+
+    def merge(self, other: "_Sums") -> "_Sums":
+        whitened, tilts = np.vstack([self.whitened, other.whitened]), np.vstack([self.tilts, other.tilts])
+        high = _highest(np.einsum("ij,ij->i", whitened, whitened))
+        return _Sums(
+            self.gradient + other.gradient, self.hessian + other.hessian, whitened[high], tilts[high]
+        )
+
+
+@dataclass(frozen=True)
+class FirthProblem(LinearProblem):
+    """The information is measured against the columns' Gram matrix, so the value is free of their units."""
+
+    @classmethod
+    def correcting(cls, problem: LinearProblem) -> "FirthProblem":
+        return cls(**{field.name: getattr(problem, field.name) for field in fields(problem)})
+
+    def evaluate(
+        self, point: Array, width: Scalar | None = None, hessian: bool = True, kept: Curvatures | None = None
+    ) -> Evaluation:
+        """Two passes. The value is NaN where the information has underflowed."""
+        plain = super().evaluate(point)
+        root = cholesky(self._basis.T @ plain.hessian @ self._basis)
+        if not np.isfinite(root).all():
+            return plain._replace(value=np.nan)
+        whitener = self._basis @ triangular_inverse(root)
+        added = self.rows.reduce(lambda block: self._sums(block, point, whitener), merge=_Sums.merge)
+        logs = np.log(root.diagonal())
+        # How far the rounding of the information's entries moves its log determinant.
+        inflation = plain.hessian.diagonal() @ np.sum(whitener**2, axis=1)
+        return plain._replace(
+            value=plain.value - logs.sum() / self.weight,
+            gradient=plain.gradient + added.gradient / self.weight,
+            hessian=plain.hessian + (added.hessian - _shifts_of_leverage(added)) / self.weight,
+            rounding=plain.rounding + ROUNDING_UNITS * EPS * (abs(logs).sum() + inflation) / self.weight,
+        )
+
+    @cached_property
+    def _basis(self) -> np.ndarray:
+        """Orthonormal directions that leave out dependent columns, which would make the determinant zero."""
+        return scipy.linalg.block_diag(np.eye(int(self.scaling.intercept)), whitening(self))
+
+    def _sums(self, block: Block, point: np.ndarray, whitener: np.ndarray) -> _Sums:
+        from scipy.special import expit
+
+        x, predictions = self.scaling.matrix(block.x), self.predict(block, point)
+        successes, failures = expit(predictions), expit(-predictions)
+        curvatures, tilts = successes * failures, failures - successes
+        z = x @ whitener * np.sqrt(block.weights * curvatures / self.weight)[:, None]
+        leverages = np.einsum("ij,ij->i", z, z)
+        hessian, high = (x.T * (leverages * curvatures)) @ x, _highest(leverages)
+        return _Sums(-(leverages * tilts / 2) @ x, hessian, z[high], x[high] * tilts[high, None])
+
+
+def _highest(leverages: np.ndarray) -> np.ndarray:
+    count = min(_PAIRED_ROWS, len(leverages))
+    return np.argpartition(leverages, -count)[-count:]
+
+
+def _shifts_of_leverage(added: _Sums) -> np.ndarray:
+    """What the Hessian loses because a step shifts leverage between rows.
+
+    It is a sum over pairs of rows. Leaving out those of low leverage only shortens the steps a little.
+    """
+    squared_hat = (added.whitened @ added.whitened.T) ** 2
+    laplacian = np.diag(squared_hat.sum(axis=1)) - squared_hat
+    return added.tilts.T @ laplacian @ added.tilts / 2
