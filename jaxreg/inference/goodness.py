@@ -13,6 +13,7 @@ from jaxreg.inference.weighting import are_whole_trials, kind_of_targets
 from jaxreg.objectives import Columns, LinearProblem
 from jaxreg.objectives.whitening import whitening
 from jaxreg.rows import Block, sparse_safe
+from jaxreg.solvers.certify.recession import RecessionError
 from jaxreg.solvers.pipeline import solve
 
 
@@ -123,7 +124,10 @@ def _null_loss(problem: LinearProblem, constant: bool) -> float:
     null = LinearProblem.of(
         Columns(problem.columns.subset(np.arange(0)).rows, constant), problem.loss.uncorrected
     )
-    found = solve(null, None) if constant else null.evaluate(np.zeros(0), hessian=False)
+    try:
+        found = solve(null, None) if constant else null.evaluate(np.zeros(0), hessian=False)
+    except RecessionError:
+        return np.nan  # Firth's correction fits targets that are all alike, which leave nothing to explain.
     return float(found.value * null.weight)
 
 

@@ -174,9 +174,7 @@ def _cautions(fit: Any, covariance: Covariance, has_sigma: bool) -> list[str]:
             "wald_test an equation between their parameters."
         )
     if fit.loss.is_firth:
-        notes.append(
-            'Firth\'s correction takes weights as cases. On separated classes, prefer conf_int(method="profile").'
-        )
+        notes.append('Where classes are separated, conf_int(method="profile") and anova() are more accurate.')
     elif fit.has_weights and not has_sigma:
         meaning = "precisions (inverse variances)" if _is_dispersed(fit) else "counts of identical cases"
         notes.append(

@@ -200,9 +200,7 @@ class Loss:
         :meta private:
         """
         if self.is_firth:
-            raise ValueError(
-                f"{caller} cannot make Firth's correction. Use fit, or losses.{self.uncorrected}."
-            )
+            raise ValueError(f"{caller} cannot allow for Firth's correction. Use losses.{self.uncorrected}.")
         if self.needs_estimate and not self.needs_scale:
             raise ValueError(
                 f"{caller} does not estimate alpha. Pass one, as in losses.{self.family.name}(0.5)."

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from jaxreg.objectives import LinearProblem
 from jaxreg.objectives.firth import FirthProblem
 from jaxreg.objectives.start import trust_radius
@@ -15,6 +17,8 @@ from jaxreg.solvers.start import first_finite
 
 def minimize(problem: LinearProblem, start: Start | None, tol: float, max_steps: int) -> Solution:
     problem = FirthProblem.correcting(problem)
+    if start is not None and not np.isfinite(problem.evaluate(start.point).value):
+        start = None  # It is so far out that the information underflows.
     point, at = first_finite(problem, start, problem.evaluate)
     iterates, watch = recorder(problem, point, at)
     method = newton_method(problem, tol)
