@@ -8,12 +8,11 @@ from jaxreg.fitting import comparisons
 from jaxreg.fitting.effects import average_effects
 from jaxreg.fitting.estimation import LinearEstimation
 from jaxreg.inference import Errors
-from jaxreg.inference.anova import Anova, terms_of, type_two_tests
+from jaxreg.inference.anova import Anova
 from jaxreg.inference.hypotheses import parameters_named
 from jaxreg.inference.likelihood_ratio import LikelihoodRatioTest
 from jaxreg.inference.profiles import is_profile
 from jaxreg.inference.quantities import Quantities
-from jaxreg.inference.submodels import Submodels
 
 
 class Answers(LinearEstimation, Errors):
@@ -50,7 +49,13 @@ class Answers(LinearEstimation, Errors):
         return average_effects(self, X, by, variables, scale, weights, offset)
 
     def lr_test(
-        self: Any, smaller: Any, *, kind: str | None = None, groups: Any = None, **options: Any
+        self: Any,
+        smaller: Any,
+        *,
+        kind: str | None = None,
+        groups: Any = None,
+        times: Any = None,
+        lags: int | None = None,
     ) -> LikelihoodRatioTest:
         """Test a smaller model, which this one contains, by the ratio of their likelihoods.
 
@@ -73,9 +78,11 @@ class Answers(LinearEstimation, Errors):
         """
         if not isinstance(smaller, Answers):
             raise TypeError(f"smaller must be one result of jaxreg.fit, not {type(smaller).__name__}.")
-        return comparisons.ratio_test(self, smaller, {"kind": kind, "groups": groups, **options})
+        return comparisons.ratio_test(self, smaller, (kind, groups, times, lags))
 
-    def anova(self: Any, kind: str | None = None, groups: Any = None, **options: Any) -> Anova:
+    def anova(
+        self: Any, kind: str | None = None, groups: Any = None, *, times: Any = None, lags: int | None = None
+    ) -> Anova:
         """`lr_test` of each term, after all others but those that contain it. That is known as type II.
 
         So in `a * b`, `a` is tested by `a + b` against `b`. The order of the terms does not matter.
@@ -85,25 +92,18 @@ class Answers(LinearEstimation, Errors):
         >>> jaxreg.fit("y ~ g", frame).anova().p_value.round(3)
         array([0.127])
         """
-        terms = terms_of(self.encoder, self.params.shape)
-        comparisons.refuse_limits(self, "anova")
-
-        def task(submodels: Submodels) -> Anova:
-            facts = {"Tests": "likelihood ratio, type II", "Variance": submodels.estimates.covariance.label}
-            title = f"{self.formula or self.target}: {self.loss} loss"
-            return Anova([term.name for term in terms], type_two_tests(terms, submodels), title, facts)
-
-        return comparisons.with_submodels(self, "anova", task, {"kind": kind, "groups": groups, **options})
+        return comparisons.term_tests(self, (kind, groups, times, lags))
 
     def conf_int(
         self: Any,
         kind: str | None = None,
         groups: Any = None,
         *,
+        times: Any = None,
+        lags: int | None = None,
         level: float = 0.95,
         method: str = "wald",
         names: Any = None,
-        **options: Any,
     ) -> np.ndarray:
         """`(low, high)` for each of `params`, along a last axis.
 
@@ -119,20 +119,11 @@ class Answers(LinearEstimation, Errors):
         >>> counts.conf_int(method="profile", names="dose").round(2)
         array([[0.2 , 1.59]])
         """
-        chosen = (
-            np.arange(self.params.size)
-            if names is None
-            else parameters_named(names, self.flat_names, self.names)
-        )
-
-        def profiles(submodels: Submodels) -> np.ndarray:
-            all_names = self.flat_names
-            return np.array([submodels.interval(j, all_names[j], level) for j in chosen])
-
+        chosen = np.arange(self.params.size)
+        if names is not None:
+            chosen = parameters_named(names, self.flat_names, self.names)
         if is_profile(method):
-            comparisons.refuse_limits(self, "a profile")
-            errors = {"kind": kind, "groups": groups, **options}
-            ends = comparisons.with_submodels(self, "a profile", profiles, errors)
+            ends = comparisons.profile_intervals(self, chosen, level, (kind, groups, times, lags))
         else:
-            ends = Errors.conf_int(self, kind, groups, level=level, **options).reshape(-1, 2)[chosen]
+            ends = self._estimates(kind, groups, times, lags).intervals(level)[chosen]
         return ends.reshape(*self.params.shape, 2) if names is None else ends

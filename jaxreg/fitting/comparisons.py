@@ -6,41 +6,26 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxreg.inference import families
+from jaxreg.inference.anova import Anova, terms_of, type_two_tests
 from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.inference.curvature import Optimum
 from jaxreg.inference.likelihood_ratio import LikelihoodRatioTest, check_nested
-from jaxreg.inference.nesting import lacking_axes, matching_rows
+from jaxreg.inference.nesting import lacking_axes
 from jaxreg.inference.submodels import Submodels
+from jaxreg.inference.weighting import are_whole_trials, kind_of_targets
 from jaxreg.rows import Block
 
 T = TypeVar("T")
+Errors = tuple[str | None, Any, Any, int | None]
+"""`kind`, `groups`, `times` and `lags`, as the user gave them."""
 
-_OVERDISPERSED = 2.0
+_OVERDISPERSED = 3.0
 """Counts are taken to vary more than their loss says once their dispersion passes 1 by this many of its
 standard errors. An excess that goes unnoticed is then too small to raise a test's size by much."""
+_SAME_LOSS = 1e-10  # Relative. Two ways to write one function differ by no more.
 
 
-def with_submodels(fit: Any, wanted: str, task: Callable[[Submodels], T], errors: dict[str, Any]) -> T:
-    """`errors` holds `kind`, `groups` and the like, as the user gave them."""
-    optimum = _optimum(fit, wanted)
-    if all(value is None for value in errors.values()) and _has_classical_counts(fit):
-        errors = errors | {"kind": "classical"}
-    submodels = Submodels(optimum, fit._estimates(**errors))
-    return fit._analysis.computed(wanted, lambda _: task(submodels))
-
-
-def refuse_limits(fit: Any, wanted: str) -> None:
-    """Refits keep the fit's equalities, but not its inequalities."""
-    if fit.problem is None:
-        return
-    restraint = fit.encoder.expansion and fit.encoder.expansion.restraint
-    if restraint or fit.problem.penalty.has_inequalities:
-        raise NoErrorsError(
-            f"A refit could meet a bound or an inequality, where {wanted} would not hold. Fit without them."
-        )
-
-
-def ratio_test(larger: Any, smaller: Any, errors: dict[str, Any]) -> LikelihoodRatioTest:
+def ratio_test(larger: Any, smaller: Any, errors: Errors) -> LikelihoodRatioTest:
     own, other = _optimum(larger, "lr_test"), _optimum(smaller, "lr_test")
     if larger.data.source is None or smaller.data.source is None:
         raise ValueError("lr_test compares the fits row by row, and these came in batches. Use anova().")
@@ -49,17 +34,58 @@ def ratio_test(larger: Any, smaller: Any, errors: dict[str, Any]) -> LikelihoodR
             f"The fits must have the same loss, but this one has {larger.loss} and the smaller has "
             f"{smaller.loss}. Compare them by their aic."
         )
-    matches = matching_rows(larger.data.source, smaller.data.source)
 
     def task(submodels: Submodels) -> LikelihoodRatioTest:
-        x = smaller.encoder.matrix(smaller.data.source.inputs)
-        axes = lacking_axes(own, other, x, matches, smaller.names)
+        axes = lacking_axes(own, other, larger.data, smaller.data, smaller.names)
         size, rise = submodels.basis.shape[1], other.total_loss - own.total_loss
+        if larger.loss.is_estimated and smaller.loss.is_estimated:
+            rise = _gain_in_log_likelihood(larger, smaller)
         dispersion = 1.0 if own.is_dispersion_known else own.observed.dispersion
         check_nested(size, size - axes.shape[1], rise / dispersion, own.total_loss / dispersion)
         return submodels.test(rise, axes)
 
-    return with_submodels(larger, "lr_test", task, errors)
+    return _with_submodels(larger, "lr_test", task, errors)
+
+
+def term_tests(fit: Any, errors: Errors) -> Anova:
+    def task(submodels: Submodels) -> Anova:
+        terms = terms_of(fit.encoder, fit.params.shape)
+        facts = {"Tests": "likelihood ratio, type II", "Variance": submodels.estimates.covariance.label}
+        title = f"{fit.formula or fit.target}: {fit.loss} loss"
+        return Anova([term.name for term in terms], type_two_tests(terms, submodels), title, facts)
+
+    _refuse_limits(fit, "anova")
+    return _with_submodels(fit, "anova", task, errors)
+
+
+def profile_intervals(fit: Any, chosen: np.ndarray, level: float, errors: Errors) -> np.ndarray:
+    """Of the parameters at these positions."""
+
+    def task(submodels: Submodels) -> np.ndarray:
+        names = fit.flat_names
+        return np.reshape([submodels.interval(j, names[j], level) for j in chosen], (-1, 2))
+
+    _refuse_limits(fit, "a profile")
+    return _with_submodels(fit, "a profile", task, errors)
+
+
+def _with_submodels(fit: Any, wanted: str, task: Callable[[Submodels], T], errors: Errors) -> T:
+    optimum = _optimum(fit, wanted)
+    if all(value is None for value in errors) and _has_classical_counts(fit):
+        errors = ("classical", *errors[1:])
+    submodels = Submodels(optimum, fit._estimates(*errors))
+    return fit._analysis.computed(wanted, lambda _: task(submodels))
+
+
+def _refuse_limits(fit: Any, wanted: str) -> None:
+    """Refits keep the fit's equalities, but not its inequalities."""
+    if fit.problem is None:
+        return
+    restraint = fit.encoder.expansion and fit.encoder.expansion.restraint
+    if restraint or fit.problem.penalty.has_inequalities:
+        raise NoErrorsError(
+            f"A refit could meet a bound or an inequality, where {wanted} would not hold. Fit without them."
+        )
 
 
 def _optimum(fit: Any, wanted: str) -> Optimum:
@@ -85,12 +111,29 @@ def _optimum(fit: Any, wanted: str) -> Optimum:
 
 def _has_classical_counts(fit: Any) -> bool:
     """Whether the targets are counts that vary no more than their loss says, by Pearson's statistic."""
-    likelihood = families.distribution(fit.loss)
-    if likelihood is None or fit.has_weights or fit._analysis.default_kind == "classical":
+    analysis = fit._analysis
+    if families.distribution(fit.loss) is None or analysis.default_kind == "classical":
         return False
-    covariance = fit._analysis.covariance("classical")
+    if fit.has_weights and not analysis.computed("errors", _weights_are_sizes):
+        return False
+    covariance = analysis.covariance("classical")
     excess = (covariance.dispersion - 1) * np.sqrt(max(covariance.residual_dof, 0) / 2)
     return not excess > _OVERDISPERSED
+
+
+def _weights_are_sizes(optimum: Optimum) -> bool:
+    """Whether they are the trials of shares, or the exposures of Poisson rates."""
+    if optimum.loss.is_share:
+        return are_whole_trials(optimum)
+    assert optimum.distribution is not None
+    return optimum.distribution.rate_constant is not None and kind_of_targets(optimum) == "rates"
+
+
+def _gain_in_log_likelihood(larger: Any, smaller: Any) -> float:
+    """Where each fit has its own alpha, the terms that the loss leaves out no longer cancel."""
+    if larger.log_likelihood is None:
+        raise NoErrorsError("These weighted targets are not counts, so they have no likelihood. Use anova().")
+    return larger.log_likelihood - smaller.log_likelihood
 
 
 def _is_same_loss(larger: Any, smaller: Any) -> bool:
@@ -98,15 +141,14 @@ def _is_same_loss(larger: Any, smaller: Any) -> bool:
     if own.n_predictors != other.n_predictors or own.is_custom != other.is_custom:
         return False
     if not own.is_custom:
-        return own.family == other.family and own.parameters == other.parameters
+        are_estimated = own.is_estimated and other.is_estimated
+        return own.family == other.family and (are_estimated or own.parameters == other.parameters)
     # A user's functions are the same if they have the same values.
-    problem = smaller.problem
-    point = problem.per_predictor(problem.scaling).to_inner(smaller.working_params.ravel())
+    optimum = _optimum(smaller, "lr_test")
 
     def totals(block: Block) -> np.ndarray:
-        linear = problem.predict(block, point)
+        linear = optimum.predictions(block)
         return np.array([loss.derivatives(linear, block.y)[0] for loss in (own, other)]) @ block.weights
 
-    return bool(
-        np.isclose(*larger._analysis.computed("lr_test", lambda _: problem.rows.reduce(totals)), 1e-10, 0)
-    )
+    first, second = smaller._analysis.computed("lr_test", lambda _: optimum.rows.reduce(totals))
+    return bool(abs(first - second) <= _SAME_LOSS * abs(second))

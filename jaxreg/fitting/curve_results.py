@@ -22,9 +22,9 @@ from jaxreg.fitting import curve_figure, metrics
 from jaxreg.fitting.base import Result, shown_params
 from jaxreg.fitting.curve_probes import Probes, are_close
 from jaxreg.fitting.curve_setup import CurveData, for_each_target, model_input, precisions
-from jaxreg.fitting.estimation import Estimation
+from jaxreg.fitting.estimation import TreeEstimation
 from jaxreg.fitting.fit import fit
-from jaxreg.fitting.parameters import named_leaves
+from jaxreg.fitting.parameters import Unknowns, named_leaves
 from jaxreg.fitting.result import Fit
 from jaxreg.inference import intervals
 from jaxreg.inference.active_set import ActiveSet
@@ -84,7 +84,7 @@ class SolvedCurve(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CurveFit(Estimation, Result):
+class CurveFit(TreeEstimation, Result):
     """A fitted curve. Its numbers are NumPy float64, and its errors are those of the model linearised there.
 
     `params` has the structure of the start, and `value` is the weighted mean loss.
@@ -352,15 +352,11 @@ class CurveFit(Estimation, Result):
         return state | {"_fitted": self._fitted}
 
     @property
-    def _point(self) -> np.ndarray:
-        unknowns = self.data.unknowns
-        return unknowns.layout.flat(self.params)[unknowns.free]
+    def _unknowns(self) -> Unknowns:
+        return self.data.unknowns
 
-    def _structured(self, point: Array) -> Any:
-        return self.data.unknowns.params(point)
-
-    def _estimates(self, kind: str | None, groups: Any, **options: Any) -> Estimates:
-        return self._linearized_for(groups, options.get("times"))._estimates(kind, groups, **options)
+    def _estimates(self, kind: str | None, groups: Any, times: Any, lags: int | None) -> Estimates:
+        return self._linearized_for(groups, times)._estimates(kind, groups, times, lags)
 
     @property
     def _weights(self) -> np.ndarray:

@@ -10,6 +10,7 @@ from jaxreg.fitting import metrics
 from jaxreg.inference.effects import Averaging
 from jaxreg.inference.means import Mean
 from jaxreg.inference.quantities import Quantities
+from jaxreg.inference.relations import ways_of
 from jaxreg.inputs import frames
 from jaxreg.inputs.categories import categories
 from jaxreg.inputs.data import Data, read_like
@@ -76,7 +77,8 @@ def _new_rows(fit: Any, X: Any, weights: Any, offset: Any) -> tuple[Data, Rows]:
     X = [X] if np.isscalar(X) else X
     if fit.loss.is_vector and offset is not None and np.ndim(offset) < 2:
         offset = None  # It is zero.
-    data = read_like(fit.encoder, X, np.zeros(count), weights, offset, targets="numbers")
+    targets = "numbers" if fit.loss.is_vector else "one"
+    data = read_like(fit.encoder, X, np.zeros(count), weights, offset, targets=targets)
     return data, data.rows
 
 
@@ -95,11 +97,10 @@ def _chosen(known: list[Variable], wanted: Any) -> list[Variable]:
 def _groups(data: Data, by: Any) -> tuple[np.ndarray, list[str]]:
     """Each row's group, and the groups' names. A list of columns' names gives their combinations."""
     source = data.resident
-    is_listed = isinstance(by, list | tuple) and 0 < len(by) != source.n_given
-    if source.sheet is not None and isinstance(by, list | tuple) and by:
-        is_listed |= all(isinstance(way, str) and way in source.sheet.names for way in by)
-    codes, groups = np.zeros(len(source.y), np.intp), [""]
-    for way in by if is_listed and not any(isinstance(way, int | float) for way in by) else [by]:
+    columns = () if source.sheet is None else source.sheet.names
+    are_names = isinstance(by, list | tuple) and all(isinstance(way, str) and way in columns for way in by)
+    codes, groups = np.zeros(len(source.y), np.int16), [""]
+    for way in by if are_names else ways_of(by, source.n_given):
         name = way if isinstance(way, str) else getattr(way, "name", None) if frames.is_series(way) else None
         levels = categories(source.aligned(way, "by")).present
         if len(groups) * len(levels) > _MOST_GROUPS:

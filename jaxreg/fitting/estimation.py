@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxreg.backend import Array
 from jaxreg.closures import fresh_jaxpr
+from jaxreg.inference.hypotheses import rows_named
 from jaxreg.inference.quantities import Quantities
 from jaxreg.objectives.curve import jacobian
 from jaxreg.objectives.indexing import check_indices
@@ -16,17 +17,20 @@ from jaxreg.rows.workspace import working
 from jaxreg.runtime import require_xla
 
 _UNNAMED = "estimate"
+_NULL_STEP = 0.1  # Of the standardised point's size: far above rounding, and seldom out of a domain.
+_SAME = 1e-7  # Relative to the terms that cancel in a function that the move leaves as it is.
 
 
 class Estimation:
-    """For a result with `_estimates`, a flat `_point` of its free parameters, and `_structured`."""
+    """For a result with `_estimates`, a flat `_point` of its free parameters, and that point's two forms."""
 
-    def estimate(self: Any, fn: Callable[[Any], Any]) -> Quantities:
+    def estimate(self: Any, fn: Callable[[Any], Any], *, named: bool = False) -> Quantities:
         """A function of the parameters, with its standard error and interval by the delta method.
 
         Args:
             fn: A JAX function of `params`, run in float64. It returns a number, an array, or a dict of
                 those, whose keys become the names.
+            named: Hand `fn` a dict from each parameter's name to its value instead.
 
         >>> import jaxreg
         >>> fit = jaxreg.fit([0, 0, 0, 0, 1, 1], [0, 0, 0, 1, 0, 1], loss=jaxreg.losses.logistic)
@@ -37,9 +41,10 @@ class Estimation:
         if not callable(fn):
             raise TypeError(f"fn must be a function of the parameters, as lambda p: p[1] / p[2], not {fn!r}.")
         names: list[str] = []
+        as_given = self._by_name if named else self._structured
 
         def flat(point: Array) -> Array:
-            parts = list(_named_parts(fn(self._structured(point)), ""))
+            parts = list(_named_parts(fn(as_given(point)), ""))
             names[:] = [name for stem, part in parts for name in _entry_names(stem, part.shape)]
             if not names:
                 raise ValueError("fn must return at least one number.")
@@ -60,10 +65,24 @@ class Estimation:
         return np.zeros(len(values), bool)
 
 
-_NULL_STEP = (
-    0.1  # Of the standardised point's size: far above rounding, and seldom out of a function's domain.
-)
-_SAME = 1e-7  # Relative to the terms that cancel in a function that the move leaves as it is.
+class TreeEstimation(Estimation):
+    """For a result whose parameters are a pytree, which its `_unknowns` describe."""
+
+    def __getitem__(self: Any, name: str) -> Any:
+        """The parameter with this name, or an array of a leaf's."""
+        layout = self._unknowns.layout
+        return layout.flat(self.params)[rows_named({"name": layout.names}, name)]
+
+    @property
+    def _point(self: Any) -> np.ndarray:
+        return self._unknowns.layout.flat(self.params)[self._unknowns.free]
+
+    def _structured(self: Any, point: Array) -> Any:
+        return self._unknowns.params(point)
+
+    def _by_name(self: Any, point: Array) -> dict[str, Array]:
+        layout = self._unknowns.layout
+        return dict(zip(layout.names, layout.flat(self._structured(point)), strict=True))
 
 
 class LinearEstimation(Estimation):
@@ -75,6 +94,9 @@ class LinearEstimation(Estimation):
 
     def _structured(self: Any, point: Array) -> Array:
         return point.reshape(self.params.shape)
+
+    def _by_name(self: Any, point: Array) -> dict[str, Array]:
+        return dict(zip(self.flat_names, point, strict=True))
 
     def _undetermined(self: Any, fn: Callable[[Array], Array], values: Array, derivatives: Array) -> Any:
         """The derivatives alone would pass `a * b` for two copies of a column, since `a` equals `b`."""
@@ -103,8 +125,11 @@ class LinearEstimation(Estimation):
 def _check_traceable(fn: Callable[[Array], Array], point: np.ndarray) -> None:
     try:
         closed = fresh_jaxpr(fn, point)[0]
-    except (TypeError, IndexError) as error:
-        error.add_note("fn gets the parameters in the form of fit.params, and must use jax.numpy.")
+    except (TypeError, LookupError) as error:
+        error.add_note(
+            "fn must use jax.numpy. It gets the parameters in the form of fit.params, or with named=True as "
+            "a dict under the names that the summary shows."
+        )
         raise
     check_indices("fn", closed.jaxpr, [*closed.consts, None])
 

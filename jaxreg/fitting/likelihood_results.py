@@ -11,11 +11,12 @@ import numpy as np
 
 from jaxreg.errors import ConvergenceWarning, listed, warn
 from jaxreg.fitting.base import Result, shown_params
-from jaxreg.fitting.estimation import Estimation
+from jaxreg.fitting.estimation import TreeEstimation
 from jaxreg.fitting.likelihood_profiles import LikelihoodProfile
 from jaxreg.fitting.likelihood_setup import Likelihood
 from jaxreg.fitting.limits import active_set, free_box
 from jaxreg.fitting.minimized import Minimized
+from jaxreg.fitting.parameters import Unknowns
 from jaxreg.inference.active_set import ActiveSet
 from jaxreg.inference.covariance import NoErrorsError, checked_kind
 from jaxreg.inference.dependence import Clusters, Dependence, Series
@@ -24,7 +25,7 @@ from jaxreg.inference.hypotheses import WaldTest, restrictions
 from jaxreg.inference.information import Information
 from jaxreg.inference.likelihood_ratio import LikelihoodRatioTest, Maximum, likelihood_ratio
 from jaxreg.inference.observed import Observed
-from jaxreg.inference.profiles import profile_interval
+from jaxreg.inference.profiles import is_profile, profile_interval
 from jaxreg.inference.reference import Reference
 from jaxreg.inference.relations import ways_of
 from jaxreg.inference.report import error_columns, likelihood_fact, measures_of
@@ -40,7 +41,7 @@ _KINKED = "The log-likelihood has kinks, so its Hessian says little of the error
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LikelihoodFit(Estimation, Result):
+class LikelihoodFit(TreeEstimation, Result):
     """A maximum-likelihood fit. Its numbers are NumPy float64, and its errors are computed when asked for.
 
     `params` has the structure of the start, and `value` is the negative log-likelihood plus any penalty.
@@ -178,10 +179,8 @@ class LikelihoodFit(Estimation, Result):
         (array([[0.78, 4.32]]), array([[1.45, 6.25]]))
         """
         chosen = self._chosen(names)
-        if method == "wald":
+        if not is_profile(method):
             return self._estimates(kind, groups, times, lags).intervals(level)[chosen]
-        if method != "profile":
-            raise ValueError(f"method must be 'wald' or 'profile', not {method!r}.")
         if checked_kind(kind, groups, times, lags) not in (None, "classical"):
             raise ValueError(
                 "A profile takes the density to be right, so it has no sandwich, clustered or HAC kind."
@@ -276,12 +275,8 @@ class LikelihoodFit(Estimation, Result):
         return {name: part for name, part in vars(self).items() if not name.startswith("_")}
 
     @property
-    def _point(self) -> np.ndarray:
-        unknowns = self.likelihood.unknowns
-        return unknowns.layout.flat(self.params)[unknowns.free]
-
-    def _structured(self, point: Any) -> Any:
-        return self.likelihood.unknowns.params(point)
+    def _unknowns(self) -> Unknowns:
+        return self.likelihood.unknowns
 
     def _undetermined(self, fn: Any, values: np.ndarray, derivatives: np.ndarray) -> np.ndarray:
         """An estimate on a limit is not normally distributed, and neither is a function of it."""

@@ -6,7 +6,7 @@ prediction. A level's is the mean change in `m` as every row moves to it from th
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from jaxreg.inference.means import Mean
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.variables import Cells, Changes, Variable
 from jaxreg.rows import Block, Rows, add, sparse_safe
-from jaxreg.rows.host import ShortBlocks
+from jaxreg.rows.host import even_spans
 
 _BLOCK_CELLS = 2**19  # Of the columns that features make anew for each variable.
 
@@ -56,15 +56,12 @@ class Averaging:
 
         @sparse_safe
         def of_block(block: Block) -> dict[int, _Sums]:
-            if codes is None:
-                return {0: self._sums(block)}
-            own = codes[positions(block)]
-            return {int(code): self._sums(block.take(np.flatnonzero(own == code))) for code in np.unique(own)}
+            return reduce(_merged, ({code: self._sums(run)} for code, run in _runs(block, codes, most)))
 
         most = self.mean.rows_per_block
         if self.encoder.expansion is not None:
             most = min(most, _BLOCK_CELLS // len(self.encoder.names) + 1)
-        found = ShortBlocks(rows, most).reduce(of_block, merge=_merged)
+        found = rows.reduce(of_block, merge=_merged)
         return {code: self._averages(found[code]) for code in sorted(found)}
 
     @cached_property
@@ -85,11 +82,8 @@ class Averaging:
         if self._others:
             changes = Changes(self.encoder, self.inputs[positions(block)])
             for variable in self._others:
-                if variable.category is None:
-                    others.append(rows.slope(changes.slopes(variable)))
-                else:
-                    levels = (changes.at_level(variable, place) for place in range(len(variable.levels)))
-                    others += rows.contrasts(changes.columns_with(variable), levels)
+                own = rows.slope if variable.category is None else rows.contrasts
+                others += own(changes, variable)
         return _Sums(rows.weights.sum(), slopes, curvatures, others)
 
     def _averages(self, sums: _Sums) -> Effect:
@@ -132,26 +126,31 @@ class _WeightedRows:
             return np.zeros((*values.shape[:-1], self.params.shape[1]))
         return self.design.rmatvec(values.reshape(-1, values.shape[-1])).reshape(*values.shape[:-1], -1)
 
-    def slope(self, cells: list[Cells]) -> Effect:
-        """From the columns' slopes. It is NaN without any."""
-        change = np.broadcast_to(self._times(cells), self.first.shape[1:])
+    def slope(self, changes: Changes, variable: Variable) -> list[Effect]:
+        """It is NaN where no column has one."""
+        cells, change = changes.slopes(variable), np.zeros(self.first.shape[1:])
+        change += self._times(cells)
+        change[0] += changes.offset_slope(variable)
         gradient = self.transposed(np.einsum("ckli,ki->cli", self.second, change))
         value = np.einsum("cki,ki->c", self.first, change)
-        return Effect(value if cells else value * np.nan, gradient + self._transposed(cells, self.first))
+        return [Effect(value if cells else value * np.nan, gradient + self._transposed(cells, self.first))]
 
-    def contrasts(self, is_set: np.ndarray, levels: Iterator[list[Cells]]) -> Iterator[Effect]:
-        """Of each level with the first, from their values in the columns that `is_set` marks."""
-        is_kept = np.append(np.ones(int(self.design.intercept), bool), ~is_set)
+    def contrasts(self, changes: Changes, variable: Variable) -> Iterator[Effect]:
+        """Of each level with the first."""
+        is_kept = np.append(np.ones(int(self.design.intercept), bool), ~changes.columns_with(variable))
         rest = self._linear(self.params * is_kept)
 
-        def at(cells: list[Cells]) -> tuple[np.ndarray, ...]:
-            means, slopes = self.mean.derivatives(rest + self._times(cells), 1)
+        def at(place: int) -> tuple[np.ndarray, ...]:
+            cells = changes.at_level(variable, place)
+            linear = rest + self._times(cells)
+            linear[0] += changes.offset_change(variable, place)
+            means, slopes = self.mean.derivatives(linear, 1)
             slopes = slopes * self.weights
             return means, slopes, self._transposed(cells, slopes)
 
-        reference = at(next(levels))
-        for cells in levels:
-            means, slopes, own = map(np.subtract, at(cells), reference)
+        reference = at(0)
+        for place in range(1, len(variable.levels)):
+            means, slopes, own = map(np.subtract, at(place), reference)
             yield Effect(means @ self.weights, own + self.transposed(slopes) * is_kept)
 
     def _linear(self, params: np.ndarray) -> np.ndarray:
@@ -168,5 +167,19 @@ class _WeightedRows:
         return total.reshape(*values.shape[:-1], -1)
 
 
+def _runs(block: Block, codes: np.ndarray | None, most: int) -> Iterator[tuple[int, Block]]:
+    """A block in parts of at most so many rows, each of one group."""
+    if codes is None:
+        yield from ((0, block.run(span, lambda part: part)) for span in even_spans(len(block.y), most))
+        return
+    own = codes[positions(block)]
+    order = np.argsort(own, kind="stable")
+    for rows in np.split(order, np.flatnonzero(np.diff(own[order])) + 1):
+        yield from ((int(own[rows[0]]), block.take(rows[span])) for span in even_spans(len(rows), most))
+
+
 def _merged(first: dict[int, _Sums], second: dict[int, _Sums]) -> dict[int, _Sums]:
-    return first | second | {code: add(first[code], second[code]) for code in first.keys() & second.keys()}
+    """In place: a new dictionary for each run would take time in the square of the groups."""
+    for code, sums in second.items():
+        first[code] = add(first[code], sums) if code in first else sums
+    return first

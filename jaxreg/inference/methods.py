@@ -77,23 +77,6 @@ class Errors:
         """
         return self._estimates(kind, groups, times, lags).p_values.reshape(self.params.shape)
 
-    def conf_int(
-        self: Any,
-        kind: str | None = None,
-        groups: Any = None,
-        *,
-        times: Any = None,
-        lags: int | None = None,
-        level: float = 0.95,
-    ) -> np.ndarray:
-        """`(low, high)` for each of `params`, along a last axis.
-
-        >>> import jaxreg
-        >>> jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).conf_int()[1].round(2)
-        array([1.07, 2.53])
-        """
-        return self._estimates(kind, groups, times, lags).intervals(level).reshape(*self.params.shape, 2)
-
     def wald_test(
         self: Any,
         hypothesis: Any,

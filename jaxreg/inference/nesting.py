@@ -1,20 +1,21 @@
 """Whether one linear fit lies within another: on the same rows, with columns in the other's span."""
 
-from typing import Any
-
 import numpy as np
 import scipy.linalg
 
 from jaxreg.inference.cases import positions
 from jaxreg.inference.curvature import Optimum
 from jaxreg.inference.likelihood_ratio import IN_SPAN
+from jaxreg.inputs.data import Data
 from jaxreg.inputs.sources import Source
 from jaxreg.rows import Block
 
-_SAME = 1e-12  # Relative to the largest: two ways to work out one offset or weight differ by no more.
+_SAME = 1e-12  # Relative to the largest: two ways to work out one target or weight differ by no more.
+_NOT_NESTED = "The smaller model is not nested in this one"
+_WAY_OUT = "Call lr_test on the larger fit, or compare the two by their aic."
 
 
-def matching_rows(larger: Source, smaller: Source) -> np.ndarray:
+def _matching_rows(larger: Source, smaller: Source) -> np.ndarray:
     """For each of the larger fit's rows, its position in the smaller. It raises if the rows differ."""
     own, other = (np.flatnonzero(_per_row(source, "weights", 1)) for source in (larger, smaller))
     advice = " Drop the rows with missing values before either fit." * bool(larger.dropped or smaller.dropped)
@@ -23,17 +24,12 @@ def matching_rows(larger: Source, smaller: Source) -> np.ndarray:
             f"The fits must be on the same rows, but this one has {len(own):,} and the smaller has "
             f"{len(other):,}.{advice}"
         )
-    parts = {
-        "y": ("target", 0),
-        "frequencies": ("frequency", 1),
-        "weights": ("weight", 1),
-        "offset": ("offset", 0),
-    }
-    for part, (name, default) in parts.items():
-        first = _per_row(larger, part, default)[own].reshape(len(own), -1)
-        second = _per_row(smaller, part, default)[other].reshape(len(own), -1)
-        is_comparable = first.shape == second.shape or part == "offset"
-        differs = abs(first - second) > _SAME * abs(first).max() if is_comparable else np.ones((1, 1), bool)
+    for part, name in {"y": "target", "frequencies": "frequency", "weights": "weight"}.items():
+        first = _per_row(larger, part, 1)[own].reshape(len(own), -1)
+        second = _per_row(smaller, part, 1)[other].reshape(len(own), -1)
+        differs = np.ones((1, 1), bool)
+        if first.shape == second.shape:
+            differs = abs(first - second) > _SAME * abs(first).max()
         for row in np.flatnonzero(differs.any(axis=1))[:1]:
             raise ValueError(
                 f"The fits must be on the same rows in the same order, but the {name} differs in row "
@@ -52,33 +48,47 @@ def _per_row(source: Source, part: str, default: float) -> np.ndarray:
 
 
 def lacking_axes(
-    larger: Optimum, smaller: Optimum, x: Any, matches: np.ndarray, names: list[str]
+    larger: Optimum, smaller: Optimum, data: Data, other_data: Data, names: list[str]
 ) -> np.ndarray:
     """The directions of the larger fit that the smaller lacks, in the coordinates of its bread.
 
-    `x` and `names` are the smaller's columns. It raises if they can give predictions that the larger cannot.
+    It raises if the smaller, whose columns have these `names`, can make predictions that the larger cannot.
     """
+    source, other_source, count = data.resident, other_data.resident, larger.loss.n_predictors
+    matches, x = _matching_rows(source, other_source), other_data.encoder.matrix(other_source.inputs)
 
     def triangle(block: Block) -> np.ndarray:
-        rows = np.asarray(x[matches[positions(block)]], np.float64)
-        both = np.hstack([larger.problem.scaling.matrix(block.x), smaller.problem.scaling.matrix(rows)])
-        return np.linalg.qr(both * np.sqrt(block.weights)[:, None], mode="r")
+        rows = positions(block)
+        parts = [
+            larger.problem.scaling.matrix(block.x),
+            smaller.problem.scaling.matrix(np.asarray(x[matches[rows]], np.float64)),
+            _offsets(other_source, matches[rows], count) - _offsets(source, rows, count),
+        ]
+        return np.linalg.qr(np.hstack(parts) * np.sqrt(block.weights)[:, None], mode="r")
 
     # These few rows have the same products as all, and unlike those they keep their digits.
     root = larger.rows.reduce(triangle, merge=lambda a, b: np.linalg.qr(np.vstack([a, b]), mode="r"))
-    own_columns, other_columns = np.split(root, [larger.problem.width], axis=1)
+    own_columns, other_columns, offsets = np.split(root, [larger.problem.width, -count], axis=1)
     own, own_fit = _predictions(larger, own_columns)
     other, other_fit = _predictions(smaller, other_columns)
     within, factor = np.linalg.qr(own)
     directions = np.linalg.qr(other)[0]
-    # Under constraints a model is a plane that need not pass through zero, so its fit is checked too.
-    size = np.linalg.norm(own_fit) + np.linalg.norm(other_fit)
-    tested = np.column_stack([directions, (other_fit - own_fit) / (size or 1)])
-    if _distances(tested, within).max() > IN_SPAN:
-        raise ValueError(
-            f"The smaller model is not nested in this one: {_blame(own_columns, other_columns, names)}"
-        )
+    if _distances(directions, within).max(initial=0) > IN_SPAN:
+        raise ValueError(f"{_NOT_NESTED}: {_blame(own_columns, other_columns, names)}. {_WAY_OUT}")
+    # With an offset or constraints, a model is a plane that need not pass through zero.
+    gap = other_fit + offsets.T.ravel() - own_fit
+    if _distances(gap, within) > IN_SPAN * sum(map(np.linalg.norm, (own_fit, other_fit, offsets))):
+        raise ValueError(f"{_NOT_NESTED}: their offsets or constraints differ. {_WAY_OUT}")
     return scipy.linalg.null_space(scipy.linalg.solve_triangular(factor, within.T @ other).T)
+
+
+def _offsets(source: Source, rows: np.ndarray, n_predictors: int) -> np.ndarray:
+    """With a column for each predictor. A single one is the first's."""
+    offsets = np.zeros((len(rows), n_predictors))
+    if source.offset is not None:
+        given = np.reshape(source.offset[rows], (len(rows), -1))
+        offsets[:, : given.shape[1]] = given
+    return offsets
 
 
 def _predictions(optimum: Optimum, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -95,7 +105,5 @@ def _distances(vectors: np.ndarray, orthonormal: np.ndarray) -> np.ndarray:
 def _blame(own: np.ndarray, other: np.ndarray, names: list[str]) -> str:
     shares = _distances(other, scipy.linalg.orth(own)) / np.maximum(np.linalg.norm(other, axis=0), 1e-300)
     if shares.max() > IN_SPAN:
-        cause = f"its column {names[shares.argmax()]!r} is no combination of this one's"
-    else:
-        cause = "it can make predictions that this one cannot"
-    return f"{cause}. Call lr_test on the larger fit, or compare the two by their aic."
+        return f"its column {names[shares.argmax()]!r} is no combination of this one's"
+    return "it can make predictions that this one cannot"

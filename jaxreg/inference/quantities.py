@@ -20,7 +20,7 @@ _MOST_SHOWN = 6
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Quantities:
-    """What `estimate` and `effects` return. Its methods take the fit's own `kind`, `groups` and the like.
+    """What `estimate` and `effects` return. Its errors take the arguments of `Fit.stderr`.
 
     Indexing by a name gives that value, and by a variable an array of all its values.
 
@@ -61,36 +61,48 @@ class Quantities:
     notes: tuple[str, ...] = ()
     """:meta private:"""
 
-    def stderr(self, kind: str | None = None, groups: Any = None, **options: Any) -> np.ndarray:
+    def stderr(
+        self, kind: str | None = None, groups: Any = None, *, times: Any = None, lags: int | None = None
+    ) -> np.ndarray:
         """The standard error of each of `params`; NaN for one that the data does not determine.
 
         >>> import jaxreg
         >>> jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).estimate(lambda p: 2 * p[1]).stderr("HC0").round(3)
         array([0.294])
         """
-        return self._estimates(kind, groups, **options).errors
+        return self._estimates(kind, groups, times, lags).errors
 
-    def covariance(self, kind: str | None = None, groups: Any = None, **options: Any) -> np.ndarray:
+    def covariance(
+        self, kind: str | None = None, groups: Any = None, *, times: Any = None, lags: int | None = None
+    ) -> np.ndarray:
         """The covariance matrix of `params`.
 
         >>> import jaxreg
         >>> jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).estimate(lambda p: 2 * p[1]).covariance().round(3)
         array([[0.213]])
         """
-        root = self._estimates(kind, groups, **options).root
+        root = self._estimates(kind, groups, times, lags).root
         return root @ root.T
 
-    def p_values(self, kind: str | None = None, groups: Any = None, **options: Any) -> np.ndarray:
+    def p_values(
+        self, kind: str | None = None, groups: Any = None, *, times: Any = None, lags: int | None = None
+    ) -> np.ndarray:
         """For each of `params`, the two-sided test that it is zero.
 
         >>> import jaxreg
         >>> jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).estimate(lambda p: p[1] - 2).p_values().round(2)
         array([0.45])
         """
-        return self._estimates(kind, groups, **options).p_values
+        return self._estimates(kind, groups, times, lags).p_values
 
     def conf_int(
-        self, kind: str | None = None, groups: Any = None, *, level: float = 0.95, **options: Any
+        self,
+        kind: str | None = None,
+        groups: Any = None,
+        *,
+        times: Any = None,
+        lags: int | None = None,
+        level: float = 0.95,
     ) -> np.ndarray:
         """A row `(low, high)` for each of `params`.
 
@@ -98,10 +110,16 @@ class Quantities:
         >>> jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).estimate(lambda p: 2 * p[1]).conf_int().round(2)
         array([[2.13, 5.07]])
         """
-        return self._estimates(kind, groups, **options).intervals(level)
+        return self._estimates(kind, groups, times, lags).intervals(level)
 
     def summary(
-        self, kind: str | None = None, groups: Any = None, *, level: float = 0.95, **options: Any
+        self,
+        kind: str | None = None,
+        groups: Any = None,
+        *,
+        times: Any = None,
+        lags: int | None = None,
+        level: float = 0.95,
     ) -> Summary:
         """The values with their errors, tests and intervals, or the reason that there are none.
 
@@ -112,7 +130,7 @@ class Quantities:
         """
         table: dict[str, Any] = {"name": list(self.names), "estimate": self.params.copy(), **self.labels}
         try:
-            estimates = self._estimates(kind, groups, **options)
+            estimates = self._estimates(kind, groups, times, lags)
         except NoErrorsError as error:
             return Summary(self.title, {_ERRORS: "none"}, table, [*self.notes, str(error)], level, "z")
         covariance = estimates.covariance
@@ -129,11 +147,10 @@ class Quantities:
         shown = [f"{name}={value:.6g}" for name, value in pairs] + ["..."] * (len(self.names) > _MOST_SHOWN)
         return f"Quantities({', '.join(shown)})"
 
-    def _estimates(self, kind: str | None, groups: Any, **options: Any) -> Estimates:
-        own = self.fit._estimates(kind, groups, **options)
-        return own.of_function(self.params, self.jacobian, self.is_of_working_params).without(
-            self.is_undetermined
-        )
+    def _estimates(self, kind: str | None, groups: Any, times: Any, lags: int | None) -> Estimates:
+        own = self.fit._estimates(kind, groups, times, lags)
+        derived = own.of_function(self.params, self.jacobian, self.is_of_working_params)
+        return derived.without(self.is_undetermined)
 
     def _blanks(self, table: dict[str, Any]) -> list[str]:
         blank = list(compress(self.names, np.isnan(table["low"]) & ~np.isnan(self.params)))

@@ -51,13 +51,16 @@ def variables_of(encoder: Encoder, inputs: Any) -> list[Variable]:
         for name in factor.inputs:
             readers[name].append(i)
     found, sole_columns = {}, {} if is_expanded else _sole_columns(design)
+    in_offsets = {name for term in encoder.offsets for name in expressions.inputs(term)}
     for name, factors in readers.items():
         if category := _category(name, [design.factors[i] for i in factors], inputs.columns[name]):
             found[name] = Variable(name, tuple(factors), category)
             continue
         smooth = tuple(i for i in factors if not _is_discrete(design.factors[i]))
         if smooth:
-            found[name] = Variable(name, smooth, column=sole_columns.get(smooth))
+            found[name] = Variable(
+                name, smooth, column=None if name in in_offsets else sole_columns.get(smooth)
+            )
         for i in sorted(set(factors) - set(smooth)):
             factor = design.factors[i]
             found[factor.name] = Variable(factor.name, (i,), factor, is_input=False)
@@ -141,6 +144,16 @@ class Changes:
         moving = expanded_slopes(expansion, self._variables, given)
         return [Cells(np.array([[j]]), own[None]) for j, own in moving.items()]
 
+    def offset_slope(self, variable: Variable) -> Any:
+        """That of the formula's offsets, which is zero unless they read the variable too."""
+        slopes = (factor_slopes(offset, self.inputs, variable.name) for offset in self._offsets_of(variable))
+        return sum(own[0] for own in slopes if own is not None)
+
+    def offset_change(self, variable: Variable, place: int) -> Any:
+        """How much they rise with every row put at the level in this place."""
+        offsets = self._offsets_of(variable)
+        return sum(self._at(offset, variable, place)[0] - offset.value(self.inputs) for offset in offsets)
+
     def columns_with(self, variable: Variable) -> np.ndarray:
         """Marks the columns that `at_level` gives."""
         if self.encoder.expansion is not None:
@@ -149,7 +162,8 @@ class Changes:
 
     def at_level(self, variable: Variable, place: int) -> list[Cells]:
         """With every row put at the level in this place."""
-        cells = list(self._cells({i: self._set(variable, i, place) for i in variable.factors}))
+        factors = self._design.factors
+        cells = list(self._cells({i: self._at(factors[i], variable, place) for i in variable.factors}))
         if (expansion := self.encoder.expansion) is None:
             return cells
         is_set = self._design.columns_with(set(variable.factors))
@@ -167,9 +181,12 @@ class Changes:
         assert self.encoder.expansion is not None
         return Variables(np.asarray(self.encoder.unexpanded(self.inputs)), self.encoder.expansion.derived)
 
-    def _set(self, variable: Variable, i: int, place: int) -> np.ndarray:
-        """Factor `i`, encoded. One row stands for all where it reads no other input."""
-        factor = self._design.factors[i]
+    def _offsets_of(self, variable: Variable) -> list[Factor]:
+        offsets = (Factor(term, is_expression=True) for term in self.encoder.offsets)
+        return [offset for offset in offsets if variable.name in offset.inputs]
+
+    def _at(self, factor: Factor, variable: Variable, place: int) -> np.ndarray:
+        """The factor at that level, encoded. One row stands for all where it reads no other input."""
         if factor is variable.category:
             return np.array([place]) if factor.levels is not None else np.full((1, 1), float(place))
         count = 1 if len(factor.inputs) == 1 else len(self.inputs)
