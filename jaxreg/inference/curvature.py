@@ -58,10 +58,18 @@ class Optimum(Cases):
         self.is_penalized = bool(problem.penalty.penalized.any())
         restraint = fit.encoder.expansion and fit.encoder.expansion.restraint
         self.value = fit.value - (restraint.value(fit.params) if restraint else 0)
-        self.total_loss = float((self.value - problem.penalty.value(self.point)) * problem.weight)
         self.distribution = families.distribution(loss)
         self.has_sigma = has_sigma
         """Whether the weights are the inverses of the targets' known variances."""
+
+    @cached_property
+    def total_loss(self) -> float:
+        """Without any penalty."""
+        problem = self.problem
+        if self.loss.is_firth:
+            plain = replace(LinearProblem.of(problem.columns, self.loss.uncorrected), rows=self.rows)
+            return float(plain.evaluate(self.point, hessian=False).value * problem.weight)
+        return float((self.value - problem.penalty.value(self.point)) * problem.weight)
 
     @property
     def is_dispersion_known(self) -> bool:
