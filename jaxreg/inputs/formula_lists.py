@@ -1,0 +1,130 @@
+"""Formulas for a loss of several predictors: one for each, and several targets, as in `time + event ~ age`."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jaxreg.inputs import formulas
+from jaxreg.inputs.coding import FactorUse
+from jaxreg.inputs.design import Factor, Terms
+from jaxreg.inputs.formulas import Formula
+from jaxreg.inputs.quoting import Placeholders
+
+_DEPTHS = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
+
+
+class FormulaList(NamedTuple):
+    text: str
+    targets: tuple[Factor, ...]
+    sides: tuple[Formula, ...]
+    """The right side of each formula."""
+    is_list: bool
+    """Whether the user gave a formula for each predictor, and not one text."""
+
+    @property
+    def terms(self) -> tuple[tuple[Factor, ...], ...]:
+        """Those of any predictor."""
+        return tuple(dict.fromkeys(term for side in self.sides for term in side.terms))
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The columns that any right side reads."""
+        return tuple(dict.fromkeys(name for side in self.sides for name in side.inputs))
+
+    @property
+    def intercept(self) -> bool:
+        """The first predictor's."""
+        return self.sides[0].intercept
+
+    @property
+    def offsets(self) -> tuple[str, ...]:
+        """Likewise."""
+        return self.sides[0].offsets
+
+
+@dataclass(frozen=True)
+class JointTerms(Terms):
+    """The union of several predictors' terms."""
+
+    owned: tuple[tuple[int, ...], ...] = ()
+    """For each predictor, the places of its terms."""
+
+    @classmethod
+    def union(cls, designs: Sequence[Terms]) -> "JointTerms":
+        """A term that several have, and code alike, is held once."""
+        factors: list[Factor] = []
+        terms: dict[tuple[FactorUse, ...], int] = {}
+        owned = []
+        for design in designs:
+            factors += [factor for factor in design.factors if factor not in factors]
+            places = [factors.index(factor) for factor in design.factors]
+            own = (tuple(FactorUse(places[i], full) for i, full in term) for term in design.terms)
+            owned.append(tuple([terms.setdefault(term, len(terms)) for term in own]))
+        return cls(tuple(factors), tuple(terms), tuple(owned))
+
+    @property
+    def owned_columns(self) -> list[tuple[int, ...]]:
+        """For each predictor, the places of its columns."""
+        edges = self.edges
+        return [tuple(j for t in terms for j in range(edges[t], edges[t + 1])) for terms in self.owned]
+
+
+def is_formula(X: Any) -> bool:
+    """Whether the first argument of a fit is a formula, or a list of them."""
+    if isinstance(X, list | tuple):
+        return bool(X) and isinstance(X[0], str) and "~" in X[0]
+    return isinstance(X, str)
+
+
+def parse(given: str | Sequence[str], available: Sequence[str]) -> FormulaList:
+    """`.` stands for the `available` columns less the targets'."""
+    first, *others = texts = [given] if isinstance(given, str) else list(given)
+    left, *right = _split(first, "~")
+    if len(right) != 1 or not left.strip():
+        raise ValueError(f"A formula has the form 'y ~ a + b', but this is {first!r}.")
+    written = [part.strip() for part in _split(left, "+")]
+    targets = tuple(formulas.parse(f"{part} ~ 1", ()).target for part in written)
+    if len(set(targets)) < len(targets):
+        raise ValueError(f"The formula {first!r} has the same target twice.")
+    used = {name for target in targets for name in target.inputs}
+    available = tuple(name for name in available if name not in used)
+    sides = tuple(
+        formulas.parse(f"{written[0]} ~{side}", available) for side in [*right, *map(_right_side, others)]
+    )
+    for k, (text, side) in enumerate(zip(texts, sides, strict=True)):
+        for target in set(targets).intersection(itertools.chain(*side.terms)):
+            raise ValueError(f"The formula {text!r} has the target {target.name!r} on its right side.")
+        if k and side.offsets:
+            raise ValueError(
+                f"Only the first formula may hold an offset, but {text!r} does. Pass offset= with a column "
+                "for each predictor."
+            )
+    return FormulaList("; ".join(texts), targets, sides, not isinstance(given, str))
+
+
+def spelled(targets: Sequence[Factor]) -> str:
+    """The left side of a formula with these targets."""
+    return " + ".join(f.name if f.is_expression or f.name.isidentifier() else f"`{f.name}`" for f in targets)
+
+
+def _right_side(text: Any) -> str:
+    sides = list(_split(text, "~")) if isinstance(text, str) else []
+    if len(sides) != 2 or sides[0].strip():
+        raise ValueError(
+            f"Only the first formula names the target. The others have the form '~ a + b', or '~ 1' for a "
+            f"parameter that all rows share, but one is {text!r}."
+        )
+    return sides[1]
+
+
+def _split(text: str, symbol: str) -> Iterator[str]:
+    """The parts between the symbols that lie outside all brackets, names and labels."""
+    placeholders = Placeholders(text)
+    plain, start, depth = placeholders.text, 0, 0
+    for place, letter in enumerate(plain):
+        depth += _DEPTHS.get(letter, 0)
+        if letter == symbol and not depth:
+            yield placeholders.restored(plain[start:place])
+            start = place + 1
+    yield placeholders.restored(plain[start:])

@@ -1,0 +1,86 @@
+"""`Likelihood`: a built-in model of a target's whole distribution, with a predictor for each parameter."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.backend import Array, namespace
+from jaxreg.losses.predictors import VectorLoss
+
+
+class Guess(NamedTuple):
+    """A constant model from which to start. Each array has an entry for each predictor."""
+
+    origin: Any
+    units: Any
+    """A change in the prediction that moves a row's loss by about 1."""
+
+
+class Fault(NamedTuple):
+    """Targets that a loss does not accept."""
+
+    rows: np.ndarray
+    """A mask."""
+    rule: str
+    """What the targets must be."""
+
+
+@dataclass(frozen=True, repr=False)
+class Likelihood(VectorLoss, ABC):
+    """Its formula is a row's negative log-likelihood, less `log_constants`.
+
+    The first predictor has the columns. Without formulas of their own, the others are shared by all rows.
+    """
+
+    labels: ClassVar[tuple[str, ...]] = ()
+    """The predictors' names."""
+    target_names: ClassVar[tuple[str, ...]] = ("y",)
+    """What each column of targets holds."""
+
+    def __call__(self, prediction: Array, target: Array) -> Array:
+        if not jnp.ndim(prediction):
+            return super().__call__(prediction, target)
+        return self.family.formula(jnp.asarray(prediction), jnp.asarray(target), *self.parameters)
+
+    def settled(self, size: int, targets: Array, dtype: Any) -> Self:
+        return replace(self, size=size)
+
+    def labels_for(self, classes: Sequence[Any]) -> Sequence[str]:
+        """The predictors' names, where the targets have these classes."""
+        return self.labels
+
+    def faults(self, y: np.ndarray) -> Iterator[Fault]:
+        """Among finite targets."""
+        yield from ()
+
+    @abstractmethod
+    def statistics(self, y: np.ndarray, offset: np.ndarray | float) -> Sequence[np.ndarray]:
+        """Some numbers for each row, whose moments `guess` needs. `offset` is the first predictor's."""
+
+    @abstractmethod
+    def guess(self, means: np.ndarray, deviations: np.ndarray) -> Guess:
+        """From those moments. It raises `NoMinimumError` where they show that there is none."""
+
+    def log_constants(self, y: np.ndarray) -> np.ndarray:
+        """Each row's log-likelihood plus its loss."""
+        return np.zeros(len(y))
+
+    def explained_recession(self, moves: np.ndarray, columns: str) -> str | None:
+        """Why there is no minimum, if the loss can tell, and the way out.
+
+        `moves` says for each predictor whether its predictions run off upward (1), downward (-1) or not (0).
+        `columns` lists the coefficients that grow, and is empty if only intercepts do.
+        """
+        return None
+
+
+def special(values: Array) -> Any:
+    """The special functions for this kind of array."""
+    import scipy.special
+
+    return scipy.special if namespace(values) is np else jax.scipy.special

@@ -1,0 +1,286 @@
+"""The objective of a linear model whose predictors each have a subset of the columns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxreg.backend import Array, Scalar
+from jaxreg.design.columns import Columns
+from jaxreg.design.layout import Layout
+from jaxreg.design.moments import Moments
+from jaxreg.design.ragged import RaggedScaling, own_columns, with_offset
+from jaxreg.design.reparam import Reparam
+from jaxreg.errors import listed
+from jaxreg.losses import squared
+from jaxreg.losses.predictors import BLOCK_CELLS, VectorLoss
+from jaxreg.objectives.linear import Curvatures, LinearProblem
+from jaxreg.penalties.arguments import as_penalty, regularizer_of
+from jaxreg.penalties.base import Penalty
+from jaxreg.penalties.coefficients import Coefficients, Naming, Positions
+from jaxreg.penalties.l1_l2 import ridge_regularizer
+from jaxreg.penalties.regularizer import Regularizer
+from jaxreg.rows import Block, Rows, sparse_safe
+from jaxreg.rows.host import ShortBlocks
+
+_CACHED_ROWS = 16384  # The derivatives of so many stay in the processor's cache.
+
+
+@dataclass(frozen=True)
+class RaggedProblem(LinearProblem):
+    """Its `columns` are the union's. Points and the user's parameters are flat, as its loss's layout says.
+
+    To a solver it is like a problem of one predictor: `scaling` and the penalty act on whole points.
+    """
+
+    loss: VectorLoss
+    own_columns: Mapping[int, Columns] = field(kw_only=True)
+    """For each predictor that has any."""
+
+    @classmethod
+    def stated(
+        cls, columns: Columns, loss: Any, penalty: Penalty | None, bounds: Any, naming: Naming | None
+    ) -> "RaggedProblem":
+        """With a penalty and bounds on all predictors' coefficients as one vector."""
+        layout, own = loss.layout, _own_columns(columns, loss.layout)
+        deviations = [
+            np.where(part.spreads > part.noise, part.deviations, 1) if part.intercept else part.deviations
+            for part in own.values()
+        ]
+        coefficients = Coefficients(
+            np.concatenate([np.zeros(0), *deviations]),
+            int(np.sum(~layout.is_coef)),
+            RaggedNaming(layout, naming or Positions(layout.n_columns)),
+        )
+        # A penalty has all the intercepts first.
+        order = np.argsort(np.argsort(layout.is_coef, kind="stable"))
+        user = regularizer_of(penalty, bounds, coefficients).take(order)
+        return cls.on_columns(columns, loss, user, bounds is not None or not as_penalty(penalty).is_quadratic)
+
+    @classmethod
+    def on_columns(
+        cls, columns: Columns, loss: Any, user: Regularizer, may_constrain: bool = True
+    ) -> "RaggedProblem":
+        """With this penalty on all the user's parameters."""
+        own = _own_columns(columns, loss.layout)
+        scaling = RaggedScaling(loss.layout, {k: part.scaling for k, part in own.items()}, loss.units)
+        # The Hessian between two predictors takes a dense copy of the narrower one's columns.
+        copied = max(sorted(predictor.size for predictor in loss.layout.predictors)[:-1], default=1)
+        most = min(_CACHED_ROWS, loss.rows_per_block, BLOCK_CELLS // max(copied, 1))
+        return cls(
+            ShortBlocks(columns.rows, most) if columns.n_rows > most else columns.rows,
+            columns,
+            loss,
+            user.rescaled(scaling.scale),
+            may_constrain and bool(user.constrained.any()),
+            columns.n_rows,
+            columns.weight,
+            own_columns=own,
+        )
+
+    def in_units(self, units: np.ndarray) -> "RaggedProblem":
+        """The same objective, with other units for the predictors."""
+        ratios = (self.scaling.units / units)[self.layout.owners]
+        return replace(self, loss=replace(self.loss, units=units), penalty=self.penalty.rescaled(ratios))
+
+    @property
+    def layout(self) -> Layout:
+        assert self.loss.layout is not None
+        return self.loss.layout
+
+    @cached_property
+    def scaling(self) -> RaggedScaling:  # type: ignore[override]
+        parts = {k: part.scaling for k, part in self.own_columns.items()}
+        return RaggedScaling(self.layout, parts, np.asarray(self.loss.units))
+
+    @cached_property
+    def parts(self) -> dict[int, LinearProblem]:
+        """For each predictor with columns, those and their penalty as a problem of one predictor.
+
+        An anchored predictor has an intercept here: see `without_anchor`.
+        """
+        parts, layout = {}, self.layout
+        for k, columns in self.own_columns.items():
+            places = np.flatnonzero(layout.owners == k)
+            if layout.is_anchored and k == 0:
+                places = np.append(np.argmin(layout.is_coef), places)
+            penalty = self.penalty.take(places)
+            is_constrained = self.constrained and bool(penalty.constrained.any())
+            parts[k] = LinearProblem(
+                columns.rows, columns, squared, penalty, is_constrained, columns.n_rows, columns.weight
+            )
+        return parts
+
+    def without_anchor(self, k: int) -> slice:
+        """Which parameters of one of the `parts` are in a point."""
+        return slice(int(self.layout.is_anchored and k == 0), None)
+
+    def joined(self, values: Mapping[int, np.ndarray], shared: Any) -> np.ndarray:
+        """An entry for each parameter: from these for the `parts`, and `shared` for the others."""
+        whole = np.full(self.size, shared)
+        for k, own in values.items():
+            whole[self.layout.spans[k]] = own[self.without_anchor(k)]
+        return whole
+
+    @cached_property
+    def union(self) -> LinearProblem:
+        if list(self.own_columns.values()) == [self.columns]:
+            return next(iter(self.parts.values()))
+        return LinearProblem.with_penalty(
+            self.columns, squared, ridge_regularizer(np.zeros(1 + self.layout.n_columns))
+        )
+
+    @property
+    def places(self) -> np.ndarray:
+        return self.layout.places
+
+    @property
+    def rank(self) -> int:
+        dependent = (part.rows.n_columns + part.intercept - part.rank for part in self.own_columns.values())
+        return self.size - sum(dependent)
+
+    @property
+    def width(self) -> int:
+        return self.size
+
+    def per_predictor(self, reparam: Reparam) -> Reparam:
+        return reparam
+
+    def shaped(self, points: Array) -> Array:
+        return points
+
+    def coefficients(self, points: Array) -> Array:
+        return points[..., self.layout.is_coef]
+
+    @property
+    def coefficient_noise(self) -> Array:
+        return np.concatenate([np.zeros(0), *(part.noise for part in self.own_columns.values())])
+
+    @cached_property
+    def metric(self) -> Array:
+        metric = np.eye(self.size)
+        for k, columns in self.own_columns.items():
+            span, own = self.layout.spans[k], self.without_anchor(k)
+            metric[span, span] = columns.metric[own, own]
+        return metric
+
+    @property
+    def response_spread(self) -> Scalar:
+        return 1.0
+
+    @property
+    def units(self) -> np.ndarray:
+        return self.metric.diagonal()
+
+    @property
+    def predictor_penalty(self) -> Regularizer:
+        return self.penalty
+
+    @cached_property
+    def column_penalty(self) -> Regularizer:
+        return self.penalty.take(np.flatnonzero(self.layout.is_coef))
+
+    @property
+    def user_penalty(self) -> Regularizer:
+        return self.penalty.rescaled(1 / self.scaling.scale)
+
+    @property
+    def is_small(self) -> bool:
+        return False
+
+    @property
+    def gauge(self) -> None:
+        return None
+
+    def magnitude(self, point: Array) -> Scalar:
+        offset_squares = self.columns.statistics.offset_squares / self.columns.weight
+        return np.sqrt(point @ point + offset_squares / self.scaling.units[0] ** 2)
+
+    def gradient(self, point: Array) -> Array:
+        return self.evaluate(point, hessian=False).gradient
+
+    def _sums(
+        self, point: Array, size: Scalar, width: Scalar | None, hessian: bool, kept: Curvatures | None
+    ) -> tuple[Array, Array, Array | None]:
+        return self.rows.reduce(_block_sums, self.scaling, self.loss, point, hessian)
+
+
+@sparse_safe
+def _block_sums(
+    block: Block, scaling: RaggedScaling, loss: VectorLoss, point: np.ndarray, hessian: bool
+) -> tuple[Array, Array, Array | None]:
+    """Slopes and curvatures are summed up in the predictors' units."""
+    design, squared_units = scaling.design(block.x), scaling.units**2
+    values, slopes, curvatures = loss.derivatives(with_offset(block, design.matvec(point)), block.y)
+    scores = slopes
+    if block.weight is not None:
+        values, scores, curvatures = (part * block.weight for part in (values, slopes, curvatures))
+    squares = np.vecdot(scores, slopes) @ squared_units
+    curvature = curvatures.diagonal().sum(axis=1) @ squared_units / len(slopes)
+    sums = np.array([values.sum(), abs(values).sum(), squares, curvature, 0])
+    return sums, design.rmatvec(scores), design.gram(curvatures) if hessian else None
+
+
+def _own_columns(union: Columns, layout: Layout) -> dict[int, Columns]:
+    """They come from the union's sums, without a pass."""
+
+    def of(k: int) -> Columns:
+        among = layout.predictors[k].columns
+        if among == tuple(range(layout.n_columns)) and layout.is_centred(k) and union.full:
+            return union
+        pick = sparse_safe(lambda block: block._replace(x=own_columns(block.x, layout, k)))
+        rows: Rows = union.rows.map(pick, len(among))
+        if not union.full:
+            return Columns(rows, layout.is_centred(k))
+        statistics = union.statistics._replace(moments=_subset(union.statistics.moments, np.array(among)))
+        return Columns(rows, layout.is_centred(k), True, statistics)
+
+    return {k: of(k) for k, predictor in enumerate(layout.predictors) if predictor.columns}
+
+
+def _subset(moments: Moments, among: np.ndarray) -> Moments:
+    assert moments.scatter is not None
+    with_response = np.append(among, -1)
+    vectors = (part[with_response] for part in (moments.origin, moments.shift, moments.squares))
+    scatter = moments.scatter[np.ix_(among, among)]
+    return Moments(moments.count, moments.weight, *vectors, moments.cross[among], scatter)
+
+
+class RaggedNaming(NamedTuple):
+    """The `Naming` of all predictors' coefficients. A key without a prefix is the first predictor's."""
+
+    layout: Layout
+    union: Naming
+
+    @property
+    def names(self) -> Sequence[str]:
+        return [str(name) for name in np.array(self.layout.names(self.union.names))[self.layout.is_coef]]
+
+    def columns_of(self, key: Any) -> np.ndarray:
+        names, layout = self.names, self.layout
+        if key in names:
+            return np.array([names.index(key)])
+        if isinstance(key, int | np.integer):
+            return Positions(len(names)).columns_of(key)
+        k, own = self._split(key)
+        is_chosen = np.isin(layout.places - 1, self.union.columns_of(own)) & (layout.owners == k)
+        if not is_chosen.any():
+            raise ValueError(f"There is no column or term {key!r}. There are {listed(names)}.")
+        return np.flatnonzero(is_chosen[layout.is_coef])
+
+    def term_numbers(self) -> np.ndarray:
+        layout = self.layout
+        terms = self.union.term_numbers()[layout.places[layout.is_coef] - 1]
+        return np.unique(terms + layout.n_columns * layout.owners[layout.is_coef], return_inverse=True)[1]
+
+    def has_reference(self, key: Any) -> bool:
+        return self.union.has_reference(self._split(key)[1])
+
+    def _split(self, key: Any) -> tuple[int, Any]:
+        """The predictor that a key is for, and the key without its prefix."""
+        for k, prefix in enumerate(self.layout.prefixes(self.union.names)):
+            if k and isinstance(key, str) and key.startswith(prefix):
+                return k, key.removeprefix(prefix)
+        return 0, key
