@@ -30,7 +30,7 @@ LAYERS = [
 SOLVER_LAYERS = [
     "plan loops",
     "base",
-    "drivers history start",
+    "drivers history start balancing",
     "newton_step",
     "smoothing recording",
     "continuation",

@@ -27,7 +27,7 @@ class Predictor(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class PredictorLayout:
     """The parameters lie end to end, by predictor: its intercept, if it has one, then its coefficients.
 
     Their *table* has a row for each predictor, with the intercept and then all the union's columns. It is
@@ -64,6 +64,10 @@ class Layout:
     def is_coef(self) -> np.ndarray:
         """Which parameters are not intercepts."""
         return self.places > 0
+
+    def coefs_of(self, k: int) -> np.ndarray:
+        """Which parameters are one predictor's coefficients."""
+        return self.is_coef & (self.owners == k)
 
     def is_centred(self, k: int) -> bool:
         """Whether some intercept takes up the means of this predictor's columns."""

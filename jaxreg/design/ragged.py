@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxreg.design.layout import Layout, by_predictor, spans_of
+from jaxreg.design.layout import PredictorLayout, by_predictor, spans_of
 from jaxreg.design.products import Design
 from jaxreg.design.standardization import Standardization
 from jaxreg.rows.base import Block
@@ -95,10 +95,16 @@ class RaggedScaling:
     Units make the predictors comparable, as a mean of 1e9 and the logarithm of its scale otherwise are not.
     """
 
-    layout: Layout
+    layout: PredictorLayout
     parts: Mapping[int, Standardization]
     """For each predictor that has columns."""
     units: np.ndarray
+
+    intercept: ClassVar[bool] = False
+    """A solver takes a point for one predictor's, in which no parameter is set apart."""
+
+    def padded(self, values: np.ndarray, first: float = 1.0) -> np.ndarray:
+        return values
 
     def design(self, x: Any) -> RaggedDesign:
         """The products with these columns of the union."""
@@ -143,7 +149,7 @@ class RaggedScaling:
         owners = layout.owners[~layout.is_coef]
         centers = np.zeros((len(owners), layout.size))
         for k, part in self.parts.items():
-            coefs = layout.is_coef & (layout.owners == k)
+            coefs = layout.coefs_of(k)
             if layout.is_anchored and k == 0:
                 centers[:, coefs] = -part.center  # Lowering all the others is the same as raising it.
             else:
@@ -151,7 +157,7 @@ class RaggedScaling:
         return centers
 
 
-def own_columns(x: Any, layout: Layout, k: int) -> Any:
+def own_columns(x: Any, layout: PredictorLayout, k: int) -> Any:
     """One predictor's columns of the union's. Neighbouring ones of an array are not copied."""
     columns = layout.predictors[k].columns
     if columns == tuple(range(layout.n_columns)):

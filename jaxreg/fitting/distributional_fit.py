@@ -6,7 +6,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from jaxreg.backend import Array
-from jaxreg.design.layout import Layout, by_predictor
+from jaxreg.design.layout import PredictorLayout, by_predictor
 from jaxreg.fitting.predictors import check_rows, targets_of
 from jaxreg.fitting.vector_fit import VectorFit
 from jaxreg.inputs.data import Data, read_like
@@ -45,7 +45,7 @@ class DistributionalFit(VectorFit):
         return super(VectorFit, cls).of(minimum, data, classes=classes, has_labels=has_labels)
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> PredictorLayout:
         """:meta private:"""
         assert self.loss.layout is not None
         return self.loss.layout

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreg.design.layout import Layout, Predictor, by_predictor
+from jaxreg.design.layout import PredictorLayout, Predictor, by_predictor
 from jaxreg.design.moments import Moments, block_moments
 from jaxreg.errors import listed
 from jaxreg.inputs.data import Data
@@ -46,7 +46,7 @@ def started(loss: VectorLoss, rows: Rows) -> VectorLoss:
     return replace(loss, origin=np.array(origin, float), units=power_of_two(np.array(units, float)))
 
 
-def _layout(loss: VectorLoss, data: Data) -> Layout:
+def _layout(loss: VectorLoss, data: Data) -> PredictorLayout:
     encoder, count = data.encoder, loss.n_predictors
     assert encoder.intercepts is not None
     intercepts, columns = list(encoder.intercepts), [tuple(range(len(encoder.names)))]
@@ -69,7 +69,7 @@ def _layout(loss: VectorLoss, data: Data) -> Layout:
     if loss.is_shift_invariant:
         _check_identified(loss, predictors, encoder.names)
     is_anchored = bool(loss.is_shift_invariant) and all(intercepts[1:])
-    return Layout(predictors, len(encoder.names), is_anchored)
+    return PredictorLayout(predictors, len(encoder.names), is_anchored)
 
 
 def _check_identified(loss: VectorLoss, predictors: tuple[Predictor, ...], names: tuple[str, ...]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from jaxreg.design.layout import Layout
+from jaxreg.design.layout import PredictorLayout
 from jaxreg.design.products import Design
 from jaxreg.design.ragged import RaggedDesign, RaggedScaling, WithoutIntercept, own_columns
 from jaxreg.inference.coordinates import Span, Whitened
@@ -116,7 +116,7 @@ class RaggedOptimum(VectorOptimum):
 class RaggedSpan:
     """`Span` for whole points."""
 
-    layout: Layout
+    layout: PredictorLayout
     parts: Mapping[int, Span]
     units: np.ndarray
 
@@ -148,7 +148,7 @@ class RaggedSpan:
         return {"parts": [part.to_json() for part in self.parts.values()], "units": self.units.tolist()}
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any], layout: Layout) -> "RaggedSpan":
+    def from_json(cls, saved: dict[str, Any], layout: PredictorLayout) -> "RaggedSpan":
         sizes = {k: len(own.columns) for k, own in enumerate(layout.predictors) if own.columns}
         parts = {
             k: Span.from_json(part, layout.is_centred(k), size)
@@ -157,7 +157,7 @@ class RaggedSpan:
         return cls(layout, parts, np.array(saved["units"], float).reshape(len(layout.predictors)))
 
 
-def _joined_null(layout: Layout, nulls: Mapping[int, np.ndarray]) -> np.ndarray:
+def _joined_null(layout: PredictorLayout, nulls: Mapping[int, np.ndarray]) -> np.ndarray:
     """Directions of single predictors' coefficients, as directions of the point."""
     coefs = _block_diagonal(list(nulls.values()))
     null = np.zeros((layout.size, coefs.shape[1]))

@@ -15,6 +15,7 @@ from jaxreg.errors import listed
 from jaxreg.inputs import arrays, frames
 from jaxreg.inputs.categories import Categories, is_labels
 from jaxreg.inputs.encoder import Encoder
+from jaxreg.inputs.formula_lists import is_formula
 from jaxreg.inputs.missing import Dropped, drops_rows, unmasked
 from jaxreg.inputs.sources import Source, source_of
 from jaxreg.rows import Block, held
@@ -40,7 +41,7 @@ class Batches:
     def __init__(
         self,
         open_batches: Callable[[], Iterable[Any]],
-        formula: str | None,
+        formula: Any,
         weights: Any,
         offset: Any,
         frequencies: Any,
@@ -174,8 +175,8 @@ class Batches:
                 + (f" of length {len(batch)}." if isinstance(batch, tuple | list) else ".")
             )
         X, y, *own = map(self._unmasked, batch)
-        count = _length(y if isinstance(X, str) else X)
-        if count == 0 and (isinstance(X, str) or isinstance(y, str) or not len(y)):
+        count = _length(y if is_formula(X) else X)
+        if count == 0 and (is_formula(X) or isinstance(y, str) or not len(y)):
             return None
         extras = []
         for (name, shared), given in itertools.zip_longest(self.extras.items(), own):

@@ -27,8 +27,8 @@ class Categories:
     codes: np.ndarray
     levels: tuple[Any, ...]
     kind: str = "text"
-    """Or "dates"; "boolean" with gaps; "declared" by the column's type; "asked" for in a formula; or asked
-    for but "rounded"."""
+    """Or "dates"; "boolean" with gaps; "declared" by the column's type, and then "ordered" as an ordinal
+    target; "asked" for in a formula; or asked for but "rounded"."""
     reference: Any = None
 
     def __len__(self) -> int:

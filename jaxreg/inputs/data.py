@@ -12,6 +12,7 @@ from jaxreg.inputs import arrays, frames
 from jaxreg.inputs.categories import categories
 from jaxreg.inputs.design import Terms
 from jaxreg.inputs.encoder import Encoder
+from jaxreg.inputs.formula_lists import JointTerms
 from jaxreg.inputs.missing import drops_rows, unmasked
 from jaxreg.inputs.naming import ColumnNames
 from jaxreg.inputs.sources import Source, source_of
@@ -220,6 +221,7 @@ def encoded(
 ) -> Data:
     """A source's rows, with the encoder that they teach."""
     intercept = bool(intercept) and (source.formula is None or source.formula.intercept)
+    intercept = intercept or source.has_thresholds
     labelled = isinstance(source.inputs, frames.NamedColumns)
     source = _cleaned(source, missing, labelled or features is not None)
     design = None
@@ -282,6 +284,8 @@ def _expanded(encoder: Encoder, source: Source, features: Any, intercept: bool) 
     encoder = replace(encoder, expansion=None)
     if features is None:
         return replace(encoder, expansion=_written_polynomial(encoder.design) if encoder.design else None)
+    if isinstance(encoder.design, JointTerms):
+        raise ValueError("features cannot be used with a list of formulas. Write the terms in each formula.")
     x, groups = encoder.learnable(source.inputs), encoder.design.indicators if encoder.design else {}
     return replace(encoder, expansion=expand(features, x, source.weights, encoder.names, groups, intercept))
 

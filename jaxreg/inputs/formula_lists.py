@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from jaxreg.inputs import formulas
 from jaxreg.inputs.coding import FactorUse
@@ -14,44 +14,16 @@ from jaxreg.inputs.quoting import Placeholders
 _DEPTHS = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
 
 
-class FormulaList(NamedTuple):
-    text: str
-    targets: tuple[Factor, ...]
-    sides: tuple[Formula, ...]
-    """The right side of each formula."""
-    is_list: bool
-    """Whether the user gave a formula for each predictor, and not one text."""
-
-    @property
-    def terms(self) -> tuple[tuple[Factor, ...], ...]:
-        """Those of any predictor."""
-        return tuple(dict.fromkeys(term for side in self.sides for term in side.terms))
-
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        """The columns that any right side reads."""
-        return tuple(dict.fromkeys(name for side in self.sides for name in side.inputs))
-
-    @property
-    def intercept(self) -> bool:
-        """The first predictor's."""
-        return self.sides[0].intercept
-
-    @property
-    def offsets(self) -> tuple[str, ...]:
-        """Likewise."""
-        return self.sides[0].offsets
-
-
 @dataclass(frozen=True)
 class JointTerms(Terms):
     """The union of several predictors' terms."""
 
     owned: tuple[tuple[int, ...], ...] = ()
     """For each predictor, the places of its terms."""
+    intercepts: tuple[bool, ...] = ()
 
     @classmethod
-    def union(cls, designs: Sequence[Terms]) -> "JointTerms":
+    def union(cls, designs: Sequence[Terms], intercepts: Sequence[bool]) -> "JointTerms":
         """A term that several have, and code alike, is held once."""
         factors: list[Factor] = []
         terms: dict[tuple[FactorUse, ...], int] = {}
@@ -61,7 +33,7 @@ class JointTerms(Terms):
             places = [factors.index(factor) for factor in design.factors]
             own = (tuple(FactorUse(places[i], full) for i, full in term) for term in design.terms)
             owned.append(tuple([terms.setdefault(term, len(terms)) for term in own]))
-        return cls(tuple(factors), tuple(terms), tuple(owned))
+        return cls(tuple(factors), tuple(terms), tuple(owned), tuple(intercepts))
 
     @property
     def owned_columns(self) -> list[tuple[int, ...]]:
@@ -77,7 +49,7 @@ def is_formula(X: Any) -> bool:
     return isinstance(X, str)
 
 
-def parse(given: str | Sequence[str], available: Sequence[str]) -> FormulaList:
+def parse(given: str | Sequence[str], available: Sequence[str]) -> Formula:
     """`.` stands for the `available` columns less the targets'."""
     first, *others = texts = [given] if isinstance(given, str) else list(given)
     left, *right = _split(first, "~")
@@ -100,7 +72,13 @@ def parse(given: str | Sequence[str], available: Sequence[str]) -> FormulaList:
                 f"Only the first formula may hold an offset, but {text!r} does. Pass offset= with a column "
                 "for each predictor."
             )
-    return FormulaList("; ".join(texts), targets, sides, not isinstance(given, str))
+    return sides[0]._replace(
+        text="; ".join(texts),
+        terms=tuple(dict.fromkeys(term for side in sides for term in side.terms)),
+        nests=tuple(nest for side in sides for nest in side.nests),
+        other_targets=targets[1:],
+        sides=() if isinstance(given, str) else sides,
+    )
 
 
 def spelled(targets: Sequence[Factor]) -> str:

@@ -21,6 +21,14 @@ class Formula(NamedTuple):
     """The left side of each `/`, which means nesting and so must hold a category."""
     offsets: tuple[str, ...] = ()
     """The terms `offset(...)`, which have no coefficient and so are not among `terms`."""
+    other_targets: tuple[Factor, ...] = ()
+    """After `target`, in `time + event ~ age`."""
+    sides: tuple["Formula", ...] = ()
+    """Where each predictor has a formula, those. `terms` are then any predictor's."""
+
+    @property
+    def targets(self) -> tuple[Factor, ...]:
+        return self.target, *self.other_targets
 
     @property
     def inputs(self) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.design.layout import by_predictor
 from jaxreg.inputs import expressions
 from jaxreg.inputs.frames import NamedColumns, numeric
 
@@ -13,7 +14,10 @@ def added(terms: Sequence[str], table: NamedColumns, offset: Any = None) -> Any:
     """`offset`, which may be None, plus the terms' values on a table's rows."""
     for term in terms:
         with np.errstate(invalid="ignore"):  # `check_finite` names infinities that cancel.
-            offset = _values(term, table) + (0.0 if offset is None else np.asarray(offset))
+            values = _values(term, table)
+            if np.ndim(offset) == 2:  # A formula's offsets are the first predictor's.
+                values = by_predictor(values, np.shape(offset)[1])
+            offset = values + (0.0 if offset is None else np.asarray(offset))
     return offset
 
 

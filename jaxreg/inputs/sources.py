@@ -1,5 +1,6 @@
 """The user's arguments as aligned columns, before any encoding."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
@@ -8,10 +9,11 @@ import numpy as np
 
 from jaxreg.alignment import Indexes, check_aligned
 from jaxreg.errors import listed
-from jaxreg.inputs import arrays, formulas, frames, missing, offsets
-from jaxreg.inputs.categories import Categories, categories, not_numbers
+from jaxreg.inputs import arrays, formula_lists, formulas, frames, missing, offsets
+from jaxreg.inputs.categories import Categories, categories, is_labels, not_numbers
 from jaxreg.inputs.design import Factor, Terms
 from jaxreg.inputs.encoder import Encoder
+from jaxreg.inputs.formula_lists import JointTerms, is_formula
 from jaxreg.inputs.frames import Column, NamedColumns, Sheet
 from jaxreg.penalties.base import EveryLevel
 from jaxreg.rows.placement import beside
@@ -47,6 +49,8 @@ class Source:
     """Whether an offset was given, and not `offset_terms` alone."""
     offset_terms: tuple[str, ...] = ()
     """A formula's terms `offset(...)`."""
+    has_thresholds: bool = False
+    """Whether the target is ordinal. Its thresholds are intercepts, whatever the user says of one."""
 
     def position(self, row: Any) -> int:
         """A row's number in the user's input."""
@@ -98,7 +102,7 @@ class Source:
     def with_classes(self, classes: tuple[Any, ...] | None = None) -> "Source":
         """With labels as their places among `classes`, by default its own; or columns in that order."""
         if isinstance(self.y, Categories):
-            classes = classes or self.y.present
+            classes = classes or (self.y.levels if self.y.kind == "ordered" else self.y.present)
             return replace(self, y=np.maximum(self.y.recoded(classes, self.target), 0), classes=classes)
         if classes and self.classes and classes != self.classes and set(classes) == set(self.classes):
             return replace(self, y=self.y[:, [self.classes.index(name) for name in classes]], classes=classes)
@@ -106,6 +110,11 @@ class Source:
 
     def design(self, intercept: bool, every_level: EveryLevel = False) -> Terms:
         formula = self.formula
+        if formula is not None and formula.sides:
+            intercepts = [intercept, *(side.intercept for side in formula.sides[1:])]
+            each = zip(formula.sides, intercepts, strict=True)
+            designs = [replace(self, formula=side).design(own, every_level) for side, own in each]
+            return JointTerms.union(designs, intercepts)
         terms = [[Factor(name)] for name in self.names] if formula is None else formula.terms
         design = Terms.of(
             terms,
@@ -150,27 +159,33 @@ def source_of(
 
     A column so named, `aside` included, is an input only where a formula spells it out. `targets` is "one"
     number for each row, or "many" columns of them. Under a loss of several predictors it is "labels" or
-    "numbers", either of which may also be columns.
+    "numbers", either of which may also be columns, or "ordered" labels.
     """
     formula, sheet, offset_terms = None, None, () if like is None else like.offsets
-    is_vector = targets in ("labels", "numbers")
+    is_vector, has_labels = targets in ("labels", "numbers", "ordered"), targets in ("labels", "ordered")
     if is_vector and has_columns(X, y):
         targets = "many"
-    given = {"frame": y} if isinstance(X, str) else {"X": X, "y": y}
+    given = {"frame": y} if is_formula(X) else {"X": X, "y": y}
     indexes = check_aligned(given | {"weights": weights, "offset": offset, "frequencies": frequencies})
-    if isinstance(X, str):
+    if is_formula(X):
         if not frames.is_frame(y):
             raise TypeError(
                 f"A formula needs a frame, or a dict of columns, after it, not {type(y).__name__}."
             )
         sheet = Sheet(y)
-        formula = formulas.parse(X, _others(sheet, weights, offset, frequencies, aside))
+        if not (is_vector or isinstance(X, str)):
+            raise ValueError(
+                "A list of formulas needs a loss with a predictor for each, such as "
+                "losses.vector(function, size=2) or losses.zero_inflated_poisson."
+            )
+        parse = formula_lists.parse if is_vector else formulas.parse
+        formula = parse(X, _others(sheet, weights, offset, frequencies, aside))
     if like is not None:
         sheet = sheet or (Sheet(X) if frames.is_frame(X) else None)
         names, inputs = like.inputs, like.read(X if formula is None else y, sheet)
     elif formula is not None and sheet is not None:
         names, offset_terms = formula.inputs, formula.offsets
-        sheet.require(formula.target.inputs + names)
+        sheet.require(sum((target.inputs for target in formula.targets), ()) + names)
         inputs = sheet.table(names)
     elif frames.is_frame(X) or frames.is_series(X):
         sheet = Sheet(X if frames.is_frame(X) else {_series_name(X, "x0"): X})
@@ -184,18 +199,16 @@ def source_of(
 
     companions: dict[str, Column] = {}
     if formula is not None and sheet is not None:
-        table, target = sheet.table(formula.target.inputs), formula.target.name
-        factor, y = formula.target.learn(table)
-        if factor.learned or factor.width:
-            raise ValueError(
-                f"The target {target!r} must be a column, or an elementwise function of columns."
-            )
-        companions |= table.columns
+        columns = {factor.name: _target_column(factor, sheet, companions) for factor in formula.targets}
+        target, y = formula.target.name, columns[formula.target.name]
+        if formula.other_targets:
+            target, targets = formula_lists.spelled(formula.targets), "many"
+            y = {name: frames.numeric(name, column) for name, column in columns.items()}
     else:
         target = y if isinstance(y, str) else _series_name(y, "y")
         if like is None and sheet is not None and target in names and _is_column(y, sheet, target):
             raise ValueError(f"X holds the target, {target!r}. Drop it from X, or pass y={target!r}.")
-        y = named(sheet, y, "y", targets == "labels") if isinstance(y, str) else y
+        y = named(sheet, y, "y", has_labels) if isinstance(y, str) else y
     there = beside(inputs, y) if targets == "one" else None
     y, classes = _targets(y, target, n_rows, targets) if there is None else (there, None)
     if formula is None:
@@ -211,11 +224,6 @@ def source_of(
     if offset is not None and not is_vector:
         arrays.check_offset_shape(extras["offset"], ())
     if offset_terms:
-        if is_vector:
-            raise ValueError(
-                f"{offset_terms[0]!r} is one number for each row, but this loss has several predictors. "
-                "Pass offset= with a column for each."
-            )
         extras["offset"] = offsets.added(offset_terms, inputs, extras.get("offset"))
     if like is None and sheet is not None:
         sheet.detach(() if isinstance(inputs, NamedColumns) else names)
@@ -236,14 +244,17 @@ def source_of(
         weights_column=weights if isinstance(weights, str) else None,
         has_offset=offset is not None,
         offset_terms=offset_terms,
+        has_thresholds=targets == "ordered",
         **extras,
     )
 
 
 def has_columns(X: Any, y: Any) -> bool:
     """Whether `y` is a table of two or more columns. It reads no more than a first row."""
-    if isinstance(X, str):
+    if is_formula(X):
         return False
+    if isinstance(y, Mapping):
+        return len(y) > 1
     shape = (len(y), *np.shape(y[0])) if isinstance(y, list | tuple) and y else getattr(y, "shape", ())
     return len(shape) == 2 and shape[1] > 1
 
@@ -283,17 +294,43 @@ def named(sheet: Sheet | None, column: str, name: str, exact: bool = False) -> C
     return sheet.column(column, exact)
 
 
+def _target_column(target: Factor, sheet: Sheet, companions: dict[str, Column]) -> Column:
+    """The values of one of a formula's targets. The columns behind it join the `companions`."""
+    table = sheet.table(target.inputs)
+    factor, values = target.learn(table)
+    if factor.learned or factor.width:
+        raise ValueError(f"The target {target.name!r} must be a column, or an elementwise function of columns.")
+    companions |= table.columns
+    return values
+
+
+def _ordered(name: str, column: Column) -> Categories:
+    """Numbers by size, or the levels that a column's type declares, including any that no row has."""
+    if not is_labels(column):
+        return categories(column)
+    if column.kind == "text":
+        raise ValueError(
+            f"Column {name!r} holds the labels {listed(column.levels)}, whose order is unknown. Give numbers, "
+            "or state it with pandas.Categorical(values, categories=[...], ordered=True) or polars.Enum."
+        )
+    return replace(column, kind="ordered") if column.kind == "declared" else column
+
+
 def _targets(y: Any, name: str, n_rows: int, kind: str) -> tuple[Any, tuple[str, ...] | None]:
     """The targets, and the names of their columns if there are many."""
+    if kind == "many" and isinstance(y, Mapping):
+        columns = [arrays.vector(key, frames.numeric(key, frames.column(key, y[key])), n_rows) for key in y]
+        return np.array(columns, np.float64).T, tuple(y)
     if kind == "many":
         many = arrays.matrix(name, y)
         arrays.check_length(name, many, n_rows)
         names = Sheet(y).names if frames.is_frame(y) else tuple(f"y{j}" for j in range(many.shape[1]))
         return np.asarray(many), names
-    if not isinstance(y, Categories) and (kind == "labels" or frames.is_series(y)):
-        y = frames.column(name, y, kind == "labels")
-    if kind == "labels":
-        y = categories(y)
+    has_labels = kind in ("labels", "ordered")
+    if not isinstance(y, Categories) and (has_labels or frames.is_series(y)):
+        y = frames.column(name, y, has_labels)
+    if has_labels:
+        y = _ordered(name, y) if kind == "ordered" else categories(y)
         arrays.vector(name, y.codes, n_rows)
         return y, None
     if isinstance(y, Categories) and len(y.present) == 2 and isinstance(y.present[1], str):

@@ -13,12 +13,16 @@ from jaxreg.losses.binary import hinge, logistic, probit
 from jaxreg.losses.custom import as_loss as as_loss
 from jaxreg.losses.least_squares import squared
 from jaxreg.losses.log_link import gamma, negative_binomial, poisson, tweedie
+from jaxreg.losses.ordinal import ordinal
 from jaxreg.losses.predictors import vector
 from jaxreg.losses.quantiles import absolute, quantile
 from jaxreg.losses.registry import FAMILIES as FAMILIES
 from jaxreg.losses.registry import _built_in as _built_in  # Pickles refer to it by this name.
 from jaxreg.losses.robust import huber, log_cosh, tukey
 from jaxreg.losses.softmax import multinomial
+from jaxreg.losses.tobit import tobit
+from jaxreg.losses.weibull import weibull
+from jaxreg.losses.zero_inflated import zero_inflated_poisson
 
 __all__ = [
     "Family",
@@ -32,11 +36,15 @@ __all__ = [
     "logistic",
     "multinomial",
     "negative_binomial",
+    "ordinal",
     "poisson",
     "probit",
     "quantile",
     "squared",
+    "tobit",
     "tukey",
     "tweedie",
     "vector",
+    "weibull",
+    "zero_inflated_poisson",
 ]

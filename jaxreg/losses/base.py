@@ -141,6 +141,14 @@ class Loss:
         """How many linear predictions it takes for a row."""
         return 1
 
+    @property
+    def has_layout(self) -> bool:
+        """Whether it has been told which columns each of its predictors has.
+
+        :meta private:
+        """
+        return False
+
     def mean(self, linear: Array) -> Array:
         """Linear predictions on the target's scale.
 

@@ -53,6 +53,12 @@ class DenseHessians(RowHessians):
     def times(self, changes: Array) -> Array:
         return namespace(changes).einsum("kmi,mi->ki", self.entries, changes)
 
+    def row(self, k: int) -> Array:
+        return self.entries[k]
+
+    def total(self) -> Array:
+        return self.entries.sum(axis=-1)
+
     def gram(self, design: Design) -> Array:
         count = len(self.entries)
         if namespace(self.entries) is np:
@@ -60,6 +66,42 @@ class DenseHessians(RowHessians):
             return np.block([[upper[min(k, m), max(k, m)] for m in range(count)] for k in range(count)])
         blocks = jax.lax.map(jax.vmap(design.gram), self.entries)
         return blocks.transpose(0, 2, 1, 3).reshape(count * blocks.shape[-1], -1)
+
+
+@dataclass(frozen=True)
+class IndexedHessians(RowHessians):
+    """Of a loss that depends on only a few of its `count` predictors in each row."""
+
+    entries: np.ndarray
+    """By two of those few, and row."""
+    places: np.ndarray
+    """Which they are, by row along the last axis."""
+    count: int
+
+    def __mul__(self, weights: Array) -> "IndexedHessians":
+        return IndexedHessians(self.entries * weights, self.places, self.count)
+
+    def spread(self, values: np.ndarray) -> np.ndarray:
+        """Values for each row's few predictors, as values for all."""
+        n_rows = values.shape[1]
+        cells = self.places * n_rows + np.arange(n_rows)
+        return np.bincount(cells.ravel(), values.ravel(), self.count * n_rows).reshape(self.count, n_rows)
+
+    def diagonal(self) -> Array:
+        return self.spread(DenseHessians(self.entries).diagonal())
+
+    def times(self, changes: Array) -> Array:
+        return self.spread(DenseHessians(self.entries).times(np.take_along_axis(changes, self.places, 0)))
+
+    def row(self, k: int) -> Array:
+        return self.spread(DenseHessians(self.entries).times(self.places == k))
+
+    def total(self) -> Array:
+        cells = self.places[:, None] * self.count + self.places
+        return np.bincount(cells.ravel(), self.entries.ravel(), self.count**2).reshape(self.count, -1)
+
+    def gram(self, design: Design) -> Array:
+        return DenseHessians(np.array([self.row(k) for k in range(self.count)])).gram(design)
 
 
 def gram_of(design: Design, curvatures: Array | RowHessians) -> Array:

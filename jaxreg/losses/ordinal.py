@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.backend import Array, Scalar, namespace
-from jaxreg.errors import NoMinimumError
 from jaxreg.losses.base import Family
 from jaxreg.losses.binary import softplus
 from jaxreg.losses.hessians import IndexedHessians
@@ -72,10 +71,8 @@ class Ordinal(Likelihood):
         count = len(predictions)
         places, has_ends = _relevant(targets, count)
         values, own, hessians = _INTERVAL.derivatives(np.take_along_axis(predictions, places, 0), has_ends.T)
-        slopes = np.zeros(predictions.shape)
-        np.put_along_axis(slopes, places[1:], own[1:], 0)
-        slopes[0] = own[0]
-        return values, slopes, IndexedHessians(hessians.entries, places, count)
+        indexed = IndexedHessians(hessians.entries, places, count)
+        return values, indexed.spread(own), indexed
 
     def labels_for(self, classes: Sequence[Any]) -> Sequence[str]:
         return ["latent", *(f"{lower}|{upper}" for lower, upper in itertools.pairwise(classes))]
@@ -86,12 +83,6 @@ class Ordinal(Likelihood):
     def guess(self, means: np.ndarray, deviations: np.ndarray) -> Guess:
         """The thresholds that give each category its share."""
         offset, shares = means[0], means[1:]
-        if not shares.all():
-            raise NoMinimumError(
-                f"No minimum exists: category number {shares.argmin()} has no rows, so its two thresholds "
-                "meet. Merge it with a neighbour.",
-                ["intercept"],
-            )
         below, above = np.cumsum(shares)[:-1], np.cumsum(shares[::-1])[-2::-1]
         return Guess(np.append(0, offset + np.log(below / above)), np.ones(len(shares)))
 
@@ -99,9 +90,7 @@ class Ordinal(Likelihood):
         return f"the rows that {columns} lie wholly above or below the others" if columns else None
 
 
-ordinal = Ordinal(
-    built_in_family("ordinal", _ordinal, _probabilities, attained=False), is_shift_invariant=True
-)
+ordinal = Ordinal(built_in_family("ordinal", _ordinal, _probabilities, attained=False))
 """`logit P(y <= k) = threshold[k] - X @ coef`: R's `polr`. A positive coefficient means a higher category.
 
 `y` holds numbers, or an ordered categorical. `params` has the coefficients, then the thresholds; there is no

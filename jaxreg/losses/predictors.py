@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.backend import Array, Scalar, epsilon, namespace
+from jaxreg.design.layout import PredictorLayout
 from jaxreg.losses.base import Family, Loss
 from jaxreg.losses.hessians import DenseHessians
 from jaxreg.runtime import using_xla
@@ -58,6 +59,16 @@ class VectorLoss(Loss):
 
     :meta private:
     """
+    layout: PredictorLayout | None = field(default=None, metadata=_STATIC)
+    """Each predictor's columns; None where all have all.
+
+    :meta private:
+    """
+    units: Array | None = None
+    """Under a layout, a change in each prediction that moves a row's loss by about 1.
+
+    :meta private:
+    """
 
     is_vector: ClassVar[bool] = True
 
@@ -73,7 +84,7 @@ class VectorLoss(Loss):
         return formula.program(self.constants, prediction, jnp.asarray(target, formula.target_dtype))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.untraced().family, (), (), self.size)
+        return type(self), (self.untraced().family, self.parameters, (), self.size)
 
     @property
     def name(self) -> str:
@@ -83,6 +94,10 @@ class VectorLoss(Loss):
     @property
     def n_predictors(self) -> int:
         return self.size or 0
+
+    @property
+    def has_layout(self) -> bool:
+        return self.layout is not None
 
     @property
     def is_multinomial(self) -> bool:
@@ -144,7 +159,8 @@ def _row_derivatives(loss: VectorLoss, predictions: Array, targets: Array) -> tu
 def _on_host(loss: VectorLoss, predictions: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, ...]:
     """`_row_derivatives`, compiled for runs of one length, of which the last is padded."""
     count, length = len(targets), min(loss.rows_per_block, _MOST_COMPILED_ROWS)
-    bare, targets = replace(loss, origin=None, is_shift_invariant=False), np.asarray(targets, np.float64)
+    bare = replace(loss, origin=None, is_shift_invariant=False, layout=None, units=None)
+    targets = np.asarray(targets, np.float64)
     parts = []
     with using_xla():
         for first in range(0, count, length):

@@ -80,6 +80,8 @@ class LinearProblem:
         cls, columns: Columns, loss: Loss, user: Regularizer, may_constrain: bool = True
     ) -> "LinearProblem":
         """The problem with this penalty on each predictor, in the units of the columns as they are stored."""
+        if loss.has_layout:
+            raise ValueError(f"This needs predictors that all have the same columns, and {loss} loss has not.")
         is_traced = namespace(user.low) is not np
         constrained = may_constrain and (is_traced or bool(user.constrained.any()))
         penalty, rows = user.rescaled(columns.scaling.padded(columns.scaling.scale)), columns.rows
@@ -88,6 +90,10 @@ class LinearProblem:
             if not is_traced and (rows.sparse or loss.rows_per_block < min(columns.n_rows, MAX_ROWS)):
                 rows = ShortBlocks(rows, loss.rows_per_block)
         return cls(rows, columns, loss, penalty, constrained, columns.n_rows, columns.weight)
+
+    def on_other_rows(self, columns: Columns) -> "LinearProblem":
+        """The same loss and penalty, on the same columns of other rows."""
+        return LinearProblem.with_penalty(columns, self.loss, self.user_penalty)
 
     def reparameterized(
         self, reparam: Reparam, rows: Rows, penalty: Regularizer, full: bool = True
@@ -128,6 +134,21 @@ class LinearProblem:
     def width(self) -> int:
         """The number of parameters of one predictor."""
         return self.size // self.loss.n_predictors
+
+    @property
+    def places(self) -> np.ndarray:
+        """Each parameter's place among those of one predictor."""
+        return np.arange(self.size) % self.width
+
+    @property
+    def rank(self) -> int:
+        """The number of independent columns, the intercept included."""
+        return self.columns.rank
+
+    @property
+    def noise(self) -> Array:
+        """How well the column of each of one predictor's coefficients is known."""
+        return self.columns.noise
 
     def shaped(self, points: Array) -> Array:
         """Under a vector loss, with an axis for the predictors before the last."""
@@ -201,11 +222,8 @@ class LinearProblem:
         self, point: Array, width: Scalar | None = None, hessian: bool = True, kept: Curvatures | None = None
     ) -> Evaluation:
         """One pass over the rows. With a `width`, the derivatives are secants of that half-width."""
-        rows, scaling = self.source
         size = self.magnitude(point)
-        sums, gradient, matrix = rows.reduce(
-            _block_sums, scaling, self.loss, self.shaped(point), size, width, hessian, kept
-        )
+        sums, gradient, matrix = self._sums(point, size, width, hessian, kept)
         value, bulk, squares, curvature, slack = sums / self.weight
         slope = squares**0.5
         rounding = ROUNDING_UNITS * epsilon(point) * (bulk + slope * size)
@@ -214,6 +232,12 @@ class LinearProblem:
             value, gradient.ravel() / self.weight, matrix, slope, curvature, size, rounding, slack
         )
         return self.penalized(point, bare)
+
+    def _sums(
+        self, point: Array, size: Scalar, width: Scalar | None, hessian: bool, kept: Curvatures | None
+    ) -> tuple[Array, Array, Array | None]:
+        rows, scaling = self.source
+        return rows.reduce(_block_sums, scaling, self.loss, self.shaped(point), size, width, hessian, kept)
 
     def gradient(self, point: Array) -> Array:
         """`evaluate(point).gradient` alone, which for most losses is much cheaper."""

@@ -9,14 +9,14 @@ import numpy as np
 
 from jaxreg.backend import Array, Scalar
 from jaxreg.design.columns import Columns
-from jaxreg.design.layout import Layout
+from jaxreg.design.layout import PredictorLayout, spans_of
 from jaxreg.design.moments import Moments
 from jaxreg.design.ragged import RaggedScaling, own_columns, with_offset
-from jaxreg.design.reparam import Reparam
+from jaxreg.design.reparam import Basis, Chain, Reparam
 from jaxreg.errors import listed
 from jaxreg.losses import squared
 from jaxreg.losses.predictors import BLOCK_CELLS, VectorLoss
-from jaxreg.objectives.linear import Curvatures, LinearProblem
+from jaxreg.objectives.linear import Curvatures, LinearProblem, Parent
 from jaxreg.penalties.arguments import as_penalty, regularizer_of
 from jaxreg.penalties.base import Penalty
 from jaxreg.penalties.coefficients import Coefficients, Naming, Positions
@@ -80,13 +80,45 @@ class RaggedProblem(LinearProblem):
             own_columns=own,
         )
 
+    def on_other_rows(self, columns: Columns) -> "RaggedProblem":
+        return self.on_columns(columns, self.loss, self.user_penalty)
+
+    def on_bases(self, bases: Mapping[int, tuple[Basis, np.ndarray]]) -> "RaggedProblem":
+        """On other columns for each of the `parts`, given as a basis and the l2 strengths in it."""
+        layout, units = self.layout, self.scaling.units
+        widths = [len(bases[k][1]) if k in bases else 0 for k in range(len(layout.predictors))]
+        predictors = tuple(
+            own._replace(columns=tuple(range(span.start, span.stop)))
+            for own, span in zip(layout.predictors, spans_of(widths), strict=True)
+        )
+        new = replace(layout, predictors=predictors, n_columns=sum(widths))
+
+        def in_bases(block: Block) -> Block:
+            x = [
+                self.own_columns[k].scaling.standardized(own_columns(block.x, layout, k)) @ basis.vectors
+                for k, (basis, _) in bases.items()
+            ]
+            return block._replace(x=np.hstack(x))
+
+        vectors, duals = np.zeros((2, layout.size, new.size))
+        vectors[~layout.is_coef, ~new.is_coef] = duals[~layout.is_coef, ~new.is_coef] = 1
+        ridge = np.zeros(new.size)
+        for k, (basis, strengths) in bases.items():
+            cells = np.ix_(layout.coefs_of(k), new.coefs_of(k))
+            vectors[cells], duals[cells], ridge[new.coefs_of(k)] = basis.vectors, basis.duals, strengths
+        own_units = units[new.owners]
+        columns = Columns(self.rows.map(in_bases, new.n_columns), intercept=True)
+        inner = self.on_columns(columns, replace(self.loss, layout=new), ridge_regularizer(ridge / own_units**2))
+        reparam = Chain(Basis(vectors / own_units, duals * own_units, False), inner.scaling)
+        return replace(inner, parent=Parent(self, reparam), has_minimum=self.has_minimum)
+
     def in_units(self, units: np.ndarray) -> "RaggedProblem":
         """The same objective, with other units for the predictors."""
         ratios = (self.scaling.units / units)[self.layout.owners]
         return replace(self, loss=replace(self.loss, units=units), penalty=self.penalty.rescaled(ratios))
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> PredictorLayout:
         assert self.loss.layout is not None
         return self.loss.layout
 
@@ -116,6 +148,10 @@ class RaggedProblem(LinearProblem):
     def without_anchor(self, k: int) -> slice:
         """Which parameters of one of the `parts` are in a point."""
         return slice(int(self.layout.is_anchored and k == 0), None)
+
+    def part_of(self, point: np.ndarray, k: int) -> np.ndarray:
+        """The point of one of the `parts`."""
+        return np.append(np.zeros(self.without_anchor(k).start), point[self.layout.spans[k]])
 
     def joined(self, values: Mapping[int, np.ndarray], shared: Any) -> np.ndarray:
         """An entry for each parameter: from these for the `parts`, and `shared` for the others."""
@@ -151,12 +187,23 @@ class RaggedProblem(LinearProblem):
     def shaped(self, points: Array) -> Array:
         return points
 
-    def coefficients(self, points: Array) -> Array:
-        return points[..., self.layout.is_coef]
-
     @property
-    def coefficient_noise(self) -> Array:
-        return np.concatenate([np.zeros(0), *(part.noise for part in self.own_columns.values())])
+    def noise(self) -> Array:
+        return self.joined({k: own.scaling.padded(own.noise, 0) for k, own in self.own_columns.items()}, 0.0)
+
+    def in_union(self, directions: np.ndarray) -> np.ndarray:
+        """Columns that are changes of a point, by predictor and standardised parameter of the union."""
+        layout, union = self.layout, self.columns.scaling
+        tables = np.zeros((len(layout.predictors), 1 + layout.n_columns, directions.shape[1]))
+        tables[layout.owners, layout.places] = directions
+        for k, columns in self.own_columns.items():
+            if not columns.intercept:
+                # Its columns are not centred, and so have other scales than the union's.
+                among = np.array(layout.predictors[k].columns)
+                coef = tables[k, 1 + among] / columns.scaling.scale[:, None]
+                tables[k, 0] = union.center[among] @ coef
+                tables[k, 1 + among] = coef * union.scale[among, None]
+        return tables * self.scaling.units[:, None, None]
 
     @cached_property
     def metric(self) -> Array:
@@ -178,9 +225,9 @@ class RaggedProblem(LinearProblem):
     def predictor_penalty(self) -> Regularizer:
         return self.penalty
 
-    @cached_property
+    @property
     def column_penalty(self) -> Regularizer:
-        return self.penalty.take(np.flatnonzero(self.layout.is_coef))
+        return self.penalty
 
     @property
     def user_penalty(self) -> Regularizer:
@@ -223,17 +270,15 @@ def _block_sums(
     return sums, design.rmatvec(scores), design.gram(curvatures) if hessian else None
 
 
-def _own_columns(union: Columns, layout: Layout) -> dict[int, Columns]:
+def _own_columns(union: Columns, layout: PredictorLayout) -> dict[int, Columns]:
     """They come from the union's sums, without a pass."""
 
     def of(k: int) -> Columns:
         among = layout.predictors[k].columns
-        if among == tuple(range(layout.n_columns)) and layout.is_centred(k) and union.full:
+        if among == tuple(range(layout.n_columns)) and layout.is_centred(k):
             return union
         pick = sparse_safe(lambda block: block._replace(x=own_columns(block.x, layout, k)))
         rows: Rows = union.rows.map(pick, len(among))
-        if not union.full:
-            return Columns(rows, layout.is_centred(k))
         statistics = union.statistics._replace(moments=_subset(union.statistics.moments, np.array(among)))
         return Columns(rows, layout.is_centred(k), True, statistics)
 
@@ -251,7 +296,7 @@ def _subset(moments: Moments, among: np.ndarray) -> Moments:
 class RaggedNaming(NamedTuple):
     """The `Naming` of all predictors' coefficients. A key without a prefix is the first predictor's."""
 
-    layout: Layout
+    layout: PredictorLayout
     union: Naming
 
     @property

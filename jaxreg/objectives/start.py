@@ -9,6 +9,7 @@ from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives import devices
 from jaxreg.objectives.base import Evaluation, Objective
 from jaxreg.objectives.linear import LinearProblem
+from jaxreg.objectives.ragged import RaggedProblem
 from jaxreg.rows import Block, HostRows, TracedRows, collect, sparse_safe
 from jaxreg.rows.shards import ShardedRows
 
@@ -85,6 +86,9 @@ def extent(problem: LinearProblem) -> float:
 def _origin(problem: LinearProblem, loss: VectorLoss) -> Array:
     """The point whose intercepts are the loss's own origin."""
     xp, rest = namespace(problem.penalty.low), problem.penalty.rest
+    if isinstance(problem, RaggedProblem):
+        levels = loss.origin / problem.scaling.units
+        return np.where(problem.layout.is_coef, rest, levels[problem.layout.owners])
     if loss.origin is None or not problem.scaling.intercept:
         return rest
     is_intercept = xp.arange(problem.width) == 0

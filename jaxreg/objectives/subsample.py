@@ -59,8 +59,8 @@ def draw(problem: LinearProblem, count: int, whitener: np.ndarray | None = None)
 
 def leverage(problem: LinearProblem, block: Block, whitener: np.ndarray) -> np.ndarray:
     """How far each row lies from the others, scaled to a mean of about 1."""
-    white = problem.scaling.matrix(block.x) @ whitener
-    return np.einsum("ij,ij->i", white, white) / problem.width
+    white = problem.columns.scaling.matrix(block.x) @ whitener
+    return np.einsum("ij,ij->i", white, white) / len(whitener)
 
 
 @traceable
@@ -70,7 +70,7 @@ def _weight_and_gram(block: Block, scaling: Standardization) -> tuple[np.ndarray
 
 def sample(problem: LinearProblem, count: int) -> Sample:
     """An even sample if its Gram matrix is close to that of all rows, and otherwise one drawn by leverage."""
-    floor = _FLOOR * np.eye(problem.width)
+    floor = _FLOOR * np.eye(len(problem.columns.metric))
     root = cholesky(problem.columns.metric + floor)
     inverse = triangular_inverse(root)
     for whitener in (None, inverse):
@@ -80,12 +80,15 @@ def sample(problem: LinearProblem, count: int) -> Sample:
             if is_on_devices
             else HostRows(draw(problem, count, whitener))
         )
-        weight, gram = rows.reduce(_weight_and_gram, problem.scaling)
+        weight, gram = rows.reduce(_weight_and_gram, problem.columns.scaling)
         gram = gram / weight + floor
         ratios = np.linalg.eigvalsh(inverse.T @ gram @ inverse)
         if ratios[0] > _FAITHFUL[0] and ratios[-1] < _FAITHFUL[1]:
             break
-    correction = problem.block_diagonal(triangular_inverse(cholesky(gram)) @ root)
+    if problem.loss.has_layout:
+        correction = np.eye(problem.size)  # It would mix columns that only some predictors have.
+    else:
+        correction = problem.block_diagonal(triangular_inverse(cholesky(gram)) @ root)
     return Sample(replace(problem, rows=rows, n_rows=rows.n_rows, weight=weight), correction, whitener)
 
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxreg.backend import EPS
+from jaxreg.errors import NoMinimumError
 from jaxreg.linalg.dense import power_of_two
 from jaxreg.objectives.ragged import RaggedProblem
 from jaxreg.solvers.base import Iterate, Solution, Start, Status
@@ -17,10 +18,10 @@ from jaxreg.solvers.base import Iterate, Solution, Start, Status
 _MOST_IMBALANCE = 1e6  # Between two predictors' curvatures.
 _MOST_ROUNDS = 6
 _ROUNDING_UNITS = 1e3  # A unit of fewer rounding errors of the predictions measures only those.
-
-
-class CollapseError(Exception):
-    """A predictor fits its targets to rounding, while another, their scale, falls without end."""
+_COLLAPSE = (
+    "No minimum exists: the columns fit the targets exactly, so their scale falls toward zero for ever. "
+    "Use fewer columns or more rows."
+)
 
 
 def with_balanced_units(
@@ -38,7 +39,7 @@ def with_balanced_units(
         earlier = replace(solution, history=Iterate(points * growth, values, gradients / growth))
         point = solution.point * growth
         if problem.magnitude(point) * EPS * _ROUNDING_UNITS > 1:
-            raise CollapseError
+            raise NoMinimumError(_COLLAPSE)
         solution = solve(problem, Start(point)).after(earlier)
     return problem, solution
 

@@ -6,6 +6,7 @@ from jaxreg.backend import Array
 from jaxreg.linalg.dual_newton import shortest_equivalent
 from jaxreg.objectives import LinearProblem
 from jaxreg.objectives.free_kernel import FreeKernel, kernel_threads, whole_block
+from jaxreg.objectives.ragged import RaggedProblem
 from jaxreg.penalties.l1_l2 import box_regularizer
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.solvers import plan
@@ -29,6 +30,8 @@ def least_norm(problem: LinearProblem, solution: Solution) -> tuple[np.ndarray, 
         dependent = np.zeros(0, int)
     elif solution.dependent is not None:
         dependent = solution.dependent
+    elif isinstance(problem, RaggedProblem):
+        params, dependent = _of_ragged(problem, solution)
     elif not problem.loss.is_vector:
         params, dependent = _of_one_predictor(problem, solution, points, params, solution.gradient)
     else:
@@ -51,6 +54,19 @@ def _centred_under_equalities(problem: LinearProblem, params: np.ndarray) -> np.
     if not penalty.has_constraints or penalty.has_inequalities or penalty.penalized.any():
         return params
     return params + penalty.bounded * (penalty.rest - params.mean(axis=0))
+
+
+def _of_ragged(problem: RaggedProblem, solution: Solution) -> tuple[np.ndarray, np.ndarray]:
+    """Each predictor in turn. The dependent columns are the union's."""
+    point, dependent = solution.point.copy(), set[int]()
+    for k, part in problem.parts.items():
+        own = problem.part_of(solution.point, k)
+        gradient = None if solution.gradient is None else problem.part_of(solution.gradient, k)
+        params, columns = _of_one_predictor(part, solution, own, part.scaling.to_outer(own), gradient)
+        if len(columns):
+            point[problem.layout.spans[k]] = part.scaling.to_inner(params)[problem.without_anchor(k)]
+            dependent.update(problem.layout.predictors[k].columns[j] for j in columns)
+    return problem.scaling.to_outer(point), np.array(sorted(dependent), int)
 
 
 def _of_one_predictor(

@@ -12,7 +12,9 @@ import numpy as np
 
 from jaxreg import losses
 from jaxreg.objectives.linear import LinearProblem
+from jaxreg.objectives.ragged import RaggedProblem
 from jaxreg.solvers import plan, working_set
+from jaxreg.solvers.balancing import with_balanced_units
 from jaxreg.solvers.base import Iterate, LocalModel, Solution, Solver, Start, stacked
 from jaxreg.solvers.certify.certificate import certify
 from jaxreg.solvers.certify.errors import no_minimum_error
@@ -56,6 +58,8 @@ def find_minimum(problem: LinearProblem, solver: Any, start: Start | None, names
     try:
         if problem.size and problem.loss.needs_scale:
             problem, solution = with_estimated_scale(problem, start, partial(solve, solver=chosen), solve)
+        elif isinstance(problem, RaggedProblem):
+            problem, solution = with_balanced_units(problem, start, partial(solve, solver=chosen))
         else:
             if start is None and problem.loss.family.convex is False:
                 # The start picks the minimum, so it must not be led astray by outliers.

@@ -14,6 +14,7 @@ from jaxreg.design.columns import refuse_if_too_wide
 from jaxreg.losses.base import Loss
 from jaxreg.losses.lines import two_lines
 from jaxreg.objectives import LinearProblem
+from jaxreg.objectives.ragged import RaggedProblem
 from jaxreg.objectives.whitening import ridge_whitener
 from jaxreg.penalties.base import Penalty
 from jaxreg.rows import Rows
@@ -40,7 +41,7 @@ _CG_ROWS_PER_COLUMN = 120  # ...unless it has so many rows for each that a sampl
 _MOST_DENSE_CELLS = 2**25  # ...have no fallback if the rows would take more cells as a dense array.
 _PRODUCTS_PER_HESSIAN = 10
 _PARAMETERS_PER_PRODUCT = 12  # With several predictors, a Hessian costs a product for each so many.
-_MOST_VECTOR_PARAMETERS = 10_000  # Their Hessian takes 0.8 GB, and a step holds several.
+MOST_VECTOR_PARAMETERS = 10_000  # Their Hessian takes 0.8 GB, and a step holds several.
 
 # A sample to solve on first has at least these rows, and must be a small share of all.
 _SAMPLE_ROWS = 4000
@@ -120,6 +121,8 @@ def wants_gram(rows: Rows, loss: Loss, penalty: Penalty, bounds: Any) -> bool:
     """Whether the first pass forms the Gram matrix. A fit that needs too large a matrix is refused."""
     width, length = rows.n_columns, rows.n_rows or np.inf
     is_tall = width <= max(length, _GRAM_ALWAYS)
+    if loss.has_layout:
+        return True
     if not penalty.is_quadratic and penalty.has_blocks:
         has_cheap_passes = rows.plain or (rows.sparse and length < _LONG_SPARSE * width)
         return is_tall and width <= (_GRAM_UNDER_L1 if has_cheap_passes else _GRAM_OF_DEAR_ROWS)
@@ -199,16 +202,21 @@ def coordinates(problem: LinearProblem) -> tuple[Coordinates, ...]:
 
 def _coordinates_for_hessians(problem: LinearProblem) -> Coordinates:
     columns = problem.columns
+    parts = problem.parts.values() if isinstance(problem, RaggedProblem) else [problem]
     if problem.constrained:
         return Coordinates.PINNED if columns.full else Coordinates.WORKING_SET
     if columns.stays_sparse and columns.full:
         return Coordinates.PINNED  # Whitened columns would be dense.
-    whitener = ridge_whitener(problem) if columns.whitener is None else columns.whitener
-    if whitener is not None and np.vdot(whitener, whitener) < _WELL_CONDITIONED:
+    if all(map(_is_well_conditioned, parts)):
         return Coordinates.STANDARDIZED
-    if suits_kernel(problem) and _has_ridge_everywhere(problem):
+    if suits_kernel(problem) and _has_ridge_everywhere(problem) and not problem.loss.has_layout:
         return Coordinates.ROW_SPACE
     return Coordinates.WHITENED
+
+
+def _is_well_conditioned(problem: LinearProblem) -> bool:
+    whitener = ridge_whitener(problem) if problem.columns.whitener is None else problem.columns.whitener
+    return whitener is not None and bool(np.vdot(whitener, whitener) < _WELL_CONDITIONED)
 
 
 def suits_kernel(problem: LinearProblem) -> bool:
@@ -263,10 +271,10 @@ def newton_algorithms(problem: LinearProblem) -> tuple[Algorithm, ...]:
         return (Algorithm.CONJUGATE_GRADIENTS,)
     if problem.loss.is_squared:
         return (Algorithm.GRAM,)
-    if problem.loss.is_vector and problem.size > _MOST_VECTOR_PARAMETERS:
+    if problem.loss.is_vector and problem.size > MOST_VECTOR_PARAMETERS:
         raise ValueError(
             f"{problem.loss.n_predictors:,} classes or predictions of {problem.width:,} parameters each need "
-            f"a Hessian over {problem.size:,}, and the limit is {_MOST_VECTOR_PARAMETERS:,}. Multinomial "
+            f"a Hessian over {problem.size:,}, and the limit is {MOST_VECTOR_PARAMETERS:,}. Multinomial "
             "loss with an l2 penalty alone needs none."
         )
     if _products_are_cheaper(problem):
@@ -296,7 +304,7 @@ def products_per_hessian(problem: LinearProblem) -> int:
 
 def has_no_fallback(problem: LinearProblem) -> bool:
     """Whether conjugate gradients must see the fit through, since no Hessian would fit in memory."""
-    if problem.loss.is_vector and problem.columns.full and problem.size > _MOST_VECTOR_PARAMETERS:
+    if problem.loss.is_vector and problem.columns.full and problem.size > MOST_VECTOR_PARAMETERS:
         return bool(problem.loss.family.convex) and not problem.constrained and _has_ridge_everywhere(problem)
     return _needs_products(problem) and problem.n_rows * problem.width > _MOST_DENSE_CELLS
 
@@ -357,6 +365,7 @@ def _products_are_cheaper(problem: LinearProblem) -> bool:
     """Whether the parameters are so many that a few dozen products beat a few Hessians."""
     if (
         problem.size < _CG_PARAMETERS
+        or problem.loss.has_layout
         or not _is_in_memory(problem.rows)
         or not problem.penalty.piecewise_linear
     ):

@@ -11,6 +11,7 @@ from jaxreg.design.reparam import Basis
 from jaxreg.design.standardization import Standardization
 from jaxreg.objectives import LinearProblem
 from jaxreg.objectives.kernel import kernel
+from jaxreg.objectives.ragged import RaggedProblem
 from jaxreg.objectives.whitening import whitening
 from jaxreg.penalties.l1_l2 import ridge_regularizer
 from jaxreg.rows import Block, HostRows, Rows, collect, sparse_safe
@@ -24,6 +25,8 @@ _MOST_FILLED_INFLATION = 1e5
 
 def whitened(problem: LinearProblem) -> LinearProblem:
     """On orthogonal columns with the same span."""
+    if isinstance(problem, RaggedProblem):
+        return problem.on_bases({k: whitening_basis(part) for k, part in problem.parts.items()})
     basis, strengths = whitening_basis(problem)
     rows = problem.rows.map(Partial(_in_basis, problem.scaling, basis.vectors), len(strengths))
     return _under_ridge(problem, basis, rows if problem.columns.full else HostRows(collect(rows)), strengths)
@@ -47,7 +50,7 @@ def partly_whitened(problem: LinearProblem) -> LinearProblem | None:
     """
     from scipy.sparse import block_diag, eye_array
 
-    among = _ill_conditioned_filled_columns(problem)
+    among = None if problem.loss.has_layout else _ill_conditioned_filled_columns(problem)
     if among is None:
         return None
     scaling, penalty, skip = problem.scaling, problem.predictor_penalty, int(problem.scaling.intercept)
@@ -80,15 +83,24 @@ def partly_whitened(problem: LinearProblem) -> LinearProblem | None:
 
 def pinned(problem: LinearProblem) -> LinearProblem:
     """With bounds that hold at rest the constant columns, and the unpenalised ones that others span."""
-    columns, own, penalty = problem.columns, problem.column_penalty, problem.penalty
-    # Under a penalty that ties coefficients together, even a constant column's has a best value.
-    redundant = (columns.spreads <= columns.noise) & (penalty.piecewise_linear | ~own.constrained)
-    redundant[columns.dependence(np.flatnonzero(~own.constrained & ~own.penalized)).dropped] = True
-    if not redundant.any():
+    if isinstance(problem, RaggedProblem):
+        held = problem.joined({k: _redundant(part) for k, part in problem.parts.items()}, False)
+    else:
+        held = _redundant(problem)[problem.places]
+    if not held.any():
         return problem
-    held = np.tile(problem.scaling.padded(redundant, False), problem.loss.n_predictors)
+    penalty = problem.penalty
     low, high = (np.where(held, penalty.rest, bound) for bound in (penalty.low, penalty.high))
     return replace(problem, penalty=penalty.with_bounds(low, high), constrained=True)
+
+
+def _redundant(problem: LinearProblem) -> np.ndarray:
+    """Which of one predictor's parameters to hold."""
+    columns, own = problem.columns, problem.column_penalty
+    # Under a penalty that ties coefficients together, even a constant column's has a best value.
+    redundant = (columns.spreads <= columns.noise) & (problem.penalty.piecewise_linear | ~own.constrained)
+    redundant[columns.dependence(np.flatnonzero(~own.constrained & ~own.penalized)).dropped] = True
+    return problem.scaling.padded(redundant, False)
 
 
 def whitening_basis(problem: LinearProblem) -> tuple[Basis, np.ndarray]:

@@ -1,11 +1,14 @@
 """The `NoMinimumError` that a direction of recession becomes: which columns and rows, and the way out."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
 from jaxreg.errors import NoMinimumError, listed
+from jaxreg.losses.likelihoods import Likelihood
 from jaxreg.objectives import LinearProblem
+from jaxreg.objectives.ragged import RaggedProblem
 from jaxreg.solvers.certify.blame import Run, Separation, separation
 from jaxreg.solvers.certify.recession import RecessionError
 
@@ -23,6 +26,8 @@ def no_minimum_error(
             "range that the loss expects; a log-loss needs 0 and 1.",
             ["intercept"] * problem.scaling.intercept + list(names),
         )
+    if isinstance(problem, RaggedProblem):
+        return _ragged_error(problem, recession.direction, names)
     if problem.loss.is_vector:
         return _classes_error(problem, problem.shaped(recession.direction), names)
     found = separation(problem, recession.direction, run)
@@ -41,6 +46,21 @@ def _classes_error(problem: LinearProblem, direction: np.ndarray, names: Sequenc
         "Add a penalty such as penalties.l2(1e-3).",
         among,
     )
+
+
+def _ragged_error(problem: RaggedProblem, direction: np.ndarray, names: Sequence[str]) -> NoMinimumError:
+    layout, loss = problem.layout, problem.loss
+    grows = abs(direction) > _PROMINENT * abs(direction).max()
+    sizes = abs(direction) * layout.is_coef
+    is_to_blame = sizes > max(_PROMINENT * sizes.max(), _ROUNDING * abs(direction).max())
+    has_columns = bool(is_to_blame.any())
+    among = list(compress(layout.names(names), is_to_blame if has_columns else grows))
+    moves = np.sign(np.bincount(layout.owners, direction * grows, loss.n_predictors))
+    singled = f"{listed(among)} single{'s' * (len(among) == 1)} out" * has_columns
+    cause = loss.explained_recession(moves, singled) if isinstance(loss, Likelihood) else None
+    advice = " Drop such columns or rows, or add a penalty such as penalties.l2(1e-3)." * has_columns
+    cause = cause or f"the loss falls for ever as {listed(among)} grow{'s' * (len(among) == 1)} in size"
+    return NoMinimumError(f"No minimum exists: {cause}.{advice}", among)
 
 
 def _separation_error(problem: LinearProblem, found: Separation, names: list[str]) -> NoMinimumError:

@@ -159,5 +159,7 @@ def _without_idle_bounds(problem: LinearProblem) -> LinearProblem:
 
 def _centred(problem: LinearProblem, point: np.ndarray) -> np.ndarray:
     """The point with each parameter of the gauge shifted to a sum of zero over the predictors."""
+    if problem.gauge is None:
+        return point
     rows = problem.shaped(point)
     return (rows - problem.gauge * rows.mean(axis=0)).ravel()

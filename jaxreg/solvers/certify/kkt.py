@@ -86,11 +86,11 @@ def multipliers(problem: LinearProblem, solution: Solution) -> tuple[np.ndarray,
     model = solution.model
     at = model.at if model else problem.evaluate(solution.point, solution.width, hessian=False)
     found = problem.penalty.multipliers(solution.point, at.gradient)
-    return tuple(rows if problem.loss.is_vector else rows[0] for rows in found)
+    return tuple(rows if problem.shaped(solution.point).ndim == 2 else rows[0] for rows in found)
 
 
 def _noise(problem: LinearProblem, point: np.ndarray, at: Evaluation) -> float:
     """How far the rounding of the predictions, and of the columns themselves, moves the gradient."""
     coef = problem.shaped(point)[..., problem.scaling.intercept :]
-    of_columns = (abs(coef) @ problem.columns.noise).sum() * at.curvature
+    of_columns = (abs(coef) @ problem.noise).sum() * at.curvature
     return slope_noise(at) * len(point) ** 0.5 + of_columns

@@ -57,6 +57,8 @@ def restarted_if_needed(problem: LinearProblem, solution: Solution, resume: Resu
 
 def _without_settled_rows(problem: LinearProblem, point: np.ndarray) -> LinearProblem | None:
     """The problem on the rows that still have a slope or a curvature, if their scale is very different."""
+    if problem.loss.has_layout:
+        return None
     old, scaling, at = problem.columns, problem.scaling, problem.evaluate(point, hessian=False)
 
     def unsettled(block: Block) -> Block:

@@ -30,7 +30,9 @@ def refined(
     problem: LinearProblem, found: Solution, run: Callable[[LinearProblem, Start], Solution]
 ) -> Solution:
     """The solution, moved to the best point along the directions that change no other row's prediction."""
-    if found.failed or not problem.columns.full or not (found.flat or _light_rows_decide(problem)):
+    if found.failed or not problem.columns.full or problem.loss.has_layout:
+        return found
+    if not (found.flat or _light_rows_decide(problem)):
         return found
     point, penalty = found.point, problem.column_penalty
     at, usual = problem.at_hand.evaluate(point, hessian=False), problem.weight / problem.n_rows

@@ -25,6 +25,8 @@ def checked(problem: LinearProblem, found: Solution) -> Solution:
     penalty, columns, point = problem.penalty, problem.columns, found.point
     if found.failed or not problem.constrained or penalty.piecewise_linear or columns.whitener is not None:
         return found
+    if problem.loss.has_layout:
+        return found
     free = penalty.is_free(point)
     used: np.ndarray = np.any(free.reshape(-1, problem.width), axis=0)
     among = np.flatnonzero(used[problem.scaling.intercept :])
