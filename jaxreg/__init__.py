@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxreg import constraints, features, losses, penalties, solvers
 from jaxreg.errors import ConvergenceWarning, NoMinimumError, RankWarning
+from jaxreg.fitting.distributional_fit import DistributionalFit
 from jaxreg.fitting.fit import fit
 from jaxreg.fitting.many import Fits
 from jaxreg.fitting.objective import objective
@@ -27,11 +28,14 @@ if TYPE_CHECKING:
     from jaxreg.fitting.solve import solve
     from jaxreg.fitting.train import train
     from jaxreg.fitting.training_run import TrainingRun
+    from jaxreg.inference.table import table
+    from jaxreg.inference.table_formats import Table
 
 __all__ = [
     "Bootstrap",
     "ConvergenceWarning",
     "CurveFit",
+    "DistributionalFit",
     "Fit",
     "Fits",
     "LikelihoodFit",
@@ -39,6 +43,7 @@ __all__ = [
     "NoMinimumError",
     "Race",
     "RankWarning",
+    "Table",
     "TrainingRun",
     "VectorFit",
     "bootstrap",
@@ -58,6 +63,7 @@ __all__ = [
     "selection",
     "solve",
     "solvers",
+    "table",
     "train",
 ]
 
@@ -76,6 +82,8 @@ _HOMES = {
     "load": "fitting.loading",
     "minimize": "fitting.minimize",
     "solve": "fitting.solve",
+    "Table": "inference.table_formats",
+    "table": "inference.table",
     "train": "fitting.train",
     "TrainingRun": "fitting.training_run",
 }

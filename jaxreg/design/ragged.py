@@ -10,7 +10,7 @@ import numpy as np
 from jaxreg.design.layout import PredictorLayout, by_predictor, spans_of
 from jaxreg.design.products import Design
 from jaxreg.design.standardization import Standardization
-from jaxreg.rows.base import Block
+from jaxreg.rows.base import Block, Rows, sparse_safe
 
 
 class RowMatrices(Protocol):
@@ -44,7 +44,9 @@ class WithoutIntercept(NamedTuple):
 class RaggedDesign:
     """One block's design for each predictor. A product costs only the columns that take part in it."""
 
-    def __init__(self, designs: Mapping[int, Design], sizes: Sequence[int], units: np.ndarray, n_rows: int):
+    def __init__(
+        self, designs: Mapping[int, Design], sizes: Sequence[int], units: np.ndarray, n_rows: int
+    ) -> None:
         """`designs` are of the predictors that have columns. `units` multiply the predictions."""
         self.designs, self.sizes, self.units, self.n_rows = designs, sizes, units, n_rows
         self.spans = spans_of(sizes)
@@ -165,6 +167,12 @@ def own_columns(x: Any, layout: PredictorLayout, k: int) -> Any:
     if isinstance(x, np.ndarray) and columns == tuple(range(columns[0], columns[-1] + 1)):
         return x[:, columns[0] : columns[-1] + 1]
     return x[:, np.array(columns)]
+
+
+def with_offset_columns(rows: Rows, count: int) -> Rows:
+    """Rows whose offset, if they have one, has a column for each of `count` predictors."""
+    widened = sparse_safe(lambda block: block._replace(offset=by_predictor(block.offset, count)))
+    return rows.map(widened, rows.n_columns)
 
 
 def with_offset(block: Block, predictions: np.ndarray) -> np.ndarray:

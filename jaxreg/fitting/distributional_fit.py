@@ -5,14 +5,15 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from jaxreg.backend import Array
 from jaxreg.design.layout import PredictorLayout, by_predictor
 from jaxreg.fitting.predictors import check_rows, targets_of
 from jaxreg.fitting.vector_fit import VectorFit
+from jaxreg.inputs.arrays import check_offset_shape
 from jaxreg.inputs.data import Data, read_like
 from jaxreg.inputs.naming import ColumnNames
 from jaxreg.losses.likelihoods import Likelihood
 from jaxreg.losses.ordinal import Ordinal
+from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives.ragged import RaggedNaming
 from jaxreg.rows import Block
 from jaxreg.solvers.pipeline import Minimum
@@ -125,14 +126,20 @@ class DistributionalFit(VectorFit):
             "from jaxreg.objective instead."
         )
 
-    def by_column(self, params: Array) -> Array:
+    def by_predictor(self, params: np.ndarray) -> np.ndarray:
         """:meta private:"""
-        return self.layout.table(params).T
+        return self.layout.table(params)
+
+    def outcomes(self, is_linear: bool) -> list[str]:
+        """:meta private:"""
+        if is_linear or not isinstance(self.loss, Likelihood):
+            return [predictor.label for predictor in self.layout.predictors]
+        return super().outcomes(is_linear) if self.has_labels else [""]
 
     def score_data(self, data: Data, metric: Any = None) -> float:
         """:meta private:"""
         targets = Block(None, data.y, data.weights)
-        check_rows(self.loss, self.loss.n_predictors, targets, data.resident.position)
+        check_rows(self.loss, self.loss.n_predictors, targets, data.resident.position, self.target)
         return super().score_data(data, metric)
 
     def __repr__(self) -> str:
@@ -144,12 +151,21 @@ class DistributionalFit(VectorFit):
         targets, classes = ("labels", self.classes) if self.has_labels else ("numbers", None)
         return read_like(self.encoder, X, y, weights, offset, missing, targets, classes)
 
+    def _loss_for(self, y: np.ndarray) -> VectorLoss:
+        return (
+            self.loss
+            if self.problem is not None
+            else self.loss.settled(self.loss.n_predictors, y, np.float64)
+        )
+
     def _targets(self, data: Data) -> np.ndarray:
         return data.y
 
     def _check_offset(self, offset: np.ndarray) -> None:
         if offset.ndim > 1:
-            super()._check_offset(offset)
+            check_offset_shape(offset, (self.loss.n_predictors,))
 
-    def _offset_of(self, data: Data) -> np.ndarray | None:
-        return by_predictor(data.offset, self.loss.n_predictors)
+    def _factors(self, offset: np.ndarray | None, n_rows: int) -> tuple[np.ndarray, np.ndarray | None]:
+        if offset is None and self.encoder.offsets:
+            offset = np.zeros(n_rows)  # The formula's own are then added to its first column.
+        return self.layout.table(self.working_params).T, by_predictor(offset, self.loss.n_predictors)

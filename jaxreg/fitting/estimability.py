@@ -6,7 +6,9 @@ import numpy as np
 
 from jaxreg.inputs.data import Data
 from jaxreg.inputs.encoder import Encoder
-from jaxreg.objectives import LinearProblem
+from jaxreg.objectives import Columns, LinearProblem
+from jaxreg.objectives.ragged import RaggedProblem
+from jaxreg.penalties.regularizer import Regularizer
 
 # A row's product with a unit null vector, in standard coordinates, is rounding up to here. It is about 1 in
 # an empty cell.
@@ -27,6 +29,8 @@ def null_direction(problem: LinearProblem, data: Data) -> np.ndarray | None:
     such order, and is passed over. None where every row is estimable.
     """
     columns, scaling = problem.columns, problem.scaling
+    if isinstance(problem, RaggedProblem):
+        return _of_ragged(problem, data)
     if not data.encoder.categories or columns.whitener is not None:
         return None
     expansion = data.encoder.expansion
@@ -34,8 +38,22 @@ def null_direction(problem: LinearProblem, data: Data) -> np.ndarray | None:
         return None
     terms = expansion.restraint if expansion and expansion.restraint else problem.penalty
     own = terms.take(slice(int(scaling.intercept), problem.width))
-    is_free = ~own.penalized & (own.low < own.high)
-    of_categories = data.encoder.category_columns()
+    return _among(columns, own, data.encoder.category_columns())
+
+
+def _of_ragged(problem: RaggedProblem, data: Data) -> np.ndarray | None:
+    """The predictors' own directions, summed over the union's columns."""
+    total, of_categories = np.zeros(1 + problem.layout.n_columns), data.encoder.category_columns()
+    for k, part in problem.parts.items():
+        among = np.array(problem.layout.predictors[k].columns)
+        if (own := _among(part.columns, part.column_penalty, of_categories[among])) is not None:
+            total[np.append(np.zeros(int(part.scaling.intercept), int), 1 + among)] += own
+    return total if total.any() else None
+
+
+def _among(columns: Columns, own: Regularizer, of_categories: np.ndarray) -> np.ndarray | None:
+    """For one predictor, with this penalty on its columns."""
+    scaling, is_free = columns.scaling, ~own.penalized & (own.low < own.high)
     if not (is_free & of_categories).any():
         return None
     dependence = columns.dependence(np.flatnonzero(is_free))

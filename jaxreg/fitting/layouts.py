@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreg.design.layout import PredictorLayout, Predictor, by_predictor
+from jaxreg.design.layout import Predictor, PredictorLayout, by_predictor
 from jaxreg.design.moments import Moments, block_moments
 from jaxreg.errors import listed
 from jaxreg.inputs.data import Data
+from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.formula_lists import JointTerms
 from jaxreg.linalg.dense import power_of_two
 from jaxreg.losses.likelihoods import Guess, Likelihood
@@ -17,17 +18,26 @@ from jaxreg.losses.ordinal import Ordinal
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.rows import Block, HostRows, Rows, sparse_safe
 from jaxreg.rows.host import joined
+from jaxreg.solvers.plan import MOST_VECTOR_PARAMETERS
 
 _EXAMPLES = 256  # Rows on which the starts for a user's loss are tried.
 _SWEEPS = 3
 _SUMMARIZED_CELLS = 2**17
 
 
+def needs_layout(loss: Any, encoder: Encoder) -> bool:
+    """Whether the predictors differ in their columns."""
+    return isinstance(loss, Likelihood) or isinstance(encoder.design, JointTerms)
+
+
 def laid_out(loss: VectorLoss, data: Data) -> VectorLoss:
-    """The settled loss with its layout on these columns and, unless it has one, with a start."""
-    loss = replace(loss, layout=_layout(loss, data))
-    if loss.units is not None:
-        return loss
+    """The settled loss with its layout on these columns, and with a start."""
+    layout = _layout(loss, data)
+    if layout.size > MOST_VECTOR_PARAMETERS:
+        raise ValueError(
+            f"{loss} loss would have {layout.size:,} parameters, and the limit is {MOST_VECTOR_PARAMETERS:,}."
+        )
+    loss = replace(loss, layout=layout, is_shift_invariant=False)  # The layout leaves no shift free.
     if data.source is None:
         return started(loss, data.rows)
     targets = Block(np.zeros((len(data.y), 0)), data.y, data.weights, data.offset)
@@ -48,10 +58,9 @@ def started(loss: VectorLoss, rows: Rows) -> VectorLoss:
 
 def _layout(loss: VectorLoss, data: Data) -> PredictorLayout:
     encoder, count = data.encoder, loss.n_predictors
-    assert encoder.intercepts is not None
-    intercepts, columns = list(encoder.intercepts), [tuple(range(len(encoder.names)))]
+    intercepts, columns = [data.intercept], [tuple(range(len(encoder.names)))]
     if isinstance(encoder.design, JointTerms):
-        columns = encoder.design.owned_columns
+        intercepts, columns = list(encoder.design.intercepts), encoder.design.owned_columns
     if loss.is_multinomial:
         raise ValueError("multinomial loss takes one formula for all classes, not a list of them.")
     if len(columns) != count and not (len(columns) == 1 and isinstance(loss, Likelihood)):
@@ -66,9 +75,9 @@ def _layout(loss: VectorLoss, data: Data) -> PredictorLayout:
     predictors = tuple(map(Predictor, labels, columns, intercepts))
     if not any(predictor.size for predictor in predictors):
         raise ValueError("The formulas have no columns and no intercept, which leaves nothing to fit.")
-    if loss.is_shift_invariant:
+    if loss.is_shift_invariant or isinstance(loss, Ordinal):
         _check_identified(loss, predictors, encoder.names)
-    is_anchored = bool(loss.is_shift_invariant) and all(intercepts[1:])
+    is_anchored = isinstance(loss, Ordinal) and all(intercepts[1:])
     return PredictorLayout(predictors, len(encoder.names), is_anchored)
 
 

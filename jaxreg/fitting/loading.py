@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from jaxreg.features.recipes import as_features
+from jaxreg.fitting.distributional_fit import DistributionalFit
 from jaxreg.fitting.loaded_curve import LoadedCurve
 from jaxreg.fitting.many import Fits
 from jaxreg.fitting.result import Fit
@@ -11,11 +12,13 @@ from jaxreg.fitting.vector_fit import VectorFit
 from jaxreg.saving import files, records, schema
 from jaxreg.saving.encoders import FunctionNeededError
 
+_KINDS = {"scalar": Fit, "vector": VectorFit, "distributional": DistributionalFit}
+
 
 def load(
     path: str | os.PathLike[str], *, loss: Any = None, features: Any = None, model: Any = None
 ) -> Fit | Any:
-    """The `Fit`, `Fits`, `VectorFit` or `CurveFit` that `save` wrote. Nothing in the file is run as code.
+    """The fit, of any kind, that `save` wrote. Nothing in the file is run as code.
 
     Args:
         loss: Your own loss, if the fit had one. Only `score(metric="loss")` needs it.
@@ -36,7 +39,7 @@ def load(
         if record["kind"] == "curve":
             return LoadedCurve.of(record, model, loss)
         if record["kind"] != "many":
-            return _one(record, ("scalar", "vector"), loss, functions)
+            return _one(record, tuple(_KINDS), loss, functions)
         schema.conform(record, {"fits": [dict]})
         fits = tuple(_one(one, ("scalar",), loss, functions) for one in record["fits"])
         schema.check(len({tuple(fit.names) for fit in fits}) == 1, "its fits should have the same names")
@@ -52,4 +55,4 @@ def _one(record: dict[str, Any], kinds: tuple[str, ...], loss: Any, functions: l
     schema.check(record["kind"] in kinds, f"kind should be {' or '.join(kinds)}")
     record = records.completed(record)
     schema.conform(record, schema.FIT)
-    return records.from_record(Fit if record["kind"] == "scalar" else VectorFit, record, loss, functions)
+    return records.from_record(_KINDS[record["kind"]], record, loss, functions)

@@ -1,6 +1,7 @@
 """From checked rows and the user's keywords to a problem."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from jaxreg.losses import Loss, as_loss
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives import Columns, LinearProblem
 from jaxreg.objectives.devices import uncentred_statistics
+from jaxreg.objectives.ragged import RaggedProblem
 from jaxreg.objectives.rereading import checked
 from jaxreg.penalties import Penalty
 from jaxreg.penalties.arguments import as_penalty
@@ -25,18 +27,27 @@ from jaxreg.solvers.plan import wants_gram
 def set_up(data: Data, loss: Any, penalty: Penalty | None, bounds: Any, intercept: bool) -> LinearProblem:
     """Read the rows once, check them, and state the objective."""
     loss, names = as_loss(loss), data.encoder.names
+    if loss.is_estimated:  # Another fit's estimate is a given number to this one.
+        loss = replace(loss, is_estimated=False)
     if isinstance(loss, VectorLoss):
         loss = settled_for(loss, data)
     rows = placed(data.rows, data.device)
     full = wants_gram(rows, loss, as_penalty(penalty), bounds)
     statistics = _checked_statistics(rows, data, loss, full)
     rows = checked(rows, statistics) if rows.streamed else rows
-    columns = Columns(rows, bool(intercept), full, statistics)
-    problem = LinearProblem.of(columns, loss, penalty, bounds, data.naming)
+    if loss.has_layout:
+        problem: LinearProblem = RaggedProblem.stated(
+            Columns(rows, True, full, statistics), loss, penalty, bounds, data.naming
+        )
+    else:
+        problem = LinearProblem.of(
+            Columns(rows, bool(intercept), full, statistics), loss, penalty, bounds, data.naming
+        )
     if bounds is not None:
         low, high = problem.penalty.low, problem.penalty.high
         for j in np.flatnonzero(~(low <= high) | (low == np.inf) | (high == -np.inf))[:1]:
-            raise ValueError(f"bounds leave no value for {names[j - intercept]!r}; low must not exceed high.")
+            name = names[problem.places[j] - problem.columns.intercept]
+            raise ValueError(f"bounds leave no value for {name!r}; low must not exceed high.")
     return problem
 
 
@@ -45,7 +56,7 @@ def starting(problem: LinearProblem, start: Any) -> Start | None:
     if start is None:
         return None
     params = arrays.numbers("start", start).astype(np.float64)
-    shape = (problem.loss.n_predictors, problem.width)
+    shape = problem.shaped(problem.penalty.low).shape
     if problem.loss.is_vector and not (params.shape == shape and np.isfinite(params).all()):
         raise ValueError(
             f"start must hold finite numbers in the shape of params, {shape}, not {params.shape}."

@@ -14,6 +14,7 @@ from jaxreg import losses
 from jaxreg.alignment import check_aligned
 from jaxreg.backend import Array, cast, is_traced
 from jaxreg.losses import Loss
+from jaxreg.losses.likelihoods import Likelihood
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.penalties import Penalty
 from jaxreg.penalties.arguments import as_penalty, with_constraints
@@ -135,12 +136,16 @@ def _scalar_loss(loss: Any, block: Block) -> Loss:
         raise ValueError(f"A list of losses cannot hold the vector loss {loss}; pass it alone.")
     if loss.needs_scale:
         raise ValueError(f"solve needs the threshold of {loss}, as in losses.{loss.family.name}(1.5).")
+    if loss.needs_estimate:
+        raise ValueError(f"solve does not estimate alpha. Pass one, as in losses.{loss.family.name}(0.5).")
     return loss
 
 
 def _vector_loss(loss: VectorLoss, block: Block, given: Any) -> VectorLoss:
     """The loss with its size known. `given` is the caller's own `y`."""
     y = block.y
+    if isinstance(loss, Likelihood):
+        raise ValueError(f"solve cannot take {loss} loss, whose predictors differ in their columns. Use fit.")
     if y.ndim == 2 and (loss.is_multinomial or loss.size is None):
         size = y.shape[1]
     elif loss.size is not None:

@@ -15,9 +15,13 @@ from jaxreg.inference.covariance import Covariance, NoErrorsError, checked_kind
 from jaxreg.inference.curvature import Optimum
 from jaxreg.inference.goodness import Goodness, goodness
 from jaxreg.inference.predictors import VectorOptimum
+from jaxreg.inference.ragged import RaggedOptimum, RaggedSpan
+from jaxreg.inference.relations import clusters_of, kept_name, series_of, ways_of
 from jaxreg.inference.weighting import NOISE_SCORES, Weighting, noise_quantiles
 from jaxreg.losses import Loss
+from jaxreg.losses.likelihoods import Likelihood
 from jaxreg.losses.predictors import VectorLoss
+from jaxreg.objectives.ragged import RaggedProblem
 from jaxreg.objectives.rereading import ChangedRowsError
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.rows import sparse_safe
@@ -47,12 +51,13 @@ class Analysis:
         if fit.problem is None:
             self.refusal, self.penalized = fit.stored["refusal"], fit.stored["penalised"]
             self.default_kind = fit.stored.get("default") or _default_kind_of_version_1(fit.loss)
-            self._results = _read(fit.stored, fit.has_intercept, len(fit.names), self.size)
+            self._results = _read(fit)
             return
-        self._optimum = VectorOptimum(fit) if fit.loss.is_vector else Optimum(fit, has_sigma)
+        kind = RaggedOptimum if fit.loss.has_layout else VectorOptimum if fit.loss.is_vector else Optimum
+        self._optimum = kind(fit, has_sigma)
         restraint = fit.encoder.expansion and fit.encoder.expansion.restraint
         penalty, point = (restraint, fit.params) if restraint else (fit.problem.penalty, self._optimum.point)
-        self.refusal = _refusal(penalty, point, fit.flat_names, fit.has_intercept, exact=bool(restraint))
+        self.refusal = _refusal(penalty, point, fit.flat_names, fit.is_coef.ravel(), exact=bool(restraint))
         """Why no kind of standard error is valid, if so."""
         if fit.loss.is_vector:
             self.refusal = self.refusal or _vector_refusal(fit.loss, penalty)
@@ -67,7 +72,9 @@ class Analysis:
         loss, likelihood = self.loss, families.distribution(self.loss)
         if self.weighted:
             return "classical" if self.has_sigma else "sandwich"
-        if loss.is_vector:
+        if isinstance(loss, Likelihood):
+            is_classical = not loss.is_of_counts
+        elif loss.is_vector:
             is_classical = loss.is_multinomial and self._has_single_trials()
         else:
             is_classical = likelihood is not None and (likelihood.dispersed or loss.is_binary)
@@ -83,9 +90,16 @@ class Analysis:
         with working(self._optimum.problem.size):
             return compute(self._optimum)
 
-    def covariance(self, kind: Any = None, groups: Any = None, for_tests: bool = True) -> Covariance:
+    def covariance(
+        self,
+        kind: Any = None,
+        groups: Any = None,
+        times: Any = None,
+        lags: int | None = None,
+        for_tests: bool = True,
+    ) -> Covariance:
         """One that is kept, and so may be saved, serves tests and intervals even if it is not `for_tests`."""
-        kind = checked_kind(kind, groups) or self.default_kind
+        kind = checked_kind(kind, groups, times, lags) or self.default_kind
         if self.refusal:
             raise NoErrorsError(self.refusal)
         if self.loss.is_vector and kind in ("HC2", "HC3"):
@@ -95,30 +109,35 @@ class Analysis:
         is_likelihood = self.loss.is_vector or families.distribution(self.loss)
         if kind == "classical" and self.weighted and not is_likelihood:
             raise ValueError(f"With weights, {self.loss} loss has no classical errors; leave kind out.")
+        ways = ways_of(groups, self.n_rows if self._optimum is None else self._optimum.problem.n_rows)
 
         def compute(optimum: Optimum, for_tests: bool = True) -> Covariance:
             if self.loss.is_vector and self.size > _MOST_OF_VECTOR:
                 raise NoErrorsError(
                     f"Standard errors of {self.loss} loss take up to {_MOST_OF_VECTOR:,} parameters."
                 )
-            codes = None if groups is None else self.data.groups(groups)
-            return sandwich.covariance(optimum, kind, codes, for_tests)
+            related = (
+                series_of(optimum, self.data, times, lags) if kind == "HAC" else clusters_of(self.data, ways)
+            )
+            return sandwich.covariance(optimum, kind, related, for_tests)
 
-        if groups is None:
-            return self._kept(f"{kind} errors", compute)
-        if isinstance(groups, str):
-            return self._kept(f"errors clustered by {groups!r}", compute)
-        return self.computed("clustered errors", partial(compute, for_tests=for_tests))
+        if name := kept_name(kind, ways, times, lags):
+            return self._kept(name, compute)
+        return self.computed(f"{'clustered' if ways else kind} errors", partial(compute, for_tests=for_tests))
 
     @property
-    def span(self) -> Span:
-        return self._kept("span", lambda optimum: Span.of(optimum.problem))
+    def span(self) -> Span | RaggedSpan:
+        def compute(optimum: Optimum) -> Span | RaggedSpan:
+            problem = optimum.problem
+            return RaggedSpan.of(problem) if isinstance(problem, RaggedProblem) else Span.of(problem)
+
+        return self._kept("span", compute)
 
     @property
     def goodness(self) -> Goodness:
         def compute(optimum: Optimum) -> Goodness:
             free = not (self.penalized or self.refusal)
-            return goodness(optimum, optimum.problem.columns.rank if free else None, self.weighted)
+            return goodness(optimum, optimum.problem.rank if free else None, self.weighted)
 
         return self._kept("goodness", compute)
 
@@ -212,7 +231,7 @@ _WANTED = {
 
 
 def _refusal(
-    penalty: Regularizer, point: np.ndarray, names: Sequence[str], intercept: bool, exact: bool
+    penalty: Regularizer, point: np.ndarray, names: Sequence[str], is_coef: np.ndarray, exact: bool
 ) -> str | None:
     """With `exact`, the point is of monomials, whose sizes cannot be compared."""
     if not penalty.is_smooth:
@@ -226,7 +245,7 @@ def _refusal(
             f"An inequality of constraint {binding[0]} holds this fit, so no standard errors are valid: an "
             "estimate on a limit is not normally distributed. Relax it, or make it an equality."
         )
-    zero = 0.0 if exact else _ZERO * np.abs(point[intercept:]).max(initial=0.0)
+    zero = 0.0 if exact else _ZERO * np.abs(point[is_coef]).max(initial=0.0)
     if refusal := bound_refusal(penalty, point, names, "move the term into offset", zero):
         return refusal
     return "A bound may hold this fit, so no standard errors are valid." if exact else None
@@ -257,16 +276,22 @@ def _vector_refusal(loss: VectorLoss, penalty: Regularizer) -> str | None:
 def _written(result: Any) -> Any:
     """As plain values."""
     if is_dataclass(result):
-        result = result.to_json() if isinstance(result, Span) else vars(result)
+        result = result.to_json() if isinstance(result, Span | RaggedSpan) else vars(result)
     if isinstance(result, dict):
         return {name: _written(part) for name, part in result.items()}
     return result.tolist() if isinstance(result, np.ndarray) else result
 
 
-def _read(record: dict[str, Any], intercept: bool, width: int, size: int) -> dict[str, Any]:
-    """`width` counts one predictor's parameters, and `size` those of all."""
+def _read(fit: Any) -> dict[str, Any]:
+    """The results that a fit without rows has stored."""
+
+    def span(saved: dict[str, Any]) -> Span | RaggedSpan:
+        if fit.loss.has_layout:
+            return RaggedSpan.from_json(saved, fit.layout)
+        return Span.from_json(saved, fit.has_intercept, len(fit.names) - fit.has_intercept)
+
     readers: dict[str, Callable[[Any], Any]] = {
-        "span": lambda saved: Span.from_json(saved, intercept, width - intercept),
+        "span": span,
         "goodness": lambda saved: Goodness(**saved),
         "weighting": Weighting.from_json,
         "noise": lambda saved: np.array(saved, float).reshape(NOISE_SCORES.shape),
@@ -274,6 +299,6 @@ def _read(record: dict[str, Any], intercept: bool, width: int, size: int) -> dic
     return {
         name: saved
         if isinstance(saved, str)
-        else readers.get(name, partial(Covariance.from_json, size=size))(saved)
-        for name, saved in record["results"].items()
+        else readers.get(name, partial(Covariance.from_json, size=fit.params.size))(saved)
+        for name, saved in fit.stored["results"].items()
     }

@@ -14,7 +14,7 @@ from jaxreg.design.ragged import RaggedDesign, RaggedScaling, WithoutIntercept, 
 from jaxreg.inference.coordinates import Span, Whitened
 from jaxreg.inference.predictors import VectorOptimum
 from jaxreg.objectives.ragged import RaggedProblem
-from jaxreg.rows import Block, sparse_safe
+from jaxreg.rows import Block
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,9 @@ class RaggedWhitened:
 
     @classmethod
     def of(cls, problem: RaggedProblem, union: Whitened) -> "RaggedWhitened":
-        parts = {k: union if part is problem.union else Whitened.of(part) for k, part in problem.parts.items()}
+        parts = {
+            k: union if part is problem.union else Whitened.of(part) for k, part in problem.parts.items()
+        }
         bases = [np.eye(predictor.size) for predictor in problem.layout.predictors]
         changes = list(bases)
         for k, part in parts.items():
@@ -71,27 +73,17 @@ class RaggedWhitened:
     @cached_property
     def mixing(self) -> np.ndarray:
         """From these coordinates to each predictor's in `each`, end to end."""
-        problem, union = self.problem, self.problem.columns
-        tables = np.zeros((len(problem.layout.predictors), 1 + problem.layout.n_columns, self.basis.shape[1]))
-        tables[problem.layout.owners, problem.layout.places] = self.basis
-        for k, columns in problem.own_columns.items():
-            if not columns.intercept:
-                # Its columns are not centred, and so have other scales than the union's.
-                among = np.array(problem.layout.predictors[k].columns)
-                coef = tables[k, 1 + among] / columns.scaling.scale[:, None]
-                tables[k, 0] = union.scaling.center[among] @ coef
-                tables[k, 1 + among] = coef * union.scaling.scale[among, None]
-        tables *= problem.scaling.units[:, None, None]
-        root = scipy.linalg.block_diag(1, union.factor.root)
-        return np.concatenate(np.linalg.pinv(root @ self.each.basis) @ (root @ tables))
+        root = scipy.linalg.block_diag(1, self.problem.columns.factor.root)
+        tables = root @ self.problem.in_union(self.basis)
+        return np.concatenate(np.linalg.pinv(root @ self.each.basis) @ tables)
 
 
 class RaggedOptimum(VectorOptimum):
     problem: RaggedProblem
 
-    def check_targets(self) -> None:
-        if self.problem.columns.statistics.moments.squares[-1] == 0:
-            super().check_targets()
+    @cached_property
+    def whitened(self) -> Whitened:
+        return Whitened.of(self.problem.union)
 
     def sizes(self, slopes: np.ndarray, hessians: Any) -> tuple[np.ndarray, float]:
         squared_units = self.problem.scaling.units**2 / len(slopes)
@@ -99,7 +91,7 @@ class RaggedOptimum(VectorOptimum):
 
     def sparingly(self, block_fn: Any) -> Any:
         is_delicate = any(part.delicate for part in self.coordinates.parts.values())
-        return block_fn if is_delicate else sparse_safe(block_fn)
+        return block_fn if is_delicate else self.whitened.sparingly(block_fn)
 
     def _loss_coordinates(self) -> RaggedWhitened:  # type: ignore[override]
         return RaggedWhitened.of(self.problem, self.whitened)

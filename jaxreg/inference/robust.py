@@ -76,14 +76,14 @@ def _of_several_predictors(optimum: VectorOptimum) -> tuple[Bread, np.ndarray, S
         absorbed = each.products(block, cases * (weights * leverages) ** 2)
         return scores, optimum.concentration(block, leverages), (slopes * cases) @ slopes.T, absorbed
 
-    scores, concentration, slope_squares, absorbed = optimum.rows.reduce(each.sparingly(sums))
+    scores, concentration, slope_squares, absorbed = optimum.rows.reduce(optimum.sparingly(sums))
     # The fit absorbs a row's noise by its leverage, and the pooled noise makes up that share of it.
-    pooled = bread.whitened.finish(np.kron(slope_squares / observed.residual_dof, absorbed))
+    pooled = bread.whitened.finish_alike(slope_squares / observed.residual_dof, absorbed)
     support = concentration.support(each, optimum.n_rows, is_corrected=True)
-    return bread, scores.meat(bread) + pooled, support.tiled(optimum.loss.n_predictors)
+    return bread, scores.meat(bread) + pooled, support.taken(optimum.problem.places)
 
 
-def _with_pooled_curvature(optimum: Optimum) -> Bread:
+def _with_pooled_curvature(optimum: VectorOptimum) -> Bread:
     """Each row's Hessian is drawn toward the mean, since the fit draws a lone row to where the loss bends."""
     coordinates, each = optimum.coordinates, optimum.whitened
 
@@ -91,10 +91,10 @@ def _with_pooled_curvature(optimum: Optimum) -> Bread:
         hessians = optimum.derivatives(block)[1]
         pooled = block.weights * np.minimum(_POOLED_ROWS * optimum.design_leverage(block), 1)
         own = coordinates.products(block, hessians * (block.weights - pooled))
-        return own, each.products(block, pooled), hessians.entries @ block.weights
+        return own, each.products(block, pooled), (hessians * block.weights).total()
 
-    own, gram, total = optimum.rows.reduce(each.sparingly(sums))
-    hessian = coordinates.finish(own + np.kron(total / optimum.problem.weight, gram))
+    own, gram, total = optimum.rows.reduce(optimum.sparingly(sums))
+    hessian = coordinates.finish(own) + coordinates.finish_alike(total / optimum.problem.weight, gram)
     observed = optimum.observed
     return replace(optimum.bread(hessian, np.nan, observed.curvature), residual_dof=observed.residual_dof)
 

@@ -1,4 +1,4 @@
-"""Formulas for a loss of several predictors: one for each, and several targets, as in `time + event ~ age`."""
+"""A formula for each of several predictors, and several targets, as in `time + event ~ age`."""
 
 import itertools
 from collections.abc import Iterator, Sequence

@@ -299,7 +299,9 @@ def _target_column(target: Factor, sheet: Sheet, companions: dict[str, Column]) 
     table = sheet.table(target.inputs)
     factor, values = target.learn(table)
     if factor.learned or factor.width:
-        raise ValueError(f"The target {target.name!r} must be a column, or an elementwise function of columns.")
+        raise ValueError(
+            f"The target {target.name!r} must be a column, or an elementwise function of columns."
+        )
     companions |= table.columns
     return values
 
@@ -310,8 +312,8 @@ def _ordered(name: str, column: Column) -> Categories:
         return categories(column)
     if column.kind == "text":
         raise ValueError(
-            f"Column {name!r} holds the labels {listed(column.levels)}, whose order is unknown. Give numbers, "
-            "or state it with pandas.Categorical(values, categories=[...], ordered=True) or polars.Enum."
+            f"Column {name!r} holds the labels {listed(column.levels)}, whose order is unknown. Give "
+            "numbers, or state it with pandas.Categorical(values, categories=[...]) or polars.Enum."
         )
     return replace(column, kind="ordered") if column.kind == "declared" else column
 

@@ -41,6 +41,8 @@ class Likelihood(VectorLoss, ABC):
     """The predictors' names."""
     target_names: ClassVar[tuple[str, ...]] = ("y",)
     """What each column of targets holds."""
+    is_of_counts: ClassVar[bool] = False
+    """Counts seldom vary as their loss says, so their errors are the sandwich by default."""
 
     def __call__(self, prediction: Array, target: Array) -> Array:
         if not jnp.ndim(prediction):

@@ -1,7 +1,7 @@
 """The proportional odds model for ordered categories (McCullagh, 1980).
 
 Its predictors are a row's place on a latent scale, then the thresholds between the categories. A row's loss
-depends on only two of those, so its derivatives are taken in three numbers, however many categories there are.
+depends on only two of those, so its derivatives are taken in three numbers, however many there are.
 """
 
 import itertools

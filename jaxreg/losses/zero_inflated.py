@@ -38,6 +38,7 @@ def _mean(p: Array) -> Array:
 @dataclass(frozen=True, repr=False)
 class ZeroInflatedPoisson(Likelihood):
     labels = ("count", "zero")
+    is_of_counts = True
 
     def faults(self, y: np.ndarray) -> Iterator[Fault]:
         yield Fault((y < 0) | (y != np.floor(y)), "whole numbers from zero")

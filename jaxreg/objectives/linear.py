@@ -81,7 +81,9 @@ class LinearProblem:
     ) -> "LinearProblem":
         """The problem with this penalty on each predictor, in the units of the columns as they are stored."""
         if loss.has_layout:
-            raise ValueError(f"This needs predictors that all have the same columns, and {loss} loss has not.")
+            raise ValueError(
+                f"This needs predictors that all have the same columns, and {loss} loss has not."
+            )
         is_traced = namespace(user.low) is not np
         constrained = may_constrain and (is_traced or bool(user.constrained.any()))
         penalty, rows = user.rescaled(columns.scaling.padded(columns.scaling.scale)), columns.rows
@@ -150,6 +152,10 @@ class LinearProblem:
         """How well the column of each of one predictor's coefficients is known."""
         return self.columns.noise
 
+    def in_union(self, directions: np.ndarray) -> np.ndarray:
+        """Columns that are changes of a point, by predictor and standardised parameter of `columns`."""
+        return directions.reshape(self.loss.n_predictors, self.width, -1)
+
     def shaped(self, points: Array) -> Array:
         """Under a vector loss, with an axis for the predictors before the last."""
         if not self.loss.is_vector:
@@ -213,10 +219,15 @@ class LinearProblem:
         """How a step moves a block's predictions."""
         return self.scaling.design(block.x).matvec(self.shaped(step))
 
+    @property
+    def offset_size(self) -> Scalar:
+        """The root mean square of the offsets."""
+        return (self.columns.statistics.offset_squares / self.columns.weight) ** 0.5
+
     def magnitude(self, point: Array) -> Scalar:
         """How large the numbers are that add up to a prediction at `point`."""
-        offset_squares = self.columns.statistics.offset_squares / self.columns.weight
-        return namespace(point).sqrt(point @ point + offset_squares)
+        terms = point * (self.units > 0)  # A constant column is centred to zero, whatever its coefficient.
+        return namespace(point).sqrt(terms @ terms + self.offset_size**2)
 
     def evaluate(
         self, point: Array, width: Scalar | None = None, hessian: bool = True, kept: Curvatures | None = None

@@ -108,9 +108,20 @@ class RaggedProblem(LinearProblem):
             vectors[cells], duals[cells], ridge[new.coefs_of(k)] = basis.vectors, basis.duals, strengths
         own_units = units[new.owners]
         columns = Columns(self.rows.map(in_bases, new.n_columns), intercept=True)
-        inner = self.on_columns(columns, replace(self.loss, layout=new), ridge_regularizer(ridge / own_units**2))
+        inner = self.on_columns(
+            columns, replace(self.loss, layout=new), ridge_regularizer(ridge / own_units**2)
+        )
         reparam = Chain(Basis(vectors / own_units, duals * own_units, False), inner.scaling)
         return replace(inner, parent=Parent(self, reparam), has_minimum=self.has_minimum)
+
+    def without_columns(self) -> "RaggedProblem":
+        """The constant model."""
+        predictors = tuple(own._replace(columns=()) for own in self.layout.predictors)
+        layout = replace(self.layout, predictors=predictors, n_columns=0)
+        no_penalty = ridge_regularizer(np.zeros(layout.size))
+        return self.on_columns(
+            self.columns.subset(np.arange(0)), replace(self.loss, layout=layout), no_penalty
+        )
 
     def in_units(self, units: np.ndarray) -> "RaggedProblem":
         """The same objective, with other units for the predictors."""
@@ -192,7 +203,6 @@ class RaggedProblem(LinearProblem):
         return self.joined({k: own.scaling.padded(own.noise, 0) for k, own in self.own_columns.items()}, 0.0)
 
     def in_union(self, directions: np.ndarray) -> np.ndarray:
-        """Columns that are changes of a point, by predictor and standardised parameter of the union."""
         layout, union = self.layout, self.columns.scaling
         tables = np.zeros((len(layout.predictors), 1 + layout.n_columns, directions.shape[1]))
         tables[layout.owners, layout.places] = directions
@@ -241,9 +251,9 @@ class RaggedProblem(LinearProblem):
     def gauge(self) -> None:
         return None
 
-    def magnitude(self, point: Array) -> Scalar:
-        offset_squares = self.columns.statistics.offset_squares / self.columns.weight
-        return np.sqrt(point @ point + offset_squares / self.scaling.units[0] ** 2)
+    @property
+    def offset_size(self) -> Scalar:
+        return super().offset_size / self.scaling.units[0]
 
     def gradient(self, point: Array) -> Array:
         return self.evaluate(point, hessian=False).gradient

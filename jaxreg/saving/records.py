@@ -2,16 +2,19 @@
 
 import pickle
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
 from jaxreg import losses
+from jaxreg.design.layout import Predictor, PredictorLayout
 from jaxreg.features.basis import Conversion
 from jaxreg.inference.analysis import Analysis
+from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.missing import Dropped
 from jaxreg.losses.base import Family, Loss
+from jaxreg.losses.likelihoods import Likelihood
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.rows.workspace import working
 from jaxreg.saving import encoders, schema
@@ -41,6 +44,8 @@ def to_record(fit: Any) -> dict[str, Any]:
     kind = {"kind": "scalar"}
     if fit.loss.is_vector:
         kind = {"kind": "vector", "classes": fit.classes, "has_labels": fit.has_labels}
+    if fit.loss.has_layout:
+        kind |= {"kind": "distributional", "layout": asdict(fit.layout)}
     return kind | {
         "names": fit.names,
         "params": fit.params.tolist(),
@@ -72,10 +77,16 @@ def from_record(
     encoder = encoders.from_record(record["encoder"], functions)
     names = record["names"]
     intercept = len(names) > len(encoder.names)
-    check(tuple(names[intercept:]) == encoder.names, "the names do not match the columns")
+    is_ragged = record["kind"] == "distributional"
+    check(is_ragged or tuple(names[intercept:]) == encoder.names, "the names do not match the columns")
     fields = {name: record[name] for name in schema.PLAIN}
     shape: tuple[int, ...] = (len(names),)
-    if record["kind"] == "vector":
+    if is_ragged:
+        layout = _layout(record["layout"], encoder, names)
+        fields["classes"], fields["has_labels"] = tuple(record["classes"]), record["has_labels"]
+        fields["loss"] = _distributional_loss(record["loss"], loss, layout)
+        check(len(fields["classes"]) == len(layout.predictors), "the classes do not match the predictors")
+    elif record["kind"] == "vector":
         fields["classes"] = classes = tuple(record["classes"])
         fields["loss"] = replace(_vector_loss(record["loss"], loss), size=len(classes))
         fields["has_labels"] = record.get("has_labels", False)
@@ -202,16 +213,20 @@ def _built_in(name: str, parameters: Sequence[float]) -> Loss:
 
 
 def loss_record(loss: Loss) -> dict[str, Any]:
+    if isinstance(loss, Likelihood):
+        return {"name": loss.name, "limits": [x if np.isfinite(x) else None for x in loss.parameters]}
     if isinstance(loss, VectorLoss):
         return {"name": loss.name} if loss.is_multinomial else {"own": loss.name}
     if loss.is_custom:
         return {"own": loss.family.name, "has_mean": loss.family.mean is not None}
-    return {"name": loss.family.name, "parameters": [float(number) for number in loss.parameters]}
+    record = {"name": loss.family.name, "parameters": [float(number) for number in loss.parameters]}
+    return record | {"estimated": True} if loss.is_estimated else record
 
 
 def read_loss(record: dict[str, Any], given: Any) -> Loss:
     if "own" not in record:
-        return _built_in(record["name"], record["parameters"])
+        built_in = _built_in(record["name"], record["parameters"])
+        return replace(built_in, is_estimated=True) if record.get("estimated") else built_in
     if given is None:
         return Loss(Family(record["own"], _ABSENT, mean=_ABSENT if record.get("has_mean") else None))
     if isinstance(given, Loss) and lacks_function(given):
@@ -228,3 +243,23 @@ def _vector_loss(record: dict[str, Any], given: Any) -> VectorLoss:
     if "own" not in record:
         return losses.multinomial
     return given if isinstance(given, VectorLoss) else VectorLoss(Family(record["own"], _ABSENT))
+
+
+def _layout(record: dict[str, Any], encoder: Encoder, names: list[str]) -> PredictorLayout:
+    predictors = tuple(Predictor(label, tuple(own), level) for label, own, level in record["predictors"])
+    layout = PredictorLayout(predictors, len(encoder.names), record["is_anchored"])
+    own_names = layout.names(encoder.names, encoder.parameter_names(True)[0])
+    check(names == own_names, "the names do not match the columns")
+    return layout
+
+
+def _distributional_loss(record: dict[str, Any], given: Any, layout: PredictorLayout) -> VectorLoss:
+    count = len(layout.predictors)
+    if "own" in record:
+        return replace(_vector_loss(record, given), size=count, layout=layout)
+    check(record["name"] in losses.FAMILIES, f"{record['name']!r} is not a known loss")
+    found = getattr(losses, record["name"])
+    loss = found if isinstance(found, Loss) else found(*record["limits"])
+    check(isinstance(loss, Likelihood) and loss.size in (None, count), f"{loss} loss has other predictors")
+    assert isinstance(loss, Likelihood)
+    return replace(loss, size=count, layout=layout)
