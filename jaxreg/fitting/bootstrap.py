@@ -9,6 +9,7 @@ import numpy as np
 from jaxreg import losses, progress
 from jaxreg.errors import ConvergenceWarning, NoMinimumError, warn, whole
 from jaxreg.fitting.fit import any_basis_will_do, fit_data
+from jaxreg.fitting.layouts import started
 from jaxreg.fitting.monomials import refitted_in_working_basis, reported
 from jaxreg.fitting.predictors import targets_of
 from jaxreg.fitting.resampling import Resampling
@@ -19,6 +20,7 @@ from jaxreg.inference.cluster_support import ClusteredDesign
 from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.inference.reference import Reference, covers
 from jaxreg.inputs.data import Data, read
+from jaxreg.losses.likelihoods import Likelihood
 from jaxreg.objectives import Columns, LinearProblem
 from jaxreg.penalties import Penalty
 from jaxreg.penalties.arguments import as_penalty, wants_every_level, with_constraints
@@ -184,6 +186,7 @@ def _reference(fit: Fit, codes: np.ndarray | None) -> Reference | str:
         else:
             design = ClusteredDesign.of(cases, codes)
             support = design.support(*design.sums(), factor=1.0)
+        support = support.taken(fit.problem.places[: fit.problem.width])
         parameters = np.eye(fit.problem.width) if fit.basis is None else fit.basis
         return support.reference(fit.problem.scaling.gradient_to_inner(parameters), np.inf)
 
@@ -228,14 +231,17 @@ def _refitted(
     problem: LinearProblem, block: Block, start: np.ndarray | None, monomials: Data | None
 ) -> np.ndarray | float:
     """One draw by the default solver, or NaN. `monomials` are given if they may need a working basis."""
-    columns = Columns(HostRows(block), problem.scaling.intercept, problem.columns.full)
-    drawn = LinearProblem.with_penalty(columns, problem.loss, problem.user_penalty)
+    columns = Columns(HostRows(block), problem.columns.intercept, problem.columns.full)
+    # A draw may lack what a likelihood needs, such as a category.
+    loss = started(problem.loss, columns.rows) if isinstance(problem.loss, Likelihood) else problem.loss
+    drawn = problem.with_penalty(columns, loss, problem.user_penalty)
     first = None if start is None else Start(drawn.scaling.to_inner(start).ravel())
-    minimum = find_minimum(drawn, None, first, [""] * problem.width)
+    minimum = find_minimum(drawn, None, first, [""] * problem.rows.n_columns)
     params, dependent = minimum.params, minimum.dependent
     if monomials is not None:
         data, minimum = refitted_in_working_basis(monomials.reweighted(block.weights), drawn, minimum)
         params, *_, dependent = reported(minimum, data)
     # Of the ways in which l1 lets columns share an effect, as a category's levels do, the shortest counts.
     has_l1 = problem.column_penalty.in_nonsmooth_term & problem.penalty.piecewise_linear
-    return params if has_l1[dependent].all() and minimum.solution.converged else np.nan
+    is_unique = not len(dependent) if problem.loss.has_layout else has_l1[dependent].all()
+    return params if is_unique and minimum.solution.converged else np.nan

@@ -137,7 +137,7 @@ def prepared(
     """The data, problem and start, with polynomials in a well-conditioned basis where the solvers allow."""
     if needs_layout(loss, data.encoder):
         problem = set_up(data, loss, penalty, bounds, data.intercept)
-        return data, problem, starting(problem, start)
+        return data, problem, start_in(data, problem, start)
     if data.encoder.expansion is not None and all(any_basis_will_do(penalty, bounds, one) for one in solvers):
         data = data.conditioned()
     problem = set_up(data, loss, penalty, bounds, data.intercept)
@@ -148,7 +148,7 @@ def prepared(
 
 def start_in(data: Data, problem: LinearProblem, start: Any) -> Start | None:
     """From parameters as the user sees them, the point of a problem that `prepared` has made."""
-    start = data.padded(start)
+    start = start if problem.loss.has_layout else data.padded(start)
     first = starting(problem, start)
     if first is not None and data.encoder.expansion is not None and data.encoder.is_conditioned:
         params = problem.shaped(np.ravel(start).astype(np.float64))

@@ -28,7 +28,7 @@ class Landscape(NamedTuple):
 
 def linear_landscape(data: Data, problem: LinearProblem, reference: Fit) -> Landscape:
     def names() -> list[str]:
-        if not problem.loss.is_vector:
+        if reference.params.ndim == 1:
             return reference.names
         return [f"{name}[{k}]" for k in range(problem.loss.n_predictors) for name in reference.names]
 

@@ -32,6 +32,8 @@ def needs_layout(loss: Any, encoder: Encoder) -> bool:
 
 def laid_out(loss: VectorLoss, data: Data) -> VectorLoss:
     """The settled loss with its layout on these columns, and with a start."""
+    if isinstance(loss, Ordinal):
+        loss = replace(loss, categories=data.classes or ())
     layout = _layout(loss, data)
     if layout.size > MOST_VECTOR_PARAMETERS:
         raise ValueError(
@@ -71,7 +73,7 @@ def _layout(loss: VectorLoss, data: Data) -> PredictorLayout:
     shared = count - len(columns)
     intercepts, columns = intercepts + [True] * shared, columns + [()] * shared
     intercepts[0] = intercepts[0] and not isinstance(loss, Ordinal)
-    labels = loss.labels_for(data.classes or ()) if isinstance(loss, Likelihood) else map(str, range(count))
+    labels = loss.labels if isinstance(loss, Likelihood) else map(str, range(count))
     predictors = tuple(map(Predictor, labels, columns, intercepts))
     if not any(predictor.size for predictor in predictors):
         raise ValueError("The formulas have no columns and no intercept, which leaves nothing to fit.")

@@ -9,11 +9,13 @@ import numpy as np
 
 from jaxreg import losses
 from jaxreg.backend import Array, cast
+from jaxreg.design.ragged import with_offset_columns
 from jaxreg.fitting.predictors import targets_of
 from jaxreg.fitting.setup import set_up
 from jaxreg.inputs.data import read
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives import LinearProblem
+from jaxreg.objectives.ragged import RaggedProblem
 from jaxreg.penalties import Penalty
 from jaxreg.penalties.arguments import wants_every_level
 from jaxreg.rows import collect
@@ -35,7 +37,7 @@ def objective(
     """The function `f(params)` that `fit` minimises, for `jax.grad`, `jax.hessian` and `convexity.check`.
 
     It holds a copy of the data, and computes in the precision that JAX is set to when it is called.
-    Under a vector loss, `params` has a row for each predictor.
+    Under a vector loss, `params` has the shape of the fit's.
 
     >>> import jax
     >>> jax.grad(objective([1, 2], [2, 4], intercept=False))(jnp.zeros(1))
@@ -58,7 +60,9 @@ def objective(
 
 def pure_objective(problem: LinearProblem, loss: Callable[[Array, Array], Array]) -> Callable[[Array], Array]:
     """A problem's objective over the user's parameters, without its bounds."""
-    block, skip = collect(problem.rows), int(problem.scaling.intercept)
+    layout = problem.layout if isinstance(problem, RaggedProblem) else None
+    rows = problem.rows if layout is None else with_offset_columns(problem.rows, problem.loss.n_predictors)
+    block, skip = collect(rows), int(problem.columns.intercept)
     penalty, shape = problem.user_penalty, problem.shaped(problem.penalty.low).shape
     has_labels = isinstance(loss, VectorLoss) and loss.size is None and block.y.ndim == 1
     targets = block.y.astype(int) if has_labels else block.y
@@ -72,10 +76,11 @@ def pure_objective(problem: LinearProblem, loss: Callable[[Array, Array], Array]
             raise ValueError(f"params must have shape {shape}, not {params.shape}.")
         # Fresh views: JAX would reuse a float32 copy of an array that it has seen in 32-bit mode.
         x, y, shares, offset, penalty = cast(jax.tree.map(np.ndarray.view, constants), params.dtype)
-        if params.ndim == 1:
+        table = params if layout is None else layout.table(params)
+        if table.ndim == 1:
             values = jnp.vectorize(loss)(x @ params[skip:] + params[:skip].sum() + offset, y)
         else:
-            values = jax.vmap(loss)(x @ params[:, skip:].T + params[:, :skip].sum(axis=1)[None] + offset, y)
+            values = jax.vmap(loss)(x @ table[:, skip:].T + table[:, :skip].sum(axis=1)[None] + offset, y)
         value = shares @ values
         if is_penalized:
             value += sum(map(penalty.value, params)) if params.ndim == 2 else penalty.value(params)

@@ -157,15 +157,8 @@ def _check_labels(loss: VectorLoss, targets: TargetSummary) -> None:
             f"y must hold labels for {loss} loss, but it looks like measurements: it has "
             f"{len(classes):,} different values in {targets.n_rows:,} rows."
         )
-    if not isinstance(loss, Ordinal):
-        return
-    if len(classes) > MAX_CATEGORIES:
+    if isinstance(loss, Ordinal) and len(classes) > MAX_CATEGORIES:
         raise ValueError(f"y has {len(classes):,} categories, and ordinal loss takes {MAX_CATEGORIES:,}.")
-    if targets.totals is not None and not targets.totals.all():
-        raise NoMinimumError(
-            f"No minimum exists: category {classes[targets.totals.argmin()]!r} is empty: it has no rows of "
-            "positive weight, so nothing places its thresholds. Remove it from the categories."
-        )
 
 
 def _log_shares(classes: tuple[Any, ...], totals: np.ndarray) -> np.ndarray:

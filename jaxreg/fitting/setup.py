@@ -15,7 +15,7 @@ from jaxreg.losses import Loss, as_loss
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives import Columns, LinearProblem
 from jaxreg.objectives.devices import uncentred_statistics
-from jaxreg.objectives.ragged import RaggedProblem
+from jaxreg.objectives.ragged import problem_class
 from jaxreg.objectives.rereading import checked
 from jaxreg.penalties import Penalty
 from jaxreg.penalties.arguments import as_penalty
@@ -35,14 +35,9 @@ def set_up(data: Data, loss: Any, penalty: Penalty | None, bounds: Any, intercep
     full = wants_gram(rows, loss, as_penalty(penalty), bounds)
     statistics = _checked_statistics(rows, data, loss, full)
     rows = checked(rows, statistics) if rows.streamed else rows
-    if loss.has_layout:
-        problem: LinearProblem = RaggedProblem.stated(
-            Columns(rows, True, full, statistics), loss, penalty, bounds, data.naming
-        )
-    else:
-        problem = LinearProblem.of(
-            Columns(rows, bool(intercept), full, statistics), loss, penalty, bounds, data.naming
-        )
+    # Under a layout the columns are a union, and the layout says which predictors have an intercept.
+    columns = Columns(rows, bool(intercept) or loss.has_layout, full, statistics)
+    problem = problem_class(loss).of(columns, loss, penalty, bounds, data.naming)
     if bounds is not None:
         low, high = problem.penalty.low, problem.penalty.high
         for j in np.flatnonzero(~(low <= high) | (low == np.inf) | (high == -np.inf))[:1]:

@@ -9,6 +9,7 @@ from jaxreg.inference import leverage
 from jaxreg.inference.coordinates import Whitened
 from jaxreg.inference.reference import Support
 from jaxreg.objectives import LinearProblem
+from jaxreg.objectives.ragged import RaggedProblem
 from jaxreg.objectives.rereading import reread
 from jaxreg.rows import Block
 
@@ -31,8 +32,9 @@ class Cases:
 
     @cached_property
     def whitened(self) -> Whitened:
-        refuse_if_too_wide(min(self.problem.width, self.problem.n_rows))
-        return Whitened.of(self.problem)
+        problem = self.problem.union if isinstance(self.problem, RaggedProblem) else self.problem
+        refuse_if_too_wide(min(problem.width, problem.n_rows))
+        return Whitened.of(problem)
 
     def design_leverage(self, block: Block) -> np.ndarray:
         """A case's leverage under least squares."""

@@ -81,10 +81,6 @@ class RaggedWhitened:
 class RaggedOptimum(VectorOptimum):
     problem: RaggedProblem
 
-    @cached_property
-    def whitened(self) -> Whitened:
-        return Whitened.of(self.problem.union)
-
     def sizes(self, slopes: np.ndarray, hessians: Any) -> tuple[np.ndarray, float]:
         squared_units = self.problem.scaling.units**2 / len(slopes)
         return squared_units @ slopes**2, squared_units @ hessians.diagonal().sum(axis=1)

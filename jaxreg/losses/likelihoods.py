@@ -52,10 +52,6 @@ class Likelihood(VectorLoss, ABC):
     def settled(self, size: int, targets: Array, dtype: Any) -> Self:
         return replace(self, size=size)
 
-    def labels_for(self, classes: Sequence[Any]) -> Sequence[str]:
-        """The predictors' names, where the targets have these classes."""
-        return self.labels
-
     def faults(self, y: np.ndarray) -> Iterator[Fault]:
         """Among finite targets."""
         yield from ()

@@ -6,7 +6,7 @@ depends on only two of those, so its derivatives are taken in three numbers, how
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.backend import Array, Scalar, namespace
+from jaxreg.errors import NoMinimumError
 from jaxreg.losses.base import Family
 from jaxreg.losses.binary import softplus
 from jaxreg.losses.hessians import IndexedHessians
@@ -61,6 +62,13 @@ _INTERVAL = VectorLoss(Family("interval", _interval), size=3)
 class Ordinal(Likelihood):
     """It has as many predictors as categories."""
 
+    categories: tuple[Any, ...] = field(default=(), metadata={"static": True})
+    """In order, once a fit has seen them."""
+
+    @property
+    def labels(self) -> tuple[str, ...]:  # type: ignore[override]
+        return "latent", *(f"{lower}|{upper}" for lower, upper in itertools.pairwise(self.categories))
+
     @property
     def rows_per_block(self) -> int:
         return BLOCK_CELLS // (8 * self.n_predictors)
@@ -74,15 +82,18 @@ class Ordinal(Likelihood):
         indexed = IndexedHessians(hessians.entries, places, count)
         return values, indexed.spread(own), indexed
 
-    def labels_for(self, classes: Sequence[Any]) -> Sequence[str]:
-        return ["latent", *(f"{lower}|{upper}" for lower, upper in itertools.pairwise(classes))]
-
     def statistics(self, y: np.ndarray, offset: np.ndarray | float) -> Sequence[np.ndarray]:
         return [offset + 0.0 * y, *(y == k for k in range(self.n_predictors))]
 
     def guess(self, means: np.ndarray, deviations: np.ndarray) -> Guess:
         """The thresholds that give each category its share."""
         offset, shares = means[0], means[1:]
+        if not shares.all():
+            raise NoMinimumError(
+                f"No minimum exists: category {self.categories[shares.argmin()]!r} is empty. It has no rows of "
+                "positive weight, so nothing places its thresholds. Remove it from the categories.",
+                ["intercept"],
+            )
         below, above = np.cumsum(shares)[:-1], np.cumsum(shares[::-1])[-2::-1]
         return Guess(np.append(0, offset + np.log(below / above)), np.ones(len(shares)))
 

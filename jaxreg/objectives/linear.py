@@ -93,10 +93,6 @@ class LinearProblem:
                 rows = ShortBlocks(rows, loss.rows_per_block)
         return cls(rows, columns, loss, penalty, constrained, columns.n_rows, columns.weight)
 
-    def on_other_rows(self, columns: Columns) -> "LinearProblem":
-        """The same loss and penalty, on the same columns of other rows."""
-        return LinearProblem.with_penalty(columns, self.loss, self.user_penalty)
-
     def reparameterized(
         self, reparam: Reparam, rows: Rows, penalty: Regularizer, full: bool = True
     ) -> "LinearProblem":
@@ -148,8 +144,13 @@ class LinearProblem:
         return self.columns.rank
 
     @property
+    def spreads(self) -> Array:
+        """The root mean square of the standardised column of each of one predictor's coefficients."""
+        return self.columns.spreads
+
+    @property
     def noise(self) -> Array:
-        """How well the column of each of one predictor's coefficients is known."""
+        """How well each of those columns is known."""
         return self.columns.noise
 
     def in_union(self, directions: np.ndarray) -> np.ndarray:

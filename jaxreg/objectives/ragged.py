@@ -14,7 +14,7 @@ from jaxreg.design.moments import Moments
 from jaxreg.design.ragged import RaggedScaling, own_columns, with_offset
 from jaxreg.design.reparam import Basis, Chain, Reparam
 from jaxreg.errors import listed
-from jaxreg.losses import squared
+from jaxreg.losses import Loss, squared
 from jaxreg.losses.predictors import BLOCK_CELLS, VectorLoss
 from jaxreg.objectives.linear import Curvatures, LinearProblem, Parent
 from jaxreg.penalties.arguments import as_penalty, regularizer_of
@@ -40,8 +40,13 @@ class RaggedProblem(LinearProblem):
     """For each predictor that has any."""
 
     @classmethod
-    def stated(
-        cls, columns: Columns, loss: Any, penalty: Penalty | None, bounds: Any, naming: Naming | None
+    def of(
+        cls,
+        columns: Columns,
+        loss: Any,
+        penalty: Penalty | None = None,
+        bounds: Any = None,
+        naming: Naming | None = None,
     ) -> "RaggedProblem":
         """With a penalty and bounds on all predictors' coefficients as one vector."""
         layout, own = loss.layout, _own_columns(columns, loss.layout)
@@ -57,10 +62,12 @@ class RaggedProblem(LinearProblem):
         # A penalty has all the intercepts first.
         order = np.argsort(np.argsort(layout.is_coef, kind="stable"))
         user = regularizer_of(penalty, bounds, coefficients).take(order)
-        return cls.on_columns(columns, loss, user, bounds is not None or not as_penalty(penalty).is_quadratic)
+        return cls.with_penalty(
+            columns, loss, user, bounds is not None or not as_penalty(penalty).is_quadratic
+        )
 
     @classmethod
-    def on_columns(
+    def with_penalty(
         cls, columns: Columns, loss: Any, user: Regularizer, may_constrain: bool = True
     ) -> "RaggedProblem":
         """With this penalty on all the user's parameters."""
@@ -70,7 +77,7 @@ class RaggedProblem(LinearProblem):
         copied = max(sorted(predictor.size for predictor in loss.layout.predictors)[:-1], default=1)
         most = min(_CACHED_ROWS, loss.rows_per_block, BLOCK_CELLS // max(copied, 1))
         return cls(
-            ShortBlocks(columns.rows, most) if columns.n_rows > most else columns.rows,
+            ShortBlocks(columns.rows, most),
             columns,
             loss,
             user.rescaled(scaling.scale),
@@ -79,9 +86,6 @@ class RaggedProblem(LinearProblem):
             columns.weight,
             own_columns=own,
         )
-
-    def on_other_rows(self, columns: Columns) -> "RaggedProblem":
-        return self.on_columns(columns, self.loss, self.user_penalty)
 
     def on_bases(self, bases: Mapping[int, tuple[Basis, np.ndarray]]) -> "RaggedProblem":
         """On other columns for each of the `parts`, given as a basis and the l2 strengths in it."""
@@ -108,7 +112,7 @@ class RaggedProblem(LinearProblem):
             vectors[cells], duals[cells], ridge[new.coefs_of(k)] = basis.vectors, basis.duals, strengths
         own_units = units[new.owners]
         columns = Columns(self.rows.map(in_bases, new.n_columns), intercept=True)
-        inner = self.on_columns(
+        inner = self.with_penalty(
             columns, replace(self.loss, layout=new), ridge_regularizer(ridge / own_units**2)
         )
         reparam = Chain(Basis(vectors / own_units, duals * own_units, False), inner.scaling)
@@ -119,7 +123,7 @@ class RaggedProblem(LinearProblem):
         predictors = tuple(own._replace(columns=()) for own in self.layout.predictors)
         layout = replace(self.layout, predictors=predictors, n_columns=0)
         no_penalty = ridge_regularizer(np.zeros(layout.size))
-        return self.on_columns(
+        return self.with_penalty(
             self.columns.subset(np.arange(0)), replace(self.loss, layout=layout), no_penalty
         )
 
@@ -199,6 +203,10 @@ class RaggedProblem(LinearProblem):
         return points
 
     @property
+    def spreads(self) -> Array:
+        return np.sqrt(self.units)
+
+    @property
     def noise(self) -> Array:
         return self.joined({k: own.scaling.padded(own.noise, 0) for k, own in self.own_columns.items()}, 0.0)
 
@@ -262,6 +270,10 @@ class RaggedProblem(LinearProblem):
         self, point: Array, size: Scalar, width: Scalar | None, hessian: bool, kept: Curvatures | None
     ) -> tuple[Array, Array, Array | None]:
         return self.rows.reduce(_block_sums, self.scaling, self.loss, point, hessian)
+
+
+def problem_class(loss: Loss) -> type[LinearProblem]:
+    return RaggedProblem if loss.has_layout else LinearProblem
 
 
 @sparse_safe

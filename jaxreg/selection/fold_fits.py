@@ -8,10 +8,8 @@ import numpy as np
 from jaxreg import progress
 from jaxreg.errors import ConvergenceWarning, NoMinimumError, listed, warn
 from jaxreg.fitting.estimability import null_direction
-from jaxreg.fitting.fit import prepared
+from jaxreg.fitting.fit import prepared, result_class
 from jaxreg.fitting.monomials import refitted_in_working_basis
-from jaxreg.fitting.result import Fit
-from jaxreg.fitting.vector_fit import VectorFit
 from jaxreg.inputs.data import Data
 from jaxreg.objectives import LinearProblem
 from jaxreg.penalties import l2
@@ -117,10 +115,21 @@ class _FoldSolver:
     def finish(self) -> None:
         if self.is_final.all():
             return
-        if _shares_gram(self.group, self.fold) or (self.group.is_least_squares and not self.has_guess.any()):
+        if self.group.loss.has_layout:
+            self._each_separately()
+        elif _shares_gram(self.group, self.fold) or (
+            self.group.is_least_squares and not self.has_guess.any()
+        ):
             self._by_least_squares()
         else:
             self._by_warm_starts()
+
+    def _each_separately(self) -> None:
+        """Predictors with columns of their own have no table of `params` to share."""
+        for j in range(len(self.group)):
+            before = self.fits.separate.get(j - 1) if self.group.is_path else None
+            self._fit_separately(j, before and before.params)
+            self.is_final[j] = True
 
     def _by_least_squares(self) -> None:
         group, fold, last = self.group, self.fold, None
@@ -212,7 +221,7 @@ class _FoldSolver:
             data, group.loss, group.penalties[j], group.bounds, [group.solver], start
         )
         data, minimum = refitted_in_working_basis(data, problem, self._minimum(data, problem, first)[0])
-        fit = (VectorFit if group.loss.is_vector else Fit).of(minimum, data)
+        fit = result_class(group.loss).of(minimum, data)
         # With every level, the shortest coefficients treat an absent one as the average of the others, as a
         # vanishing ridge would. With references they do not, and the fit goes on refusing it.
         self.fits.separate[j] = replace(fit, encoder=data.encoder) if data.every_level else fit
@@ -240,7 +249,7 @@ class _FoldSolver:
                 f"Those fits add penalties.l2({RESCUE_STRENGTH:g}, standardize=True); "
                 "pass your own to change that."
             )
-        ridge = LinearProblem.of(problem.columns, problem.loss, l2(RESCUE_STRENGTH, standardize=True)).penalty
+        ridge = problem.of(problem.columns, problem.loss, l2(RESCUE_STRENGTH, standardize=True)).penalty
         penalty = problem.penalty.with_curvature(problem.penalty.curvature + ridge.curvature)
         return self._minimum(data, replace(problem, penalty=penalty), None, is_rescue=True)
 

@@ -42,7 +42,7 @@ class _EmptyModel(NamedTuple):
     @property
     def gradient(self) -> np.ndarray:
         """In the columns' coefficients, by any predictor."""
-        return self.problem.shaped(self.at.gradient)[..., self.problem.columns.intercept :]
+        return self.problem.shaped(self.at.gradient)[..., self.problem.scaling.intercept :]
 
     @property
     def curvature(self) -> float:
@@ -52,8 +52,8 @@ class _EmptyModel(NamedTuple):
     @property
     def spreads(self) -> np.ndarray:
         """The columns', with infinity for one that is constant."""
-        columns = self.problem.columns
-        return np.where(columns.spreads > columns.noise, columns.spreads, np.inf)
+        problem = self.problem
+        return np.where(problem.spreads > problem.noise, problem.spreads, np.inf)
 
     @property
     def explained(self) -> float:
@@ -85,13 +85,19 @@ def _empty_model(unit: LinearProblem, names: Sequence[str]) -> _EmptyModel:
     among = kept[skip:] - skip
     if unit.loss.is_squared and not len(among):
         point[:skip] = unit.columns.response_center
+    elif unit.loss.has_layout:
+        low, high = (np.where(penalty.penalized, 0, end) for end in (penalty.low, penalty.high))
+        params = find_minimum(
+            unit.with_penalty(unit.columns, unit.loss, box_regularizer(low, high)), None, None, names
+        ).params
+        point = unit.scaling.to_inner(params)
     else:
         bounds = box_regularizer(penalty.low[kept], penalty.high[kept])
         inner = LinearProblem.with_penalty(unit.columns.subset(among), unit.loss, bounds)
         minimum = find_minimum(inner, None, None, [names[j] for j in among])
         unit.shaped(point)[..., kept] = inner.shaped(minimum.solution.point)
         unit = replace(unit, loss=minimum.problem.loss)
-    bare, point = LinearProblem.of(unit.columns, unit.loss), unit.penalty.project(point)
+    bare, point = unit.of(unit.columns, unit.loss), unit.penalty.project(point)
     at = gram.cheaply(bare, point) if unit.loss.is_squared else bare.evaluate(point, hessian=False)
     return _EmptyModel(unit, point, at)
 
@@ -105,7 +111,7 @@ def _estimated_ends(empty: _EmptyModel) -> tuple[float, float]:
         top = _CLEAR_OF_KINK * np.max(abs(empty.gradient[..., l1 > 0]) / l1[l1 > 0])
         ends.append((top, share * signal / l1.max() / np.sqrt((l1 / l1.max()) ** 2 @ inflation)))
     if l2.any():
-        top = _RIDGE_SHRINKAGE * empty.curvature * np.sum(unit.columns.spreads[l2 > 0] ** 2 / l2[l2 > 0])
+        top = _RIDGE_SHRINKAGE * empty.curvature * np.sum(unit.spreads[l2 > 0] ** 2 / l2[l2 > 0])
         # With more columns than rows, the columns' variance is shared among only `n_rows` directions.
         crowding = 1 if unit.n_rows > unit.width else unit.width**2 / unit.n_rows / 10
         ends.append((top, share * crowding * empty.curvature / (l2 @ inflation)))
@@ -117,7 +123,7 @@ def _sensitivity(empty: _EmptyModel) -> tuple[np.ndarray, float, float]:
     """Each column's variance inflation, what all explain, and the share of it that a penalty may move."""
     unit, columns = empty.problem, empty.problem.columns
     is_tall = columns.n_rows > unit.width
-    if not (is_tall and columns.full):
+    if not (is_tall and columns.full) or unit.loss.has_layout:
         inflation = empty.spreads**-2.0
         signal = np.sqrt(np.sum(empty.gradient**2 @ inflation))
         return inflation, signal, _SHARE_IF_TALL if is_tall else _SHARE_IF_WIDE

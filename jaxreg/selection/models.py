@@ -20,6 +20,7 @@ from jaxreg.linalg.dense import cholesky
 from jaxreg.losses import Loss, as_loss
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives import Columns, LinearProblem
+from jaxreg.objectives.ragged import problem_class
 from jaxreg.penalties import Penalty, l2
 from jaxreg.penalties.arguments import as_penalty, regularizer_of, wants_every_level, with_constraints
 from jaxreg.penalties.coefficients import Coefficients
@@ -113,6 +114,8 @@ class ModelGroup:
     @property
     def may_change_basis(self) -> bool:
         """Whether nothing refers to the coefficients themselves."""
+        if self.loss.has_layout:
+            return False
         return all(any_basis_will_do(penalty, self.bounds, self.solver) for penalty in self.penalties)
 
     @cached_property
@@ -144,6 +147,7 @@ class ModelGroup:
         data, count = self.data, len(self.data.y)
         if (
             not self.has_powers
+            or self.loss.has_layout
             or data.encoder.learns
             or not any_basis_will_do(None, self.bounds, self.solver)
         ):
@@ -168,7 +172,9 @@ class ModelGroup:
 
     def problem(self, columns: Columns, j: int) -> LinearProblem:
         """One model on these rows of the shared columns."""
-        return LinearProblem.of(columns, self.loss, self._shared_penalties[j], self.bounds, self.data.naming)
+        return problem_class(self.loss).of(
+            columns, self.loss, self._shared_penalties[j], self.bounds, self.data.naming
+        )
 
     def problems(self, columns: Columns) -> Iterator[LinearProblem]:
         """Multiples of a penalty are scaled from the first, so that a user's own is compiled only once."""
@@ -260,7 +266,7 @@ def _groups(data: Data, models: Sequence[Model], positions: list[int]) -> Groups
     expanded, loss = top.expand(data), as_loss(top.loss)
     if isinstance(loss, VectorLoss):
         loss = settled_for(loss, expanded)
-    if len(positions) > 1:
+    if len(positions) > 1 and not loss.has_layout:
         positions = sorted(positions, key=lambda i: -_strength(models[i].penalty, expanded))
     penalties = [as_penalty(models[i].penalty) for i in positions]
     group = ModelGroup(expanded, loss, penalties, top.bounds, top.solver)

@@ -55,7 +55,7 @@ class Path:
     coefs: np.ndarray
     """Fitted to all rows. Under a loss of several predictors, a second axis runs over `classes`."""
     intercepts: np.ndarray
-    """Zeros where none was fitted."""
+    """Zeros where none was fitted. For a `DistributionalFit`, a column for each of `params` not in `coef`."""
     names: tuple[str, ...]
     """Of the last axis of `coefs`."""
     classes: tuple[Any, ...] = field(default=(), kw_only=True)
@@ -203,7 +203,7 @@ def _default_grid(
     """`unit` is the problem at a strength of 1."""
 
     def under(penalty: Penalty) -> LinearProblem:
-        return LinearProblem.of(unit.columns, unit.loss, penalty, model.bounds, data.naming)
+        return unit.of(unit.columns, unit.loss, penalty, model.bounds, data.naming)
 
     def problem_at(strength: float) -> LinearProblem:
         if family.is_proportional:  # A user's own penalty is then compiled only once.
@@ -223,6 +223,12 @@ def _warn_at_edge(ranked: np.ndarray, best: float) -> None:
 
 def _uncompared(grid: np.ndarray, back: np.ndarray, group: ModelGroup, whole: FoldFits) -> Path:
     """The fits to all rows, without scores. `back` gives each strength's place in the group."""
+    if group.loss.has_layout:
+        first = whole.separate[0]
+        flat, is_coef = np.array([whole.separate[j].params for j in back]), first.is_coef
+        return Path(
+            grid, flat[:, is_coef], flat[:, ~is_coef], tuple(itertools.compress(first.names, is_coef))
+        )
     params, classes = _reported(whole), group.data.classes or ()
     if len(classes) != group.loss.n_predictors:
         classes = tuple(range(group.loss.n_predictors)) if group.loss.is_vector else ()
@@ -248,6 +254,11 @@ def _estimated(
 def _finished(group: ModelGroup, j: int, whole: FoldFits, data: Data, columns: Columns) -> Fit:
     """One strength as a `Fit`. Plain `columns` need no new first pass, and start from the answer."""
     loss, penalty, bounds, solver = group.loss, group.penalties[j], group.bounds, group.solver
+    if loss.has_layout:
+        start = whole.separate[j].params
+        return fit_data(
+            data, loss=loss, penalty=penalty, bounds=bounds, solver=solver, start=start, progress=False
+        )
     problem = LinearProblem.of(columns, loss, penalty, bounds, data.naming)
     if data.encoder.expansion is not None:
         # Of several local minima, it must be the path's.

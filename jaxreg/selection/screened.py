@@ -33,7 +33,7 @@ def suits_screening(group: ModelGroup) -> bool:
     family, data = group.loss.family, group.data
     if group.solver is not None or group.nested is not None or group.has_powers or data.device is not None:
         return False
-    if group.loss.needs_estimate:
+    if group.loss.needs_estimate or group.loss.has_layout:
         return False
     is_lasso = group.is_least_squares and all(isinstance(each, ElasticNet) for each in group.penalties)
     if is_lasso and data.rows.n_columns <= _FEW_COLUMNS:

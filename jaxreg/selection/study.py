@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxreg import losses
-from jaxreg.fitting.metrics import check_metric
+from jaxreg.fitting.metrics import check_metric, has_one_mean
 from jaxreg.fitting.predictors import targets_of
 from jaxreg.inputs.data import Data, read
 from jaxreg.losses import Loss
@@ -125,7 +125,7 @@ class Study:
         if not callable(self.metric):
             return self.metric in ("r2", "accuracy")
         y, kind = self.data.y[self.scheme.rows], targets_of(self.models[0].loss)
-        if kind == "numbers":
+        if kind == "numbers" and not has_one_mean(self.models[0].loss):
             return False  # Such predictions do not resemble the targets.
         if self.data.has_labels:
             y = np.sort(y)

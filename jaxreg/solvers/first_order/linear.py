@@ -18,6 +18,7 @@ from jaxreg.linalg.dense import cholesky
 from jaxreg.losses import Loss, squared
 from jaxreg.objectives import Evaluation, LinearProblem, gram
 from jaxreg.objectives.hessian_operator import HessianOperator
+from jaxreg.objectives.ragged import RaggedProblem
 from jaxreg.objectives.start import starts, trust_radius
 from jaxreg.objectives.whitening import whitening
 from jaxreg.solvers.first_order.mean_loss import OnMesh, OnOneDevice, factored_rows, rows_of
@@ -67,10 +68,13 @@ class _Linear(Surface):
     """These three are the best constant model's."""
     skip: int = field(metadata={"static": True})
     """1 with an intercept."""
+    in_union: Array | None
+    """Under a layout, the map from a point to each predictor's parameters on all columns."""
 
     def objective(self, params: Array, rows: Array | None) -> tuple[Array, Array]:
         source = self.whole if rows is None or self.batched is None else self.batched
-        value, squares = source.means(self.loss, self._shaped(params), rows)
+        table = self._shaped(params) if self.in_union is None else self.in_union @ params
+        value, squares = source.means(self.loss, table, rows)
         return value + self.ridge @ params**2 / 2, squares
 
     def distance(self, params: Array, gradient: Array, squares: Array, /) -> Array:
@@ -84,7 +88,11 @@ class _Linear(Surface):
         return excess / yardstick(self.slope, jnp.sqrt(squares), effects)
 
     def _shaped(self, vector: Array) -> Array:
-        return vector.reshape(self.loss.n_predictors, -1) if self.loss.is_vector else vector
+        return (
+            vector.reshape(self.loss.n_predictors, -1)
+            if self.loss.is_vector and self.in_union is None
+            else vector
+        )
 
 
 def linear_walk(
@@ -94,19 +102,19 @@ def linear_walk(
 
     `to_user` is a pytree that takes one predictor's part of a point to the user's parameters.
     """
-    columns, count, skip = problem.columns, problem.loss.n_predictors, int(problem.scaling.intercept)
+    columns, count, skip = problem.columns, problem.size // problem.width, int(problem.scaling.intercept)
     null = starts(problem, constant=True)[0]
     xp, at = namespace(null), _evaluate(problem, null, hessian=False)
     length = trust_radius(problem, at)
     slope = xp.where(at.slope > 0, at.slope, at.curvature * length + xp.finfo(null.dtype).tiny ** (1 / 3))
     curvature = slope / length
-    diagonal = columns.spreads**2 + problem.column_penalty.curvature / curvature
-    diagonal = xp.where(diagonal > columns.noise**2, diagonal, 1)
+    diagonal = problem.spreads**2 + problem.column_penalty.curvature / curvature
+    diagonal = xp.where(diagonal > problem.noise**2, diagonal, 1)
 
     reparam: Reparam
     linear_part: Reparam
     if standardize:
-        origin = xp.where(xp.arange(problem.size) % problem.width < skip, null, 0)
+        origin = xp.where(problem.places < columns.intercept, null, 0)
         scale = xp.tile(length / xp.sqrt(problem.scaling.padded(diagonal)), count)
         reparam, linear_part = Diagonal(origin, scale), Diagonal(0, scale)
         unit, default, stretch = slope * length, null, 1 / scale
@@ -114,6 +122,8 @@ def linear_walk(
         reparam = linear_part = Inverse(PerPredictor(to_user, Static(count)))
         stretch = problem.scaling.padded(to_user.to_outer(xp.ones_like(null[: problem.width]))[skip:])
         unit, default, stretch = xp.ones_like(slope), problem.penalty.rest, xp.tile(stretch, count)
+        if isinstance(problem, RaggedProblem):
+            default, stretch = null, 1 / problem.scaling.scale  # Thresholds cannot all start at zero.
     if problem.gauge is not None:
         # The gauge's own term would add a curvature that the user's objective does not have.
         reparam, linear_part = (Chain(_Centering(problem.gauge), each) for each in (reparam, linear_part))
@@ -136,6 +146,7 @@ def linear_walk(
         slope,
         at.size,
         skip,
+        problem.in_union(np.eye(problem.size)) if problem.loss.has_layout else None,
     )
     first = default if start is None else start
     spectrum_at = partial(_spectrum, problem, reparam=linear_part, unit=unit, standardize=standardize)
@@ -163,7 +174,7 @@ def _spectrum(
     """The Hessian's eigenvalues on the inner side of a `reparam` without an origin."""
     xp, columns, size = namespace(point), problem.columns, problem.size
     is_costly = xp is np and size > _MOST_EIGENVALUES and (columns.stays_sparse or problem.loss.is_vector)
-    if columns.full and not is_costly:
+    if problem.loss.has_layout or (columns.full and not is_costly):
         hessian = _evaluate(problem, point, hessian=True).hessian
         hessian = reparam.gradient_to_inner(reparam.gradient_to_inner(hessian).T) / unit
         return xp.linalg.eigvalsh(xp.nan_to_num(hessian))
@@ -183,7 +194,11 @@ def _spectrum(
 def _whitener(problem: LinearProblem, curvature: Scalar, diagonal: Array) -> Array:
     """The columns of a basis in which the Hessian is near the identity; none where its diagonal must do."""
     columns, xp = problem.columns, namespace(diagonal)
-    if problem.constrained or (xp is np and columns.stays_sparse and not columns.full):
+    if (
+        problem.constrained
+        or problem.loss.has_layout
+        or (xp is np and columns.stays_sparse and not columns.full)
+    ):
         return xp.zeros((len(diagonal), 0), diagonal.dtype)
     if xp is np:
         return whitening(problem, curvature) * curvature**0.5

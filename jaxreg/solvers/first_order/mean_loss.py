@@ -9,6 +9,7 @@ from jax.lax import stop_gradient
 from scipy.linalg import block_diag
 
 from jaxreg.backend import Array
+from jaxreg.design.ragged import with_offset_columns
 from jaxreg.design.standardization import Standardization
 from jaxreg.design.traced import RowMajorDesign
 from jaxreg.design.traced_sparse import SparseDesign, rounded_up
@@ -16,7 +17,7 @@ from jaxreg.losses import Loss
 from jaxreg.losses.derivatives import linearised
 from jaxreg.objectives import Columns, LinearProblem
 from jaxreg.objectives.traced import TracedProblem
-from jaxreg.rows import Block, collect, sparse_safe
+from jaxreg.rows import Block, Rows, collect, sparse_safe
 from jaxreg.rows.mesh import AXIS, MeshRows, across_devices
 from jaxreg.rows.shards import ShardedRows
 from jaxreg.rows.sparse import SparseMatrix
@@ -82,13 +83,16 @@ def rows_of(problem: LinearProblem) -> OnOneDevice | OnMesh:
         return OnOneDevice(problem.design, problem.block._replace(x=None), len(problem.block.y))
     if isinstance(rows, ShardedRows):
         return OnMesh(rows.on_device, problem.scaling, problem.weight, np.float64(rows.n_rows))
+    scaling = problem.columns.scaling
+    if problem.loss.has_layout:
+        rows = with_offset_columns(rows, problem.loss.n_predictors)
     order = np.append(np.arange(count), np.zeros(rounded_up(count) - count, int))
     design: RowMajorDesign | SparseDesign
     if problem.columns.stays_sparse:
-        cells, block = _sparse_rows(problem)
-        design = SparseDesign.of(cells[order], problem.scaling)
+        cells, block = _sparse_rows(rows)
+        design = SparseDesign.of(cells[order], scaling)
     else:
-        block = collect(rows, lambda block: block._replace(x=problem.scaling.matrix(block.x)))
+        block = collect(rows, lambda block: block._replace(x=scaling.matrix(block.x)))
         design = RowMajorDesign(block.x[order])
     shares = np.pad(block.weights / problem.weight, (0, len(order) - count))
     offset = None if block.offset is None else block.offset[order]
@@ -103,7 +107,7 @@ def _sums(loss: Loss, predictions: Array, y: Array, shares: Array) -> tuple[Arra
     return shares @ values, shares @ slopes**2
 
 
-def _sparse_rows(problem: LinearProblem) -> tuple[Any, Block]:
+def _sparse_rows(rows: Rows) -> tuple[Any, Block]:
     """All columns as one CSR array, and the rest of the rows."""
     from scipy.sparse import csr_array, vstack
 
@@ -114,6 +118,6 @@ def _sparse_rows(problem: LinearProblem) -> tuple[Any, Block]:
         cells = x.cells + csr_array((panel.data, x.filled[panel.indices], panel.indptr), x.shape)
         return [(cells, jax.tree.map(np.array, (block.y, block.weights, block.offset)))]
 
-    matrices, vectors = zip(*problem.rows.reduce(parts, merge=list.__add__), strict=True)
+    matrices, vectors = zip(*rows.reduce(parts, merge=list.__add__), strict=True)
     joined = jax.tree.map(lambda *parts: np.concatenate(parts), *vectors)
     return vstack(matrices, format="csr"), Block(None, *joined)

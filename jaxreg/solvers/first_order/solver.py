@@ -2,13 +2,14 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import jax
 import numpy as np
 
 from jaxreg.backend import EPS
-from jaxreg.design.traced import traceable_scaling
+from jaxreg.design.reparam import Basis, Reparam
+from jaxreg.design.traced import Static, traceable_scaling
 from jaxreg.objectives import LinearProblem, gram
 from jaxreg.objectives.function import Function
 from jaxreg.runtime import using_xla
@@ -110,8 +111,15 @@ class FirstOrderSolver(Solver):
 
     def walk_on_problem(self, problem: LinearProblem, start: Start | None) -> Walk:
         """:meta private:"""
-        center, scale, intercept, _ = problem.scaling
-        to_user = traceable_scaling(center, scale, intercept)
+        to_user: Reparam
+        if problem.loss.has_layout:
+            identity, no_intercept = np.eye(problem.size), cast(bool, Static(False))
+            to_user = Basis(
+                problem.scaling.to_outer(identity).T, problem.scaling.to_inner(identity), no_intercept
+            )
+        else:
+            center, scale, intercept, _ = problem.scaling
+            to_user = traceable_scaling(center, scale, intercept)
         batched = (self.batch_size or np.inf) < problem.n_rows
         return linear_walk(problem, to_user, start and start.point, self.rescales, batched)
 
