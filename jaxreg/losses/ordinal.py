@@ -90,8 +90,8 @@ class Ordinal(Likelihood):
         offset, shares = means[0], means[1:]
         if not shares.all():
             raise NoMinimumError(
-                f"No minimum exists: category {self.categories[shares.argmin()]!r} is empty. It has no rows of "
-                "positive weight, so nothing places its thresholds. Remove it from the categories.",
+                f"No minimum exists: category {self.categories[shares.argmin()]!r} is empty. It has no rows "
+                "of positive weight, so nothing places its thresholds. Remove it from the categories.",
                 ["intercept"],
             )
         below, above = np.cumsum(shares)[:-1], np.cumsum(shares[::-1])[-2::-1]
