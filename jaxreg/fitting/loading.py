@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from jaxreg.features.recipes import as_features
+from jaxreg.fitting.absorbed_fit import AbsorbedFit
 from jaxreg.fitting.distributional_fit import DistributionalFit
 from jaxreg.fitting.loaded_curve import LoadedCurve
 from jaxreg.fitting.many import Fits
@@ -12,7 +13,7 @@ from jaxreg.fitting.vector_fit import VectorFit
 from jaxreg.saving import files, records, schema
 from jaxreg.saving.encoders import FunctionNeededError
 
-_KINDS = {"scalar": Fit, "vector": VectorFit, "distributional": DistributionalFit}
+_KINDS = {"scalar": Fit, "vector": VectorFit, "absorbed": AbsorbedFit, "distributional": DistributionalFit}
 
 
 def load(
