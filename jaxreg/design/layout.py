@@ -111,8 +111,8 @@ def spans_of(sizes: Sequence[int]) -> list[slice]:
     return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 
 
-def by_predictor(offset: np.ndarray | None, count: int) -> np.ndarray | None:
-    """An offset with a column for each predictor. Under a layout, a single column is the first one's."""
+def by_predictor(offset: Any, count: int) -> Any:
+    """An offset, or None, with a column for each predictor. Under a layout, a single column is the first one's."""
     if offset is None or offset.ndim == 2:
         return offset
     columns = np.zeros((count, len(offset)))

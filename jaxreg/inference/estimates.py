@@ -6,10 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from jaxreg.design.reparam import PerPredictor, Reparam
-from jaxreg.inference.coordinates import Span, lengths
+from jaxreg.inference.coordinates import lengths
 from jaxreg.inference.covariance import Covariance, NoErrorsError
 from jaxreg.inference.hypotheses import UNMEASURED, WaldTest, wald
-from jaxreg.inference.ragged import RaggedSpan
 from jaxreg.inference.reference import Reference
 
 
@@ -21,7 +20,8 @@ class Estimates:
     working_params: np.ndarray
     basis: np.ndarray | None
     """From `working_params` to `params`, where they differ."""
-    span: Span | RaggedSpan
+    span: Any
+    """A `Span`, or a `RaggedSpan`."""
     covariance: Covariance
     n_predictors: int = 1
     """How many the span serves in turn. A ragged one serves the whole point at once."""

@@ -109,9 +109,7 @@ class VectorLoss(Loss):
         """:meta private:"""
         return max(BLOCK_CELLS // self.n_predictors**2, _PROBE_ROWS)
 
-    def derivatives(
-        self, predictions: Array, targets: Array, width: Scalar | None = None
-    ) -> tuple[Array, ...]:
+    def derivatives(self, predictions: Array, targets: Array, width: Scalar | None = None) -> tuple[Any, ...]:
         """The curvatures are `RowHessians`. Such a loss must be smooth, and takes no `width`.
 
         :meta private:

@@ -310,9 +310,11 @@ def _own_columns(union: Columns, layout: PredictorLayout) -> dict[int, Columns]:
 def _subset(moments: Moments, among: np.ndarray) -> Moments:
     assert moments.scatter is not None
     with_response = np.append(among, -1)
-    vectors = (part[with_response] for part in (moments.origin, moments.shift, moments.squares))
+    origin, shift, squares = (
+        part[with_response] for part in (moments.origin, moments.shift, moments.squares)
+    )
     scatter = moments.scatter[np.ix_(among, among)]
-    return Moments(moments.count, moments.weight, *vectors, moments.cross[among], scatter)
+    return Moments(moments.count, moments.weight, origin, shift, squares, moments.cross[among], scatter)
 
 
 class RaggedNaming(NamedTuple):

@@ -53,7 +53,8 @@ class Coefficients(NamedTuple):
 
     deviations: Array
     """The columns' standard deviations. In a trace, they are a JAX array in the caller's dtype."""
-    intercept: bool
+    intercept: int
+    """How many parameters come before them: 0 or 1, or under a layout all predictors' intercepts."""
     naming: Naming
 
     @classmethod

@@ -41,7 +41,7 @@ def to_record(fit: Any) -> dict[str, Any]:
     """A `Fit`, a `VectorFit` or `Fits`. Of the history it keeps the first and last rows."""
     if isinstance(fit, Sequence):
         return {"kind": "many", "fits": [to_record(one) for one in fit]}
-    kind = {"kind": "scalar"}
+    kind: dict[str, Any] = {"kind": "scalar"}
     if fit.loss.is_vector:
         kind = {"kind": "vector", "classes": fit.classes, "has_labels": fit.has_labels}
         if fit.loss.has_layout:

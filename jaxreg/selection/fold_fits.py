@@ -128,7 +128,7 @@ class _FoldSolver:
         """Predictors with columns of their own have no table of `params` to share."""
         for j in range(len(self.group)):
             before = self.fits.separate.get(j - 1) if self.group.is_path else None
-            self._fit_separately(j, before and before.params)
+            self._fit_separately(j, None if before is None else before.params)
             self.is_final[j] = True
 
     def _by_least_squares(self) -> None:

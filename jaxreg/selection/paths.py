@@ -255,9 +255,9 @@ def _finished(group: ModelGroup, j: int, whole: FoldFits, data: Data, columns: C
     """One strength as a `Fit`. Plain `columns` need no new first pass, and start from the answer."""
     loss, penalty, bounds, solver = group.loss, group.penalties[j], group.bounds, group.solver
     if loss.has_layout:
-        start = whole.separate[j].params
+        own = whole.separate[j].params
         return fit_data(
-            data, loss=loss, penalty=penalty, bounds=bounds, solver=solver, start=start, progress=False
+            data, loss=loss, penalty=penalty, bounds=bounds, solver=solver, start=own, progress=False
         )
     problem = LinearProblem.of(columns, loss, penalty, bounds, data.naming)
     if data.encoder.expansion is not None:
