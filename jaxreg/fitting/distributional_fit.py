@@ -12,8 +12,8 @@ from jaxreg.inputs.arrays import check_offset_shape
 from jaxreg.inputs.data import Data, read_like
 from jaxreg.inputs.naming import ColumnNames
 from jaxreg.losses.likelihoods import Likelihood
-from jaxreg.losses.ordinal import Ordinal
 from jaxreg.losses.predictors import VectorLoss
+from jaxreg.losses.proportional_odds import Ordinal
 from jaxreg.objectives.ragged import RaggedNaming
 from jaxreg.rows import Block
 from jaxreg.solvers.pipeline import Minimum

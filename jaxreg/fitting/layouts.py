@@ -14,8 +14,8 @@ from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.formula_lists import JointTerms
 from jaxreg.linalg.dense import power_of_two
 from jaxreg.losses.likelihoods import Guess, Likelihood
-from jaxreg.losses.ordinal import Ordinal
 from jaxreg.losses.predictors import VectorLoss
+from jaxreg.losses.proportional_odds import Ordinal
 from jaxreg.rows import Block, HostRows, Rows, sparse_safe
 from jaxreg.rows.host import joined
 from jaxreg.solvers.plan import MOST_VECTOR_PARAMETERS

@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxreg.losses import Loss
 from jaxreg.losses.likelihoods import Likelihood
-from jaxreg.losses.ordinal import Ordinal
 from jaxreg.losses.predictors import VectorLoss
+from jaxreg.losses.proportional_odds import Ordinal
 
 METRICS = ("mse", "rmse", "mae", "r2", "loss")
 VECTOR_METRICS = ("loss", "accuracy")

@@ -60,6 +60,7 @@ def objective(
 
 def pure_objective(problem: LinearProblem, loss: Callable[[Array, Array], Array]) -> Callable[[Array], Array]:
     """A problem's objective over the user's parameters, without its bounds."""
+    problem.loss.refuse_if_only_for_fit("objective")
     layout = problem.layout if isinstance(problem, RaggedProblem) else None
     rows = problem.rows if layout is None else with_offset_columns(problem.rows, problem.loss.n_predictors)
     block, skip = collect(rows), int(problem.columns.intercept)

@@ -13,8 +13,8 @@ from jaxreg.inputs.data import Data
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.sources import Source
 from jaxreg.losses.likelihoods import Likelihood
-from jaxreg.losses.ordinal import MAX_CATEGORIES, Ordinal
 from jaxreg.losses.predictors import VectorLoss
+from jaxreg.losses.proportional_odds import MAX_CATEGORIES, Ordinal
 from jaxreg.rows import Block
 
 _MOST_PARAMETERS = 50_000_000

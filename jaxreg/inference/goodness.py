@@ -15,6 +15,7 @@ from jaxreg.losses.likelihoods import Likelihood
 from jaxreg.objectives import Columns, LinearProblem
 from jaxreg.objectives.whitening import whitening
 from jaxreg.rows import Block, sparse_safe
+from jaxreg.solvers.certify.recession import RecessionError
 from jaxreg.solvers.pipeline import solve
 
 
@@ -144,8 +145,13 @@ def _sums(block: Block, optimum: Optimum, likelihood: families.Distribution) -> 
 
 def _null_loss(problem: LinearProblem, constant: bool) -> float:
     """The least total loss with no columns: only a constant and the offset, where the fit has them."""
-    null = LinearProblem.of(Columns(problem.columns.subset(np.arange(0)).rows, constant), problem.loss)
-    found = solve(null, None) if constant else null.evaluate(np.zeros(0), hessian=False)
+    null = LinearProblem.of(
+        Columns(problem.columns.subset(np.arange(0)).rows, constant), problem.loss.uncorrected
+    )
+    try:
+        found = solve(null, None) if constant else null.evaluate(np.zeros(0), hessian=False)
+    except RecessionError:
+        return np.nan  # Firth's correction fits targets that are all alike, which leave nothing to explain.
     return float(found.value * null.weight)
 
 
