@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.design.ragged import with_offset_columns
 from jaxreg.errors import listed
 from jaxreg.fitting import metrics
 from jaxreg.inference.effects import Averaging
@@ -31,7 +32,9 @@ def average_effects(
     inputs = data.resident.inputs
     chosen = _chosen(variables_of(fit.encoder, inputs), variables)
     codes, groups = (None, [""]) if by is None else _groups(data, by)
-    params = np.atleast_2d(fit.working_params)
+    params = fit.by_predictor(fit.working_params)
+    if fit.loss.has_layout:
+        rows = with_offset_columns(rows, len(params))
     with working():
         mean = Mean(fit.loss, is_linear)
         _refuse_if_too_many(
@@ -40,11 +43,12 @@ def average_effects(
         found = Averaging(fit.encoder, inputs, params, mean, chosen).over(rows, codes)
     # From the order of group, effect and outcome, to the reverse.
     values, gradients = (np.array(parts).swapaxes(0, 2) for parts in zip(*found.values(), strict=True))
-    values, jacobian = values.ravel(), gradients.reshape(values.size, -1)
+    values, jacobian = values.ravel(), gradients.reshape(values.size, *params.shape)
+    jacobian = fit.layout.flat(jacobian) if fit.loss.has_layout else jacobian.reshape(values.size, -1)
     is_undefined = ~np.isfinite(values + jacobian.sum(axis=1))
     values[is_undefined], jacobian[is_undefined] = np.nan, 0
 
-    classes = [str(label) for label in fit.classes] if fit.loss.is_vector else [""]
+    classes = fit.outcomes(is_linear) if fit.loss.is_vector else [""]
     names, labels = _named(classes, chosen, [groups[code] for code in found])
     undefined = list(dict.fromkeys(itertools.compress(labels["variable"], is_undefined)))
     note = (
@@ -75,7 +79,7 @@ def _new_rows(fit: Any, X: Any, weights: Any, offset: Any) -> tuple[Data, Rows]:
         raise TypeError(f"X must hold rows, as for predict. To choose variables, write variables=[{X!r}].")
     count = len(fit.linear(X, offset)[1])  # It refuses whatever `predict` would.
     X = [X] if np.isscalar(X) else X
-    if fit.loss.is_vector and offset is not None and np.ndim(offset) < 2:
+    if fit.params.ndim == 2 and offset is not None and np.ndim(offset) < 2:
         offset = None  # It is zero.
     targets = "numbers" if fit.loss.is_vector else "one"
     data = read_like(fit.encoder, X, np.zeros(count), weights, offset, targets=targets)

@@ -117,7 +117,7 @@ class LinearFit(Result, Saving):
         params, working_params, basis, history, dependent = reported(minimum, data)
         convex, source = problem.loss.family.convex, data.source
         found = _FOUND[convex] if problem.penalty.is_convex else _UNDER_A_BENT_PENALTY
-        advice = "; see convexity()" if convex is None else ""
+        advice = "; see convexity()" if convex is None and not problem.loss.has_layout else ""
         if problem.loss.is_firth:
             found, advice = "a local minimum: Firth's correction is not always convex", ""
         message = solution.message or f"Converged to {found}{advice}."
@@ -181,6 +181,21 @@ class LinearFit(Result, Saving):
         return self.params[..., self.has_intercept :]
 
     @property
+    def is_coef(self) -> np.ndarray:
+        """Which of `params` are no intercepts.
+
+        :meta private:
+        """
+        return np.broadcast_to(np.arange(self.params.shape[-1]) >= self.has_intercept, self.params.shape)
+
+    def by_predictor(self, params: np.ndarray) -> np.ndarray:
+        """Parameters like its own, with a row for each predictor and an entry for each column.
+
+        :meta private:
+        """
+        return np.atleast_2d(params)
+
+    @property
     def names(self) -> list[str]:
         """One for each entry along the last axis of `params`."""
         return self.encoder.parameter_names(self.has_intercept)
@@ -208,7 +223,7 @@ class LinearFit(Result, Saving):
     def rank(self) -> int:
         """The number of independent columns, the intercept included. It does not depend on their units."""
         with working():
-            return self._live("rank").columns.rank
+            return self._live("rank").rank
 
     @cached_property
     def residuals(self) -> np.ndarray:
@@ -265,7 +280,8 @@ class LinearFit(Result, Saving):
             sheet = frames.Sheet(X) if frames.is_frame(X) else None
             offset = sources.per_row(sheet, offset, "offset", x.shape[0])
             self._check_offset(offset)
-        return x, self.encoder.linear(X, x, self.working_params.T if params is None else params, offset)
+        own, offset = self._factors(offset, x.shape[0])
+        return x, self.encoder.linear(X, x, own if params is None else params, offset)
 
     def predict_data(self, data: Data, scale: str = "mean") -> np.ndarray:
         """`predict` for rows that have been read.
@@ -277,7 +293,7 @@ class LinearFit(Result, Saving):
             self._check_offset(data.offset)
         x = self.encoder.matrix(source.inputs)
         self.encoder.refuse_inestimable(x, lambda: source.inputs, source.position)
-        return metrics.on_scale(self.loss, lazy.linear(x, self.working_params.T, data.offset), scale)
+        return metrics.on_scale(self.loss, lazy.linear(x, *self._factors(data.offset, x.shape[0])), scale)
 
     def score_data(self, data: Data, metric: Any = None) -> float:
         """`score` for rows that have been read.
@@ -316,6 +332,10 @@ class LinearFit(Result, Saving):
     def _targets(self, data: Data) -> np.ndarray:
         """The targets of other rows, as the loss takes them."""
         return data.y
+
+    def _factors(self, offset: np.ndarray | None, n_rows: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """The working parameters and an offset, as `lazy.linear` takes them."""
+        return self.working_params.T, offset
 
     def _check_offset(self, offset: np.ndarray) -> None:
         """One column of zeros stands for none, whatever the number of predictors."""

@@ -32,8 +32,8 @@ class Errors:
         Args:
             kind: `"classical"`, `"sandwich"`, `"HC0"` to `"HC3"`, `"cluster"`, or `"HAC"` for Newey and
                 West's. By default, classical for unweighted squared, logistic, probit, gamma and Tweedie
-                loss, and multinomial loss on labels, and otherwise the sandwich. A vector loss has no HC2
-                or HC3.
+                loss, for ordinal, Tobit and Weibull loss, and multinomial loss on labels, and otherwise the
+                sandwich. A vector loss has no HC2 or HC3.
             groups: For clustered errors, one label per row, or a column's name. A list of those, such as
                 `["firm", "year"]`, clusters in several ways at once.
             times: For HAC errors, a number or a date for each row, or a column's name. By default the rows
@@ -151,8 +151,8 @@ class Errors:
 
         hidden = hidden_terms(hide, name_columns(self))
         shown = shown_among(self.flat_names, hidden).reshape(self.params.shape)
-        if self.has_intercept and self.coef.size:
-            shown[..., 0] = False
+        if self.coef.size:
+            shown &= self.is_coef
         names = list(compress(self.flat_names, shown.ravel()))
         try:
             ends = self.conf_int(kind, groups, times=times, lags=lags, level=level)[shown]
@@ -220,7 +220,8 @@ class Errors:
         if not quiet and not self.converged:
             warn("Standard errors hold at the minimum, and this fit did not converge.", ConvergenceWarning)
         params, working = self.params.ravel(), self.working_params.ravel()
-        return Estimates(params, working, self.basis, self._analysis.span, covariance, self.loss.n_predictors)
+        n_alike = len(np.atleast_2d(self.params))
+        return Estimates(params, working, self.basis, self._analysis.span, covariance, n_alike)
 
 
 class ScalarErrors(Errors):

@@ -73,9 +73,9 @@ class Support:
         dof = 1 / np.sum([1 / way.dof for way in ways], axis=0)
         return cls(ways[0].variance, np.min([way.retained for way in ways], axis=0), dof)
 
-    def tiled(self, count: int) -> "Support":
-        """For several predictors on the same columns."""
-        return Support(*(np.tile(part, count) for part in vars(self).values()))
+    def taken(self, places: np.ndarray) -> "Support":
+        """For several predictors, whose parameters are those of these columns."""
+        return Support(*(part[places] for part in vars(self).values()))
 
     @classmethod
     def from_json(cls, saved: dict[str, Any], size: int) -> "Support":

@@ -61,7 +61,7 @@ def summarize(fit: Any, estimates: Estimates | str, analysis: Analysis, level: f
 
 def name_columns(fit: Any) -> dict[str, Any]:
     """The columns of a summary's table by which its rows are looked up."""
-    if not fit.loss.is_vector:
+    if fit.params.ndim == 1:
         return {"name": fit.flat_names}
     return {"name": fit.flat_names, "class": [str(label) for label in fit.classes for _ in fit.names]}
 
@@ -84,9 +84,10 @@ def _facts_of_errors(fit: Any, estimates: Estimates, analysis: Analysis) -> tupl
         facts[name] = (
             f"{covariance.dispersion**power:.5g} on {covariance.residual_dof:,.10g} degrees of freedom"
         )
-    if 0 < fit.coef.size <= _MOST_TESTED and not analysis.penalized and constant == fit.has_intercept:
+    has_intercepts = not fit.is_coef.all()
+    if 0 < fit.coef.size <= _MOST_TESTED and not analysis.penalized and constant == has_intercepts:
         with suppress(NoErrorsError):
-            slopes = np.kron(np.eye(fit.loss.n_predictors), np.eye(len(fit.names))[fit.has_intercept :])
+            slopes = np.equal.outer(np.flatnonzero(fit.is_coef), np.arange(fit.params.size)) * 1.0
             facts["All slopes zero"] = str(estimates.wald(slopes, np.zeros(len(slopes))))
     facts["Standard errors"] = covariance.label
     return facts, misfit

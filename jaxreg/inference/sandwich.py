@@ -200,7 +200,7 @@ def _by_cluster(
     if for_tests:
         moments, design_sums = np.split(others, [2], axis=1)
         shared = 0.0 if is_vector else shared_variance(design_sums, *moments.T)
-        support = design.support(groups, design_sums, factor, shared).tiled(optimum.loss.n_predictors)
+        support = design.support(groups, design_sums, factor, shared).taken(optimum.problem.places)
     return scores.T @ scores * factor, support, len(scores)
 
 
