@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -112,7 +112,7 @@ def spans_of(sizes: Sequence[int]) -> list[slice]:
 
 
 def by_predictor(offset: Any, count: int) -> Any:
-    """An offset, or None, with a column for each predictor. Under a layout, a single column is the first one's."""
+    """An offset with a column for each predictor. A single column is the first one's; None stays None."""
     if offset is None or offset.ndim == 2:
         return offset
     columns = np.zeros((count, len(offset)))
