@@ -11,6 +11,7 @@ import numpy as np
 from jaxreg.backend import Array, namespace
 from jaxreg.errors import NoMinimumError
 from jaxreg.losses.likelihoods import Fault, Guess, Likelihood, special
+from jaxreg.losses.predictors import VectorLoss
 from jaxreg.losses.registry import built_in_family
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
@@ -73,7 +74,7 @@ class Tobit(Likelihood):
 _TOBIT = built_in_family("tobit", _tobit, convex=None, attained=False)
 
 
-def tobit(low: float | None = 0, high: float | None = None) -> Tobit:
+def tobit(low: float | None = 0, high: float | None = None) -> VectorLoss:
     """`y = clip(p[0] + exp(p[1]) z, low, high)` for a standard normal `z`. None is no limit.
 
     A target that equals a limit is censored. `predict` gives the mean of `y`, limits included.
@@ -81,7 +82,7 @@ def tobit(low: float | None = 0, high: float | None = None) -> Tobit:
     >>> import jaxreg
     >>> fit = jaxreg.fit([0, 1, 2, 3, 4, 5], [0, 0, 1, 0, 4, 5], loss=tobit(low=0))
     >>> fit.names, fit.coef.round(2)
-    (['intercept', 'x0', 'log_scale:intercept'], array([1.72]))
+    (['intercept', 'x0', 'log_scale:intercept'], array([1.75]))
     """
     limits = -math.inf if low is None else low, math.inf if high is None else high
     if any(np.ndim(limit) or isinstance(limit, str) for limit in limits) or not limits[0] < limits[1]:

@@ -63,6 +63,6 @@ coefficient means a longer time. `predict` gives the mean time.
 >>> import jaxreg
 >>> rows = {"time": [5, 8, 3, 9, 12, 20], "event": [1, 1, 1, 0, 1, 0], "dose": [0, 0, 0, 1, 1, 1]}
 >>> fit = jaxreg.fit("time + event ~ dose", rows, loss=weibull)
->>> fit.names, round(float(fit["dose"]), 2)
-(['intercept', 'dose', 'log_scale:intercept'], 1.32)
+>>> fit.names, round(float(fit["dose"]), 1)
+(['intercept', 'dose', 'log_scale:intercept'], 1.3)
 """

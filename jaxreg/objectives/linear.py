@@ -235,7 +235,7 @@ class LinearProblem:
     ) -> Evaluation:
         """One pass over the rows. With a `width`, the derivatives are secants of that half-width."""
         size = self.magnitude(point)
-        sums, gradient, matrix = self._sums(point, size, width, hessian, kept)
+        sums, gradient, matrix = self._row_sums(point, size, width, hessian, kept)
         value, bulk, squares, curvature, slack = sums / self.weight
         slope = squares**0.5
         rounding = ROUNDING_UNITS * epsilon(point) * (bulk + slope * size)
@@ -245,7 +245,7 @@ class LinearProblem:
         )
         return self.penalized(point, bare)
 
-    def _sums(
+    def _row_sums(
         self, point: Array, size: Scalar, width: Scalar | None, hessian: bool, kept: Curvatures | None
     ) -> tuple[Array, Array, Array | None]:
         rows, scaling = self.source

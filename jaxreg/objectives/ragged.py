@@ -266,7 +266,7 @@ class RaggedProblem(LinearProblem):
     def gradient(self, point: Array) -> Array:
         return self.evaluate(point, hessian=False).gradient
 
-    def _sums(
+    def _row_sums(
         self, point: Array, size: Scalar, width: Scalar | None, hessian: bool, kept: Curvatures | None
     ) -> tuple[Array, Array, Array | None]:
         return self.rows.reduce(_block_sums, self.scaling, self.loss, point, hessian)
