@@ -126,7 +126,7 @@ class Optimum(Cases):
             curvatures = self.window.curvatures(z, predictions, block.y, leverage)
             return self.window.slopes(predictions, block.y), curvatures
         slopes, curvatures = self._exact(predictions, block.y)
-        if expected and self.distribution and not loss.is_binary:
+        if expected and self.distribution and not (loss.is_binary or loss.is_share):
             # These losses are linear in the target, so the expectation is the value at its mean.
             curvatures = loss.derivatives(predictions, loss.mean(predictions))[2]
         return slopes, curvatures

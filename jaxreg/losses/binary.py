@@ -25,16 +25,8 @@ def _logistic(p: Array, y: Array) -> Array:
     return softplus((1 - 2 * y) * p)
 
 
-def trials_loss(log_odds: Array, successes: Array, failures: Array) -> Array:
-    """`successes softplus(-log_odds) + failures softplus(log_odds)`, with one exponential."""
-    # Seen from the less likely outcome, no term overflows and none cancels.
-    is_likely = log_odds > 0
-    lower, unlikely = jnp.where(is_likely, -log_odds, log_odds), jnp.where(is_likely, failures, successes)
-    return (successes + failures) * softplus(lower) - unlikely * lower
-
-
 def _binomial(p: Array, y: Array) -> Array:
-    return trials_loss(p, y, 1 - y)
+    return y * softplus(-p) + (1 - y) * softplus(p)
 
 
 def _probit(p: Array, y: Array) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxreg.backend import Array, namespace
 from jaxreg.losses import overdispersion
 from jaxreg.losses.base import Loss, Targets
-from jaxreg.losses.binary import trials_loss
+from jaxreg.losses.binary import softplus
 from jaxreg.losses.registry import built_in_family, checked_number
 
 _NO_ALPHA = 2.0**-100  # It stands for zero: at any mean below 1e14, the variance rounds to the mean.
@@ -33,7 +33,7 @@ def _tweedie(p: Array, y: Array, power: Array) -> Array:
 
 def _negative_binomial(p: Array, y: Array, alpha: Array) -> Array:
     alpha = jnp.where(alpha == 0, _NO_ALPHA, alpha)
-    return trials_loss(p + jnp.log(alpha), y, 1 / alpha)
+    return y * softplus(-p - jnp.log(alpha)) + softplus(p + jnp.log(alpha)) / alpha
 
 
 _COUNTS = Targets(lambda y: y >= 0, "zero or more")
