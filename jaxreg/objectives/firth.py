@@ -21,7 +21,7 @@ from jaxreg.rows import Block
 _PAIRED_ROWS = 1000  # The most rows whose pairs enter the Hessian. Their matrix takes 8 MB.
 
 
-class _Sums(NamedTuple):
+class _Gains(NamedTuple):
     """The derivatives of what the rows gain, and the rows of highest leverage themselves."""
 
     gradient: np.ndarray
@@ -31,10 +31,10 @@ class _Sums(NamedTuple):
     tilts: np.ndarray
     """The gradient of the log of each such row's curvature."""
 
-    def merge(self, other: "_Sums") -> "_Sums":
+    def merge(self, other: "_Gains") -> "_Gains":
         whitened, tilts = np.vstack([self.whitened, other.whitened]), np.vstack([self.tilts, other.tilts])
         high = _highest(np.einsum("ij,ij->i", whitened, whitened))
-        return _Sums(
+        return _Gains(
             self.gradient + other.gradient, self.hessian + other.hessian, whitened[high], tilts[high]
         )
 
@@ -56,7 +56,7 @@ class FirthProblem(LinearProblem):
         if not np.isfinite(root).all():
             return plain._replace(value=np.nan)
         whitener = self._basis @ triangular_inverse(root)
-        added = self.rows.reduce(lambda block: self._sums(block, point, whitener), merge=_Sums.merge)
+        added = self.rows.reduce(lambda block: self._gains(block, point, whitener), merge=_Gains.merge)
         logs = np.log(root.diagonal())
         # How far the rounding of the information's entries moves its log determinant.
         inflation = plain.hessian.diagonal() @ np.sum(whitener**2, axis=1)
@@ -72,7 +72,7 @@ class FirthProblem(LinearProblem):
         """Orthonormal directions that leave out dependent columns, which would make the determinant zero."""
         return scipy.linalg.block_diag(np.eye(int(self.scaling.intercept)), whitening(self))
 
-    def _sums(self, block: Block, point: np.ndarray, whitener: np.ndarray) -> _Sums:
+    def _gains(self, block: Block, point: np.ndarray, whitener: np.ndarray) -> _Gains:
         from scipy.special import expit
 
         x, predictions = self.scaling.matrix(block.x), self.predict(block, point)
@@ -81,7 +81,7 @@ class FirthProblem(LinearProblem):
         z = x @ whitener * np.sqrt(block.weights * curvatures / self.weight)[:, None]
         leverages = np.einsum("ij,ij->i", z, z)
         hessian, high = (x.T * (leverages * curvatures)) @ x, _highest(leverages)
-        return _Sums(-(leverages * tilts / 2) @ x, hessian, z[high], x[high] * tilts[high, None])
+        return _Gains(-(leverages * tilts / 2) @ x, hessian, z[high], x[high] * tilts[high, None])
 
 
 def _highest(leverages: np.ndarray) -> np.ndarray:
@@ -89,7 +89,7 @@ def _highest(leverages: np.ndarray) -> np.ndarray:
     return np.argpartition(leverages, -count)[-count:]
 
 
-def _shifts_of_leverage(added: _Sums) -> np.ndarray:
+def _shifts_of_leverage(added: _Gains) -> np.ndarray:
     """What the Hessian loses because a step shifts leverage between rows.
 
     It is a sum over pairs of rows. Leaving out those of low leverage only shortens the steps a little.
