@@ -8,13 +8,14 @@ import numpy as np
 from jaxreg.fitting.answers import Answers
 from jaxreg.fitting.linear_fit import LinearFit
 from jaxreg.fitting.metrics import on_scale
+from jaxreg.inference.outcome_figures import OutcomeFigures
 from jaxreg.inputs.data import Data, read_like
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.solvers.pipeline import Minimum
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class VectorFit(Answers, LinearFit):
+class VectorFit(Answers, OutcomeFigures, LinearFit):
     """A fit with one row of parameters for each class, or each entry of the prediction.
 
     >>> import jaxreg

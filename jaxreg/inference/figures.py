@@ -11,10 +11,7 @@ from jaxreg.inference.estimates import Estimates
 from jaxreg.inference.reference import Reference
 
 
-class Figures:
-    _has_absorbed = False
-    """Whether predictions hold absorbed effects, whose errors are not known."""
-
+class Figures(views.Swept):
     def plot(
         self: Any,
         ax: Any = None,
@@ -47,11 +44,7 @@ class Figures:
             estimates = self._estimates(kind, groups, times, lags)
             if not self._has_absorbed:
                 bands = bands_around(self, estimates, view.x, view.linear, level, not view.is_binned)
-        return _drawn(view, self.loss.mean(view.linear), bands, ax)
-
-    def _held(self: Any, X: Any) -> tuple[Any, np.ndarray]:
-        """`linear`, with what is not among the inputs held fixed."""
-        return self.linear(X, 0 if self.has_offset else None)
+        return views.drawn(view, self.loss.mean(view.linear), bands, ax)
 
     def plot_residuals(self: Any, ax: Any = None) -> Any:
         """Residuals against fitted values. A bend shows a missing term, and a funnel unequal variances.
@@ -124,14 +117,3 @@ def bands_around(
         band = intervals.mean_interval(fit.loss, linear, mean.half_width)
         bands[f"{100 * level:g}% interval of the fit"] = band
     return bands
-
-
-def _drawn(view: views.View, means: np.ndarray, bands: dict[str, np.ndarray], ax: Any) -> Any:
-    from jaxreg.plots import diagnostics
-
-    if view.levels is not None:
-        return diagnostics.levels(view.points, means, bands, view.levels, view.labels, ax, view.is_binned)
-    has_trend = view.x is None and not view.is_binned
-    return diagnostics.curve(
-        view.points, (view.places, means), bands, view.labels, ax, has_trend, view.is_binned
-    )

@@ -40,7 +40,7 @@ class Fitted(NamedTuple):
 
 def fitted(optimum: Optimum) -> Fitted:
     def columns(block: Block) -> list[np.ndarray]:
-        return [optimum.predictions(block), block.y, optimum.case_weights(block)]
+        return [optimum.predictions(block).T, block.y, optimum.case_weights(block)]
 
     return Fitted(*_per_row(optimum, columns))
 

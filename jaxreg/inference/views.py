@@ -15,6 +15,17 @@ _FEWEST_BINS, _MOST_BINS = 5, 25
 _ROWS_IN_A_BIN = 30  # Between those limits. The mean of fewer labels or counts is mostly noise.
 
 
+class Swept:
+    """What `swept` asks of a fit."""
+
+    _has_absorbed = False
+    """Whether predictions hold absorbed effects, whose errors are not known."""
+
+    def _held(self: Any, X: Any) -> tuple[Any, np.ndarray]:
+        """`linear`, with what is not among the inputs held fixed."""
+        return self.linear(X, 0 if self.has_offset else None)
+
+
 class View(NamedTuple):
     places: np.ndarray
     """Where the fit is drawn."""
@@ -30,6 +41,22 @@ class View(NamedTuple):
     """For a categorical input, the names of the places."""
 
 
+class Sweep(NamedTuple):
+    """The fit as one input varies. The first five fields are as in `View`."""
+
+    places: np.ndarray
+    linear: np.ndarray
+    x: Any
+    labels: tuple[str, str]
+    levels: list[str] | None
+    values: np.ndarray
+    """Each row's place."""
+    held: np.ndarray
+    """Each row's linear prediction, with all but this input held fixed."""
+    has_others: bool
+    """Whether there is anything to hold."""
+
+
 def by_fitted_value(fit: Any, rows: Fitted) -> View:
     """Targets of 0 and 1 would be two stripes, so they are binned."""
     linear, means = np.linspace(rows.linear.min(), rows.linear.max(), _GRID), fit.loss.mean(rows.linear)
@@ -42,7 +69,17 @@ def by_fitted_value(fit: Any, rows: Fitted) -> View:
 
 def along_input(fit: Any, rows: Fitted, name: str) -> View:
     """With the other inputs held fixed, and what they add to each row taken out of its target."""
-    loss, column = fit.loss, _input(fit, name)
+    loss, sweep = fit.loss, swept(fit, rows, name, fit.target)
+    y, fitted, held = rows.y, loss.mean(rows.linear), loss.mean(sweep.held)
+    if is_binned := _has_link(loss):
+        points = binned(fit, rows, sweep, loss, y, fitted, held)
+    else:
+        points = sweep.values, _moved(loss, y, fitted, held) if sweep.has_others else y
+    return View(sweep.places, sweep.linear, sweep.x, points, sweep.labels, is_binned, sweep.levels)
+
+
+def swept(fit: Any, rows: Fitted, name: str, target: str) -> Sweep:
+    column = _input(fit, name)
     has_others = len(fit.encoder.inputs) > 1 or fit.has_offset or fit._has_absorbed
 
     def predictions(values: Any) -> tuple[Any, np.ndarray]:
@@ -58,15 +95,26 @@ def along_input(fit: Any, rows: Fitted, name: str) -> View:
         places, names = np.linspace(values.min(), values.max(), _GRID), None
         x, linear = predictions(places)
         held = predictions(values)[1] if has_others else rows.linear
+    labels = name, target + ", other inputs held fixed" * has_others
+    return Sweep(places, linear, x, labels, names, values, held, has_others)
 
-    y, fitted, held = rows.y, loss.mean(rows.linear), loss.mean(held)
-    if is_binned := _has_link(loss):
-        bins = _bins(values) if names is None else values
-        values, y, fitted, held = _bin_means(bins, _weights(fit, rows), values, y, fitted, held)
-    if has_others:
-        y = _moved(loss, y, fitted, held)
-    labels = name, fit.target + ", other inputs held fixed" * has_others
-    return View(places, linear, x, (values, y), labels, is_binned, names)
+
+def binned(fit: Any, rows: Fitted, sweep: Sweep, scale: Loss, *means: np.ndarray) -> tuple[Any, Any]:
+    """The bins' places and observed means, from the rows' targets, fitted means and held means."""
+    bins = _bins(sweep.values) if sweep.levels is None else sweep.values
+    places, y, fitted, held = _bin_means(bins, _weights(fit, rows), sweep.values, *means)
+    return places, _moved(scale, y, fitted, held) if sweep.has_others else y
+
+
+def drawn(view: View, means: np.ndarray, bands: dict[str, np.ndarray], ax: Any) -> Any:
+    from jaxreg.plots import diagnostics
+
+    if view.levels is not None:
+        return diagnostics.levels(view.points, means, bands, view.levels, view.labels, ax, view.is_binned)
+    has_trend = view.x is None and not view.is_binned
+    return diagnostics.curve(
+        view.points, (view.places, means), bands, view.labels, ax, has_trend, view.is_binned
+    )
 
 
 def _has_link(loss: Loss) -> bool:

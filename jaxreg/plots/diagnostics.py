@@ -53,15 +53,41 @@ def levels(
         _scatter(ax, points[0] + jitter, points[1])
     for index, (label, band) in enumerate(bands.items()):
         style = {"color": _LINE, "alpha": 0.12 if index < len(bands) - 1 else 0.3, "zorder": 2.1}
-        bars = ax.bar(places, band[:, 1] - band[:, 0], 2 * _HALF_LEVEL, band[:, 0], label=label, **style)
-        for bar in bars:
-            bar.sticky_edges.y.clear()  # A bar's base would otherwise get no margin.
+        _bars(ax, places, band, 2 * _HALF_LEVEL, label=label, **style)
     ax.hlines(fitted, places - _HALF_LEVEL, places + _HALF_LEVEL, color=_LINE, label="fit", zorder=2.2)
-    step = -(-len(names) // _MOST_LEVELS_NAMED)
-    is_crowded = (max(map(len, names)) + 1) * len(names[::step]) > _LETTERS_ACROSS
-    ax.set_xticks(places[::step], names[::step], parse_math=False, rotation=90 * is_crowded)
-    ax.grid(False, axis="x")
+    _name_levels(ax, names)
     _legend(ax)
+    return ax
+
+
+def outcomes(
+    points: tuple[np.ndarray, np.ndarray],
+    line: tuple[np.ndarray, np.ndarray],
+    band: np.ndarray | None,
+    names: Sequence[str],
+    level_names: Sequence[str] | None,
+    labels: tuple[str, str],
+    ax: Any = None,
+) -> Any:
+    """`curve` or `levels` in a colour for each of `names`, which the second axis of the means runs over."""
+    ax, (places, means), width = axes(ax, *labels), line, 2 * _HALF_LEVEL / len(names)
+    handles = []
+    for k, name in enumerate(names):
+        colour, shift = f"C{k}", 0.0 if level_names is None else (k + 0.5) * width - _HALF_LEVEL
+        ax.plot(points[0] + shift, points[1][:, k], "o", color=colour, markersize=4)
+        if level_names is None:
+            handles += ax.plot(places, means[:, k], color=colour, label=name)
+        else:
+            sides = places + shift - width / 2, places + shift + width / 2
+            handles.append(ax.hlines(means[:, k], *sides, color=colour, label=name))
+        if band is not None and level_names is None:
+            ax.fill_between(places, *band[:, k].T, color=colour, alpha=0.2, linewidth=0)
+        elif band is not None:
+            _bars(ax, places + shift, band[:, k], width, color=colour, alpha=0.2)
+    if level_names is not None:
+        _name_levels(ax, level_names)
+    for text in _legend(ax, handles=handles, labels=names, ncols=5).get_texts():
+        text.set_parse_math(False)
     return ax
 
 
@@ -138,7 +164,20 @@ def _scatter(ax: Any, x: np.ndarray, y: np.ndarray) -> None:
 
 
 def _means(ax: Any, x: np.ndarray, y: np.ndarray) -> None:
-    ax.plot(x, y, "o", color=_POINTS, markersize=5, label="observed mean", zorder=2.3)
+    if len(x):
+        ax.plot(x, y, "o", color=_POINTS, markersize=5, label="observed mean", zorder=2.3)
+
+
+def _bars(ax: Any, places: np.ndarray, band: np.ndarray, width: float, **style: Any) -> None:
+    for bar in ax.bar(places, band[:, 1] - band[:, 0], width, band[:, 0], **style):
+        bar.sticky_edges.y.clear()  # A bar's base would otherwise get no margin.
+
+
+def _name_levels(ax: Any, names: Sequence[str]) -> None:
+    step = -(-len(names) // _MOST_LEVELS_NAMED)
+    is_crowded = (max(map(len, names)) + 1) * len(names[::step]) > _LETTERS_ACROSS
+    ax.set_xticks(range(0, len(names), step), names[::step], parse_math=False, rotation=90 * is_crowded)
+    ax.grid(False, axis="x")
 
 
 def _trend(ax: Any, x: np.ndarray, y: np.ndarray) -> bool:
@@ -153,14 +192,14 @@ def _trend(ax: Any, x: np.ndarray, y: np.ndarray) -> bool:
     return True
 
 
-def _legend(ax: Any, **style: Any) -> None:
+def _legend(ax: Any, ncols: int = 3, **style: Any) -> Any:
     # Above the axes: the search for the best place inside them is slow on many points.
-    ax.legend(
+    return ax.legend(
         loc="lower right",
         bbox_to_anchor=(1, 1),
         borderaxespad=0,
         frameon=False,
-        ncols=3,
+        ncols=ncols,
         fontsize="small",
         **style,
     )
