@@ -11,6 +11,7 @@ from jaxreg.fitting.result import Fit
 from jaxreg.inference.absorbed import AbsorbedAnalysis
 from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.inference.quantities import Quantities
+from jaxreg.inference.summary import Summary
 from jaxreg.inputs import frames
 from jaxreg.inputs.absorbed import has_bar, split_formula
 from jaxreg.inputs.data import Data
@@ -80,6 +81,13 @@ class AbsorbedFit(Fit):
         # The fitted rows are checked against the columns as they were given.
         whole = replace(self, problem=LinearProblem.of(self.found.problem.columns, self.loss))
         return replace(Fit.effects(whole, scale=scale, **options), fit=self)
+
+    def summary(self, *args: Any, **options: Any) -> Summary:
+        """:meta private:"""
+        summary = super().summary(*args, **options)
+        return replace(
+            summary, unlisted=tuple(factor.name for factor in (self.panel or self._effects).factors)
+        )
 
     def predict_interval(self, *args: Any, **options: Any) -> NoReturn:
         """:meta private:"""

@@ -52,6 +52,11 @@ class Summary:
 
     :meta private:
     """
+    unlisted: tuple[str, ...] = ()
+    """The terms that were fitted, but have no rows.
+
+    :meta private:
+    """
 
     def hiding(self, hide: Any) -> "Summary":
         """Without the rows of these parameters or terms.

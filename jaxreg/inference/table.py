@@ -44,7 +44,8 @@ def table(
             own kind, give the fit's summary, as in `fit.summary("HC3")`.
         kind: With `groups`, `times` and `lags`, the errors of every fit, as in `Fit.stderr`.
         names: One for each column; by default (1), (2) and so on.
-        hide: Parameters or terms to leave out. A line for each says which fits have it.
+        hide: Parameters or terms to leave out. A line for each says which fits have it, as one does for
+            each absorbed factor.
         digits: The significant digits of estimates and errors.
         stars: Mark p-values below 0.05, 0.01 and 0.001; or give other thresholds.
 
@@ -64,7 +65,9 @@ def table(
 
     columns = [_cells(summary, digits, thresholds) for summary in summaries]
     parameters = list(dict.fromkeys(name for column in columns for name in column))
-    hidden = hidden_terms(hide, *(summary.table for summary in summaries))
+    unlisted = {term: {term} for summary in summaries for term in summary.unlisted}
+    tables = [summary.table for summary in summaries]
+    hidden = hidden_terms(hide, *tables, {"name": list(unlisted)})
     coefficients = []
     for name in compress(parameters, shown_among(parameters, hidden)):
         estimates, spreads = zip(*(column.get(name, ("", "")) for column in columns), strict=True)
@@ -72,9 +75,9 @@ def table(
         if any(spreads):
             coefficients.append(["", *spreads])
 
-    measures = []
-    for term, covered in hidden.items():
-        measures.append([term, *("no" if covered.isdisjoint(column) else "yes" for column in columns)])
+    fitted = [{*summary.table["name"], *summary.unlisted} for summary in summaries]
+    terms = (unlisted | hidden).items()
+    measures = [[term, *("yes" if covered & own else "no" for own in fitted)] for term, covered in terms]
     notes = _notes(labels, summaries, thresholds)
     return Table(_head(labels, summaries), coefficients, measures + _measures(summaries), notes)
 

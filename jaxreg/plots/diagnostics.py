@@ -86,8 +86,10 @@ def outcomes(
             _bars(ax, places + shift, band[:, k], width, color=colour, alpha=0.2)
     if level_names is not None:
         _name_levels(ax, level_names)
-    for text in _legend(ax, handles=handles, labels=names, ncols=5).get_texts():
-        text.set_parse_math(False)
+    # The names go in afterwards, since a legend may leave out one that starts with an underscore.
+    legend = _legend(ax, handles=handles, labels=[" "] * len(names), ncols=5)
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set(text=name, parse_math=False)
     return ax
 
 

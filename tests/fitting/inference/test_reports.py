@@ -5,6 +5,7 @@ import pickle
 import re
 from xml.etree import ElementTree
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -188,3 +189,29 @@ def test_a_measurement_that_is_cut_into_levels_keeps_its_axis(frame, ax):
     fit = jaxreg.fit("ill ~ C(age > 50) + power", frame, loss=losses.logistic)
     ages, means = fit.plot(ax, along="age").lines[1].get_data()
     assert_allclose(means, fit.predict({"age": ages, "power": frame.power.median()}), rtol=1e-3)
+
+
+def test_a_table_says_which_fits_absorb_a_factor(frame, fits):
+    absorbing = jaxreg.fit("y ~ age | site", frame)
+    columns = [*fits, absorbing, pickle.loads(pickle.dumps(absorbing))]
+    assert jaxreg.table(columns, hide="site").measures[0] == ["site", "no", "yes", "yes", "yes"]
+    assert jaxreg.table([fits[0], absorbing]).measures[0] == ["site", "no", "yes"]
+
+
+def test_the_figure_of_two_classes_is_that_of_logistic_loss(frame):
+    def drawn(loss):
+        ax = jaxreg.fit("ill ~ age + zone", frame, loss=loss).plot(Figure().subplots(), along="age", lags=2)
+        points, line = ax.lines[-2:]
+        return np.vstack([points.get_xydata(), line.get_xydata(), ax.collections[-1].get_paths()[0].vertices])
+
+    assert_allclose(drawn(losses.multinomial), drawn(losses.logistic), rtol=1e-6)
+
+
+def test_the_band_of_an_ordinal_fit_is_that_of_the_delta_method(frame, ax):
+    fit = jaxreg.fit("grade ~ zone", frame, loss=losses.ordinal)
+    lowest = fit.plot(ax).patches[:4]
+    logits = fit.estimate(lambda p: p[3] - jnp.append(0, p[:3]))
+    assert_allclose(
+        [(bar.get_y(), bar.get_y() + bar.get_height()) for bar in lowest], expit(logits.conf_int())
+    )
+    assert_allclose(ax.lines[0].get_ydata(), (frame.grade == 0).groupby(frame.zone).mean())
