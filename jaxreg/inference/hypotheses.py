@@ -202,6 +202,8 @@ def _equations(text: str, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def unknown_name(name: Any, names: list[str]) -> ValueError:
+    if not names:
+        return ValueError(f"No parameter or term is called {name!r}: there are none.")
     near = difflib.get_close_matches(str(name), names, 3)
     hint = f"The nearest are {listed(near)}" if near else f"The parameters are {listed(names)}"
     return ValueError(f"No parameter or term is called {name!r}. {hint}.")
