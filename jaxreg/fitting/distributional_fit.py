@@ -6,7 +6,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from jaxreg.design.layout import PredictorLayout, by_predictor
-from jaxreg.fitting.predictors import check_rows, targets_of
+from jaxreg.fitting.predictors import check_rows
 from jaxreg.fitting.vector_fit import VectorFit
 from jaxreg.inputs.arrays import check_offset_shape
 from jaxreg.inputs.data import Data, read_like
@@ -41,9 +41,20 @@ class DistributionalFit(VectorFit):
     def of(cls, minimum: Minimum, data: Data, **own_fields: Any) -> Self:
         """:meta private:"""
         loss: Any = minimum.problem.loss
-        has_labels = targets_of(loss) in ("labels", "ordered")
+        may_have_labels = isinstance(loss, Ordinal) or not isinstance(loss, Likelihood)
+        has_labels = may_have_labels and len(data.classes or ()) == loss.n_predictors
         classes = data.classes if has_labels else tuple(range(loss.n_predictors))
         return super(VectorFit, cls).of(minimum, data, classes=classes, has_labels=has_labels)
+
+    @staticmethod
+    def _found(problem: Any) -> str:
+        loss, penalty = problem.loss, problem.penalty
+        if not isinstance(loss, Likelihood) or loss.family.convex:
+            return VectorFit._found(problem)
+        is_free = not (problem.constrained or penalty.penalized.any())
+        if loss.is_unimodal and is_free and not any(own.columns for own in problem.layout.predictors[1:]):
+            return "the global minimum"
+        return "a local minimum: the loss is not convex"
 
     @property
     def layout(self) -> PredictorLayout:

@@ -90,7 +90,7 @@ def fit(
     >>> fit([[1, 0], [2, 1], [3, 0], [4, 1]], [3, 8, 7, 12]).params
     array([1., 2., 3.])
     """
-    if has_bar(X):
+    if has_bar(X) and targets_of(loss) == "one":
         return fit_absorbed(
             X,
             y,

@@ -115,12 +115,7 @@ class LinearFit(Result, Saving):
         """:meta private:"""
         problem, solver, solution, _, _ = minimum
         params, working_params, basis, history, dependent = reported(minimum, data)
-        convex, source = problem.loss.family.convex, data.source
-        found = _FOUND[convex] if problem.penalty.is_convex else _UNDER_A_BENT_PENALTY
-        advice = "; see convexity()" if convex is None and not problem.loss.has_layout else ""
-        if problem.loss.is_firth:
-            found, advice = "a local minimum: Firth's correction is not always convex", ""
-        message = solution.message or f"Converged to {found}{advice}."
+        source, message = data.source, solution.message or f"Converged to {cls._found(problem)}."
         described: dict[str, Any] = {"has_weights": bool(problem.weight != problem.n_rows)}
         if source is not None:
             described = {"has_weights": source.has_weights, "target": source.target}
@@ -150,6 +145,15 @@ class LinearFit(Result, Saving):
             **described,
             **own_fields,
         )
+
+    @staticmethod
+    def _found(problem: LinearProblem) -> str:
+        """What is known of a minimum of this problem."""
+        if problem.loss.is_firth:
+            return "a local minimum: Firth's correction is not always convex"
+        convex = problem.loss.family.convex
+        found = _FOUND[convex] if problem.penalty.is_convex else _UNDER_A_BENT_PENALTY
+        return found + "; see convexity()" * (convex is None and not problem.loss.has_layout)
 
     def convexity(self) -> "ModelReport":
         """Whether the objective is convex and its minimum unique, with the Hessian's spectrum there.

@@ -118,7 +118,7 @@ def check_rows(
             for row in np.flatnonzero(is_bad & ~is_ignored)[:1]:
                 found = ", ".join(f"{value:.15g}" for value in np.ravel(block.y[row]))
                 raise ValueError(
-                    f"{target} must have {rule} for {loss} loss, but row {place(row)} has {found}."
+                    f"For {loss} loss, {target} must have {rule}, but row {place(row)} has {found}."
                 )
     if block.offset is None:
         return

@@ -96,10 +96,6 @@ class VectorOptimum(Optimum):
     def slope_variances(self, slopes: np.ndarray) -> OuterProducts:
         return OuterProducts(slopes)
 
-    def sizes(self, slopes: np.ndarray, hessians: Any) -> tuple[np.ndarray, float]:
-        """Each row's squared slope, and the rows' total curvature, as means over the predictors."""
-        return np.mean(slopes**2, axis=0), abs(hessians).sum()
-
     def sparingly(self, block_fn: Any) -> Any:
         return self.whitened.sparingly(block_fn)
 
@@ -110,8 +106,9 @@ class VectorOptimum(Optimum):
         def sums(block: Block) -> tuple[np.ndarray, float, float]:
             slopes, hessians = self.derivatives(block)
             hessians = hessians * block.weights
-            squares, curvature = self.sizes(slopes, hessians)
-            return coordinates.products(block, hessians), squares @ block.weights, curvature
+            sizes, curvatures = self.problem.row_sizes(slopes, hessians)
+            squares = sizes**2 @ block.weights / len(slopes)
+            return coordinates.products(block, hessians), squares, curvatures.sum()
 
         products, squares, total = self.rows.reduce(self.sparingly(sums))
         curvature = total / self.problem.weight

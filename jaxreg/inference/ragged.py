@@ -81,10 +81,6 @@ class RaggedWhitened:
 class RaggedOptimum(VectorOptimum):
     problem: RaggedProblem
 
-    def sizes(self, slopes: np.ndarray, hessians: Any) -> tuple[np.ndarray, float]:
-        squared_units = self.problem.scaling.units**2 / len(slopes)
-        return squared_units @ slopes**2, squared_units @ hessians.diagonal().sum(axis=1)
-
     def sparingly(self, block_fn: Any) -> Any:
         is_delicate = any(part.delicate for part in self.coordinates.parts.values())
         return block_fn if is_delicate else self.whitened.sparingly(block_fn)

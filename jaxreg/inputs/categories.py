@@ -30,6 +30,8 @@ class Categories:
     """Or "dates"; "boolean" with gaps; "declared" by the column's type, and then "ordered" as an ordinal
     target; "asked" for in a formula; or asked for but "rounded"."""
     reference: Any = None
+    is_ordered: bool = False
+    """Whether someone chose the order of the levels."""
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -74,10 +76,11 @@ def booleans(codes: np.ndarray) -> Any:
     return codes == 1 if codes.min(initial=0) >= 0 else Categories(codes, (False, True), "boolean")
 
 
-def declared(codes: np.ndarray, distinct: Sequence[Any]) -> Categories:
+def declared(codes: np.ndarray, distinct: Sequence[Any], is_ordered: bool = False) -> Categories:
     """A column whose type says that it holds labels, and in which order."""
     values = _python_values(distinct)
-    return Categories(codes, tuple(values if _are_plain(values) else map(str, values)), "declared")
+    levels = tuple(values if _are_plain(values) else map(str, values))
+    return Categories(codes, levels, "declared", is_ordered=is_ordered)
 
 
 def coded(codes: np.ndarray, distinct: Sequence[Any], exact: bool = False) -> Any:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxreg.inputs import formulas
+from jaxreg.inputs.absorbed import has_bar
 from jaxreg.inputs.coding import FactorUse
 from jaxreg.inputs.design import Factor, Terms
 from jaxreg.inputs.formulas import Formula
@@ -52,6 +53,11 @@ def is_formula(X: Any) -> bool:
 def parse(given: str | Sequence[str], available: Sequence[str]) -> Formula:
     """`.` stands for the `available` columns less the targets'."""
     first, *others = texts = [given] if isinstance(given, str) else list(given)
+    for text in filter(has_bar, texts):
+        raise ValueError(
+            f"Absorbed effects need a loss of one predictor, so {text!r} cannot have a bar. For a formula "
+            "for each predictor pass a list, as in ['y ~ a', '~ b']. Write a factor as a term: C(firm)."
+        )
     left, *right = _split(first, "~")
     if len(right) != 1 or not left.strip():
         raise ValueError(f"A formula has the form 'y ~ a + b', but this is {first!r}.")

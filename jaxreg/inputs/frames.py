@@ -235,7 +235,8 @@ def _declared_categories(values: Any) -> Categories | None:
     dtype = getattr(values, "dtype", None)
     if type(dtype).__name__ == "CategoricalDtype":
         categorical = getattr(values, "array", values)
-        return declared(categorical.codes.astype(np.intp), categorical.categories.tolist())
+        is_ordered = categorical.ordered or not categorical.categories.is_monotonic_increasing
+        return declared(categorical.codes.astype(np.intp), categorical.categories.tolist(), is_ordered)
     arrow_type = getattr(values, "type", None) if dtype is None else getattr(dtype, "pyarrow_dtype", None)
     if not _is_dictionary(arrow_type):
         return None
@@ -248,7 +249,9 @@ def _declared_categories(values: Any) -> Categories | None:
         codes.append(np.where(indices < 0, -1, indices + len(entries)))
         entries += chunk.dictionary.to_pylist()
     places, distinct = _factorized(entries)
-    return declared(np.append(places, -1)[np.concatenate(codes)], distinct)
+    return declared(
+        np.append(places, -1)[np.concatenate(codes)], distinct, getattr(arrow_type, "ordered", False)
+    )
 
 
 def _is_dictionary(arrow_type: Any) -> bool:
@@ -278,7 +281,7 @@ def _from_series(name: str, series: Any, exact: bool) -> Column:
         levels = list(dtype.categories) if dtype == nw.Enum else text.drop_nulls().unique().sort().to_list()
         codes = text.replace_strict(levels, range(len(levels)), default=-1, return_dtype=nw.Int64)
         codes = codes.fill_null(-1).to_numpy()
-        return coded(codes, levels) if dtype == nw.String else declared(codes, levels)
+        return coded(codes, levels) if dtype == nw.String else declared(codes, levels, dtype == nw.Enum)
     return column(name, series.to_numpy(), exact)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxreg.alignment import Indexes, check_aligned
 from jaxreg.errors import listed
 from jaxreg.inputs import arrays, formula_lists, formulas, frames, missing, offsets
-from jaxreg.inputs.categories import Categories, categories, is_labels, not_numbers
+from jaxreg.inputs.categories import Categories, categories, not_numbers
 from jaxreg.inputs.design import Factor, Terms
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.formula_lists import JointTerms, is_formula
@@ -308,14 +308,17 @@ def _target_column(target: Factor, sheet: Sheet, companions: dict[str, Column]) 
 
 def _ordered(name: str, column: Column) -> Categories:
     """Numbers by size, or the levels that a column's type declares, including any that no row has."""
-    if not is_labels(column):
+    if not isinstance(column, Categories) or column.kind == "dates":
         return categories(column)
-    if column.kind == "text":
+    if column.is_ordered:
+        return replace(column, kind="ordered")
+    if any(isinstance(level, str) for level in column.levels):
         raise ValueError(
             f"Column {name!r} holds the labels {listed(column.levels)}, whose order is unknown. Give "
-            "numbers, or state it with pandas.Categorical(values, categories=[...]) or polars.Enum."
+            "numbers, or state it with pandas.Categorical(values, [...], ordered=True) or polars.Enum."
         )
-    return replace(column, kind="ordered") if column.kind == "declared" else column
+    levels = tuple(sorted(column.levels))
+    return replace(column, codes=column.recoded(levels, name), levels=levels)
 
 
 def _targets(y: Any, name: str, n_rows: int, kind: str) -> tuple[Any, tuple[str, ...] | None]:

@@ -17,11 +17,19 @@ from jaxreg.losses.registry import built_in_family
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 
 
+def _is_at(y: Array, limit: Array) -> Array:
+    """A column of float32 holds a limit such as 0.1 only as it has rounded it."""
+    xp = namespace(y)
+    rounded = np.float32(limit) if xp is np else jax.lax.reduce_precision(jnp.asarray(limit, float), 8, 23)
+    return (y == limit) | ((y == rounded) & (xp.floor(limit) != limit))
+
+
 def _tobit(p: Array, y: Array, low: Array, high: Array) -> Array:
     location, log_scale = p
     z = (y - location) * jnp.exp(-log_scale)
-    censored = -jax.scipy.special.log_ndtr(jnp.where(y <= low, z, -z))
-    return jnp.where((y <= low) | (y >= high), censored, z**2 / 2 + log_scale + _LOG_ROOT_TWO_PI)
+    is_low, is_high = _is_at(y, low), _is_at(y, high)
+    censored = -jax.scipy.special.log_ndtr(jnp.where(is_low, z, -z))
+    return jnp.where(is_low | is_high, censored, z**2 / 2 + log_scale + _LOG_ROOT_TWO_PI)
 
 
 def _excess(gap: Array, scale: Array) -> Array:
@@ -36,6 +44,7 @@ class Tobit(Likelihood):
     """Its parameters are the two limits, which may be infinite."""
 
     labels = ("location", "log_scale")
+    is_unimodal = True
 
     def mean(self, linear: Array) -> Array:
         """That of the recorded target: the nearest value within the limits, and what the noise adds to it."""
@@ -50,12 +59,12 @@ class Tobit(Likelihood):
 
     def faults(self, y: np.ndarray) -> Iterator[Fault]:
         low, high = self.parameters
-        yield Fault(y < low, f"no value below the lower limit, {low:g}")
-        yield Fault(y > high, f"no value above the upper limit, {high:g}")
+        yield Fault((y < low) & ~_is_at(y, low), f"no value below the lower limit, {low:.15g}")
+        yield Fault((y > high) & ~_is_at(y, high), f"no value above the upper limit, {high:.15g}")
 
     def statistics(self, y: np.ndarray, offset: np.ndarray | float) -> Sequence[np.ndarray]:
         low, high = self.parameters
-        return y - offset, (low < y) & (y < high)
+        return y - offset, ~(_is_at(y, low) | _is_at(y, high))
 
     def guess(self, means: np.ndarray, deviations: np.ndarray) -> Guess:
         (mean, seen), spread = means, deviations[0]

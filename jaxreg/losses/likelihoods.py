@@ -43,6 +43,8 @@ class Likelihood(VectorLoss, ABC):
     """What each column of targets holds."""
     is_of_counts: ClassVar[bool] = False
     """Counts seldom vary as their loss says, so their errors are the sandwich by default."""
+    is_unimodal: ClassVar[bool] = False
+    """Whether it is convex in `(coef / scale, 1 / scale)`, so that with one scale it has one minimum."""
 
     def __call__(self, prediction: Array, target: Array) -> Array:
         if not jnp.ndim(prediction):

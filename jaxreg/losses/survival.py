@@ -29,6 +29,7 @@ def _mean(p: Array) -> Array:
 class Weibull(Likelihood):
     labels = ("location", "log_scale")
     target_names = ("time", "event")
+    is_unimodal = True
 
     def faults(self, y: np.ndarray) -> Iterator[Fault]:
         time, event = y.T

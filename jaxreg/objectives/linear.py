@@ -216,6 +216,10 @@ class LinearProblem:
         """A block's linear predictions, offset included."""
         return self.scaling.predict(block, self.shaped(point))
 
+    def row_sizes(self, slopes: np.ndarray, curvatures: Any) -> tuple[np.ndarray, np.ndarray]:
+        """How steep and how curved each row's loss is, in the units of an `Evaluation`."""
+        return row_sizes(slopes), abs(curvatures)
+
     def changes(self, block: Block, step: Array) -> Array:
         """How a step moves a block's predictions."""
         return self.scaling.design(block.x).matvec(self.shaped(step))

@@ -263,6 +263,10 @@ class RaggedProblem(LinearProblem):
     def offset_size(self) -> Scalar:
         return super().offset_size / self.scaling.units[0]
 
+    def row_sizes(self, slopes: np.ndarray, curvatures: Any) -> tuple[np.ndarray, np.ndarray]:
+        squared_units = self.scaling.units**2
+        return np.sqrt(squared_units @ slopes**2), squared_units @ curvatures.diagonal() / len(slopes)
+
     def gradient(self, point: Array) -> Array:
         return self.evaluate(point, hessian=False).gradient
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxreg.design.columns import Columns
 from jaxreg.design.reparam import Chain, Inverse
 from jaxreg.objectives import LinearProblem
-from jaxreg.objectives.linear import Parent, row_sizes
+from jaxreg.objectives.linear import Parent
 from jaxreg.rows import Block
 from jaxreg.solvers.base import LocalModel, Solution, Status
 from jaxreg.solvers.certify.certificate import check_for_recession, is_flat
@@ -57,21 +57,24 @@ def restarted_if_needed(problem: LinearProblem, solution: Solution, resume: Resu
 
 def _without_settled_rows(problem: LinearProblem, point: np.ndarray) -> LinearProblem | None:
     """The problem on the rows that still have a slope or a curvature, if their scale is very different."""
-    if problem.loss.has_layout:
-        return None
-    old, scaling, at = problem.columns, problem.scaling, problem.evaluate(point, hessian=False)
+    old, at = problem.columns, problem.evaluate(point, hessian=False)
 
     def unsettled(block: Block) -> Block:
         _, slopes, curvatures = problem.loss.derivatives(problem.predict(block, point), block.y)
-        is_settled = (row_sizes(slopes) < _SETTLED * at.slope) & (abs(curvatures) < _SETTLED * at.curvature)
+        slopes, curvatures = problem.row_sizes(slopes, curvatures)
+        is_settled = (slopes < _SETTLED * at.slope) & (curvatures < _SETTLED * at.curvature)
         return block._replace(weight=block.weights * np.where(is_settled, WEIGHTLESS, 1))
 
     rows = problem.rows.map(unsettled, problem.rows.n_columns)
-    columns = Columns(rows, scaling.intercept)
-    ratios = columns.scaling.scale / scaling.scale
+    columns = Columns(rows, old.intercept)
+    ratios = columns.scaling.scale / old.scaling.scale
     is_constant = (columns.spreads <= columns.noise) | (ratios < _LOST_SCALE)
     if ratios.min(initial=1) > _NEW_SCALE or np.any(is_constant & (old.spreads > old.noise)):
         return None
-    penalty = problem.penalty.rescaled(np.tile(scaling.padded(ratios), problem.loss.n_predictors))
-    parent = Parent(problem, problem.per_predictor(Chain(Inverse(scaling), columns.scaling)))
-    return replace(problem, rows=rows, columns=columns, penalty=penalty, parent=parent)
+    if problem.loss.has_layout:
+        new = problem.with_penalty(columns, problem.loss, problem.user_penalty)
+    else:
+        penalty = problem.penalty.rescaled(old.scaling.padded(ratios)[problem.places])
+        new = replace(problem, columns=columns, penalty=penalty)
+    parent = Parent(problem, problem.per_predictor(Chain(Inverse(problem.scaling), new.scaling)))
+    return replace(new, rows=rows, parent=parent)

@@ -56,6 +56,9 @@ class Newton(Solver):
 
     def run(self, problem: LinearProblem, start: Start | None) -> Solution:
         tol = max(self.tolerance(problem.penalty.low), start.tol if start else 0)
+        if problem.loss.has_layout and self.tol is None:
+            # The lightest rows may have a parameter to themselves, which `flat_directions` would not refine.
+            tol *= (problem.columns.statistics.lightest * problem.n_rows / problem.weight) ** 0.5
         algorithm, *fallback = plan.newton_algorithms(problem)
         solution = _ALGORITHMS[algorithm](problem, start, tol, self.max_steps)
         if not (solution.failed and fallback):

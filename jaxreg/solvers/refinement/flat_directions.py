@@ -13,7 +13,6 @@ import numpy as np
 from jaxreg.design.columns import Columns
 from jaxreg.design.reparam import Basis, Chain
 from jaxreg.objectives import LinearProblem
-from jaxreg.objectives.linear import row_sizes
 from jaxreg.objectives.null_space import held_null_space
 from jaxreg.rows import Block, sparse_safe
 from jaxreg.solvers.base import Iterate, Solution, Start, stacked
@@ -39,9 +38,10 @@ def refined(
 
     def matters(block: Block) -> np.ndarray:
         _, slopes, curvatures = problem.loss.derivatives(problem.predict(block, point), block.y)
+        slopes, curvatures = problem.row_sizes(slopes, curvatures)
         shares = block.weights / (_MATTERS * usual)
-        is_steep = shares * row_sizes(slopes) >= max(at.slope, at.curvature)
-        is_curved = shares * abs(curvatures) >= at.curvature
+        is_steep = shares * slopes >= max(at.slope, at.curvature)
+        is_curved = shares * curvatures >= at.curvature
         return (is_steep | is_curved) & (shares >= 1)
 
     among = np.sort(problem.columns.dependence(np.flatnonzero(~penalty.penalized & ~penalty.bounded)).kept)
