@@ -67,16 +67,22 @@ class Spline:
         few = len(inner) < 64  # Then counting beats a search, whose branches cannot be predicted.
         piece = (x >= inner[:, None]).sum(axis=0, dtype=np.int8) if few else inner.searchsorted(x, "right")
         around = np.lib.stride_tricks.sliding_window_view(knots, 2 * degree + 2).T[1:-1].take(piece, axis=1)
-        reach, values = around - x, np.ones((degree + 1, count))
-        for order in range(1, degree + 1):
-            before, after = slice(degree - order, degree), slice(degree, degree + order)
-            shares = values[:order] / (around[after] - around[before])
-            values[:order], values[order] = reach[after] * shares, 0
-            values[1 : order + 1] -= reach[before] * shares
         basis = np.zeros((self.width + self.skip, count))
-        basis.ravel()[(piece * np.intp(count) + np.arange(count)) + steps * count] = values
+        basis.ravel()[(piece * np.intp(count) + np.arange(count)) + steps * count] = de_boor(around, x)
         basis[:, ~np.isfinite(x)] = np.nan
         return basis[self.skip :]
+
+
+def de_boor(around: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """The B-splines that are not zero at `x`, one to a row, from as many knots to each side as the degree."""
+    degree = len(around) // 2
+    reach, values = around - x, np.ones((degree + 1, len(x)))
+    for order in range(1, degree + 1):
+        before, after = slice(degree - order, degree), slice(degree, degree + order)
+        shares = values[:order] / (around[after] - around[before])
+        values[:order], values[order] = reach[after] * shares, 0
+        values[1 : order + 1] -= reach[before] * shares
+    return values
 
 
 def knots(name: str, inner: Any, low: float, high: float) -> tuple[float, ...]:

@@ -1,0 +1,31 @@
+"""A linear problem whose ridges have been learned, with what the learning found."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxreg.objectives.linear import LinearProblem
+
+
+class SmoothTerm(NamedTuple):
+    """What a fit learned of one smooth or random effect."""
+
+    edf: float
+    """Its effective degrees of freedom: 1 for a straight line, and 0 for an effect that is shrunk away."""
+    deviation: float | None = None
+    """For a random effect, the standard deviation of its levels."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SmoothedProblem(LinearProblem):
+    """Its l2 penalty is a prior, so that errors allow for the bias which it brings."""
+
+    terms: dict[str, SmoothTerm]
+    edf: float
+    scale: float
+    """The prior's variance is this over the summed objective's ridge."""
+    point: np.ndarray
+    """Near the minimum."""
+    hessian: np.ndarray
+    """That of the objective, near that point."""
