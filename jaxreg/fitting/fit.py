@@ -143,7 +143,7 @@ def start_in(data: Data, problem: LinearProblem, start: Any) -> Start | None:
     """From parameters as the user sees them, the point of a problem that `prepared` has made."""
     start = data.padded(start)
     first = starting(problem, start)
-    if first is not None and data.encoder.expansion is not None and data.encoder.is_conditioned:
+    if start is not None and data.encoder.expansion is not None and data.encoder.is_conditioned:
         params = problem.shaped(np.ravel(start).astype(np.float64))
         first = starting(problem, Conversion(data.encoder.expansion, data.intercept).to_inner(params))
     return first

@@ -21,6 +21,7 @@ from jaxreg.inputs.naming import ColumnNames
 from jaxreg.losses import Loss
 from jaxreg.objectives import LinearProblem
 from jaxreg.objectives.rereading import reread
+from jaxreg.objectives.smoothed import SmoothedProblem, SmoothTerm
 from jaxreg.penalties import l2
 from jaxreg.rows import Block
 from jaxreg.rows.workspace import working
@@ -95,6 +96,8 @@ class LinearFit(Result, Saving):
 
     So one is positive at an upper limit, negative at a lower one, and zero between them.
     """
+    smooths: dict[str, SmoothTerm] = field(default_factory=dict)
+    """By name, the `edf` of each smooth and random effect, and the latter's standard `deviation`."""
     plan: Plan | None = None
     """The strategy that ran; None once the fit has been saved or pickled."""
     problem: LinearProblem | None = None
@@ -142,6 +145,7 @@ class LinearFit(Result, Saving):
             is_unique=not len(dependent),
             is_penalty_convex=problem.penalty.is_convex,
             multipliers=multipliers(problem, solution),
+            smooths=problem.terms if isinstance(problem, SmoothedProblem) else {},
             plan=solution.plan,
             problem=problem,
             data=data,

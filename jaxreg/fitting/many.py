@@ -17,6 +17,7 @@ from jaxreg.inputs.sources import has_columns
 from jaxreg.losses import as_loss
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives import Columns, LinearProblem
+from jaxreg.objectives.smoothed import SmoothedProblem
 from jaxreg.rows import Block, HostRows, add
 from jaxreg.rows.workspace import working
 from jaxreg.saving import Saving
@@ -147,6 +148,7 @@ class _SharedSetup:
     ) -> LinearProblem:
         first, loss = self.first, as_loss(loss)
         allowed = loss.family.targets is None or loss.family.targets.accepts(data.y).all()
+        allowed = allowed and not isinstance(first, SmoothedProblem)  # Its penalty follows its target.
         if first is None or not allowed or not isinstance(first.rows, HostRows) or not first.columns.full:
             self.first = set_up(data, loss, penalty, bounds, intercept)
             return self.first

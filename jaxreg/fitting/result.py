@@ -8,10 +8,11 @@ import numpy as np
 from jaxreg.fitting import metrics
 from jaxreg.fitting.linear_fit import LinearFit
 from jaxreg.inference import Figures, ScalarErrors
+from jaxreg.inference.smooths import Smooths
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(ScalarErrors, Figures, LinearFit):
+class Fit(ScalarErrors, Figures, Smooths, LinearFit):
     """A fitted linear model. Its numbers are NumPy float64.
 
     >>> import jaxreg

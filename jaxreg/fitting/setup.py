@@ -8,6 +8,7 @@ import numpy as np
 from jaxreg.backend import select
 from jaxreg.design.statistics import SufficientStatistics, block_statistics
 from jaxreg.fitting.predictors import settled_for
+from jaxreg.fitting.smoothing import check_smooths, smoothed, start_of
 from jaxreg.inputs import arrays
 from jaxreg.inputs.data import Data
 from jaxreg.losses import Loss, as_loss
@@ -25,6 +26,7 @@ from jaxreg.solvers.plan import wants_gram
 def set_up(data: Data, loss: Any, penalty: Penalty | None, bounds: Any, intercept: bool) -> LinearProblem:
     """Read the rows once, check them, and state the objective."""
     loss, names = as_loss(loss), data.encoder.names
+    check_smooths(data, loss, penalty, bounds)
     if isinstance(loss, VectorLoss):
         loss = settled_for(loss, data)
     rows = placed(data.rows, data.device)
@@ -37,13 +39,13 @@ def set_up(data: Data, loss: Any, penalty: Penalty | None, bounds: Any, intercep
         low, high = problem.penalty.low, problem.penalty.high
         for j in np.flatnonzero(~(low <= high) | (low == np.inf) | (high == -np.inf))[:1]:
             raise ValueError(f"bounds leave no value for {names[j - intercept]!r}; low must not exceed high.")
-    return problem
+    return smoothed(problem, data)
 
 
 def starting(problem: LinearProblem, start: Any) -> Start | None:
     """The user's start, which follows `params`, in the problem's coordinates."""
     if start is None:
-        return None
+        return start_of(problem)
     params = arrays.numbers("start", start).astype(np.float64)
     shape = (problem.loss.n_predictors, problem.width)
     if problem.loss.is_vector and not (params.shape == shape and np.isfinite(params).all()):

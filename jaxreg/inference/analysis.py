@@ -15,10 +15,12 @@ from jaxreg.inference.covariance import Covariance, NoErrorsError, checked_kind
 from jaxreg.inference.curvature import Optimum
 from jaxreg.inference.goodness import Goodness, goodness
 from jaxreg.inference.predictors import VectorOptimum
+from jaxreg.inference.smooths import SmoothedOptimum
 from jaxreg.inference.weighting import NOISE_SCORES, Weighting, noise_quantiles
 from jaxreg.losses import Loss
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives.rereading import ChangedRowsError
+from jaxreg.objectives.smoothed import SmoothedProblem
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.rows import sparse_safe
 from jaxreg.rows.workspace import working
@@ -48,6 +50,9 @@ class Analysis:
             self.refusal, self.penalized = fit.stored["refusal"], fit.stored["penalised"]
             self.default_kind = fit.stored.get("default") or _default_kind_of_version_1(fit.loss)
             self._results = _read(fit.stored, fit.has_intercept, len(fit.names), self.size)
+            return
+        if isinstance(fit.problem, SmoothedProblem):
+            self._optimum, self.refusal, self.penalized = SmoothedOptimum(fit), None, True
             return
         self._optimum = VectorOptimum(fit) if fit.loss.is_vector else Optimum(fit, has_sigma)
         restraint = fit.encoder.expansion and fit.encoder.expansion.restraint
@@ -117,6 +122,8 @@ class Analysis:
     @property
     def goodness(self) -> Goodness:
         def compute(optimum: Optimum) -> Goodness:
+            if isinstance(optimum, SmoothedOptimum):
+                return goodness(optimum, optimum.problem.edf, self.weighted)
             free = not (self.penalized or self.refusal)
             return goodness(optimum, optimum.problem.columns.rank if free else None, self.weighted)
 

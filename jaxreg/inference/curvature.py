@@ -82,6 +82,10 @@ class Optimum(Cases):
         """The Newton step that the penalty holds back, in the bread's coordinates."""
         return self.problem.weight * bread.drift
 
+    def prior_variance(self, bread: Bread) -> np.ndarray | None:
+        """What a learned penalty adds to the meat, in allowance for its bias; None for any other."""
+        return None
+
     def rounding(self, residuals: np.ndarray) -> float:
         """Below this size, one of a sample's residuals is zero."""
         scaling = self.problem.scaling

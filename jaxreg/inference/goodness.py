@@ -22,8 +22,8 @@ class Goodness:
     """NaN for several predictors."""
     constant: bool
     """Whether the model holds a constant, against which it is then measured."""
-    n_free: int | None
-    """The number of independent parameters, where nothing holds them back."""
+    n_free: float | None
+    """The number of independent parameters, where nothing holds them back; with smooths, `edf`."""
     deviance: float | None = None
     pseudo_r2: float | None = None
     log_likelihood: float | None = None
@@ -35,7 +35,7 @@ class Goodness:
             raise ValueError("The measures of fit lack one that another implies.")
 
 
-def goodness(optimum: Optimum, n_free: int | None, weighted: bool) -> Goodness:
+def goodness(optimum: Optimum, n_free: float | None, weighted: bool) -> Goodness:
     """Unweighted least squares needs no pass over the rows."""
     problem, likelihood, columns = optimum.problem, optimum.distribution, optimum.problem.columns
     constant = columns.intercept or _spans_a_constant(problem)
@@ -67,7 +67,7 @@ def goodness(optimum: Optimum, n_free: int | None, weighted: bool) -> Goodness:
     return Goodness(r2, constant, n_free, deviance, pseudo_r2, log_likelihood)
 
 
-def _of_several_predictors(optimum: VectorOptimum, rank: int | None, constant: bool) -> Goodness:
+def _of_several_predictors(optimum: VectorOptimum, rank: float | None, constant: bool) -> Goodness:
     """Only multinomial loss is known to be a likelihood."""
     n_free = None if rank is None else rank * optimum.contrasts.shape[1] - optimum.n_restricted
     if not optimum.loss.is_multinomial:

@@ -15,6 +15,7 @@ from jaxreg.inference.estimates import Estimates
 from jaxreg.inference.hypotheses import WaldTest, restrictions
 from jaxreg.inference.influence import Influence, measure_influence
 from jaxreg.inference.report import summarize
+from jaxreg.inference.smooths import with_smooths
 from jaxreg.inference.summary import Summary
 from jaxreg.inputs import frames, sources
 
@@ -105,7 +106,7 @@ class Errors:
             estimates = self._estimates(kind, groups, quiet=True)
         except NoErrorsError as error:
             estimates = str(error)
-        return summarize(self, estimates, self._analysis, level)
+        return with_smooths(summarize(self, estimates, self._analysis, level), self)
 
     def plot_coefficients(
         self: Any, ax: Any = None, *, kind: str | None = None, groups: Any = None, level: float = 0.95

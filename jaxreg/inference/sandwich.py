@@ -56,10 +56,15 @@ def covariance(optimum: Optimum, kind: str, codes: np.ndarray | None, for_tests:
         dof = n_groups - 1
     elif is_dispersion_known and kind != "sandwich":
         dof = np.inf
-    root = bread.whitened.basis @ square_root(meat)
+    prior = optimum.prior_variance(bread)
+    root = bread.whitened.basis @ square_root(meat if prior is None else meat + prior)
     unmeasured = () if kind in ("classical", "sandwich") else _unmeasured(optimum, bread, root)
     bias = None
-    if optimum.is_penalized and shrinkage.is_biased(bread.hessian, optimum.bias(bread), meat):
+    if (
+        prior is None
+        and optimum.is_penalized
+        and shrinkage.is_biased(bread.hessian, optimum.bias(bread), meat)
+    ):
         bias = bread.whitened.basis @ shrinkage.whole_bias(bread.hessian, optimum.bias(bread))
     return Covariance(
         root,

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -39,6 +39,9 @@ class Factor:
     learned: tuple[dict[str, Any], ...] = ()
     bitwise: bool = True
     """False in a file of format 1, whose `&`, `|` and `~` took any number but zero for True."""
+
+    is_penalized: ClassVar[bool] = False
+    """Whether it is a smooth or a random effect, which keeps all its columns and spans no other term's."""
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -109,7 +112,9 @@ class Terms:
         n_cases = None if frequencies is None else frequencies.sum()
         factors = [_described(factor, value, position, n_cases) for factor, value in learned]
         numbered = [[places[factor] for factor in term] for term in terms]
-        labelled = {i for i, factor in enumerate(factors) if factor.levels is not None}
+        labelled = {
+            i for i, factor in enumerate(factors) if factor.levels is not None and not factor.is_penalized
+        }
         flags = {i for i, factor in enumerate(factors) if factor.is_flag and from_formula}
         unreferenced = {i for i in labelled if learned[i][1].reference is None}
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from jaxreg.inputs import expressions
+from jaxreg.inputs import expressions, smooths
 from jaxreg.inputs.design import Factor
 from jaxreg.inputs.quoting import Placeholders
 
@@ -50,7 +50,7 @@ def parse(text: str, available: Sequence[str]) -> Formula:
             f"Cannot read the formula {text!r}: {reason} Put arithmetic in I(...), and a column name with "
             "spaces or symbols in backticks, as in `fixed acidity`."
         ) from error
-    (target,), terms = left[0], sorted(filter(None, right), key=len)
+    (target,), terms = left[0], sorted(smooths.with_by([*filter(None, right)]), key=len)
     if any(target in term for term in terms):
         raise ValueError(f"The formula {text!r} has its target {target.name!r} on both sides.")
     return Formula(text, target, tuple(terms), () in right, tuple(walk.nests))
@@ -160,8 +160,9 @@ def _factors(term: Any) -> tuple[Factor, ...]:
     factors = []
     for factor in term.factors:
         if factor.eval_method.value == "python":
-            expressions.inputs(factor.expr)
-            factors.append(Factor(factor.expr, is_expression=True))
+            if (kind := smooths.kind_of(factor.expr)) is Factor:
+                expressions.inputs(factor.expr)
+            factors.append(kind(factor.expr, is_expression=True))
         elif factor.eval_method.value != "literal":
             factors.append(Factor("1" if factor.expr == _COLUMN_ONE else factor.expr))
     return tuple(factors)

@@ -39,6 +39,12 @@ def row_slopes(loss: "Loss", predictions: Array, targets: Array) -> Array:
     return row_terms(loss, predictions, targets)[1]
 
 
+def row_third_derivatives(loss: "Loss", predictions: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """The slopes of the curvatures; zero where a formula overflows."""
+    thirds = on_rows(_thirds, predictions, targets, loss)[0]
+    return np.where(np.isfinite(thirds), thirds, 0)
+
+
 def exact_terms(loss: RowLoss, predictions: Array, targets: Array) -> tuple[Array, ...]:
     """The value and two derivatives: the `g` of `X' g`, and the `h` of `X' diag(h) X`."""
     (values, slopes), (_, curvatures) = _with_slope(lambda p: _with_slope(loss, p, targets), predictions)
@@ -147,6 +153,10 @@ def _two_lines(left: float, right: float, residuals: np.ndarray, width: float) -
 
 def _slopes(predictions: Array, targets: Array, loss: RowLoss) -> tuple[Array, ...]:
     return _with_slope(loss, predictions, targets)[1:]
+
+
+def _thirds(predictions: Array, targets: Array, loss: RowLoss) -> tuple[Array, ...]:
+    return _with_slope(lambda p: exact_terms(loss, p, targets)[2], predictions)[1:]
 
 
 def _guarded(predictions: Array, targets: Array, loss: RowLoss, width: Scalar | None) -> tuple[Array, ...]:

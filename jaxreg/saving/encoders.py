@@ -15,6 +15,8 @@ from jaxreg.inputs.coding import FactorUse
 from jaxreg.inputs.design import Factor, Terms
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.frames import NamedColumns
+from jaxreg.inputs.smooths import MOST_KNOTS, Smooth, kind_of, ridges
+from jaxreg.objectives.smoothed import SmoothTerm
 from jaxreg.saving.schema import check, shaped
 
 
@@ -53,6 +55,13 @@ def own_functions(encoder: Encoder) -> list[Callable[[Any], Any]]:
     return list(dict.fromkeys(t.kept for t in transforms if isinstance(t, Function) and not t.known))
 
 
+def smooth_terms(record: dict[str, Any], encoder: Encoder) -> dict[str, SmoothTerm]:
+    check(
+        set(record) == {ridge.name for ridge in ridges(encoder.design)}, "the smooths do not match the terms"
+    )
+    return {name: SmoothTerm(*fields) for name, fields in record.items()}
+
+
 def _design(record: dict[str, Any]) -> Terms:
     factors = tuple(map(_factor, record["factors"]))
     check(all(i < len(factors) for term in record["terms"] for i, _ in term), "a term has an unknown factor")
@@ -66,10 +75,11 @@ def _factor(fields: dict[str, Any]) -> Factor:
     name, levels, learned = fields["name"], fields["levels"], tuple(fields["learned"])
     check(levels is None or 0 < len(levels) == len(set(levels)), f"the levels of {name!r} are not distinct")
     # Knots are either counted, up to a limit, or spelled out in the name.
-    most = len(name) + MAX_SPLINE_DEGREE + 2
+    kind = kind_of(name) if fields["is_expression"] else Factor
+    most = len(name) + (MOST_KNOTS if kind is Smooth else MAX_SPLINE_DEGREE + 2)
     check(all(len(state.get("knots", ())) <= most for state in learned), f"{name!r} has too many knots")
     levels = None if levels is None else tuple(levels)
-    factor = Factor(
+    factor = kind(
         name,
         fields["is_expression"],
         levels,

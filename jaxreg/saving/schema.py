@@ -101,6 +101,8 @@ _MONOMIAL = [(_whole(), _whole(1, MAX_COLUMNS))]
 _LEARNED = {
     "kind": str,
     "knots?": _knots,
+    "coefficients?": _numbers(2),
+    "roughness?": _numbers(1),
     "spread?": _numbers(above=0),
     "steps?": [(_numbers(), _numbers(above=0))],
     ...: _numbers(),
@@ -139,7 +141,7 @@ _RESULTS = {
         "null": _numbers(1, 2),
         "tolerance": _REAL,
     },
-    "goodness?": {"r2": _REAL, "constant": bool, "n_free": _optional(_whole())}
+    "goodness?": {"r2": _REAL, "constant": bool, "n_free": _optional(_numbers(above=-1))}
     | dict.fromkeys(("deviance", "pseudo_r2", "log_likelihood"), _optional(_REAL)),
     "noise?": _numbers(1),
     "weighting?": {"column": str | None, "typical_dispersion": _REAL, "targets": str}
@@ -184,6 +186,7 @@ FIT = PLAIN | {
     "gap": _optional(_REAL),
     "is_penalty_convex?": bool,
     "multipliers?": [_numbers(1, 2, finite=False)],
+    "smooths?": {...: (_numbers(), _optional(_numbers()))},
     "rank": _optional(_whole()),
     "dependent": [str],
     "dropped": {"rows": _numbers(1, above=-1), "counts": [(str, _whole())]},
