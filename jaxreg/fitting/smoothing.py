@@ -20,6 +20,7 @@ from jaxreg.losses import Loss
 from jaxreg.objectives import LinearProblem, reml
 from jaxreg.objectives.reml import Posterior, WorkingModel
 from jaxreg.objectives.smoothed import SmoothedProblem, SmoothTerm
+from jaxreg.objectives.strength_uncertainty import prior_variance
 from jaxreg.objectives.subsample import draw
 from jaxreg.penalties.arguments import as_penalty
 from jaxreg.rows import HostRows
@@ -84,7 +85,12 @@ def smoothed(problem: LinearProblem, data: Data) -> LinearProblem:
     fields = {name: getattr(_under(problem, best.ridge), name) for name in LinearProblem.__dataclass_fields__}
     hessian = (model.hessian + np.diag(best.ridge)) / problem.weight
     return SmoothedProblem(
-        **fields, terms=terms, edf=float(shares.sum()), scale=best.scale, point=point, hessian=hessian
+        **fields,
+        terms=terms,
+        edf=float(shares.sum()),
+        prior_variance=prior_variance(model, best),
+        point=point,
+        hessian=hessian,
     )
 
 
@@ -110,7 +116,8 @@ def _learn(models: WorkingModels) -> _Learned:
 
     count = plan.sample_size(problem)
     loss, point = _first_point(models, count)
-    best, edf, damping = None, 0.0, 1.0
+    best: Posterior | None = None
+    edf, damping = 0.0, 1.0
     for round_ in range(_MOST_ROUNDS):
         model, newton_length = models.at(loss, point, best, edf)
         last, best = best, reml.maximize(model, best and best.log_strengths)

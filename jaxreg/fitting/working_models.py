@@ -107,7 +107,7 @@ class WorkingModels:
         return model, float(np.sqrt(squares * problem.weight) / information)
 
     def _scale(self, loss: Loss, observed: float, expected: float) -> float:
-        """The scores' variance over their curvature: `observed`, or `expected` if the loss is a likelihood."""
+        """The scores' variance over their curvature: as `observed`, or as a likelihood `expected`."""
         likelihood = families.distribution(loss)
         if likelihood is None or likelihood.dispersed:
             return max(observed, _LEAST_SQUARES)

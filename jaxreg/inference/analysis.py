@@ -42,7 +42,8 @@ class Analysis:
         self.has_sigma = has_sigma if fit.stored is None else fit.stored.get("has_sigma", False)
         """Whether the weights are the inverses of the targets' known variances, under squared loss."""
         self.loss, self.data, self.n_rows, self.weighted = fit.loss, fit.data, fit.n_rows, fit.has_weights
-        self.size, self._optimum, self._results = fit.params.size, None, {}
+        self._optimum: Optimum | None = None
+        self.size, self._results = fit.params.size, {}
         rank = min(self.size, fit.n_rows * fit.loss.n_predictors)
         self.is_large = fit.problem is not None and self.size * rank > _STORED**2
         """Whether a square matrix is too costly to make only for the sake of storing the fit."""

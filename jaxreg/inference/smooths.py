@@ -22,7 +22,7 @@ class SmoothedOptimum(Optimum):
     problem: SmoothedProblem
 
     def prior_variance(self, bread: Bread) -> np.ndarray:
-        return self.problem.scale * (np.eye(len(bread.hessian)) - bread.hessian)
+        return bread.whitened.finish(self.problem.prior_variance)
 
     @cached_property
     def whitened(self) -> Whitened:

@@ -137,7 +137,7 @@ def kind_of(expression: str) -> type[Factor]:
 
 def with_by(terms: Sequence[tuple[Factor, ...]]) -> list[tuple[Factor, ...]]:
     """With each `s(x, by=g)` as `g + s(x):g`. A smooth is centred, so `g` gives each curve its own level."""
-    found = []
+    found: list[tuple[Factor, ...]] = []
     for term in terms:
         penalized = [factor for factor in term if factor.is_penalized]
         if len(penalized) > 1:

@@ -23,8 +23,8 @@ class SmoothedProblem(LinearProblem):
 
     terms: dict[str, SmoothTerm]
     edf: float
-    scale: float
-    """The prior's variance is this over the summed objective's ridge."""
+    prior_variance: np.ndarray
+    """That of the summed penalty's gradient at the truth, which errors add to the variance of the scores."""
     point: np.ndarray
     """Near the minimum."""
     hessian: np.ndarray
