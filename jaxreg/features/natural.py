@@ -11,6 +11,7 @@ import scipy.linalg
 
 from jaxreg.backend import EPS
 from jaxreg.features.functions import Spline, de_boor
+from jaxreg.features.slopes import spline_slopes
 from jaxreg.rows.host import even_spans
 from jaxreg.rows.threads import parallel_map
 
@@ -55,9 +56,14 @@ class NaturalBasis:
         with parallel_map(fill, even_spans(len(x), _CELLS // splines.width + 1)) as done:
             list(done)
         for end, beyond in ((0, x < knots[0]), (-1, x > knots[-1])):
-            slopes = _DEGREE * np.diff(self.coefficients)[:, end]
-            curves[:, beyond] += np.outer(slopes, (x[beyond] - knots[end]) / np.diff(knots)[end])
+            if beyond.any():
+                curves[:, beyond] += self.slopes(knots[[end]]) * (x[beyond] - knots[end])
         return curves
+
+    def slopes(self, x: np.ndarray) -> np.ndarray:
+        """The curves' derivatives."""
+        splines = Spline(tuple(self.knots), _DEGREE, skip=0)
+        return self.coefficients @ spline_slopes(splines, np.clip(x, self.knots[0], self.knots[-1]))
 
     @property
     def rises(self) -> np.ndarray:

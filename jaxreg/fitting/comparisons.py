@@ -66,6 +66,11 @@ def _optimum(fit: Any, wanted: str) -> Optimum:
     """It raises where a difference of losses would mean nothing."""
     analysis = fit._analysis
     optimum: Optimum = analysis.computed(wanted, lambda optimum: optimum)
+    if fit.encoder.has_smooths:
+        raise NoErrorsError(
+            f"Smooths and random effects are penalised, so {wanted} does not hold for them. Compare fits by "
+            "their aic, or use wald_test."
+        )
     if analysis.penalized:
         raise NoErrorsError(
             f"A penalty has moved the estimates off the likelihood's maximum, which {wanted} needs. Fit "

@@ -8,8 +8,8 @@ import numpy as np
 from jaxreg.fitting import metrics
 from jaxreg.fitting.answers import Answers
 from jaxreg.fitting.linear_fit import LinearFit
+from jaxreg.fitting.smooth_results import Smooths
 from jaxreg.inference import Figures, ScalarErrors
-from jaxreg.inference.smooths import Smooths
 
 
 @dataclass(frozen=True, eq=False, repr=False)

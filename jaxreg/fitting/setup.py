@@ -9,7 +9,7 @@ import numpy as np
 from jaxreg.backend import select
 from jaxreg.design.statistics import SufficientStatistics, block_statistics
 from jaxreg.fitting.predictors import settled_for
-from jaxreg.fitting.smoothing import check_smooths, smoothed, start_of
+from jaxreg.fitting.smooth_strengths import check_smooths, smoothed, start_of
 from jaxreg.inputs import arrays
 from jaxreg.inputs.data import Data
 from jaxreg.losses import Loss, as_loss

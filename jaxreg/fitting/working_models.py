@@ -42,7 +42,7 @@ class WorkingModels:
     def first_ridge(self) -> np.ndarray:
         """One that takes about half of each term's degrees of freedom."""
         problem, curvature = self.problem, 1.0
-        if not problem.loss.needs_scale:
+        if not problem.loss.needs_estimate:
             curvature = problem.evaluate(starts(problem, constant=True)[0], hessian=False).curvature
         hessian = problem.weight * (curvature if 0 < curvature < np.inf else 1.0) * problem.metric
         origin = np.zeros(problem.size)

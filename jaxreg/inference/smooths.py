@@ -4,6 +4,7 @@ The prior adds the expected square of the smoothing bias to the estimates' varia
 level on average across the curve (Nychka, 1988), though less at sharp peaks and more where the curve is flat.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from jaxreg.inference.coordinates import Whitened
 from jaxreg.inference.curvature import Bread, Optimum
 from jaxreg.inference.summary import Summary
-from jaxreg.inputs.smooths import ridges
+from jaxreg.inputs.smooths import RandomEffect, ridges
 from jaxreg.linalg.dense import cholesky, triangular_inverse
 from jaxreg.objectives.smoothed import SmoothedProblem
 
@@ -43,45 +44,36 @@ class SmoothedOptimum(Optimum):
         return self.whitened.finish(self.problem.metric) * self.problem.weight
 
     def _fitted_dof(self, share: np.ndarray) -> float:
-        return float(np.trace(share))
+        return self.problem.edf
 
     def _penalty_part(self) -> np.ndarray:
         rooted = self.whitened.basis * np.sqrt(self.problem.weight * self.problem.penalty.curvature)[:, None]
         return rooted.T @ rooted
 
 
-class Smooths:
-    """The members of a fit that describe its smooths."""
-
-    @property
-    def edf(self: Any) -> float | None:
-        """The effective degrees of freedom in all, the intercept included. `aic` and `bic` count these.
-
-        Without smooths it is the number of independent parameters; None under a penalty that was given.
-
-        >>> import jaxreg
-        >>> x = np.linspace(0, 1, 50)
-        >>> wave = {"x": x, "y": np.sin(6 * x) + np.cos(99 * x) / 3}
-        >>> round(jaxreg.fit("y ~ s(x)", wave).edf), jaxreg.fit("y ~ x", wave).edf
-        (7, 2)
-        """
-        return self._analysis.goodness.n_free
+def new_level_variances(fit: Any, X: Any) -> Iterator[tuple[np.ndarray, int]]:
+    """For each random effect, its variance in the rows whose level is new, and its degrees of freedom."""
+    design = fit.encoder.design
+    random = [ridge for ridge in ridges(design) if isinstance(ridge.factor, RandomEffect)]
+    table = fit.encoder.read(X) if random else None
+    for ridge in random:
+        if (is_new := ridge.factor.codes(table) < 0).any():
+            multiples = ridge.multiples(design, table)
+            yield (
+                is_new * (multiples * fit.smooths[ridge.name].deviation) ** 2,
+                max(len(ridge.columns) - 1, 1),
+            )
 
 
 def with_smooths(summary: Summary, fit: Any) -> Summary:
     """With a line for each smooth and random effect, in place of the rows of its coefficients."""
     if not (found := ridges(fit.encoder.design)):
         return summary
-    shown = np.ones(len(fit.params), bool)
     facts = summary.facts | {"Degrees of freedom": f"{fit.edf:.2f} effective, in all"}
     for ridge in found:
-        shown[fit.has_intercept + ridge.columns] = False
         edf, deviation = fit.smooths[ridge.name]
         spread = "" if deviation is None else f", standard deviation {deviation:.4g}"
         facts[ridge.name] = f"edf {edf:z.2f} of {len(ridge.columns):,}{spread}"
-    rows = np.flatnonzero(shown)
-    table = {
-        key: column[rows] if isinstance(column, np.ndarray) else [column[j] for j in rows]
-        for key, column in summary.table.items()
-    }
-    return replace(summary, facts=facts, table=table)
+    hidden = {fit.encoder.names[j] for ridge in found for j in ridge.columns}
+    shown = np.array([name not in hidden for name in summary.table["name"]], bool)
+    return replace(summary.keeping(shown), facts=facts)

@@ -55,6 +55,16 @@ class Smooth(Factor):
         state = self.learned[-1]
         return NaturalBasis(*(np.array(state[key], float) for key in ("knots", "coefficients", "roughness")))
 
+    @property
+    def inner(self) -> Factor:
+        """What it is a function of."""
+        return replace(self.call.argument, learned=self.learned[:-1])
+
+    @property
+    def is_dated(self) -> bool:
+        """Whether its argument counts the days since 1970."""
+        return bool(self.learned[-1].get("dated"))
+
     def learn(self, table: NamedColumns, frequencies: np.ndarray | None = None) -> tuple[Factor, Column]:
         argument, column = self.call.argument.learn(table, frequencies)
         x = self._numbers(column)
@@ -64,12 +74,14 @@ class Smooth(Factor):
             basis = NaturalBasis.of(x, frequencies, self.call.n_knots)
         except ValueError as error:
             raise ValueError(f"In the formula's term {self.name!r}: {error}.") from None
-        state = {"kind": "smooth"} | {key: part.tolist() for key, part in vars(basis).items()}
+        state: dict[str, Any] = {"kind": "smooth"} | {key: part.tolist() for key, part in vars(basis).items()}
+        if isinstance(column, Categories) and column.kind == "dates":
+            state["dated"] = int(level_key(column.levels[column.codes[0]])[0] != "seconds")
         return replace(self, width=len(basis.roughness), learned=(*argument.learned, state)), x
 
     def argument(self, table: NamedColumns) -> np.ndarray:
         """The numbers that it is a function of."""
-        return self._numbers(replace(self.call.argument, learned=self.learned[:-1]).value(table))
+        return self._numbers(self.inner.value(table))
 
     def value(self, table: NamedColumns) -> Column:
         with np.errstate(all="ignore"):
@@ -109,11 +121,16 @@ class RandomEffect(Factor):
 class Ridge(NamedTuple):
     """Columns that share one strength: a smooth, the smooth of one level, or a random effect."""
 
-    name: str
     term: int
     """Its place among the design's terms."""
     factor: Factor
+    crossed: tuple[str, ...]
+    """The names of the other factors' columns that it is multiplied by."""
     columns: np.ndarray
+
+    @property
+    def name(self) -> str:
+        return ":".join([self.factor.name, *self.crossed])
 
     @property
     def roughness(self) -> np.ndarray:
@@ -123,6 +140,16 @@ class Ridge(NamedTuple):
     @property
     def direction(self) -> int:
         return _call(self.factor.name).direction
+
+    def multiples(self, design: Terms, table: NamedColumns) -> np.ndarray:
+        """Each row's product of the columns that it is `crossed` with."""
+        others = tuple(
+            use for use in design.terms[self.term] if design.factors[use.factor] is not self.factor
+        )
+        if not others:
+            return np.ones(table.n_rows)
+        alone = replace(design, terms=(others,))
+        return alone.matrix(table) @ (np.array(alone.names) == ":".join(self.crossed)).astype(float)
 
 
 def kind_of(expression: str) -> type[Factor]:
@@ -173,7 +200,7 @@ def _ridges_of(design: Terms, term: int) -> Iterator[Ridge]:
         others = [other.labels(full) for other, full in uses if other is not factor]
         each = np.moveaxis(columns, axis, -1).reshape(-1, sizes[axis])
         for labels, own in zip(itertools.product(*others), each, strict=True):
-            yield Ridge(":".join([factor.name, *labels]), term, factor, own)
+            yield Ridge(term, factor, labels, own)
 
 
 def _gives_levels(term: tuple[Factor, ...], by: Factor) -> bool:

@@ -17,6 +17,7 @@ from jaxreg.inputs.design import Factor, Terms
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.frames import NamedColumns
 from jaxreg.inputs.slopes import factor_slopes
+from jaxreg.inputs.smooths import Smooth
 
 
 class Variable(NamedTuple):
@@ -76,9 +77,9 @@ def _category(name: str, factors: list[Factor], values: Any) -> Factor | None:
         match expressions._parse(factor.name):
             case ast.Call(ast.Name("C"), [first, *_]) if expressions._column_name(first) == name:
                 return factor
-    if isinstance(values, Categories):
+    if isinstance(values, Categories) and not all(isinstance(factor, Smooth) for factor in factors):
         return Factor(name, levels=categories(values).present)
-    return Factor(name, is_flag=True) if values.dtype == bool else None
+    return Factor(name, is_flag=True) if getattr(values, "dtype", None) == bool else None
 
 
 def _sole_columns(design: Terms) -> dict[tuple[int, ...], int]:

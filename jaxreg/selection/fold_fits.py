@@ -117,7 +117,13 @@ class _FoldSolver:
     def finish(self) -> None:
         if self.is_final.all():
             return
-        if _shares_gram(self.group, self.fold) or (self.group.is_least_squares and not self.has_guess.any()):
+        if self.group.data.encoder.has_smooths:
+            for j in range(len(self.group)):
+                self._fit_separately(j)
+                self.is_final[j] = True
+        elif _shares_gram(self.group, self.fold) or (
+            self.group.is_least_squares and not self.has_guess.any()
+        ):
             self._by_least_squares()
         else:
             self._by_warm_starts()

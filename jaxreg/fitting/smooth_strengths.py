@@ -148,7 +148,7 @@ def _learn(models: WorkingModels) -> _Learned:
 def _first_point(models: WorkingModels, count: int) -> tuple[Loss, np.ndarray]:
     """The minimum under middling strengths, on a sample of `count` rows unless that is zero or misleads."""
     problem = _under(models.problem, models.first_ridge())
-    if count and not problem.loss.needs_scale:
+    if count and not problem.loss.needs_estimate:
         block = draw(problem, count)
         part = replace(problem, rows=HostRows(block), n_rows=len(block.y), weight=block.weights.sum())
         try:
