@@ -30,7 +30,9 @@ from jaxreg.solvers.pipeline import Minimum, find_minimum
 
 MOST_COLUMNS = 3000
 """Each trial of the strengths inverts a matrix over all columns."""
-_MOST_ROUNDS, _UNDAMPED_ROUNDS = 60, 8
+_MOST_ROUNDS, _UNDAMPED_ROUNDS = 120, 10
+_DAMPING = 0.85  # Each later round takes this share of the last one's share of its step.
+_STILL_FALLING = -0.1  # A log strength that the last round would still lower by more has no minimum near.
 # A round's move of the predictions, as a share of a row's own Newton step...
 _SETTLED, _SETTLED_ON_MANY_ROWS = 1e-5, 5e-3  # ...changes the strengths by about as much.
 _NEWTON_RANGE = 0.1  # ...up to which the quadratic model can be trusted.
@@ -117,17 +119,16 @@ def _learn(models: WorkingModels) -> _Learned:
     count = plan.sample_size(problem)
     loss, point = _first_point(models, count)
     best: Posterior | None = None
-    edf, damping = 0.0, 1.0
+    edf, step = 0.0, np.zeros(len(models.roughness))
     for round_ in range(_MOST_ROUNDS):
         model, newton_length = models.at(loss, point, best, edf)
         last, best = best, reml.maximize(model, best and best.log_strengths)
         if last is not None and round_ >= _UNDAMPED_ROUNDS:
-            # Where rows cross a loss's threshold, its curvature jumps, and the rounds may go in a circle.
-            damping *= 0.8
-            halfway = last.log_strengths + damping * (best.log_strengths - last.log_strengths)
-            best = reml.posterior(model, halfway)
+            # Where curvatures change fast, as at a threshold or near separation, rounds may go in a circle.
+            step, share = best.log_strengths - last.log_strengths, _DAMPING ** (round_ - _UNDAMPED_ROUNDS)
+            best = reml.posterior(model, last.log_strengths + share * step)
         _check_finite(best, loss)
-        last_edf, edf = edf, _shares(model, best, np.zeros((0, 0))).sum()
+        last_edf, edf = edf, _shares(model, best).sum()
         last_point, point = point, best.point
         is_near = _distance(problem, point - last_point) < _NEWTON_RANGE * newton_length
         if not (
@@ -142,6 +143,13 @@ def _learn(models: WorkingModels) -> _Learned:
     else:
         warn(f"The strengths of {listed(models.names)} did not settle.", ConvergenceWarning)
     assert best is not None
+    is_in_use = model.members @ _shares(model, best) > 1 / 2
+    if not loss.family.attained and np.any(step[is_in_use] < _STILL_FALLING):
+        warn(
+            f"The strengths of {listed(models.names)} keep falling, as they do when such terms can separate "
+            "the classes. The fit is too flexible for these rows: drop a term, or lower k.",
+            ConvergenceWarning,
+        )
     return _Learned(model, best, point)
 
 
@@ -217,9 +225,9 @@ def _held(problem: LinearProblem, limits: np.ndarray, point: np.ndarray) -> np.n
     return rows[rows @ point <= _ON_LIMIT * np.linalg.norm(rows, axis=1) * np.linalg.norm(point)]
 
 
-def _shares(model: WorkingModel, best: Posterior, held: np.ndarray) -> np.ndarray:
+def _shares(model: WorkingModel, best: Posterior, held: np.ndarray | None = None) -> np.ndarray:
     """Each parameter's effective degrees of freedom, among the moves that keep the `held` rows."""
-    if not held.size:
+    if held is None or not held.size:
         return 1 - best.inverse.diagonal() * (best.ridge + model.damping)
     inverse_root = scipy.linalg.solve_triangular(best.root, np.eye(len(best.root)))
     whitened = held @ inverse_root

@@ -63,6 +63,11 @@ class Optimum(Cases):
     def is_dispersion_known(self) -> bool:
         return self.has_sigma or (self.distribution is not None and not self.distribution.dispersed)
 
+    @property
+    def n_fitted(self) -> int:
+        """How many rows the fit could pass through."""
+        return int(self.whitened.basis.shape[1])
+
     def check_targets(self) -> None:
         """Raise if the targets have changed in a way that a pass would not notice."""
 

@@ -110,7 +110,7 @@ class LocationScale:
         sample = optimum.sample()
         predictions = optimum.predictions(sample)
         residuals, rounding = sample.y - predictions, optimum.rounding(sample.y - predictions)
-        rank = optimum.whitened.basis.shape[1]
+        rank = optimum.n_fitted
         if optimum.is_kinked:
             kinks.refuse_without_density(loss, predictions, sample.y, rank, optimum.n_rows, rounding)
         elif not (families.is_robust(loss) or kinks.follows_residual(loss, predictions, sample.y)):

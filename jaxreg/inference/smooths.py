@@ -22,6 +22,10 @@ from jaxreg.objectives.smoothed import SmoothedProblem
 class SmoothedOptimum(Optimum):
     problem: SmoothedProblem
 
+    @property
+    def n_fitted(self) -> int:
+        return round(self.problem.edf)
+
     def prior_variance(self, bread: Bread) -> np.ndarray:
         return bread.whitened.finish(self.problem.prior_variance)
 

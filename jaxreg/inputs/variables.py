@@ -17,7 +17,7 @@ from jaxreg.inputs.design import Factor, Terms
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.frames import NamedColumns
 from jaxreg.inputs.slopes import factor_slopes
-from jaxreg.inputs.smooths import Smooth
+from jaxreg.inputs.smooths import RandomEffect, Smooth
 
 
 class Variable(NamedTuple):
@@ -53,6 +53,8 @@ def variables_of(encoder: Encoder, inputs: Any) -> list[Variable]:
             readers[name].append(i)
     found, sole_columns = {}, {} if is_expanded else _sole_columns(design)
     for name, factors in readers.items():
+        if all(isinstance(design.factors[i], RandomEffect) for i in factors):
+            continue  # Its levels are noise to average over, and not values to compare.
         if category := _category(name, [design.factors[i] for i in factors], inputs.columns[name]):
             found[name] = Variable(name, tuple(factors), category)
             continue

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.backend import EPS
+
 _REFINEMENTS = 2  # The second takes off the rounding of the first.
 _DEPENDENT = 1e-14  # Rows of unit length with a smaller singular value say the same.
 
@@ -41,9 +43,14 @@ def nearest_on_face(
         lengths = np.linalg.norm((general * ratios * is_free[leaders]) / np.sqrt(weights[leaders]), axis=1)
         lengths += lengths == 0
         inverse = np.linalg.pinv(reduced / lengths[:, None], _DEPENDENT)
+        before = values[is_free]
         for _ in range(_REFINEMENTS):
             misses = general @ (ratios * values[leaders]) - targets[is_general]
             values[is_free] -= units * (inverse @ (misses / lengths))
+        # Where the rows meet only at zero, what rounding leaves of the point would lie outside some of them.
+        after = values[is_free]
+        is_cancelled = abs(after) / units <= EPS * np.linalg.norm((after - before) / units)
+        values[is_free] = np.where(is_cancelled & reduced.any(axis=0), 0, after)
     return ratios * values[leaders]
 
 

@@ -55,7 +55,7 @@ def curves(
         ticks = np.sort(rug)[:: -(-len(rug) // _RUG_TICKS)]
         ax.vlines(ticks, 0, 0.03, _GUIDE, linewidth=0.5, transform=ax.get_xaxis_transform())
     if is_dated:
-        locator = AutoDateLocator()
+        locator = AutoDateLocator(minticks=3, maxticks=7)
         ax.xaxis.set(major_locator=locator, major_formatter=ConciseDateFormatter(locator))
     _name_parts(ax, lines, parts)
 
