@@ -13,6 +13,7 @@ from jaxreg.inference import families, sandwich
 from jaxreg.inference.coordinates import Span
 from jaxreg.inference.covariance import Covariance, NoErrorsError, checked_kind
 from jaxreg.inference.curvature import Optimum
+from jaxreg.inference.dependence import Dependence
 from jaxreg.inference.goodness import Goodness, goodness
 from jaxreg.inference.predictors import VectorOptimum
 from jaxreg.inference.relations import clusters_of, kept_name, series_of, ways_of
@@ -27,6 +28,10 @@ from jaxreg.rows import sparse_safe
 from jaxreg.rows.workspace import working
 
 T = TypeVar("T")
+FIRTH_IS_CLASSICAL = (
+    "Firth's correction has only classical errors and profiles. Separated rows all agree, so errors that are "
+    "taken from their spread would be far too small."
+)
 
 
 def _default_kind_of_version_1(loss: Loss) -> str:
@@ -38,6 +43,8 @@ def _default_kind_of_version_1(loss: Loss) -> str:
 
 class Analysis:
     """Results by name. For a saved fit they come from its record, and no more can be added."""
+
+    optimum_type: Callable[..., Optimum] = Optimum
 
     def __init__(self, fit: Any, has_sigma: bool = False) -> None:
         self.has_sigma = has_sigma if fit.stored is None else fit.stored.get("has_sigma", False)
@@ -56,7 +63,7 @@ class Analysis:
         if isinstance(fit.problem, SmoothedProblem):
             self._optimum, self.refusal, self.penalized = SmoothedOptimum(fit), None, True
             return
-        self._optimum = VectorOptimum(fit) if fit.loss.is_vector else Optimum(fit, has_sigma)
+        self._optimum = VectorOptimum(fit) if fit.loss.is_vector else self.optimum_type(fit, has_sigma)
         restraint = fit.encoder.expansion and fit.encoder.expansion.restraint
         penalty, point = (restraint, fit.params) if restraint else (fit.problem.penalty, self._optimum.point)
         self.refusal = _refusal(penalty, point, fit.flat_names, fit.has_intercept, exact=bool(restraint))
@@ -72,6 +79,8 @@ class Analysis:
         Counts seldom vary as their loss says, and weights may be of any kind.
         """
         loss, likelihood = self.loss, families.distribution(self.loss)
+        if loss.is_firth:
+            return "classical"
         if self.weighted:
             return "classical" if self.has_sigma else "sandwich"
         if loss.is_vector:
@@ -106,6 +115,8 @@ class Analysis:
             raise ValueError(
                 f"{self.loss} loss has no {kind} errors. kind='sandwich' allows for leverage too."
             )
+        if self.loss.is_firth and kind != "classical":
+            raise NoErrorsError(FIRTH_IS_CLASSICAL)
         is_likelihood = self.loss.is_vector or families.distribution(self.loss)
         if kind == "classical" and self.weighted and not is_likelihood:
             raise ValueError(f"With weights, {self.loss} loss has no classical errors; leave kind out.")
@@ -119,7 +130,7 @@ class Analysis:
             related = (
                 series_of(optimum, self.data, times, lags) if kind == "HAC" else clusters_of(self.data, ways)
             )
-            return sandwich.covariance(optimum, kind, related, for_tests)
+            return self._covariance(optimum, kind, related, for_tests)
 
         if name := kept_name(kind, ways, times, lags):
             return self._kept(name, compute)
@@ -190,6 +201,11 @@ class Analysis:
         if self.has_sigma:
             facts["has_sigma"] = True
         return facts | {"results": absent | _written(self._results)}
+
+    def _covariance(
+        self, optimum: Optimum, kind: str, related: Dependence | None, for_tests: bool
+    ) -> Covariance:
+        return sandwich.covariance(optimum, kind, related, for_tests)
 
     def _has_single_trials(self) -> bool:
         """Whether no row holds more than one case of a class."""

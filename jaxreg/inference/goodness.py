@@ -13,6 +13,7 @@ from jaxreg.inference.weighting import are_whole_trials, kind_of_targets
 from jaxreg.objectives import Columns, LinearProblem
 from jaxreg.objectives.whitening import whitening
 from jaxreg.rows import Block, sparse_safe
+from jaxreg.solvers.certify.recession import RecessionError
 from jaxreg.solvers.pipeline import solve
 
 
@@ -39,11 +40,11 @@ class Goodness:
 
 def goodness(optimum: Optimum, n_free: float | None, weighted: bool) -> Goodness:
     """Unweighted least squares needs no pass over the rows."""
-    problem, likelihood, columns = optimum.problem, optimum.distribution, optimum.problem.columns
+    problem, likelihood, columns = optimum.baseline, optimum.distribution, optimum.baseline.columns
     constant = columns.intercept or _spans_a_constant(problem)
     if isinstance(optimum, VectorOptimum):
         return _of_several_predictors(optimum, n_free, constant)
-    n_free = None if n_free is None else n_free - optimum.n_restricted
+    n_free = None if n_free is None else n_free - optimum.n_restricted + optimum.n_absorbed
     total = (
         columns.statistics.moments.squares[-1] if constant else columns.response_spread**2 * columns.weight
     )
@@ -120,8 +121,13 @@ def _sums(block: Block, optimum: Optimum, likelihood: families.Distribution) -> 
 
 def _null_loss(problem: LinearProblem, constant: bool) -> float:
     """The least total loss with no columns: only a constant and the offset, where the fit has them."""
-    null = LinearProblem.of(Columns(problem.columns.subset(np.arange(0)).rows, constant), problem.loss)
-    found = solve(null, None) if constant else null.evaluate(np.zeros(0), hessian=False)
+    null = LinearProblem.of(
+        Columns(problem.columns.subset(np.arange(0)).rows, constant), problem.loss.uncorrected
+    )
+    try:
+        found = solve(null, None) if constant else null.evaluate(np.zeros(0), hessian=False)
+    except RecessionError:
+        return np.nan  # Firth's correction fits targets that are all alike, which leave nothing to explain.
     return float(found.value * null.weight)
 
 
