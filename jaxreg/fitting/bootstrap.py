@@ -141,6 +141,11 @@ def bootstrap(
         frequencies=frequencies,
         every_level=wants_every_level(penalty, bounds),
     )
+    if data.encoder.has_smooths:
+        raise ValueError(
+            "bootstrap cannot be combined with smooths or random effects: its draws would show neither their "
+            "bias nor the spread of the levels. The fit's own stderr() and conf_int() allow for both."
+        )
     fit = fit_data(data, loss=loss, penalty=penalty, bounds=bounds, progress=progress)
     if draws * fit.params.size > _MAX_CELLS:
         raise ValueError(f"{draws:,} draws would hold over {_MAX_CELLS:,} parameters in all. Ask for fewer.")

@@ -48,6 +48,7 @@ def check_smooths(data: Data, loss: Loss, penalty: Any, bounds: Any) -> None:
         "batches: their strengths are learned from rows in memory": data.source is None,
         f"{loss} loss, which has several predictors": loss.is_vector,
         f"{loss} loss: their strengths need a loss that has curvature": _is_piecewise_linear(loss),
+        f"{loss} loss: Firth's correction is a penalty of its own": loss.is_firth,
         "penalty= or constraints=: they learn a penalty of their own": not as_penalty(penalty).is_zero,
         "bounds=": bounds is not None,
         "features=: write the features as terms of the formula": data.features is not None,
@@ -77,6 +78,7 @@ def smoothed(problem: LinearProblem, data: Data) -> LinearProblem:
     except NoMinimumError as error:
         if data.kept is not None:
             error.rows = data.kept[error.rows]  # As numbered before missing rows were dropped.
+        error.add_note("Smooths take no other penalty. To shrink a category, write it as re(...).")
         raise
     shares = _shares(model, best, _held(problem, limits, point))
     skip = int(problem.scaling.intercept)

@@ -76,9 +76,8 @@ def _facts_of_errors(fit: Any, estimates: Estimates, analysis: Analysis) -> tupl
         facts["Chi-squared"], misfit = _against_sigma(fit.deviance, covariance.residual_dof)
     elif _is_dispersed(fit):
         name, power = ("Residual s.d.", 0.5) if fit.loss.is_squared else ("Dispersion", 1)
-        facts[name] = (
-            f"{covariance.dispersion**power:.5g} on {round(covariance.residual_dof, 2):,.10g} degrees of freedom"
-        )
+        dof = round(covariance.residual_dof, 2)
+        facts[name] = f"{covariance.dispersion**power:.5g} on {dof:,.10g} degrees of freedom"
     if 0 < fit.coef.size <= _MOST_TESTED and not analysis.penalized and constant == fit.has_intercept:
         with suppress(NoErrorsError):
             slopes = np.kron(np.eye(fit.loss.n_predictors), np.eye(len(fit.names))[fit.has_intercept :])

@@ -95,7 +95,12 @@ class Data:
         (name,), inputs, design = self.encoder.inputs, self.source.inputs, self.encoder.design
         if design is None:
             return name, np.asarray(inputs)[:, 0]
-        return None if any(f.levels is not None for f in design.factors) else (name, inputs.columns[name])
+        has_levels = any(f.levels is not None for f in design.factors)
+        return (
+            None
+            if has_levels or isinstance(inputs.columns[name], Categories)
+            else (name, inputs.columns[name])
+        )
 
     def take(self, indices: Any, like: Encoder | None = None) -> "Data":
         """Some rows, with the same levels, and knots and centres learned from these rows or as in `like`."""

@@ -82,9 +82,10 @@ def _category(name: str, factors: list[Factor], values: Any) -> Factor | None:
         match expressions._parse(factor.name):
             case ast.Call(ast.Name("C"), [first, *_]) if expressions._column_name(first) == name:
                 return factor
-    if isinstance(values, Categories) and not all(isinstance(factor, Smooth) for factor in factors):
-        return Factor(name, levels=categories(values).present)
-    return Factor(name, is_flag=True) if getattr(values, "dtype", None) == bool else None
+    if isinstance(values, Categories):
+        are_dates = values.kind == "dates" and all(isinstance(factor, Smooth) for factor in factors)
+        return None if are_dates else Factor(name, levels=categories(values).present)
+    return Factor(name, is_flag=True) if values.dtype == bool else None
 
 
 def _sole_columns(design: Terms) -> dict[tuple[int, ...], int]:
