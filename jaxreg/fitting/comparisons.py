@@ -40,7 +40,8 @@ def ratio_test(larger: Any, smaller: Any, errors: Errors) -> LikelihoodRatioTest
         )
 
     def task(submodels: Submodels) -> LikelihoodRatioTest:
-        axes = lacking_axes(own, other, larger.data, smaller.data, smaller.names)
+        names = smaller.encoder.parameter_names(other.problem.columns.intercept)
+        axes = lacking_axes(own, other, larger.data, smaller.data, names)
         size, rise = submodels.basis.shape[1], other.total_loss - own.total_loss
         if larger.loss.is_estimated and smaller.loss.is_estimated:
             rise = _gain_in_log_likelihood(larger, smaller)
@@ -53,7 +54,7 @@ def ratio_test(larger: Any, smaller: Any, errors: Errors) -> LikelihoodRatioTest
 
 def term_tests(fit: Any, errors: Errors) -> Anova:
     def task(submodels: Submodels) -> Anova:
-        terms = terms_of(fit.encoder, fit.params.shape)
+        terms = terms_of(fit.encoder, fit.params.shape, fit.layout if fit.loss.has_layout else None)
         facts = {"Tests": "likelihood ratio, type II", "Variance": submodels.estimates.covariance.label}
         title = f"{fit.formula or fit.target}: {fit.loss} loss"
         return Anova([term.name for term in terms], type_two_tests(terms, submodels), title, facts)

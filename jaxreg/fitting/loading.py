@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxreg.features.recipes import as_features
 from jaxreg.fitting.absorbed_fit import AbsorbedFit
+from jaxreg.fitting.distributional_fit import DistributionalFit
 from jaxreg.fitting.loaded_curve import LoadedCurve
 from jaxreg.fitting.many import Fits
 from jaxreg.fitting.result import Fit
@@ -12,13 +13,13 @@ from jaxreg.fitting.vector_fit import VectorFit
 from jaxreg.saving import files, records, schema
 from jaxreg.saving.encoders import FunctionNeededError
 
-_KINDS = {"scalar": Fit, "vector": VectorFit, "absorbed": AbsorbedFit}
+_KINDS = {"scalar": Fit, "vector": VectorFit, "absorbed": AbsorbedFit, "distributional": DistributionalFit}
 
 
 def load(
     path: str | os.PathLike[str], *, loss: Any = None, features: Any = None, model: Any = None
 ) -> Fit | Any:
-    """The `Fit`, `Fits`, `VectorFit` or `CurveFit` that `save` wrote. Nothing in the file is run as code.
+    """The fit, of any kind, that `save` wrote. Nothing in the file is run as code.
 
     Args:
         loss: Your own loss, if the fit had one. Only `score(metric="loss")` needs it.

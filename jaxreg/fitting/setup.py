@@ -16,6 +16,7 @@ from jaxreg.losses import Loss, as_loss
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives import Columns, LinearProblem
 from jaxreg.objectives.devices import uncentred_statistics
+from jaxreg.objectives.ragged import problem_class
 from jaxreg.objectives.rereading import checked
 from jaxreg.penalties import Penalty
 from jaxreg.penalties.arguments import as_penalty
@@ -36,12 +37,14 @@ def set_up(data: Data, loss: Any, penalty: Penalty | None, bounds: Any, intercep
     full = wants_gram(rows, loss, as_penalty(penalty), bounds)
     statistics = _checked_statistics(rows, data, loss, full)
     rows = checked(rows, statistics) if rows.streamed else rows
-    columns = Columns(rows, bool(intercept), full, statistics)
-    problem = LinearProblem.of(columns, loss, penalty, bounds, data.naming)
+    # Under a layout the columns are a union, and the layout says which predictors have an intercept.
+    columns = Columns(rows, bool(intercept) or loss.has_layout, full, statistics)
+    problem = problem_class(loss).of(columns, loss, penalty, bounds, data.naming)
     if bounds is not None:
         low, high = problem.penalty.low, problem.penalty.high
         for j in np.flatnonzero(~(low <= high) | (low == np.inf) | (high == -np.inf))[:1]:
-            raise ValueError(f"bounds leave no value for {names[j - intercept]!r}; low must not exceed high.")
+            name = names[problem.places[j] - problem.columns.intercept]
+            raise ValueError(f"bounds leave no value for {name!r}; low must not exceed high.")
     return smoothed(problem, data)
 
 
@@ -50,7 +53,7 @@ def starting(problem: LinearProblem, start: Any) -> Start | None:
     if start is None:
         return start_of(problem)
     params = arrays.numbers("start", start).astype(np.float64)
-    shape = (problem.loss.n_predictors, problem.width)
+    shape = problem.shaped(problem.penalty.low).shape
     if problem.loss.is_vector and not (params.shape == shape and np.isfinite(params).all()):
         raise ValueError(
             f"start must hold finite numbers in the shape of params, {shape}, not {params.shape}."

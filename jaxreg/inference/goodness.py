@@ -1,7 +1,7 @@
 """How well a fit describes its rows: R squared, deviance and the log-likelihood."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,9 @@ import numpy as np
 from jaxreg.inference import families
 from jaxreg.inference.curvature import Optimum
 from jaxreg.inference.predictors import VectorOptimum
+from jaxreg.inference.ragged import RaggedOptimum
 from jaxreg.inference.weighting import are_whole_trials, kind_of_targets
+from jaxreg.losses.likelihoods import Likelihood
 from jaxreg.objectives import Columns, LinearProblem
 from jaxreg.objectives.whitening import whitening
 from jaxreg.rows import Block, sparse_safe
@@ -42,6 +44,8 @@ def goodness(optimum: Optimum, n_free: float | None, weighted: bool) -> Goodness
     """Unweighted least squares needs no pass over the rows."""
     problem, likelihood, columns = optimum.baseline, optimum.distribution, optimum.baseline.columns
     constant = columns.intercept or _spans_a_constant(problem)
+    if isinstance(optimum, RaggedOptimum):
+        return _of_distribution(optimum, n_free)
     if isinstance(optimum, VectorOptimum):
         return _of_several_predictors(optimum, n_free, constant)
     n_free = None if n_free is None else n_free - optimum.n_restricted + optimum.n_absorbed
@@ -85,6 +89,26 @@ def _of_several_predictors(optimum: VectorOptimum, rank: float | None, constant:
     log_likelihood = None if n_free is None or n_fractions else float(log_orders - optimum.total_loss)
     return Goodness(
         np.nan, constant, n_free, deviance, _explained(deviance, deviance + 2 * gain), log_likelihood
+    )
+
+
+def _of_distribution(optimum: RaggedOptimum, rank: int | None) -> Goodness:
+    """Of these models only the ordinal one has perfect predictions, and so a deviance."""
+    problem, loss = optimum.problem, optimum.loss
+    n_free = None if rank is None else rank - optimum.n_restricted
+    found = Goodness(np.nan, not problem.layout.is_coef.all(), n_free)
+    if not isinstance(loss, Likelihood):
+        return found
+    if n_free is not None:
+        constants = optimum.rows.reduce(
+            sparse_safe(lambda block: block.weights @ loss.log_constants(block.y))
+        )
+        found = replace(found, log_likelihood=float(constants - optimum.total_loss))
+    if not problem.layout.is_anchored:
+        return found
+    null_loss = solve(problem.without_columns()).value * problem.weight
+    return replace(
+        found, deviance=2 * optimum.total_loss, pseudo_r2=_explained(optimum.total_loss, null_loss)
     )
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from jaxreg.backend import Array
 from jaxreg.features.slopes import as_jax
 from jaxreg.losses import Loss
+from jaxreg.losses.likelihoods import Likelihood
 from jaxreg.losses.replay import on_rows
 from jaxreg.runtime import host_device, using_xla
 from jaxreg.tracing import Program, compiled, trace
@@ -29,7 +30,7 @@ class Mean:
 
     def __init__(self, loss: Loss, is_linear: bool) -> None:
         self.loss, self.n_outcomes = loss, loss.n_predictors
-        self.is_identity = is_linear or loss.family.mean is None
+        self.is_identity = is_linear or (loss.family.mean is None and not isinstance(loss, Likelihood))
         self._traced = None
         if not self.is_identity and (loss.is_vector or loss.is_custom):
             self._traced = _traced(loss)

@@ -47,6 +47,10 @@ class WhitenedPredictors:
         change = self.mixing if self.each.delicate else self.basis
         return change.T @ products @ change
 
+    def finish_alike(self, matrix: np.ndarray, products: np.ndarray) -> np.ndarray:
+        """`finish` for rows whose matrices are multiples of one, given `each.products` of the multiples."""
+        return self.finish(np.kron(matrix, products))
+
 
 @dataclass(frozen=True)
 class OuterProducts:
@@ -56,6 +60,12 @@ class OuterProducts:
 
     def __mul__(self, weights: np.ndarray) -> "OuterProducts":
         return OuterProducts(self.slopes * np.sqrt(weights))
+
+    def row(self, k: int) -> np.ndarray:
+        return self.slopes[k] * self.slopes
+
+    def total(self) -> np.ndarray:
+        return self.slopes @ self.slopes.T
 
     def gram(self, design: Any) -> np.ndarray:
         """The sum of the scores' squares."""
@@ -86,6 +96,13 @@ class VectorOptimum(Optimum):
     def slope_variances(self, slopes: np.ndarray) -> OuterProducts:
         return OuterProducts(slopes)
 
+    def sizes(self, slopes: np.ndarray, hessians: Any) -> tuple[np.ndarray, float]:
+        """Each row's squared slope, and the rows' total curvature, as means over the predictors."""
+        return np.mean(slopes**2, axis=0), abs(hessians).sum()
+
+    def sparingly(self, block_fn: Any) -> Any:
+        return self.whitened.sparingly(block_fn)
+
     @cached_property
     def observed(self) -> Bread:
         coordinates = self.coordinates
@@ -93,10 +110,10 @@ class VectorOptimum(Optimum):
         def sums(block: Block) -> tuple[np.ndarray, float, float]:
             slopes, hessians = self.derivatives(block)
             hessians = hessians * block.weights
-            squares = np.mean(slopes**2, axis=0) @ block.weights
-            return coordinates.products(block, hessians), squares, abs(hessians).sum()
+            squares, curvature = self.sizes(slopes, hessians)
+            return coordinates.products(block, hessians), squares @ block.weights, curvature
 
-        products, squares, total = self.rows.reduce(self.whitened.sparingly(sums))
+        products, squares, total = self.rows.reduce(self.sparingly(sums))
         curvature = total / self.problem.weight
         return self.bread(coordinates.finish(products), squares / curvature, curvature)
 

@@ -30,7 +30,9 @@ def ratio_name(fit: Any) -> str | None:
 def ratio_columns(fit: Any, estimates: Estimates, level: float) -> dict[str, np.ndarray]:
     """For a summary's table. An intercept is no ratio, and has NaN."""
     place, width = np.arange(fit.params.size), len(fit.names)
-    is_slope = place % width >= fit.has_intercept
+    is_slope = fit.is_coef.flatten()
+    if fit.loss.has_layout:
+        is_slope &= fit.layout.owners == 0  # The other predictors are on other scales.
     if fit.loss.is_vector and fit.loss.is_multinomial:
         is_slope &= place >= width
         identity = np.eye(len(place))

@@ -23,9 +23,7 @@ def summarize(fit: Any, estimates: Estimates | str, analysis: Analysis, level: f
     subject = fit.formula or fit.target
     title = f"{subject}: {fit.loss} loss" if subject else f"{fit.loss} loss"
     facts = {"Rows": f"{fit.n_rows:,}"} | _measures(fit, analysis.goodness.constant)
-    table = {"name": fit.flat_names, "estimate": fit.params.flatten()}
-    if fit.loss.is_vector:
-        table["class"] = [str(label) for label in fit.classes for _ in fit.names]
+    table = {"name": fit.flat_names, "estimate": fit.params.flatten()} | name_columns(fit)
     notes = [str(fit.dropped)] * bool(fit.dropped)
     warnings = []
     if not fit.converged:
@@ -61,6 +59,13 @@ def summarize(fit: Any, estimates: Estimates | str, analysis: Analysis, level: f
     )
 
 
+def name_columns(fit: Any) -> dict[str, Any]:
+    """The columns of a summary's table by which its rows are looked up."""
+    if fit.params.ndim == 1:
+        return {"name": fit.flat_names}
+    return {"name": fit.flat_names, "class": [str(label) for label in fit.classes for _ in fit.names]}
+
+
 def measures_of(fit: Any, *keys: str) -> dict[str, float]:
     """The number of rows, and those of these attributes that have a value."""
     values = {key: getattr(fit, key) for key in ("n_rows", *keys)}
@@ -78,9 +83,10 @@ def _facts_of_errors(fit: Any, estimates: Estimates, analysis: Analysis) -> tupl
         name, power = ("Residual s.d.", 0.5) if fit.loss.is_squared else ("Dispersion", 1)
         dof = round(covariance.residual_dof, 2)
         facts[name] = f"{covariance.dispersion**power:.5g} on {dof:,.10g} degrees of freedom"
-    if 0 < fit.coef.size <= _MOST_TESTED and not analysis.penalized and constant == fit.has_intercept:
+    has_intercepts = not fit.is_coef.all()
+    if 0 < fit.coef.size <= _MOST_TESTED and not analysis.penalized and constant == has_intercepts:
         with suppress(NoErrorsError):
-            slopes = np.kron(np.eye(fit.loss.n_predictors), np.eye(len(fit.names))[fit.has_intercept :])
+            slopes = np.equal.outer(np.flatnonzero(fit.is_coef), np.arange(fit.params.size)) * 1.0
             facts["All slopes zero"] = str(estimates.wald(slopes, np.zeros(len(slopes))))
     facts["Standard errors"] = covariance.label
     return facts, misfit

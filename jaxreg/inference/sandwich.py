@@ -19,6 +19,7 @@ from jaxreg.inference.curvature import Bread, Optimum
 from jaxreg.inference.dependence import Clusters, Dependence, Series
 from jaxreg.inference.reference import Support
 from jaxreg.inference.scores import ScoreSums
+from jaxreg.inference.windows import Products
 from jaxreg.rows import Block, sparse_safe
 
 ALONE = 1 - 1e-9
@@ -26,6 +27,9 @@ ALONE = 1 - 1e-9
 _NO_SPARE_ROWS = 1e-6
 _ROUNDING = 1e-6
 """Scores that cancel leave the solver's tolerance. An error this far below the pooled one is only that."""
+_MANY_SPANS = 2000
+_AMPLE_DOF, _AMPLY_RETAINED = 100, 0.98
+"""Beyond each, an interval is within about 1% of the conventional one."""
 _LEVERAGE_POWERS = {"HC0": 0, "HC1": 0, "HC2": 1, "HC3": 2}
 
 
@@ -127,9 +131,9 @@ def _by_ways(optimum: Optimum, related: Clusters, for_tests: bool) -> _Related:
     meats, supports, counts = zip(
         *(_by_cluster(optimum, codes, for_tests, related.factor) for codes in related.ways), strict=True
     )
-    meat, summed = sum(meats), partial(_summed_scores, optimum)
+    meat, meat_of = sum(meats), partial(_within_lags, optimum)
     if len(related.ways) > 1:
-        meat += related.overlap_meat(summed, optimum.n_rows, np.float64(bread.residual_dof))
+        meat += related.overlap_meat(meat_of, optimum.n_rows, np.float64(bread.residual_dof))
         if is_mended := dependence.is_indefinite(meat):
             meat = dependence.mended(meat, optimum.to_outer(bread.whitened.basis))
     support = Support.of_ways(supports) if for_tests else None
@@ -139,18 +143,37 @@ def _by_ways(optimum: Optimum, related: Clusters, for_tests: bool) -> _Related:
 
 
 def _by_time(optimum: Optimum, series: Series, for_tests: bool) -> _Related:
-    meat, residual_dof = series.meat(partial(_summed_scores, optimum)), optimum.observed.residual_dof
-    support = None
-    if for_tests:
-        _, of_spans, n_spans = _by_cluster(optimum, series.spans, True)
-        assert of_spans is not None
-        retained = of_spans.retained / clusters.correction(n_spans, optimum.n_rows, np.float64(residual_dof))
-        support = replace(of_spans, retained=retained, dof=of_spans.dof * dependence.OVERLAP_GAIN)
+    meat, residual_dof = _within_lags(optimum, series.times, series.lags)[0], optimum.observed.residual_dof
+    support = _support_in_time(optimum, series) if for_tests else None
     return _Related(meat, series.label, series.dof(optimum.n_rows, residual_dof), series.n_groups, support)
 
 
-def _summed_scores(optimum: Optimum, codes: np.ndarray) -> np.ndarray:
-    return _cluster_sums(optimum, codes)[1]
+def _support_in_time(optimum: Optimum, series: Series) -> Support:
+    """The meat is the mean, over all shifts of spans of `lags + 1` times, of that with them for clusters."""
+
+    def of_spans(count: int) -> Support:
+        support = _by_cluster(optimum, series.times * count // series.n_times, True, factor=1.0)[1]
+        assert support is not None
+        return replace(support, dof=support.dof * dependence.OVERLAP_GAIN)
+
+    count = max(round(series.n_times / (series.lags + 1)), 2)
+    if count > _MANY_SPANS:
+        # Longer spans give less support, so where theirs is ample, that of the many need not be found.
+        support = of_spans(_MANY_SPANS)
+        if np.all((support.dof > _AMPLE_DOF) & (support.retained > _AMPLY_RETAINED)):
+            return support
+    return of_spans(count)
+
+
+def _within_lags(optimum: Optimum, codes: np.ndarray, lags: int = 0) -> tuple[np.ndarray, int]:
+    """The meat, with no correction, and the number of codes."""
+    rows_below = np.bincount(codes + 1).cumsum()
+
+    def products(block: Block) -> Products:
+        own = codes[positions(block)]
+        return Products.of(own, _cluster_sums(optimum, block, own), lags, rows_below)
+
+    return optimum.rows.reduce(products, merge=Products.merge).total(lags)
 
 
 def _by_cluster(
@@ -172,36 +195,39 @@ def _by_cluster(
         moments = np.column_stack([slopes[0], optimum.case_weights(block) * slopes[0] ** 2])
         return [(block.weights, moments), *design.tables(z, information(block, curvatures))]
 
-    groups, scores, others = _cluster_sums(optimum, codes, beside if for_tests else None)
+    def sums(block: Block) -> clusters.Totals:
+        return _cluster_sums(optimum, block, codes[positions(block)], beside if for_tests else None)
+
+    groups, found = clusters.sums(optimum.rows.reduce(sums, merge=clusters.merge))
+    scores, others = np.split(found, [bread.whitened.basis.shape[1]], axis=1)
     factor = factor or clusters.correction(len(scores), optimum.n_rows, np.float64(bread.residual_dof))
     support = None
     if for_tests:
         moments, design_sums = np.split(others, [2], axis=1)
         shared = 0.0 if is_vector else shared_variance(design_sums, *moments.T)
-        support = design.support(groups, design_sums, factor, shared).tiled(optimum.loss.n_predictors)
+        support = design.support(groups, design_sums, factor, shared).taken(optimum.problem.places)
     return scores.T @ scores * factor, support, len(scores)
 
 
 def _cluster_sums(
-    optimum: Optimum, codes: np.ndarray, beside: Callable[..., list[clusters.Weighted]] | None = None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The clusters' codes, their summed scores, and their sums of the tables that `beside` gives."""
+    optimum: Optimum,
+    block: Block,
+    codes: np.ndarray,
+    beside: Callable[..., list[clusters.Weighted]] | None = None,
+) -> clusters.Totals:
+    """In one block, the clusters' summed scores, and then their sums of the tables that `beside` gives."""
     bread, is_vector = optimum.observed, optimum.loss.is_vector
     whitened = bread.whitened.each if is_vector else bread.whitened
-
-    def sums(block: Block) -> clusters.Totals:
-        (slopes, curvatures), z = optimum.derivatives(block), whitened.rows(block)
-        slopes = np.atleast_2d(slopes)
-        tables = [(block.weights, np.ones((len(z), 1))), *((block.weights * each, z) for each in slopes)]
-        if beside is not None:
-            tables += beside(block, z, slopes, curvatures)
-        return clusters.totals(codes[positions(block)], *tables)
-
-    groups, found = clusters.sums(optimum.rows.reduce(sums, merge=clusters.merge))
-    n_scores = optimum.loss.n_predictors * whitened.basis.shape[1]
-    weights, scores, others = np.split(found, [1, 1 + n_scores], axis=1)
+    (slopes, curvatures), z = optimum.derivatives(block), whitened.rows(block)
+    slopes = np.atleast_2d(slopes)
+    tables = [(block.weights * each, z) for each in slopes]
+    if beside is not None:
+        tables += beside(block, z, slopes, curvatures)
+    [(groups, sums)] = clusters.totals(codes, *tables)
     if is_vector:
-        scores = scores @ bread.whitened.mixing
+        scores, others = np.split(sums, [len(slopes) * z.shape[1]], axis=1)
+        sums = np.hstack([scores @ bread.whitened.mixing, others])
     if bread.drift.any():
-        scores += weights * bread.drift
-    return groups, scores, others
+        weights = np.bincount(np.searchsorted(groups, codes), block.weights)
+        sums[:, : len(bread.drift)] += np.outer(weights, bread.drift)
+    return [(groups, sums)]

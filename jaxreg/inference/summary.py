@@ -53,19 +53,14 @@ class Summary:
     :meta private:
     """
 
-    @property
-    def classes(self) -> list[str]:
-        """:meta private:"""
-        return list(dict.fromkeys(self.table.get("class", ())))
-
     def hiding(self, hide: Any) -> "Summary":
         """Without the rows of these parameters or terms.
 
         :meta private:
         """
-        if not (hidden := hidden_terms(hide, self.table["name"], self.classes)):
+        if not (hidden := hidden_terms(hide, self.table)):
             return self
-        kept = self.keeping(shown_among(len(self.table["name"]), hidden))
+        kept = self.keeping(shown_among(self.table["name"], hidden))
         return replace(kept, notes=[f"Fitted, but not shown: {listed(list(hidden))}.", *self.notes])
 
     def keeping(self, shown: np.ndarray) -> "Summary":

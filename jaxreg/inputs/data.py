@@ -12,6 +12,7 @@ from jaxreg.inputs import arrays, frames
 from jaxreg.inputs.categories import Categories, categories
 from jaxreg.inputs.design import Terms
 from jaxreg.inputs.encoder import Encoder
+from jaxreg.inputs.formula_lists import JointTerms
 from jaxreg.inputs.labels import check_chronological
 from jaxreg.inputs.missing import drops_rows, unmasked
 from jaxreg.inputs.naming import ColumnNames
@@ -87,21 +88,6 @@ class Data:
         """Whether `y` holds places among `classes`."""
         return self.classes is not None and self.y.ndim == 1
 
-    @property
-    def sole_input(self) -> tuple[str, np.ndarray] | None:
-        """The name and values of the only input, if it is numeric. `predict` takes a vector of it."""
-        if self.source is None or len(self.encoder.inputs) != 1:
-            return None
-        (name,), inputs, design = self.encoder.inputs, self.source.inputs, self.encoder.design
-        if design is None:
-            return name, np.asarray(inputs)[:, 0]
-        has_levels = any(f.levels is not None for f in design.factors)
-        return (
-            None
-            if has_levels or isinstance(inputs.columns[name], Categories)
-            else (name, inputs.columns[name])
-        )
-
     def take(self, indices: Any, like: Encoder | None = None) -> "Data":
         """Some rows, with the same levels, and knots and centres learned from these rows or as in `like`."""
         indices = np.asarray(indices)
@@ -170,7 +156,8 @@ class Data:
         """Numbers or dates, from a column's name or an array, as integers that rise with them."""
         found = categories(self.resident.aligned(values, "times"))
         check_chronological(found.levels, found.kind)
-        return self._codes(found, "times")
+        in_order = tuple(sorted(found.levels, key=found.key))
+        return self._codes(Categories(found.recoded(in_order, "times"), in_order), "times")
 
     def _codes(self, found: Categories, name: str) -> np.ndarray:
         gaps = found.codes < 0 if self.weights is None else (found.codes < 0) & (self.weights > 0)
@@ -234,6 +221,7 @@ def encoded(
 ) -> Data:
     """A source's rows, with the encoder that they teach."""
     intercept = bool(intercept) and (source.formula is None or source.formula.intercept)
+    intercept = intercept or source.has_thresholds
     labelled = isinstance(source.inputs, frames.NamedColumns)
     source = _cleaned(source, missing, labelled or features is not None)
     design = None
@@ -296,6 +284,8 @@ def _expanded(encoder: Encoder, source: Source, features: Any, intercept: bool) 
     encoder = replace(encoder, expansion=None)
     if features is None:
         return replace(encoder, expansion=_written_polynomial(encoder.design) if encoder.design else None)
+    if isinstance(encoder.design, JointTerms):
+        raise ValueError("features cannot be used with a list of formulas. Write the terms in each formula.")
     x, groups = encoder.learnable(source.inputs), encoder.design.indicators if encoder.design else {}
     return replace(encoder, expansion=expand(features, x, source.weights, encoder.names, groups, intercept))
 

@@ -80,6 +80,10 @@ class LinearProblem:
         cls, columns: Columns, loss: Loss, user: Regularizer, may_constrain: bool = True
     ) -> "LinearProblem":
         """The problem with this penalty on each predictor, in the units of the columns as they are stored."""
+        if loss.has_layout:
+            raise ValueError(
+                f"This needs predictors that all have the same columns, and {loss} loss has not."
+            )
         is_traced = namespace(user.low) is not np
         constrained = may_constrain and (is_traced or bool(user.constrained.any()))
         penalty, rows = user.rescaled(columns.scaling.padded(columns.scaling.scale)), columns.rows
@@ -128,6 +132,30 @@ class LinearProblem:
     def width(self) -> int:
         """The number of parameters of one predictor."""
         return self.size // self.loss.n_predictors
+
+    @property
+    def places(self) -> np.ndarray:
+        """Each parameter's place among those of one predictor."""
+        return np.arange(self.size) % self.width
+
+    @property
+    def rank(self) -> int:
+        """The number of independent columns, the intercept included."""
+        return self.columns.rank
+
+    @property
+    def spreads(self) -> Array:
+        """The root mean square of the standardised column of each of one predictor's coefficients."""
+        return self.columns.spreads
+
+    @property
+    def noise(self) -> Array:
+        """How well each of those columns is known."""
+        return self.columns.noise
+
+    def in_union(self, directions: np.ndarray) -> np.ndarray:
+        """Columns that are changes of a point, by predictor and standardised parameter of `columns`."""
+        return directions.reshape(self.loss.n_predictors, self.width, -1)
 
     def shaped(self, points: Array) -> Array:
         """Under a vector loss, with an axis for the predictors before the last."""
@@ -206,11 +234,8 @@ class LinearProblem:
         self, point: Array, width: Scalar | None = None, hessian: bool = True, kept: Curvatures | None = None
     ) -> Evaluation:
         """One pass over the rows. With a `width`, the derivatives are secants of that half-width."""
-        rows, scaling = self.source
         size = self.magnitude(point)
-        sums, gradient, matrix = rows.reduce(
-            _block_sums, scaling, self.loss, self.shaped(point), size, width, hessian, kept
-        )
+        sums, gradient, matrix = self._sums(point, size, width, hessian, kept)
         value, bulk, squares, curvature, slack = sums / self.weight
         slope = squares**0.5
         rounding = ROUNDING_UNITS * epsilon(point) * (bulk + slope * size)
@@ -219,6 +244,12 @@ class LinearProblem:
             value, gradient.ravel() / self.weight, matrix, slope, curvature, size, rounding, slack
         )
         return self.penalized(point, bare)
+
+    def _sums(
+        self, point: Array, size: Scalar, width: Scalar | None, hessian: bool, kept: Curvatures | None
+    ) -> tuple[Array, Array, Array | None]:
+        rows, scaling = self.source
+        return rows.reduce(_block_sums, scaling, self.loss, self.shaped(point), size, width, hessian, kept)
 
     def gradient(self, point: Array) -> Array:
         """`evaluate(point).gradient` alone, which for most losses is much cheaper."""

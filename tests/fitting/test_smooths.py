@@ -46,13 +46,37 @@ def covered(ends, truth):
 
 # mgcv 1.9-4: gam(y ~ c + g + s(a, k=10, bs="cr") + s(b, by=g, k=10, bs="cr") + s(r, bs="re"), method="REML").
 # Each has sum(edf), then predict(fit, frame[1:4, ], se.fit=TRUE), and the share of those errors allowed.
-# For gamma, mgcv takes the dispersion from the likelihood, and the degrees of freedom from expected curvatures.
+# For gamma, mgcv takes the dispersion from the likelihood, and counts edf by expected curvatures.
 MGCV = {
-    "y": (losses.squared, 35.132, [-0.26292, 3.66742, 0.12137, -0.20254], [0.1443, 0.1707, 0.1571, 0.2034], 1e-3),
-    "z": (losses.logistic, 26.4963, [-1.30909, 4.01371, 0.03133, -0.68398], [0.5563, 0.7669, 0.6398, 0.8061], 1e-3),
-    "k": (losses.poisson, 34.1682, [-0.39565, 3.68841, 0.20077, 0.02596], [0.2219, 0.1163, 0.1972, 0.2694], 1e-3),
-    "p": (losses.gamma, 35.8981, [-0.52842, 3.33667, 0.36321, -0.10654], [0.1341, 0.1585, 0.1456, 0.189], 0.02),
-}  # fmt: skip
+    "y": (
+        losses.squared,
+        35.132,
+        [-0.26292, 3.66742, 0.12137, -0.20254],
+        [0.1443, 0.1707, 0.1571, 0.2034],
+        1e-3,
+    ),
+    "z": (
+        losses.logistic,
+        26.4963,
+        [-1.30909, 4.01371, 0.03133, -0.68398],
+        [0.5563, 0.7669, 0.6398, 0.8061],
+        1e-3,
+    ),
+    "k": (
+        losses.poisson,
+        34.1682,
+        [-0.39565, 3.68841, 0.20077, 0.02596],
+        [0.2219, 0.1163, 0.1972, 0.2694],
+        1e-3,
+    ),
+    "p": (
+        losses.gamma,
+        35.8981,
+        [-0.52842, 3.33667, 0.36321, -0.10654],
+        [0.1341, 0.1585, 0.1456, 0.189],
+        0.02,
+    ),
+}
 
 
 @pytest.mark.parametrize("target", MGCV)
