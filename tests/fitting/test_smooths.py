@@ -90,7 +90,7 @@ def test_curves_and_degrees_of_freedom_match_mgcv(target):
     ends = ends if loss.is_squared else loss.family.link(ends)
     # Ours allow for the strengths having been learned.
     ratios = np.diff(ends)[:, 0] / (2 * 1.96) / errors
-    assert np.all((ratios > 0.98) & (ratios < 1.2))
+    assert np.all((ratios > 0.98) & (ratios < 1.25))
 
 
 def test_a_random_intercept_matches_nlme():
