@@ -85,13 +85,13 @@ class Smooths:
         for own, ax in zip(terms, axes, strict=True):
             factor = own[0].factor
             if isinstance(factor, Smooth):
-                grid = np.linspace(*factor.basis.knots[[0, -1]], _GRID)
+                grid = np.linspace(factor.basis.knots[0], factor.basis.knots[-1], _GRID)
                 parts = [drawn(ridge, factor.basis(grid).T) for ridge in own]
                 rug = None if self.data is None else factor.argument(self.data.resident.inputs)
                 plots.curves(grid, parts, rug, (factor.call.argument.name, factor.name), factor.is_dated, ax)
             else:
                 parts = [drawn(ridge, np.eye(len(ridge.columns))) for ridge in own]
-                plots.effects(factor.levels, parts, factor.name, ax)
+                plots.effects(factor.levels or (), parts, factor.name, ax)
         return axes
 
 

@@ -110,15 +110,17 @@ class _Learned(NamedTuple):
 
 
 def _learn(models: WorkingModels) -> _Learned:
-    problem = models.problem
-    if problem.loss.is_squared:
-        model = models.of_least_squares(None)
-        best = reml.maximize(model)
-        if models.has_cancelled(model, best):
-            best = reml.maximize(model := models.of_least_squares(best.point))
-        return _Learned(model, best, best.point)
+    if not models.problem.loss.is_squared:
+        return _learn_in_rounds(models)
+    model = models.of_least_squares(None)
+    best = reml.maximize(model)
+    if models.has_cancelled(model, best):
+        best = reml.maximize(model := models.of_least_squares(best.point))
+    return _Learned(model, best, best.point)
 
-    count = plan.sample_size(problem)
+
+def _learn_in_rounds(models: WorkingModels) -> _Learned:
+    problem, count = models.problem, plan.sample_size(models.problem)
     loss, point = _first_point(models, count)
     best: Posterior | None = None
     edf, step = 0.0, np.zeros(len(models.roughness))

@@ -9,6 +9,7 @@ from jaxreg.inference import families, influence, intervals, views
 from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.inference.estimates import Estimates
 from jaxreg.inference.reference import Reference
+from jaxreg.inputs.smooths import as_days
 
 
 class Figures(views.Swept):
@@ -44,7 +45,10 @@ class Figures(views.Swept):
             estimates = self._estimates(kind, groups, times, lags)
             if not self._has_absorbed:
                 bands = bands_around(self, estimates, view.x, view.linear, level, not view.is_binned)
-        return views.drawn(view, self.loss.mean(view.linear), bands, ax)
+        ax = views.drawn(view, self.loss.mean(view.linear), bands, ax)
+        if along is not None and along in as_days(self.encoder.design, self.data.resident.inputs):
+            ax.xaxis_date()
+        return ax
 
     def plot_residuals(self: Any, ax: Any = None) -> Any:
         """Residuals against fitted values. A bend shows a missing term, and a funnel unequal variances.

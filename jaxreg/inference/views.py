@@ -8,6 +8,7 @@ from jaxreg.errors import listed
 from jaxreg.inference.influence import Fitted
 from jaxreg.inputs.categories import Categories, categories
 from jaxreg.inputs.frames import NamedColumns
+from jaxreg.inputs.smooths import as_days
 from jaxreg.losses import Loss
 
 _GRID = 200
@@ -153,7 +154,7 @@ def _moved(loss: Loss, observed: np.ndarray, fitted: np.ndarray, held: np.ndarra
 def _inputs(fit: Any) -> dict[str, Any]:
     inputs = fit.data.resident.inputs
     if isinstance(inputs, NamedColumns):
-        return inputs.columns
+        return inputs.columns | as_days(fit.encoder.design, inputs)
     return dict(zip(fit.encoder.inputs, np.asarray(inputs).T, strict=True))
 
 

@@ -88,7 +88,7 @@ class Smooth(Factor):
             return self.basis(self.argument(table))
 
     def _numbers(self, column: Column) -> np.ndarray:
-        if isinstance(column, Categories) and column.kind == "dates":
+        if isinstance(column, Categories) and (column.kind == "dates" or (self.learned and self.is_dated)):
             return np.array([*(_days(self.name, level) for level in column.levels), np.nan])[column.codes]
         x = np.asarray(numeric(self.call.argument.name, column), np.float64)
         if x.ndim != 1:
@@ -187,6 +187,14 @@ def ridges(design: Terms | None) -> list[Ridge]:
     if design is None or not any(factor.is_penalized for factor in design.factors):
         return []
     return [ridge for term in range(len(design.terms)) for ridge in _ridges_of(design, term)]
+
+
+def as_days(design: Terms | None, table: NamedColumns) -> dict[str, np.ndarray]:
+    """The columns of dates that only smooths read, as the numbers which they take in their place."""
+    factors = design.factors if design else ()
+    others = {name for factor in factors if not isinstance(factor, Smooth) for name in factor.inputs}
+    dated = (factor for factor in factors if isinstance(factor, Smooth) and factor.is_dated)
+    return {factor.inputs[0]: factor.argument(table) for factor in dated if factor.inputs[0] not in others}
 
 
 def _ridges_of(design: Terms, term: int) -> Iterator[Ridge]:

@@ -9,7 +9,13 @@ from jaxreg.objectives.linear import LinearProblem
 
 
 class SmoothTerm(NamedTuple):
-    """What a fit learned of one smooth or random effect."""
+    """What a fit learned of one smooth or random effect.
+
+    >>> import jaxreg
+    >>> term = jaxreg.fit("y ~ re(g)", {"g": list("aabbcc"), "y": [1, 3, 4, 6, 7, 9]}).smooths["re(g)"]
+    >>> round(term.edf, 2), round(term.deviation, 2)
+    (1.78, 2.83)
+    """
 
     edf: float
     """Its effective degrees of freedom: 1 for a straight line, and 0 for an effect that is shrunk away."""

@@ -72,10 +72,10 @@ def effects(levels: Sequence[Any], parts: Sequence[Drawn], label: str, ax: Any) 
             ax.vlines(dodged, *part.ends[order].T, lines[-1].get_color(), linewidth=1, alpha=0.5)
     if len(levels) <= _MOST_NAMED_LEVELS:
         ax.set_xticks(places, [str(levels[j]) for j in order], rotation=90, size="small", parse_math=False)
-    _name_parts(ax, lines, parts)
+    _name_parts(ax, lines, parts, "upper left")
 
 
-def _name_parts(ax: Any, lines: Sequence[Any], parts: Sequence[Drawn]) -> None:
+def _name_parts(ax: Any, lines: Sequence[Any], parts: Sequence[Drawn], place: str = "best") -> None:
     if len(parts) <= _MOST_NAMED_CURVES:
         names = [f"{part.label}, " * bool(part.label) + f"edf {part.edf:z.1f}" for part in parts]
-        name_lines(ax, lines, names, fontsize="small")
+        name_lines(ax, lines, names, fontsize="small", loc=place)

@@ -260,6 +260,9 @@ def test_dates_are_smoothed_as_days():
     by_date, by_number = jaxreg.fit("y ~ s(t)", dated), jaxreg.fit("y ~ s(days)", dated)
     np.testing.assert_allclose(by_date.predict(dated), by_number.predict(dated), atol=1e-8)
     np.testing.assert_allclose(by_date.effects().params, by_number.effects().params)
+    lines = [found.plot(matplotlib.figure.Figure().subplots()).lines[-1] for found in (by_date, by_number)]
+    np.testing.assert_allclose(lines[0].get_ydata(), lines[1].get_ydata(), atol=1e-8)
+    assert by_date.predict({"t": ["2020-01-11"]}) == pytest.approx(by_number.predict([10]))
 
 
 def test_effects_are_the_slopes_of_the_curves():
