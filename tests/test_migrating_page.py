@@ -38,7 +38,7 @@ SLOW = r"zero_inflated|ordinal|tobit|weibull|firth|s\(z"
 
 def cases(table):
     return [
-        pytest.param(*row[1:], id=row[0], marks=[pytest.mark.slow] * bool(re.search(SLOW, row[-1])))
+        pytest.param(*row[1:], id=re.sub(r"\[(.*)\].*", r"\1", row[0]), marks=[pytest.mark.slow] * bool(re.search(SLOW, row[-1])))
         for row in table
     ]
 
@@ -80,7 +80,7 @@ def test_models_agree(scope, in_r, r, theirs, ours):
     if theirs:
         result = eval(theirs, scope)
         assert_allclose(found[0], result.params["x"], rtol=2e-4)
-        if "negativebinomial" not in theirs:  # The page lists that difference.
+        if not re.search("negativebinomial|ZeroInflated", theirs):  # The page lists these differences.
             assert_allclose(found[1], result.bse["x"], rtol=2e-4)
 
 
