@@ -38,7 +38,11 @@ SLOW = r"zero_inflated|ordinal|tobit|weibull|firth|s\(z"
 
 def cases(table):
     return [
-        pytest.param(*row[1:], id=re.sub(r"\[(.*)\].*", r"\1", row[0]), marks=[pytest.mark.slow] * bool(re.search(SLOW, row[-1])))
+        pytest.param(
+            *row[1:],
+            id=re.sub(r"\[(.*)\].*", r"\1", row[0]),
+            marks=[pytest.mark.slow] * bool(re.search(SLOW, row[-1])),
+        )
         for row in table
     ]
 
