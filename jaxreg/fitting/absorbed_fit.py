@@ -89,6 +89,10 @@ class AbsorbedFit(Fit):
         """:meta private:"""
         raise NoErrorsError(f"A row's influence on absorbed effects is not computed. {INDICATORS}")
 
+    @property
+    def _absorbed_inputs(self) -> set[str]:
+        return {name for factor in (self.panel or self._effects).factors for name in factor.labels}
+
     @cached_property
     def _analysis(self) -> AbsorbedAnalysis:
         return AbsorbedAnalysis(self)

@@ -18,6 +18,11 @@ from jaxreg.inference.quantities import Quantities
 class Answers(LinearEstimation, Errors):
     """For `Fit` and `VectorFit`."""
 
+    @property
+    def _absorbed_inputs(self) -> set[str]:
+        """They have no `effects`, since their own parts of the prediction have no errors."""
+        return set()
+
     def effects(
         self: Any,
         X: Any = None,

@@ -13,6 +13,7 @@ from jaxreg.inference.likelihood_ratio import LikelihoodRatioTest, check_nested
 from jaxreg.inference.nesting import lacking_axes
 from jaxreg.inference.submodels import Submodels
 from jaxreg.inference.weighting import are_whole_trials, kind_of_targets
+from jaxreg.losses import poisson
 from jaxreg.rows import Block
 
 T = TypeVar("T")
@@ -92,7 +93,9 @@ def _optimum(fit: Any, wanted: str) -> Optimum:
     """It raises where a difference of losses would mean nothing."""
     analysis = fit._analysis
     optimum: Optimum = analysis.computed(wanted, lambda optimum: optimum)
-    if optimum.n_absorbed and (wanted == "lr_test" or not fit.loss.is_squared):
+    # Under other losses the effects' noise inflates the ratio; and only least squares needs no refits.
+    is_served = fit.loss.is_squared or (wanted == "lr_test" and fit.loss == poisson)
+    if optimum.n_absorbed and not is_served:
         raise ValueError(
             f"With absorbed effects, {wanted} is not available for {fit.loss} loss. Use wald_test or the "
             "usual conf_int."

@@ -29,7 +29,7 @@ def average_effects(
     is_linear = metrics.is_linear(scale)
     data, rows = _fitted_rows(fit, weights, offset) if X is None else _new_rows(fit, X, weights, offset)
     inputs = data.resident.inputs
-    chosen = _chosen(variables_of(fit.encoder, inputs), variables)
+    chosen = _chosen(variables_of(fit.encoder, inputs, fit._absorbed_inputs), variables)
     codes, groups = (None, [""]) if by is None else _groups(data, by)
     params = np.atleast_2d(fit.working_params)
     with working():

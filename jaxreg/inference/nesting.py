@@ -1,5 +1,7 @@
 """Whether one linear fit lies within another: on the same rows, with columns in the other's span."""
 
+from typing import Any
+
 import numpy as np
 import scipy.linalg
 
@@ -54,13 +56,20 @@ def lacking_axes(
 
     It raises if the smaller, whose columns have these `names`, can make predictions that the larger cannot.
     """
+    if _absorbed_levels(larger) != _absorbed_levels(smaller):
+        raise ValueError(
+            "The fits must absorb the same factors, on the same rows. To test one, write it before the bar."
+        )
     source, other_source, count = data.resident, other_data.resident, larger.loss.n_predictors
     matches, x = _matching_rows(source, other_source), other_data.encoder.matrix(other_source.inputs)
+    # The rows of an absorbed fit have its effects partialled out, which the other's `x` has not.
+    given = data.encoder.matrix(source.inputs) if larger.n_absorbed else None
 
     def triangle(block: Block) -> np.ndarray:
         rows = positions(block)
         parts = [
-            larger.problem.scaling.matrix(block.x),
+            np.ones((len(rows), int(given is not None))),
+            larger.problem.scaling.matrix(block.x if given is None else np.asarray(given[rows], np.float64)),
             smaller.problem.scaling.matrix(np.asarray(x[matches[rows]], np.float64)),
             _offsets(other_source, matches[rows], count) - _offsets(source, rows, count),
         ]
@@ -68,6 +77,8 @@ def lacking_axes(
 
     # These few rows have the same products as all, and unlike those they keep their digits.
     root = larger.rows.reduce(triangle, merge=lambda a, b: np.linalg.qr(np.vstack([a, b]), mode="r"))
+    if given is not None:
+        root = root[1:, 1:]  # Less the constant, which the effects hold.
     own_columns, other_columns, offsets = np.split(root, [larger.problem.width, -count], axis=1)
     own, own_fit = _predictions(larger, own_columns)
     other, other_fit = _predictions(smaller, other_columns)
@@ -80,6 +91,11 @@ def lacking_axes(
     if _distances(gap, within) > IN_SPAN * sum(map(np.linalg.norm, (own_fit, other_fit, offsets))):
         raise ValueError(f"{_NOT_NESTED}: their offsets or constraints differ. {_WAY_OUT}")
     return scipy.linalg.null_space(scipy.linalg.solve_triangular(factor, within.T @ other).T)
+
+
+def _absorbed_levels(optimum: Any) -> set[bytes]:
+    """Each absorbed factor's codes."""
+    return {codes.tobytes() for codes in optimum.indicators.codes} if optimum.n_absorbed else set()
 
 
 def _offsets(source: Source, rows: np.ndarray, n_predictors: int) -> np.ndarray:

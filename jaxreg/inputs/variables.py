@@ -2,7 +2,7 @@
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -41,7 +41,7 @@ class Variable(NamedTuple):
         return [self.name] if self.category is None else self.category.labels(full=False)
 
 
-def variables_of(encoder: Encoder, inputs: Any) -> list[Variable]:
+def variables_of(encoder: Encoder, inputs: Any, left_out: Set[str]) -> list[Variable]:
     """In the order of the inputs. `inputs` shows which of them hold labels."""
     design, is_expanded = encoder.design, encoder.expansion is not None
     if design is None:
@@ -49,7 +49,8 @@ def variables_of(encoder: Encoder, inputs: Any) -> list[Variable]:
     readers = defaultdict(list)
     for i, factor in enumerate(design.factors):
         for name in factor.inputs:
-            readers[name].append(i)
+            if name not in left_out:
+                readers[name].append(i)
     found, sole_columns = {}, {} if is_expanded else _sole_columns(design)
     in_offsets = {name for term in encoder.offsets for name in expressions.inputs(term)}
     for name, factors in readers.items():

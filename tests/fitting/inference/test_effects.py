@@ -263,3 +263,11 @@ def test_results_go_by_name(logit):
 def test_bad_requests_are_named(logit, call, message):
     with pytest.raises((ValueError, IndexError), match=message):
         call(logit)
+
+
+def test_an_absorbed_factor_has_no_effect_of_its_own():
+    absorbed, explicit = (jaxreg.fit(f"y ~ x:g + log(z) {joint} g", FRAME) for joint in "|+")
+    expected = explicit.effects(variables=["z", "x"])
+    for effects in (absorbed.effects(), absorbed.effects(FRAME)):
+        assert effects.names == expected.names
+        assert_allclose(effects.conf_int(), expected.conf_int(), 1e-7)

@@ -208,3 +208,21 @@ def test_fits_without_a_free_likelihood_are_refused(options, message):
     for call in (fit.anova, lambda: fit.conf_int(method="profile")):
         with pytest.raises(jaxreg.NoErrorsError, match=message):
             call()
+
+
+@pytest.mark.parametrize(("target", "loss"), [("y", losses.squared), ("k", losses.poisson)])
+def test_absorbed_effects_give_the_tests_of_indicators(target, loss):
+    def fits(factors):
+        return [jaxreg.fit(f"{target} ~ {terms} {factors}", FRAME, loss=loss) for terms in ("bs(x) + t", "x")]
+
+    (larger, smaller), (explicit, fewer) = fits("| c + g"), fits("+ C(c) + g")
+    for kind in ("classical", "HC1"):
+        test, expected = larger.lr_test(smaller, kind=kind), explicit.lr_test(fewer, kind=kind)
+        assert_allclose([test.statistic, test.p_value], [expected.statistic, expected.p_value], 1e-3)
+    with pytest.raises(ValueError, match="absorb the same factors"):
+        larger.lr_test(fewer)
+    if loss.is_squared:
+        assert_allclose(larger.anova().p_value, explicit.anova().p_value[:2], 1e-6)
+    else:
+        with pytest.raises(ValueError, match="With absorbed effects, anova"):
+            larger.anova()
