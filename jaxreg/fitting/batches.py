@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxreg import losses
 from jaxreg.fitting.fit import fit_data
+from jaxreg.fitting.layouts import needs_layout
 from jaxreg.fitting.predictors import TargetSummary, check_rows, settled, targets_of
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.batch_data import BatchData
@@ -19,6 +20,7 @@ from jaxreg.inputs.batches import Batches
 from jaxreg.inputs.categories import Categories
 from jaxreg.inputs.data import Data, encoded
 from jaxreg.inputs.encoder import Encoder
+from jaxreg.inputs.formula_lists import is_formula
 from jaxreg.inputs.scouting import ClassTally, Findings, needs_scouting, scout, together
 from jaxreg.inputs.sources import Source
 from jaxreg.losses.predictors import VectorLoss
@@ -34,7 +36,7 @@ from jaxreg.rows.workspace import working
 
 
 def fit_batches(
-    open_batches: Callable[[], Iterable[Any]] | str,
+    open_batches: Callable[[], Iterable[Any]] | str | Sequence[str],
     open_frames: Callable[[], Iterable[Any]] | None = None,
     *,
     loss: Any = losses.squared,
@@ -75,9 +77,7 @@ def fit_batches(
     solving = {"loss": loss, "penalty": penalty, "solver": solver, "start": start, "bounds": bounds}
     shared = distributed and is_distributed()
     with shared_faults() if shared else nullcontext():
-        formula, opener = (
-            (open_batches, open_frames) if isinstance(open_batches, str) else (None, open_batches)
-        )
+        formula, opener = (open_batches, open_frames) if is_formula(open_batches) else (None, open_batches)
         if not callable(opener) or (formula is None and open_frames is not None):
             raise TypeError(
                 "fit_batches takes a function that returns a fresh iterable of batches, such as "
@@ -147,7 +147,7 @@ def _fit(
     if outline.targets is not None:
         batches.classes = outline.targets.classes or None
         with working():
-            loss = settled(solving["loss"], outline.targets, len(model.encoder.names), model.intercept)
+            loss = settled(solving["loss"], outline.targets, model.encoder, model.intercept)
         solving = solving | {"loss": loss}
 
     def rows_for(encoder: Encoder) -> Rows:
@@ -243,7 +243,7 @@ def _all_targets(
     if not all(tallies):
         raise ValueError("y holds labels on some processes and numbers on others.")
     labels, totals, n_rows = functools.reduce(ClassTally.merge, filter(None, tallies))
-    present = np.flatnonzero(totals)
+    present = np.arange(len(totals)) if labels.kind == "ordered" else np.flatnonzero(totals)
     classes = tuple(labels.levels[k] for k in present)
     return TargetSummary(classes, np.arange(len(classes)), n_rows, totals[present], firsts[0].mean_offset)
 
@@ -251,7 +251,9 @@ def _all_targets(
 def _own_rows(batches: Batches, encoder: Encoder, outline: _Outline, loss: Any, device: Any) -> Rows:
     def checked(block: Block) -> Block:
         if isinstance(loss, VectorLoss):
-            check_rows(loss, loss.n_predictors, block, batches.place)
+            check_rows(
+                loss, loss.n_predictors, block, batches.place, outline.target, needs_layout(loss, encoder)
+            )
         return block
 
     def blocks() -> Iterator[Block]:

@@ -10,6 +10,8 @@ from jaxreg import losses
 from jaxreg.errors import NoMinimumError
 from jaxreg.features.basis import Conversion
 from jaxreg.fitting.absorbed import fit_absorbed
+from jaxreg.fitting.distributional_fit import DistributionalFit
+from jaxreg.fitting.layouts import needs_layout
 from jaxreg.fitting.many import asks_for_many, fit_many
 from jaxreg.fitting.monomials import in_ridge_basis, refitted_in_working_basis
 from jaxreg.fitting.notices import warn_if_failed, warn_of_dependence
@@ -53,7 +55,8 @@ def fit(
     Args:
         X: An array, a sparse matrix or a frame with one row per case; a vector is one column. It is never
             changed, and seldom copied. Or a formula, such as `"y ~ a + log(b)"`. Factors after a bar, as in
-            `"y ~ a | firm + year"`, are absorbed, which gives an `AbsorbedFit`.
+            `"y ~ a | firm + year"`, are absorbed, which gives an `AbsorbedFit`. A loss of several predictors
+            also takes a list with a formula for each, such as `["y ~ a + b", "~ 1"]`.
         y: One target per row, or after a formula the frame. With a frame, `y`, `weights`,
             `frequencies` and `offset` may each be the name of a column.
         loss: From `jaxreg.losses`, or any JAX function `loss(prediction, target)` of one row.
@@ -78,7 +81,8 @@ def fit(
 
     Returns:
         A `Fit`. A `y` of two or more columns, or a list of losses, gives `Fits`, one for each; a loss of a
-        vector, such as `losses.multinomial`, gives a `VectorFit`.
+        vector, such as `losses.multinomial`, gives a `VectorFit`; a list of formulas, or an ordinal, Tobit,
+        Weibull or zero-inflated loss, gives a `DistributionalFit`.
 
     Raises:
         NoMinimumError: The objective falls for ever, as on separated classes.
@@ -146,6 +150,9 @@ def prepared(
     set_up: Callable[..., LinearProblem] = set_up,
 ) -> tuple[Data, LinearProblem, Start | None]:
     """The data, problem and start, with polynomials in a well-conditioned basis where the solvers allow."""
+    if needs_layout(loss, data.encoder):
+        problem = set_up(data, loss, penalty, bounds, data.intercept)
+        return data, problem, start_in(data, problem, start)
     if data.encoder.expansion is not None and all(any_basis_will_do(penalty, bounds, one) for one in solvers):
         data = data.conditioned()
     problem = set_up(data, loss, penalty, bounds, data.intercept)
@@ -156,7 +163,7 @@ def prepared(
 
 def start_in(data: Data, problem: LinearProblem, start: Any) -> Start | None:
     """From parameters as the user sees them, the point of a problem that `prepared` has made."""
-    start = data.padded(start)
+    start = start if problem.loss.has_layout else data.padded(start)
     first = starting(problem, start)
     if first is not None and data.encoder.expansion is not None and data.encoder.is_conditioned:
         params = problem.shaped(np.ravel(start).astype(np.float64))
@@ -171,11 +178,14 @@ def fit_problem(data: Data, problem: LinearProblem, solver: Any, start: Start | 
 
 def _result(data: Data, minimum: Minimum) -> Fit:
     warn_if_failed(minimum.solution)
-    kind: Any = VectorFit if minimum.problem.loss.is_vector else Fit
-    result = kind.of(minimum, data)
+    result = result_class(minimum.problem.loss).of(minimum, data)
     if result.dependent:
         warn_of_dependence(minimum.problem.columns, minimum.dependent, result.dependent)
     return result
+
+
+def result_class(loss: losses.Loss) -> Any:
+    return DistributionalFit if loss.has_layout else VectorFit if loss.is_vector else Fit
 
 
 def any_basis_will_do(penalty: Any, bounds: Any, solver: Any) -> bool:

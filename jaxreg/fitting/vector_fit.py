@@ -76,6 +76,13 @@ class VectorFit(Answers, LinearFit):
         """
         return np.asarray(self.classes)[self.linear(X, offset)[1].argmax(axis=1)]
 
+    def outcomes(self, is_linear: bool) -> list[str]:
+        """What each column of `predict` stands for.
+
+        :meta private:
+        """
+        return [str(label) for label in self.classes]
+
     def __repr__(self) -> str:
         shape = self.params.shape
         return f"VectorFit({self.loss}, {self.n_rows} rows, {self._state}: params of shape {shape})"

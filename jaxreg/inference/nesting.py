@@ -10,6 +10,7 @@ from jaxreg.inference.curvature import Optimum
 from jaxreg.inference.likelihood_ratio import IN_SPAN
 from jaxreg.inputs.data import Data
 from jaxreg.inputs.sources import Source
+from jaxreg.objectives.ragged import RaggedProblem
 from jaxreg.rows import Block
 
 _SAME = 1e-12  # Relative to the largest: two ways to work out one target or weight differ by no more.
@@ -67,10 +68,11 @@ def lacking_axes(
 
     def triangle(block: Block) -> np.ndarray:
         rows = positions(block)
+        own_x = block.x if given is None else np.asarray(given[rows], np.float64)
         parts = [
             np.ones((len(rows), int(given is not None))),
-            larger.problem.scaling.matrix(block.x if given is None else np.asarray(given[rows], np.float64)),
-            smaller.problem.scaling.matrix(np.asarray(x[matches[rows]], np.float64)),
+            larger.problem.columns.scaling.matrix(own_x),
+            smaller.problem.columns.scaling.matrix(np.asarray(x[matches[rows]], np.float64)),
             _offsets(other_source, matches[rows], count) - _offsets(source, rows, count),
         ]
         return np.linalg.qr(np.hstack(parts) * np.sqrt(block.weights)[:, None], mode="r")
@@ -79,7 +81,7 @@ def lacking_axes(
     root = larger.rows.reduce(triangle, merge=lambda a, b: np.linalg.qr(np.vstack([a, b]), mode="r"))
     if given is not None:
         root = root[1:, 1:]  # Less the constant, which the effects hold.
-    own_columns, other_columns, offsets = np.split(root, [larger.problem.width, -count], axis=1)
+    own_columns, other_columns, offsets = np.split(root, [len(larger.problem.columns.metric), -count], axis=1)
     own, own_fit = _predictions(larger, own_columns)
     other, other_fit = _predictions(smaller, other_columns)
     within, factor = np.linalg.qr(own)
@@ -88,6 +90,9 @@ def lacking_axes(
         raise ValueError(f"{_NOT_NESTED}: {_blame(own_columns, other_columns, names)}. {_WAY_OUT}")
     # With an offset or constraints, a model is a plane that need not pass through zero.
     gap = other_fit + offsets.T.ravel() - own_fit
+    if isinstance(larger.problem, RaggedProblem) and larger.problem.layout.is_anchored:
+        shift = np.tile(own_columns[:, 0], count)  # Of all predictors alike, which changes nothing.
+        gap -= shift * np.linalg.lstsq(np.column_stack([shift, own]), gap)[0][0]
     if _distances(gap, within) > IN_SPAN * sum(map(np.linalg.norm, (own_fit, other_fit, offsets))):
         raise ValueError(f"{_NOT_NESTED}: their offsets or constraints differ. {_WAY_OUT}")
     return scipy.linalg.null_space(scipy.linalg.solve_triangular(factor, within.T @ other).T)
@@ -110,7 +115,7 @@ def _offsets(source: Source, rows: np.ndarray, n_predictors: int) -> np.ndarray:
 def _predictions(optimum: Optimum, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Their changes along each direction that the fit could take, and their fitted values."""
     points = np.column_stack([optimum.observed.whitened.basis, optimum.point])
-    stacked = np.vstack([columns @ part for part in np.split(points, optimum.loss.n_predictors)])
+    stacked = np.vstack([columns @ part for part in optimum.problem.in_union(points)])
     return stacked[:, :-1], stacked[:, -1]
 
 

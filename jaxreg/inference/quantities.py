@@ -119,6 +119,7 @@ class Quantities:
         times: Any = None,
         lags: int | None = None,
         level: float = 0.95,
+        hide: Any = None,
     ) -> Summary:
         """The values with their errors, tests and intervals, or the reason that there are none.
 
@@ -131,12 +132,15 @@ class Quantities:
         try:
             estimates = self._estimates(kind, groups, times, lags)
         except NoErrorsError as error:
-            return Summary(self.title, {_ERRORS: "none"}, table, [*self.notes, str(error)], level, "z")
-        covariance = estimates.covariance
-        table |= error_columns(estimates, level)
-        notes = [*self.notes, *([covariance.cause] if covariance.is_biased else self._blanks(table))]
-        facts = {_ERRORS: f"{covariance.label}, by the delta method"}
-        return Summary(self.title, facts, table, notes, level, "t" if covariance.dof < np.inf else "z")
+            label, statistic, notes = "none", "z", [*self.notes, str(error)]
+        else:
+            covariance = estimates.covariance
+            table |= error_columns(estimates, level)
+            notes = [*self.notes, *([covariance.cause] if covariance.is_biased else self._blanks(table))]
+            label = f"{covariance.label}, by the delta method"
+            statistic = "t" if covariance.dof < np.inf else "z"
+        summary = Summary(self.title, {_ERRORS: label}, table, notes, level, statistic, warnings=tuple(notes))
+        return summary.hiding(hide)
 
     def __getitem__(self, name: str) -> Any:
         return self.params[rows_named({"name": self.names, **self.labels}, name)]

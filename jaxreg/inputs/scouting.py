@@ -62,6 +62,8 @@ class ClassTally(NamedTuple):
         first, second = self.labels.levels[0], other.labels.levels[0]
         if isinstance(first, str) != isinstance(second, str):
             raise ValueError(f"y holds both {first!r} and {second!r}. Tell the reader the column's type.")
+        if "ordered" in (self.labels.kind, other.labels.kind) and self.labels.levels != other.labels.levels:
+            raise ValueError("An ordinal y must declare the same categories, in one order, in every batch.")
         labels = _joined("y", [self.labels, other.labels])
         return ClassTally.of(labels, np.append(self.totals, other.totals), self.n_rows + other.n_rows)
 
