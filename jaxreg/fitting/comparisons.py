@@ -20,9 +20,9 @@ T = TypeVar("T")
 Errors = tuple[str | None, Any, Any, int | None]
 """`kind`, `groups`, `times` and `lags`, as the user gave them."""
 
-_OVERDISPERSED = 3.0
-"""Counts are taken to vary more than their loss says once their dispersion passes 1 by this many of its
-standard errors. An excess that goes unnoticed is then too small to raise a test's size by much."""
+_MISDISPERSED = 3.0
+"""Counts are taken to vary otherwise than their loss says once their dispersion is this many of its standard
+errors from 1. An excess that goes unnoticed is then too small to raise a test's size by much."""
 _SAME_LOSS = 1e-10  # Relative. Two ways to write one function differ by no more.
 
 
@@ -123,23 +123,22 @@ def _optimum(fit: Any, wanted: str) -> Optimum:
 
 
 def _has_classical_counts(fit: Any) -> bool:
-    """Whether the targets are counts that vary no more than their loss says, by Pearson's statistic."""
+    """Whether the targets are counts that vary as their loss says, though their default errors allow more."""
     analysis = fit._analysis
-    if families.distribution(fit.loss) is None or analysis.default_kind == "classical":
+    if fit.loss.is_custom or analysis.default_kind == "classical":
         return False
     if fit.has_weights and not analysis.computed("errors", _weights_are_sizes):
         return False
     covariance = analysis.covariance("classical")
     excess = (covariance.dispersion - 1) * np.sqrt(max(covariance.residual_dof, 0) / 2)
-    return not excess > _OVERDISPERSED
+    return not abs(excess) > _MISDISPERSED
 
 
 def _weights_are_sizes(optimum: Optimum) -> bool:
     """Whether they are the trials of shares, or the exposures of Poisson rates."""
     if optimum.loss.is_share:
         return are_whole_trials(optimum)
-    assert optimum.distribution is not None
-    return optimum.distribution.rate_constant is not None and kind_of_targets(optimum) == "rates"
+    return optimum.loss == poisson and kind_of_targets(optimum) == "rates"
 
 
 def _gain_in_log_likelihood(larger: Any, smaller: Any) -> float:

@@ -8,9 +8,9 @@ import scipy.linalg
 from jaxreg.inference.cases import positions
 from jaxreg.inference.curvature import Optimum
 from jaxreg.inference.likelihood_ratio import IN_SPAN
+from jaxreg.inference.predictors import VectorOptimum
 from jaxreg.inputs.data import Data
 from jaxreg.inputs.sources import Source
-from jaxreg.objectives.ragged import RaggedProblem
 from jaxreg.rows import Block
 
 _SAME = 1e-12  # Relative to the largest: two ways to work out one target or weight differ by no more.
@@ -89,10 +89,7 @@ def lacking_axes(
     if _distances(directions, within).max(initial=0) > IN_SPAN:
         raise ValueError(f"{_NOT_NESTED}: {_blame(own_columns, other_columns, names)}. {_WAY_OUT}")
     # With an offset or constraints, a model is a plane that need not pass through zero.
-    gap = other_fit + offsets.T.ravel() - own_fit
-    if isinstance(larger.problem, RaggedProblem) and larger.problem.layout.is_anchored:
-        shift = np.tile(own_columns[:, 0], count)  # Of all predictors alike, which changes nothing.
-        gap -= shift * np.linalg.lstsq(np.column_stack([shift, own]), gap)[0][0]
+    gap = other_fit + _visible(larger, offsets.T) - own_fit
     if _distances(gap, within) > IN_SPAN * sum(map(np.linalg.norm, (own_fit, other_fit, offsets))):
         raise ValueError(f"{_NOT_NESTED}: their offsets or constraints differ. {_WAY_OUT}")
     return scipy.linalg.null_space(scipy.linalg.solve_triangular(factor, within.T @ other).T)
@@ -115,8 +112,15 @@ def _offsets(source: Source, rows: np.ndarray, n_predictors: int) -> np.ndarray:
 def _predictions(optimum: Optimum, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Their changes along each direction that the fit could take, and their fitted values."""
     points = np.column_stack([optimum.observed.whitened.basis, optimum.point])
-    stacked = np.vstack([columns @ part for part in optimum.problem.in_union(points)])
+    stacked = _visible(optimum, np.array([columns @ part for part in optimum.problem.in_union(points)]))
     return stacked[:, :-1], stacked[:, -1]
+
+
+def _visible(optimum: Optimum, predictions: np.ndarray) -> np.ndarray:
+    """The predictors' end to end, less any shift of all alike that the loss would ignore."""
+    if isinstance(optimum, VectorOptimum):
+        predictions = np.tensordot(optimum.contrasts.T, predictions, 1)
+    return np.concatenate(predictions)
 
 
 def _distances(vectors: np.ndarray, orthonormal: np.ndarray) -> np.ndarray:

@@ -84,6 +84,21 @@ def test_effects_match_r(formula, options, values, errors):
     assert_allclose(in_order(effects, effects.stderr("classical")), errors, 1e-4)
 
 
+def test_effects_of_whole_likelihoods_match_r():
+    # avg_slopes(model, variables = "x"), of polr and of zeroinfl
+    ordinal = jaxreg.fit(f"o ~ {TERMS}", FRAME, loss=losses.ordinal).effects(variables="x")
+    assert ordinal.names == ["0:x", "1:x", "2:x", "3:x"]
+    assert_allclose(ordinal.params, [-0.1353534, -0.006765241, 0.04471882, 0.09739986], 1e-5)
+    assert_allclose(ordinal.stderr(), [0.02060603, 0.006325982, 0.009651322, 0.01503023], 1e-4)
+    fit = jaxreg.fit(["zi ~ x*g + log(z)", "~ x + t"], FRAME, loss=losses.zero_inflated_poisson)
+    effects = fit.effects()
+    assert_allclose(
+        in_order(effects, effects.params), [0.8842786, -0.093592, 0.3267764, 1.400355, -0.4062427], 1e-5
+    )
+    errors = [0.323682, 0.2383868, 0.2698447, 0.2559988, 0.1912612]
+    assert_allclose(in_order(effects, effects.stderr("classical")), errors, 1e-4)
+
+
 # avg_slopes(model), with vcov = "HC1", and with vcov = vcovCL(model, ~c, type = "HC1")
 @pytest.mark.parametrize(
     ("errors", "expected"),

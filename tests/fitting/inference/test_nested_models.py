@@ -78,6 +78,42 @@ def test_lr_test_matches_r(target, loss, statistic, p_value):
     assert_allclose([test.statistic, test.p_value], [statistic, p_value], 1e-5)
 
 
+# drop1(model, test = "Chisq"), of polr and of survreg
+@pytest.mark.parametrize(
+    ("target", "loss", "statistics", "p_value"),
+    [
+        ("o", losses.ordinal, [0.2101487, 3.794241, 8.290646], 0.01583832),
+        ("time + event", losses.weibull, [3.442574, 7.252481, 36.25578], 1.340162e-08),
+        ("cens", losses.tobit(), [6.796478, 5.842477, 4.905555], 0.08605422),
+    ],
+)
+def test_terms_of_whole_likelihoods_match_r(target, loss, statistics, p_value):
+    fit = jaxreg.fit(f"{target} ~ {TERMS}", FRAME, loss=loss)
+    assert_allclose(fit.anova().statistic[2:], statistics, 1e-6)
+    additive = jaxreg.fit(f"{target} ~ x + g + log(z) + t", FRAME, loss=loss)
+    assert_allclose(fit.lr_test(additive).p_value, p_value, 1e-5)
+
+
+def test_each_formula_of_a_list_may_be_smaller():
+    def fit(*formulas):
+        return jaxreg.fit(list(formulas), FRAME, loss=losses.zero_inflated_poisson)
+
+    larger = fit("zi ~ x*g + log(z)", "~ x + t")
+    test = larger.lr_test(fit("zi ~ x + g + log(z)", "~ 1"))  # lmtest::lrtest, of zeroinfl
+    assert_allclose([test.statistic, test.p_value], [41.3025, 2.326796e-08], 1e-5)
+    with pytest.raises(ValueError, match="not nested"):
+        larger.lr_test(fit("zi ~ t", "~ 1"))
+
+
+def test_proportional_odds_lie_within_a_slope_for_each_threshold():
+    larger, smaller = (
+        jaxreg.fit(formula, FRAME, loss=losses.ordinal) for formula in (["o ~ x", *["~ z"] * 3], "o ~ x + z")
+    )
+    test = larger.lr_test(smaller)
+    assert test.dof == 2
+    assert_allclose(test.statistic, 2 * (larger.log_likelihood - smaller.log_likelihood), 1e-6)
+
+
 def test_least_squares_has_the_f_test():
     fit = jaxreg.fit(f"y ~ {TERMS}", FRAME)
     table = fit.anova()  # drop1(lm(...), test = "F")
