@@ -8,9 +8,10 @@ import scipy.linalg
 from jaxreg.inference.cases import positions
 from jaxreg.inference.curvature import Optimum
 from jaxreg.inference.likelihood_ratio import IN_SPAN
-from jaxreg.inference.predictors import VectorOptimum
 from jaxreg.inputs.data import Data
 from jaxreg.inputs.sources import Source
+from jaxreg.losses.predictors import VectorLoss
+from jaxreg.losses.proportional_odds import Ordinal
 from jaxreg.rows import Block
 
 _SAME = 1e-12  # Relative to the largest: two ways to work out one target or weight differ by no more.
@@ -118,8 +119,11 @@ def _predictions(optimum: Optimum, columns: np.ndarray) -> tuple[np.ndarray, np.
 
 def _visible(optimum: Optimum, predictions: np.ndarray) -> np.ndarray:
     """The predictors' end to end, less any shift of all alike that the loss would ignore."""
-    if isinstance(optimum, VectorOptimum):
-        predictions = np.tensordot(optimum.contrasts.T, predictions, 1)
+    loss = optimum.loss
+    if isinstance(loss, VectorLoss) and (
+        loss.is_shift_invariant or loss.is_multinomial or isinstance(loss, Ordinal)
+    ):
+        predictions = predictions - predictions.mean(axis=0)
     return np.concatenate(predictions)
 
 
