@@ -12,6 +12,7 @@ from jaxreg.design.statistics import SufficientStatistics, block_statistics
 from jaxreg.objectives.linear import LinearProblem
 from jaxreg.rows import Block, Rows, View, add, sparse_safe
 from jaxreg.rows.base import is_sparse_safe
+from jaxreg.rows.host import ShortBlocks
 
 T = TypeVar("T")
 
@@ -27,6 +28,8 @@ def reread(problem: LinearProblem) -> LinearProblem:
 
 def checked(rows: Rows, statistics: SufficientStatistics) -> Rows:
     """Rows that raise at the end of any pass that disagrees with the first one's statistics."""
+    if isinstance(rows, ShortBlocks):  # The statistics' origin depends on the first pass's own first block.
+        return ShortBlocks(checked(rows.source, statistics), rows.most)
     return rows if rows.frozen else _CheckedRows(rows, statistics)
 
 

@@ -243,6 +243,12 @@ def test_many_blocks_give_the_effects_of_few(logit):
     assert_allclose(logit.effects(repeated, by="g").conf_int(), logit.effects(by="g").conf_int(), 1e-9)
 
 
+def test_rows_in_short_blocks_are_not_taken_for_changed_ones():
+    few = jaxreg.fit("o ~ x + z", FRAME, loss=losses.ordinal)
+    many = jaxreg.fit("o ~ x + z", FRAME.loc[FRAME.index.repeat(100)], loss=losses.ordinal)
+    assert_allclose(10 * many.effects().stderr(), few.effects().stderr(), 1e-6)
+
+
 def test_changed_inputs_are_noticed():
     columns = {name: FRAME[name].to_numpy().copy() for name in ("y", "z")}
     fit = jaxreg.fit("y ~ log(z)", columns)
