@@ -1,5 +1,7 @@
 """Whether one linear fit lies within another: on the same rows, with columns in the other's span."""
 
+from typing import Any
+
 import numpy as np
 import scipy.linalg
 
@@ -8,7 +10,8 @@ from jaxreg.inference.curvature import Optimum
 from jaxreg.inference.likelihood_ratio import IN_SPAN
 from jaxreg.inputs.data import Data
 from jaxreg.inputs.sources import Source
-from jaxreg.objectives.ragged import RaggedProblem
+from jaxreg.losses.predictors import VectorLoss
+from jaxreg.losses.proportional_odds import Ordinal
 from jaxreg.rows import Block
 
 _SAME = 1e-12  # Relative to the largest: two ways to work out one target or weight differ by no more.
@@ -55,13 +58,21 @@ def lacking_axes(
 
     It raises if the smaller, whose columns have these `names`, can make predictions that the larger cannot.
     """
+    if _absorbed_levels(larger) != _absorbed_levels(smaller):
+        raise ValueError(
+            "The fits must absorb the same factors, on the same rows. To test one, write it before the bar."
+        )
     source, other_source, count = data.resident, other_data.resident, larger.loss.n_predictors
     matches, x = _matching_rows(source, other_source), other_data.encoder.matrix(other_source.inputs)
+    # The rows of an absorbed fit have its effects partialled out, which the other's `x` has not.
+    given = data.encoder.matrix(source.inputs) if larger.n_absorbed else None
 
     def triangle(block: Block) -> np.ndarray:
         rows = positions(block)
+        own_x = block.x if given is None else np.asarray(given[rows], np.float64)
         parts = [
-            larger.problem.columns.scaling.matrix(block.x),
+            np.ones((len(rows), int(given is not None))),
+            larger.problem.columns.scaling.matrix(own_x),
             smaller.problem.columns.scaling.matrix(np.asarray(x[matches[rows]], np.float64)),
             _offsets(other_source, matches[rows], count) - _offsets(source, rows, count),
         ]
@@ -69,6 +80,8 @@ def lacking_axes(
 
     # These few rows have the same products as all, and unlike those they keep their digits.
     root = larger.rows.reduce(triangle, merge=lambda a, b: np.linalg.qr(np.vstack([a, b]), mode="r"))
+    if given is not None:
+        root = root[1:, 1:]  # Less the constant, which the effects hold.
     own_columns, other_columns, offsets = np.split(root, [len(larger.problem.columns.metric), -count], axis=1)
     own, own_fit = _predictions(larger, own_columns)
     other, other_fit = _predictions(smaller, other_columns)
@@ -77,13 +90,15 @@ def lacking_axes(
     if _distances(directions, within).max(initial=0) > IN_SPAN:
         raise ValueError(f"{_NOT_NESTED}: {_blame(own_columns, other_columns, names)}. {_WAY_OUT}")
     # With an offset or constraints, a model is a plane that need not pass through zero.
-    gap = other_fit + offsets.T.ravel() - own_fit
-    if isinstance(larger.problem, RaggedProblem) and larger.problem.layout.is_anchored:
-        shift = np.tile(own_columns[:, 0], count)  # Of all predictors alike, which changes nothing.
-        gap -= shift * np.linalg.lstsq(np.column_stack([shift, own]), gap)[0][0]
+    gap = other_fit + _visible(larger, offsets.T) - own_fit
     if _distances(gap, within) > IN_SPAN * sum(map(np.linalg.norm, (own_fit, other_fit, offsets))):
         raise ValueError(f"{_NOT_NESTED}: their offsets or constraints differ. {_WAY_OUT}")
     return scipy.linalg.null_space(scipy.linalg.solve_triangular(factor, within.T @ other).T)
+
+
+def _absorbed_levels(optimum: Any) -> set[bytes]:
+    """Each absorbed factor's codes."""
+    return {codes.tobytes() for codes in optimum.indicators.codes} if optimum.n_absorbed else set()
 
 
 def _offsets(source: Source, rows: np.ndarray, n_predictors: int) -> np.ndarray:
@@ -98,8 +113,18 @@ def _offsets(source: Source, rows: np.ndarray, n_predictors: int) -> np.ndarray:
 def _predictions(optimum: Optimum, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Their changes along each direction that the fit could take, and their fitted values."""
     points = np.column_stack([optimum.observed.whitened.basis, optimum.point])
-    stacked = np.vstack([columns @ part for part in optimum.problem.in_union(points)])
+    stacked = _visible(optimum, np.array([columns @ part for part in optimum.problem.in_union(points)]))
     return stacked[:, :-1], stacked[:, -1]
+
+
+def _visible(optimum: Optimum, predictions: np.ndarray) -> np.ndarray:
+    """The predictors' end to end, less any shift of all alike that the loss would ignore."""
+    loss = optimum.loss
+    if isinstance(loss, VectorLoss) and (
+        loss.is_shift_invariant or loss.is_multinomial or isinstance(loss, Ordinal)
+    ):
+        predictions = predictions - predictions.mean(axis=0)
+    return np.concatenate(predictions)
 
 
 def _distances(vectors: np.ndarray, orthonormal: np.ndarray) -> np.ndarray:

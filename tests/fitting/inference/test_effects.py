@@ -84,6 +84,21 @@ def test_effects_match_r(formula, options, values, errors):
     assert_allclose(in_order(effects, effects.stderr("classical")), errors, 1e-4)
 
 
+def test_effects_of_whole_likelihoods_match_r():
+    # avg_slopes(model, variables = "x"), of polr and of zeroinfl
+    ordinal = jaxreg.fit(f"o ~ {TERMS}", FRAME, loss=losses.ordinal).effects(variables="x")
+    assert ordinal.names == ["0:x", "1:x", "2:x", "3:x"]
+    assert_allclose(ordinal.params, [-0.1353534, -0.006765241, 0.04471882, 0.09739986], 1e-5)
+    assert_allclose(ordinal.stderr(), [0.02060603, 0.006325982, 0.009651322, 0.01503023], 1e-4)
+    fit = jaxreg.fit(["zi ~ x*g + log(z)", "~ x + t"], FRAME, loss=losses.zero_inflated_poisson)
+    effects = fit.effects()
+    assert_allclose(
+        in_order(effects, effects.params), [0.8842786, -0.093592, 0.3267764, 1.400355, -0.4062427], 1e-5
+    )
+    errors = [0.323682, 0.2383868, 0.2698447, 0.2559988, 0.1912612]
+    assert_allclose(in_order(effects, effects.stderr("classical")), errors, 1e-4)
+
+
 # avg_slopes(model), with vcov = "HC1", and with vcov = vcovCL(model, ~c, type = "HC1")
 @pytest.mark.parametrize(
     ("errors", "expected"),
@@ -228,6 +243,12 @@ def test_many_blocks_give_the_effects_of_few(logit):
     assert_allclose(logit.effects(repeated, by="g").conf_int(), logit.effects(by="g").conf_int(), 1e-9)
 
 
+def test_rows_in_short_blocks_are_not_taken_for_changed_ones():
+    few = jaxreg.fit("o ~ x + z", FRAME, loss=losses.ordinal)
+    many = jaxreg.fit("o ~ x + z", FRAME.loc[FRAME.index.repeat(100)], loss=losses.ordinal)
+    assert_allclose(10 * many.effects().stderr(), few.effects().stderr(), 1e-6)
+
+
 def test_changed_inputs_are_noticed():
     columns = {name: FRAME[name].to_numpy().copy() for name in ("y", "z")}
     fit = jaxreg.fit("y ~ log(z)", columns)
@@ -263,3 +284,11 @@ def test_results_go_by_name(logit):
 def test_bad_requests_are_named(logit, call, message):
     with pytest.raises((ValueError, IndexError), match=message):
         call(logit)
+
+
+def test_an_absorbed_factor_has_no_effect_of_its_own():
+    absorbed, explicit = (jaxreg.fit(f"y ~ x:g + log(z) {joint} g", FRAME) for joint in "|+")
+    expected = explicit.effects(variables=["z", "x"])
+    for effects in (absorbed.effects(), absorbed.effects(FRAME)):
+        assert effects.names == expected.names
+        assert_allclose(effects.conf_int(), expected.conf_int(), 1e-7)
