@@ -30,7 +30,7 @@ def average_effects(
     is_linear = metrics.is_linear(scale)
     data, rows = _fitted_rows(fit, weights, offset) if X is None else _new_rows(fit, X, weights, offset)
     inputs = data.resident.inputs
-    chosen = _chosen(variables_of(fit.encoder, inputs), variables)
+    chosen = _chosen(variables_of(fit.encoder, inputs, fit._absorbed_inputs), variables)
     codes, groups = (None, [""]) if by is None else _groups(data, by)
     params = fit.by_predictor(fit.working_params)
     if fit.loss.has_layout:

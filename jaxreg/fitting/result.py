@@ -8,11 +8,12 @@ import numpy as np
 from jaxreg.fitting import metrics
 from jaxreg.fitting.answers import Answers
 from jaxreg.fitting.linear_fit import LinearFit
+from jaxreg.fitting.smooth_results import Smooths
 from jaxreg.inference import Figures, ScalarErrors
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(Answers, ScalarErrors, Figures, LinearFit):
+class Fit(Answers, ScalarErrors, Figures, Smooths, LinearFit):
     """A fitted linear model. Its numbers are NumPy float64.
 
     >>> import jaxreg

@@ -9,6 +9,7 @@ import numpy as np
 from jaxreg.backend import select
 from jaxreg.design.statistics import SufficientStatistics, block_statistics
 from jaxreg.fitting.predictors import settled_for
+from jaxreg.fitting.smooth_strengths import check_smooths, smoothed, start_of
 from jaxreg.inputs import arrays
 from jaxreg.inputs.data import Data
 from jaxreg.losses import Loss, as_loss
@@ -27,6 +28,7 @@ from jaxreg.solvers.plan import wants_gram
 def set_up(data: Data, loss: Any, penalty: Penalty | None, bounds: Any, intercept: bool) -> LinearProblem:
     """Read the rows once, check them, and state the objective."""
     loss, names = as_loss(loss), data.encoder.names
+    check_smooths(data, loss, penalty, bounds)
     if loss.is_estimated:  # Another fit's estimate is a given number to this one.
         loss = replace(loss, is_estimated=False)
     if isinstance(loss, VectorLoss):
@@ -43,13 +45,13 @@ def set_up(data: Data, loss: Any, penalty: Penalty | None, bounds: Any, intercep
         for j in np.flatnonzero(~(low <= high) | (low == np.inf) | (high == -np.inf))[:1]:
             name = names[problem.places[j] - problem.columns.intercept]
             raise ValueError(f"bounds leave no value for {name!r}; low must not exceed high.")
-    return problem
+    return smoothed(problem, data)
 
 
 def starting(problem: LinearProblem, start: Any) -> Start | None:
     """The user's start, which follows `params`, in the problem's coordinates."""
     if start is None:
-        return None
+        return start_of(problem)
     params = arrays.numbers("start", start).astype(np.float64)
     shape = problem.shaped(problem.penalty.low).shape
     if problem.loss.is_vector and not (params.shape == shape and np.isfinite(params).all()):

@@ -17,6 +17,7 @@ from jaxreg.inference.hiding import hidden_terms, shown_among
 from jaxreg.inference.hypotheses import WaldTest, restrictions
 from jaxreg.inference.influence import Influence, measure_influence
 from jaxreg.inference.report import name_columns, summarize
+from jaxreg.inference.smooths import new_level_variances, with_smooths
 from jaxreg.inference.summary import Summary
 from jaxreg.inputs import frames, sources
 
@@ -127,7 +128,7 @@ class Errors:
             estimates = self._estimates(kind, groups, times, lags, quiet=True)
         except NoErrorsError as error:
             estimates = str(error)
-        return summarize(self, estimates, self._analysis, level).hiding(hide)
+        return with_smooths(summarize(self, estimates, self._analysis, level).hiding(hide), self)
 
     def plot_coefficients(
         self: Any,
@@ -258,7 +259,9 @@ class ScalarErrors(Errors):
         estimates, (x, linear) = self._estimates(kind, groups, times, lags), self.linear(X, offset)
         is_of_mean = mean or self.loss.is_binary
         weights = None if is_of_mean else self._new_weights(X, weights, len(linear))
-        return intervals.around_predictions(self._analysis, estimates, x, linear, level, is_of_mean, weights)
+        return intervals.around_predictions(
+            self._analysis, estimates, x, linear, level, is_of_mean, weights, new_level_variances(self, X)
+        )
 
     def influence(self: Any) -> Influence:
         """Each row's leverage, studentised residual and Cook's distance.

@@ -81,9 +81,8 @@ def _facts_of_errors(fit: Any, estimates: Estimates, analysis: Analysis) -> tupl
         facts["Chi-squared"], misfit = _against_sigma(fit.deviance, covariance.residual_dof)
     elif _is_dispersed(fit):
         name, power = ("Residual s.d.", 0.5) if fit.loss.is_squared else ("Dispersion", 1)
-        facts[name] = (
-            f"{covariance.dispersion**power:.5g} on {covariance.residual_dof:,.10g} degrees of freedom"
-        )
+        dof = round(covariance.residual_dof, 2)
+        facts[name] = f"{covariance.dispersion**power:.5g} on {dof:,.10g} degrees of freedom"
     has_intercepts = not fit.is_coef.all()
     if 0 < fit.coef.size <= _MOST_TESTED and not analysis.penalized and constant == has_intercepts:
         with suppress(NoErrorsError):

@@ -65,14 +65,19 @@ class Summary:
         """
         if not (hidden := hidden_terms(hide, self.table)):
             return self
-        shown = shown_among(self.table["name"], hidden)
+        kept = self.keeping(shown_among(self.table["name"], hidden))
+        return replace(kept, notes=[f"Fitted, but not shown: {listed(list(hidden))}.", *self.notes])
+
+    def keeping(self, shown: np.ndarray) -> "Summary":
+        """With only the marked rows.
+
+        :meta private:
+        """
         table = {
             key: column[shown] if isinstance(column, np.ndarray) else list(compress(column, shown))
             for key, column in self.table.items()
         }
-        return replace(
-            self, table=table, notes=[f"Fitted, but not shown: {listed(list(hidden))}.", *self.notes]
-        )
+        return replace(self, table=table)
 
     def to_frame(self, backend: Any = "pandas") -> Any:
         """The table as a dataframe of `"pandas"`, `"polars"` or `"pyarrow"`.

@@ -11,10 +11,14 @@ from jaxreg.features.slopes import STEPS, chained, partial_derivative, spline_sl
 from jaxreg.inputs import bits, expressions, transforms
 from jaxreg.inputs.design import Factor
 from jaxreg.inputs.frames import NamedColumns
+from jaxreg.inputs.smooths import Smooth
 
 
 def factor_slopes(factor: Factor, table: NamedColumns, variable: str) -> np.ndarray | None:
     """A row for each of a numeric factor's columns. None if it changes with the variable only by jumps."""
+    if isinstance(factor, Smooth):
+        inner = factor_slopes(factor.inner, table, variable)
+        return None if inner is None else chained(factor.basis.slopes(factor.argument(table)), inner)
     if not factor.is_expression:
         return np.ones((1, 1)) if factor.name == variable else None
     slopes = _Differentiated(factor, table, variable).slope(expressions._parse(factor.name))

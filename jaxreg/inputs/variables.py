@@ -2,7 +2,7 @@
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from jaxreg.inputs.design import Factor, Terms
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.frames import NamedColumns
 from jaxreg.inputs.slopes import factor_slopes
+from jaxreg.inputs.smooths import RandomEffect, Smooth
 
 
 class Variable(NamedTuple):
@@ -41,7 +42,7 @@ class Variable(NamedTuple):
         return [self.name] if self.category is None else self.category.labels(full=False)
 
 
-def variables_of(encoder: Encoder, inputs: Any) -> list[Variable]:
+def variables_of(encoder: Encoder, inputs: Any, left_out: Set[str]) -> list[Variable]:
     """In the order of the inputs. `inputs` shows which of them hold labels."""
     design, is_expanded = encoder.design, encoder.expansion is not None
     if design is None:
@@ -49,10 +50,13 @@ def variables_of(encoder: Encoder, inputs: Any) -> list[Variable]:
     readers = defaultdict(list)
     for i, factor in enumerate(design.factors):
         for name in factor.inputs:
-            readers[name].append(i)
+            if name not in left_out:
+                readers[name].append(i)
     found, sole_columns = {}, {} if is_expanded else _sole_columns(design)
     in_offsets = {name for term in encoder.offsets for name in expressions.inputs(term)}
     for name, factors in readers.items():
+        if all(isinstance(design.factors[i], RandomEffect) for i in factors):
+            continue  # Its levels are noise to average over, and not values to compare.
         if category := _category(name, [design.factors[i] for i in factors], inputs.columns[name]):
             found[name] = Variable(name, tuple(factors), category)
             continue
@@ -80,7 +84,8 @@ def _category(name: str, factors: list[Factor], values: Any) -> Factor | None:
             case ast.Call(ast.Name("C"), [first, *_]) if expressions._column_name(first) == name:
                 return factor
     if isinstance(values, Categories):
-        return Factor(name, levels=categories(values).present)
+        are_dates = values.kind == "dates" and all(isinstance(factor, Smooth) for factor in factors)
+        return None if are_dates else Factor(name, levels=categories(values).present)
     return Factor(name, is_flag=True) if values.dtype == bool else None
 
 

@@ -28,8 +28,7 @@ def reread(problem: LinearProblem) -> LinearProblem:
 
 def checked(rows: Rows, statistics: SufficientStatistics) -> Rows:
     """Rows that raise at the end of any pass that disagrees with the first one's statistics."""
-    if isinstance(rows, ShortBlocks):
-        # The first pass saw whole blocks, and its origin depends on their length.
+    if isinstance(rows, ShortBlocks):  # The statistics' origin depends on the first pass's own first block.
         return ShortBlocks(checked(rows.source, statistics), rows.most)
     return rows if rows.frozen else _CheckedRows(rows, statistics)
 
