@@ -33,7 +33,7 @@ def rows(heading):
 MODELS = rows("| Model | R | statsmodels | jaxreg |")
 ANSWERS = rows("| You want | R | statsmodels | jaxreg |")
 ESTIMATORS = rows("| scikit-learn | jaxreg |")
-SLOW = r"zero_inflated|ordinal|tobit|weibull|firth|s\(z"
+SLOW = r"zero_inflated|ordinal|tobit|weibull|firth"
 
 
 def cases(table):

@@ -82,12 +82,10 @@ class AbsorbedFit(Fit):
         whole = replace(self, problem=LinearProblem.of(self.found.problem.columns, self.loss))
         return replace(Fit.effects(whole, scale=scale, **options), fit=self)
 
-    def summary(self, *args: Any, **options: Any) -> Summary:
+    def summary(self, *args: Any, hide: Any = None, **options: Any) -> Summary:
         """:meta private:"""
-        summary = super().summary(*args, **options)
-        return replace(
-            summary, unlisted=tuple(factor.name for factor in (self.panel or self._effects).factors)
-        )
+        factors = tuple(factor.name for factor in (self.panel or self._effects).factors)
+        return replace(super().summary(*args, **options), unlisted=factors).hiding(hide)
 
     def predict_interval(self, *args: Any, **options: Any) -> NoReturn:
         """:meta private:"""

@@ -36,6 +36,8 @@ class Figures(views.Swept):
         >>> jaxreg.fit([1, 2, 3, 4], [3, 5, 8, 9]).plot(ax).get_xlabel()
         'x0'
         """
+        from jaxreg.plots.axes import show_dates
+
         rows = self._analysis.computed("plots", influence.fitted)
         if along is None and len(self.encoder.inputs) == 1 and self.data.source and not self.has_offset:
             (along,) = self.encoder.inputs
@@ -47,7 +49,7 @@ class Figures(views.Swept):
                 bands = bands_around(self, estimates, view.x, view.linear, level, not view.is_binned)
         ax = views.drawn(view, self.loss.mean(view.linear), bands, ax)
         if along is not None and along in as_days(self.encoder.design, self.data.resident.inputs):
-            ax.xaxis_date()
+            show_dates(ax)
         return ax
 
     def plot_residuals(self: Any, ax: Any = None) -> Any:

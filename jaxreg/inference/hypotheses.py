@@ -183,7 +183,9 @@ def _term(term: str, names: Sequence[str]) -> list[int]:
     """The parameter of this name, or all the levels of a categorical term."""
     exact = [j for j, name in enumerate(names) if name == term]
     levels = re.compile(r"\[.*?\](?=:|$)")
-    return exact or [j for j, name in enumerate(names) if levels.sub("", name) in (term, f"C({term})")]
+    return exact or [
+        j for j, name in enumerate(names) if levels.sub("", name) in (term, f"C({term})", f"re({term})")
+    ]
 
 
 def _equations(text: str, names: list[str]) -> tuple[np.ndarray, np.ndarray]:

@@ -17,7 +17,7 @@ from jaxreg.inference.hiding import hidden_terms, shown_among
 from jaxreg.inference.hypotheses import WaldTest, restrictions
 from jaxreg.inference.influence import Influence, measure_influence
 from jaxreg.inference.report import name_columns, summarize
-from jaxreg.inference.smooths import new_level_variances, with_smooths
+from jaxreg.inference.smooths import is_smoothed, new_level_variances, with_smooths
 from jaxreg.inference.summary import Summary
 from jaxreg.inputs import frames, sources
 
@@ -128,7 +128,7 @@ class Errors:
             estimates = self._estimates(kind, groups, times, lags, quiet=True)
         except NoErrorsError as error:
             estimates = str(error)
-        return with_smooths(summarize(self, estimates, self._analysis, level).hiding(hide), self)
+        return with_smooths(summarize(self, estimates, self._analysis, level), self).hiding(hide)
 
     def plot_coefficients(
         self: Any,
@@ -143,6 +143,8 @@ class Errors:
     ) -> Any:
         """`coef` with its confidence intervals, where they are valid. `hide` is as in `summary`.
 
+        Smooths and random effects are left to `plot_smooths`.
+
         >>> import jaxreg, matplotlib.figure
         >>> ax = matplotlib.figure.Figure().subplots()
         >>> jaxreg.fit([1, 2, 3, 4], [3, 5, 8, 9]).plot_coefficients(ax).get_xlabel()
@@ -151,7 +153,7 @@ class Errors:
         from jaxreg.plots import diagnostics
 
         hidden = hidden_terms(hide, name_columns(self))
-        shown = shown_among(self.flat_names, hidden).reshape(self.params.shape)
+        shown = (shown_among(self.flat_names, hidden) & ~is_smoothed(self)).reshape(self.params.shape)
         if self.coef.size:
             shown &= self.is_coef
         names = list(compress(self.flat_names, shown.ravel()))

@@ -12,6 +12,7 @@ from jaxreg.inference.analysis import Analysis
 from jaxreg.inference.covariance import Covariance, NoErrorsError
 from jaxreg.inference.estimates import Estimates
 from jaxreg.inference.ratios import ratio_columns, ratio_name
+from jaxreg.inference.smooths import is_smoothed
 from jaxreg.inference.summary import Summary
 
 _MOST_TESTED = 500  # Beyond it, a test of all slopes would take longer than the rest of the summary.
@@ -165,13 +166,14 @@ def _withheld(fit: Any, estimates: Estimates) -> list[str]:
             f"{', '.join(centers[:20])}{', ...' * (len(centers) > 20)}."
         )
     reference = estimates.reference
-    unmeasured = np.isnan(estimates.errors * reference.scale) & ~aliased
+    is_listed = ~aliased & ~is_smoothed(fit)
+    unmeasured = np.isnan(estimates.errors * reference.scale) & is_listed
     if unmeasured.any():
         notes.append(
             f"No intervals are given for {names(unmeasured)}: they rest on too few clusters or rows for the "
             "residuals to show their variance."
         )
-    widened = (reference.scale != 1) & ~unmeasured & ~aliased
+    widened = (reference.scale != 1) & ~unmeasured & is_listed
     if covariance.n_groups is not None and widened.any():
         units = "spans of time" if covariance.label.startswith("HAC") else "clusters"
         notes.append(f"Few {units} bear on {names(widened)}, so their intervals are widened to match.")

@@ -131,7 +131,7 @@ def _by_ways(optimum: Optimum, related: Clusters, for_tests: bool) -> _Related:
     meats, supports, counts = zip(
         *(_by_cluster(optimum, codes, for_tests, related.factor) for codes in related.ways), strict=True
     )
-    meat, meat_of = sum(meats), partial(_within_lags, optimum)
+    meat, meat_of = np.sum(meats, axis=0), partial(_within_lags, optimum)
     if len(related.ways) > 1:
         meat += related.overlap_meat(meat_of, optimum.n_rows, np.float64(bread.residual_dof))
         if is_mended := dependence.is_indefinite(meat):

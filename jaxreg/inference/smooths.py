@@ -78,6 +78,13 @@ def with_smooths(summary: Summary, fit: Any) -> Summary:
         edf, deviation = fit.smooths[ridge.name]
         spread = "" if deviation is None else f", standard deviation {deviation:.4g}"
         facts[ridge.name] = f"edf {edf:z.2f} of {len(ridge.columns):,}{spread}"
-    hidden = {fit.encoder.names[j] for ridge in found for j in ridge.columns}
-    shown = np.array([name not in hidden for name in summary.table["name"]], bool)
-    return replace(summary.keeping(shown), facts=facts)
+    unlisted = tuple(dict.fromkeys(ridge.factor.name for ridge in found))
+    return replace(summary.keeping(~is_smoothed(fit)), facts=facts, unlisted=unlisted)
+
+
+def is_smoothed(fit: Any) -> np.ndarray:
+    """Which of `params.ravel()` belong to smooths and random effects, and say little one by one."""
+    marks = np.zeros(fit.params.size, bool)
+    for ridge in ridges(fit.encoder.design):
+        marks[fit.has_intercept + ridge.columns] = True
+    return marks

@@ -1,6 +1,7 @@
 """A fit's table of coefficients, as text, HTML or a dataframe."""
 
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any
@@ -63,7 +64,7 @@ class Summary:
 
         :meta private:
         """
-        if not (hidden := hidden_terms(hide, self.table)):
+        if not (hidden := hidden_terms(hide, self.table, {"name": self.unlisted})):
             return self
         kept = self.keeping(shown_among(self.table["name"], hidden))
         return replace(kept, notes=[f"Fitted, but not shown: {listed(list(hidden))}.", *self.notes])
@@ -121,7 +122,7 @@ class Summary:
 
     def _cells(self) -> list[list[str]]:
         low, high = f"{50 * (1 - self.level):.6g}%", f"{50 * (1 + self.level):.6g}%"
-        layout = {
+        layout: dict[str, tuple[str, Callable[[Any], str]]] = {
             "dof": ("dof", str),
             "estimate": ("estimate", "{:#.6g}".format),
             "stderr": ("std. error", "{:#.4g}".format),

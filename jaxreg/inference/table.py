@@ -45,7 +45,7 @@ def table(
         kind: With `groups`, `times` and `lags`, the errors of every fit, as in `Fit.stderr`.
         names: One for each column; by default (1), (2) and so on.
         hide: Parameters or terms to leave out. A line for each says which fits have it, as one does for
-            each absorbed factor.
+            each absorbed factor, smooth and random effect.
         digits: The significant digits of estimates and errors.
         stars: Mark p-values below 0.05, 0.01 and 0.001; or give other thresholds.
 
@@ -65,9 +65,8 @@ def table(
 
     columns = [_cells(summary, digits, thresholds) for summary in summaries]
     parameters = list(dict.fromkeys(name for column in columns for name in column))
-    unlisted = {term: {term} for summary in summaries for term in summary.unlisted}
-    tables = [summary.table for summary in summaries]
-    hidden = hidden_terms(hide, *tables, {"name": list(unlisted)})
+    tables = [table for summary in summaries for table in (summary.table, {"name": summary.unlisted})]
+    hidden = hidden_terms(hide, *tables)
     coefficients = []
     for name in compress(parameters, shown_among(parameters, hidden)):
         estimates, spreads = zip(*(column.get(name, ("", "")) for column in columns), strict=True)
@@ -76,7 +75,9 @@ def table(
             coefficients.append(["", *spreads])
 
     fitted = [{*summary.table["name"], *summary.unlisted} for summary in summaries]
-    terms = (unlisted | hidden).items()
+    unlisted = {term: {term} for summary in summaries for term in summary.unlisted}
+    named = set().union(*hidden.values())
+    terms = (hidden | {term: own for term, own in unlisted.items() if term not in named}).items()
     measures = [[term, *("yes" if covered & own else "no" for own in fitted)] for term, covered in terms]
     notes = _notes(labels, summaries, thresholds)
     return Table(_head(labels, summaries), coefficients, measures + _measures(summaries), notes)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
 
 def axes(
@@ -32,3 +33,9 @@ def name_lines(ax: Any, lines: Sequence[Any], names: Sequence[Any], **style: Any
     """A legend of the user's names."""
     for text in ax.legend(lines, [str(name) for name in names], **style).get_texts():
         text.set_parse_math(False)
+
+
+def show_dates(ax: Any) -> None:
+    """On an x axis that counts days from 1970."""
+    locator = AutoDateLocator(minticks=3, maxticks=7)
+    ax.xaxis.set(major_locator=locator, major_formatter=ConciseDateFormatter(locator))

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 import numpy as np
-from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
-from jaxreg.plots.axes import axes, name_lines
+from jaxreg.plots.axes import axes, name_lines, show_dates
 
 _GUIDE = "0.45"
 _PANELS_IN_A_ROW, _PANEL_INCHES = 3, (4.2, 3.2)
@@ -55,8 +54,7 @@ def curves(
         ticks = np.sort(rug)[:: -(-len(rug) // _RUG_TICKS)]
         ax.vlines(ticks, 0, 0.03, _GUIDE, linewidth=0.5, transform=ax.get_xaxis_transform())
     if is_dated:
-        locator = AutoDateLocator(minticks=3, maxticks=7)
-        ax.xaxis.set(major_locator=locator, major_formatter=ConciseDateFormatter(locator))
+        show_dates(ax)
     _name_parts(ax, lines, parts)
 
 

@@ -215,3 +215,10 @@ def test_the_band_of_an_ordinal_fit_is_that_of_the_delta_method(frame, ax):
         [(bar.get_y(), bar.get_y() + bar.get_height()) for bar in lowest], expit(logits.conf_int())
     )
     assert_allclose(ax.lines[0].get_ydata(), (frame.grade == 0).groupby(frame.zone).mean())
+
+
+def test_a_table_says_which_fits_have_a_smooth(frame, fits, ax):
+    smooth = jaxreg.fit("y ~ s(age, k=5) + power + re(site)", frame)
+    lines = jaxreg.table([*fits, smooth], hide="site").measures[:2]
+    assert lines == [["site", "no", "yes", "yes"], ["s(age, k=5)", "no", "no", "yes"]]
+    assert [tick.get_text() for tick in smooth.plot_coefficients(ax).get_yticklabels()] == ["power"]
