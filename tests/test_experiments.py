@@ -81,6 +81,8 @@ def test_low_degrees_underfit_degree_9_overfits_and_rows_or_ridge_cure_it():
     assert test[:10].idxmin() == "degree 3"
     assert min(test[["degree 0", "degree 1", "degree 9"]]) > 1.5 * test["degree 3"]
     assert max(test[["degree 9, 100 rows", "degree 9, ridge"]]) < 1.2 * degrees.NOISE
+    assert test["smooth"] < 1.1 * test["degree 3"] and test["smooth, 100 rows"] < test["degree 9, 100 rows"]
+    assert 3 < table.edf["smooth"] < table.edf["smooth, 100 rows"] < 10
 
 
 def test_bishops_table_is_reproduced(reference_data):
