@@ -29,6 +29,7 @@ class _Geometry(NamedTuple):
 
     scaling: Standardization
     metric: np.ndarray
+    spreads: np.ndarray
     statistics: SufficientStatistics
     weight: float
     response_spread: float
@@ -38,7 +39,9 @@ def packed(problem: LinearProblem) -> dict[str, Any]:
     """The problem as an argument of `launch`. There, `LinearProblem(**it)` has the rows of the mesh."""
     columns = problem.columns
     statistics = columns.statistics._replace(moments=None)  # type: ignore[arg-type]
-    geometry = _Geometry(columns.scaling, columns.metric, statistics, columns.weight, columns.response_spread)
+    geometry = _Geometry(
+        columns.scaling, columns.metric, columns.spreads, statistics, columns.weight, columns.response_spread
+    )
     own = {name: getattr(problem, name) for name in LinearProblem.__dataclass_fields__}
     return own | {"rows": _mesh_rows(problem), "columns": geometry, "parent": None}
 
