@@ -1,11 +1,7 @@
 """Binomial shares, and the negative binomial with alpha estimated: each fit with its classical errors."""
 
-import shutil
-import subprocess
-import tempfile
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,8 +12,8 @@ from glum import GeneralizedLinearRegressor as Glum
 from glum import NegativeBinomialDistribution
 
 import jaxreg
-from experiments.benchmarks.external import Peers
-from experiments.benchmarks.harness import SelfTimed, contest, linear, note, peak_bytes, table
+from experiments.benchmarks.external import r_model
+from experiments.benchmarks.harness import contest, linear, note, peak_bytes, table
 from jaxreg import losses
 
 ROWS, COLUMNS = 500_000, 20
@@ -41,22 +37,6 @@ def _glum(family: Any, X: np.ndarray, y: np.ndarray, weights: np.ndarray | None 
     return model
 
 
-def _in_r(family: str, X: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Peers:
-    if (rscript := shutil.which("Rscript")) is None:
-        note("R", "not run: Rscript is not on the path")
-        return {}
-
-    def run() -> SelfTimed:
-        with tempfile.TemporaryDirectory() as folder:
-            for name, values in {"x": X.T, "y": y, "weights": weights}.items():
-                np.ascontiguousarray(values, np.float64).tofile(Path(folder, name))
-            subprocess.run([rscript, Path(__file__).parent / "scripts/glm.R", family, folder], check=True)
-            result = np.fromfile(Path(folder, "result"))
-        return SelfTimed(result[0], result[1:])
-
-    return {"R": run}
-
-
 def _race(name: str, X: np.ndarray, ours: Any, peers: Any, objective: Any, others: Any = None) -> None:
     work, default = f"{name}, {ROWS:,} x {COLUMNS}", partial(ours, kind=None)
     others = {"jaxreg with its default sandwich": default} | (others or {})
@@ -72,7 +52,7 @@ def binomial() -> None:
     peers = {
         "statsmodels": partial(_statsmodels, model, COLUMNS + 1),
         "glum": partial(_glum, "binomial", X, y, 1.0 * trials),
-        **_in_r("binomial", X, y, trials),
+        **r_model("binomial", X, y, trials),
     }
     ours = partial(_ours, X, y, loss=losses.binomial, weights=trials)
     _race("binomial", X, ours, peers, lambda p: trials @ (np.logaddexp(0, p) - y * p))
@@ -93,7 +73,7 @@ def negative_binomial() -> None:
     peers = {
         "statsmodels, Newton": partial(by_statsmodels, method="newton"),
         "statsmodels, BFGS": partial(by_statsmodels, maxiter=200),
-        **_in_r("negative_binomial", X, y, np.ones(ROWS)),
+        **r_model("negative_binomial", X, y),
     }
     others = {"glum, given alpha": partial(_glum, NegativeBinomialDistribution(0.5), X, y)}
     ours = partial(_ours, X, y, loss=losses.negative_binomial())

@@ -1,6 +1,6 @@
-"""Peers that run in a process of their own: R's glmnet, and adelie, which needs older NumPy and JAX.
+"""Peers that run in a process of their own: R's, and adelie, which needs older NumPy and JAX.
 
-glmnet runs where `Rscript` is on the path, and adelie where `JAXREG_ADELIE_PYTHON` names a Python that has
+R runs where `Rscript` is on the path, and adelie where `JAXREG_ADELIE_PYTHON` names a Python that has
 it. Each times its own call, so starting the process and reading the data do not count.
 """
 
@@ -44,6 +44,20 @@ def glmnet(
     return {"glmnet" if folds is None else "cv.glmnet": partial(_run, command, X, y, strengths, folds)}
 
 
+def r_model(model: str, X: np.ndarray, y: np.ndarray, weights: np.ndarray | None = None) -> Peers:
+    """One of the models in `models.R` with its standard errors, as a peer that gives the parameters."""
+    if (rscript := shutil.which("Rscript")) is None:
+        note("R", "not run: Rscript is not on the path")
+        return {}
+    arrays = {"x": X.T, "y": y.T, "weights": np.ones(len(y)) if weights is None else weights}
+
+    def run() -> SelfTimed:
+        (result,) = _exchange([rscript, str(_SCRIPTS / "models.R"), model], arrays, ["result"])
+        return SelfTimed(result[0], result[1:])
+
+    return {"R": run}
+
+
 def adelie(
     family: str,
     X: Any,
@@ -61,7 +75,6 @@ def adelie(
 
 
 def _run(command: list[str], X: Any, y: np.ndarray, strengths: Any, folds: Sequence[Any] | None) -> SelfTimed:
-    """Arrays pass both ways as files of bare float64, in a folder that is the script's last argument."""
     strengths = np.atleast_1d(strengths)
     arrays = {"shape": X.shape, "y": y, "strengths": strengths, "folds": _fold_numbers(folds, len(y))}
     if scipy.sparse.issparse(X):
@@ -69,15 +82,20 @@ def _run(command: list[str], X: Any, y: np.ndarray, strengths: Any, folds: Seque
         arrays |= {"x": X.data, "indices": X.indices, "indptr": X.indptr}
     else:
         arrays["x"] = X.T
-    with tempfile.TemporaryDirectory() as folder:
-        for name, values in arrays.items():
-            np.ascontiguousarray(values, np.float64).tofile(Path(folder, name))
-        subprocess.run([*command, folder], check=True)
-        seconds, intercepts, coefs = (np.fromfile(Path(folder, name)) for name in ("seconds", "a0", "beta"))
+    seconds, intercepts, coefs = _exchange(command, arrays, ["seconds", "a0", "beta"])
     classes = (len(np.unique(y)),) if "multinomial" in command else ()
     return SelfTimed(
         seconds[0], PeerPath(intercepts.reshape(-1, *classes), coefs.reshape(-1, *classes, X.shape[1]))
     )
+
+
+def _exchange(command: list[str], arrays: dict[str, Any], results: Sequence[str]) -> list[np.ndarray]:
+    """Arrays pass both ways as files of bare float64, in a folder that is the script's last argument."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, values in arrays.items():
+            np.ascontiguousarray(values, np.float64).tofile(Path(folder, name))
+        subprocess.run([*command, folder], check=True)
+        return [np.fromfile(Path(folder, name)) for name in results]
 
 
 def _fold_numbers(folds: Sequence[Any] | None, n_rows: int) -> np.ndarray:

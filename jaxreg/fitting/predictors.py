@@ -15,11 +15,13 @@ from jaxreg.inputs.sources import Source
 from jaxreg.losses.likelihoods import Likelihood
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.losses.proportional_odds import MAX_CATEGORIES, Ordinal
+from jaxreg.objectives.indexing import check_indices
 from jaxreg.rows import Block
 
 _MOST_PARAMETERS = 50_000_000
 _FEW_CLASSES = 20  # So many are never mistaken for measurements.
 _EXAMPLES = 16
+_INDEX_ADVICE = "that size counts all the predictors and y has all the targets"
 
 
 class TargetSummary(NamedTuple):
@@ -91,7 +93,10 @@ def settled(loss: VectorLoss, targets: TargetSummary, encoder: Encoder, intercep
     if np.shape(targets.mean_offset) == (count,):
         origin -= np.nan_to_num(targets.mean_offset)
     loss = replace(loss, layout=None, units=None)
-    return replace(loss.settled(count, targets.examples, np.float64), origin=origin)
+    loss = loss.settled(count, targets.examples, np.float64)
+    if (program := loss.program) is not None:
+        check_indices("loss", program.jaxpr, [*loss.constants, None, None], _INDEX_ADVICE)
+    return replace(loss, origin=origin)
 
 
 def check_rows(
@@ -153,9 +158,11 @@ def _check_labels(loss: VectorLoss, targets: TargetSummary) -> None:
         raise ValueError(f"y must hold at least two classes, but every row has {classes[0]!r}.")
     has_fractions = any(isinstance(label, float) and label % 1 for label in classes)
     if has_fractions and len(classes) > max(_FEW_CLASSES, targets.n_rows / 2):
+        is_own = not (loss.is_multinomial or isinstance(loss, Likelihood))
+        advice = " For a target that is a number, give losses.vector the size of a prediction." * is_own
         raise ValueError(
             f"y must hold labels for {loss} loss, but it looks like measurements: it has "
-            f"{len(classes):,} different values in {targets.n_rows:,} rows."
+            f"{len(classes):,} different values in {targets.n_rows:,} rows.{advice}"
         )
     if isinstance(loss, Ordinal) and len(classes) > MAX_CATEGORIES:
         raise ValueError(f"y has {len(classes):,} categories, and ordinal loss takes {MAX_CATEGORIES:,}.")

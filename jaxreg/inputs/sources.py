@@ -95,15 +95,26 @@ class Source:
                 raise ValueError(f"{name} are all zero, which leaves no rows to fit.")
         if isinstance(self.y, Categories) and self.y.codes.min() < 0:
             self.gaps().refuse()
+        if isinstance(self.y, Categories) and self.y.kind != "ordered":
+            self._refuse_infinite_labels()
         if self.offset_terms and self.offset is not None and not np.isfinite(self.offset).all():
             offsets.check_finite(self.offset_terms, self.inputs, self.position)
         return self
+
+    def _refuse_infinite_labels(self) -> None:
+        levels, codes = self.y.levels, self.y.codes
+        if infinite := [k for k, level in enumerate(levels) if level in (-np.inf, np.inf)]:
+            counts = True if self.weights is None else self.weights > 0
+            for row in np.flatnonzero(np.isin(codes, infinite) & counts)[:1]:
+                found = levels[codes[row]]
+                raise ValueError(f"{self.target} must be finite, but row {self.position(row)} has {found}.")
 
     def with_classes(self, classes: tuple[Any, ...] | None = None) -> "Source":
         """With labels as their places among `classes`, by default its own; or columns in that order."""
         if isinstance(self.y, Categories):
             classes = classes or (self.y.levels if self.y.kind == "ordered" else self.y.present)
-            return replace(self, y=np.maximum(self.y.recoded(classes, self.target), 0), classes=classes)
+            codes = self.y.recoded(classes, self.target)
+            return replace(self, y=np.maximum(codes, 0) if codes.min() < 0 else codes, classes=classes)
         if classes and self.classes and classes != self.classes and set(classes) == set(self.classes):
             return replace(self, y=self.y[:, [self.classes.index(name) for name in classes]], classes=classes)
         return self
@@ -308,6 +319,9 @@ def _target_column(target: Factor, sheet: Sheet, companions: dict[str, Column]) 
 
 def _ordered(name: str, column: Column) -> Categories:
     """Numbers by size, or the levels that a column's type declares, including any that no row has."""
+    if isinstance(column, np.ndarray) and column.dtype.kind == "f" and not np.isnan(column).any():
+        distinct = np.unique(column)  # Few, so that a search takes a fraction of an inverse's memory.
+        return Categories(np.searchsorted(distinct, column), tuple(distinct.tolist()), "declared")
     if not isinstance(column, Categories) or column.kind == "dates":
         return categories(column)
     if column.is_ordered:

@@ -3,33 +3,38 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array, namespace
+from jaxreg.backend import Array, Scalar, namespace
 from jaxreg.errors import NoMinimumError
 from jaxreg.losses.likelihoods import Fault, Guess, Likelihood, special
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.losses.registry import built_in_family
+from jaxreg.losses.replay import log_ndtr
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 
 
-def _is_at(y: Array, limit: Array) -> Array:
-    """A column of float32 holds a limit such as 0.1 only as it has rounded it."""
-    xp = namespace(y)
-    rounded = np.float32(limit) if xp is np else jax.lax.reduce_precision(jnp.asarray(limit, float), 8, 23)
-    return (y == limit) | ((y == rounded) & (xp.floor(limit) != limit))
+@np.errstate(over="ignore")
+def _spellings(limit: Scalar) -> tuple[Array, Array]:
+    """A limit, and what a column of float32 holds for it if it is a fraction such as 0.1."""
+    xp = namespace(limit)
+    return limit, xp.where(xp.floor(limit) == limit, limit, xp.float32(limit) * xp.ones_like(limit))
 
 
-def _tobit(p: Array, y: Array, low: Array, high: Array) -> Array:
+def _is_at(y: Array, limit: tuple[Array, Array]) -> Array:
+    return (y == limit[0]) | (y == limit[1])
+
+
+def _tobit(p: Array, y: Array, low: tuple[Array, Array], high: tuple[Array, Array]) -> Array:
     location, log_scale = p
     z = (y - location) * jnp.exp(-log_scale)
-    is_low, is_high = _is_at(y, low), _is_at(y, high)
-    censored = -jax.scipy.special.log_ndtr(jnp.where(is_low, z, -z))
-    return jnp.where(is_low | is_high, censored, z**2 / 2 + log_scale + _LOG_ROOT_TWO_PI)
+    side = 1.0 * _is_at(y, low) - _is_at(y, high)
+    return jnp.where(side == 0, z**2 / 2 + log_scale + _LOG_ROOT_TWO_PI, -log_ndtr(side * z))
 
 
 def _excess(gap: Array, scale: Array) -> Array:
@@ -46,6 +51,10 @@ class Tobit(Likelihood):
     labels = ("location", "log_scale")
     is_unimodal = True
 
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        return tuple(map(_spellings, self.parameters))
+
     def mean(self, linear: Array) -> Array:
         """That of the recorded target: the nearest value within the limits, and what the noise adds to it."""
         xp, (low, high) = namespace(linear), self.parameters
@@ -58,12 +67,12 @@ class Tobit(Likelihood):
         return mean - _excess(location - high, scale) if math.isfinite(high) else mean
 
     def faults(self, y: np.ndarray) -> Iterator[Fault]:
-        low, high = self.parameters
-        yield Fault((y < low) & ~_is_at(y, low), f"no value below the lower limit, {low:.15g}")
-        yield Fault((y > high) & ~_is_at(y, high), f"no value above the upper limit, {high:.15g}")
+        low, high = self.arguments
+        yield Fault((y < low[0]) & ~_is_at(y, low), f"no value below the lower limit, {low[0]:.15g}")
+        yield Fault((y > high[0]) & ~_is_at(y, high), f"no value above the upper limit, {high[0]:.15g}")
 
     def statistics(self, y: np.ndarray, offset: np.ndarray | float) -> Sequence[np.ndarray]:
-        low, high = self.parameters
+        low, high = self.arguments
         return y - offset, ~(_is_at(y, low) | _is_at(y, high))
 
     def guess(self, means: np.ndarray, deviations: np.ndarray) -> Guess:

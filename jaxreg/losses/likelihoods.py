@@ -1,7 +1,8 @@
 """`Likelihood`: a built-in model of a target's whole distribution, with a predictor for each parameter."""
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -9,8 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array, namespace
+from jaxreg.backend import Array, Scalar, namespace
+from jaxreg.losses.hessians import DenseHessians
 from jaxreg.losses.predictors import VectorLoss
+from jaxreg.losses.replay import on_rows
 
 
 class Guess(NamedTuple):
@@ -49,7 +52,16 @@ class Likelihood(VectorLoss, ABC):
     def __call__(self, prediction: Array, target: Array) -> Array:
         if not jnp.ndim(prediction):
             return super().__call__(prediction, target)
-        return self.family.formula(jnp.asarray(prediction), jnp.asarray(target), *self.parameters)
+        return self.family.formula(jnp.asarray(prediction), jnp.asarray(target), *self.arguments)
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """What the formula takes after the target."""
+        return self.parameters
+
+    def derivatives(self, predictions: Array, targets: Array, width: Scalar | None = None) -> tuple[Any, ...]:
+        y = targets if targets.ndim == 1 else tuple(targets.T)
+        return replayed(self.family.formula, predictions, y, self.arguments)
 
     def settled(self, size: int, targets: Array, dtype: Any) -> Self:
         return replace(self, size=size)
@@ -77,6 +89,36 @@ class Likelihood(VectorLoss, ABC):
         `columns` lists the coefficients that grow, and is empty if only intercepts do.
         """
         return None
+
+
+def replayed(
+    formula: Callable[..., Array], predictions: Array, y: Any, parameters: Any = ()
+) -> tuple[Any, ...]:
+    """`VectorLoss.derivatives` on the host, of a formula that unpacks its predictions and is elementwise."""
+    count = len(predictions)
+    values, *others = on_rows(_Derivatives(formula), tuple(predictions), y, *parameters)
+    return values, np.array(others[:count]), DenseHessians(np.reshape(others[count:], (count, count, -1)))
+
+
+@dataclass(frozen=True)
+class _Derivatives:
+    """The value, the slopes, and the Hessian's entries by row."""
+
+    formula: Callable[..., Array]
+
+    def __call__(self, p: tuple[Array, ...], y: Any, *parameters: Any) -> tuple[Array, ...]:
+        def along(k: int, fn: Callable[[Any], Array]) -> Callable[[Any], Array]:
+            return lambda p: jax.jvp(
+                lambda own: fn((*p[:k], own, *p[k + 1 :])), (p[k],), (jnp.ones_like(p[k]),)
+            )[1]
+
+        def value(p: Any) -> Array:
+            return self.formula(p, y, *parameters)
+
+        # A replay takes each repeated step once, so the symmetric entries cost nothing.
+        pairs = map(sorted, itertools.product(range(len(p)), repeat=2))
+        slopes = [along(k, value) for k in range(len(p))]
+        return value(p), *(slope(p) for slope in slopes), *(along(m, slopes[k])(p) for k, m in pairs)
 
 
 def special(values: Array) -> Any:

@@ -15,7 +15,7 @@ from jaxreg.backend import Array, Scalar, epsilon, namespace
 from jaxreg.design.layout import PredictorLayout
 from jaxreg.losses.base import Family, Loss
 from jaxreg.losses.hessians import DenseHessians
-from jaxreg.runtime import using_xla
+from jaxreg.runtime import host_device, using_xla
 from jaxreg.snapshots import snapshot
 from jaxreg.tracing import Program, compiled, trace_loss
 
@@ -105,6 +105,15 @@ class VectorLoss(Loss):
         return False
 
     @property
+    def program(self) -> Program | None:
+        """A user's function, once it is traced.
+
+        :meta private:
+        """
+        formula: Any = self.family.formula
+        return formula.program if isinstance(formula, _TracedRow) else None
+
+    @property
     def rows_per_block(self) -> int:
         """:meta private:"""
         return max(BLOCK_CELLS // self.n_predictors**2, _PROBE_ROWS)
@@ -148,24 +157,30 @@ class VectorLoss(Loss):
 
 
 def _row_derivatives(loss: VectorLoss, predictions: Array, targets: Array) -> tuple[Array, ...]:
-    def one_row(p: Array, y: Array) -> tuple[Array, ...]:
-        return *jax.value_and_grad(loss)(p, y), jax.hessian(loss)(p, y)
+    def slopes_of(p: Array, y: Array) -> tuple[Array, Any]:
+        value, slopes = jax.value_and_grad(loss)(p, y)
+        return slopes, (value, slopes)
 
-    return jax.vmap(one_row, (1, 0), -1)(predictions, targets)
+    one_row = jax.jacfwd(slopes_of, has_aux=True)
+    hessians, (values, slopes) = jax.vmap(one_row, (1, 0), -1)(predictions, targets)
+    return values, slopes, hessians
 
 
 def _on_host(loss: VectorLoss, predictions: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, ...]:
     """`_row_derivatives`, compiled for runs of one length, of which the last is padded."""
-    count, length = len(targets), min(loss.rows_per_block, _MOST_COMPILED_ROWS)
+    (size, count), length = predictions.shape, min(loss.rows_per_block, _MOST_COMPILED_ROWS)
     bare = replace(loss, origin=None, is_shift_invariant=False, layout=None, units=None)
-    targets = np.asarray(targets, np.float64)
-    parts = []
+    results = np.empty(count), np.empty((size, count)), np.empty((size, size, count))
+    p, y = np.empty((size, length)), np.empty((length, *targets.shape[1:]))
     with using_xla():
+        run = compiled(_row_derivatives, bare, p, y, device=host_device())
         for first in range(0, count, length):
-            rows = np.minimum(np.arange(first, first + length), count - 1)
-            run = bare, predictions[:, rows], targets[rows]
-            parts.append(compiled(_row_derivatives, *run)(*run))
-    return tuple(np.concatenate(part, axis=-1)[..., :count] for part in zip(*parts, strict=True))
+            rows, used = slice(first, first + length), min(length, count - first)
+            p[:, :used], p[:, used:] = predictions[:, rows], predictions[:, -1:]
+            y[:used], y[used:] = targets[rows], targets[-1]
+            for whole, part in zip(results, run(bare, p, y), strict=True):
+                whole[..., rows] = np.asarray(part)[..., :used]
+    return results
 
 
 def vector(loss: Callable[[Array, Array], Array], size: int | None = None) -> VectorLoss:

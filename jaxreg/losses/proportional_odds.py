@@ -15,11 +15,10 @@ import numpy as np
 
 from jaxreg.backend import Array, Scalar, namespace
 from jaxreg.errors import NoMinimumError
-from jaxreg.losses.base import Family
 from jaxreg.losses.binary import softplus
 from jaxreg.losses.hessians import IndexedHessians
-from jaxreg.losses.likelihoods import Guess, Likelihood, special
-from jaxreg.losses.predictors import BLOCK_CELLS, VectorLoss
+from jaxreg.losses.likelihoods import Guess, Likelihood, replayed, special
+from jaxreg.losses.predictors import BLOCK_CELLS
 from jaxreg.losses.registry import built_in_family
 
 MAX_CATEGORIES = 1000
@@ -35,8 +34,8 @@ def _interval(p: Array, has_ends: Array) -> Array:
 
 def _relevant(y: Array, count: int) -> tuple[Array, Array]:
     """The three predictors of each category, and whether its two ends exist. The first stands in for none."""
-    xp = namespace(y)
-    places = xp.stack([0 * y, y, (y + 1) * (y + 1 < count)]).astype(int)
+    xp, y = namespace(y), y.astype(int)
+    places = xp.stack([0 * y, y, (y + 1) * (y + 1 < count)])
     return places, places[1:] > 0
 
 
@@ -54,9 +53,6 @@ def _probabilities(p: Array) -> Array:
     return below_upper * above_lower * widths
 
 
-_INTERVAL = VectorLoss(Family("interval", _interval), size=3)
-
-
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False)
 class Ordinal(Likelihood):
@@ -67,7 +63,9 @@ class Ordinal(Likelihood):
 
     @property
     def labels(self) -> tuple[str, ...]:  # type: ignore[override]
-        return "latent", *(f"{lower}|{upper}" for lower, upper in itertools.pairwise(self.categories))
+        # One missing value turns a column of integers into floats, which should not rename the thresholds.
+        names = (int(c) if isinstance(c, float) and c.is_integer() else c for c in self.categories)
+        return "latent", *(f"{lower}|{upper}" for lower, upper in itertools.pairwise(names))
 
     @property
     def rows_per_block(self) -> int:
@@ -78,7 +76,8 @@ class Ordinal(Likelihood):
     ) -> tuple[Array, ...]:
         count = len(predictions)
         places, has_ends = _relevant(targets, count)
-        values, own, hessians = _INTERVAL.derivatives(np.take_along_axis(predictions, places, 0), has_ends.T)
+        relevant = predictions.take(places * len(targets) + np.arange(len(targets)))
+        values, own, hessians = replayed(_interval, relevant, tuple(has_ends))
         indexed = IndexedHessians(hessians.entries, places, count)
         return values, indexed.spread(own), indexed
 

@@ -9,8 +9,10 @@ from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxreg.backend import Array
 from jaxreg.closures import fresh_jaxpr
 from jaxreg.jaxprs import Traced, Walker
 from jaxreg.runtime import host_device, own_settings, using_xla, without_mesh
@@ -18,7 +20,7 @@ from jaxreg.tracing import compiled
 
 Kernel = Callable[..., tuple[Any, ...]]
 
-_MOST_STEPS = 100  # Beyond, XLA's fused loop is faster.
+_MOST_STEPS = 100  # For each vector after the first. Beyond, XLA's fused loop is faster.
 _MOST_ROWS = 65536
 _ROWS = 1009  # In the trace: a length that no constant is likely to have.
 _CONTROL = {"cond", "scan", "while", "custom_linear_solve"}
@@ -30,23 +32,43 @@ _SAME = "add abs sign floor ceil square sqrt pow exp exp2 expm1 log log1p sinh c
 _UFUNCS = {name: getattr(np, _RENAMED.get(name, name)) for name in (*_RENAMED, *_SAME.split())}
 
 
-def on_rows(kernel: Kernel, p: np.ndarray, y: np.ndarray, *args: Any) -> tuple[np.ndarray, ...]:
-    """`kernel(p, y, *args)` in float64, for a module-level kernel that treats each row alone."""
-    if len(p) > _MOST_ROWS:
-        spans = (slice(start, start + _MOST_ROWS) for start in range(0, len(p), _MOST_ROWS))
-        parts = [on_rows(kernel, p[span], y[span], *args) for span in spans]
+def on_rows(kernel: Kernel, p: Any, y: Any, *args: Any) -> tuple[np.ndarray, ...]:
+    """`kernel(p, y, *args)` in float64, for a module-level kernel that treats each row alone.
+
+    `p` and `y` are each a vector with an entry for every row, or a tuple of such vectors.
+    """
+    vectors, form = jax.tree.flatten((p, y))
+    if (count := len(vectors[0])) > _MOST_ROWS:
+        spans = (slice(start, start + _MOST_ROWS) for start in range(0, count, _MOST_ROWS))
+        parts = [on_rows(kernel, *form.unflatten(v[span] for v in vectors), *args) for span in spans]
         return tuple(map(np.concatenate, zip(*parts, strict=True)))
     leaves, tree = jax.tree.flatten(args)
     leaves = [np.asarray(leaf) for leaf in leaves]
-    recipe = _recipe(kernel, tree, tuple([(leaf.shape, leaf.dtype) for leaf in leaves]))
+    recipe = _recipe(kernel, form, tree, tuple([(leaf.shape, leaf.dtype) for leaf in leaves]))
     if recipe is not None:
-        return recipe.run(np.asarray(p, np.float64), np.asarray(y, np.float64), *leaves)
+        return recipe.run(*[np.asarray(vector, np.float64) for vector in vectors], *leaves)
     # Padded to a few standard sizes, so that a new row count seldom compiles.
-    pair = np.empty((2, max(1024, 1 << (len(p) - 1).bit_length())))
-    pair[0, : len(p)], pair[0, len(p) :], pair[1, : len(p)], pair[1, len(p) :] = p, p[0], y, y[0]
+    padded = np.empty((len(vectors), max(1024, 1 << (count - 1).bit_length())))
+    for own, vector in zip(padded, vectors, strict=True):
+        own[:count], own[count:] = vector, vector[0]
+    p, y = form.unflatten(padded)
     with using_xla():
-        results = compiled(kernel, *pair, *args, device=host_device())(*pair, *args)
-    return tuple([np.asarray(part)[: len(p)] for part in results])
+        results = compiled(kernel, p, y, *args, device=host_device())(p, y, *args)
+    return tuple([np.asarray(part)[:count] for part in results])
+
+
+@jax.jit
+def _whole_log_ndtr(z: Array) -> Array:
+    return jax.scipy.special.log_ndtr(z)
+
+
+@jax.custom_jvp
+def log_ndtr(z: Array) -> Array:
+    """The logarithm of the normal distribution function, which a replay takes from SciPy in one step."""
+    return _whole_log_ndtr(z)
+
+
+log_ndtr.defjvps(lambda tangent, value, z: tangent * jnp.exp(jax.scipy.stats.norm.logpdf(z) - value))
 
 
 class _Step(NamedTuple):
@@ -79,24 +101,24 @@ class _Recipe(NamedTuple):
 
 
 @lru_cache(128)
-def _recipe(kernel: Kernel, tree: Any, types: tuple[Any, ...]) -> _Recipe | None:
-    row = jax.ShapeDtypeStruct((_ROWS,), np.float64)
+def _recipe(kernel: Kernel, form: Any, tree: Any, types: tuple[Any, ...]) -> _Recipe | None:
+    vectors = form.unflatten([jax.ShapeDtypeStruct((_ROWS,), np.float64)] * form.num_leaves)
     with own_settings(), without_mesh():
-        closed, _ = fresh_jaxpr(kernel, row, row, *tree.unflatten(jax.ShapeDtypeStruct(*t) for t in types))
-    writer = _Writer(len(types))
+        closed, _ = fresh_jaxpr(kernel, *vectors, *tree.unflatten(jax.ShapeDtypeStruct(*t) for t in types))
+    writer = _Writer(form.num_leaves, len(types))
     try:
-        recipe = writer.finished(writer.run(Traced.of(closed), range(2 + len(types))))
+        recipe = writer.finished(writer.run(Traced.of(closed), range(form.num_leaves + len(types))))
     except NotImplementedError:
         return None
-    return recipe if len(recipe.steps) <= _MOST_STEPS else None
+    return recipe if len(recipe.steps) <= _MOST_STEPS * (form.num_leaves - 1) else None
 
 
 class _Writer(Walker):
     """Flattens a jaxpr to steps, with constants folded and each repeated step taken once."""
 
-    def __init__(self, n_numbers: int) -> None:
-        self.values: list[Any] = [None] * (2 + n_numbers)
-        self.rows = dict.fromkeys((0, 1), np.dtype(np.float64))
+    def __init__(self, n_vectors: int, n_numbers: int) -> None:
+        self.values: list[Any] = [None] * (n_vectors + n_numbers)
+        self.rows = dict.fromkeys(range(n_vectors), np.dtype(np.float64))
         """The dtype of each value that has an entry for every row."""
         self.steps: list[_Step] = []
         self.known: dict[Hashable, int] = {}
@@ -108,6 +130,10 @@ class _Writer(Walker):
         )
         if eqn.primitive.name in _CONTROL or not eqn.outvars or not all(plain):
             raise NotImplementedError
+        if eqn.params.get("name") == _whole_log_ndtr.__name__:
+            import scipy.special
+
+            return [self.step(np.dtype(np.float64), scipy.special.log_ndtr, *operands)]
         return super().equation(eqn, operands)
 
     def primitive(self, eqn: Any, operands: list[int]) -> list[int]:

@@ -19,14 +19,15 @@ _LEAST_SURE = 0.25  # At the start, at least this share of the zeros are sure on
 
 def _zero_inflated_poisson(p: Array, y: Array) -> Array:
     log_rate, log_odds = p
-    # The Poisson loss above its least, which keeps the digits of large counts.
+    # A count's Poisson loss above its least, which keeps the digits of large counts.
     misfit = jnp.where(y > 0, log_rate - jnp.log(jnp.maximum(y, 1)), 0)
-    of_count = softplus(log_odds) + y * (jnp.expm1(misfit) - misfit)
-    # A zero's loss is that of its likelier cause, less what the other adds. Neither form cancels.
-    rate = jnp.exp(jnp.minimum(log_rate, _SURE_LOG_RATE))
-    as_sure = softplus(-log_odds) - softplus(-log_odds - rate)
-    as_count = softplus(log_odds) + rate - softplus(log_odds + rate)
-    return jnp.where(y > 0, of_count, jnp.where(log_odds + rate > 0, as_sure, as_count))
+    poisson = y * (jnp.expm1(misfit) - misfit)
+    # A zero's loss is that of its likelier cause, less what the other adds. So nothing cancels.
+    rate = jnp.exp(jnp.where(log_rate < _SURE_LOG_RATE, log_rate, _SURE_LOG_RATE))
+    is_sure = (y == 0) & (log_odds + rate > 0)
+    sign = 1.0 - 2.0 * is_sure
+    of_zero = (1 + sign) / 2 * rate - softplus(sign * (log_odds + rate))
+    return softplus(sign * log_odds) + jnp.where(y > 0, poisson, of_zero)
 
 
 def _mean(p: Array) -> Array:

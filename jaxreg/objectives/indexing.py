@@ -14,9 +14,10 @@ from jaxreg.jaxprs import Scan, Traced, Walker
 from jaxreg.objectives.rewriting import primitives, primitives_of
 
 _READS = frozenset({"gather", "dynamic_slice"})
+_ADVICE = "that start holds all the parameters"
 
 
-def check_indices(subject: str, jaxpr: Any, known: Sequence[Any]) -> Array:
+def check_indices(subject: str, jaxpr: Any, known: Sequence[Any], advice: str = _ADVICE) -> Array:
     """Raise if the jaxpr reads past an end. Of traced indices, return whether they are all in range.
 
     `known` holds its constants and then its inputs, with None for those that vary, as the parameters do.
@@ -37,8 +38,8 @@ def check_indices(subject: str, jaxpr: Any, known: Sequence[Any]) -> Array:
                 where = f" (entry {place} of an array of indices)" if np.ptp(starts) else ""
                 raise BadIndexError(
                     f"{subject} reads index {index}{where} of an axis of length {length}. "
-                    "Check that indices count from 0 and, if these are the parameters, that start holds "
-                    "them all. To read the nearest entry on purpose, pass the index through jnp.clip."
+                    f"Check that indices count from 0, and {advice}. "
+                    "To read the nearest entry on purpose, pass the index through jnp.clip."
                 )
     return in_range
 

@@ -15,13 +15,13 @@ from jaxreg.linalg.dense import power_of_two
 from jaxreg.objectives.ragged import RaggedProblem
 from jaxreg.solvers.base import Iterate, Solution, Start, Status
 
-_MOST_IMBALANCE = 1e6  # Between two predictors' curvatures.
+_MOST_IMBALANCE = 1e6  # Between two predictors' curvatures, or one's and the 1 that its unit should give.
 _MOST_ROUNDS = 6
 _ROUNDING_UNITS = 1e3  # A unit of fewer rounding errors of the predictions measures only those.
 _MOST_SHRINKAGE = 1e30  # Of a unit. Predictions of exactly zero have no rounding to meet.
 _COLLAPSE = (
-    "No minimum exists: the columns fit the targets exactly, so their scale falls toward zero for ever. "
-    "Use fewer columns or more rows."
+    "No minimum exists: the columns fit the observed targets exactly, so their scale falls toward zero for "
+    "ever. Use fewer columns or more rows."
 )
 
 
@@ -41,7 +41,7 @@ def with_balanced_units(
         is_rounding = balanced.magnitude(solution.point * growth) * EPS * _ROUNDING_UNITS > 1
         if shrinkage > (_ROUNDING_UNITS if is_rounding else _MOST_SHRINKAGE):
             raise NoMinimumError(_COLLAPSE)
-        if known.max() < _MOST_IMBALANCE * known.min():
+        if known.max() < _MOST_IMBALANCE * known.min(initial=1):
             break
         points, values, gradients = solution.history
         earlier = replace(solution, history=Iterate(points * growth, values, gradients / growth))
