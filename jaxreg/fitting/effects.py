@@ -55,7 +55,7 @@ def average_effects(
         f"The prediction has no slope in {listed(undefined or [''])}: it changes only by jumps, or is "
         "infinitely steep in some row. Write a jump as a term of its own, such as I(x > 0), for its contrast."
     )
-    title = f"Average effects on the {'linear prediction' if is_linear else 'mean'} of {fit.target}"
+    title = f"Average effects on the {'linear ' * is_linear}prediction of {fit.target}"
     return Quantities(
         values, names, title, fit, jacobian, is_undefined, True, labels, (note,) * bool(undefined)
     )

@@ -46,7 +46,7 @@ class Estimates:
     def aliased(self) -> np.ndarray:
         if not self.span.null.size:
             return np.zeros(len(self.params), bool)
-        return ~self._determined(self.standardized(np.eye(len(self.params))))
+        return ~self._determined(self._contrasts)
 
     @cached_property
     def reference(self) -> Reference:
@@ -54,7 +54,7 @@ class Estimates:
         self.require_unbiased()
         if self.covariance.support is None:
             return Reference(self.covariance.dof)
-        return self.covariance.reference(self.standardized(np.eye(len(self.params))))
+        return self.covariance.reference(self._contrasts)
 
     def require_unbiased(self) -> None:
         if self.covariance.is_biased:
@@ -126,6 +126,11 @@ class Estimates:
     def standardized(self, contrasts: np.ndarray) -> np.ndarray:
         """Rows that multiply `params`, as rows that multiply the standardised point."""
         return self.reparam.gradient_to_inner(contrasts if self.basis is None else contrasts @ self.basis)
+
+    @property
+    def _contrasts(self) -> np.ndarray:
+        """Each of `params` as such a row. Functions may be far too many for a square matrix."""
+        return self.reparam.gradient_to_inner(np.eye(len(self.params)) if self.basis is None else self.basis)
 
     def _determined(self, contrasts: np.ndarray) -> np.ndarray:
         parts = np.split(contrasts, self.n_predictors, axis=1)

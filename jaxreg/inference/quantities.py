@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.design.columns import refuse_if_too_wide
 from jaxreg.errors import listed
 from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.inference.estimates import Estimates
@@ -80,6 +81,7 @@ class Quantities:
         >>> jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).estimate(lambda p: 2 * p[1]).covariance().round(3)
         array([[0.213]])
         """
+        refuse_if_too_wide(len(self.params))
         root = self._estimates(kind, groups, times, lags).root
         return root @ root.T
 

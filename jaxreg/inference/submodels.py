@@ -81,7 +81,7 @@ class Submodels:
         if self._dispersion is None:
             test = chi_squared_test(statistic, dof)
         else:
-            test = f_test(statistic / self._dispersion / dof, dof, self.optimum.expected.residual_dof)
+            test = f_test(float(statistic / self._dispersion / dof), dof, self.optimum.expected.residual_dof)
         if self.is_classical:
             return test
         variances, reference = self._variances(axes)

@@ -205,6 +205,12 @@ def test_curves_and_likelihoods_have_estimates_and_names():
         assert_allclose(fit["b"], line["x0"], 1e-6)
 
 
+def test_many_values_need_no_square_matrix():
+    fit, grid = jaxreg.fit("k ~ x", FRAME, loss=losses.poisson), np.linspace(-2, 2, 100_000)
+    found = fit.estimate(lambda p: p[0] + p[1] * grid).conf_int()
+    assert_allclose(np.exp(found), fit.predict_interval({"x": grid}, mean=True), 1e-10)
+
+
 def test_only_what_the_data_determines_has_an_error():
     with pytest.warns(jaxreg.RankWarning):
         fit = jaxreg.fit("y ~ x + u + z", FRAME.assign(u=FRAME.x))
