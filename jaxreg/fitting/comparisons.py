@@ -98,6 +98,11 @@ def _optimum(fit: Any, wanted: str) -> Optimum:
     """It raises where a difference of losses would mean nothing."""
     analysis = fit._analysis
     optimum: Optimum = analysis.computed(wanted, lambda optimum: optimum)
+    if fit.encoder.has_smooths:
+        raise NoErrorsError(
+            f"Smooths and random effects are penalised, so {wanted} does not hold for them. Compare fits by "
+            "their aic, or use wald_test."
+        )
     # Under other losses the effects' noise inflates the ratio; and only least squares needs no refits.
     is_served = fit.loss.is_squared or (wanted == "lr_test" and fit.loss == poisson)
     if optimum.n_absorbed and not is_served:

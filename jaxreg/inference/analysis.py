@@ -18,12 +18,14 @@ from jaxreg.inference.goodness import Goodness, goodness
 from jaxreg.inference.predictors import VectorOptimum
 from jaxreg.inference.ragged import RaggedOptimum, RaggedSpan
 from jaxreg.inference.relations import clusters_of, kept_name, series_of, ways_of
+from jaxreg.inference.smooths import SmoothedOptimum
 from jaxreg.inference.weighting import NOISE_SCORES, Weighting, noise_quantiles
 from jaxreg.losses import Loss
 from jaxreg.losses.likelihoods import Likelihood
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives.ragged import RaggedProblem
 from jaxreg.objectives.rereading import ChangedRowsError
+from jaxreg.objectives.smoothed import SmoothedProblem
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.rows import sparse_safe
 from jaxreg.rows.workspace import working
@@ -60,6 +62,9 @@ class Analysis:
             self.refusal, self.penalized = fit.stored["refusal"], fit.stored["penalised"]
             self.default_kind = fit.stored.get("default") or _default_kind_of_version_1(fit.loss)
             self._results = _read(fit)
+            return
+        if isinstance(fit.problem, SmoothedProblem):
+            self._optimum, self.refusal, self.penalized = SmoothedOptimum(fit), None, True
             return
         if fit.loss.is_vector:
             self._optimum = RaggedOptimum(fit) if fit.loss.has_layout else VectorOptimum(fit)
@@ -150,6 +155,8 @@ class Analysis:
     @property
     def goodness(self) -> Goodness:
         def compute(optimum: Optimum) -> Goodness:
+            if isinstance(optimum, SmoothedOptimum):
+                return goodness(optimum, optimum.problem.edf, self.weighted)
             free = not (self.penalized or self.refusal)
             return goodness(optimum, optimum.problem.rank if free else None, self.weighted)
 

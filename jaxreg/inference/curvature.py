@@ -76,6 +76,11 @@ class Optimum(Cases):
         return self.has_sigma or (self.distribution is not None and not self.distribution.dispersed)
 
     @property
+    def n_fitted(self) -> int:
+        """How many rows the fit could pass through."""
+        return int(self.whitened.basis.shape[1])
+
+    @property
     def baseline(self) -> LinearProblem:
         """The problem whose constant and offset alone are what the fit is measured against."""
         return self.problem
@@ -107,6 +112,10 @@ class Optimum(Cases):
     def bias(self, bread: Bread) -> np.ndarray:
         """The Newton step that the penalty holds back, in the bread's coordinates."""
         return self.problem.weight * bread.drift
+
+    def prior_variance(self, bread: Bread) -> np.ndarray | None:
+        """What a learned penalty adds to the meat, in allowance for its bias; None for any other."""
+        return None
 
     def rounding(self, residuals: np.ndarray) -> float:
         """Below this size, one of a sample's residuals is zero."""

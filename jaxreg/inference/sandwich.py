@@ -73,10 +73,15 @@ def covariance(optimum: Optimum, kind: str, related: Dependence | None, for_test
 
     if dof is None:
         dof = np.inf if is_dispersion_known and kind != "sandwich" else bread.residual_dof
-    root = bread.whitened.basis @ square_root(meat)
+    prior = optimum.prior_variance(bread)
+    root = bread.whitened.basis @ square_root(meat if prior is None else meat + prior)
     unmeasured = () if kind in ("classical", "sandwich") else _unmeasured(optimum, bread, root)
     bias = None
-    if optimum.is_penalized and shrinkage.is_biased(bread.hessian, optimum.bias(bread), meat):
+    if (
+        prior is None
+        and optimum.is_penalized
+        and shrinkage.is_biased(bread.hessian, optimum.bias(bread), meat)
+    ):
         bias = bread.whitened.basis @ shrinkage.whole_bias(bread.hessian, optimum.bias(bread))
     return Covariance(
         root,
@@ -126,7 +131,7 @@ def _by_ways(optimum: Optimum, related: Clusters, for_tests: bool) -> _Related:
     meats, supports, counts = zip(
         *(_by_cluster(optimum, codes, for_tests, related.factor) for codes in related.ways), strict=True
     )
-    meat, meat_of = sum(meats), partial(_within_lags, optimum)
+    meat, meat_of = np.sum(meats, axis=0), partial(_within_lags, optimum)
     if len(related.ways) > 1:
         meat += related.overlap_meat(meat_of, optimum.n_rows, np.float64(bread.residual_dof))
         if is_mended := dependence.is_indefinite(meat):

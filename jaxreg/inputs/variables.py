@@ -17,6 +17,7 @@ from jaxreg.inputs.design import Factor, Terms
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.frames import NamedColumns
 from jaxreg.inputs.slopes import factor_slopes
+from jaxreg.inputs.smooths import RandomEffect, Smooth
 
 
 class Variable(NamedTuple):
@@ -54,6 +55,8 @@ def variables_of(encoder: Encoder, inputs: Any, left_out: Set[str]) -> list[Vari
     found, sole_columns = {}, {} if is_expanded else _sole_columns(design)
     in_offsets = {name for term in encoder.offsets for name in expressions.inputs(term)}
     for name, factors in readers.items():
+        if all(isinstance(design.factors[i], RandomEffect) for i in factors):
+            continue  # Its levels are noise to average over, and not values to compare.
         if category := _category(name, [design.factors[i] for i in factors], inputs.columns[name]):
             found[name] = Variable(name, tuple(factors), category)
             continue
@@ -81,7 +84,8 @@ def _category(name: str, factors: list[Factor], values: Any) -> Factor | None:
             case ast.Call(ast.Name("C"), [first, *_]) if expressions._column_name(first) == name:
                 return factor
     if isinstance(values, Categories):
-        return Factor(name, levels=categories(values).present)
+        are_dates = values.kind == "dates" and all(isinstance(factor, Smooth) for factor in factors)
+        return None if are_dates else Factor(name, levels=categories(values).present)
     return Factor(name, is_flag=True) if values.dtype == bool else None
 
 
