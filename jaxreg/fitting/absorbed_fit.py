@@ -117,9 +117,9 @@ class AbsorbedFit(Fit):
             self.found.effects
         )
 
-    def _read(self, X: Any, y: Any, weights: Any, offset: Any, missing: str) -> Data:
+    def _read(self, X: Any, y: Any, **reading: Any) -> Data:
         sheet = self._sheet(y if isinstance(X, str) else X)
-        data = super()._read(split_formula(X)[0] if has_bar(X) else X, y, weights, offset, missing)
+        data = super()._read(split_formula(X)[0] if has_bar(X) else X, y, **reading)
         source = data.resident
         x = self.encoder.matrix(source.inputs)
         effects = self._effects.of_rows(sheet, x, self.dropped, source.kept, source.position)

@@ -147,9 +147,9 @@ class DistributionalFit(VectorFit):
         shown[_MOST_SHOWN:] = ["..."] * (len(shown) > _MOST_SHOWN)
         return f"DistributionalFit({self.loss}, {self.n_rows} rows, {self._state}: {', '.join(shown)})"
 
-    def _read(self, X: Any, y: Any, weights: Any, offset: Any, missing: str) -> Data:
+    def _read(self, X: Any, y: Any, **reading: Any) -> Data:
         targets, classes = ("labels", self.classes) if self.has_labels else ("numbers", None)
-        return read_like(self.encoder, X, y, weights, offset, missing, targets, classes)
+        return read_like(self.encoder, X, y, targets=targets, classes=classes, **reading)
 
     def _loss_for(self, y: np.ndarray) -> VectorLoss:
         return (

@@ -244,6 +244,7 @@ class LinearFit(Result, Saving):
         metric: Any = None,
         *,
         weights: Any = None,
+        frequencies: Any = None,
         offset: Any = None,
         missing: str = "raise",
     ) -> float:
@@ -266,7 +267,8 @@ class LinearFit(Result, Saving):
         if y is None:
             is_column = self.formula is None or self.target in frames.Sheet(X).names
             X, y = (X, self.target) if is_column else (f"{self.target} ~ 1", X)
-        return self.score_data(self._read(X, y, weights, offset, missing), metric)
+        data = self._read(X, y, weights=weights, frequencies=frequencies, offset=offset, missing=missing)
+        return self.score_data(data, metric)
 
     def linear(self, X: Any, offset: Any = None, params: np.ndarray | None = None) -> tuple[Any, np.ndarray]:
         """New input as the working columns, and its linear predictions, by this fit or by other `params`.
@@ -322,8 +324,8 @@ class LinearFit(Result, Saving):
             "local minimum" if self.loss.family.convex is False or not self.is_penalty_convex else "converged"
         )
 
-    def _read(self, X: Any, y: Any, weights: Any, offset: Any, missing: str) -> Data:
-        return read_like(self.encoder, X, y, weights, offset, missing)
+    def _read(self, X: Any, y: Any, **reading: Any) -> Data:
+        return read_like(self.encoder, X, y, **reading)
 
     def _loss_for(self, y: np.ndarray) -> Loss:
         """The loss, ready for targets like these. A loaded fit may hold a function that is not yet traced."""

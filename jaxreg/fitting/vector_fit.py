@@ -88,9 +88,9 @@ class VectorFit(Answers, OutcomeFigures, LinearFit):
         shape = self.params.shape
         return f"VectorFit({self.loss}, {self.n_rows} rows, {self._state}: params of shape {shape})"
 
-    def _read(self, X: Any, y: Any, weights: Any, offset: Any, missing: str) -> Data:
+    def _read(self, X: Any, y: Any, **reading: Any) -> Data:
         targets = "labels" if self.has_labels or self.loss.is_multinomial else "numbers"
-        return read_like(self.encoder, X, y, weights, offset, missing, targets, self.classes)
+        return read_like(self.encoder, X, y, targets=targets, classes=self.classes, **reading)
 
     def _loss_for(self, y: np.ndarray) -> VectorLoss:
         if self.problem is not None:

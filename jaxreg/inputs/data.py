@@ -21,6 +21,9 @@ from jaxreg.losses import Loss
 from jaxreg.penalties.base import EveryLevel
 from jaxreg.rows import Block, Rows, rows_of
 
+_MOST_REPEATED_CELLS = 2**27  # A gigabyte, and folds make a second copy.
+_NUMBERS_BESIDE_A_ROW = 8  # Its target, weight and offset, and its position in each fold.
+
 
 @dataclass(frozen=True)
 class Data:
@@ -128,6 +131,20 @@ class Data:
         """The same columns, with other weights for the rows of positive weight."""
         source = replace(self.resident.of_positive_weight(), weights=weights, frequencies=None)
         return self._with(source.of_positive_weight(), self.encoder)
+
+    def repeated(self) -> "Data":
+        """With a row for each of the cases that the frequencies count, so that folds can part them."""
+        if self.frequencies is None:
+            return self
+        n_cases, width = self.count_cases(0), max(self.rows.n_columns, len(self.encoder.inputs))
+        if n_cases * (width + _NUMBERS_BESIDE_A_ROW) > _MOST_REPEATED_CELLS:
+            raise ValueError(
+                f"Folds part the cases that frequencies count, and {n_cases:,} cases are too many to hold. "
+                "Pass them as weights=, which keeps a row's cases in one fold."
+            )
+        source = self.resident.take(np.repeat(np.arange(len(self.y)), self.frequencies.astype(np.intp)))
+        weights = source.weights / source.frequencies if source.has_weights else None
+        return self._with(replace(source, weights=weights, frequencies=None), self.encoder)
 
     def with_target(self, y: np.ndarray, name: str | None = None) -> "Data":
         """The same rows with another target."""
@@ -244,11 +261,12 @@ def read_like(
     missing: str = "raise",
     targets: str = "one",
     classes: tuple[Any, ...] | None = None,
+    frequencies: Any = None,
 ) -> Data:
     """New rows, with an earlier fit's columns and `classes`. Of a formula, only the target is used."""
     if missing == "drop":
-        X, y, weights, offset = map(unmasked, (X, y, weights, offset))
-    source = source_of(X, y, weights, offset, targets, encoder)
+        X, y, weights, offset, frequencies = map(unmasked, (X, y, weights, offset, frequencies))
+    source = source_of(X, y, weights, offset, targets, encoder, frequencies=frequencies)
     source = _cleaned(source, missing, encoder.design is not None, classes)
     return Data(_rows(source, encoder.matrix(source.inputs)), encoder, offset is not None, source=source)
 

@@ -69,19 +69,26 @@ class Scheme:
 
 def _given(folds: Iterable[Any], data: Data, rows: np.ndarray) -> list[Pair]:
     """The user's own folds, whose positions count the rows as they were passed."""
-    places = np.full(data.resident.n_given, -1)
-    places[rows if data.kept is None else data.kept[rows]] = rows
+    origins, n_given = rows if data.kept is None else data.kept[rows], data.resident.n_given
+    # A row that was passed is here once, or never, or once for each case that its frequency counts.
+    counts, by_origin = np.bincount(origins, minlength=n_given), rows[np.argsort(origins, kind="stable")]
+    ends = np.cumsum(counts)
+
+    def cases(side: np.ndarray) -> np.ndarray:
+        own = counts[side]
+        return by_origin[np.repeat(ends[side] - np.cumsum(own), own) + np.arange(own.sum())]
+
     pairs = []
     for number, pair in enumerate(folds):
         sides = [np.asarray(side) for side in pair] if isinstance(pair, tuple | list) else []
-        sides = [np.flatnonzero(s) if s.dtype == bool and s.shape == places.shape else s for s in sides]
+        sides = [np.flatnonzero(s) if s.dtype == bool and s.shape == (n_given,) else s for s in sides]
         if len(sides) != 2 or any(s.ndim != 1 or (s.size and s.dtype.kind not in "iu") for s in sides):
             raise TypeError(f"Fold {number} must be a pair (train, held_out) of row positions.")
-        if any(s.size and not 0 <= s.min() <= s.max() < len(places) for s in sides):
-            raise ValueError(f"Fold {number} has a position outside 0 to {len(places) - 1}.")
+        if any(s.size and not 0 <= s.min() <= s.max() < n_given for s in sides):
+            raise ValueError(f"Fold {number} has a position outside 0 to {n_given - 1}.")
         for row in sides[1][np.isin(sides[1], sides[0])][:1]:
             raise ValueError(f"Fold {number} both trains on row {row} and holds it out.")
-        train, test = (found[found >= 0] for found in (places[s.astype(int)] for s in sides))
+        train, test = (cases(s.astype(int)) for s in sides)
         if not (len(train) and len(test)):
             raise ValueError(f"Fold {number} has no usable {'held-out' if len(train) else 'training'} rows.")
         pairs.append((train, test))

@@ -54,6 +54,7 @@ class Study:
         times: Any = None,
         seed: int = 0,
         weights: Any = None,
+        frequencies: Any = None,
         offset: Any = None,
         intercept: bool = True,
         missing: str = "raise",
@@ -72,7 +73,10 @@ class Study:
         models = [Model.of(**model | choice) for choice in choices]
         metric, loss = _metric(metric, [each.loss for each in models]), models[0].loss
         reading = {"intercept": intercept, "missing": missing, "device": device, "targets": targets_of(loss)}
-        data = read(X, y, weights, offset, **reading, aside=times if groups is None else groups)
+        aside = times if groups is None else groups
+        data = read(X, y, weights, offset, **reading, aside=aside, frequencies=frequencies)
+        if folds is not None:
+            data = data.repeated()
         if data.weights is not None and not data.weights.all():
             data = data.take(np.flatnonzero(data.weights))
         groups = None if groups is None else data.groups(groups)

@@ -142,6 +142,7 @@ def cross_validate(X: Any, y: Any, folds: Any = 5, **keywords: Any) -> CrossVali
         degree: Short for `features=features.polynomial(degree)`.
         loss, penalty, features, bounds, constraints, solver: As in `fit`.
         weights, offset, intercept, missing, progress: Likewise.
+        frequencies: The rows are repeated so often, and the folds part those cases.
 
     >>> cross_validate([1, 2, 3, 4], [1, 2, 3, 8], folds=[([0, 1, 2], [3])], metric="mae").scores.round(9)
     array([4.])

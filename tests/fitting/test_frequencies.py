@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 import jaxreg
-from jaxreg import features, losses, penalties
+from jaxreg import features, losses, penalties, selection
 from tests.support import targets
 
 LOSSES = [
@@ -97,6 +97,41 @@ def test_the_bootstrap_makes_the_same_draws(rng, groups):
     long = jaxreg.bootstrap("y ~ a + b", repeated, groups=groups, draws=20)
     assert_allclose(short.params, long.params)
     assert_allclose(short.conf_int(), long.conf_int())
+
+
+@pytest.mark.parametrize("options", [{}, {"weights": "w"}, {"groups": "g"}, {"folds": "loo"}], ids=str)
+def test_folds_part_the_cases(rng, options):
+    frame, repeated = table(rng)
+    short = selection.cross_validate("y ~ a + b", frame, frequencies="n", **options)
+    assert_allclose(short.scores, selection.cross_validate("y ~ a + b", repeated, **options).scores)
+
+
+def test_listed_folds_hold_all_cases_of_their_rows(rng):
+    frame, repeated = table(rng)
+    short, long = ([(part.a.to_numpy() < 0, part.a.to_numpy() >= 0)] for part in (frame, repeated))
+    found = selection.cross_validate("y ~ bs(b, df=4)", frame, short, frequencies="n")
+    assert_allclose(found.scores, selection.cross_validate("y ~ bs(b, df=4)", repeated, long).scores)
+
+
+@pytest.mark.parametrize("folds", [5, None])
+def test_paths_and_scores(rng, folds):
+    frame, repeated = table(rng)
+    short = selection.path("y ~ scale(a) + b", frame, folds=folds, frequencies="n")
+    long = selection.path("y ~ scale(a) + b", repeated, folds=folds)
+    assert_allclose(short.strengths, long.strengths)
+    assert_allclose(short.coefs, long.coefs, atol=1e-9)
+    if folds:
+        assert_allclose(short.cv_error, long.cv_error)
+        assert_allclose(
+            short.best.score(frame, metric="r2", frequencies="n"), long.best.score(repeated, metric="r2")
+        )
+
+
+def test_billions_of_cases_are_not_repeated():
+    x, y, cells = [0, 0, 1, 1], [0, 1, 0, 1], [4e9, 1e9, 2e9, 3e9]
+    assert selection.path(x, y, folds=None, frequencies=cells).coefs[-1] == pytest.approx(0.4, rel=0.01)
+    with pytest.raises(ValueError, match="10,000,000,000 cases are too many"):
+        selection.cross_validate(x, y, frequencies=cells)
 
 
 def test_a_table_of_billions_costs_no_more_than_its_cells():
