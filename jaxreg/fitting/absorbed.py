@@ -74,6 +74,8 @@ def fit_absorbed(
 def _check_loss(loss: Loss, y: np.ndarray) -> None:
     if loss.is_vector:
         raise ValueError(f"Absorbed effects need a loss of one predictor, not {loss}. {INDICATORS}")
+    if loss.is_firth:
+        raise ValueError(f"Absorbed effects cannot be combined with Firth's correction. {INDICATORS}")
     if two_lines(loss, np.unique(y[:100])) is not None:
         raise ValueError(f"Absorbed effects need a smooth loss, and {loss} loss has a kink. {INDICATORS}")
 

@@ -20,8 +20,9 @@ from jaxreg.inputs.sources import Source, source_of
 from jaxreg.losses import Loss
 from jaxreg.penalties.base import EveryLevel
 from jaxreg.rows import Block, Rows, rows_of
+from jaxreg.rows.sparse import SparseRows
 
-_MOST_REPEATED_CELLS = 2**27  # A gigabyte, and folds make a second copy.
+_MOST_REPEATED_CELLS = 2**27  # Beyond those given: a gigabyte, and folds make a second copy.
 _NUMBERS_BESIDE_A_ROW = 8  # Its target, weight and offset, and its position in each fold.
 
 
@@ -136,13 +137,15 @@ class Data:
         """With a row for each of the cases that the frequencies count, so that folds can part them."""
         if self.frequencies is None:
             return self
-        n_cases, width = self.count_cases(0), max(self.rows.n_columns, len(self.encoder.inputs))
-        if n_cases * (width + _NUMBERS_BESIDE_A_ROW) > _MOST_REPEATED_CELLS:
+        n_rows, n_cases, width = len(self.y), int(self.frequencies.sum()), self.rows.n_columns
+        if isinstance(self.rows, SparseRows):
+            width = self.rows.data.x.cells.nnz // n_rows
+        if (n_cases - n_rows) * (width + _NUMBERS_BESIDE_A_ROW) > _MOST_REPEATED_CELLS:
             raise ValueError(
                 f"Folds part the cases that frequencies count, and {n_cases:,} cases are too many to hold. "
                 "Pass them as weights=, which keeps a row's cases in one fold."
             )
-        source = self.resident.take(np.repeat(np.arange(len(self.y)), self.frequencies.astype(np.intp)))
+        source = self.resident.take(np.repeat(np.arange(n_rows), self.frequencies.astype(np.intp)))
         weights = source.weights / source.frequencies if source.has_weights else None
         return self._with(replace(source, weights=weights, frequencies=None), self.encoder)
 

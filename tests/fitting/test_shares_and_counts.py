@@ -236,6 +236,7 @@ def test_firth_refuses_what_it_cannot_serve():
         lambda: fit.stderr(groups=FRAME.t),
         lambda: fit.lr_test(smaller),
         fit.convexity,
+        lambda: jaxreg.fit("y ~ x | g", FRAME, loss=losses.firth),
         lambda: jaxreg.bootstrap(X, FRAME.y, loss=losses.firth),
         lambda: selection.path(X, FRAME.y, loss=losses.firth),
     ):
