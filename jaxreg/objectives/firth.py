@@ -19,6 +19,7 @@ from jaxreg.objectives.whitening import whitening
 from jaxreg.rows import Block
 
 _PAIRED_ROWS = 1000  # The most rows whose pairs enter the Hessian. Their matrix takes 8 MB.
+_MOST_CONDITION = 1e14  # Of the information. Beyond it, the determinant is rounding.
 
 
 class _Gains(NamedTuple):
@@ -50,22 +51,31 @@ class FirthProblem(LinearProblem):
     def evaluate(
         self, point: Array, width: Scalar | None = None, hessian: bool = True, kept: Curvatures | None = None
     ) -> Evaluation:
-        """Two passes. The value is NaN where the information has underflowed."""
+        """Two passes. The value is infinite where the information is lost in rounding."""
         plain = super().evaluate(point)
-        root = cholesky(self._basis.T @ plain.hessian @ self._basis)
-        if not np.isfinite(root).all():
-            return plain._replace(value=np.nan)
+        root, value = self._root(plain), self.corrected_value(plain)
+        if not np.isfinite(value):
+            return plain._replace(value=value)
         whitener = self._basis @ triangular_inverse(root)
         added = self.rows.reduce(lambda block: self._gains(block, point, whitener), merge=_Gains.merge)
-        logs = np.log(root.diagonal())
         # How far the rounding of the information's entries moves its log determinant.
         inflation = plain.hessian.diagonal() @ np.sum(whitener**2, axis=1)
         return plain._replace(
-            value=plain.value - logs.sum() / self.weight,
+            value=value,
             gradient=plain.gradient + added.gradient / self.weight,
             hessian=plain.hessian + (added.hessian - _shifts_of_leverage(added)) / self.weight,
-            rounding=plain.rounding + ROUNDING_UNITS * EPS * (abs(logs).sum() + inflation) / self.weight,
+            rounding=plain.rounding + ROUNDING_UNITS * EPS * (abs(value) + inflation / self.weight),
         )
+
+    def corrected_value(self, plain: Evaluation) -> float:
+        """From an evaluation of the loss alone, whose Hessian is the information."""
+        root = self._root(plain)
+        if not np.sum(root**2) * np.sum(triangular_inverse(root) ** 2) < _MOST_CONDITION:
+            return np.inf
+        return plain.value - np.log(root.diagonal()).sum() / self.weight
+
+    def _root(self, plain: Evaluation) -> np.ndarray:
+        return cholesky(self._basis.T @ plain.hessian @ self._basis)
 
     @cached_property
     def _basis(self) -> np.ndarray:
