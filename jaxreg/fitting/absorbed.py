@@ -83,6 +83,11 @@ def _check_loss(loss: Loss, y: np.ndarray) -> None:
 def _problem(data: Data, panel: Panel, loss: Loss) -> AbsorbedProblem:
     """On copies, so that the fit's errors do not depend on what becomes of the user's arrays."""
     source, n_columns = data.resident, len(data.encoder.names)
+    if data.encoder.has_smooths:
+        raise ValueError(
+            "Absorbed effects cannot be combined with smooths or random effects. Write the factors before "
+            "the bar, as in `+ C(firm)` or `+ re(firm)`."
+        )
     if len(source.y) * n_columns > MAX_CELLS:
         raise ValueError(
             f"The terms before the bar make {n_columns:,} columns of {len(source.y):,} rows, and the limit "

@@ -13,15 +13,16 @@ from jaxreg.inference.likelihood_ratio import LikelihoodRatioTest, check_nested
 from jaxreg.inference.nesting import lacking_axes
 from jaxreg.inference.submodels import Submodels
 from jaxreg.inference.weighting import are_whole_trials, kind_of_targets
+from jaxreg.losses import poisson
 from jaxreg.rows import Block
 
 T = TypeVar("T")
 Errors = tuple[str | None, Any, Any, int | None]
 """`kind`, `groups`, `times` and `lags`, as the user gave them."""
 
-_OVERDISPERSED = 3.0
-"""Counts are taken to vary more than their loss says once their dispersion passes 1 by this many of its
-standard errors. An excess that goes unnoticed is then too small to raise a test's size by much."""
+_MISDISPERSED = 3.0
+"""Counts are taken to vary otherwise than their loss says once their dispersion is this many of its standard
+errors from 1. An excess that goes unnoticed is then too small to raise a test's size by much."""
 _SAME_LOSS = 1e-10  # Relative. Two ways to write one function differ by no more.
 
 
@@ -97,7 +98,14 @@ def _optimum(fit: Any, wanted: str) -> Optimum:
     """It raises where a difference of losses would mean nothing."""
     analysis = fit._analysis
     optimum: Optimum = analysis.computed(wanted, lambda optimum: optimum)
-    if optimum.n_absorbed and (wanted == "lr_test" or not fit.loss.is_squared):
+    if fit.encoder.has_smooths:
+        raise NoErrorsError(
+            f"Smooths and random effects are penalised, so {wanted} does not hold for them. Compare fits by "
+            "their aic, or use wald_test."
+        )
+    # Under other losses the effects' noise inflates the ratio; and only least squares needs no refits.
+    is_served = fit.loss.is_squared or (wanted == "lr_test" and fit.loss == poisson)
+    if optimum.n_absorbed and not is_served:
         raise ValueError(
             f"With absorbed effects, {wanted} is not available for {fit.loss} loss. Use wald_test or the "
             "usual conf_int."
@@ -120,23 +128,22 @@ def _optimum(fit: Any, wanted: str) -> Optimum:
 
 
 def _has_classical_counts(fit: Any) -> bool:
-    """Whether the targets are counts that vary no more than their loss says, by Pearson's statistic."""
+    """Whether the targets are counts that vary as their loss says, though their default errors allow more."""
     analysis = fit._analysis
-    if families.distribution(fit.loss) is None or analysis.default_kind == "classical":
+    if fit.loss.is_custom or analysis.default_kind == "classical":
         return False
     if fit.has_weights and not analysis.computed("errors", _weights_are_sizes):
         return False
     covariance = analysis.covariance("classical")
     excess = (covariance.dispersion - 1) * np.sqrt(max(covariance.residual_dof, 0) / 2)
-    return not excess > _OVERDISPERSED
+    return not abs(excess) > _MISDISPERSED
 
 
 def _weights_are_sizes(optimum: Optimum) -> bool:
     """Whether they are the trials of shares, or the exposures of Poisson rates."""
     if optimum.loss.is_share:
         return are_whole_trials(optimum)
-    assert optimum.distribution is not None
-    return optimum.distribution.rate_constant is not None and kind_of_targets(optimum) == "rates"
+    return optimum.loss == poisson and kind_of_targets(optimum) == "rates"
 
 
 def _gain_in_log_likelihood(larger: Any, smaller: Any) -> float:

@@ -90,7 +90,7 @@ def fit(
     >>> fit([[1, 0], [2, 1], [3, 0], [4, 1]], [3, 8, 7, 12]).params
     array([1., 2., 3.])
     """
-    if has_bar(X):
+    if has_bar(X) and targets_of(loss) == "one":
         return fit_absorbed(
             X,
             y,
@@ -165,7 +165,7 @@ def start_in(data: Data, problem: LinearProblem, start: Any) -> Start | None:
     """From parameters as the user sees them, the point of a problem that `prepared` has made."""
     start = start if problem.loss.has_layout else data.padded(start)
     first = starting(problem, start)
-    if first is not None and data.encoder.expansion is not None and data.encoder.is_conditioned:
+    if start is not None and data.encoder.expansion is not None and data.encoder.is_conditioned:
         params = problem.shaped(np.ravel(start).astype(np.float64))
         first = starting(problem, Conversion(data.encoder.expansion, data.intercept).to_inner(params))
     return first

@@ -21,6 +21,7 @@ from jaxreg.inputs.naming import ColumnNames
 from jaxreg.losses import Loss
 from jaxreg.objectives import LinearProblem
 from jaxreg.objectives.rereading import reread
+from jaxreg.objectives.smoothed import SmoothedProblem, SmoothTerm
 from jaxreg.penalties import l2
 from jaxreg.rows import Block
 from jaxreg.rows.workspace import working
@@ -95,6 +96,8 @@ class LinearFit(Result, Saving):
 
     So one is positive at an upper limit, negative at a lower one, and zero between them.
     """
+    smooths: dict[str, SmoothTerm] = field(default_factory=dict)
+    """By name, the `edf` of each smooth and random effect, and the latter's standard `deviation`."""
     plan: Plan | None = None
     """The strategy that ran; None once the fit has been saved or pickled."""
     problem: LinearProblem | None = None
@@ -115,12 +118,7 @@ class LinearFit(Result, Saving):
         """:meta private:"""
         problem, solver, solution, _, _ = minimum
         params, working_params, basis, history, dependent = reported(minimum, data)
-        convex, source = problem.loss.family.convex, data.source
-        found = _FOUND[convex] if problem.penalty.is_convex else _UNDER_A_BENT_PENALTY
-        advice = "; see convexity()" if convex is None and not problem.loss.has_layout else ""
-        if problem.loss.is_firth:
-            found, advice = "a local minimum: Firth's correction is not always convex", ""
-        message = solution.message or f"Converged to {found}{advice}."
+        source, message = data.source, solution.message or f"Converged to {cls._found(problem)}."
         described: dict[str, Any] = {"has_weights": bool(problem.weight != problem.n_rows)}
         if source is not None:
             described = {"has_weights": source.has_weights, "target": source.target}
@@ -144,12 +142,22 @@ class LinearFit(Result, Saving):
             is_unique=not len(dependent),
             is_penalty_convex=problem.penalty.is_convex,
             multipliers=multipliers(problem, solution),
+            smooths=problem.terms if isinstance(problem, SmoothedProblem) else {},
             plan=solution.plan,
             problem=problem,
             data=data,
             **described,
             **own_fields,
         )
+
+    @staticmethod
+    def _found(problem: LinearProblem) -> str:
+        """What is known of a minimum of this problem."""
+        if problem.loss.is_firth:
+            return "a local minimum: Firth's correction is not always convex"
+        convex = problem.loss.family.convex
+        found = _FOUND[convex] if problem.penalty.is_convex else _UNDER_A_BENT_PENALTY
+        return found + "; see convexity()" * (convex is None and not problem.loss.has_layout)
 
     def convexity(self) -> "ModelReport":
         """Whether the objective is convex and its minimum unique, with the Hessian's spectrum there.

@@ -1,5 +1,6 @@
 """Intervals around predictions."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -31,6 +32,11 @@ class MeanErrors(NamedTuple):
     def half_width(self) -> np.ndarray:
         return self.errors * self.critical
 
+    def plus(self, errors: np.ndarray, critical: Any) -> "MeanErrors":
+        """With an independent error."""
+        total, half_width = np.hypot(self.errors, errors), np.hypot(self.half_width, errors * critical)
+        return MeanErrors(total, np.where(total > 0, half_width / total, self.critical), self.bias)
+
 
 @np.errstate(all="ignore")
 def around_predictions(
@@ -41,9 +47,15 @@ def around_predictions(
     level: float,
     is_of_mean: bool,
     weights: np.ndarray | None,
+    further: Iterable[tuple[np.ndarray, int]] = (),
 ) -> np.ndarray:
-    """A row `(low, high)` for each of these linear predictions, whose gradients are the rows of `x`."""
+    """A row `(low, high)` for each of these linear predictions, whose gradients are the rows of `x`.
+
+    `further` are variances of the predictions that no parameter carries, with their degrees of freedom.
+    """
     errors = mean_errors(x, estimates.span, estimates.covariance, level)
+    for variances, dof in further:
+        errors = errors.plus(np.sqrt(variances), Reference(dof).critical(level))
     if is_of_mean:
         estimates.require_unbiased()
         return mean_interval(analysis.loss, linear, errors.half_width)

@@ -1,6 +1,7 @@
 """A fit's table of coefficients, as text, HTML or a dataframe."""
 
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any
@@ -63,16 +64,21 @@ class Summary:
 
         :meta private:
         """
-        if not (hidden := hidden_terms(hide, self.table)):
+        if not (hidden := hidden_terms(hide, self.table, {"name": self.unlisted})):
             return self
-        shown = shown_among(self.table["name"], hidden)
+        kept = self.keeping(shown_among(self.table["name"], hidden))
+        return replace(kept, notes=[f"Fitted, but not shown: {listed(list(hidden))}.", *self.notes])
+
+    def keeping(self, shown: np.ndarray) -> "Summary":
+        """With only the marked rows.
+
+        :meta private:
+        """
         table = {
             key: column[shown] if isinstance(column, np.ndarray) else list(compress(column, shown))
             for key, column in self.table.items()
         }
-        return replace(
-            self, table=table, notes=[f"Fitted, but not shown: {listed(list(hidden))}.", *self.notes]
-        )
+        return replace(self, table=table)
 
     def to_frame(self, backend: Any = "pandas") -> Any:
         """The table as a dataframe of `"pandas"`, `"polars"` or `"pyarrow"`.
@@ -116,7 +122,7 @@ class Summary:
 
     def _cells(self) -> list[list[str]]:
         low, high = f"{50 * (1 - self.level):.6g}%", f"{50 * (1 + self.level):.6g}%"
-        layout = {
+        layout: dict[str, tuple[str, Callable[[Any], str]]] = {
             "dof": ("dof", str),
             "estimate": ("estimate", "{:#.6g}".format),
             "stderr": ("std. error", "{:#.4g}".format),

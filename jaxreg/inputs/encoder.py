@@ -49,7 +49,16 @@ class Encoder:
     def learns(self) -> bool:
         """Whether the columns depend on which rows were fitted, as a spline's knots do."""
         splines = self.expansion and any(isinstance(d.transform, Spline) for d in self.expansion.derived)
-        return bool(splines or (self.design and any(factor.learned for factor in self.design.factors)))
+        return bool(
+            splines
+            or self.has_smooths
+            or (self.design and any(factor.learned for factor in self.design.factors))
+        )
+
+    @property
+    def has_smooths(self) -> bool:
+        """Whether a term is a smooth or a random effect, whose penalty is learned from the rows."""
+        return self.design is not None and any(factor.is_penalized for factor in self.design.factors)
 
     @property
     def is_conditioned(self) -> bool:
@@ -62,11 +71,13 @@ class Encoder:
 
     @cached_property
     def categories(self) -> tuple[int, ...]:
-        """Which of the design's factors are categories. A boolean is one only in a formula."""
+        """Which of the design's factors are categories. A boolean is one only in a formula.
+
+        A random effect is not among them, since it has a prediction for every level.
+        """
         factors = self.design.factors if self.design else ()
-        return tuple(
-            i for i, f in enumerate(factors) if f.levels is not None or (f.is_flag and not self.ordered)
-        )
+        plain = ((i, f) for i, f in enumerate(factors) if not f.is_penalized)
+        return tuple(i for i, f in plain if f.levels is not None or (f.is_flag and not self.ordered))
 
     @property
     def category_terms(self) -> list[tuple[int, ...]]:

@@ -115,7 +115,7 @@ class _FoldSolver:
     def finish(self) -> None:
         if self.is_final.all():
             return
-        if self.group.loss.has_layout:
+        if self.group.loss.has_layout or self.group.data.encoder.has_smooths:
             self._each_separately()
         elif _shares_gram(self.group, self.fold) or (
             self.group.is_least_squares and not self.has_guess.any()
