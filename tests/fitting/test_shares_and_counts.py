@@ -212,13 +212,14 @@ def test_firth_solves_the_modified_score_equations_on_many_separated_rows(rng):
     assert_allclose((y - chances + leverages * (0.5 - chances)) @ design, 0, atol=1e-6)
 
 
-def test_a_far_row_does_not_hold_firths_estimates_near_zero(rng):
-    """There the penalised likelihood has a second, lower maximum."""
-    x = np.append(rng.normal(size=500), 1e7)
+@pytest.mark.parametrize(("far", "rtol"), [(1e5, 1e-9), (1e7, 1e-5)])
+def test_a_far_row_does_not_hold_firths_estimates_near_zero(rng, far, rtol):
+    """There the penalised likelihood has a second, lower maximum. Rounding grows with `far**2`."""
+    x = np.append(rng.normal(size=500), far)
     y = x + rng.logistic(size=501) > 0
     fit, trapped = (jaxreg.fit(x, y, loss=losses.firth, start=start) for start in (None, [0, 0]))
     assert trapped.coef[0] < 0.01 and fit.value < trapped.value
-    assert_allclose(fit.params, jaxreg.fit(x[:-1], y[:-1], loss=losses.firth).params)
+    assert_allclose(fit.params, jaxreg.fit(x[:-1], y[:-1], loss=losses.firth).params, rtol)
 
 
 def test_firth_adds_half_a_case_to_targets_that_are_all_alike():
