@@ -9,6 +9,7 @@ from jaxreg.inference import families
 from jaxreg.inference.anova import Anova, terms_of, type_two_tests
 from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.inference.curvature import Optimum
+from jaxreg.inference.dispersion import varies_as_assumed
 from jaxreg.inference.likelihood_ratio import LikelihoodRatioTest, check_nested
 from jaxreg.inference.nesting import lacking_axes
 from jaxreg.inference.submodels import Submodels
@@ -20,9 +21,6 @@ T = TypeVar("T")
 Errors = tuple[str | None, Any, Any, int | None]
 """`kind`, `groups`, `times` and `lags`, as the user gave them."""
 
-_MISDISPERSED = 3.0
-"""Counts are taken to vary otherwise than their loss says once their dispersion is this many of its standard
-errors from 1. An excess that goes unnoticed is then too small to raise a test's size by much."""
 _SAME_LOSS = 1e-10  # Relative. Two ways to write one function differ by no more.
 
 
@@ -134,9 +132,7 @@ def _has_classical_counts(fit: Any) -> bool:
         return False
     if fit.has_weights and not analysis.computed("errors", _weights_are_sizes):
         return False
-    covariance = analysis.covariance("classical")
-    excess = (covariance.dispersion - 1) * np.sqrt(max(covariance.residual_dof, 0) / 2)
-    return not abs(excess) > _MISDISPERSED
+    return analysis.computed("errors", varies_as_assumed)
 
 
 def _weights_are_sizes(optimum: Optimum) -> bool:

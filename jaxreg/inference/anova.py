@@ -19,6 +19,10 @@ from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.naming import ColumnNames
 
 _UNTESTED = LikelihoodRatioTest(np.nan, np.nan, 0)
+_SCALED = (
+    "These errors find each statistic too large by its scale, and the p-values allow for that. "
+    "kind='classical' gives the textbook's test."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -76,8 +80,12 @@ class Anova:
     @property
     def _summary(self) -> Summary:
         table = {"name": self.names, "dof": self.dof, "statistic": self.statistic, "p_value": self.p_value}
+        notes = []
+        if any(test.scale is not None for test in self.tests):
+            table["scale"] = np.array([test.scale for test in self.tests], float)
+            notes.append(_SCALED)
         is_f = any(test.residual_dof is not None for test in self.tests)
-        return Summary(self.title, self.facts, table, [], 0.95, "F" if is_f else "chi2")
+        return Summary(self.title, self.facts, table, notes, 0.95, "F" if is_f else "chi2")
 
 
 @dataclass(frozen=True)
@@ -124,7 +132,7 @@ def _by_predictor(union: list[Term], layout: PredictorLayout, prefixes: list[str
         if is_own.any():
             factors = term.factors + Counter([("predictor", k)])
             terms.append(Term(prefix + term.name, factors, tuple(np.flatnonzero(is_own).tolist())))
-    return terms
+    return sorted(terms, key=lambda term: term.parameters)
 
 
 def _shared_name(names: list[str]) -> str:

@@ -127,6 +127,7 @@ class Summary:
             "estimate": ("estimate", "{:#.6g}".format),
             "stderr": ("std. error", "{:#.4g}".format),
             "statistic": (self.statistic, lambda ratio: f"{ratio:{'.2f' if abs(ratio) < 1e5 else '.1e'}}"),
+            "scale": ("scale", "{:#.3g}".format),
             "p_value": ("p", lambda p: f"{p:.3f}" if p >= 1e-3 else f"{p:.0e}" if p >= 1e-99 else "<1e-99"),
             "low": (low, "{:#.5g}".format),
             "high": (high, "{:#.5g}".format),

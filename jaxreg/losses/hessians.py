@@ -33,6 +33,10 @@ class RowHessians(ABC):
     def gram(self, design: Design) -> Array:
         """The Hessian in the parameters: `X' diag(h[k, m]) X` for each pair of predictors, as one matrix."""
 
+    def traces(self) -> Array:
+        """Each row's, with its sign. A subclass whose rows can curve down overrides it."""
+        return self.diagonal().sum(axis=0)
+
     def least(self) -> Array:
         """A lower bound on each row's eigenvalues, other than that of a shift which the loss ignores."""
         return -np.inf * np.ones_like(abs(self))
@@ -49,6 +53,9 @@ class DenseHessians(RowHessians):
 
     def diagonal(self) -> Array:
         return abs(namespace(self.entries).einsum("kki->ki", self.entries))
+
+    def traces(self) -> Array:
+        return namespace(self.entries).einsum("kki->i", self.entries)
 
     def times(self, changes: Array) -> Array:
         return namespace(changes).einsum("kmi,mi->ki", self.entries, changes)

@@ -196,6 +196,28 @@ def test_a_scaled_f_test_of_one_column_is_walds(errors):
     )
 
 
+def test_rare_events_and_mixtures_that_vary_as_assumed_get_the_textbooks_test(rng):
+    """Their Pearson statistics are far noisier than that of normal rows."""
+    for _ in range(15):
+        x = rng.normal(size=500)
+        rare = jaxreg.fit(x, rng.poisson(np.exp(1.5 * x - 3)), loss=losses.poisson)
+        counts = rng.poisson(np.exp(1 + x / 2)) * (rng.random(500) < 0.7)
+        mixture = jaxreg.fit(x, counts, loss=losses.zero_inflated_poisson)
+        assert rare.anova()["x0"].scale is None and mixture.anova()["x0"].scale is None
+
+
+@pytest.mark.parametrize(("spread", "is_scaled"), [(1e3, False), (1.0, True)])
+def test_counts_of_classes_are_scaled_if_they_vary_too_much(rng, spread, is_scaled):
+    counts = rng.multinomial(20, rng.dirichlet([spread] * 3, 200))
+    found = jaxreg.fit(rng.normal(size=200), counts, loss=losses.multinomial).anova()
+    assert ("scale" in found.to_frame()) == ("kind='classical'" in str(found)) == is_scaled
+
+
+def test_terms_are_listed_in_the_order_of_their_own_formula():
+    fit = jaxreg.fit(["zi ~ x + t", "~ z + x"], FRAME, loss=losses.zero_inflated_poisson)
+    assert fit.anova().names == [name for name in fit.names if "intercept" not in name]
+
+
 @pytest.mark.slow
 def test_overdispersed_counts_keep_the_size_and_the_coverage(rng):
     rejected, textbook, covered = [], [], []
