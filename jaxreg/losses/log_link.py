@@ -33,7 +33,8 @@ def _tweedie(p: Array, y: Array, power: Array) -> Array:
 
 def _negative_binomial(p: Array, y: Array, alpha: Array) -> Array:
     alpha = jnp.where(alpha == 0, _NO_ALPHA, alpha)
-    return y * softplus(-p - jnp.log(alpha)) + softplus(p + jnp.log(alpha)) / alpha
+    log_odds = p + jnp.log(alpha)
+    return y * softplus(-log_odds) + softplus(log_odds) / alpha
 
 
 _COUNTS = Targets(lambda y: y >= 0, "zero or more")

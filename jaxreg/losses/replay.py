@@ -100,6 +100,8 @@ class _Writer(Walker):
         """The dtype of each value that has an entry for every row."""
         self.steps: list[_Step] = []
         self.known: dict[Hashable, int] = {}
+        self.opposites: dict[int, int] = {}
+        """For each value that is minus another, that other."""
 
     def equation(self, eqn: Any, operands: list[int]) -> list[int]:
         plain = (
@@ -117,8 +119,8 @@ class _Writer(Walker):
         first, one, step = inputs[0] if inputs else 0, self.constant(np.float64(1)), partial(self.step, dtype)
         if name == "broadcast_in_dim":  # NumPy broadcasts by itself.
             return first
-        if name == "mul" and one in inputs:
-            return inputs[first == one]
+        if (simpler := self.simplified(name, inputs, dtype)) is not None:
+            return simpler
         if name in _UFUNCS and (name != "div" or dtype.kind == "f"):
             return step(_UFUNCS[name], *inputs)
         if name == "select_n" and len(inputs) == 3:
@@ -136,8 +138,25 @@ class _Writer(Walker):
         if name == "rsqrt":
             return step(np.divide, one, step(np.sqrt, first))
         if name == "logistic":
-            return step(np.divide, one, step(np.add, one, step(np.exp, step(np.negative, first))))
+            negative = self.translated("neg", inputs, None, dtype)
+            return step(np.divide, one, step(np.add, one, step(np.exp, negative)))
         raise NotImplementedError
+
+    def simplified(self, name: str, inputs: list[int], dtype: np.dtype) -> int | None:
+        """By identities that rounding keeps. They let `softplus(p)` and `softplus(-p)` share a logarithm."""
+        zero, one, minus_one = (self.constant(np.float64(number)) for number in (0, 1, -1))
+        if name == "mul" and one in inputs:
+            return inputs[inputs[0] == one]
+        if name == "mul" and minus_one in inputs:
+            return self.translated("neg", [inputs[inputs[0] == minus_one]], None, dtype)
+        if name == "sub" and inputs[1] == zero:
+            return inputs[0]
+        if name in ("neg", "abs") and (opposite := self.opposites.get(inputs[0])) is not None:
+            return opposite if name == "neg" else self.step(dtype, np.abs, opposite)
+        if name == "neg":
+            self.opposites[negative := self.step(dtype, np.negative, *inputs)] = inputs[0]
+            return negative
+        return None
 
     def constant(self, value: Any) -> int:
         if (value := np.asarray(value, getattr(value, "dtype", None))).shape:
