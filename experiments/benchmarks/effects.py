@@ -77,6 +77,7 @@ def _effects(fit: jaxreg.Fit) -> np.ndarray:
 
 
 def plain() -> None:
+    """marginaleffects takes some fifty times as long as statsmodels here, so only the next case runs it."""
     frame = _frame(ROWS, 5).drop(columns=["z", "g"])
     X, y = frame.drop(columns="y").to_numpy(), frame.y.to_numpy()
     theirs = sm.Logit(y, sm.add_constant(X)).fit(disp=0)
@@ -85,9 +86,8 @@ def plain() -> None:
         found = theirs.get_margeff()
         return np.append(found.margeff, found.margeff_se)
 
-    peers = {"statsmodels": by_statsmodels, **_in_r("marginaleffects", "y ~ .", frame, _EFFECTS_IN_R)}
     fit = jaxreg.fit(X, y, loss=losses.logistic)
-    _race(f"marginal effects with errors, {ROWS:,} x 5", fit, _effects, peers)
+    _race(f"marginal effects with errors, {ROWS:,} x 5", fit, _effects, {"statsmodels": by_statsmodels})
 
 
 def transformed() -> None:

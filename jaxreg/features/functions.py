@@ -12,6 +12,8 @@ from jaxreg.runtime import using_xla
 from jaxreg.snapshots import snapshot
 from jaxreg.tracing import compiled, trace
 
+_RUN = 8192  # Values. The recurrence takes some thirty vectors of them, which then stay in the cache.
+
 KNOWN: dict[str, np.ufunc] = {
     name: getattr(np, name)
     for name in (
@@ -59,8 +61,17 @@ class Spline:
     def width(self) -> int:
         return len(self.knots) + self.degree - 1 - self.skip
 
-    @np.errstate(all="ignore")
     def __call__(self, x: np.ndarray) -> np.ndarray:
+        """A row for each spline."""
+        if len(x) <= _RUN:
+            return self._of_run(x)
+        basis = np.empty((self.width, len(x)))
+        for start in range(0, len(x), _RUN):
+            basis[:, start : start + _RUN] = self._of_run(x[start : start + _RUN])
+        return basis
+
+    @np.errstate(all="ignore")
+    def _of_run(self, x: np.ndarray) -> np.ndarray:
         """By de Boor's recurrence. SciPy's `design_matrix` is slower, and holds the interpreter's lock."""
         knots, degree, count = np.pad(self.knots, self.degree, mode="edge"), self.degree, len(x)
         inner, steps = np.array(self.knots[1:-1]), np.arange(degree + 1)[:, None]

@@ -11,7 +11,10 @@ from jaxreg.inference.reference import Support
 from jaxreg.objectives import LinearProblem
 from jaxreg.objectives.ragged import RaggedProblem
 from jaxreg.objectives.rereading import reread
-from jaxreg.rows import Block
+from jaxreg.rows import Block, Rows
+from jaxreg.rows.host import ShortBlocks
+
+_SHORT_BLOCK = 16384  # Rows. In shorter blocks the calls of NumPy cost more than the cache saves.
 
 
 class Cases:
@@ -21,6 +24,11 @@ class Cases:
         """`frequencies` go by position, and are None for one case to a row. `n_rows` counts the cases."""
         self.problem, self.rows, self.frequencies = problem, reread(problem).rows, frequencies
         self.n_rows = n_rows
+
+    @property
+    def short_rows(self) -> Rows:
+        """For a pass that holds dozens of numbers for each row, which would outweigh a few columns."""
+        return self.rows if self.rows.sparse else ShortBlocks(self.rows, _SHORT_BLOCK)
 
     def cases(self, block: Block) -> np.ndarray:
         """How many identical cases each row stands for."""

@@ -60,7 +60,7 @@ def sandwich(optimum: Optimum) -> tuple[Bread, np.ndarray, Support]:
         scores = ScoreSums.of(bread, block, factors, terms.slopes, factors * squares)
         return scores, leverage.Concentration.of(whitened, block, information, leverages, cases)
 
-    scores, concentration = optimum.rows.reduce(whitened.sparingly(sums))
+    scores, concentration = optimum.short_rows.reduce(whitened.sparingly(sums))
     return bread, scores.meat(bread), concentration.support(whitened, optimum.n_rows, is_corrected=True)
 
 

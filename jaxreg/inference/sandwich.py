@@ -173,7 +173,7 @@ def _within_lags(optimum: Optimum, codes: np.ndarray, lags: int = 0) -> tuple[np
         own = codes[positions(block)]
         return Products.of(own, _cluster_sums(optimum, block, own), lags, rows_below)
 
-    return optimum.rows.reduce(products, merge=Products.merge).total(lags)
+    return optimum.short_rows.reduce(products, merge=Products.merge).total(lags)
 
 
 def _by_cluster(

@@ -55,10 +55,11 @@ def table(
     >>> jaxreg.table(fits, hide="intercept", digits=3, stars=True).coefficients
     [['x', '1.80**', '2.00*'], ['', '(0.231)', '(0.250)'], ['z', '', '-1.00'], ['', '', '(0.722)']]
     """
+    labels, entries = _columns(fits, names)
     checked_kind(kind, groups, times, lags)
     if not isinstance(digits, int | np.integer) or not 1 <= digits <= _MOST_DIGITS:
         raise ValueError(f"digits must be a whole number from 1 to {_MOST_DIGITS}, not {digits!r}.")
-    thresholds, (labels, entries) = _thresholds(stars), _columns(fits, names)
+    thresholds = _thresholds(stars)
     errors = {"kind": kind, "groups": groups, "times": times, "lags": lags}
     asked = {key: value for key, value in errors.items() if value is not None}
     summaries = [entry if isinstance(entry, Summary) else entry.summary(**asked) for entry in entries]

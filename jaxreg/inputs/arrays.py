@@ -163,8 +163,10 @@ def check_targets(block: Block, loss: Loss, position: Callable[[Any], int] = int
     targets = loss.family.targets
     if targets is not None and not (fine := targets.accepts(block.y) | ~np.isfinite(block.y)).all():
         row = np.argmin(fine)
-        found = f"row {position(block.position(row))} has {block.y[row]:g}"
-        raise ValueError(f"{target} must be {targets.description} for {loss} loss, but {found}.")
+        found = f"row {position(block.position(row))} has {block.y[row]:.15g}"
+        is_share = loss.is_binary and 0 < block.y[row] < 1
+        way_out = " For shares of trials, use losses.binomial." * bool(is_share)
+        raise ValueError(f"{target} must be {targets.description} for {loss} loss, but {found}.{way_out}")
 
 
 def _place(index: Sequence[Any]) -> str:

@@ -234,6 +234,10 @@ def _objection(node: ast.expr) -> str:
             return "write a power with **, as in I(x**2)."
         case ast.Call(func=ast.Name("offset")):
             return "offset takes one argument and is a term of its own, as in y ~ x + offset(log(t))."
+        case ast.Call(func=ast.Name("cbind")):
+            return "for successes among trials, write I(successes / trials) ~ x, with the trials as weights."
+        case ast.Call(func=ast.Name("Surv")):
+            return "for censored times, write time + event ~ x, with loss=losses.weibull."
     return (
         f"{ast.unparse(node)!r} is not allowed. A formula may use arithmetic, comparisons, I, C, Q, "
         f"{', '.join([*transforms.LEARN, *_FUNCTIONS])}. For anything else, add a column to the frame, "

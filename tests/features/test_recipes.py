@@ -139,7 +139,7 @@ def test_a_feature_that_is_used_twice_is_made_once(curve, rng):
 @pytest.mark.parametrize("count", [0, 4, 90])
 def test_splines_match_scipy_on_knots_between_them_and_beyond(rng, degree, count):
     knots = np.sort(rng.uniform(0, 1, count + 2))
-    x = np.concatenate([knots, rng.uniform(knots[0] - 0.01, knots[-1] + 0.01, 200)])
+    x = np.concatenate([knots, rng.uniform(knots[0] - 0.01, knots[-1] + 0.01, 9000)])
     expected = BSpline.design_matrix(x, np.pad(knots, degree, mode="edge"), degree, True).toarray()
     np.testing.assert_allclose(Spline(tuple(knots), degree, 0)(x).T, expected, rtol=1e-11, atol=1e-14)
 

@@ -90,6 +90,19 @@ def test_a_bad_target_is_named_by_its_row_in_the_input(loss, value, wanted):
 
 
 @pytest.mark.parametrize(
+    ("target", "way_out"),
+    [
+        ("cbind(s, m - s)", r"I\(successes / trials\)"),
+        ("Surv(t, y)", "time . event"),
+        ("I(s / m)", "binomial"),
+    ],
+)
+def test_targets_written_as_in_r_are_shown_the_way(target, way_out):
+    with pytest.raises(ValueError, match=way_out):
+        jaxreg.fit(f"{target} ~ x", FRAME, loss=losses.logistic)
+
+
+@pytest.mark.parametrize(
     ("of_shares", "of_trials"),
     [(losses.binomial, losses.logistic), (losses.firth_binomial, losses.firth)],
     ids=str,
