@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxreg.design.indicators import Indicators
+from jaxreg.design.strips import Strips
 from jaxreg.linalg.semidefinite import Envelope, Iterated, Product, column_products, conjugate_gradients
 
 TOLERANCE = 1e-10
@@ -46,17 +47,26 @@ class Elimination:
         self.indicators, self.weights, self.stage = indicators, weights, stage
         self._row_weights = np.ones(indicators.n_rows) if weights is None else weights
         self._largest = indicators.spans[indicators.by_size[0]]
-        totals = indicators.rmatvec(self._row_weights)[:, None]
+        totals = (indicators.counts if weights is None else indicators.rmatvec(weights))[:, None]
         self._own_totals, self._rest_totals = totals[self._largest], totals[indicators.rest]
 
     def partial_out(self, table: np.ndarray, tolerance: float = TOLERANCE) -> Partialled:
         """The columns' residuals from their weighted regression on the indicators. They overwrite `table`."""
         effects = np.zeros((self.indicators.n_levels, table.shape[1]))
+
+        def sums(rows: slice, matrix: Any) -> np.ndarray:
+            weighted = table[rows] if self.weights is None else table[rows] * self.weights[rows, None]
+            return np.vstack([matrix.T @ weighted, _squares(weighted, table[rows])])
+
+        def subtract(rows: slice, matrix: Any) -> int:
+            table[rows] -= matrix @ change
+            return 0
+
         for _ in range(_MOST_ROUNDS):
-            weighted = table if self.weights is None else table * self.weights[:, None]
-            totals, squares = self.indicators.rmatvec(weighted), np.abs(_squares(weighted, table))
+            found = self.indicators.matrix.total(sums)
+            totals, squares = found[:-1], abs(found[-1])
             change, is_solved = self.solve(totals, tolerance**2 * squares)
-            table -= self.indicators.matvec(change)
+            self.indicators.matrix.total(subtract)
             effects += change
             if np.all(column_products(change, totals) <= (1 - _CANCELLED) * squares):
                 break
@@ -68,10 +78,10 @@ class Elimination:
         own = totals[self._largest] / self._own_totals
         if not len(rest):
             return own, True
-        found = self._solve_rest(totals[rest] - self._crossed.T @ own, allowed)
+        found = self._solve_rest(totals[rest] - self._crossed.rmatvec(own), allowed)
         # A level of tiny weight counts for nothing in the test. One Jacobi step fits it to its neighbours.
         effects[rest] = found.solution + found.residual / self._rest_totals
-        effects[self._largest] = own - self._crossed @ effects[rest] / self._own_totals
+        effects[self._largest] = own - self._crossed.matvec(effects[rest]) / self._own_totals
         return effects, found.is_solved
 
     def _solve_rest(self, right: np.ndarray, allowed: np.ndarray) -> Iterated:
@@ -96,7 +106,7 @@ class Elimination:
             yield *on_rows, _MOST_STEPS
             return
         if self.stage == 0:
-            yield *on_rows, max(int(work / self._crossed.nnz) - _STEPS_ON_ROWS, 0)
+            yield *on_rows, max(int(work / self._crossed.n_entries) - _STEPS_ON_ROWS, 0)
             self.stage = 1
         times = self.complement.__matmul__
         jacobi = _divided_by(self.complement.diagonal()[:, None] + _RIDGE * self._rest_totals)
@@ -109,9 +119,10 @@ class Elimination:
         yield times, self._inverse, _MOST_STEPS
 
     def _times_on_rows(self, effects: np.ndarray) -> np.ndarray:
-        own = self._crossed @ effects
-        own /= self._own_totals
-        return self._rest_totals * effects + self._among_rest @ effects - self._crossed.T @ own
+        def through_largest(levels: slice, matrix: Any) -> np.ndarray:
+            return matrix.T @ (matrix @ effects / self._own_totals[levels])
+
+        return self._rest_totals * effects + self._among_rest @ effects - self._crossed.total(through_largest)
 
     @cached_property
     def complement(self) -> Any:
@@ -120,13 +131,13 @@ class Elimination:
         return _diagonal(self._rest_totals) + self._among_rest - through_largest
 
     @cached_property
-    def _crossed(self) -> Any:
+    def _crossed(self) -> Strips:
         return self.indicators.crossed(self._row_weights)
 
     @cached_property
     def _cells(self) -> Any:
         """`_crossed` with one entry for each pair of levels."""
-        cells = self._crossed.copy()
+        cells = self._crossed.whole()
         cells.sum_duplicates()
         return cells
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.design.strips import Strips
+
 _COUNTED_RANGE = 4  # Keys that range over this many times their number are quicker to count than to sort.
 
 
@@ -36,22 +38,28 @@ class Indicators:
 
     def matvec(self, effects: np.ndarray) -> np.ndarray:
         """`D effects`: each row's sum of its levels' effects."""
-        return self._matrix @ effects
+        return self.matrix.matvec(effects)
 
     def rmatvec(self, values: np.ndarray) -> np.ndarray:
         """`D' values`: each level's sum over its rows."""
-        return self._matrix.T @ values
+        return self.matrix.rmatvec(values)
 
-    def crossed(self, weights: np.ndarray) -> Any:
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """Each level's rows."""
+        return self.rmatvec(np.ones(self.n_rows))
+
+    def crossed(self, weights: np.ndarray) -> Strips:
         """The rows of `D' diag(weights) D` for the largest factor, less its own columns.
 
         An entry is held once for each row that adds to it, since merging them costs as much as ten products.
         """
-        from scipy.sparse import csr_array
+        (order, indices, starts), count = self._by_largest, len(self.codes) - 1
 
-        order, indices, starts = self._by_largest
-        entries = np.repeat(weights[order], len(self.codes) - 1)
-        return csr_array((entries, indices, starts), (max(self.sizes), self.n_levels - max(self.sizes)))
+        def entries(run: slice) -> np.ndarray:
+            return np.repeat(weights[order[run.start // count : run.stop // count]], count)
+
+        return Strips(indices, starts, len(self.rest), entries)
 
     def among_rest(self, weights: np.ndarray) -> Any:
         """The block of `D' diag(weights) D` for the other factors, less its diagonal."""
@@ -88,7 +96,7 @@ class Indicators:
 
         A row that `is_repeated` stands for several, and so is never alone.
         """
-        counts = self.rmatvec(np.ones(self.n_rows) if is_repeated is None else 1.0 + is_repeated)
+        counts = self.counts.copy() if is_repeated is None else self.rmatvec(1.0 + is_repeated)
         is_single, lone = np.zeros(self.n_rows, bool), np.flatnonzero(counts == 1)
         if not len(lone):
             return is_single
@@ -111,12 +119,9 @@ class Indicators:
         return levels
 
     @cached_property
-    def _matrix(self) -> Any:
-        from scipy.sparse import csr_array
-
+    def matrix(self) -> Strips:
         starts = np.arange(0, self._levels.size + 1, len(self.codes), self._index_type)
-        shape = self.n_rows, self.n_levels
-        return csr_array((np.ones(self._levels.size), self._levels.ravel(), starts), shape)
+        return Strips(self._levels.ravel(), starts, self.n_levels, lambda run: np.ones(run.stop - run.start))
 
     @cached_property
     def _starts_in_rest(self) -> dict[int, int]:

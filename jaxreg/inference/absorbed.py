@@ -18,7 +18,7 @@ from jaxreg.inference.covariance import Covariance, NoErrorsError
 from jaxreg.inference.curvature import Bread, Optimum
 from jaxreg.inference.dependence import Clusters, Dependence, is_nested
 from jaxreg.objectives.absorbed import AbsorbedProblem
-from jaxreg.rows import Block, collect
+from jaxreg.rows import Block
 
 # With so few rows to a level, no row's residual shows its own variance (Stock and Watson, 2008). The levels'
 # summed scores do, where there are enough levels.
@@ -31,6 +31,8 @@ class AbsorbedOptimum(Optimum):
         self.whole: AbsorbedProblem = fit.found.problem
         self.indicators, self._stage = self.whole.indicators, fit.found.stage
         self.names = [factor.name for factor in fit.panel.factors]
+        self.block: Block = fit.problem.rows.block(slice(0, self.indicators.n_rows))
+        """All rows, with the partialled columns."""
         self.n_absorbed = self.indicators.n_levels - len(self.names) + 1
 
     @property
@@ -42,13 +44,8 @@ class AbsorbedOptimum(Optimum):
         return self.n_rows - self._n_single
 
     @cached_property
-    def block(self) -> Block:
-        """All rows, with the partialled columns."""
-        return collect(self.rows)
-
-    @cached_property
     def window(self) -> None:
-        if not self.distribution and self._bends_sharply():
+        if super().window is not None:
             raise NoErrorsError(
                 f"Too few rows lie where {self.loss} loss has curvature for errors beside absorbed effects."
             )
@@ -139,6 +136,8 @@ class AbsorbedAnalysis(Analysis):
         if isinstance(related, Clusters):
             related = optimum.clustered(related.ways)
         covariance = super()._covariance(optimum, kind, related, for_tests)
-        if kind == "cluster" and units is not None:
-            covariance = replace(covariance, label=f"{covariance.label}, by {optimum.names[units]}")
+        if units is not None:
+            # With no count of groups, intervals always follow the support, as the sandwich's do.
+            label = f"sandwich, {covariance.label} by {optimum.names[units]}"
+            covariance = replace(covariance, label=label, n_groups=None)
         return incidental.allowed_for(covariance, optimum) if for_tests else covariance

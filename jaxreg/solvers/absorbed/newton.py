@@ -14,6 +14,7 @@ from jaxreg.backend import EPS
 from jaxreg.design.elimination import TOLERANCE, Elimination, Partialled
 from jaxreg.objectives.absorbed import AbsorbedProblem, RowTerms
 from jaxreg.objectives.linear import ROUNDING_UNITS
+from jaxreg.rows.host import even_spans, merged
 from jaxreg.solvers.absorbed.separation import receding_rows
 from jaxreg.solvers.base import Iterate, Status
 from jaxreg.solvers.newton_step import ARMIJO
@@ -25,6 +26,7 @@ _NEGLIGIBLE = 1e-9  # Beside the rows' own steps, one that gains nothing,
 _CREEPING, _PATIENCE = 1e-2, 3  # and ends the run if it is also this short, so many times.
 _FIRST_DAMPING, _LEAST_DAMPING, _DAMPING_FACTOR = 1e-2, 1e-8, 10
 _MOST_HALVINGS = 60
+_CACHED_CELLS = 2**17
 _INVOLVED = 1e-4  # A column takes part in a direction if it makes this share of the largest change.
 
 
@@ -73,10 +75,15 @@ class Projection:
     def regress(self, weights: np.ndarray, response: np.ndarray, tolerance: float) -> Point:
         """The weighted least-squares fit of a response to the columns and the indicators."""
         effects = self.reweight(weights, response, tolerance)
-        basis = np.pad(self.basis, ((0, 1), (0, 0)))
-        whitened = self.table @ basis
-        weighted = whitened * weights[:, None]
-        coef = basis @ np.linalg.lstsq(weighted.T @ whitened, self.table[:, -1] @ weighted, EPS)[0]
+        both = np.pad(self.basis, (0, 1))
+        both[-1, -1] = 1
+
+        def products(rows: slice) -> np.ndarray:
+            whitened = both.T @ self.table[rows].T
+            return (whitened[:-1] * weights[rows]) @ whitened.T
+
+        found = merged(products, even_spans(len(weights), _CACHED_CELLS // len(both)), np.add)
+        coef = both[:, :-1] @ np.linalg.lstsq(found[:, :-1], found[:, -1], EPS)[0]
         fitted = self.table @ coef + self.elimination.indicators.matvec(effects)
         return Point(coef[:-1], effects - self.effects @ coef[:-1], fitted)
 

@@ -74,7 +74,7 @@ def separated_rows(indicators: Indicators, signs: np.ndarray) -> np.ndarray:
 
 def _in_one_way_levels(indicators: Indicators, signs: np.ndarray) -> np.ndarray:
     """The rows of those levels whose rows all fall the same way."""
-    is_one_way = abs(indicators.rmatvec(signs.astype(float))) == indicators.rmatvec(np.ones(len(signs)))
+    is_one_way = abs(indicators.rmatvec(signs.astype(float))) == indicators.counts
     return indicators.matvec(is_one_way.astype(float)) > 0
 
 
