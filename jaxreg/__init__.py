@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxreg import constraints, features, losses, penalties, solvers
 from jaxreg.errors import ConvergenceWarning, NoMinimumError, RankWarning
 from jaxreg.fitting.absorbed_fit import AbsorbedFit
+from jaxreg.fitting.distributional_fit import DistributionalFit
 from jaxreg.fitting.fit import fit
 from jaxreg.fitting.many import Fits
 from jaxreg.fitting.objective import objective
@@ -36,6 +37,7 @@ __all__ = [
     "Bootstrap",
     "ConvergenceWarning",
     "CurveFit",
+    "DistributionalFit",
     "Fit",
     "Fits",
     "LikelihoodFit",

@@ -11,6 +11,7 @@ from jaxreg.fitting.result import Fit
 from jaxreg.inference.absorbed import AbsorbedAnalysis
 from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.inference.quantities import Quantities
+from jaxreg.inference.summary import Summary
 from jaxreg.inputs import frames
 from jaxreg.inputs.absorbed import has_bar, split_formula
 from jaxreg.inputs.data import Data
@@ -81,6 +82,13 @@ class AbsorbedFit(Fit):
         whole = replace(self, problem=LinearProblem.of(self.found.problem.columns, self.loss))
         return replace(Fit.effects(whole, scale=scale, **options), fit=self)
 
+    def summary(self, *args: Any, **options: Any) -> Summary:
+        """:meta private:"""
+        summary = super().summary(*args, **options)
+        return replace(
+            summary, unlisted=tuple(factor.name for factor in (self.panel or self._effects).factors)
+        )
+
     def predict_interval(self, *args: Any, **options: Any) -> NoReturn:
         """:meta private:"""
         raise NoErrorsError(f"Absorbed effects have no standard errors, which intervals need. {INDICATORS}")
@@ -88,6 +96,10 @@ class AbsorbedFit(Fit):
     def influence(self) -> NoReturn:
         """:meta private:"""
         raise NoErrorsError(f"A row's influence on absorbed effects is not computed. {INDICATORS}")
+
+    @property
+    def _absorbed_inputs(self) -> set[str]:
+        return {name for factor in (self.panel or self._effects).factors for name in factor.labels}
 
     @cached_property
     def _analysis(self) -> AbsorbedAnalysis:

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.design.ragged import with_offset_columns
 from jaxreg.errors import listed
 from jaxreg.fitting import metrics
 from jaxreg.inference.effects import Averaging
 from jaxreg.inference.means import Mean
 from jaxreg.inference.quantities import Quantities
+from jaxreg.inference.relations import ways_of
 from jaxreg.inputs import frames
 from jaxreg.inputs.categories import categories
 from jaxreg.inputs.data import Data, read_like
@@ -28,9 +30,11 @@ def average_effects(
     is_linear = metrics.is_linear(scale)
     data, rows = _fitted_rows(fit, weights, offset) if X is None else _new_rows(fit, X, weights, offset)
     inputs = data.resident.inputs
-    chosen = _chosen(variables_of(fit.encoder, inputs), variables)
+    chosen = _chosen(variables_of(fit.encoder, inputs, fit._absorbed_inputs), variables)
     codes, groups = (None, [""]) if by is None else _groups(data, by)
-    params = np.atleast_2d(fit.working_params)
+    params = fit.by_predictor(fit.working_params)
+    if fit.loss.has_layout:
+        rows = with_offset_columns(rows, len(params))
     with working():
         mean = Mean(fit.loss, is_linear)
         _refuse_if_too_many(
@@ -39,11 +43,12 @@ def average_effects(
         found = Averaging(fit.encoder, inputs, params, mean, chosen).over(rows, codes)
     # From the order of group, effect and outcome, to the reverse.
     values, gradients = (np.array(parts).swapaxes(0, 2) for parts in zip(*found.values(), strict=True))
-    values, jacobian = values.ravel(), gradients.reshape(values.size, -1)
+    values, jacobian = values.ravel(), gradients.reshape(values.size, *params.shape)
+    jacobian = fit.layout.flat(jacobian) if fit.loss.has_layout else jacobian.reshape(values.size, -1)
     is_undefined = ~np.isfinite(values + jacobian.sum(axis=1))
     values[is_undefined], jacobian[is_undefined] = np.nan, 0
 
-    classes = [str(label) for label in fit.classes] if fit.loss.is_vector else [""]
+    classes = fit.outcomes(is_linear) if fit.loss.is_vector else [""]
     names, labels = _named(classes, chosen, [groups[code] for code in found])
     undefined = list(dict.fromkeys(itertools.compress(labels["variable"], is_undefined)))
     note = (
@@ -74,9 +79,10 @@ def _new_rows(fit: Any, X: Any, weights: Any, offset: Any) -> tuple[Data, Rows]:
         raise TypeError(f"X must hold rows, as for predict. To choose variables, write variables=[{X!r}].")
     count = len(fit.linear(X, offset)[1])  # It refuses whatever `predict` would.
     X = [X] if np.isscalar(X) else X
-    if fit.loss.is_vector and offset is not None and np.ndim(offset) < 2:
+    if fit.params.ndim == 2 and offset is not None and np.ndim(offset) < 2:
         offset = None  # It is zero.
-    data = read_like(fit.encoder, X, np.zeros(count), weights, offset, targets="numbers")
+    targets = "numbers" if fit.loss.is_vector else "one"
+    data = read_like(fit.encoder, X, np.zeros(count), weights, offset, targets=targets)
     return data, data.rows
 
 
@@ -95,11 +101,10 @@ def _chosen(known: list[Variable], wanted: Any) -> list[Variable]:
 def _groups(data: Data, by: Any) -> tuple[np.ndarray, list[str]]:
     """Each row's group, and the groups' names. A list of columns' names gives their combinations."""
     source = data.resident
-    is_listed = isinstance(by, list | tuple) and 0 < len(by) != source.n_given
-    if source.sheet is not None and isinstance(by, list | tuple) and by:
-        is_listed |= all(isinstance(way, str) and way in source.sheet.names for way in by)
-    codes, groups = np.zeros(len(source.y), np.intp), [""]
-    for way in by if is_listed and not any(isinstance(way, int | float) for way in by) else [by]:
+    columns = () if source.sheet is None else source.sheet.names
+    are_names = isinstance(by, list | tuple) and all(isinstance(way, str) and way in columns for way in by)
+    codes, groups = np.zeros(len(source.y), np.int16), [""]
+    for way in by if are_names else ways_of(by, source.n_given):
         name = way if isinstance(way, str) else getattr(way, "name", None) if frames.is_series(way) else None
         levels = categories(source.aligned(way, "by")).present
         if len(groups) * len(levels) > _MOST_GROUPS:

@@ -21,6 +21,7 @@ from jaxreg.inputs.naming import ColumnNames
 from jaxreg.losses import Loss
 from jaxreg.objectives import LinearProblem
 from jaxreg.objectives.rereading import reread
+from jaxreg.objectives.smoothed import SmoothedProblem, SmoothTerm
 from jaxreg.penalties import l2
 from jaxreg.rows import Block
 from jaxreg.rows.workspace import working
@@ -95,6 +96,8 @@ class LinearFit(Result, Saving):
 
     So one is positive at an upper limit, negative at a lower one, and zero between them.
     """
+    smooths: dict[str, SmoothTerm] = field(default_factory=dict)
+    """By name, the `edf` of each smooth and random effect, and the latter's standard `deviation`."""
     plan: Plan | None = None
     """The strategy that ran; None once the fit has been saved or pickled."""
     problem: LinearProblem | None = None
@@ -115,10 +118,7 @@ class LinearFit(Result, Saving):
         """:meta private:"""
         problem, solver, solution, _, _ = minimum
         params, working_params, basis, history, dependent = reported(minimum, data)
-        convex, source = problem.loss.family.convex, data.source
-        found = _FOUND[convex] if problem.penalty.is_convex else _UNDER_A_BENT_PENALTY
-        advice = "; see convexity()" if convex is None else ""
-        message = solution.message or f"Converged to {found}{advice}."
+        source, message = data.source, solution.message or f"Converged to {cls._found(problem)}."
         described: dict[str, Any] = {"has_weights": bool(problem.weight != problem.n_rows)}
         if source is not None:
             described = {"has_weights": source.has_weights, "target": source.target}
@@ -142,12 +142,22 @@ class LinearFit(Result, Saving):
             is_unique=not len(dependent),
             is_penalty_convex=problem.penalty.is_convex,
             multipliers=multipliers(problem, solution),
+            smooths=problem.terms if isinstance(problem, SmoothedProblem) else {},
             plan=solution.plan,
             problem=problem,
             data=data,
             **described,
             **own_fields,
         )
+
+    @staticmethod
+    def _found(problem: LinearProblem) -> str:
+        """What is known of a minimum of this problem."""
+        if problem.loss.is_firth:
+            return "a local minimum: Firth's correction is not always convex"
+        convex = problem.loss.family.convex
+        found = _FOUND[convex] if problem.penalty.is_convex else _UNDER_A_BENT_PENALTY
+        return found + "; see convexity()" * (convex is None and not problem.loss.has_layout)
 
     def convexity(self) -> "ModelReport":
         """Whether the objective is convex and its minimum unique, with the Hessian's spectrum there.
@@ -157,6 +167,7 @@ class LinearFit(Result, Saving):
         >>> report.verdict, report.unique
         ('convex', True)
         """
+        self.loss.refuse_if_only_for_fit("convexity()")
         problem, expansion = reread(self._live("convexity()")), self.encoder.expansion
         if self.basis is not None and self.data is not None and expansion is not None:
             with working():
@@ -176,6 +187,21 @@ class LinearFit(Result, Saving):
     def coef(self) -> np.ndarray:
         """`params` without the intercept."""
         return self.params[..., self.has_intercept :]
+
+    @property
+    def is_coef(self) -> np.ndarray:
+        """Which of `params` are no intercepts.
+
+        :meta private:
+        """
+        return np.broadcast_to(np.arange(self.params.shape[-1]) >= self.has_intercept, self.params.shape)
+
+    def by_predictor(self, params: np.ndarray) -> np.ndarray:
+        """Parameters like its own, with a row for each predictor and an entry for each column.
+
+        :meta private:
+        """
+        return np.atleast_2d(params)
 
     @property
     def names(self) -> list[str]:
@@ -205,7 +231,7 @@ class LinearFit(Result, Saving):
     def rank(self) -> int:
         """The number of independent columns, the intercept included. It does not depend on their units."""
         with working():
-            return self._live("rank").columns.rank
+            return self._live("rank").rank
 
     @cached_property
     def residuals(self) -> np.ndarray:
@@ -262,7 +288,8 @@ class LinearFit(Result, Saving):
             sheet = frames.Sheet(X) if frames.is_frame(X) else None
             offset = sources.per_row(sheet, offset, "offset", x.shape[0])
             self._check_offset(offset)
-        return x, self.encoder.linear(X, x, self.working_params.T if params is None else params, offset)
+        own, offset = self._factors(offset, x.shape[0])
+        return x, self.encoder.linear(X, x, own if params is None else params, offset)
 
     def predict_data(self, data: Data, scale: str = "mean") -> np.ndarray:
         """`predict` for rows that have been read.
@@ -274,7 +301,7 @@ class LinearFit(Result, Saving):
             self._check_offset(data.offset)
         x = self.encoder.matrix(source.inputs)
         self.encoder.refuse_inestimable(x, lambda: source.inputs, source.position)
-        return metrics.on_scale(self.loss, lazy.linear(x, self.working_params.T, data.offset), scale)
+        return metrics.on_scale(self.loss, lazy.linear(x, *self._factors(data.offset, x.shape[0])), scale)
 
     def score_data(self, data: Data, metric: Any = None) -> float:
         """`score` for rows that have been read.
@@ -313,6 +340,10 @@ class LinearFit(Result, Saving):
     def _targets(self, data: Data) -> np.ndarray:
         """The targets of other rows, as the loss takes them."""
         return data.y
+
+    def _factors(self, offset: np.ndarray | None, n_rows: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """The working parameters and an offset, as `lazy.linear` takes them."""
+        return self.working_params.T, offset
 
     def _check_offset(self, offset: np.ndarray) -> None:
         """One column of zeros stands for none, whatever the number of predictors."""

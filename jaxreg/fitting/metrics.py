@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from jaxreg.losses import Loss
+from jaxreg.losses.likelihoods import Likelihood
 from jaxreg.losses.predictors import VectorLoss
+from jaxreg.losses.proportional_odds import Ordinal
 
 METRICS = ("mse", "rmse", "mae", "r2", "loss")
 VECTOR_METRICS = ("loss", "accuracy")
@@ -19,9 +21,14 @@ def default_metric(loss: Loss) -> str:
     return "loss" if loss.is_vector else "mse"
 
 
+def has_one_mean(loss: Any) -> bool:
+    """Whether a loss of several predictors gives a mean for a row's one target."""
+    return isinstance(loss, Likelihood) and len(loss.target_names) == 1 and not isinstance(loss, Ordinal)
+
+
 def check_metric(metric: Any, loss: Any = None) -> None:
     """`loss` may be as the user gave it."""
-    known = VECTOR_METRICS if isinstance(loss, VectorLoss) else METRICS
+    known = VECTOR_METRICS if isinstance(loss, VectorLoss) and not has_one_mean(loss) else METRICS
     if not callable(metric) and metric not in known:
         raise ValueError(f"metric must be one of {known}, or a function (y, predicted), not {metric!r}.")
 
@@ -40,7 +47,7 @@ def on_scale(loss: Loss, linear: np.ndarray, scale: str) -> np.ndarray:
 
 def residuals(loss: Loss, linear: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Targets less their predicted means. For classes, the counts less the expected counts."""
-    if not isinstance(loss, VectorLoss):
+    if not isinstance(loss, VectorLoss) or has_one_mean(loss):
         return y - loss.mean(linear)
     if not loss.is_multinomial:
         raise ValueError(f"{loss} loss has no residuals: its predictions are not means of the target.")
@@ -50,7 +57,7 @@ def residuals(loss: Loss, linear: np.ndarray, y: np.ndarray) -> np.ndarray:
 def row_errors(metric: str, loss: Loss, linear: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Each row's loss, absolute or squared error, or share classified rightly. Call it inside `working`."""
     if metric == "accuracy":
-        return _hits(linear, y)
+        return _hits(loss.mean(linear) if isinstance(loss, Ordinal) else linear, y)
     if metric == "loss" and loss.is_estimated and loss.family.log_density is not None:
         # The loss leaves out terms in the estimated parameter, without which no two fits could be compared.
         return -loss.family.log_density(linear, y, *loss.parameters)

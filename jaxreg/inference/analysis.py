@@ -16,16 +16,25 @@ from jaxreg.inference.curvature import Optimum
 from jaxreg.inference.dependence import Dependence
 from jaxreg.inference.goodness import Goodness, goodness
 from jaxreg.inference.predictors import VectorOptimum
+from jaxreg.inference.ragged import RaggedOptimum, RaggedSpan
 from jaxreg.inference.relations import clusters_of, kept_name, series_of, ways_of
+from jaxreg.inference.smooths import SmoothedOptimum
 from jaxreg.inference.weighting import NOISE_SCORES, Weighting, noise_quantiles
 from jaxreg.losses import Loss
+from jaxreg.losses.likelihoods import Likelihood
 from jaxreg.losses.predictors import VectorLoss
+from jaxreg.objectives.ragged import RaggedProblem
 from jaxreg.objectives.rereading import ChangedRowsError
+from jaxreg.objectives.smoothed import SmoothedProblem
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.rows import sparse_safe
 from jaxreg.rows.workspace import working
 
 T = TypeVar("T")
+FIRTH_IS_CLASSICAL = (
+    "Firth's correction has only classical errors and profiles. Separated rows all agree, so errors that are "
+    "taken from their spread would be far too small."
+)
 
 
 def _default_kind_of_version_1(loss: Loss) -> str:
@@ -44,19 +53,26 @@ class Analysis:
         self.has_sigma = has_sigma if fit.stored is None else fit.stored.get("has_sigma", False)
         """Whether the weights are the inverses of the targets' known variances, under squared loss."""
         self.loss, self.data, self.n_rows, self.weighted = fit.loss, fit.data, fit.n_rows, fit.has_weights
-        self.size, self._optimum, self._results = fit.params.size, None, {}
+        self.size, self._results = fit.params.size, {}
+        self._optimum: Optimum | None = None
         rank = min(self.size, fit.n_rows * fit.loss.n_predictors)
         self.is_large = fit.problem is not None and self.size * rank > _STORED**2
         """Whether a square matrix is too costly to make only for the sake of storing the fit."""
         if fit.problem is None:
             self.refusal, self.penalized = fit.stored["refusal"], fit.stored["penalised"]
             self.default_kind = fit.stored.get("default") or _default_kind_of_version_1(fit.loss)
-            self._results = _read(fit.stored, fit.has_intercept, len(fit.names), self.size)
+            self._results = _read(fit)
             return
-        self._optimum = VectorOptimum(fit) if fit.loss.is_vector else self.optimum_type(fit, has_sigma)
+        if isinstance(fit.problem, SmoothedProblem):
+            self._optimum, self.refusal, self.penalized = SmoothedOptimum(fit), None, True
+            return
+        if fit.loss.is_vector:
+            self._optimum = RaggedOptimum(fit) if fit.loss.has_layout else VectorOptimum(fit)
+        else:
+            self._optimum = self.optimum_type(fit, has_sigma)
         restraint = fit.encoder.expansion and fit.encoder.expansion.restraint
         penalty, point = (restraint, fit.params) if restraint else (fit.problem.penalty, self._optimum.point)
-        self.refusal = _refusal(penalty, point, fit.flat_names, fit.has_intercept, exact=bool(restraint))
+        self.refusal = _refusal(penalty, point, fit.flat_names, fit.is_coef.ravel(), exact=bool(restraint))
         """Why no kind of standard error is valid, if so."""
         if fit.loss.is_vector:
             self.refusal = self.refusal or _vector_refusal(fit.loss, penalty)
@@ -69,9 +85,13 @@ class Analysis:
         Counts seldom vary as their loss says, and weights may be of any kind.
         """
         loss, likelihood = self.loss, families.distribution(self.loss)
+        if loss.is_firth:
+            return "classical"
         if self.weighted:
             return "classical" if self.has_sigma else "sandwich"
-        if loss.is_vector:
+        if isinstance(loss, Likelihood):
+            is_classical = not loss.is_of_counts
+        elif loss.is_vector:
             is_classical = loss.is_multinomial and self._has_single_trials()
         else:
             is_classical = likelihood is not None and (likelihood.dispersed or loss.is_binary)
@@ -103,6 +123,8 @@ class Analysis:
             raise ValueError(
                 f"{self.loss} loss has no {kind} errors. kind='sandwich' allows for leverage too."
             )
+        if self.loss.is_firth and kind != "classical":
+            raise NoErrorsError(FIRTH_IS_CLASSICAL)
         is_likelihood = self.loss.is_vector or families.distribution(self.loss)
         if kind == "classical" and self.weighted and not is_likelihood:
             raise ValueError(f"With weights, {self.loss} loss has no classical errors; leave kind out.")
@@ -123,14 +145,20 @@ class Analysis:
         return self.computed(f"{'clustered' if ways else kind} errors", partial(compute, for_tests=for_tests))
 
     @property
-    def span(self) -> Span:
-        return self._kept("span", lambda optimum: Span.of(optimum.problem))
+    def span(self) -> Span | RaggedSpan:
+        def compute(optimum: Optimum) -> Span | RaggedSpan:
+            problem = optimum.problem
+            return RaggedSpan.of(problem) if isinstance(problem, RaggedProblem) else Span.of(problem)
+
+        return self._kept("span", compute)
 
     @property
     def goodness(self) -> Goodness:
         def compute(optimum: Optimum) -> Goodness:
+            if isinstance(optimum, SmoothedOptimum):
+                return goodness(optimum, optimum.problem.edf, self.weighted)
             free = not (self.penalized or self.refusal)
-            return goodness(optimum, optimum.problem.columns.rank if free else None, self.weighted)
+            return goodness(optimum, optimum.problem.rank if free else None, self.weighted)
 
         return self._kept("goodness", compute)
 
@@ -229,7 +257,7 @@ _WANTED = {
 
 
 def _refusal(
-    penalty: Regularizer, point: np.ndarray, names: Sequence[str], intercept: bool, exact: bool
+    penalty: Regularizer, point: np.ndarray, names: Sequence[str], is_coef: np.ndarray, exact: bool
 ) -> str | None:
     """With `exact`, the point is of monomials, whose sizes cannot be compared."""
     if not penalty.is_smooth:
@@ -243,7 +271,7 @@ def _refusal(
             f"An inequality of constraint {binding[0]} holds this fit, so no standard errors are valid: an "
             "estimate on a limit is not normally distributed. Relax it, or make it an equality."
         )
-    zero = 0.0 if exact else _ZERO * np.abs(point[intercept:]).max(initial=0.0)
+    zero = 0.0 if exact else _ZERO * np.abs(point[is_coef]).max(initial=0.0)
     if refusal := bound_refusal(penalty, point, names, "move the term into offset", zero):
         return refusal
     return "A bound may hold this fit, so no standard errors are valid." if exact else None
@@ -274,16 +302,22 @@ def _vector_refusal(loss: VectorLoss, penalty: Regularizer) -> str | None:
 def _written(result: Any) -> Any:
     """As plain values."""
     if is_dataclass(result):
-        result = result.to_json() if isinstance(result, Span) else vars(result)
+        result = result.to_json() if isinstance(result, Span | RaggedSpan) else vars(result)
     if isinstance(result, dict):
         return {name: _written(part) for name, part in result.items()}
     return result.tolist() if isinstance(result, np.ndarray) else result
 
 
-def _read(record: dict[str, Any], intercept: bool, width: int, size: int) -> dict[str, Any]:
-    """`width` counts one predictor's parameters, and `size` those of all."""
+def _read(fit: Any) -> dict[str, Any]:
+    """The results that a fit without rows has stored."""
+
+    def span(saved: dict[str, Any]) -> Span | RaggedSpan:
+        if fit.loss.has_layout:
+            return RaggedSpan.from_json(saved, fit.layout)
+        return Span.from_json(saved, fit.has_intercept, len(fit.names) - fit.has_intercept)
+
     readers: dict[str, Callable[[Any], Any]] = {
-        "span": lambda saved: Span.from_json(saved, intercept, width - intercept),
+        "span": span,
         "goodness": lambda saved: Goodness(**saved),
         "weighting": Weighting.from_json,
         "noise": lambda saved: np.array(saved, float).reshape(NOISE_SCORES.shape),
@@ -291,6 +325,6 @@ def _read(record: dict[str, Any], intercept: bool, width: int, size: int) -> dic
     return {
         name: saved
         if isinstance(saved, str)
-        else readers.get(name, partial(Covariance.from_json, size=size))(saved)
-        for name, saved in record["results"].items()
+        else readers.get(name, partial(Covariance.from_json, size=fit.params.size))(saved)
+        for name, saved in fit.stored["results"].items()
     }

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
+from jaxreg.design.layout import PredictorLayout
 from jaxreg.inference.hypotheses import rows_named
 from jaxreg.inference.likelihood_ratio import LikelihoodRatioTest
 from jaxreg.inference.submodels import Restriction, Submodels
@@ -88,8 +89,10 @@ class Term:
     """Their positions in `params.ravel()`."""
 
 
-def terms_of(encoder: Encoder, shape: tuple[int, ...]) -> list[Term]:
-    """For parameters of this shape. A term has its columns' parameters in every predictor."""
+def terms_of(encoder: Encoder, shape: tuple[int, ...], layout: PredictorLayout | None = None) -> list[Term]:
+    """For parameters of this shape. Without a layout, a term has parameters in every predictor."""
+    if layout is not None:
+        return _by_predictor(terms_of(encoder, (layout.n_columns,)), layout, layout.prefixes(encoder.names))
     design, expansion, naming = encoder.design, encoder.expansion, ColumnNames(encoder)
     places = np.arange(np.prod(shape)).reshape(-1, shape[-1])[:, shape[-1] - len(encoder.names) :]
     numbers = naming.term_numbers()
@@ -110,6 +113,17 @@ def terms_of(encoder: Encoder, shape: tuple[int, ...]) -> list[Term]:
                 parts = factors[source] if source < len(factors) else Counter([("derived", source)])
                 own.update(list(parts.elements()) * power)
         terms.append(Term(name, own, tuple(places[:, columns].ravel().tolist())))
+    return terms
+
+
+def _by_predictor(union: list[Term], layout: PredictorLayout, prefixes: list[str]) -> list[Term]:
+    """A term of one predictor contains none of another's."""
+    terms = []
+    for (k, prefix), term in itertools.product(enumerate(prefixes), union):
+        is_own = (layout.owners == k) & np.isin(layout.places - 1, term.parameters)
+        if is_own.any():
+            factors = term.factors + Counter([("predictor", k)])
+            terms.append(Term(prefix + term.name, factors, tuple(np.flatnonzero(is_own).tolist())))
     return terms
 
 

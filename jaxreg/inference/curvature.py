@@ -58,14 +58,27 @@ class Optimum(Cases):
         self.is_penalized = bool(problem.penalty.penalized.any())
         restraint = fit.encoder.expansion and fit.encoder.expansion.restraint
         self.value = fit.value - (restraint.value(fit.params) if restraint else 0)
-        self.total_loss = float((self.value - problem.penalty.value(self.point)) * problem.weight)
         self.distribution = families.distribution(loss)
         self.has_sigma = has_sigma
         """Whether the weights are the inverses of the targets' known variances."""
 
+    @cached_property
+    def total_loss(self) -> float:
+        """Without any penalty."""
+        problem = self.problem
+        if self.loss.is_firth:
+            plain = replace(LinearProblem.of(problem.columns, self.loss.uncorrected), rows=self.rows)
+            return float(plain.evaluate(self.point, hessian=False).value * problem.weight)
+        return float((self.value - problem.penalty.value(self.point)) * problem.weight)
+
     @property
     def is_dispersion_known(self) -> bool:
         return self.has_sigma or (self.distribution is not None and not self.distribution.dispersed)
+
+    @property
+    def n_fitted(self) -> int:
+        """How many rows the fit could pass through."""
+        return int(self.whitened.basis.shape[1])
 
     @property
     def baseline(self) -> LinearProblem:
@@ -100,6 +113,10 @@ class Optimum(Cases):
         """The Newton step that the penalty holds back, in the bread's coordinates."""
         return self.problem.weight * bread.drift
 
+    def prior_variance(self, bread: Bread) -> np.ndarray | None:
+        """What a learned penalty adds to the meat, in allowance for its bias; None for any other."""
+        return None
+
     def rounding(self, residuals: np.ndarray) -> float:
         """Below this size, one of a sample's residuals is zero."""
         scaling = self.problem.scaling
@@ -118,7 +135,7 @@ class Optimum(Cases):
             curvatures = self.window.curvatures(z, predictions, block.y, leverage)
             return self.window.slopes(predictions, block.y), curvatures
         slopes, curvatures = self._exact(predictions, block.y)
-        if expected and self.distribution and not loss.is_binary:
+        if expected and self.distribution and not (loss.is_binary or loss.is_share):
             # These losses are linear in the target, so the expectation is the value at its mean.
             curvatures = loss.derivatives(predictions, loss.mean(predictions))[2]
         return slopes, curvatures

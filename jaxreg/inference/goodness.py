@@ -1,7 +1,7 @@
 """How well a fit describes its rows: R squared, deviance and the log-likelihood."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,13 @@ import numpy as np
 from jaxreg.inference import families
 from jaxreg.inference.curvature import Optimum
 from jaxreg.inference.predictors import VectorOptimum
+from jaxreg.inference.ragged import RaggedOptimum
 from jaxreg.inference.weighting import are_whole_trials, kind_of_targets
+from jaxreg.losses.likelihoods import Likelihood
 from jaxreg.objectives import Columns, LinearProblem
 from jaxreg.objectives.whitening import whitening
 from jaxreg.rows import Block, sparse_safe
+from jaxreg.solvers.certify.recession import RecessionError
 from jaxreg.solvers.pipeline import solve
 
 
@@ -24,8 +27,8 @@ class Goodness:
     """NaN for several predictors."""
     constant: bool
     """Whether the model holds a constant, against which it is then measured."""
-    n_free: int | None
-    """The number of independent parameters, where nothing holds them back."""
+    n_free: float | None
+    """The number of independent parameters, where nothing holds them back; with smooths, `edf`."""
     deviance: float | None = None
     pseudo_r2: float | None = None
     log_likelihood: float | None = None
@@ -37,10 +40,12 @@ class Goodness:
             raise ValueError("The measures of fit lack one that another implies.")
 
 
-def goodness(optimum: Optimum, n_free: int | None, weighted: bool) -> Goodness:
+def goodness(optimum: Optimum, n_free: float | None, weighted: bool) -> Goodness:
     """Unweighted least squares needs no pass over the rows."""
     problem, likelihood, columns = optimum.baseline, optimum.distribution, optimum.baseline.columns
     constant = columns.intercept or _spans_a_constant(problem)
+    if isinstance(optimum, RaggedOptimum):
+        return _of_distribution(optimum, n_free)
     if isinstance(optimum, VectorOptimum):
         return _of_several_predictors(optimum, n_free, constant)
     n_free = None if n_free is None else n_free - optimum.n_restricted + optimum.n_absorbed
@@ -72,7 +77,7 @@ def goodness(optimum: Optimum, n_free: int | None, weighted: bool) -> Goodness:
     return Goodness(r2, constant, n_free, deviance, pseudo_r2, log_likelihood)
 
 
-def _of_several_predictors(optimum: VectorOptimum, rank: int | None, constant: bool) -> Goodness:
+def _of_several_predictors(optimum: VectorOptimum, rank: float | None, constant: bool) -> Goodness:
     """Only multinomial loss is known to be a likelihood."""
     n_free = None if rank is None else rank * optimum.contrasts.shape[1] - optimum.n_restricted
     if not optimum.loss.is_multinomial:
@@ -84,6 +89,26 @@ def _of_several_predictors(optimum: VectorOptimum, rank: int | None, constant: b
     log_likelihood = None if n_free is None or n_fractions else float(log_orders - optimum.total_loss)
     return Goodness(
         np.nan, constant, n_free, deviance, _explained(deviance, deviance + 2 * gain), log_likelihood
+    )
+
+
+def _of_distribution(optimum: RaggedOptimum, rank: int | None) -> Goodness:
+    """Of these models only the ordinal one has perfect predictions, and so a deviance."""
+    problem, loss = optimum.problem, optimum.loss
+    n_free = None if rank is None else rank - optimum.n_restricted
+    found = Goodness(np.nan, not problem.layout.is_coef.all(), n_free)
+    if not isinstance(loss, Likelihood):
+        return found
+    if n_free is not None:
+        constants = optimum.rows.reduce(
+            sparse_safe(lambda block: block.weights @ loss.log_constants(block.y))
+        )
+        found = replace(found, log_likelihood=float(constants - optimum.total_loss))
+    if not problem.layout.is_anchored:
+        return found
+    null_loss = solve(problem.without_columns()).value * problem.weight
+    return replace(
+        found, deviance=2 * optimum.total_loss, pseudo_r2=_explained(optimum.total_loss, null_loss)
     )
 
 
@@ -120,8 +145,13 @@ def _sums(block: Block, optimum: Optimum, likelihood: families.Distribution) -> 
 
 def _null_loss(problem: LinearProblem, constant: bool) -> float:
     """The least total loss with no columns: only a constant and the offset, where the fit has them."""
-    null = LinearProblem.of(Columns(problem.columns.subset(np.arange(0)).rows, constant), problem.loss)
-    found = solve(null, None) if constant else null.evaluate(np.zeros(0), hessian=False)
+    null = LinearProblem.of(
+        Columns(problem.columns.subset(np.arange(0)).rows, constant), problem.loss.uncorrected
+    )
+    try:
+        found = solve(null, None) if constant else null.evaluate(np.zeros(0), hessian=False)
+    except RecessionError:
+        return np.nan  # Firth's correction fits targets that are all alike, which leave nothing to explain.
     return float(found.value * null.weight)
 
 

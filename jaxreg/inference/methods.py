@@ -16,7 +16,8 @@ from jaxreg.inference.estimates import Estimates
 from jaxreg.inference.hiding import hidden_terms, shown_among
 from jaxreg.inference.hypotheses import WaldTest, restrictions
 from jaxreg.inference.influence import Influence, measure_influence
-from jaxreg.inference.report import summarize
+from jaxreg.inference.report import name_columns, summarize
+from jaxreg.inference.smooths import new_level_variances, with_smooths
 from jaxreg.inference.summary import Summary
 from jaxreg.inputs import frames, sources
 
@@ -32,8 +33,8 @@ class Errors:
         Args:
             kind: `"classical"`, `"sandwich"`, `"HC0"` to `"HC3"`, `"cluster"`, or `"HAC"` for Newey and
                 West's. By default, classical for unweighted squared, logistic, probit, gamma and Tweedie
-                loss, and multinomial loss on labels, and otherwise the sandwich. A vector loss has no HC2
-                or HC3.
+                loss, for ordinal, Tobit and Weibull loss, and multinomial loss on labels, and otherwise the
+                sandwich. A vector loss has no HC2 or HC3.
             groups: For clustered errors, one label per row, or a column's name. A list of those, such as
                 `["firm", "year"]`, clusters in several ways at once.
             times: For HAC errors, a number or a date for each row, or a column's name. By default the rows
@@ -76,23 +77,6 @@ class Errors:
         array([0.128, 0.004])
         """
         return self._estimates(kind, groups, times, lags).p_values.reshape(self.params.shape)
-
-    def conf_int(
-        self: Any,
-        kind: str | None = None,
-        groups: Any = None,
-        *,
-        times: Any = None,
-        lags: int | None = None,
-        level: float = 0.95,
-    ) -> np.ndarray:
-        """`(low, high)` for each of `params`, along a last axis.
-
-        >>> import jaxreg
-        >>> jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).conf_int()[1].round(2)
-        array([1.07, 2.53])
-        """
-        return self._estimates(kind, groups, times, lags).intervals(level).reshape(*self.params.shape, 2)
 
     def wald_test(
         self: Any,
@@ -144,7 +128,7 @@ class Errors:
             estimates = self._estimates(kind, groups, times, lags, quiet=True)
         except NoErrorsError as error:
             estimates = str(error)
-        return summarize(self, estimates, self._analysis, level).hiding(hide)
+        return with_smooths(summarize(self, estimates, self._analysis, level).hiding(hide), self)
 
     def plot_coefficients(
         self: Any,
@@ -166,10 +150,10 @@ class Errors:
         """
         from jaxreg.plots import diagnostics
 
-        hidden = hidden_terms(hide, self.flat_names, getattr(self, "classes", ()))
-        shown = shown_among(self.params.size, hidden).reshape(self.params.shape)
-        if self.has_intercept and self.coef.size:
-            shown[..., 0] = False
+        hidden = hidden_terms(hide, name_columns(self))
+        shown = shown_among(self.flat_names, hidden).reshape(self.params.shape)
+        if self.coef.size:
+            shown &= self.is_coef
         names = list(compress(self.flat_names, shown.ravel()))
         try:
             ends = self.conf_int(kind, groups, times=times, lags=lags, level=level)[shown]
@@ -237,7 +221,8 @@ class Errors:
         if not quiet and not self.converged:
             warn("Standard errors hold at the minimum, and this fit did not converge.", ConvergenceWarning)
         params, working = self.params.ravel(), self.working_params.ravel()
-        return Estimates(params, working, self.basis, self._analysis.span, covariance, self.loss.n_predictors)
+        n_alike = len(np.atleast_2d(self.params))
+        return Estimates(params, working, self.basis, self._analysis.span, covariance, n_alike)
 
 
 class ScalarErrors(Errors):
@@ -274,7 +259,9 @@ class ScalarErrors(Errors):
         estimates, (x, linear) = self._estimates(kind, groups, times, lags), self.linear(X, offset)
         is_of_mean = mean or self.loss.is_binary
         weights = None if is_of_mean else self._new_weights(X, weights, len(linear))
-        return intervals.around_predictions(self._analysis, estimates, x, linear, level, is_of_mean, weights)
+        return intervals.around_predictions(
+            self._analysis, estimates, x, linear, level, is_of_mean, weights, new_level_variances(self, X)
+        )
 
     def influence(self: Any) -> Influence:
         """Each row's leverage, studentised residual and Cook's distance.

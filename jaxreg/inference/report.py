@@ -23,9 +23,7 @@ def summarize(fit: Any, estimates: Estimates | str, analysis: Analysis, level: f
     subject = fit.formula or fit.target
     title = f"{subject}: {fit.loss} loss" if subject else f"{fit.loss} loss"
     facts = {"Rows": f"{fit.n_rows:,}"} | _measures(fit, analysis.goodness.constant)
-    table = {"name": fit.flat_names, "estimate": fit.params.flatten()}
-    if fit.loss.is_vector:
-        table["class"] = [str(label) for label in fit.classes for _ in fit.names]
+    table = {"name": fit.flat_names, "estimate": fit.params.flatten()} | name_columns(fit)
     notes = [str(fit.dropped)] * bool(fit.dropped)
     warnings = []
     if not fit.converged:
@@ -61,6 +59,13 @@ def summarize(fit: Any, estimates: Estimates | str, analysis: Analysis, level: f
     )
 
 
+def name_columns(fit: Any) -> dict[str, Any]:
+    """The columns of a summary's table by which its rows are looked up."""
+    if fit.params.ndim == 1:
+        return {"name": fit.flat_names}
+    return {"name": fit.flat_names, "class": [str(label) for label in fit.classes for _ in fit.names]}
+
+
 def measures_of(fit: Any, *keys: str) -> dict[str, float]:
     """The number of rows, and those of these attributes that have a value."""
     values = {key: getattr(fit, key) for key in ("n_rows", *keys)}
@@ -76,12 +81,12 @@ def _facts_of_errors(fit: Any, estimates: Estimates, analysis: Analysis) -> tupl
         facts["Chi-squared"], misfit = _against_sigma(fit.deviance, covariance.residual_dof)
     elif _is_dispersed(fit):
         name, power = ("Residual s.d.", 0.5) if fit.loss.is_squared else ("Dispersion", 1)
-        facts[name] = (
-            f"{covariance.dispersion**power:.5g} on {covariance.residual_dof:,.10g} degrees of freedom"
-        )
-    if 0 < fit.coef.size <= _MOST_TESTED and not analysis.penalized and constant == fit.has_intercept:
+        dof = round(covariance.residual_dof, 2)
+        facts[name] = f"{covariance.dispersion**power:.5g} on {dof:,.10g} degrees of freedom"
+    has_intercepts = not fit.is_coef.all()
+    if 0 < fit.coef.size <= _MOST_TESTED and not analysis.penalized and constant == has_intercepts:
         with suppress(NoErrorsError):
-            slopes = np.kron(np.eye(fit.loss.n_predictors), np.eye(len(fit.names))[fit.has_intercept :])
+            slopes = np.equal.outer(np.flatnonzero(fit.is_coef), np.arange(fit.params.size)) * 1.0
             facts["All slopes zero"] = str(estimates.wald(slopes, np.zeros(len(slopes))))
     facts["Standard errors"] = covariance.label
     return facts, misfit
@@ -180,7 +185,9 @@ def _cautions(fit: Any, covariance: Covariance, has_sigma: bool) -> list[str]:
             "Each parameter is measured from its mean over the classes. To compare two classes, give "
             "wald_test an equation between their parameters."
         )
-    if fit.has_weights and not has_sigma:
+    if fit.loss.is_firth:
+        notes.append('Where classes are separated, conf_int(method="profile") and anova() are more accurate.')
+    elif fit.has_weights and not has_sigma:
         meaning = "precisions (inverse variances)" if _is_dispersed(fit) else "counts of identical cases"
         notes.append(
             f"These errors take the weights as {meaning}. Sandwich errors hold for any weights."

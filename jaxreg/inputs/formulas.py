@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from jaxreg.inputs import expressions
+from jaxreg.inputs import expressions, smooths
 from jaxreg.inputs.absorbed import has_bar
 from jaxreg.inputs.design import Factor
 from jaxreg.inputs.quoting import Placeholders
@@ -22,6 +22,14 @@ class Formula(NamedTuple):
     """The left side of each `/`, which means nesting and so must hold a category."""
     offsets: tuple[str, ...] = ()
     """The terms `offset(...)`, which have no coefficient and so are not among `terms`."""
+    other_targets: tuple[Factor, ...] = ()
+    """After `target`, in `time + event ~ age`."""
+    sides: tuple["Formula", ...] = ()
+    """Where each predictor has a formula, those. `terms` are then any predictor's."""
+
+    @property
+    def targets(self) -> tuple[Factor, ...]:
+        return self.target, *self.other_targets
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -65,7 +73,7 @@ def parse(text: str, available: Sequence[str]) -> Formula:
             f"Cannot read the formula {text!r}: {reason} Put arithmetic in I(...), and a column name with "
             "spaces or symbols in backticks, as in `fixed acidity`."
         ) from error
-    (target,), terms = left[0], sorted(filter(None, right), key=len)
+    (target,), terms = left[0], sorted(smooths.with_by([*filter(None, right)]), key=len)
     if any(target in term for term in terms):
         raise ValueError(f"The formula {text!r} has its target {target.name!r} on both sides.")
     offsets = [term for term in terms if any(map(_is_offset, term))]
@@ -186,8 +194,9 @@ def _factors(term: Any) -> tuple[Factor, ...]:
     factors = []
     for factor in term.factors:
         if factor.eval_method.value == "python":
-            expressions.inputs(factor.expr)
-            factors.append(Factor(factor.expr, is_expression=True))
+            if (kind := smooths.kind_of(factor.expr)) is Factor:
+                expressions.inputs(factor.expr)
+            factors.append(kind(factor.expr, is_expression=True))
         elif factor.eval_method.value != "literal":
             factors.append(Factor("1" if factor.expr == _COLUMN_ONE else factor.expr))
     return tuple(factors)

@@ -25,16 +25,8 @@ def _logistic(p: Array, y: Array) -> Array:
     return softplus((1 - 2 * y) * p)
 
 
-def trials_loss(log_odds: Array, successes: Array, failures: Array) -> Array:
-    """`successes softplus(-log_odds) + failures softplus(log_odds)`, with one exponential."""
-    # Seen from the less likely outcome, no term overflows and none cancels.
-    is_likely = log_odds > 0
-    lower, unlikely = jnp.where(is_likely, -log_odds, log_odds), jnp.where(is_likely, failures, successes)
-    return (successes + failures) * softplus(lower) - unlikely * lower
-
-
 def _binomial(p: Array, y: Array) -> Array:
-    return trials_loss(p, y, 1 - y)
+    return y * softplus(-p) + (1 - y) * softplus(p)
 
 
 def _probit(p: Array, y: Array) -> Array:
@@ -78,6 +70,31 @@ binomial = Loss(built_in_family("binomial", _binomial, targets=SHARES, attained=
 >>> fit = jaxreg.fit([0, 0, 1], [1 / 10, 9 / 30, 3 / 4], loss=binomial, weights=[10, 30, 4])
 >>> fit.predict([0, 1]).round(6)
 array([0.25, 0.75])
+"""
+
+
+def _with_firth(name: str, plain: Family) -> Loss:
+    facts = {"targets": plain.targets, "convex": None, "uncorrected": plain, **_LOGIT_LINK}
+    return Loss(built_in_family(name, plain.formula, **facts))
+
+
+firth = _with_firth("firth", logistic.family)
+"""`logistic` with Firth's correction, whose estimates are less biased, and finite on separated classes.
+
+A fit subtracts half the log determinant of the information from the total loss. Weights count cases.
+
+>>> import jaxreg
+>>> jaxreg.fit([0, 0, 0, 1], [0, 0, 0, 1], loss=firth).predict([0, 1]).round(6)
+array([0.125, 0.75 ])
+"""
+
+
+firth_binomial = _with_firth("firth_binomial", binomial.family)
+"""`binomial` with Firth's correction.
+
+>>> import jaxreg
+>>> jaxreg.fit([0, 1], [0, 1], loss=firth_binomial, weights=[3, 1]).predict([0, 1]).round(6)
+array([0.125, 0.75 ])
 """
 
 

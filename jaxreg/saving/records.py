@@ -2,16 +2,19 @@
 
 import pickle
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
 from jaxreg import losses
+from jaxreg.design.layout import Predictor, PredictorLayout
 from jaxreg.features.basis import Conversion
 from jaxreg.inference.analysis import Analysis
+from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.missing import Dropped
 from jaxreg.losses.base import Family, Loss
+from jaxreg.losses.likelihoods import Likelihood
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.rows.workspace import working
 from jaxreg.saving import effects, encoders, schema
@@ -38,9 +41,11 @@ def to_record(fit: Any) -> dict[str, Any]:
     """A `Fit`, a `VectorFit` or `Fits`. Of the history it keeps the first and last rows."""
     if isinstance(fit, Sequence):
         return {"kind": "many", "fits": [to_record(one) for one in fit]}
-    kind = {"kind": "scalar"}
+    kind: dict[str, Any] = {"kind": "scalar"}
     if fit.loss.is_vector:
         kind = {"kind": "vector", "classes": fit.classes, "has_labels": fit.has_labels}
+        if fit.loss.has_layout:
+            kind |= {"kind": "distributional", "layout": asdict(fit.layout)}
     elif fit._has_absorbed:
         # A kind of its own, since a reader that passed over the effects would predict without them.
         kind = {"kind": "absorbed", "absorbed": effects.to_record(fit._effects)}
@@ -55,6 +60,7 @@ def to_record(fit: Any) -> dict[str, Any]:
         "gap": None if fit.gap is None else float(fit.gap),
         "multipliers": [rows.tolist() for rows in fit.multipliers],
         "is_penalty_convex": fit.is_penalty_convex,
+        "smooths": {name: list(term) for name, term in fit.smooths.items()},
         "rank": _rank(fit),
         "dependent": fit.dependent,
         "dropped": dropped_record(fit.dropped),
@@ -75,10 +81,16 @@ def from_record(
     encoder = encoders.from_record(record["encoder"], functions)
     names = record["names"]
     intercept = len(names) > len(encoder.names)
-    check(tuple(names[intercept:]) == encoder.names, "the names do not match the columns")
+    is_ragged = record["kind"] == "distributional"
+    check(is_ragged or tuple(names[intercept:]) == encoder.names, "the names do not match the columns")
     fields = {name: record[name] for name in schema.PLAIN}
     shape: tuple[int, ...] = (len(names),)
-    if record["kind"] == "vector":
+    if is_ragged:
+        layout = _layout(record["layout"], encoder, names)
+        fields["classes"], fields["has_labels"] = tuple(record["classes"]), record["has_labels"]
+        fields["loss"] = _distributional_loss(record["loss"], loss, layout)
+        check(len(fields["classes"]) == len(layout.predictors), "the classes do not match the predictors")
+    elif record["kind"] == "vector":
         fields["classes"] = classes = tuple(record["classes"])
         fields["loss"] = replace(_vector_loss(record["loss"], loss), size=len(classes))
         fields["has_labels"] = record.get("has_labels", False)
@@ -103,6 +115,7 @@ def from_record(
         gap=record["gap"],
         multipliers=tuple(np.array(rows, float) for rows in record.get("multipliers", ())),
         is_penalty_convex=record.get("is_penalty_convex", True),
+        smooths=encoders.smooth_terms(record.get("smooths", {}), encoder),
         dependent=tuple(record["dependent"]),
         dropped=read_dropped(record["dropped"]),
         stored=record["inference"],
@@ -211,6 +224,8 @@ def _built_in(name: str, parameters: Sequence[float]) -> Loss:
 
 
 def loss_record(loss: Loss) -> dict[str, Any]:
+    if isinstance(loss, Likelihood):
+        return {"name": loss.name, "limits": [x if np.isfinite(x) else None for x in loss.parameters]}
     if isinstance(loss, VectorLoss):
         return {"name": loss.name} if loss.is_multinomial else {"own": loss.name}
     if loss.is_custom:
@@ -239,3 +254,23 @@ def _vector_loss(record: dict[str, Any], given: Any) -> VectorLoss:
     if "own" not in record:
         return losses.multinomial
     return given if isinstance(given, VectorLoss) else VectorLoss(Family(record["own"], _ABSENT))
+
+
+def _layout(record: dict[str, Any], encoder: Encoder, names: list[str]) -> PredictorLayout:
+    predictors = tuple(Predictor(label, tuple(own), level) for label, own, level in record["predictors"])
+    layout = PredictorLayout(predictors, len(encoder.names), record["is_anchored"])
+    own_names = layout.names(encoder.names, encoder.parameter_names(True)[0])
+    check(names == own_names, "the names do not match the columns")
+    return layout
+
+
+def _distributional_loss(record: dict[str, Any], given: Any, layout: PredictorLayout) -> VectorLoss:
+    count = len(layout.predictors)
+    if "own" in record:
+        return replace(_vector_loss(record, given), size=count, layout=layout)
+    check(record["name"] in losses.FAMILIES, f"{record['name']!r} is not a known loss")
+    found = getattr(losses, record["name"])
+    loss = found if isinstance(found, Loss) else found(*record["limits"])
+    check(isinstance(loss, Likelihood) and loss.size in (None, count), f"{loss} loss has other predictors")
+    assert isinstance(loss, Likelihood)
+    return replace(loss, size=count, layout=layout)

@@ -102,11 +102,19 @@ def _derived(value: Any, place: str) -> None:
     )
 
 
+def _span(value: Any, place: str) -> None:
+    one = {"center": _numbers(1), "scale": _numbers(1, above=0), "null": _numbers(1, 2), "tolerance": _REAL}
+    is_ragged = isinstance(value, dict) and "parts" in value
+    conform(value, {"parts": [one], "units": _numbers(1, above=0)} if is_ragged else one, place)
+
+
 _REAL, _LABEL = _numbers(finite=False), str | int | float
 _MONOMIAL = [(_whole(), _whole(1, MAX_COLUMNS))]
 _LEARNED = {
     "kind": str,
     "knots?": _knots,
+    "coefficients?": _numbers(2),
+    "roughness?": _numbers(1),
     "spread?": _numbers(above=0),
     "steps?": [(_numbers(), _numbers(above=0))],
     ...: _numbers(),
@@ -141,13 +149,8 @@ _COVARIANCE = {
     "correction?": _optional(_numbers(1)),
 }
 _RESULTS = {
-    "span?": {
-        "center": _numbers(1),
-        "scale": _numbers(1, above=0),
-        "null": _numbers(1, 2),
-        "tolerance": _REAL,
-    },
-    "goodness?": {"r2": _REAL, "constant": bool, "n_free": _optional(_whole())}
+    "span?": _span,
+    "goodness?": {"r2": _REAL, "constant": bool, "n_free": _optional(_numbers(above=-1))}
     | dict.fromkeys(("deviance", "pseudo_r2", "log_likelihood"), _optional(_REAL)),
     "noise?": _numbers(1),
     "weighting?": {"column": str | None, "typical_dispersion": _REAL, "targets": str}
@@ -190,9 +193,11 @@ FIT = PLAIN | {
     },
     "classes?": [_LABEL],
     "has_labels?": bool,
+    "layout?": {"predictors": [(str, [_whole()], bool)], "is_anchored": bool},
     "gap": _optional(_REAL),
     "is_penalty_convex?": bool,
     "multipliers?": [_numbers(1, 2, finite=False)],
+    "smooths?": {...: (_numbers(), _optional(_numbers()))},
     "rank": _optional(_whole()),
     "dependent": [str],
     "dropped": {

@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxreg import losses
+from jaxreg.objectives.firth import FirthProblem
 from jaxreg.objectives.linear import LinearProblem
+from jaxreg.objectives.ragged import RaggedProblem
 from jaxreg.solvers import plan, working_set
+from jaxreg.solvers.balancing import with_balanced_units
 from jaxreg.solvers.base import Iterate, LocalModel, Solution, Solver, Start, stacked
 from jaxreg.solvers.certify.certificate import certify
 from jaxreg.solvers.certify.errors import no_minimum_error
@@ -57,6 +60,8 @@ def find_minimum(problem: LinearProblem, solver: Any, start: Start | None, names
         if problem.loss.needs_estimate and (problem.size or not problem.loss.needs_scale):
             run = solve if solver is None else partial(solve, solver=chosen)
             problem, solution = with_estimated_parameter(problem, start, run, solve)
+        elif isinstance(problem, RaggedProblem):
+            problem, solution = with_balanced_units(problem, start, partial(solve, solver=chosen))
         else:
             if start is None and problem.loss.family.convex is False:
                 # The start picks the minimum, so it must not be led astray by outliers.
@@ -64,6 +69,8 @@ def find_minimum(problem: LinearProblem, solver: Any, start: Start | None, names
             solution = solve(problem, start, chosen)
     except RecessionError as recession:
         raise no_minimum_error(problem, recession, names, solve) from None
+    if problem.loss.is_firth:
+        problem = FirthProblem.correcting(problem)  # So that profiles are of the penalised likelihood.
     return Minimum(problem, chosen, solution, *least_norm(problem, solution))
 
 
@@ -83,6 +90,8 @@ def solve(problem: LinearProblem, start: Start | None = None, solver: Solver | N
         if inner is None
         else _within(inner, Coordinates.PARTLY_WHITENED, start, partial(_by_plan, solver))
     )
+    if problem.loss.is_firth:
+        return solution  # The refinements take the objective for a sum over rows.
     solution = hidden_descent.checked(problem, decimal_newton.refined(problem, solution))
     return flat_directions.refined(problem, solution, partial(solve, solver=solver))
 
@@ -144,6 +153,8 @@ def _without_parameters(problem: LinearProblem) -> Solution:
 
 def choose(problem: LinearProblem, solver: Any) -> Solver:
     """The user's solver, if it suits the problem, or the default where they gave none."""
+    if problem.loss.is_firth:
+        _check_firth(problem, solver)
     if solver is None:
         return _DEFAULTS[plan.solver_name(problem)]
     solver = as_solver(solver)
@@ -153,6 +164,16 @@ def choose(problem: LinearProblem, solver: Any) -> Solver:
             f"or use solvers.{plan.solver_name(problem)}()."
         )
     return solver
+
+
+def _check_firth(problem: LinearProblem, solver: Any) -> None:
+    if problem.constrained or problem.penalty.penalized.any():
+        raise ValueError(
+            "Firth's correction takes no penalty, smooth term, bound or constraint. Leave them out, or use "
+            f"losses.{problem.loss.uncorrected}."
+        )
+    if not isinstance(solver, Newton | None):
+        raise ValueError("Only Newton's method makes Firth's correction. Leave solver out.")
 
 
 def as_solver(solver: Any) -> Solver:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxreg.objectives import LinearProblem
 from jaxreg.solvers import plan
 from jaxreg.solvers.base import CERTIFIED_TOLERANCE, Solution, Solver, Start, check_settings
-from jaxreg.solvers.newton import cg, cholesky, dual
+from jaxreg.solvers.newton import cg, cholesky, dual, firth
 from jaxreg.solvers.newton_step import default_tolerance
 from jaxreg.solvers.plan import Algorithm
 
@@ -17,6 +17,7 @@ _ALGORITHMS: dict[Algorithm, Callable[[LinearProblem, Start | None, float, int],
     Algorithm.CHOLESKY: cholesky.minimize,
     Algorithm.CONJUGATE_GRADIENTS: cg.minimize,
     Algorithm.DUAL: dual.minimize,
+    Algorithm.FIRTH: firth.minimize,
 }
 
 
@@ -55,6 +56,9 @@ class Newton(Solver):
 
     def run(self, problem: LinearProblem, start: Start | None) -> Solution:
         tol = max(self.tolerance(problem.penalty.low), start.tol if start else 0)
+        if problem.loss.has_layout and self.tol is None:
+            # The lightest rows may have a parameter to themselves, which `flat_directions` would not refine.
+            tol *= (problem.columns.statistics.lightest * problem.n_rows / problem.weight) ** 0.5
         algorithm, *fallback = plan.newton_algorithms(problem)
         solution = _ALGORITHMS[algorithm](problem, start, tol, self.max_steps)
         if not (solution.failed and fallback):

@@ -1,6 +1,7 @@
 """Errors clustered in several ways, and Newey-West errors."""
 
 import pickle
+from functools import reduce
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +16,8 @@ from scipy import signal, stats
 
 import jaxreg
 from jaxreg import losses, penalties
+from jaxreg.inference import clusters
+from jaxreg.inference.windows import Products
 
 WAYS = {"groups": ["firm", "year"]}
 DAYS = {"kind": "HAC", "times": "day", "lags": 4}
@@ -109,7 +112,15 @@ def test_a_short_list_of_labels_is_no_list_of_names():
 def test_times_may_be_dates_or_sortable_text(panel, fit):
     dates = pd.Timestamp("1700-01-01") + pd.to_timedelta(panel.day // 2 + panel.day.rank(), unit="D") / 2
     dates = dates.dt.floor("h")
-    for times in [dates, dates.dt.tz_localize("UTC"), dates.astype(str), list(dates), pl.Series(dates)]:
+    unsorted = pd.Categorical(panel.day, panel.day)
+    for times in [
+        dates,
+        dates.dt.tz_localize("UTC"),
+        dates.astype(str),
+        list(dates),
+        pl.Series(dates),
+        unsorted,
+    ]:
         assert_allclose(fit.stderr("HAC", times=times, lags=4), fit.stderr(**DAYS))
 
 
@@ -228,3 +239,28 @@ def test_intervals_cover(rng):
         ends.append([*in_time, *jaxreg.fit(x, y).conf_int(groups=[firm, year])])
     coverage = np.mean(np.prod(ends, axis=2) < 0, axis=0)
     assert np.all((coverage > 0.9) & (coverage < 0.99))
+
+
+@pytest.mark.parametrize("shuffled", [0, 60, 400])
+@pytest.mark.parametrize("lags", [0, 3, 120])
+def test_blocks_give_the_products_of_all_pairs(rng, shuffled, lags):
+    codes, scores = np.sort(rng.integers(300, size=400)), rng.normal(size=(400, 2))
+    rng.shuffle(codes[:shuffled])
+    rows_below = np.bincount(codes + 1).cumsum()
+    parts = (
+        Products.of(own, clusters.totals(own, (np.ones(50), part)), lags, rows_below)
+        for own, part in zip(np.split(codes, 8), np.split(scores, 8), strict=True)
+    )
+    merged = reduce(Products.merge, parts)
+    meat, count = merged.total(lags)
+    bartlett = np.maximum(1 - abs(codes - codes[:, None]) / (lags + 1), 0)
+    assert_allclose(meat, scores.T @ bartlett @ scores)
+    assert count == len(set(codes)) and (shuffled or lags > 3 or merged.n_settled > 0.7 * count)
+
+
+def test_a_short_event_in_a_long_series_gets_a_wider_interval(rng):
+    x, y = rng.normal(size=(2, 20_000))
+    fit = jaxreg.fit(np.column_stack([x, np.arange(20_000) // 10 == 70]), y)
+    reach = np.ptp(fit.conf_int(lags=1), axis=1) / fit.stderr(lags=1) / 2
+    assert_allclose(reach[:2], stats.t.ppf(0.975, 19_997))
+    assert 2.2 < reach[2] < 4

@@ -5,6 +5,7 @@ import pickle
 import re
 from xml.etree import ElementTree
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -86,7 +87,7 @@ def test_hiding_changes_nothing_else(fits, hide, ax):
 def test_a_term_is_hidden_in_every_class(frame):
     fit = jaxreg.fit("grade ~ age + zone", frame, loss=losses.multinomial)
     assert fit.summary(hide=["zone", "intercept", "0:age"]).table["name"] == ["1:age", "2:age"]
-    with pytest.raises(ValueError, match=r"hide has 'zome'.*nearest are 'zone'"):
+    with pytest.raises(ValueError, match="No parameter or term is called 'zome'"):
         fit.summary(hide="zome")
 
 
@@ -144,7 +145,7 @@ def test_names_stay_text_in_every_format(rng):
         ({"names": ["one"]}, "each of the 2 fits"),
         ({"digits": 0}, "digits"),
         ({"stars": [5]}, "stars"),
-        ({"hide": "size"}, "hide has 'size'"),
+        ({"hide": "size"}, "called 'size'"),
         ({"hide": 3}, "hide must be"),
         ({"kind": "HC9"}, "kind must be"),
         ({"fits": []}, "empty"),
@@ -177,8 +178,40 @@ def test_the_points_of_a_sole_input_are_its_weighted_means(ax):
 def test_a_categorys_levels_are_drawn_with_their_intervals(frame, ax, term, along):
     fit = jaxreg.fit(f"ill ~ {term}", frame, loss=losses.logistic)
     means = frame.groupby(along).ill.mean()
-    fit.plot(ax, along=along).figure.savefig(io.BytesIO(), dpi=20)
+    fit.plot(ax).figure.savefig(io.BytesIO(), dpi=20)
     assert [tick.get_text() for tick in ax.get_xticklabels()] == list(map(str, means.index))
     assert_allclose(ax.lines[0].get_ydata(), means)
     ends = [(bar.get_y(), bar.get_y() + bar.get_height()) for bar in ax.patches]
     assert_allclose(ends, fit.predict_interval({along: list(means.index)}))
+
+
+def test_a_measurement_that_is_cut_into_levels_keeps_its_axis(frame, ax):
+    fit = jaxreg.fit("ill ~ C(age > 50) + power", frame, loss=losses.logistic)
+    ages, means = fit.plot(ax, along="age").lines[1].get_data()
+    assert_allclose(means, fit.predict({"age": ages, "power": frame.power.median()}), rtol=1e-3)
+
+
+def test_a_table_says_which_fits_absorb_a_factor(frame, fits):
+    absorbing = jaxreg.fit("y ~ age | site", frame)
+    columns = [*fits, absorbing, pickle.loads(pickle.dumps(absorbing))]
+    assert jaxreg.table(columns, hide="site").measures[0] == ["site", "no", "yes", "yes", "yes"]
+    assert jaxreg.table([fits[0], absorbing]).measures[0] == ["site", "no", "yes"]
+
+
+def test_the_figure_of_two_classes_is_that_of_logistic_loss(frame):
+    def drawn(loss):
+        ax = jaxreg.fit("ill ~ age + zone", frame, loss=loss).plot(Figure().subplots(), along="age", lags=2)
+        points, line = ax.lines[-2:]
+        return np.vstack([points.get_xydata(), line.get_xydata(), ax.collections[-1].get_paths()[0].vertices])
+
+    assert_allclose(drawn(losses.multinomial), drawn(losses.logistic), rtol=1e-6)
+
+
+def test_the_band_of_an_ordinal_fit_is_that_of_the_delta_method(frame, ax):
+    fit = jaxreg.fit("grade ~ zone", frame, loss=losses.ordinal)
+    lowest = fit.plot(ax).patches[:4]
+    logits = fit.estimate(lambda p: p[3] - jnp.append(0, p[:3]))
+    assert_allclose(
+        [(bar.get_y(), bar.get_y() + bar.get_height()) for bar in lowest], expit(logits.conf_int())
+    )
+    assert_allclose(ax.lines[0].get_ydata(), (frame.grade == 0).groupby(frame.zone).mean())
