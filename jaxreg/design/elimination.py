@@ -24,6 +24,7 @@ from jaxreg.linalg.semidefinite import Envelope, Iterated, Product, column_produ
 TOLERANCE = 1e-10
 """The levels' mean residuals, relative to a column's size. A coefficient errs by about its square."""
 _STEPS_ON_ROWS = 14  # They cost about as much as merging the rows into cells.
+_SELDOM = 0.1  # Where fewer rows are moves, so few steps would not end it.
 _MOST_STEPS = 20_000
 _CELLS_PER_ROW, _FEW_CELLS = 64, 2**25  # `S` and its factor are formed only within the larger of these.
 _RIDGE = 1e-8  # It makes a preconditioner definite, and keeps rounding errors from growing in the null space.
@@ -40,7 +41,7 @@ class Partialled(NamedTuple):
 
 
 class Elimination:
-    """The projection on the indicators under one set of weights."""
+    """The projection on `sorted` indicators under one set of weights."""
 
     def __init__(self, indicators: Indicators, weights: np.ndarray | None, stage: int = 0) -> None:
         """With the `stage` that other weights needed, it skips those that were too slow there."""
@@ -99,15 +100,16 @@ class Elimination:
         """Each one's product with `S`, its preconditioner and its steps. It is set up once it is reached."""
         on_rows = self._times_on_rows, _divided_by(self._rest_totals)
         most_cells = max(_CELLS_PER_ROW * self.indicators.n_rows, _FEW_CELLS)
-        if self.stage == 0:
+        is_mobile = self.stage == 0 and self.indicators.mobility > _SELDOM
+        if is_mobile:
             yield *on_rows, _STEPS_ON_ROWS
         work = np.sum(np.diff(self._cells.indptr).astype(float) ** 2)
         if min(work, len(self._rest_totals) ** 2) > most_cells:
             yield *on_rows, _MOST_STEPS
             return
-        if self.stage == 0:
+        if is_mobile:
             yield *on_rows, max(int(work / self._crossed.n_entries) - _STEPS_ON_ROWS, 0)
-            self.stage = 1
+        self.stage = max(self.stage, 1)
         times = self.complement.__matmul__
         jacobi = _divided_by(self.complement.diagonal()[:, None] + _RIDGE * self._rest_totals)
         if self._envelope.cells > most_cells:

@@ -47,17 +47,36 @@ class Indicators:
     @cached_property
     def counts(self) -> np.ndarray:
         """Each level's rows."""
-        return self.rmatvec(np.ones(self.n_rows))
+        return np.concatenate([np.bincount(codes) for codes in self.codes]).astype(float)
+
+    def sorted(self) -> tuple[np.ndarray | None, "Indicators"]:
+        """The order of the rows by the largest factor, or None if they are in it, and the indicators then."""
+        from scipy.sparse import csr_array
+
+        codes = self.codes[self.by_size[0]]
+        if np.all(codes[1:] >= codes[:-1]):
+            return None, self
+        starts = np.arange(self.n_rows + 1, dtype=self._index_type)
+        # Transposing a sparse matrix is a counting sort.
+        by_level = csr_array((np.ones(self.n_rows, bool), codes.astype(self._index_type), starts)).tocsc()
+        order = by_level.indices.astype(np.intp)
+        return order, Indicators([own.take(order) for own in self.codes])
+
+    @cached_property
+    def mobility(self) -> float:
+        """The share of `sorted` rows that keep their level of the largest factor, and change the next's."""
+        first, second = (self.codes[factor] for factor in self.by_size[:2])
+        return np.count_nonzero((first[1:] == first[:-1]) & (second[1:] != second[:-1])) / self.n_rows
 
     def crossed(self, weights: np.ndarray) -> Strips:
-        """The rows of `D' diag(weights) D` for the largest factor, less its own columns.
+        """The rows of `D' diag(weights) D` for the largest factor, less its own columns. It must be `sorted`.
 
         An entry is held once for each row that adds to it, since merging them costs as much as ten products.
         """
-        (order, indices, starts), count = self._by_largest, len(self.codes) - 1
+        (indices, starts), count = self._by_largest, len(self.codes) - 1
 
         def entries(run: slice) -> np.ndarray:
-            return np.repeat(weights[order[run.start // count : run.stop // count]], count)
+            return np.repeat(weights[run.start // count : run.stop // count], count)
 
         return Strips(indices, starts, len(self.rest), entries)
 
@@ -129,19 +148,13 @@ class Indicators:
         return {k: int(np.searchsorted(self.rest, self.spans[k].start)) for k in self.by_size[1:]}
 
     @cached_property
-    def _by_largest(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The rows in the order of the largest factor's levels, with the layout of `crossed`."""
-        from scipy.sparse import csr_array
-
-        codes = self.codes[self.by_size[0]].astype(self._index_type)
-        starts = np.arange(self.n_rows + 1, dtype=self._index_type)
-        # Transposing a sparse matrix is a counting sort.
-        by_level = csr_array((np.ones(self.n_rows, bool), codes, starts)).tocsc()
-        order = by_level.indices.astype(np.intp)
+    def _by_largest(self) -> tuple[np.ndarray, np.ndarray]:
+        """The layout of `crossed`, in compressed row format."""
         indices = np.empty((self.n_rows, len(self.codes) - 1), self._index_type)
         for column, (factor, start) in enumerate(self._starts_in_rest.items()):
-            indices[:, column] = (self.codes[factor].astype(self._index_type) + start)[order]
-        return order, indices.ravel(), by_level.indptr * indices.shape[1]
+            np.add(self.codes[factor], start, out=indices[:, column], casting="unsafe")
+        ends = np.cumsum(self.counts[self.spans[self.by_size[0]]]) * indices.shape[1]
+        return indices.ravel(), np.append(0, ends).astype(self._index_type)
 
     @cached_property
     def _pairs_of_rest(self) -> list[tuple[np.ndarray, tuple[np.ndarray, np.ndarray]]]:

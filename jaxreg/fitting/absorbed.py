@@ -97,8 +97,12 @@ def _problem(data: Data, panel: Panel, loss: Loss) -> AbsorbedProblem:
     )
     if not np.isfinite(x.sum() + (0 if offset is None else offset.sum())):
         data.check_finite()
-    block = Block(x, y, weights, offset)
-    return AbsorbedProblem(block, Columns(HostRows(block), False, full=False), panel.indicators, loss)
+    block, (order, indicators) = Block(x, y, weights, offset), panel.indicators.sorted()
+    columns = Columns(HostRows(block), False, full=False)
+    if order is not None:  # NumPy's `take` is several times as fast as indexing.
+        x, y, weights, offset = (None if part is None else part.take(order, axis=0) for part in block[:4])
+        block = Block(x, y, weights, offset, kept=order)
+    return AbsorbedProblem(block, columns, indicators, loss)
 
 
 def _without(panel: Panel, is_separated: np.ndarray) -> Panel:

@@ -63,6 +63,12 @@ class AbsorbedFit(Fit):
             for factor, values in zip(effects.factors, effects.by_factor(effects.values), strict=True)
         }
 
+    @cached_property
+    def residuals(self) -> np.ndarray:
+        """:meta private:"""
+        as_sorted, order = super().residuals, self.found and self.found.problem.block.kept
+        return as_sorted if order is None else as_sorted[np.argsort(order)]
+
     def linear(self, X: Any, offset: Any = None, params: np.ndarray | None = None) -> tuple[Any, np.ndarray]:
         """:meta private:"""
         sheet = self._sheet(X)
@@ -110,7 +116,7 @@ class AbsorbedFit(Fit):
         """A loaded fit has them from its record."""
         assert self.panel is not None and self.found is not None
         with working():
-            values = with_reference_levels(self.panel.indicators, self.found.effects)
+            values = with_reference_levels(self.found.problem.indicators, self.found.effects)
             return Effects(self.panel.factors, values, *null_direction(self.found))
 
     def _held(self, X: Any) -> tuple[Any, np.ndarray]:

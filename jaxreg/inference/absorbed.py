@@ -29,7 +29,8 @@ class AbsorbedOptimum(Optimum):
     def __init__(self, fit: Any, has_sigma: bool = False) -> None:
         super().__init__(fit, has_sigma)
         self.whole: AbsorbedProblem = fit.found.problem
-        self.indicators, self._stage = self.whole.indicators, fit.found.stage
+        self._stage, self.indicators = fit.found.stage, fit.panel.indicators
+        """By the rows' positions, as clusters are."""
         self.names = [factor.name for factor in fit.panel.factors]
         self.block: Block = fit.problem.rows.block(slice(0, self.indicators.n_rows))
         """All rows, with the partialled columns."""
@@ -59,7 +60,7 @@ class AbsorbedOptimum(Optimum):
         if families.is_robust(self.loss):
             curvatures = np.full_like(curvatures, bread.curvature)
         information = self.whole.information(curvatures) * self.problem.weight
-        z = Elimination(self.indicators, information, self._stage).partial_out(
+        z = Elimination(self.whole.indicators, information, self._stage).partial_out(
             self.whitened.rows(self.block)
         )[0]
         return self.bread((z.T * information) @ z, bread.dispersion * bread.residual_dof, bread.curvature)
@@ -108,8 +109,9 @@ class AbsorbedOptimum(Optimum):
     @cached_property
     def _leverage(self) -> np.ndarray:
         """Each factor takes its share of what the others leave, as is exact for one or for balanced ones."""
-        information = self.whole.information(abs(self.derivatives(self.block)[1]))
-        of_case, kept = information / self.cases(self.block), np.ones(len(information))
+        information, kept = np.ones((2, self.indicators.n_rows))
+        information[positions(self.block)] = self.whole.information(abs(self.derivatives(self.block)[1]))
+        of_case = information if self.frequencies is None else information / self.frequencies
         for codes in self.indicators.codes:
             kept *= 1 - of_case / np.bincount(codes, information)[codes]
         return np.where(self._is_single, 1, 1 - kept)

@@ -83,7 +83,7 @@ def _leading_bias(optimum: Any, has_labels: bool) -> tuple[np.ndarray, np.ndarra
     """In standardised coordinates, with its standard errors."""
     block, whitened, loss = optimum.block, optimum.observed.whitened, optimum.loss
     predictions, weights, of_case = optimum.predictions(block), block.weights, optimum.case_weights(block)
-    slopes, curvatures = optimum.derivatives(block)
+    (slopes, curvatures), indicators = optimum.derivatives(block), optimum.whole.indicators
     distance = np.sqrt(weights @ slopes**2 * weights.sum()) / (weights @ abs(curvatures))
     if has_labels:
         moments = _expected_of_labels(loss, predictions, _STEP * distance)
@@ -96,14 +96,14 @@ def _leading_bias(optimum: Any, has_labels: bool) -> tuple[np.ndarray, np.ndarra
         moments = moments._replace(squares=moments.squares / kept, products=moments.products / kept)
 
     drifts = np.zeros(len(weights))
-    for codes in optimum.indicators.codes:
+    for codes in indicators.codes:
         information = np.bincount(codes, weights * abs(moments.curvatures)) + np.finfo(float).tiny ** 0.5
         variances = np.bincount(codes, weights * of_case * moments.squares) / information**2
         if not has_labels:  # A few levels of little curvature would drown the estimate in noise.
             variances = np.minimum(variances, distance**2)
         drifts += of_case * moments.products / information[codes] - moments.thirds * variances[codes] / 2
 
-    z, units = whitened.rows(block), optimum.indicators.codes[optimum.indicators.by_size[0]]
+    z, units = whitened.rows(block), indicators.codes[indicators.by_size[0]]
     [(_, sums)] = clusters.totals(units, (weights * drifts, z), (weights * slopes, z))
     parts, scores = np.hsplit(sums, 2)
     bias = whitened.basis @ parts.sum(axis=0)

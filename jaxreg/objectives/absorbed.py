@@ -41,7 +41,10 @@ class OwnRows(HostRows):
 
 @dataclass(frozen=True)
 class AbsorbedProblem:
-    """`weighted mean of loss(x @ coef + D effects + offset, y)`, on dense rows of positive weight."""
+    """`weighted mean of loss(x @ coef + D effects + offset, y)`, on dense rows of positive weight.
+
+    They are sorted by the largest factor, which keeps products in the cache. The block knows their positions.
+    """
 
     block: Block
     columns: Columns
@@ -89,7 +92,7 @@ class AbsorbedProblem:
         Where the columns were partialled out under the curvatures at the minimum, it has the minimum, the
         Hessian and the scores of the problem with indicators (Frisch and Waugh, 1933; Lovell, 1963).
         """
-        x = np.ascontiguousarray(partialled.residuals)
+        x = partialled.residuals
         columns = Columns(OwnRows(self.block._replace(x=x, offset=known)), False)
         sizes = self.column_sizes[0]
         if (is_absorbed := self._is_absorbed(columns)).any():

@@ -120,7 +120,7 @@ def descend(
         if is_settled and tolerance == TOLERANCE and damping <= _LEAST_DAMPING * _DAMPING_FACTOR:
             return Descent(point.moved(step, 1), Status.STOPPED, iterates)
         if may_recede and longest > _CREEPING * unit:
-            _refuse_recession(projection, step, signs, terms)
+            _refuse_recession(problem, projection, step, signs, terms)
 
         length, point, terms = _backtracked(problem, point, terms, step, decrement, rounding)
         if not length and damping >= 1 and tolerance == TOLERANCE:
@@ -149,7 +149,9 @@ def _backtracked(
     return 0.0, point, terms
 
 
-def _refuse_recession(projection: Projection, step: Point, signs: np.ndarray, terms: RowTerms) -> None:
+def _refuse_recession(
+    problem: AbsorbedProblem, projection: Projection, step: Point, signs: np.ndarray, terms: RowTerms
+) -> None:
     """Where there is no minimum, Newton's steps keep their length, and turn into a direction of recession."""
     if not len(rows := receding_rows(step.predictions, signs, terms.slopes)):
         return
@@ -157,4 +159,4 @@ def _refuse_recession(projection: Projection, step: Point, signs: np.ndarray, te
     columns = np.flatnonzero(parts > _INVOLVED * abs(step.predictions).max())
     # Saturated rows on both sides of a level's effect hold it, however faintly.
     if len(columns) or len(receding_rows(step.predictions, signs)):
-        raise SeparationError(rows, columns)
+        raise SeparationError(np.sort(problem.block.position(rows)), columns)

@@ -42,8 +42,9 @@ class Absorbed(NamedTuple):
 
 
 def find_absorbed_minimum(problem: AbsorbedProblem, signs: np.ndarray, names: Sequence[str]) -> Absorbed:
-    """`signs` are the rows' `recession_signs`. It raises `SeparationError` if there is no minimum."""
+    """`signs` are the `recession_signs`, by position. It raises `SeparationError` if there is no minimum."""
     block, indicators = problem.block, problem.indicators
+    signs = signs if block.kept is None else signs[block.kept]
     offset = 0.0 if block.offset is None else block.offset
     elimination = Elimination(indicators, None if block.weight is None else problem.shares)
     table = np.empty((indicators.n_rows, block.x.shape[1] + 1))
