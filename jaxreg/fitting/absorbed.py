@@ -74,6 +74,8 @@ def fit_absorbed(
 def _check_loss(loss: Loss, y: np.ndarray) -> None:
     if loss.is_vector:
         raise ValueError(f"Absorbed effects need a loss of one predictor, not {loss}. {INDICATORS}")
+    if loss.is_firth:
+        raise ValueError(f"Firth's correction needs a column for every parameter. {INDICATORS}")
     if two_lines(loss, np.unique(y[:100])) is not None:
         raise ValueError(f"Absorbed effects need a smooth loss, and {loss} loss has a kink. {INDICATORS}")
 
@@ -112,7 +114,7 @@ def _without(panel: Panel, is_separated: np.ndarray) -> Panel:
             f"No minimum exists: the effects of {listed(names)} fit every row perfectly in the limit, as "
             f"they do where {panel.source.target!r} never varies within a level.",
             names,
-            _positions(panel.source.kept, np.arange(len(is_separated))),
+            panel.source.positions,
         )
     return panel.without(is_separated)
 
@@ -125,12 +127,8 @@ def _no_minimum_error(error: SeparationError, data: Data) -> NoMinimumError:
         f"row{'s' * (count != 1)} perfectly in the limit, so coefficients grow without bound. Drop the "
         f"column{'s' * many}, or the rows in this error's .rows.",
         names,
-        _positions(data.kept, error.rows),
+        data.resident.positions[error.rows],
     )
-
-
-def _positions(kept: np.ndarray | None, rows: np.ndarray) -> np.ndarray:
-    return rows if kept is None else kept[rows]
 
 
 def _warn_of_dependence(fit: AbsorbedFit) -> None:

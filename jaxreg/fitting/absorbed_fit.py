@@ -80,7 +80,7 @@ class AbsorbedFit(Fit):
         if self.loss.family.mean is not None and not metrics.is_linear(scale):
             raise NoErrorsError(
                 f"Effects on the mean under {self.loss} loss depend on the absorbed effects, which have no "
-                f"standard errors. Pass scale='linear'. Or: {INDICATORS}"
+                "standard errors. Pass scale='linear', or write the factors before the bar."
             )
         if self.found is None or X is not None:
             return super().effects(X, scale=scale, **options)
@@ -121,20 +121,25 @@ class AbsorbedFit(Fit):
         """At the rows' mean effect."""
         assert self.found is not None
         x, linear = Fit.linear(self, X, 0 if self.has_offset else None)
-        return x, linear + self.found.problem.shares @ self.found.problem.indicators.matvec(
-            self.found.effects
-        )
+        problem = self.found.problem
+        return x, linear + problem.shares @ problem.indicators.matvec(self.found.effects)
 
     def _read(self, X: Any, y: Any, weights: Any, offset: Any, missing: str) -> Data:
         sheet = self._sheet(y if isinstance(X, str) else X)
         data = super()._read(split_formula(X)[0] if has_bar(X) else X, y, weights, offset, missing)
         source = data.resident
+        if missing == "drop":
+            labelled = replace(source, companions=self._effects.labels_in(sheet))
+            is_gap = np.isin(source.positions, labelled.gaps().rows)
+            source = source.take(np.flatnonzero(~is_gap))
         x = self.encoder.matrix(source.inputs)
         effects = self._effects.of_rows(sheet, x, self.dropped, source.kept, source.position)
         offset = effects if source.offset is None else source.offset + effects
         return replace(data, source=replace(source, offset=offset)).with_target(source.y)
 
     def _sheet(self, X: Any) -> frames.Sheet:
+        if frames.is_series(X) and hasattr(X, "iloc"):  # A row of a pandas frame.
+            X = X.to_dict()
         if not frames.is_frame(X):
             raise TypeError(
                 "This fit has absorbed effects, so pass a frame or a dict that has their columns."

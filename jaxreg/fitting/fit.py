@@ -95,7 +95,7 @@ def fit(
             X,
             y,
             {"weights": weights, "frequencies": frequencies, "offset": offset},
-            {"penalty": penalty, "bounds": bounds, "constraints": constraints, "solver": solver}
+            {"penalty": penalty, "bounds": bounds, "constraints": constraints or None, "solver": solver}
             | {"start": start, "device": device, "distributed": (distributed and is_distributed()) or None},
             loss=loss,
             features=features,

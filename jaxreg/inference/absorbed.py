@@ -142,4 +142,6 @@ class AbsorbedAnalysis(Analysis):
             # With no count of groups, intervals always follow the support, as the sandwich's do.
             label = f"sandwich, {covariance.label} by {optimum.names[units]}"
             covariance = replace(covariance, label=label, n_groups=None)
+        if not covariance.root.shape[1]:  # Every column is absorbed, and needs an entry to be marked in.
+            return replace(covariance, root=np.zeros((len(covariance.root), 1)))
         return incidental.allowed_for(covariance, optimum) if for_tests else covariance

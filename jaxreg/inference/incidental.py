@@ -45,7 +45,7 @@ class _Moments(NamedTuple):
 
 def allowed_for(covariance: Covariance, optimum: Any) -> Covariance:
     """With a correction where the bias matters, or with a refusal where that too would leave much."""
-    if not covariance.root.size or _has_none(optimum):
+    if _has_none(optimum):
         return covariance
     has_labels = _has_labels(optimum)
     bias, noise = _leading_bias(optimum, has_labels)

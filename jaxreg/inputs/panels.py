@@ -10,7 +10,7 @@ from jaxreg.design.indicators import Indicators
 from jaxreg.inputs import frames, missing
 from jaxreg.inputs.absorbed import AbsorbedFactor, labels_of, split_formula
 from jaxreg.inputs.categories import Categories, categories
-from jaxreg.inputs.sources import Source, source_of
+from jaxreg.inputs.sources import Aside, Source, source_of
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Panel:
         names = tuple(dict.fromkeys(name for columns in crossings.values() for name in columns))
         if missing.drops_rows(missing_values):
             per_row = {key: missing.unmasked(values) for key, values in per_row.items()}
-        source = source_of(head, frame, targets="one", aside=names, **per_row)
+        source = source_of(head, frame, targets="one", aside=Aside(names), **per_row)
         assert source.sheet is not None and source.formula is not None
         source.sheet.require(names)
         if clash := set(names) & set(source.formula.target.inputs):
@@ -61,7 +61,7 @@ class Panel:
         for old, new in zip(self.factors, factors, strict=True):
             if lost := old.n_levels - new.n_levels:
                 levels[old.name] = levels.get(old.name, 0) + lost
-        positions = np.flatnonzero(is_separated) if source.kept is None else source.kept[is_separated]
+        positions = source.positions[is_separated]
         dropped = replace(
             dropped,
             rows=np.union1d(dropped.rows, positions),

@@ -20,6 +20,13 @@ from jaxreg.rows.placement import beside
 
 
 @dataclass(frozen=True)
+class Aside:
+    """Several columns that are no inputs, for `source_of`."""
+
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Source:
     inputs: Any
     """A matrix, or a `NamedColumns` where there are categories or a formula."""
@@ -55,6 +62,11 @@ class Source:
     def position(self, row: Any) -> int:
         """A row's number in the user's input."""
         return int(row if self.kept is None else self.kept[row])
+
+    @property
+    def positions(self) -> np.ndarray:
+        """Every row's."""
+        return np.arange(len(self.y)) if self.kept is None else self.kept
 
     def take(self, rows: np.ndarray) -> "Source":
         parts = {name: getattr(self, name) for name in ("inputs", "y", "weights", "offset", "frequencies")}
@@ -356,6 +368,7 @@ def _is_column(values: Any, sheet: Sheet, name: str) -> bool:
 def _others(sheet: Sheet, *arguments: Any) -> tuple[str, ...]:
     """The frame's columns, less those that other arguments name."""
     taken = [argument for argument in arguments if isinstance(argument, str)]
+    taken += [name for argument in arguments if isinstance(argument, Aside) for name in argument.names]
     return tuple(name for name in sheet.names if name not in taken)
 
 

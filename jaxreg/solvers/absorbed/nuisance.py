@@ -72,6 +72,8 @@ def _fixed_point(
         end, implied = run(value, point)
         if end.status is not Status.STOPPED or abs(implied - value) <= _SETTLED * value:
             return problem.with_parameter(value), end
+        if tried and abs(value - tried[-1][0]) < _SETTLED * value / 100:
+            tried = []  # The bracket closed on a jump between local minima.
         tried.append((value, implied - value))
         # Secants would only approach a limit of zero.
         point, value = end.point, next_value(tried, implied) if implied else 0.0
