@@ -49,6 +49,7 @@ class Elimination:
         self._row_weights = np.ones(indicators.n_rows) if weights is None else weights
         self._largest = indicators.spans[indicators.by_size[0]]
         totals = (indicators.counts if weights is None else indicators.rmatvec(weights))[:, None]
+        totals = np.where(totals == 0, 1, totals)  # A level of no weight gets no effect.
         self._own_totals, self._rest_totals = totals[self._largest], totals[indicators.rest]
 
     def partial_out(self, table: np.ndarray, tolerance: float = TOLERANCE) -> Partialled:

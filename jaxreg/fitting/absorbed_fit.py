@@ -90,8 +90,12 @@ class AbsorbedFit(Fit):
 
     def summary(self, *args: Any, hide: Any = None, **options: Any) -> Summary:
         """:meta private:"""
-        factors = tuple(factor.name for factor in (self.panel or self._effects).factors)
-        return replace(super().summary(*args, **options), unlisted=factors).hiding(hide)
+        summary = super().summary(*args, **options)
+        levels = {factor.name: factor.n_levels for factor in (self.panel or self._effects).factors}
+        facts = summary.facts | {
+            "Absorbed levels": ", ".join(f"{n:,} of {name}" for name, n in levels.items())
+        }
+        return replace(summary, facts=facts, unlisted=tuple(levels)).hiding(hide)
 
     def predict_interval(self, *args: Any, **options: Any) -> NoReturn:
         """:meta private:"""

@@ -7,7 +7,6 @@ from jaxreg.design.indicators import Indicators
 from jaxreg.solvers.absorbed.solver import Absorbed
 
 _ESTIMABLE = 1e-6  # A random null vector of unit entries moves an estimable row by less, and others by more.
-_TOLERANCE = 1e-13  # A new row may join levels that are far apart, and the errors between them add up.
 
 
 def with_reference_levels(indicators: Indicators, effects: np.ndarray) -> np.ndarray:
@@ -30,7 +29,7 @@ def null_direction(found: Absorbed) -> tuple[np.ndarray, np.ndarray]:
     random, count = np.random.default_rng(0), len(found.minimum.params)
     effects = random.normal(size=(indicators.n_levels, 1))
     elimination = Elimination(indicators, None, found.stage)
-    effects -= elimination.partial_out(indicators.matvec(effects), _TOLERANCE).effects
+    effects -= elimination.partial_out(indicators.matvec(effects)).effects
 
     null = columns.dependence(np.arange(count)).null_space(count) / columns.scaling.scale[:, None]
     sizes, spreads = found.problem.column_sizes

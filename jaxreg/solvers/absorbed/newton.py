@@ -4,7 +4,7 @@ Each step partials the effects out of the columns and the rows' own steps, under
 columns stay partialled from one step to the next, so later eliminations have little left to do.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +27,8 @@ _CREEPING, _PATIENCE = 1e-2, 3  # and ends the run if it is also this short, so 
 _FIRST_DAMPING, _LEAST_DAMPING, _DAMPING_FACTOR = 1e-2, 1e-8, 10
 _MOST_HALVINGS = 60
 _CACHED_CELLS = 2**17
+_SUSPECT = 1e-6  # Beside the mean slope, that of a row which may be on its way to a limit.
+_MOST_SEARCHES = 10
 _INVOLVED = 1e-4  # A column takes part in a direction if it makes this share of the largest change.
 
 
@@ -155,8 +157,37 @@ def _refuse_recession(
     """Where there is no minimum, Newton's steps keep their length, and turn into a direction of recession."""
     if not len(rows := receding_rows(step.predictions, signs, terms.slopes)):
         return
-    parts = abs(projection.table[:, :-1]).max(axis=0) * abs(step.coef)
-    columns = np.flatnonzero(parts > _INVOLVED * abs(step.predictions).max())
+    columns = _involved_columns(projection, step)
     # Saturated rows on both sides of a level's effect hold it, however faintly.
     if len(columns) or len(receding_rows(step.predictions, signs)):
         raise SeparationError(np.sort(problem.block.position(rows)), columns)
+
+
+def refuse_hidden_recession(
+    problem: AbsorbedProblem, projection: Projection, end: Point, signs: np.ndarray, slopes: np.ndarray
+) -> None:
+    """Rows may saturate before a step is a clean direction of recession. The end has then gone far along one.
+
+    So what is left of the end, once its fit to the other rows is taken away, is tried as that direction.
+    """
+    is_suspect = (signs != 0) & (abs(slopes) < _SUSPECT * abs(slopes).mean())
+    if not is_suspect.any():
+        return
+    projection = replace(projection, table=projection.table.copy())
+    linear = end.predictions - (0 if problem.block.offset is None else problem.block.offset)
+    linear -= linear[~is_suspect].mean()
+    for _ in range(_MOST_SEARCHES):
+        held = projection.regress(1.0 - is_suspect, linear, TOLERANCE)
+        direction = end._replace(predictions=linear).moved(held, -1)
+        is_moved = is_suspect & (abs(direction.predictions) > _CREEPING)
+        is_wrong = is_moved & (direction.predictions * signs < 0)
+        if not is_wrong.any():
+            break
+        is_suspect &= ~is_wrong
+    if is_moved.any() and len(rows := receding_rows(direction.predictions, signs)):
+        raise SeparationError(np.sort(problem.block.position(rows)), _involved_columns(projection, direction))
+
+
+def _involved_columns(projection: Projection, direction: Point) -> np.ndarray:
+    parts = abs(projection.table[:, :-1]).max(axis=0) * abs(direction.coef)
+    return np.flatnonzero(parts > _INVOLVED * abs(direction.predictions).max())

@@ -11,7 +11,14 @@ from jaxreg.objectives.absorbed import AbsorbedProblem
 from jaxreg.objectives.start import starts, trust_radius
 from jaxreg.objectives.whitening import whitening
 from jaxreg.solvers.absorbed import nuisance
-from jaxreg.solvers.absorbed.newton import MOST_STEPS, Descent, Point, Projection, descend
+from jaxreg.solvers.absorbed.newton import (
+    MOST_STEPS,
+    Descent,
+    Point,
+    Projection,
+    descend,
+    refuse_hidden_recession,
+)
 from jaxreg.solvers.base import Start, Status, stacked
 from jaxreg.solvers.pipeline import Minimum, find_minimum
 from jaxreg.solvers.plan import Coordinates
@@ -71,7 +78,8 @@ def find_absorbed_minimum(problem: AbsorbedProblem, signs: np.ndarray, names: Se
     else:
         end = descend(problem, projection, *_start(problem, projection, least_squares, offset), signs)
 
-    curvatures = problem.terms(end.point.predictions).curvatures
+    *_, slopes, curvatures = problem.terms(end.point.predictions)
+    refuse_hidden_recession(problem, projection, end.point, signs, slopes)
     if not (curvatures.any() or end.status is Status.STOPPED):
         raise ValueError(f"{problem.loss} loss has no curvature, and absorbed effects need a smooth loss.")
     if curvatures.min() < 0 or end.status is not Status.STOPPED:
