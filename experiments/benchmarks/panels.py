@@ -17,18 +17,21 @@ from jaxreg import losses
 
 FORMULA = "y ~ a + b + c + d | worker + firm + year"
 WORKERS, YEARS, WORKERS_PER_FIRM = 100_000, 10, 20
-PATIENCE = 60
+PATIENCE = 35
 """In seconds. A peer that takes longer is stopped, and its row gives a lower bound."""
+_STARTING = 3  # The seconds that R is given to start and to read the rows.
+_FEW_WORKERS = 2000  # Where the peer was stopped, the answers are compared on so many.
 _LOSSES = {"feols": losses.squared, "fepois": losses.poisson}
-_MOVES = {"freely": "move freely", "seldom": "seldom move"}
+_MOVES = {"freely": "move freely", "seldom": "seldom move", "nearby": "seldom move, and only to firms nearby"}
 
 
 def panel(moves: str, estimator: str, n_workers: int = WORKERS) -> pd.DataFrame:
-    """Workers draw a firm anew each year, or else move in 2% of years, and then to a firm nearby."""
+    """Workers draw a firm anew each year, or in 2% of years: any firm, or one `nearby`."""
     rng, n_firms, shape = np.random.default_rng(0), n_workers // WORKERS_PER_FIRM, (n_workers, YEARS)
     firm = rng.integers(n_firms, size=shape)
-    if moves == "seldom":
-        steps = rng.integers(-10, 11, shape) * (rng.random(shape) < 0.02)
+    if moves != "freely":
+        reach = 10 if moves == "nearby" else n_firms
+        steps = rng.integers(-reach, reach + 1, shape) * (rng.random(shape) < 0.02)
         firm = (firm[:, :1] + steps.cumsum(axis=1)) % n_firms
     worker, year = np.indices(shape)
     effects = (rng.normal(size=n_workers)[worker] + rng.normal(size=n_firms)[firm] + year / YEARS).ravel() / 2
@@ -57,7 +60,7 @@ def _fixest(frame: pd.DataFrame, estimator: str) -> SelfTimed:
             values.to_numpy(np.float64).tofile(Path(folder, str(name)))
         command = ["Rscript", str(Path(__file__).parent / "scripts/fixest.R"), estimator, folder]
         try:
-            subprocess.run(command, check=True, timeout=PATIENCE)
+            subprocess.run(command, check=True, timeout=PATIENCE + _STARTING)
         except subprocess.TimeoutExpired:
             return SelfTimed(PATIENCE, None)
         result = np.fromfile(Path(folder, "result"))
@@ -71,10 +74,12 @@ def race(moves: str, estimator: str) -> None:
     if shutil.which("Rscript"):
         found = _fixest(frame, estimator)
         peers["fixest" if found.result is not None else "fixest, stopped after"] = lambda: found
-        if found.result is not None:
-            gap = abs(found.result / ours() - 1).reshape(2, -1).max(axis=1)
-            note(f"{work}, against fixest", f"slopes differ by {gap[0]:.0e}, and errors by {gap[1]:.0e}")
-            assert gap.max() < 1e-2, f"{work}: the answers differ"
+        compared = frame if found.result is not None else panel(moves, estimator, _FEW_WORKERS)
+        theirs = found if found.result is not None else _fixest(compared, estimator)
+        gap = abs(theirs.result / _ours(compared, estimator) - 1).reshape(2, -1).max(axis=1)
+        finding = f"on {len(compared):,} rows, slopes differ by {gap[0]:.0e}, and errors by {gap[1]:.0e}"
+        note(f"{work}, against fixest", finding)
+        assert gap.max() < 1e-4, f"{work}: the answers differ"
     # It cannot be stopped, and takes minutes where workers seldom move.
     if moves == "freely" and importlib.util.find_spec("pyfixest"):
         peers["pyfixest"] = partial(_pyfixest, frame, estimator)
@@ -83,7 +88,10 @@ def race(moves: str, estimator: str) -> None:
 
 def growth() -> None:
     for moves, how in _MOVES.items():
-        calls = [partial(_ours, panel(moves, "feols", count), "feols") for count in (WORKERS // 2, 5 * WORKERS)]
+        calls = [
+            partial(_ours, panel(moves, "feols", count), "feols")
+            for count in (WORKERS // 4, WORKERS * 10 // 4)
+        ]
         small, large = (timed(call)[0] for call in calls)
         memory = np.divide(*map(peak_bytes, calls[::-1]))
         note(
@@ -92,5 +100,5 @@ def growth() -> None:
         )
 
 
-CASES = {f"{name}_{moves}": partial(race, moves, name) for name in _LOSSES for moves in _MOVES}
-CASES["growth"] = partial(growth)
+CASES = {f"{name}_{moves}": partial(race, moves, name) for name in _LOSSES for moves in ("freely", "seldom")}
+CASES |= {"feols_nearby": partial(race, "nearby", "feols"), "growth": growth}
