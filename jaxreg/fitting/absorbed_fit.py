@@ -128,9 +128,9 @@ class AbsorbedFit(Fit):
         problem = self.found.problem
         return x, linear + problem.shares @ problem.indicators.matvec(self.found.effects)
 
-    def _read(self, X: Any, y: Any, weights: Any, offset: Any, missing: str) -> Data:
+    def _read(self, X: Any, y: Any, **reading: Any) -> Data:
         sheet = self._sheet(y if isinstance(X, str) else X)
-        data = super()._read(split_formula(X)[0] if has_bar(X) else X, y, weights, offset, missing)
+        data = super()._read(split_formula(X)[0] if has_bar(X) else X, y, **reading)
         source = data.resident
         if missing == "drop":
             labelled = replace(source, companions=self._effects.labels_in(sheet))

@@ -90,6 +90,19 @@ def test_a_bad_target_is_named_by_its_row_in_the_input(loss, value, wanted):
 
 
 @pytest.mark.parametrize(
+    ("target", "way_out"),
+    [
+        ("cbind(s, m - s)", r"I\(successes / trials\)"),
+        ("Surv(t, y)", "time . event"),
+        ("I(s / m)", "binomial"),
+    ],
+)
+def test_targets_written_as_in_r_are_shown_the_way(target, way_out):
+    with pytest.raises(ValueError, match=way_out):
+        jaxreg.fit(f"{target} ~ x", FRAME, loss=losses.logistic)
+
+
+@pytest.mark.parametrize(
     ("of_shares", "of_trials"),
     [(losses.binomial, losses.logistic), (losses.firth_binomial, losses.firth)],
     ids=str,
@@ -212,6 +225,16 @@ def test_firth_solves_the_modified_score_equations_on_many_separated_rows(rng):
     assert_allclose((y - chances + leverages * (0.5 - chances)) @ design, 0, atol=1e-6)
 
 
+@pytest.mark.parametrize(("far", "rtol"), [(1e5, 1e-9), (1e7, 1e-5)])
+def test_a_far_row_does_not_hold_firths_estimates_near_zero(rng, far, rtol):
+    """There the penalised likelihood has a second, lower maximum. Rounding grows with `far**2`."""
+    x = np.append(rng.normal(size=500), far)
+    y = x + rng.logistic(size=501) > 0
+    fit, trapped = (jaxreg.fit(x, y, loss=losses.firth, start=start) for start in (None, [0, 0]))
+    assert trapped.coef[0] < 0.01 and fit.value < trapped.value
+    assert_allclose(fit.params, jaxreg.fit(x[:-1], y[:-1], loss=losses.firth).params, rtol)
+
+
 def test_firth_adds_half_a_case_to_targets_that_are_all_alike():
     fit = jaxreg.fit("y ~ 1", {"y": [0] * 9}, loss=losses.firth)
     assert_allclose(expit(fit.params), [0.5 / 10])
@@ -236,6 +259,7 @@ def test_firth_refuses_what_it_cannot_serve():
         lambda: fit.stderr(groups=FRAME.t),
         lambda: fit.lr_test(smaller),
         fit.convexity,
+        lambda: jaxreg.fit("y ~ x | g", FRAME, loss=losses.firth),
         lambda: jaxreg.bootstrap(X, FRAME.y, loss=losses.firth),
         lambda: selection.path(X, FRAME.y, loss=losses.firth),
     ):
