@@ -12,7 +12,9 @@ _ENTRIES_PER_COLUMN = 4  # Likewise, since each strip's transposed product fills
 
 
 class Strips:
-    def __init__(self, indices: np.ndarray, starts: np.ndarray, width: int, entries: Callable[[slice], Any]):
+    def __init__(
+        self, indices: np.ndarray, starts: np.ndarray, width: int, entries: Callable[[slice], Any]
+    ) -> None:
         """In compressed row format. `entries` gives the values for a run of `indices`."""
         from scipy.sparse import csr_array
 

@@ -132,7 +132,7 @@ class AbsorbedFit(Fit):
         sheet = self._sheet(y if isinstance(X, str) else X)
         data = super()._read(split_formula(X)[0] if has_bar(X) else X, y, **reading)
         source = data.resident
-        if missing == "drop":
+        if reading["missing"] == "drop":
             labelled = replace(source, companions=self._effects.labels_in(sheet))
             is_gap = np.isin(source.positions, labelled.gaps().rows)
             source = source.take(np.flatnonzero(~is_gap))

@@ -19,7 +19,7 @@ from jaxreg.losses import Loss
 _MOST_BIAS = 0.25  # In standard errors. With that much, a 95% interval still covers 94% of the time.
 _MOST_REMAINDER = 0.5  # Likewise, for a pessimistic bound on what a correction leaves.
 _CHANCE = 2.5  # In its own standard errors: a smaller estimate of the bias may be all noise.
-# Bounds on the series' second term, from simulated panels. It is larger where the moments come from residuals.
+# Bounds on the series' second term, from simulated panels. It is larger where residuals give the moments.
 _NEXT_OF_LABELS, _NEXT_OF_RESIDUALS = 0.5, 6.0
 _MOST_SHARE = 0.24  # With four rows or fewer to a level, residuals show too little of the bias to bound it.
 _STEP = 0.1  # Of a typical distance to a row's best. A shorter difference would miss a jump in curvature.
@@ -64,7 +64,7 @@ def allowed_for(covariance: Covariance, optimum: Any) -> Covariance:
 
 
 def _has_none(optimum: Any) -> bool:
-    """Whether the curvature is `exp(a + b * prediction)` for any target, as under squared and Poisson loss."""
+    """Whether the curvature is `exp(a + b * prediction)` for any target, as for squared and Poisson loss."""
     block = optimum.block.take(np.linspace(0, len(optimum.block.y) - 1, _PROBED_ROWS).astype(np.intp))
     # The fitted ones alone may take too few values to show a bend.
     predictions = optimum.predictions(block) + np.linspace(-1, 1, _PROBED_ROWS)
