@@ -18,7 +18,7 @@ from jaxreg.inference.covariance import Covariance, NoErrorsError
 from jaxreg.inference.curvature import Bread, Optimum
 from jaxreg.inference.dependence import Clusters, Dependence, is_nested
 from jaxreg.objectives.absorbed import AbsorbedProblem
-from jaxreg.rows import Block, collect
+from jaxreg.rows import Block
 
 # With so few rows to a level, no row's residual shows its own variance (Stock and Watson, 2008). The levels'
 # summed scores do, where there are enough levels.
@@ -29,8 +29,11 @@ class AbsorbedOptimum(Optimum):
     def __init__(self, fit: Any, has_sigma: bool = False) -> None:
         super().__init__(fit, has_sigma)
         self.whole: AbsorbedProblem = fit.found.problem
-        self.indicators, self._stage = self.whole.indicators, fit.found.stage
+        self._stage, self.indicators = fit.found.stage, fit.panel.indicators
+        """By the rows' positions, as clusters are."""
         self.names = [factor.name for factor in fit.panel.factors]
+        self.block: Block = fit.problem.rows.block(slice(0, self.indicators.n_rows))
+        """All rows, with the partialled columns."""
         self.n_absorbed = self.indicators.n_levels - len(self.names) + 1
 
     @property
@@ -42,13 +45,8 @@ class AbsorbedOptimum(Optimum):
         return self.n_rows - self._n_single
 
     @cached_property
-    def block(self) -> Block:
-        """All rows, with the partialled columns."""
-        return collect(self.rows)
-
-    @cached_property
     def window(self) -> None:
-        if not self.distribution and self._bends_sharply():
+        if super().window is not None:
             raise NoErrorsError(
                 f"Too few rows lie where {self.loss} loss has curvature for errors beside absorbed effects."
             )
@@ -62,7 +60,7 @@ class AbsorbedOptimum(Optimum):
         if families.is_robust(self.loss):
             curvatures = np.full_like(curvatures, bread.curvature)
         information = self.whole.information(curvatures) * self.problem.weight
-        z = Elimination(self.indicators, information, self._stage).partial_out(
+        z = Elimination(self.whole.indicators, information, self._stage).partial_out(
             self.whitened.rows(self.block)
         )[0]
         return self.bread((z.T * information) @ z, bread.dispersion * bread.residual_dof, bread.curvature)
@@ -111,8 +109,9 @@ class AbsorbedOptimum(Optimum):
     @cached_property
     def _leverage(self) -> np.ndarray:
         """Each factor takes its share of what the others leave, as is exact for one or for balanced ones."""
-        information = self.whole.information(abs(self.derivatives(self.block)[1]))
-        of_case, kept = information / self.cases(self.block), np.ones(len(information))
+        information, kept = np.ones((2, self.indicators.n_rows))
+        information[positions(self.block)] = self.whole.information(abs(self.derivatives(self.block)[1]))
+        of_case = information if self.frequencies is None else information / self.frequencies
         for codes in self.indicators.codes:
             kept *= 1 - of_case / np.bincount(codes, information)[codes]
         return np.where(self._is_single, 1, 1 - kept)
@@ -139,6 +138,10 @@ class AbsorbedAnalysis(Analysis):
         if isinstance(related, Clusters):
             related = optimum.clustered(related.ways)
         covariance = super()._covariance(optimum, kind, related, for_tests)
-        if kind == "cluster" and units is not None:
-            covariance = replace(covariance, label=f"{covariance.label}, by {optimum.names[units]}")
+        if units is not None:
+            # With no count of groups, intervals always follow the support, as the sandwich's do.
+            label = f"sandwich, {covariance.label} by {optimum.names[units]}"
+            covariance = replace(covariance, label=label, n_groups=None)
+        if not covariance.root.shape[1]:  # Every column is absorbed, and needs an entry to be marked in.
+            return replace(covariance, root=np.zeros((len(covariance.root), 1)))
         return incidental.allowed_for(covariance, optimum) if for_tests else covariance
