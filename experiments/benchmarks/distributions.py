@@ -129,14 +129,14 @@ def zero_inflated_poisson() -> None:
         sure = special.expit(_linear(X[:, :2], params[-n_zero:]))
         return np.log(sure * (y == 0) + (1 - sure) * stats.poisson.pmf(y, np.exp(_linear(X, params))))
 
-    def by_statsmodels(method: str) -> np.ndarray:
+    def by_statsmodels() -> np.ndarray:
+        """Its Newton's method is twenty times slower than this default, and stops short of the maximum."""
         model = sm.ZeroInflatedPoisson(y, design, design[:, :n_zero])
-        return np.roll(model.fit(method=method, maxiter=500, disp=0).params, -n_zero)
+        return np.roll(model.fit(method="bfgs", maxiter=500, disp=0).params, -n_zero)
 
     design, frame = sm.add_constant(X), pd.DataFrame(X, columns=NAMES).assign(y=y)
-    peers = {f"statsmodels, {method}": partial(by_statsmodels, method) for method in ("newton", "bfgs")}
     ours = partial(_ours, ["y ~ .", "~ x0 + x1"], frame, losses.zero_inflated_poisson)
-    _race("zero_inflated_poisson", X, y, ours, peers, log_likelihoods)
+    _race("zero_inflated_poisson", X, y, ours, {"statsmodels": by_statsmodels}, log_likelihoods)
 
 
 CASES = {case.__name__: case for case in (ordinal, tobit, weibull, zero_inflated_poisson)}
