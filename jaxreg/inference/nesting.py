@@ -76,10 +76,10 @@ def lacking_axes(
             smaller.problem.columns.scaling.matrix(np.asarray(x[matches[rows]], np.float64)),
             _offsets(other_source, matches[rows], count) - _offsets(source, rows, count),
         ]
-        return np.linalg.qr(np.hstack(parts) * np.sqrt(block.weights)[:, None], mode="r")
+        return _triangle(np.hstack(parts) * np.sqrt(block.weights)[:, None])
 
     # These few rows have the same products as all, and unlike those they keep their digits.
-    root = larger.rows.reduce(triangle, merge=lambda a, b: np.linalg.qr(np.vstack([a, b]), mode="r"))
+    root = larger.rows.reduce(triangle, merge=lambda a, b: _triangle(np.vstack([a, b])))
     if given is not None:
         root = root[1:, 1:]  # Less the constant, which the effects hold.
     own_columns, other_columns, offsets = np.split(root, [len(larger.problem.columns.metric), -count], axis=1)
@@ -94,6 +94,10 @@ def lacking_axes(
     if _distances(gap, within) > IN_SPAN * sum(map(np.linalg.norm, (own_fit, other_fit, offsets))):
         raise ValueError(f"{_NOT_NESTED}: their offsets or constraints differ. {_WAY_OUT}")
     return scipy.linalg.null_space(scipy.linalg.solve_triangular(factor, within.T @ other).T)
+
+
+def _triangle(matrix: np.ndarray) -> Any:
+    return np.linalg.qr(matrix, mode="r")
 
 
 def _absorbed_levels(optimum: Any) -> set[bytes]:
