@@ -75,7 +75,8 @@ class Averaging:
 
     def _sums(self, block: Block) -> _Sums:
         rows = _WeightedRows(block, self.params, self.mean)
-        slopes = curvatures = 0.0
+        slopes: Any = 0.0
+        curvatures: Any = 0.0
         if len(self._others) < len(self.variables):
             slopes, curvatures = rows.first.sum(axis=-1), rows.transposed(rows.second)
         others: list[Effect] = []
