@@ -59,17 +59,28 @@ class Spline:
     def width(self) -> int:
         return len(self.knots) + self.degree - 1 - self.skip
 
-    @np.errstate(all="ignore")
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        """By de Boor's recurrence. SciPy's `design_matrix` is slower, and holds the interpreter's lock."""
-        knots, degree, count = np.pad(self.knots, self.degree, mode="edge"), self.degree, len(x)
-        inner, steps = np.array(self.knots[1:-1]), np.arange(degree + 1)[:, None]
+        basis = self.scattered(*self.local(x))
+        basis[:, ~np.isfinite(x)] = np.nan
+        return basis
+
+    @np.errstate(all="ignore")
+    def local(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The piece that each `x` lies in, and the B-splines that are not zero there.
+
+        SciPy's `design_matrix` is slower, and holds the interpreter's lock.
+        """
+        knots, inner = np.pad(self.knots, self.degree, mode="edge"), np.array(self.knots[1:-1])
         few = len(inner) < 64  # Then counting beats a search, whose branches cannot be predicted.
         piece = (x >= inner[:, None]).sum(axis=0, dtype=np.int8) if few else inner.searchsorted(x, "right")
-        around = np.lib.stride_tricks.sliding_window_view(knots, 2 * degree + 2).T[1:-1].take(piece, axis=1)
+        around = np.lib.stride_tricks.sliding_window_view(knots, 2 * self.degree + 2).T[1:-1]
+        return piece, de_boor(around.take(piece, axis=1), x)
+
+    def scattered(self, piece: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """All the B-splines, from `local`."""
+        count, steps = len(piece), np.arange(self.degree + 1)[:, None]
         basis = np.zeros((self.width + self.skip, count))
-        basis.ravel()[(piece * np.intp(count) + np.arange(count)) + steps * count] = de_boor(around, x)
-        basis[:, ~np.isfinite(x)] = np.nan
+        basis.ravel()[(piece * np.intp(count) + np.arange(count)) + steps * count] = values
         return basis[self.skip :]
 
 

@@ -5,6 +5,8 @@ orthonormal over the rows. So every solver and every error that takes an l2 pena
 """
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import scipy.linalg
@@ -16,7 +18,7 @@ from jaxreg.rows.host import even_spans
 from jaxreg.rows.threads import parallel_map
 
 _DEGREE = 3
-_CELLS = 2**18  # Of the B-splines at a run of rows, which then stay in the cache.
+_CACHED_ROWS = 2**13  # De Boor's recurrence on so many stays in the processor's cache.
 _SAME = 64 * EPS  # Values that are relatively nearer differ by rounding alone, as 0.1 + 0.2 and 0.3 do.
 _JITTER = 1e-10  # On the Gram matrix's diagonal, for knots so near that the rows cannot tell them apart.
 
@@ -45,31 +47,51 @@ class NaturalBasis:
         knots[-1] = values[-1]
         return cls(knots, *_diagonalized(knots, _gram(knots, values, counts / counts.sum())))
 
+    @cached_property
+    def splines(self) -> Spline:
+        return Spline(tuple(self.knots), _DEGREE, skip=0)
+
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """The curves at `x`, one to a row."""
-        splines, knots = Spline(tuple(self.knots), _DEGREE, skip=0), self.knots
-        curves = np.empty((len(self.coefficients), len(x)))
+        return self.at(x)[..., :]
+
+    @np.errstate(all="ignore")
+    def at(self, x: np.ndarray) -> "Curves":
+        knots, pieces, values = self.knots, np.empty(len(x), np.int16), np.empty((_DEGREE + 1, len(x)))
 
         def fill(span: slice) -> None:
-            curves[:, span] = self.coefficients @ splines(np.clip(x[span], knots[0], knots[-1]))
+            pieces[span], values[:, span] = self.splines.local(np.clip(x[span], knots[0], knots[-1]))
 
-        with parallel_map(fill, even_spans(len(x), _CELLS // splines.width + 1)) as done:
+        with parallel_map(fill, even_spans(len(x), _CACHED_ROWS)) as done:
             list(done)
-        for end, beyond in ((0, x < knots[0]), (-1, x > knots[-1])):
-            if beyond.any():
-                curves[:, beyond] += self.slopes(knots[[end]]) * (x[beyond] - knots[end])
-        return curves
+        # At an end one B-spline is 1, and only it and its neighbour have a slope.
+        for end, inner, beyond in ((0, 1, x < knots[0]), (-1, -2, x > knots[-1])):
+            values[inner, beyond] = _DEGREE * (x[beyond] - knots[end]) / (knots[inner] - knots[end])
+            values[end, beyond] -= values[inner, beyond]
+        return Curves(self, pieces, values)
 
     def slopes(self, x: np.ndarray) -> np.ndarray:
         """The curves' derivatives."""
-        splines = Spline(tuple(self.knots), _DEGREE, skip=0)
-        return self.coefficients @ spline_slopes(splines, np.clip(x, self.knots[0], self.knots[-1]))
+        return self.coefficients @ spline_slopes(self.splines, np.clip(x, self.knots[0], self.knots[-1]))
 
     @property
     def rises(self) -> np.ndarray:
         """A spline never falls if none of the entries of `rises @ coef` is negative."""
         rises = np.diff(self.coefficients[:, _free(len(self.knots))]).T
         return rises / np.linalg.norm(rises, axis=1, keepdims=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Curves:
+    """A basis at many rows, held as four numbers for each. `curves[..., rows]` makes those columns."""
+
+    basis: NaturalBasis
+    pieces: np.ndarray
+    values: np.ndarray
+
+    @np.errstate(all="ignore")
+    def __getitem__(self, key: tuple[Any, Any]) -> np.ndarray:
+        return self.basis.coefficients @ self.basis.splines.scattered(self.pieces[key], self.values[key])
 
 
 def _tallied(x: np.ndarray, frequencies: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

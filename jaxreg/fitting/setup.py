@@ -9,7 +9,7 @@ import numpy as np
 from jaxreg.backend import select
 from jaxreg.design.statistics import SufficientStatistics, block_statistics
 from jaxreg.fitting.predictors import settled_for
-from jaxreg.fitting.smooth_strengths import check_smooths, smoothed, start_of
+from jaxreg.fitting.smooth_strengths import check_smooths, rows_for, smoothed, start_of
 from jaxreg.inputs import arrays
 from jaxreg.inputs.data import Data
 from jaxreg.losses import Loss, as_loss
@@ -33,7 +33,7 @@ def set_up(data: Data, loss: Any, penalty: Penalty | None, bounds: Any, intercep
         loss = replace(loss, is_estimated=False)
     if isinstance(loss, VectorLoss):
         loss = settled_for(loss, data)
-    rows = placed(data.rows, data.device)
+    rows = placed(rows_for(data, loss), data.device)
     full = wants_gram(rows, loss, as_penalty(penalty), bounds)
     statistics = _checked_statistics(rows, data, loss, full)
     rows = checked(rows, statistics) if rows.streamed else rows

@@ -5,6 +5,7 @@ model, and moves to their minimum: Gu's (1992) performance iteration. The model 
 derivative too, so the fixed point is that of the Laplace marginal likelihood itself.
 """
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from jaxreg import constraints
 from jaxreg.errors import ConvergenceWarning, NoMinimumError, listed, warn
 from jaxreg.fitting.working_models import WorkingModels
 from jaxreg.inputs.data import Data
+from jaxreg.inputs.lazy import Lazy
 from jaxreg.inputs.smooths import Ridge, Smooth, ridges
 from jaxreg.losses import Loss
 from jaxreg.objectives import LinearProblem, reml
@@ -23,13 +25,14 @@ from jaxreg.objectives.smoothed import SmoothedProblem, SmoothTerm
 from jaxreg.objectives.strength_uncertainty import prior_variance
 from jaxreg.objectives.subsample import draw
 from jaxreg.penalties.arguments import as_penalty
-from jaxreg.rows import HostRows
+from jaxreg.rows import HostRows, Rows
 from jaxreg.solvers import plan
 from jaxreg.solvers.base import Start
 from jaxreg.solvers.pipeline import Minimum, find_minimum
 
 MOST_COLUMNS = 3000
 """Each trial of the strengths inverts a matrix over all columns."""
+_MOST_KEPT_CELLS = 2**26  # Half a gigabyte.
 _MOST_ROUNDS, _UNDAMPED_ROUNDS = 120, 10
 _DAMPING = 0.85  # Each later round takes this share of the last one's share of its step.
 _STILL_FALLING = -0.1  # A log strength that the last round would still lower by more has no minimum near.
@@ -61,6 +64,15 @@ def check_smooths(data: Data, loss: Loss, penalty: Any, bounds: Any) -> None:
             f"{subject} take up to {MOST_COLUMNS:,} columns in all, and this formula makes {count:,}. "
             "Merge rare levels, or lower k."
         )
+
+
+def rows_for(data: Data, loss: Loss) -> Rows:
+    """A smooth's columns cost more to make than to multiply, so they are kept if many passes will follow."""
+    rows = data.rows
+    if not data.encoder.has_smooths or loss.is_squared or not isinstance(rows, HostRows):
+        return rows
+    is_kept = isinstance(rows.data.x, Lazy) and math.prod(rows.data.x.shape) <= _MOST_KEPT_CELLS
+    return HostRows(rows.data._replace(x=rows.data.x.whole())) if is_kept else rows
 
 
 def smoothed(problem: LinearProblem, data: Data) -> LinearProblem:

@@ -69,6 +69,10 @@ class Factor:
             raise ValueError(f"The term {self.name!r} gives {len(numbers)} columns, not {self.width or 1}.")
         return numbers
 
+    def held(self, table: NamedColumns) -> Any:
+        """Its encoded value, or anything smaller that gives that for `[..., rows]`."""
+        return self.encoded(self.value(table))
+
     def codes(self, table: NamedColumns) -> np.ndarray:
         """For a category or a boolean, each row's position among the levels."""
         encoded = self.encoded(self.value(table))
@@ -220,7 +224,7 @@ class Terms:
 
     def matrix(self, table: NamedColumns) -> Any:
         """The columns for a table's rows."""
-        values = [factor.encoded(factor.value(table)) for factor in self.factors]
+        values = [factor.held(table) for factor in self.factors]
 
         def make(rows: Any) -> np.ndarray:
             count = len(range(table.n_rows)[rows]) if isinstance(rows, slice) else len(rows)
@@ -246,13 +250,13 @@ class Terms:
         return lazy.matrix(
             shape,
             make,
-            lambda: self._sparse(list(self.entries(values)), shape),
+            lambda: self._sparse(list(self.entries([value[..., :] for value in values])), shape),
             times,
             partial(self._halves, values, shape),
         )
 
     def _halves(self, values: list[np.ndarray], shape: tuple[int, int]) -> SparseMatrix:
-        pieces = list(self.entries(values))
+        pieces = list(self.entries([value[..., :] for value in values]))
         full = [piece for piece in pieces if piece[2] is None]
         filled = np.array([j for start, stop, _, _ in full for j in range(start, stop)], int)
         panel = np.concatenate([np.zeros((0, shape[0]))] + [numbers for *_, numbers in full]).T

@@ -36,6 +36,17 @@ class Lazy:
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self.make(slice(None)), dtype)
 
+    def whole(self) -> np.ndarray:
+        """All rows, made on all cores, with each column in one piece."""
+        cells = np.empty(self.shape, order="F")
+
+        def fill(span: slice) -> None:
+            cells[span] = self.make(span)
+
+        with parallel_map(fill, list(spans(self.shape))) as done:
+            list(done)
+        return cells
+
     def __matmul__(self, right: np.ndarray) -> np.ndarray:
         times = self.times if right.ndim == 1 else None
         if times is None and self.sparse is not None:

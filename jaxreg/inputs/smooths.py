@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxreg.features.natural import NaturalBasis
+from jaxreg.features.natural import Curves, NaturalBasis
 from jaxreg.inputs import expressions, quoting
 from jaxreg.inputs.categories import Categories, categories
 from jaxreg.inputs.design import Factor, Terms
@@ -84,8 +84,10 @@ class Smooth(Factor):
         return self._numbers(self.inner.value(table))
 
     def value(self, table: NamedColumns) -> Column:
-        with np.errstate(all="ignore"):
-            return self.basis(self.argument(table))
+        return self.basis(self.argument(table))
+
+    def held(self, table: NamedColumns) -> Curves:
+        return self.basis.at(self.argument(table))
 
     def _numbers(self, column: Column) -> np.ndarray:
         if isinstance(column, Categories) and (column.kind == "dates" or (self.learned and self.is_dated)):
