@@ -150,6 +150,8 @@ def _race_linear(
     )
     with working(data.rows.n_columns, progress):
         data, problem, first = prepared(data, loss, penalty, bounds, list(solvers.values()), start)
+        if start is None:
+            first = None  # Learning a smooth's strength ends at the minimum, which would leave no race.
         for solver in solvers.values():
             choose(problem, solver)
         best = _timed(fit_problem, data, problem, None, None)

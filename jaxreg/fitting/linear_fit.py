@@ -18,6 +18,7 @@ from jaxreg.inputs.data import Data, read_like
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.missing import Dropped
 from jaxreg.inputs.naming import ColumnNames
+from jaxreg.inputs.smooths import ridges_called
 from jaxreg.losses import Loss
 from jaxreg.objectives import LinearProblem
 from jaxreg.objectives.rereading import reread
@@ -217,6 +218,8 @@ class LinearFit(Result, Saving):
         try:
             return self.coef[..., ColumnNames(self.encoder).columns_of(name)]
         except ValueError as error:
+            if found := ridges_called(self.encoder.design, name):
+                return self.coef[np.concatenate([ridge.columns for ridge in found])]
             raise KeyError(str(error)) from None
 
     @property

@@ -13,7 +13,7 @@ from jaxreg.inference.quantities import Quantities
 from jaxreg.inputs.coding import FactorUse
 from jaxreg.inputs.design import Terms
 from jaxreg.inputs.encoder import Encoder
-from jaxreg.inputs.smooths import Ridge, Smooth, ridges
+from jaxreg.inputs.smooths import Ridge, Smooth, ridges, ridges_called
 
 _GRID = 200
 
@@ -50,7 +50,7 @@ class Smooths:
         array([[ 0.8,  1.1],
                [-1.1, -0.8]])
         """
-        ridge = _smooth_named(name, ridges(self.encoder.design))
+        ridge = _smooth_named(name, self.encoder.design)
         alone = Terms((ridge.factor,), ((FactorUse(0, True),),))
         encoder = Encoder(alone.inputs, by_name=True, design=alone, ordered=False)
         curves = encoder(X)
@@ -95,12 +95,9 @@ class Smooths:
         return axes
 
 
-def _smooth_named(name: str, found: list[Ridge]) -> Ridge:
-    """Spaces in a name do not count."""
-    smooths = [ridge for ridge in found if isinstance(ridge.factor, Smooth)]
-    wanted = str(name).replace(" ", "")
-    chosen = [ridge for ridge in smooths if ridge.name.replace(" ", "") == wanted]
-    chosen = chosen or [ridge for ridge in smooths if ridge.factor.inputs == (name,)]
+def _smooth_named(name: str, design: Terms | None) -> Ridge:
+    smooths = [ridge for ridge in ridges(design) if isinstance(ridge.factor, Smooth)]
+    chosen = [ridge for ridge in ridges_called(design, name) if isinstance(ridge.factor, Smooth)]
     if len(chosen) != 1:
         names = [ridge.name for ridge in chosen or smooths]
         choice = f"one of {listed(names)}" if names else "a smooth, and this fit has none"

@@ -17,15 +17,17 @@ from jaxreg.errors import ConvergenceWarning, NoMinimumError, listed, warn
 from jaxreg.fitting.working_models import WorkingModels
 from jaxreg.inputs.data import Data
 from jaxreg.inputs.lazy import Lazy
-from jaxreg.inputs.smooths import Ridge, Smooth, ridges
+from jaxreg.inputs.smooths import RandomEffect, Ridge, Smooth, ridges
+from jaxreg.linalg.dense import cholesky_solve
 from jaxreg.losses import Loss
 from jaxreg.objectives import LinearProblem, reml
 from jaxreg.objectives.reml import Posterior, WorkingModel
 from jaxreg.objectives.smoothed import SmoothedProblem, SmoothTerm
-from jaxreg.objectives.strength_uncertainty import prior_variance
+from jaxreg.objectives.strength_uncertainty import prior_variance, random_prior
 from jaxreg.objectives.subsample import draw
 from jaxreg.penalties.arguments import as_penalty
 from jaxreg.rows import HostRows, Rows
+from jaxreg.rows.host import rows_per_block
 from jaxreg.solvers import plan
 from jaxreg.solvers.base import Start
 from jaxreg.solvers.pipeline import Minimum, find_minimum
@@ -71,8 +73,11 @@ def rows_for(data: Data, loss: Loss) -> Rows:
     rows = data.rows
     if not data.encoder.has_smooths or loss.is_squared or not isinstance(rows, HostRows):
         return rows
-    is_kept = isinstance(rows.data.x, Lazy) and math.prod(rows.data.x.shape) <= _MOST_KEPT_CELLS
-    return HostRows(rows.data._replace(x=rows.data.x.whole())) if is_kept else rows
+    if not isinstance(rows.data.x, Lazy) or math.prod(rows.data.x.shape) > _MOST_KEPT_CELLS:
+        return rows
+    # In the same blocks, since later passes over `data.rows` are checked against the first pass over these.
+    most = rows_per_block(rows.n_columns, rows.n_rows, copied=True)
+    return HostRows(rows.data._replace(x=rows.data.x.whole()), most)
 
 
 def smoothed(problem: LinearProblem, data: Data) -> LinearProblem:
@@ -95,16 +100,21 @@ def smoothed(problem: LinearProblem, data: Data) -> LinearProblem:
     shares = _shares(model, best, _held(problem, limits, point))
     skip = int(problem.scaling.intercept)
     terms = {
-        ridge.name: SmoothTerm(float(shares[skip + ridge.columns].sum()), _deviation(ridge, best, strength))
+        ridge.name: SmoothTerm(
+            max(0.0, float(shares[skip + ridge.columns].sum())), _deviation(ridge, best, strength)
+        )
         for ridge, strength in zip(found, np.exp(best.log_strengths), strict=True)
     }
     fields = {name: getattr(_under(problem, best.ridge), name) for name in LinearProblem.__dataclass_fields__}
+    random = [skip + ridge.columns for ridge in found if isinstance(ridge.factor, RandomEffect)]
     hessian = (model.hessian + np.diag(best.ridge)) / problem.weight
     return SmoothedProblem(
         **fields,
         terms=terms,
         edf=float(shares.sum()),
         prior_variance=prior_variance(model, best),
+        random_priors=tuple(random_prior(best, columns) for columns in random),
+        mean_shift=-best.scale * cholesky_solve(best.root, model.tilt + 0 * point),
         point=point,
         hessian=hessian,
     )

@@ -18,7 +18,7 @@ from jaxreg.inference.goodness import Goodness, goodness
 from jaxreg.inference.predictors import VectorOptimum
 from jaxreg.inference.ragged import RaggedOptimum, RaggedSpan
 from jaxreg.inference.relations import clusters_of, kept_name, series_of, ways_of
-from jaxreg.inference.smooths import SmoothedOptimum
+from jaxreg.inference.smooths import SmoothedOptimum, with_random_effects
 from jaxreg.inference.weighting import NOISE_SCORES, Weighting, noise_quantiles
 from jaxreg.losses import Loss
 from jaxreg.losses.likelihoods import Likelihood
@@ -217,7 +217,12 @@ class Analysis:
     def _covariance(
         self, optimum: Optimum, kind: str, related: Dependence | None, for_tests: bool
     ) -> Covariance:
-        return sandwich.covariance(optimum, kind, related, for_tests)
+        covariance = sandwich.covariance(optimum, kind, related, for_tests)
+        return (
+            with_random_effects(covariance, optimum, kind)
+            if isinstance(optimum, SmoothedOptimum)
+            else covariance
+        )
 
     def _has_single_trials(self) -> bool:
         """Whether no row holds more than one case of a class."""
@@ -305,6 +310,8 @@ def _written(result: Any) -> Any:
         result = result.to_json() if isinstance(result, Span | RaggedSpan) else vars(result)
     if isinstance(result, dict):
         return {name: _written(part) for name, part in result.items()}
+    if isinstance(result, tuple):
+        return [_written(part) for part in result]
     return result.tolist() if isinstance(result, np.ndarray) else result
 
 

@@ -6,7 +6,13 @@ from typing import Any
 import numpy as np
 
 from jaxreg.inference.coordinates import as_rows
-from jaxreg.inference.reference import Reference, Support, clustered_reference
+from jaxreg.inference.reference import (
+    Reference,
+    Support,
+    VarianceComponent,
+    clustered_reference,
+    with_components,
+)
 from jaxreg.inference.shrinkage import BIASED
 
 KINDS = ("classical", "sandwich", "HC0", "HC1", "HC2", "HC3", "cluster", "HAC")
@@ -47,14 +53,33 @@ class Covariance:
     """With a `bias`, why there are no intervals."""
     correction: np.ndarray | None = None
     """The standardised move that takes a known bias out of intervals and tests."""
+    components: tuple[VarianceComponent, ...] = ()
+    """Those of random effects with so few levels that their variances are uncertain."""
 
     @property
     def is_biased(self) -> bool:
         """Whether an interval around the estimates would not cover."""
         return self.bias is not None
 
-    def reference(self, contrasts: np.ndarray) -> Reference:
-        """For each row of standardised contrasts."""
+    @property
+    def statistic(self) -> str:
+        """The name of an estimate over its error."""
+        return "t" if self.dof < np.inf or self.components else "z"
+
+    def reference(self, contrasts: np.ndarray, jointly: bool = False) -> Reference:
+        """For each row of standardised contrasts: alone, or as part of a test of them all."""
+        reference, count = self._of_residuals(contrasts), len(contrasts)
+        if not self.components:
+            return reference
+        if jointly:
+            # Whitened, each counts alike, and a component's share of the test is the mean of theirs.
+            contrasts = np.linalg.pinv(contrasts @ self.root) @ contrasts
+        total, *parts = (np.sum((contrasts @ one.root) ** 2, axis=1) for one in (self, *self.components))
+        if jointly:
+            total, parts = total.sum(), np.outer(np.sum(parts, axis=1), np.ones(count))
+        return with_components(reference, self.components, np.divide(parts, np.where(total > 0, total, 1)))
+
+    def _of_residuals(self, contrasts: np.ndarray) -> Reference:
         if self.support is None:
             return Reference(self.dof)
         if self.n_groups is None:
@@ -67,6 +92,9 @@ class Covariance:
         fields["unmeasured"] = tuple(np.arange(size)[list(saved.get("unmeasured", ()))].tolist())
         if saved.get("support") is not None:
             fields["support"] = Support.from_json(saved["support"], size)
+        fields["components"] = tuple(
+            VarianceComponent.from_json(one, size) for one in saved.get("components", ())
+        )
         for name in ("bias", "correction"):
             if saved.get(name) is not None:
                 fields[name] = np.array(saved[name], float).reshape(size)

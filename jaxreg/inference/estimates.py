@@ -52,7 +52,7 @@ class Estimates:
     def reference(self) -> Reference:
         """For each of `params`."""
         self.require_unbiased()
-        if self.covariance.support is None:
+        if self.covariance.support is None and not self.covariance.components:
             return Reference(self.covariance.dof)
         return self.covariance.reference(self.standardized(np.eye(len(self.params))))
 

@@ -76,7 +76,7 @@ def wald(
             f"These {count} restrictions cannot be tested together, since their covariance is singular: "
             "there are too few clusters or rows, or the fit is perfect."
         )
-    reference = covariance.reference(contrasts)
+    reference = covariance.reference(contrasts, jointly=True)
     if np.isnan(reference.scale).any():
         raise NoErrorsError(f"This hypothesis cannot be tested. {UNMEASURED}")
     squares = np.sum(scipy.linalg.solve_triangular(root, departures, trans="T") ** 2)

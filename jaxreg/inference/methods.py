@@ -17,7 +17,7 @@ from jaxreg.inference.hiding import hidden_terms, shown_among
 from jaxreg.inference.hypotheses import WaldTest, restrictions
 from jaxreg.inference.influence import Influence, measure_influence
 from jaxreg.inference.report import name_columns, summarize
-from jaxreg.inference.smooths import is_smoothed, new_level_variances, with_smooths
+from jaxreg.inference.smooths import is_smoothed, new_level_variances, with_smooths, with_smooths_spelled
 from jaxreg.inference.summary import Summary
 from jaxreg.inputs import frames, sources
 
@@ -91,8 +91,8 @@ class Errors:
         """Test several linear restrictions at once.
 
         Args:
-            hypothesis: A parameter's name, a categorical term (all its levels), or a list of those;
-                equations, as in `"a = b, c = 1"`; a mapping from names to their factors in one sum; or a
+            hypothesis: A parameter's name, a categorical term (all its levels), a smooth, or a list of
+                those; equations, as in `"a = b, c = 1"`; a mapping from names to their factors in one sum; or a
                 matrix whose columns follow `params.ravel()`. With classes, `"x"` is a column's parameter in
                 every class, and `"oak:x"` that in one.
             value: What each is supposed to equal.
@@ -102,7 +102,7 @@ class Errors:
         F(1, 3) = 0.75, p = 0.45
         """
         return self._estimates(kind, groups, times, lags).wald(
-            *restrictions(hypothesis, value, self.flat_names, self.names)
+            *restrictions(with_smooths_spelled(self, hypothesis), value, self.flat_names, self.names)
         )
 
     def summary(

@@ -138,7 +138,7 @@ class Quantities:
             table |= error_columns(estimates, level)
             notes = [*self.notes, *([covariance.cause] if covariance.is_biased else self._blanks(table))]
             label = f"{covariance.label}, by the delta method"
-            statistic = "t" if covariance.dof < np.inf else "z"
+            statistic = covariance.statistic
         summary = Summary(self.title, {_ERRORS: label}, table, notes, level, statistic, warnings=tuple(notes))
         return summary.hiding(hide)
 

@@ -10,6 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.backend import EPS
+from jaxreg.inference.coordinates import as_rows
+
 LEAST_COVERAGE = 0.91
 """A conventional 95% interval is kept where the design lets it cover at least this often."""
 LEAST_RETAINED = 1 / 3
@@ -73,6 +76,13 @@ class Support:
         dof = 1 / np.sum([1 / way.dof for way in ways], axis=0)
         return cls(ways[0].variance, np.min([way.retained for way in ways], axis=0), dof)
 
+    def beside(self, shares: np.ndarray) -> "Support":
+        """Where these shares of the parameters' variances come from a prior, and not from the residuals."""
+        measured = (1 - shares) * self.retained
+        retained = shares + measured
+        dof = self.dof / np.maximum(measured / np.maximum(retained, EPS), EPS) ** 2
+        return Support(self.variance, retained, dof)
+
     def taken(self, places: np.ndarray) -> "Support":
         """For several predictors, whose parameters are those of these columns."""
         return Support(*(part[places] for part in vars(self).values()))
@@ -80,6 +90,29 @@ class Support:
     @classmethod
     def from_json(cls, saved: dict[str, Any], size: int) -> "Support":
         return cls(*(np.array(saved[name], float).reshape(size) for name in ("variance", "retained", "dof")))
+
+
+@dataclass(frozen=True)
+class VarianceComponent:
+    """The part of a covariance that is proportional to a random effect's learned variance."""
+
+    root: np.ndarray
+    dof: float
+    """Those of the learned variance."""
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any], size: int) -> "VarianceComponent":
+        return cls(as_rows(saved["root"], size), saved["dof"])
+
+
+def with_components(
+    reference: Reference, components: Sequence[VarianceComponent], shares: np.ndarray
+) -> Reference:
+    """By Satterthwaite's (1946) rule. `shares` has a row for each component, of each estimate's variance."""
+    learned = np.array([1 / component.dof for component in components]) @ shares**2
+    with np.errstate(divide="ignore"):
+        dof = 1 / ((1 - shares.sum(axis=0)) ** 2 / reference.dof + learned)
+    return Reference(np.minimum(np.maximum(dof, 1), reference.dof), reference.scale)
 
 
 def covers(conventional: Reference, actual: Reference) -> np.ndarray:

@@ -34,7 +34,7 @@ def summarize(fit: Any, estimates: Estimates | str, analysis: Analysis, level: f
         ratio, statistic, cautions = None, "t", []
     else:
         covariance = estimates.covariance
-        statistic = "t" if covariance.dof < np.inf else "z"
+        statistic = covariance.statistic
         table |= error_columns(estimates, level)
         of_errors, misfit = _facts_of_errors(fit, estimates, analysis)
         facts |= of_errors
@@ -158,9 +158,8 @@ def _withheld(fit: Any, estimates: Estimates) -> list[str]:
     if covariance.is_biased:
         return [*notes, covariance.cause]
     if covariance.correction is not None:
-        centers = [
-            f"{name} = {center:.6g}" for name, center in zip(fit.names, estimates.centers, strict=True)
-        ]
+        pairs = compress(zip(fit.names, estimates.centers, strict=True), ~is_smoothed(fit))
+        centers = [f"{name} = {center:.6g}" for name, center in pairs]
         notes.append(
             "Few rows to a level bias these estimates. Intervals and tests are centred on corrected ones: "
             f"{', '.join(centers[:20])}{', ...' * (len(centers) > 20)}."

@@ -4,6 +4,7 @@ The prior adds the expected square of the smoothing bias to the estimates' varia
 level on average across the curve (Nychka, 1988), though less at sharp peaks and more where the curve is flat.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -11,12 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.inference.coordinates import Whitened
+from jaxreg.errors import listed
+from jaxreg.inference.coordinates import Whitened, lengths
+from jaxreg.inference.covariance import Covariance
 from jaxreg.inference.curvature import Bread, Optimum
+from jaxreg.inference.reference import VarianceComponent
 from jaxreg.inference.summary import Summary
-from jaxreg.inputs.smooths import RandomEffect, ridges
+from jaxreg.inputs.smooths import RandomEffect, Ridge, Smooth, ridges, ridges_called
 from jaxreg.linalg.dense import cholesky, triangular_inverse
 from jaxreg.objectives.smoothed import SmoothedProblem
+
+_MANY_LEVELS = 100  # With more, Student's t is within about 1% of the normal distribution.
+_MOST_BIAS = 0.5  # In standard errors. A 95% interval then still covers 92% of the time.
+_NEARLY_ALL = 0.9  # With more of its columns in use, a smooth is held back by its knots, not by its penalty.
+_SHRUNK_AWAY = 0.05  # A smaller part of a degree of freedom does not count in a test.
 
 
 class SmoothedOptimum(Optimum):
@@ -55,6 +64,28 @@ class SmoothedOptimum(Optimum):
         return rooted.T @ rooted
 
 
+def with_random_effects(covariance: Covariance, optimum: SmoothedOptimum, kind: str) -> Covariance:
+    """Allow for few levels, whose variance is uncertain, and for few rows to a level, which bias the mode."""
+    problem = optimum.problem
+    if not problem.random_priors:
+        return covariance
+    basis = (optimum.expected if kind == "classical" else optimum.observed).whitened.basis
+    roots = [basis @ basis[prior.columns].T * np.sqrt(prior.variances) for prior in problem.random_priors]
+    errors, support = lengths(covariance.root), covariance.support
+    if support is not None:
+        shares = (lengths(np.hstack(roots)) / np.where(errors > 0, errors, 1)) ** 2
+        support = support.beside(np.minimum(shares, 1))
+    components = tuple(
+        VarianceComponent(root, prior.dof)
+        for root, prior in zip(roots, problem.random_priors, strict=True)
+        if len(prior.columns) <= _MANY_LEVELS and prior.dof > 0
+    )
+    levels = np.concatenate([prior.columns for prior in problem.random_priors])
+    is_biased = np.delete(abs(problem.mean_shift) > _MOST_BIAS * errors, levels).any()
+    correction = problem.mean_shift if is_biased else None
+    return replace(covariance, support=support, components=components, correction=correction)
+
+
 def new_level_variances(fit: Any, X: Any) -> Iterator[tuple[np.ndarray, int]]:
     """For each random effect, its variance in the rows whose level is new, and its degrees of freedom."""
     design = fit.encoder.design
@@ -69,6 +100,28 @@ def new_level_variances(fit: Any, X: Any) -> Iterator[tuple[np.ndarray, int]]:
             )
 
 
+def with_smooths_spelled(fit: Any, hypothesis: Any) -> Any:
+    """With each smooth that it names as the smoothest of its columns, one for each degree of freedom.
+
+    The others are shrunk to nothing whatever the truth, so to count them would leave a test no power.
+    """
+
+    def spelled(name: str) -> list[str]:
+        found = ridges_called(fit.encoder.design, name)
+        smooths = [ridge for ridge in found if isinstance(ridge.factor, Smooth)]
+        if name in fit.names or not smooths:
+            return [name]
+        counts = [max(math.ceil(fit.smooths[ridge.name].edf - _SHRUNK_AWAY), 1) for ridge in smooths]
+        columns = np.concatenate([ridge.columns[:n] for ridge, n in zip(smooths, counts, strict=True)])
+        return [fit.names[fit.has_intercept + column] for column in columns]
+
+    if isinstance(hypothesis, str):
+        return hypothesis if (names := spelled(hypothesis)) == [hypothesis] else names
+    if isinstance(hypothesis, list | tuple) and all(isinstance(name, str) for name in hypothesis):
+        return [one for name in hypothesis for one in spelled(name)]
+    return hypothesis
+
+
 def with_smooths(summary: Summary, fit: Any) -> Summary:
     """With a line for each smooth and random effect, in place of the rows of its coefficients."""
     if not (found := ridges(fit.encoder.design)):
@@ -79,7 +132,21 @@ def with_smooths(summary: Summary, fit: Any) -> Summary:
         spread = "" if deviation is None else f", standard deviation {deviation:.4g}"
         facts[ridge.name] = f"edf {edf:z.2f} of {len(ridge.columns):,}{spread}"
     unlisted = tuple(dict.fromkeys(ridge.factor.name for ridge in found))
-    return replace(summary.keeping(~is_smoothed(fit)), facts=facts, unlisted=unlisted)
+    notes = list(summary.notes)
+    if cramped := [ridge.name for ridge in found if _lacks_knots(ridge, fit.smooths[ridge.name].edf)]:
+        notes.append(
+            f"The knots of {listed(cramped)} are nearly all in use. If the truth bends more than they can, "
+            "the band does not cover it. Raise k to find out."
+        )
+    return replace(summary.keeping(~is_smoothed(fit)), facts=facts, unlisted=unlisted, notes=notes)
+
+
+def _lacks_knots(ridge: Ridge, edf: float) -> bool:
+    """A column of fewer values than `k` has a knot at each, and can use no more."""
+    factor, n_columns = ridge.factor, len(ridge.columns)
+    return (
+        isinstance(factor, Smooth) and n_columns + 1 == factor.call.n_knots and edf > _NEARLY_ALL * n_columns
+    )
 
 
 def is_smoothed(fit: Any) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Parse a formula with formulaic, and refuse one that would silently mean something other than it says."""
 
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -69,6 +70,8 @@ def parse(text: str, available: Sequence[str]) -> Formula:
         ) from None
     except (FormulaicError, SyntaxError) as error:
         reason = str(error).splitlines()[0]
+        if re.search(r"\([^()]*\|[^()]*\)", text) and "`|`" in reason:
+            reason += " Write lme4's (1 | g) as re(g), and its (0 + x | g) as re(g):x."
         raise ValueError(
             f"Cannot read the formula {text!r}: {reason} Put arithmetic in I(...), and a column name with "
             "spaces or symbols in backticks, as in `fixed acidity`."

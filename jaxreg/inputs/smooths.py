@@ -191,6 +191,16 @@ def ridges(design: Terms | None) -> list[Ridge]:
     return [ridge for term in range(len(design.terms)) for ridge in _ridges_of(design, term)]
 
 
+def ridges_called(design: Terms | None, name: str) -> list[Ridge]:
+    """By their own name, their factor's, or else their column's. Spaces in a name do not count."""
+    found, wanted = ridges(design), str(name).replace(" ", "")
+    return (
+        [ridge for ridge in found if ridge.name.replace(" ", "") == wanted]
+        or [ridge for ridge in found if ridge.factor.name.replace(" ", "") == wanted]
+        or [ridge for ridge in found if ridge.factor.inputs == (name,)]
+    )
+
+
 def as_days(design: Terms | None, table: NamedColumns) -> dict[str, np.ndarray]:
     """The columns of dates that only smooths read, as the numbers which they take in their place."""
     factors = design.factors if design else ()

@@ -23,6 +23,17 @@ class SmoothTerm(NamedTuple):
     """For a random effect, the standard deviation of its levels."""
 
 
+class RandomPrior(NamedTuple):
+    """The learned prior of one random effect."""
+
+    columns: np.ndarray
+    """Among the standardised parameters."""
+    variances: np.ndarray
+    """Its part of the diagonal of `prior_variance`, were its strength known."""
+    dof: float
+    """How well that is known: the learned log strength has the variance `2 / dof`."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class SmoothedProblem(LinearProblem):
     """Its l2 penalty is a prior, so that errors allow for the bias which it brings."""
@@ -31,6 +42,9 @@ class SmoothedProblem(LinearProblem):
     edf: float
     prior_variance: np.ndarray
     """That of the summed penalty's gradient at the truth, which errors add to the variance of the scores."""
+    random_priors: tuple[RandomPrior, ...]
+    mean_shift: np.ndarray
+    """From the posterior's mode to its mean, to first order (Tierney and Kadane, 1986)."""
     point: np.ndarray
     """Near the minimum."""
     hessian: np.ndarray

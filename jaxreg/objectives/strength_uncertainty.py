@@ -8,9 +8,11 @@ a grid, with a prior that is uniform in the term's degrees of freedom (Daniels, 
 import numpy as np
 
 from jaxreg.objectives.reml import Posterior, WorkingModel
+from jaxreg.objectives.smoothed import RandomPrior
 
 _FACTORS = np.exp(np.arange(-25, 10, 0.125))[:, None]
 """Multiples of the learned strength. They reach back from a ridge that has shrunk its term away."""
+_UNSEEN = 1e-10  # A share of the columns' own curvature: a little more than the working model's damping.
 _WELL_KNOWN = 100  # A term of so many degrees of freedom shows its strength well enough.
 
 
@@ -27,10 +29,20 @@ def prior_variance(model: WorkingModel, best: Posterior) -> np.ndarray:
             continue
         shrunk, axes = np.linalg.eigh(shrinkage)
         axes *= roots[:, None]
-        variance[own] += (
-            axes @ _added(model, best, np.clip(shrunk, 0, 1), best.point[columns] @ axes) @ axes.T
-        )
+        # Along an axis that unpenalised columns span, such as the levels' mean, the rows say nothing. What
+        # rounding seems to say there would give a chance to the weakest strengths, whose variance is huge.
+        is_unseen = 1 - shrunk <= _UNSEEN * model.hessian.diagonal() @ (inverse[:, columns] @ axes) ** 2
+        shrunk = np.where(is_unseen, 1, np.clip(shrunk, 0, 1))
+        point = np.where(is_unseen, 0, best.point[columns] @ axes)
+        variance[own] += axes @ _added(model, best, shrunk, point) @ axes.T
     return variance
+
+
+def random_prior(best: Posterior, columns: np.ndarray) -> RandomPrior:
+    """That of the ridge on these parameters, with the expected information on its log strength."""
+    roots = np.sqrt(best.ridge[columns])
+    kept = np.eye(len(columns)) - best.inverse[np.ix_(columns, columns)] * np.outer(roots, roots)
+    return RandomPrior(columns, best.scale * best.ridge[columns], float(np.sum(kept**2)))
 
 
 def _added(model: WorkingModel, best: Posterior, shrunk: np.ndarray, point: np.ndarray) -> np.ndarray:

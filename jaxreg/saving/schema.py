@@ -147,6 +147,7 @@ _COVARIANCE = {
     "bias?": _optional(_numbers(1)),
     "cause?": str,
     "correction?": _optional(_numbers(1)),
+    "components?": [{"root": _numbers(2), "dof": _numbers(above=0)}],
 }
 _RESULTS = {
     "span?": _span,

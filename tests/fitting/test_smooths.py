@@ -175,6 +175,12 @@ def test_frequencies_equal_repeated_rows(target, loss):
     np.testing.assert_allclose(counted.predict_interval(FRAME), repeated.predict_interval(FRAME), atol=1e-4)
 
 
+def test_the_summary_says_when_the_knots_hold_a_curve_back():
+    frame = FRAME.assign(y=np.sin(50 * FRAME.a) + FRAME.c / 9)
+    few, enough = (jaxreg.fit(f"y ~ s(a, k={k})", frame).summary() for k in (20, 100))
+    assert "Raise k" in " ".join(few.notes) and not enough.notes
+
+
 def test_a_straight_truth_gets_a_line(rng):
     noise = np.resize([1.0, -1.0], 200)
     line = {"x": np.arange(200), "y": np.arange(200) / 9 + noise}
@@ -211,6 +217,69 @@ def test_bands_cover_on_average_across_the_curve(target, loss):
             [of_mean, covered(found.smooth_at("a", frame).conf_int(), slope * (wave - wave.mean()))]
         )
     assert np.all((np.mean(shares, axis=0) > 0.93) & (np.mean(shares, axis=0) < 0.99))
+
+
+@pytest.mark.parametrize(("n_levels", "deviation"), [(2, 100), (4, 3), (8, 3)])
+def test_few_levels_give_the_t_intervals_of_their_means(rng, n_levels, deviation):
+    """In a balanced design those are exact."""
+    g = np.repeat(np.arange(n_levels), 400 // n_levels)
+    frame = pd.DataFrame({"g": g, "y": deviation * np.sin(g + 1) + rng.normal(size=400)})
+    found, of_means = jaxreg.fit("y ~ re(g)", frame), jaxreg.fit("y ~ 1", frame.groupby("g").mean())
+    np.testing.assert_allclose(found.conf_int()[0], of_means.conf_int()[0], rtol=1e-3)
+    # A level's own mean rests on its many rows.
+    width = np.ptp(found.predict_interval(frame[:1], mean=True))
+    assert width == pytest.approx(2 * 1.966 * np.sqrt(n_levels / 400), rel=0.1)
+    assert found.wald_test("re(g)").p_value < 1e-5
+
+
+def test_errors_clustered_by_the_levels_give_intervals_for_what_varies_between_them():
+    found = jaxreg.fit("y ~ c + I(r % 2) + re(r)", FRAME)
+    ratios = np.diff(found.conf_int(groups="r")[:3]) / np.diff(found.conf_int()[:3])
+    assert np.all((ratios > 0.8) & (ratios < 1.3))
+
+
+@pytest.mark.slow
+def test_intervals_are_corrected_where_few_rows_to_a_level_bias_the_slopes(rng):
+    g, slopes, centers = np.repeat(np.arange(100), 4), [], []
+    for _ in range(25):
+        x = rng.normal(size=400)
+        z = x + 2 * rng.normal(size=100)[g] > rng.logistic(size=400)
+        found = jaxreg.fit("z ~ x + re(g)", {"z": z, "x": x, "g": g}, loss=losses.logistic)
+        slopes.append(found["x"])
+        centers.append(found.conf_int()[1].mean())
+    assert abs(np.mean(centers) - 1) < 0.08 < 0.12 < 1 - np.mean(slopes)
+    assert f"x = {centers[-1]:.6g}." in " ".join(str(found.summary()).split())
+
+
+def test_the_test_of_a_smooth_keeps_its_size_and_finds_a_weak_curve(rng):
+    x, noises = rng.random(200), rng.normal(size=(60, 200))
+    size, power = (
+        np.mean(
+            [jaxreg.fit("y ~ s(x)", {"x": x, "y": mean + e}).wald_test("s(x)").p_value < 0.05 for e in noises]
+        )
+        for mean in (0, 0.4 * np.sin(5 * x))
+    )
+    assert size < 0.1 and power > 0.7
+
+
+def test_a_smooth_goes_by_its_name_its_terms_or_its_columns(fit):
+    both = [name for name in fit.smooths if name.startswith("s(b")]
+    np.testing.assert_array_equal(fit["s(b,by=g,k=10)"], np.concatenate([fit[name] for name in both]))
+    assert fit.wald_test("b") == fit.wald_test("s(b, by=g, k=10)") == fit.wald_test(both)
+    assert [fit.wald_test(name).dof for name in both] == [3, 5]
+
+
+def test_columns_that_are_kept_for_many_passes_are_the_same_rows():
+    frame = rows(n=80_000)
+    found = jaxreg.fit("z ~ s(a) + s(b, by=g)", frame, loss=losses.logistic)
+    np.testing.assert_allclose(found.effects().params, found.effects(frame).params)
+
+
+def test_a_race_of_solvers_does_not_start_at_the_finish():
+    race = jaxreg.compare(
+        "z ~ s(a)", FRAME, loss=losses.logistic, solvers={"newton": jaxreg.solvers.Newton()}
+    )
+    assert len(race.fits["newton"].history.values) > 3
 
 
 def test_a_new_level_has_no_effect_and_the_spread_of_the_levels(rng):
@@ -311,6 +380,7 @@ def test_classes_that_a_curve_separates_draw_a_warning():
         ("y ~ s(a)", {"penalty": penalties.l1(0.1)}, "penalty="),
         ("y ~ re(r)", {"bounds": (0, 1)}, "bounds="),
         ("z ~ s(a)", {"loss": losses.firth}, "firth"),
+        ("y ~ a + (1 | r)", {}, r"as re\(g\)"),
         ("y ~ s(a) | r", {}, "Absorbed effects cannot be combined"),
     ],
 )
