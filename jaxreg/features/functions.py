@@ -12,6 +12,8 @@ from jaxreg.runtime import using_xla
 from jaxreg.snapshots import snapshot
 from jaxreg.tracing import compiled, trace
 
+_RUN = 8192  # Values. The recurrence takes some thirty vectors of them, which then stay in the cache.
+
 KNOWN: dict[str, np.ufunc] = {
     name: getattr(np, name)
     for name in (
@@ -60,6 +62,15 @@ class Spline:
         return len(self.knots) + self.degree - 1 - self.skip
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
+        """A row for each spline."""
+        if len(x) <= _RUN:
+            return self._of_run(x)
+        basis = np.empty((self.width, len(x)))
+        for start in range(0, len(x), _RUN):
+            basis[:, start : start + _RUN] = self._of_run(x[start : start + _RUN])
+        return basis
+
+    def _of_run(self, x: np.ndarray) -> np.ndarray:
         basis = self.scattered(*self.local(x))
         basis[:, ~np.isfinite(x)] = np.nan
         return basis

@@ -92,9 +92,9 @@ class Errors:
 
         Args:
             hypothesis: A parameter's name, a categorical term (all its levels), a smooth, or a list of
-                those; equations, as in `"a = b, c = 1"`; a mapping from names to their factors in one sum; or a
-                matrix whose columns follow `params.ravel()`. With classes, `"x"` is a column's parameter in
-                every class, and `"oak:x"` that in one.
+                those; equations, as in `"a = b, c = 1"`; a mapping from names to their factors in one sum;
+                or a matrix whose columns follow `params.ravel()`. With classes, `"x"` is a column's parameter
+                in every class, and `"oak:x"` that in one.
             value: What each is supposed to equal.
 
         >>> import jaxreg
