@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.inference.coordinates import as_rows
+from jaxreg.inference.coordinates import as_rows, lengths
 from jaxreg.inference.reference import (
     Reference,
     Support,
@@ -68,16 +68,18 @@ class Covariance:
 
     def reference(self, contrasts: np.ndarray, jointly: bool = False) -> Reference:
         """For each row of standardised contrasts: alone, or as part of a test of them all."""
-        reference, count = self._of_residuals(contrasts), len(contrasts)
+        reference = self._of_residuals(contrasts)
         if not self.components:
             return reference
         if jointly:
-            # Whitened, each counts alike, and a component's share of the test is the mean of theirs.
-            contrasts = np.linalg.pinv(contrasts @ self.root) @ contrasts
-        total, *parts = (np.sum((contrasts @ one.root) ** 2, axis=1) for one in (self, *self.components))
+            # Whitened, all count alike, and a component's share of the test is the mean of theirs.
+            triangle: Any = np.linalg.qr((contrasts @ self.root).T, mode="r")
+            contrasts = np.linalg.pinv(triangle.T) @ contrasts
+        errors = np.maximum(lengths(contrasts @ self.root), np.finfo(float).tiny)
+        shares = np.array([lengths(contrasts @ one.root) / errors for one in self.components]) ** 2
         if jointly:
-            total, parts = total.sum(), np.outer(np.sum(parts, axis=1), np.ones(count))
-        return with_components(reference, self.components, np.divide(parts, np.where(total > 0, total, 1)))
+            shares = shares.mean(axis=1, keepdims=True)
+        return with_components(reference, self.components, shares)
 
     def _of_residuals(self, contrasts: np.ndarray) -> Reference:
         if self.support is None:

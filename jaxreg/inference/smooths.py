@@ -90,7 +90,9 @@ def new_level_variances(fit: Any, X: Any) -> Iterator[tuple[np.ndarray, int]]:
     """For each random effect, its variance in the rows whose level is new, and its degrees of freedom."""
     design = fit.encoder.design
     random = [ridge for ridge in ridges(design) if isinstance(ridge.factor, RandomEffect)]
-    table = fit.encoder.read(X) if random else None
+    if not random:
+        return
+    table = fit.encoder.read(X)
     for ridge in random:
         if (is_new := ridge.factor.codes(table) < 0).any():
             multiples = ridge.multiples(design, table)
