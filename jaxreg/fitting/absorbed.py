@@ -99,8 +99,12 @@ def _problem(data: Data, panel: Panel, loss: Loss) -> AbsorbedProblem:
     )
     if not np.isfinite(x.sum() + (0 if offset is None else offset.sum())):
         data.check_finite()
-    block = Block(x, y, weights, offset)
-    return AbsorbedProblem(block, Columns(HostRows(block), False, full=False), panel.indicators, loss)
+    block, (order, indicators) = Block(x, y, weights, offset), panel.indicators.sorted()
+    columns = Columns(HostRows(block), False, full=False)
+    if order is not None:  # NumPy's `take` is several times as fast as indexing.
+        x, y, weights, offset = (None if part is None else part.take(order, axis=0) for part in block[:4])
+        block = Block(x, y, weights, offset, kept=order)
+    return AbsorbedProblem(block, columns, indicators, loss)
 
 
 def _without(panel: Panel, is_separated: np.ndarray) -> Panel:
@@ -110,7 +114,7 @@ def _without(panel: Panel, is_separated: np.ndarray) -> Panel:
             f"No minimum exists: the effects of {listed(names)} fit every row perfectly in the limit, as "
             f"they do where {panel.source.target!r} never varies within a level.",
             names,
-            _positions(panel.source.kept, np.arange(len(is_separated))),
+            panel.source.positions,
         )
     return panel.without(is_separated)
 
@@ -123,12 +127,8 @@ def _no_minimum_error(error: SeparationError, data: Data) -> NoMinimumError:
         f"row{'s' * (count != 1)} perfectly in the limit, so coefficients grow without bound. Drop the "
         f"column{'s' * many}, or the rows in this error's .rows.",
         names,
-        _positions(data.kept, error.rows),
+        data.resident.positions[error.rows],
     )
-
-
-def _positions(kept: np.ndarray | None, rows: np.ndarray) -> np.ndarray:
-    return rows if kept is None else kept[rows]
 
 
 def _warn_of_dependence(fit: AbsorbedFit) -> None:

@@ -63,6 +63,12 @@ class AbsorbedFit(Fit):
             for factor, values in zip(effects.factors, effects.by_factor(effects.values), strict=True)
         }
 
+    @cached_property
+    def residuals(self) -> np.ndarray:
+        """:meta private:"""
+        as_sorted, order = super().residuals, self.found and self.found.problem.block.kept
+        return as_sorted if order is None else as_sorted[np.argsort(order)]
+
     def linear(self, X: Any, offset: Any = None, params: np.ndarray | None = None) -> tuple[Any, np.ndarray]:
         """:meta private:"""
         sheet = self._sheet(X)
@@ -74,7 +80,7 @@ class AbsorbedFit(Fit):
         if self.loss.family.mean is not None and not metrics.is_linear(scale):
             raise NoErrorsError(
                 f"Effects on the mean under {self.loss} loss depend on the absorbed effects, which have no "
-                f"standard errors. Pass scale='linear'. Or: {INDICATORS}"
+                "standard errors. Pass scale='linear', or write the factors before the bar."
             )
         if self.found is None or X is not None:
             return super().effects(X, scale=scale, **options)
@@ -84,8 +90,12 @@ class AbsorbedFit(Fit):
 
     def summary(self, *args: Any, hide: Any = None, **options: Any) -> Summary:
         """:meta private:"""
-        factors = tuple(factor.name for factor in (self.panel or self._effects).factors)
-        return replace(super().summary(*args, **options), unlisted=factors).hiding(hide)
+        summary = super().summary(*args, **options)
+        levels = {factor.name: factor.n_levels for factor in (self.panel or self._effects).factors}
+        facts = summary.facts | {
+            "Absorbed levels": ", ".join(f"{n:,} of {name}" for name, n in levels.items())
+        }
+        return replace(summary, facts=facts, unlisted=tuple(levels)).hiding(hide)
 
     def predict_interval(self, *args: Any, **options: Any) -> NoReturn:
         """:meta private:"""
@@ -108,27 +118,32 @@ class AbsorbedFit(Fit):
         """A loaded fit has them from its record."""
         assert self.panel is not None and self.found is not None
         with working():
-            values = with_reference_levels(self.panel.indicators, self.found.effects)
+            values = with_reference_levels(self.found.problem.indicators, self.found.effects)
             return Effects(self.panel.factors, values, *null_direction(self.found))
 
     def _held(self, X: Any) -> tuple[Any, np.ndarray]:
         """At the rows' mean effect."""
         assert self.found is not None
         x, linear = Fit.linear(self, X, 0 if self.has_offset else None)
-        return x, linear + self.found.problem.shares @ self.found.problem.indicators.matvec(
-            self.found.effects
-        )
+        problem = self.found.problem
+        return x, linear + problem.shares @ problem.indicators.matvec(self.found.effects)
 
     def _read(self, X: Any, y: Any, **reading: Any) -> Data:
         sheet = self._sheet(y if isinstance(X, str) else X)
         data = super()._read(split_formula(X)[0] if has_bar(X) else X, y, **reading)
         source = data.resident
+        if reading["missing"] == "drop":
+            labelled = replace(source, companions=self._effects.labels_in(sheet))
+            is_gap = np.isin(source.positions, labelled.gaps().rows)
+            source = source.take(np.flatnonzero(~is_gap))
         x = self.encoder.matrix(source.inputs)
         effects = self._effects.of_rows(sheet, x, self.dropped, source.kept, source.position)
         offset = effects if source.offset is None else source.offset + effects
         return replace(data, source=replace(source, offset=offset)).with_target(source.y)
 
     def _sheet(self, X: Any) -> frames.Sheet:
+        if frames.is_series(X) and hasattr(X, "iloc"):  # A row of a pandas frame.
+            X = X.to_dict()
         if not frames.is_frame(X):
             raise TypeError(
                 "This fit has absorbed effects, so pass a frame or a dict that has their columns."

@@ -4,7 +4,7 @@ Each step partials the effects out of the columns and the rows' own steps, under
 columns stay partialled from one step to the next, so later eliminations have little left to do.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from jaxreg.backend import EPS
 from jaxreg.design.elimination import TOLERANCE, Elimination, Partialled
 from jaxreg.objectives.absorbed import AbsorbedProblem, RowTerms
 from jaxreg.objectives.linear import ROUNDING_UNITS
+from jaxreg.rows.host import even_spans, merged
 from jaxreg.solvers.absorbed.separation import receding_rows
 from jaxreg.solvers.base import Iterate, Status
 from jaxreg.solvers.newton_step import ARMIJO
@@ -25,6 +26,9 @@ _NEGLIGIBLE = 1e-9  # Beside the rows' own steps, one that gains nothing,
 _CREEPING, _PATIENCE = 1e-2, 3  # and ends the run if it is also this short, so many times.
 _FIRST_DAMPING, _LEAST_DAMPING, _DAMPING_FACTOR = 1e-2, 1e-8, 10
 _MOST_HALVINGS = 60
+_CACHED_CELLS = 2**17
+_SUSPECT = 1e-6  # Beside the mean slope, that of a row which may be on its way to a limit.
+_MOST_SEARCHES = 10
 _INVOLVED = 1e-4  # A column takes part in a direction if it makes this share of the largest change.
 
 
@@ -73,10 +77,15 @@ class Projection:
     def regress(self, weights: np.ndarray, response: np.ndarray, tolerance: float) -> Point:
         """The weighted least-squares fit of a response to the columns and the indicators."""
         effects = self.reweight(weights, response, tolerance)
-        basis = np.pad(self.basis, ((0, 1), (0, 0)))
-        whitened = self.table @ basis
-        weighted = whitened * weights[:, None]
-        coef = basis @ np.linalg.lstsq(weighted.T @ whitened, self.table[:, -1] @ weighted, EPS)[0]
+        both = np.pad(self.basis, (0, 1))
+        both[-1, -1] = 1
+
+        def products(rows: slice) -> np.ndarray:
+            whitened = both.T @ self.table[rows].T
+            return (whitened[:-1] * weights[rows]) @ whitened.T
+
+        found = merged(products, even_spans(len(weights), _CACHED_CELLS // len(both)), np.add)
+        coef = both[:, :-1] @ np.linalg.lstsq(found[:, :-1], found[:, -1], EPS)[0]
         fitted = self.table @ coef + self.elimination.indicators.matvec(effects)
         return Point(coef[:-1], effects - self.effects @ coef[:-1], fitted)
 
@@ -113,7 +122,7 @@ def descend(
         if is_settled and tolerance == TOLERANCE and damping <= _LEAST_DAMPING * _DAMPING_FACTOR:
             return Descent(point.moved(step, 1), Status.STOPPED, iterates)
         if may_recede and longest > _CREEPING * unit:
-            _refuse_recession(projection, step, signs, terms)
+            _refuse_recession(problem, projection, step, signs, terms)
 
         length, point, terms = _backtracked(problem, point, terms, step, decrement, rounding)
         if not length and damping >= 1 and tolerance == TOLERANCE:
@@ -142,12 +151,43 @@ def _backtracked(
     return 0.0, point, terms
 
 
-def _refuse_recession(projection: Projection, step: Point, signs: np.ndarray, terms: RowTerms) -> None:
+def _refuse_recession(
+    problem: AbsorbedProblem, projection: Projection, step: Point, signs: np.ndarray, terms: RowTerms
+) -> None:
     """Where there is no minimum, Newton's steps keep their length, and turn into a direction of recession."""
     if not len(rows := receding_rows(step.predictions, signs, terms.slopes)):
         return
-    parts = abs(projection.table[:, :-1]).max(axis=0) * abs(step.coef)
-    columns = np.flatnonzero(parts > _INVOLVED * abs(step.predictions).max())
+    columns = _involved_columns(projection, step)
     # Saturated rows on both sides of a level's effect hold it, however faintly.
     if len(columns) or len(receding_rows(step.predictions, signs)):
-        raise SeparationError(rows, columns)
+        raise SeparationError(np.sort(problem.block.position(rows)), columns)
+
+
+def refuse_hidden_recession(
+    problem: AbsorbedProblem, projection: Projection, end: Point, signs: np.ndarray, slopes: np.ndarray
+) -> None:
+    """Rows may saturate before a step is a clean direction of recession. The end has then gone far along one.
+
+    So what is left of the end, once its fit to the other rows is taken away, is tried as that direction.
+    """
+    is_suspect = (signs != 0) & (abs(slopes) < _SUSPECT * abs(slopes).mean())
+    if not is_suspect.any():
+        return
+    projection = replace(projection, table=projection.table.copy())
+    linear = end.predictions - (0 if problem.block.offset is None else problem.block.offset)
+    linear -= linear[~is_suspect].mean()
+    for _ in range(_MOST_SEARCHES):
+        held = projection.regress(1.0 - is_suspect, linear, TOLERANCE)
+        direction = end._replace(predictions=linear).moved(held, -1)
+        is_moved = is_suspect & (abs(direction.predictions) > _CREEPING)
+        is_wrong = is_moved & (direction.predictions * signs < 0)
+        if not is_wrong.any():
+            break
+        is_suspect &= ~is_wrong
+    if is_moved.any() and len(rows := receding_rows(direction.predictions, signs)):
+        raise SeparationError(np.sort(problem.block.position(rows)), _involved_columns(projection, direction))
+
+
+def _involved_columns(projection: Projection, direction: Point) -> np.ndarray:
+    parts = abs(projection.table[:, :-1]).max(axis=0) * abs(direction.coef)
+    return np.flatnonzero(parts > _INVOLVED * abs(direction.predictions).max())
