@@ -92,7 +92,7 @@ def _of_several_predictors(optimum: VectorOptimum, rank: float | None, constant:
     )
 
 
-def _of_distribution(optimum: RaggedOptimum, rank: int | None) -> Goodness:
+def _of_distribution(optimum: RaggedOptimum, rank: float | None) -> Goodness:
     """Of these models only the ordinal one has perfect predictions, and so a deviance."""
     problem, loss = optimum.problem, optimum.loss
     n_free = None if rank is None else rank - optimum.n_restricted
