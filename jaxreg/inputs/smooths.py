@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxreg.features.natural import NaturalBasis
+from jaxreg.features.natural import Curves, NaturalBasis
 from jaxreg.inputs import expressions, quoting
 from jaxreg.inputs.categories import Categories, categories
 from jaxreg.inputs.design import Factor, Terms
@@ -84,8 +84,10 @@ class Smooth(Factor):
         return self._numbers(self.inner.value(table))
 
     def value(self, table: NamedColumns) -> Column:
-        with np.errstate(all="ignore"):
-            return self.basis(self.argument(table))
+        return self.basis(self.argument(table))
+
+    def held(self, table: NamedColumns) -> Curves:
+        return self.basis.at(self.argument(table))
 
     def _numbers(self, column: Column) -> np.ndarray:
         if isinstance(column, Categories) and (column.kind == "dates" or (self.learned and self.is_dated)):
@@ -187,6 +189,16 @@ def ridges(design: Terms | None) -> list[Ridge]:
     if design is None or not any(factor.is_penalized for factor in design.factors):
         return []
     return [ridge for term in range(len(design.terms)) for ridge in _ridges_of(design, term)]
+
+
+def ridges_called(design: Terms | None, name: str) -> list[Ridge]:
+    """By their own name, their factor's, or else their column's. Spaces in a name do not count."""
+    found, wanted = ridges(design), str(name).replace(" ", "")
+    return (
+        [ridge for ridge in found if ridge.name.replace(" ", "") == wanted]
+        or [ridge for ridge in found if ridge.factor.name.replace(" ", "") == wanted]
+        or [ridge for ridge in found if ridge.factor.inputs == (name,)]
+    )
 
 
 def as_days(design: Terms | None, table: NamedColumns) -> dict[str, np.ndarray]:
