@@ -6,6 +6,7 @@ a call into XLA, and a new loss costs a trace instead of a compile. Any other fu
 
 from collections.abc import Callable, Hashable
 from functools import cache, lru_cache, partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -40,7 +41,7 @@ def on_rows(kernel: Kernel, p: Any, y: Any, *args: Any) -> tuple[np.ndarray, ...
     vectors, form = jax.tree.flatten((p, y))
     if (count := len(vectors[0])) > _MOST_ROWS:
         spans = (slice(start, start + _MOST_ROWS) for start in range(0, count, _MOST_ROWS))
-        parts = [on_rows(kernel, *form.unflatten(v[span] for v in vectors), *args) for span in spans]
+        parts = [on_rows(kernel, *jax.tree.map(itemgetter(span), (p, y)), *args) for span in spans]
         return tuple(map(np.concatenate, zip(*parts, strict=True)))
     leaves, tree = jax.tree.flatten(args)
     leaves = [np.asarray(leaf) for leaf in leaves]
@@ -51,21 +52,21 @@ def on_rows(kernel: Kernel, p: Any, y: Any, *args: Any) -> tuple[np.ndarray, ...
     padded = np.empty((len(vectors), max(1024, 1 << (count - 1).bit_length())))
     for own, vector in zip(padded, vectors, strict=True):
         own[:count], own[count:] = vector, vector[0]
-    p, y = form.unflatten(padded)
+    p, y = jax.tree.unflatten(form, padded)
     with using_xla():
         results = compiled(kernel, p, y, *args, device=host_device())(p, y, *args)
     return tuple([np.asarray(part)[:count] for part in results])
 
 
-@jax.jit
 def _whole_log_ndtr(z: Array) -> Array:
+    """Under `jit` it is one equation with this name, by which a replay knows it."""
     return jax.scipy.special.log_ndtr(z)
 
 
 @jax.custom_jvp
 def log_ndtr(z: Array) -> Array:
     """The logarithm of the normal distribution function, which a replay takes from SciPy in one step."""
-    return _whole_log_ndtr(z)
+    return jax.jit(_whole_log_ndtr)(z)
 
 
 log_ndtr.defjvps(lambda tangent, value, z: tangent * jnp.exp(jax.scipy.stats.norm.logpdf(z) - value))

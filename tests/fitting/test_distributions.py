@@ -309,3 +309,9 @@ def test_a_line_through_the_one_uncensored_row_is_no_minimum(seed):
 def test_a_misstated_model_is_refused(formula, loss, message):
     with pytest.raises(ValueError, match=message):
         jaxreg.fit(formula, FRAME, loss=loss)
+
+
+@pytest.mark.parametrize("model", BUILT_IN)
+def test_a_built_in_model_compiles_nothing(model, monkeypatch):
+    monkeypatch.delattr("jaxreg.losses.replay.compiled")
+    assert fit_to(model).converged
