@@ -58,7 +58,7 @@ class Elimination:
 
         def sums(rows: slice, matrix: Any) -> np.ndarray:
             weighted = table[rows] if self.weights is None else table[rows] * self.weights[rows, None]
-            return np.vstack([matrix.T @ weighted, _squares(weighted, table[rows])])
+            return np.vstack([matrix.T @ weighted, column_products(weighted, table[rows])])
 
         def subtract(rows: slice, matrix: Any) -> int:
             table[rows] -= matrix @ change
@@ -155,11 +155,6 @@ class Elimination:
     @cached_property
     def _inverse(self) -> Product:
         return self._envelope.inverse()
-
-
-def _squares(weighted: np.ndarray, table: np.ndarray) -> np.ndarray:
-    """`column_products` of tall, narrow tables, on which BLAS is quicker though it does more."""
-    return (weighted.T @ table).diagonal() if table.shape[1] <= 16 else column_products(weighted, table)
 
 
 def _divided_by(diagonal: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:

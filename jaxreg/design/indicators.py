@@ -139,7 +139,7 @@ class Indicators:
 
     @cached_property
     def matrix(self) -> Strips:
-        starts = np.arange(0, self._levels.size + 1, len(self.codes), self._index_type)
+        starts = np.arange(0, self._levels.size + 1, len(self.codes), dtype=self._index_type)
         return Strips(self._levels.ravel(), starts, self.n_levels, lambda run: np.ones(run.stop - run.start))
 
     @cached_property

@@ -102,8 +102,8 @@ def _problem(data: Data, panel: Panel, loss: Loss) -> AbsorbedProblem:
     block, (order, indicators) = Block(x, y, weights, offset), panel.indicators.sorted()
     columns = Columns(HostRows(block), False, full=False)
     if order is not None:  # NumPy's `take` is several times as fast as indexing.
-        x, y, weights, offset = (None if part is None else part.take(order, axis=0) for part in block[:4])
-        block = Block(x, y, weights, offset, kept=order)
+        y, weights, offset = (None if part is None else part.take(order) for part in (y, weights, offset))
+        block = Block(x.take(order, axis=0), y, weights, offset, kept=order)
     return AbsorbedProblem(block, columns, indicators, loss)
 
 

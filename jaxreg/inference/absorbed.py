@@ -78,12 +78,12 @@ class AbsorbedOptimum(Optimum):
         """With the factor for small samples. Lone rows have no scores, so they join any other's cluster."""
         counted = ~self._is_single if self._n_single else slice(None)
         if self._n_single:
-            ways = tuple(np.where(counted, codes, codes[self._is_single.argmin()]) for codes in ways)
+            ways = tuple(np.where(self._is_single, codes[self._is_single.argmin()], codes) for codes in ways)
         n_free = self.problem.columns.rank + 1
         for levels, size in zip(self.indicators.codes, self._counted_sizes, strict=True):
             if not any(is_nested(levels[counted], codes[counted]) for codes in ways):
                 n_free += size - 1
-        fewest = min(np.count_nonzero(np.bincount(codes)) for codes in ways)
+        fewest = min(map(_n_distinct, ways))
         residual_dof = np.float64(self.n_counted - n_free)
         return Clusters(ways, clusters.correction(max(fewest, 2), self.n_counted, residual_dof))
 
@@ -101,10 +101,9 @@ class AbsorbedOptimum(Optimum):
     @cached_property
     def _counted_sizes(self) -> list[int]:
         """Each factor's levels, less those of lone rows."""
-        pairs = zip(self.indicators.codes, self.indicators.sizes, strict=True)
         if not self._n_single:
             return self.indicators.sizes
-        return [max(np.count_nonzero(np.bincount(codes[~self._is_single])), 1) for codes, _ in pairs]
+        return [max(_n_distinct(codes[~self._is_single]), 1) for codes in self.indicators.codes]
 
     @cached_property
     def _leverage(self) -> np.ndarray:
@@ -115,6 +114,10 @@ class AbsorbedOptimum(Optimum):
         for codes in self.indicators.codes:
             kept *= 1 - of_case / np.bincount(codes, information)[codes]
         return np.where(self._is_single, 1, 1 - kept)
+
+
+def _n_distinct(codes: np.ndarray) -> int:
+    return int(np.count_nonzero(np.bincount(codes)))
 
 
 class AbsorbedAnalysis(Analysis):

@@ -78,7 +78,7 @@ class Envelope(NamedTuple):
         firsts = np.minimum.reduceat(ordered.indices, ordered.indptr[:-1])
         # The rows that reach back to a column are those that have begun, less those that have ended.
         heights = np.cumsum(np.bincount(firsts, minlength=size)) - np.arange(size, dtype=float)
-        return cls(ordered, order, heights.sum(), heights @ heights)
+        return cls(ordered, order, heights.sum(), float(heights @ heights))
 
     def inverse(self) -> Product:
         """The product with the matrix's inverse, by its factor."""

@@ -1,5 +1,6 @@
 """The objective of a linear model with absorbed effects, and the plain one that is left without them."""
 
+import operator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -66,7 +67,7 @@ class AbsorbedProblem:
             )
             return np.array([self.shares[span] @ values, self.shares[span] @ abs(values)])
 
-        value, bulk = merged(sums, even_spans(len(predictions), MAX_ROWS // 2), np.add)
+        value, bulk = merged(sums, even_spans(len(predictions), MAX_ROWS // 2), operator.add)
         return RowTerms(value, bulk, slopes, curvatures)
 
     @cached_property

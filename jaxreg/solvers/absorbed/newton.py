@@ -4,6 +4,7 @@ Each step partials the effects out of the columns and the rows' own steps, under
 columns stay partialled from one step to the next, so later eliminations have little left to do.
 """
 
+import operator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -84,7 +85,7 @@ class Projection:
             whitened = both.T @ self.table[rows].T
             return (whitened[:-1] * weights[rows]) @ whitened.T
 
-        found = merged(products, even_spans(len(weights), _CACHED_CELLS // len(both)), np.add)
+        found = merged(products, even_spans(len(weights), _CACHED_CELLS // len(both)), operator.add)
         coef = both[:, :-1] @ np.linalg.lstsq(found[:, :-1], found[:, -1], EPS)[0]
         fitted = self.table @ coef + self.elimination.indicators.matvec(effects)
         return Point(coef[:-1], effects - self.effects @ coef[:-1], fitted)

@@ -19,7 +19,7 @@ from jaxreg.solvers.absorbed.newton import (
     descend,
     refuse_hidden_recession,
 )
-from jaxreg.solvers.base import Start, Status, stacked
+from jaxreg.solvers.base import Iterate, Start, Status, stacked
 from jaxreg.solvers.pipeline import Minimum, find_minimum
 from jaxreg.solvers.plan import Coordinates
 from jaxreg.solvers.start import undefined_loss
@@ -99,7 +99,7 @@ def _marked(minimum: Minimum, end: Descent | None, is_solved: bool) -> Minimum:
     solution, status = replace(solution, plan=plan), Status.STOPPED if is_solved else Status.ILL_CONDITIONED
     if end is not None:
         points, values, gradients = stacked(end.iterates)
-        earlier = scaling.to_inner(points), values, scaling.gradient_to_inner(gradients)
+        earlier = Iterate(scaling.to_inner(points), values, scaling.gradient_to_inner(gradients))
         solution = replace(solution, history=stacked([earlier, solution.history]))
         status = status if end.status is Status.STOPPED else end.status
     if status is not Status.STOPPED:
