@@ -2,10 +2,12 @@
 
 The public names are those in each namespace's `__all__`, the classes that their annotations hand back, and
 those classes' members, but for any with a leading underscore or with `:meta private:` in its docstring.
+A member that several classes share is written out once, and the other classes link to it.
 """
 
 import re
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,8 @@ NAMESPACES = [
     "sklearn",
 ]
 RESULTS = "Other results"
+PLAINEST_RESULT = "jaxreg.Fit"
+WIDTH = 110
 INTRODUCTION = """`python docs/api.py` writes this page from the docstrings; it needs the `docs` extra.
 In the examples, `np` is NumPy, `jnp` is `jax.numpy`, and a bare name is from the same namespace."""
 
@@ -61,12 +65,28 @@ def page(sections: dict[str, dict[str, Any]]) -> str:
     blocks = ["# API reference", INTRODUCTION]
     index = [f"| {title} | {', '.join(map(_link, items))} |" for title, items in sections.items()]
     blocks.append("\n".join(["| Namespace | Names |", "|---|---|", *index]))
+    homes = _homes(sections)
     for title, items in sections.items():
         package = next(iter(items.values())).modules_collection
         blocks += [f"## {title}", "" if title == RESULTS else _prose(package[title].docstring.value)]
         for name, item in items.items():
-            blocks += [f"### `{name}`", *_entry(item)]
+            blocks += [f"### `{name}`", *_entry(item), *_members(name, item, homes)]
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _homes(sections: dict[str, dict[str, Any]]) -> dict[tuple[str, ...], str]:
+    """Where each member is written out: under `Fit` if that has it, or else the first class that does."""
+    items = {name: item for section in sections.values() for name, item in section.items()}
+    homes: dict[tuple[str, ...], str] = {}
+    for name in sorted(items, key=lambda name: name != PLAINEST_RESULT):
+        for member in members(items[name]):
+            homes.setdefault(_text(member), name)
+    return homes
+
+
+def _text(member: Any) -> tuple[str, ...]:
+    """All that the page would say of a member. An override that says nothing new has its base's text."""
+    return member.name, *_entry(member)
 
 
 def _exports(module: Any) -> dict[str, Any]:
@@ -88,10 +108,21 @@ def _entry(item: Any) -> Iterator[str]:
     if item.is_function or (item.is_class and item.parameters and _is_built_by_users(item)):
         yield f"```text\n{_signature(item)}\n```"
     yield _prose(docstring(item))
-    fields = [member for member in members(item) if member.is_attribute and docstring(member)]
-    rows = [f"| `{field.name}` | {_cell(docstring(field))} |" for field in fields]
+
+
+def _members(name: str, item: Any, homes: dict[tuple[str, ...], str]) -> Iterator[str]:
+    """A class's own attributes, links to the members that it shares, then its own methods."""
+    by_home = defaultdict(list)
+    for member in members(item):
+        if member.is_function or docstring(member):
+            by_home[homes[_text(member)]].append(member)
+    own = by_home.pop(name, [])
+    rows = [f"| `{field.name}` | {_cell(docstring(field))} |" for field in own if field.is_attribute]
     yield "\n".join(["| Attribute | Meaning |", "|---|---|", *rows]) if rows else ""
-    for method in filter(lambda member: member.is_function, members(item)):
+    for home, shared in by_home.items():
+        names = ", ".join(f"`{name}`" for name in sorted(member.name for member in shared))
+        yield textwrap.fill(f"As in {_link(home)}: {names}.", WIDTH)
+    for method in filter(lambda member: member.is_function, own):
         yield from (f"#### `{item.name}.{method.name}`", *_entry(method))
 
 
@@ -113,7 +144,7 @@ def _signature(item: Any) -> str:
                 default = item.modules_collection[default.canonical_path].value
             parts.append(parameter.name if parameter.required else f"{parameter.name}={default}")
     returns = f" -> {item.returns}" if item.is_function and str(item.returns) != "Any" else ""
-    return textwrap.fill(f"{item.name}({', '.join(parts)}){returns}", 110, subsequent_indent="    ")
+    return textwrap.fill(f"{item.name}({', '.join(parts)}){returns}", WIDTH, subsequent_indent="    ")
 
 
 def _prose(text: str) -> str:
