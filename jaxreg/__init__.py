@@ -5,32 +5,32 @@ from typing import TYPE_CHECKING, Any
 
 from jaxreg import constraints, features, losses, penalties, solvers
 from jaxreg.errors import ConvergenceWarning, NoMinimumError, RankWarning
-from jaxreg.fitting.absorbed_fit import AbsorbedFit
-from jaxreg.fitting.distributional_fit import DistributionalFit
-from jaxreg.fitting.fit import fit
-from jaxreg.fitting.many import Fits
-from jaxreg.fitting.objective import objective
-from jaxreg.fitting.result import Fit
-from jaxreg.fitting.vector_fit import VectorFit
+from jaxreg.fitting.linear.fit import fit
+from jaxreg.fitting.linear.many import Fits
+from jaxreg.fitting.linear.objective import objective
+from jaxreg.fitting.results.absorbed_fit import AbsorbedFit
+from jaxreg.fitting.results.distributional_fit import DistributionalFit
+from jaxreg.fitting.results.scalar_fit import Fit
+from jaxreg.fitting.results.vector_fit import VectorFit
 from jaxreg.inference import NoErrorsError
 
 if TYPE_CHECKING:
     from jaxreg import convexity, selection
-    from jaxreg.fitting.batches import fit_batches
     from jaxreg.fitting.bootstrap import Bootstrap, bootstrap
-    from jaxreg.fitting.compare import compare
-    from jaxreg.fitting.curve_results import CurveFit
-    from jaxreg.fitting.curves import fit_curve
-    from jaxreg.fitting.likelihood import fit_likelihood
-    from jaxreg.fitting.likelihood_results import LikelihoodFit
+    from jaxreg.fitting.curves.fit_curve import fit_curve
+    from jaxreg.fitting.curves.result import CurveFit
+    from jaxreg.fitting.functions.minimize import minimize
+    from jaxreg.fitting.likelihoods.fit_likelihood import fit_likelihood
+    from jaxreg.fitting.likelihoods.result import LikelihoodFit
+    from jaxreg.fitting.linear.batches import fit_batches
+    from jaxreg.fitting.linear.solve import solve
     from jaxreg.fitting.loading import load
-    from jaxreg.fitting.minimize import minimize
-    from jaxreg.fitting.race import Race
-    from jaxreg.fitting.solve import solve
-    from jaxreg.fitting.train import train
-    from jaxreg.fitting.training_run import TrainingRun
-    from jaxreg.inference.table import table
-    from jaxreg.inference.table_formats import Table
+    from jaxreg.fitting.races.compare import compare
+    from jaxreg.fitting.races.result import Race
+    from jaxreg.fitting.training.result import TrainingRun
+    from jaxreg.fitting.training.train import train
+    from jaxreg.inference.reports.table import table
+    from jaxreg.inference.reports.table_formats import Table
 
 __all__ = [
     "AbsorbedFit",
@@ -72,22 +72,22 @@ __all__ = [
 # A plain fit needs none of these, so they load on first use; scikit-learn is also optional.
 _SUBPACKAGES = ("convexity", "selection", "sklearn")
 _HOMES = {
-    "fit_batches": "fitting.batches",
+    "fit_batches": "fitting.linear.batches",
     "Bootstrap": "fitting.bootstrap",
     "bootstrap": "fitting.bootstrap",
-    "Race": "fitting.race",
-    "compare": "fitting.compare",
-    "CurveFit": "fitting.curve_results",
-    "fit_curve": "fitting.curves",
-    "LikelihoodFit": "fitting.likelihood_results",
-    "fit_likelihood": "fitting.likelihood",
+    "Race": "fitting.races.result",
+    "compare": "fitting.races.compare",
+    "CurveFit": "fitting.curves.result",
+    "fit_curve": "fitting.curves.fit_curve",
+    "LikelihoodFit": "fitting.likelihoods.result",
+    "fit_likelihood": "fitting.likelihoods.fit_likelihood",
     "load": "fitting.loading",
-    "minimize": "fitting.minimize",
-    "solve": "fitting.solve",
-    "Table": "inference.table_formats",
-    "table": "inference.table",
-    "train": "fitting.train",
-    "TrainingRun": "fitting.training_run",
+    "minimize": "fitting.functions.minimize",
+    "solve": "fitting.linear.solve",
+    "Table": "inference.reports.table_formats",
+    "table": "inference.reports.table",
+    "train": "fitting.training.train",
+    "TrainingRun": "fitting.training.result",
 }
 
 

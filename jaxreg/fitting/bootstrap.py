@@ -8,17 +8,17 @@ import numpy as np
 
 from jaxreg import losses, progress
 from jaxreg.errors import ConvergenceWarning, NoMinimumError, warn, whole
-from jaxreg.fitting.fit import any_basis_will_do, fit_data
-from jaxreg.fitting.layouts import started
-from jaxreg.fitting.monomials import refitted_in_working_basis, reported
-from jaxreg.fitting.predictors import targets_of
+from jaxreg.fitting.linear.fit import any_basis_will_do, fit_data
+from jaxreg.fitting.linear.layouts import started
+from jaxreg.fitting.linear.monomials import refitted_in_working_basis, reported
+from jaxreg.fitting.linear.predictors import targets_of
+from jaxreg.fitting.linear.setup import set_up
 from jaxreg.fitting.resampling import Resampling
-from jaxreg.fitting.result import Fit
-from jaxreg.fitting.setup import set_up
+from jaxreg.fitting.results.scalar_fit import Fit
 from jaxreg.inference.analysis import FIRTH_IS_CLASSICAL
-from jaxreg.inference.cases import Cases
-from jaxreg.inference.cluster_support import ClusteredDesign
+from jaxreg.inference.bread.cases import Cases
 from jaxreg.inference.covariance import NoErrorsError
+from jaxreg.inference.meat.cluster_support import ClusteredDesign
 from jaxreg.inference.reference import Reference, covers
 from jaxreg.inputs.data import Data, read
 from jaxreg.losses.likelihoods import Likelihood

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxreg.backend import Array
 from jaxreg.closures import fresh_jaxpr
-from jaxreg.inference.hypotheses import rows_named
-from jaxreg.inference.quantities import Quantities
+from jaxreg.inference.predictions.quantities import Quantities
+from jaxreg.inference.testing.hypotheses import rows_named
 from jaxreg.objectives.curve import jacobian
 from jaxreg.objectives.indexing import check_indices
 from jaxreg.rows.workspace import working

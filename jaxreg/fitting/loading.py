@@ -4,12 +4,12 @@ import os
 from typing import Any
 
 from jaxreg.features.recipes import as_features
-from jaxreg.fitting.absorbed_fit import AbsorbedFit
-from jaxreg.fitting.distributional_fit import DistributionalFit
-from jaxreg.fitting.loaded_curve import LoadedCurve
-from jaxreg.fitting.many import Fits
-from jaxreg.fitting.result import Fit
-from jaxreg.fitting.vector_fit import VectorFit
+from jaxreg.fitting.curves.loaded import LoadedCurve
+from jaxreg.fitting.linear.many import Fits
+from jaxreg.fitting.results.absorbed_fit import AbsorbedFit
+from jaxreg.fitting.results.distributional_fit import DistributionalFit
+from jaxreg.fitting.results.scalar_fit import Fit
+from jaxreg.fitting.results.vector_fit import VectorFit
 from jaxreg.saving import files, records, schema
 from jaxreg.saving.encoders import FunctionNeededError
 

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from jaxreg.design.elimination import Elimination
-from jaxreg.inference import clusters, families, incidental
+from jaxreg.inference import families, incidental
 from jaxreg.inference.analysis import Analysis
-from jaxreg.inference.cases import positions
+from jaxreg.inference.bread.cases import positions
+from jaxreg.inference.bread.curvature import Bread, Optimum
 from jaxreg.inference.covariance import Covariance, NoErrorsError
-from jaxreg.inference.curvature import Bread, Optimum
-from jaxreg.inference.dependence import Clusters, Dependence, is_nested
+from jaxreg.inference.meat import clusters
+from jaxreg.inference.meat.dependence import Clusters, Dependence, is_nested
 from jaxreg.objectives.absorbed import AbsorbedProblem
 from jaxreg.rows import Block
 

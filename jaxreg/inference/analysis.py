@@ -10,16 +10,16 @@ import numpy as np
 
 from jaxreg.errors import listed, warn
 from jaxreg.inference import families, sandwich
+from jaxreg.inference.bread.curvature import Optimum
+from jaxreg.inference.bread.predictors import VectorOptimum
+from jaxreg.inference.bread.ragged import RaggedOptimum, RaggedSpan
 from jaxreg.inference.coordinates import Span
 from jaxreg.inference.covariance import Covariance, NoErrorsError, checked_kind
-from jaxreg.inference.curvature import Optimum
-from jaxreg.inference.dependence import Dependence
-from jaxreg.inference.goodness import Goodness, goodness
-from jaxreg.inference.predictors import VectorOptimum
-from jaxreg.inference.ragged import RaggedOptimum, RaggedSpan
-from jaxreg.inference.relations import clusters_of, kept_name, series_of, ways_of
+from jaxreg.inference.diagnostics.goodness import Goodness, goodness
+from jaxreg.inference.meat.dependence import Dependence
+from jaxreg.inference.meat.relations import clusters_of, kept_name, series_of, ways_of
+from jaxreg.inference.predictions.weighting import NOISE_SCORES, Weighting, noise_quantiles
 from jaxreg.inference.smooths import SmoothedOptimum, with_random_effects
-from jaxreg.inference.weighting import NOISE_SCORES, Weighting, noise_quantiles
 from jaxreg.losses import Loss
 from jaxreg.losses.likelihoods import Likelihood
 from jaxreg.losses.predictors import VectorLoss

@@ -9,8 +9,8 @@ import numpy as np
 from jaxreg.design.reparam import PerPredictor, Reparam
 from jaxreg.inference.coordinates import lengths
 from jaxreg.inference.covariance import Covariance, NoErrorsError
-from jaxreg.inference.hypotheses import UNMEASURED, WaldTest, wald
 from jaxreg.inference.reference import Reference
+from jaxreg.inference.testing.hypotheses import UNMEASURED, WaldTest, wald
 
 
 @dataclass(frozen=True)

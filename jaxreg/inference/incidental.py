@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreg.inference import clusters, families
+from jaxreg.inference import families
 from jaxreg.inference.coordinates import lengths
 from jaxreg.inference.covariance import Covariance
+from jaxreg.inference.meat import clusters
 from jaxreg.losses import Loss
 
 _MOST_BIAS = 0.25  # In standard errors. With that much, a 95% interval still covers 94% of the time.

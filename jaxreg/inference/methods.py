@@ -9,16 +9,16 @@ import numpy as np
 from jaxreg.alignment import check_aligned
 from jaxreg.design.columns import refuse_if_too_wide
 from jaxreg.errors import ConvergenceWarning, warn
-from jaxreg.inference import intervals
 from jaxreg.inference.analysis import Analysis
 from jaxreg.inference.covariance import NoErrorsError
+from jaxreg.inference.diagnostics.influence import Influence, measure_influence
 from jaxreg.inference.estimates import Estimates
-from jaxreg.inference.hiding import hidden_terms, shown_among
-from jaxreg.inference.hypotheses import WaldTest, restrictions
-from jaxreg.inference.influence import Influence, measure_influence
-from jaxreg.inference.report import name_columns, summarize
+from jaxreg.inference.predictions import intervals
+from jaxreg.inference.reports.hiding import hidden_terms, shown_among
+from jaxreg.inference.reports.report import name_columns, summarize
+from jaxreg.inference.reports.summary import Summary
 from jaxreg.inference.smooths import is_smoothed, new_level_variances, with_smooths, with_smooths_spelled
-from jaxreg.inference.summary import Summary
+from jaxreg.inference.testing.hypotheses import WaldTest, restrictions
 from jaxreg.inputs import frames, sources
 
 

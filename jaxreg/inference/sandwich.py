@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreg.inference import clusters, dependence, robust, shrinkage
-from jaxreg.inference.cases import positions
-from jaxreg.inference.cluster_support import ClusteredDesign, shared_variance
+from jaxreg.inference import shrinkage
+from jaxreg.inference.bread.cases import positions
+from jaxreg.inference.bread.curvature import Bread, Optimum
 from jaxreg.inference.coordinates import lengths, square_root
 from jaxreg.inference.covariance import Covariance, NoErrorsError
-from jaxreg.inference.curvature import Bread, Optimum
-from jaxreg.inference.dependence import Clusters, Dependence, Series
+from jaxreg.inference.meat import clusters, dependence, robust
+from jaxreg.inference.meat.cluster_support import ClusteredDesign, shared_variance
+from jaxreg.inference.meat.dependence import Clusters, Dependence, Series
+from jaxreg.inference.meat.scores import ScoreSums
+from jaxreg.inference.meat.windows import Products
 from jaxreg.inference.reference import Support
-from jaxreg.inference.scores import ScoreSums
-from jaxreg.inference.windows import Products
 from jaxreg.rows import Block, sparse_safe
 
 ALONE = 1 - 1e-9

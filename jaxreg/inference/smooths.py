@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from jaxreg.errors import listed
+from jaxreg.inference.bread.curvature import Bread, Optimum
 from jaxreg.inference.coordinates import Whitened, lengths
 from jaxreg.inference.covariance import Covariance
-from jaxreg.inference.curvature import Bread, Optimum
 from jaxreg.inference.reference import VarianceComponent
-from jaxreg.inference.summary import Summary
+from jaxreg.inference.reports.summary import Summary
 from jaxreg.inputs.smooths import RandomEffect, Ridge, Smooth, ridges, ridges_called
 from jaxreg.linalg.dense import cholesky, triangular_inverse
 from jaxreg.objectives.smoothed import SmoothedProblem

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxreg.errors import listed
-from jaxreg.fitting.landscape import Landscape
+from jaxreg.fitting.races.landscape import Landscape
 from jaxreg.plots.axes import axes, name_lines
 from jaxreg.plots.race import diverges
 

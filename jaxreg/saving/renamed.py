@@ -10,7 +10,13 @@ from jaxreg.losses.softmax import _multinomial, multinomial
 
 _OLD_MODULES = (
     "fitting.classes",
+    "fitting.compare",
+    "fitting.curve_results",
     "fitting.history",
+    "fitting.many",
+    "fitting.minimize",
+    "fitting.monomials",
+    "fitting.result",
     "fitting.saving",
     "fitting.saving.records",
     "loss_types",
@@ -18,7 +24,18 @@ _OLD_MODULES = (
     "solvers.exact",
     "vector_losses",
 )
-_NEW_MODULES = ("losses.base", "solvers", "solvers.history", "saving.records", "fitting.vector_fit")
+_NEW_MODULES = (
+    "losses.base",
+    "solvers",
+    "solvers.history",
+    "saving.records",
+    "fitting.results.vector_fit",
+    "fitting.linear.many",
+    "fitting.linear.monomials",
+    "fitting.curves.result",
+    "fitting.functions.result",
+    "fitting.races.compare",
+)
 
 
 class VectorLoss:

@@ -7,9 +7,9 @@ import numpy as np
 
 from jaxreg import progress
 from jaxreg.errors import ConvergenceWarning, NoMinimumError, listed, warn
-from jaxreg.fitting.estimability import null_direction
-from jaxreg.fitting.fit import prepared, result_class
-from jaxreg.fitting.monomials import refitted_in_working_basis
+from jaxreg.fitting.linear.fit import prepared, result_class
+from jaxreg.fitting.linear.monomials import refitted_in_working_basis
+from jaxreg.fitting.results.estimability import null_direction
 from jaxreg.inputs.data import Data
 from jaxreg.objectives import LinearProblem
 from jaxreg.penalties import l2

@@ -4,7 +4,7 @@ import operator
 
 import numpy as np
 
-from jaxreg.fitting.setup import set_up
+from jaxreg.fitting.linear.setup import set_up
 from jaxreg.objectives import LinearProblem
 from jaxreg.objectives.whitening import whitening
 from jaxreg.rows import Block

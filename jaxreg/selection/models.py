@@ -11,10 +11,10 @@ import scipy.linalg
 
 from jaxreg import features, losses
 from jaxreg.features.expansion import degree
-from jaxreg.fitting.fit import any_basis_will_do
-from jaxreg.fitting.monomials import in_ridge_basis
-from jaxreg.fitting.predictors import settled_for
-from jaxreg.fitting.setup import set_up
+from jaxreg.fitting.linear.fit import any_basis_will_do
+from jaxreg.fitting.linear.monomials import in_ridge_basis
+from jaxreg.fitting.linear.predictors import settled_for
+from jaxreg.fitting.linear.setup import set_up
 from jaxreg.inputs.data import Data
 from jaxreg.linalg.dense import cholesky
 from jaxreg.losses import Loss, as_loss

@@ -10,9 +10,9 @@ import numpy as np
 from jaxreg import penalties
 from jaxreg.errors import warn
 from jaxreg.features.basis import Conversion
-from jaxreg.fitting.fit import fit_data, fit_problem
-from jaxreg.fitting.result import Fit
-from jaxreg.fitting.setup import set_up
+from jaxreg.fitting.linear.fit import fit_data, fit_problem
+from jaxreg.fitting.linear.setup import set_up
+from jaxreg.fitting.results.scalar_fit import Fit
 from jaxreg.inputs import arrays
 from jaxreg.inputs.data import Data
 from jaxreg.objectives import Columns, LinearProblem

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxreg.backend import EPS
 from jaxreg.design.moments import Moments
-from jaxreg.fitting.linear_fit import LinearFit
 from jaxreg.fitting.metrics import measure
+from jaxreg.fitting.results.linear_fit import LinearFit
 from jaxreg.losses import Loss
 from jaxreg.rows import Block, sparse_safe
 from jaxreg.rows.threads import parallel_map

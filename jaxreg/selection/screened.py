@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.fitting.estimability import null_direction
+from jaxreg.fitting.results.estimability import null_direction
 from jaxreg.objectives import LinearProblem
 from jaxreg.penalties import Penalty
 from jaxreg.penalties.l1_l2 import ElasticNet

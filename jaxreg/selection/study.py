@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from jaxreg import losses
+from jaxreg.fitting.linear.predictors import targets_of
 from jaxreg.fitting.metrics import check_metric, has_one_mean
-from jaxreg.fitting.predictors import targets_of
 from jaxreg.inputs.data import Data, read
 from jaxreg.losses import Loss
 from jaxreg.losses.predictors import VectorLoss

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.fitting.fit import fit_data
-from jaxreg.fitting.result import Fit
+from jaxreg.fitting.linear.fit import fit_data
+from jaxreg.fitting.results.scalar_fit import Fit
 from jaxreg.rows.workspace import working
 from jaxreg.selection import wording
 from jaxreg.selection.splits import Pair, split_rows

@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose
 import jaxreg
 from jaxreg import features, losses
 from jaxreg.features.basis import Conversion
-from jaxreg.fitting.monomials import reported
-from jaxreg.fitting.setup import set_up
+from jaxreg.fitting.linear.monomials import reported
+from jaxreg.fitting.linear.setup import set_up
 from jaxreg.inputs.data import read
 from jaxreg.solvers.pipeline import find_minimum
 

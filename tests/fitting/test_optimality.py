@@ -11,9 +11,9 @@ from numpy.testing import assert_allclose
 from scipy.optimize import least_squares
 
 from jaxreg import ConvergenceWarning, RankWarning, fit_curve, losses, minimize, solvers
-from jaxreg.fitting.function_runs import _certified
-from jaxreg.fitting.minimize import posed_function
-from jaxreg.fitting.starts import first_iterate
+from jaxreg.fitting.functions.minimize import posed_function
+from jaxreg.fitting.functions.runs import _certified
+from jaxreg.fitting.functions.starts import first_iterate
 from jaxreg.rows.workspace import working
 from jaxreg.solvers.base import Iterate, Solution, Status, stacked
 from tests import nist_nonlinear

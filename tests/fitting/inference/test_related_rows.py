@@ -16,8 +16,8 @@ from scipy import signal, stats
 
 import jaxreg
 from jaxreg import losses, penalties
-from jaxreg.inference import clusters
-from jaxreg.inference.windows import Products
+from jaxreg.inference.meat import clusters
+from jaxreg.inference.meat.windows import Products
 
 WAYS = {"groups": ["firm", "year"]}
 DAYS = {"kind": "HAC", "times": "day", "lags": 4}

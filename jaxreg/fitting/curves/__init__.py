@@ -1,0 +1,1 @@
+"""`fit_curve` and its result."""

@@ -1,0 +1,1 @@
+"""`fit_likelihood` and its result."""

@@ -1,0 +1,1 @@
+"""From a call for a linear model to its problem and its minimum."""

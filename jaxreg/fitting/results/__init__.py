@@ -1,0 +1,1 @@
+"""What the calls for linear models return."""

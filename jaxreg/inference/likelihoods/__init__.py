@@ -1,0 +1,1 @@
+"""Errors of a likelihood that the user wrote."""

@@ -1,0 +1,1 @@
+"""The variance of the summed scores, for independent rows and for related ones."""

@@ -1,0 +1,1 @@
+"""Predictions, marginal effects and other functions of the parameters, with their errors."""

@@ -1,0 +1,1 @@
+"""Summaries and tables, as text and markup."""
