@@ -17,7 +17,7 @@ _ROUNDING_UNITS = 100  # A scaled Gram matrix whose eigenvalue is fewer of these
 def least_squares_errors(
     table: Table, frequencies: Array | None, noise: Noise, weights: Array, equalities: Array | None = None
 ) -> Array:
-    """Classical errors, or under weights the sandwich of `meat/robust.py`, in fixed shapes and without branches.
+    """Classical errors, or under weights the default sandwich, in fixed shapes and without branches.
 
     The table's offset holds the predictions, and its shares are those of the `weights`. The estimates move
     only at right angles to the rows of `equalities`.
