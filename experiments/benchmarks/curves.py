@@ -37,9 +37,11 @@ def many(count: int = 10_000) -> None:
         contest(
             f"{count:,} curve fits, 50 points, under vmap",
             lambda: np.asarray(ours(Y)),
-            {"SciPy loop": lambda: np.array([curve_fit(plain, x, y, START)[0] for y in Y])},
+            {
+                "SciPy loop": lambda: np.array([curve_fit(plain, x, y, START)[0] for y in Y]),
+                "optimistix under vmap": lambda: np.asarray(peer(Y)),
+            },
             lambda params: np.mean((plain(x, *params.T[..., None]) - Y) ** 2),
-            {"optimistix under vmap": lambda: np.asarray(peer(Y))},
         )
 
 

@@ -209,20 +209,10 @@ def _by_optimistix(problem: Problem, solver: Any) -> Callable[[], Any]:
 
 def _summary(work: str, rival: str, pairs: list[tuple[float, float]]) -> None:
     ours, theirs = (statistics.geometric_mean(times) for times in zip(*pairs, strict=True))
-    rivals = f"{rival} {1e3 * theirs:.3g}"
-    record(
-        Row(
-            f"`minimize`, {work}: mean of {len(pairs)} problems",
-            ours,
-            theirs / ours,
-            rivals,
-            theirs > 0.01,
-            False,
-        )
-    )
+    work = f"`minimize`, {work}: mean of {len(pairs)} problems"
+    record(Row(work, ours, theirs / ours, f"{rival} {1e3 * theirs:.3g}", rival))
 
 
-@jax.enable_x64(True)
 def warm(fewest: int, most: int, every: int = 1) -> None:
     """Against the fastest peer that gets as low. A problem that none solves as well is left out."""
     pairs, rival = [], "SciPy"
@@ -293,7 +283,7 @@ def batched(size: int, count: int = 10_000) -> None:
     )
     assert found.converged.all()
     work = f"`minimize` under `vmap`, {count:,} problems of {size} variables"
-    record(Row(work, seconds, rival / seconds, f"optimistix {1e3 * rival:,.0f}", True, False))
+    record(Row(work, seconds, rival / seconds, f"optimistix {1e3 * rival:,.0f}", "optimistix"))
 
 
 CASES = {

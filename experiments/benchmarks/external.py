@@ -29,6 +29,11 @@ class PeerPath(NamedTuple):
     coefs: np.ndarray
     """By strength, then class if the family is multinomial, then column."""
 
+    @property
+    def params(self) -> np.ndarray:
+        """Those of the first strength, with the intercept first."""
+        return np.append(self.intercepts[0], self.coefs[0])
+
 
 def glmnet(
     family: str, X: Any, y: np.ndarray, strengths: Any, folds: Sequence[Any] | None = None, options: str = ""
@@ -46,16 +51,25 @@ def glmnet(
 
 def r_model(model: str, X: np.ndarray, y: np.ndarray, weights: np.ndarray | None = None) -> Peers:
     """One of the models in `models.R` with its standard errors, as a peer that gives the parameters."""
-    if (rscript := shutil.which("Rscript")) is None:
-        note("R", "not run: Rscript is not on the path")
-        return {}
     arrays = {"x": X.T, "y": y.T, "weights": np.ones(len(y)) if weights is None else weights}
+    return _in_r("R", "models.R", model, arrays)
+
+
+def quantreg(level: float, X: np.ndarray, y: np.ndarray) -> Peers:
+    return _in_r("quantreg", "quantreg.R", str(level), {"x": X.T, "y": y})
+
+
+def _in_r(name: str, script: str, argument: str, arrays: dict[str, Any]) -> Peers:
+    """A script whose result is its time and then the parameters."""
+    if (rscript := shutil.which("Rscript")) is None:
+        note(name, "not run: Rscript is not on the path")
+        return {}
 
     def run() -> SelfTimed:
-        (result,) = _exchange([rscript, str(_SCRIPTS / "models.R"), model], arrays, ["result"])
+        (result,) = _exchange([rscript, str(_SCRIPTS / script), argument], arrays, ["result"])
         return SelfTimed(result[0], result[1:])
 
-    return {"R": run}
+    return {name: run}
 
 
 def adelie(

@@ -1,6 +1,5 @@
-"""Data, timing and the table that every benchmark shares."""
+"""The data and the timing that every benchmark shares."""
 
-import statistics
 import time
 import tracemalloc
 import warnings
@@ -9,8 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-LARGE = 0.01
-"""A row is large if the slower of jaxreg and its fastest peer needs this many seconds for a warm call."""
 _SLOW = 1.0
 _COMPILING = ("jaxreg", "jit", "vmap", "optimistix", "skglm", "pyfixest")
 """Contenders with one of these in their name compile, so their first call is never their only one."""
@@ -22,14 +19,13 @@ class Row(NamedTuple):
     ratio: float
     """The fastest rival's time over ours."""
     rivals: str
-    large: bool
-    own: bool
+    fastest: str
+    """The fastest rival's name."""
+    own: bool = False
     """Whether the rival is jaxreg itself, used in another way."""
 
     def __str__(self) -> str:
-        size = "large" if self.large else "tiny"
-        ratio = f"{self.ratio:.{1 + (self.ratio < 1.5)}f}x"
-        return f"| {self.work} | {size} | {milliseconds(self.seconds)} | {ratio} | {self.rivals} |"
+        return f"| {self.work} | {milliseconds(self.seconds)} | {times(self.ratio)} | {self.rivals} |"
 
 
 class SelfTimed(NamedTuple):
@@ -108,7 +104,7 @@ def contest(
 
     `objective` scores a contender's result. We must match the best score; a peer that misses it by more than
     `tolerance` is marked, and still counts. `others` are shown without being peers. With `own`, the "peer"
-    is jaxreg itself, so the row is listed apart and stays out of the mean. Without peers, it is a note.
+    is jaxreg itself, so the row is listed apart. Without peers, it is a note.
     """
     if not peers:
         note(work, f"{milliseconds(timed(ours)[0])} ms, with no peer installed")
@@ -131,9 +127,10 @@ def contest(
         marks = {name: f" (off by {misses[name]:.0e})" * (misses[name] > tolerance) for name in names}
         return ", ".join(f"{name} {milliseconds(runs[name][0])}{mark}" for name, mark in marks.items())
 
-    seconds, fastest = runs["jaxreg"][0], min(runs[name][0] for name in peers)
-    shown = cells(sorted(peers, key=lambda name: runs[name][0])) + (f"; {cells(others)}" if others else "")
-    return record(Row(work, seconds, fastest / seconds, shown, max(seconds, fastest) >= LARGE, own))
+    ranked = sorted(peers, key=lambda name: runs[name][0])
+    seconds, least = runs["jaxreg"][0], runs[ranked[0]][0]
+    shown = cells(ranked) + (f"; {cells(others)}" if others else "")
+    return record(Row(work, seconds, least / seconds, shown, ranked[0], own))
 
 
 def record(row: Row) -> float:
@@ -150,29 +147,8 @@ def note(work: str, finding: str) -> None:
         print(line, flush=True)
 
 
-def report() -> str:
-    """All that was recorded, in Markdown. It ends in the table against peers, with the worst row first."""
-
-    def ranked(rows: list[Row], rival: str, rivals: str) -> list[str]:
-        head = [f"| Work | Size | jaxreg, ms | Against {rival} | {rivals}, ms |", "|---|---|--:|--:|---|"]
-        return [*head, *map(str, sorted(rows, key=lambda row: row.ratio)), ""]
-
-    lines = ["## Without a rival", "", "| Work | Found |", "|---|---|", *NOTES, ""] * bool(NOTES)
-    if rows := [row for row in ROWS if row.own]:
-        lines += ["## Against jaxreg itself", "", *ranked(rows, "the other way", "The other way")]
-    if rows := [row for row in ROWS if not row.own]:
-        lines += ["## Against peers", "", *ranked(rows, "the fastest peer", "Peers")]
-        lines += [
-            "A row is large if the slower of jaxreg and its fastest peer needs "
-            f"{milliseconds(LARGE)} ms or more for a warm call."
-        ]
-    if ratios := [row.ratio for row in rows if row.large]:
-        mean, median = statistics.geometric_mean(ratios), statistics.median(ratios)
-        lines += [
-            f"Over the {len(ratios)} large rows, the geometric mean is {mean:.1f}x and the median "
-            f"{median:.1f}x; {sum(ratio < 1 for ratio in ratios)} are behind."
-        ]
-    return "\n".join(lines)
+def times(ratio: float) -> str:
+    return f"{ratio:.{1 + (ratio < 1.5)}f}x"
 
 
 def milliseconds(seconds: float) -> str:

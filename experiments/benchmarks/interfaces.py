@@ -1,6 +1,5 @@
 """One fit and one prediction through every interface. Each peer is given the same input as jaxreg."""
 
-import json
 import subprocess
 import sys
 from collections.abc import Callable
@@ -143,18 +142,16 @@ def predict(n: int, d: int) -> None:
 
 
 _FIRST_CALL = """
-import json, time, warnings
+import time, warnings
 import numpy as np
 warnings.simplefilter("ignore")
 rng = np.random.default_rng(0)
 X = rng.standard_normal({shape})
 y = X[:, 0] + rng.logistic(size=len(X))
 labels = y > 0
-times = [time.perf_counter()]
-for _ in range(2):
-    {call}
-    times.append(time.perf_counter())
-print(json.dumps(np.diff(times).tolist()))
+began = time.perf_counter()
+{call}
+print(time.perf_counter() - began)
 """
 _CALLS = {
     "squared": (
@@ -171,16 +168,14 @@ _CALLS = {
 def first_calls(n: int, d: int) -> None:
     """Importing, compiling and fitting in a new process, the best of two. The columns suit L-BFGS."""
 
-    def measure(call: str) -> np.ndarray:
+    def measure(call: str) -> float:
         command = [sys.executable, "-c", _FIRST_CALL.format(shape=(n, d), call=call)]
-        return np.min([json.loads(subprocess.check_output(command)) for _ in range(2)], axis=0)
+        return min(float(subprocess.check_output(command)) for _ in range(2))
 
     for kind, pair in _CALLS.items():
-        (first, warm), (peer_first, peer_warm) = map(measure, pair)
+        first, peer_first = map(measure, pair)
         work, peer = f"{kind}, {n:,} x {d}, import and first call", f"scikit-learn {milliseconds(peer_first)}"
-        harness.record(
-            harness.Row(work, first, peer_first / first, peer, max(warm, peer_warm) >= harness.LARGE, False)
-        )
+        harness.record(harness.Row(work, first, peer_first / first, peer, "scikit-learn"))
 
 
 CASES = {

@@ -10,6 +10,7 @@ from glum import GeneralizedLinearRegressor as Glum
 from sklearn import linear_model as sk
 
 import jaxreg
+from experiments.benchmarks import external
 from experiments.benchmarks.harness import contest, linear, peak_bytes, table
 from jaxreg import losses, penalties
 
@@ -23,6 +24,8 @@ def label(work: str, X: np.ndarray, ours: Any) -> str:
 
 def glm(kind: str, n: int, d: int) -> None:
     """The peers keep their default tolerances, which are looser than ours."""
+    import sklearnex.linear_model as intel
+
     X, signal, rng = table(n, d)
     if kind == "Poisson":
         y, loss, cumulant = rng.poisson(np.exp(signal / 2)) * 1.0, losses.poisson, np.exp
@@ -38,6 +41,8 @@ def glm(kind: str, n: int, d: int) -> None:
 
     ours = partial(jaxreg.fit, X, y, loss=loss)
     peers = {"scikit-learn": lambda: model.fit(X, y), "glum": lambda: Glum(family=family, alpha=0).fit(X, y)}
+    if kind != "Poisson":
+        peers["oneDAL"] = lambda: intel.LogisticRegression(C=1e12).fit(X, y)
     contest(label(kind, X, ours), ours, peers, objective)
 
 
@@ -56,6 +61,7 @@ def quantile(level: float, n: int, d: int) -> None:
             else QuantReg(y, A).fit_ipm(level)
         ),
     }
+    peers |= external.quantreg(level, X, y)
     if n <= 10_000:  # It takes many times as long as the specialists.
         peers["statsmodels"] = lambda: sm.QuantReg(y, A).fit(level, max_iter=5000).params
 
@@ -68,7 +74,7 @@ def quantile(level: float, n: int, d: int) -> None:
 
 
 def huber(n: int, d: int) -> None:
-    """Each estimates the scale too; scikit-learn does so by another rule, so its optimum differs slightly."""
+    """Each estimates the scale too; the peers do so by other rules, so their optimum differs slightly."""
     X, signal, rng = table(n, d)
     y = signal + rng.standard_t(3, n)
     ours = partial(jaxreg.fit, X, y, loss=losses.huber())
@@ -79,6 +85,7 @@ def huber(n: int, d: int) -> None:
         return np.mean(np.where(sizes <= delta, sizes**2 / 2, delta * (sizes - delta / 2)))
 
     peers = {"scikit-learn": lambda: sk.HuberRegressor(alpha=0).fit(X, y)}  # statsmodels takes twice as long.
+    peers |= external.r_model("huber", X, y)
     contest(label("Huber", X, ours), ours, peers, objective)
 
 
@@ -105,6 +112,7 @@ def lasso(kind: str, n: int, d: int) -> None:
             "scikit-learn": lambda: sk.Lasso(strength, precompute=n > d).fit(X, y),
         }
     family = "binomial" if logistic else "normal"
+    peers |= external.glmnet("binomial" if logistic else "gaussian", X, y, strength)
     if n > d:  # On tall data skglm takes many times as long as the others, and on wide data glum does.
         del peers["skglm"]
         peers["glum"] = lambda: Glum(family=family, alpha=strength, l1_ratio=1).fit(X, y)

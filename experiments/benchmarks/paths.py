@@ -52,7 +52,6 @@ def race(
     family: str,
     penalty: penalties.Penalty,
     peers: Callable[..., dict[str, Any]],
-    others: Callable[..., dict[str, Any]] | None = None,
     group_size: int = 1,
 ) -> None:
     """`peers(family, X, y, strengths, folds)` gives calls that return the fits to all rows."""
@@ -71,14 +70,16 @@ def race(
         return rows.mean(axis=1).sum() + np.sqrt(group_size) * strengths @ norms.sum(axis=1)
 
     ours = partial(selection.path, X, y, penalty, strengths, folds, loss=_FAMILIES[family])
-    arguments = family, X, y, strengths, folds
     work = f"{work} path, 5 folds, {STRENGTHS} strengths, {n:,} x {d:,}"
-    contest(work, ours, peers(*arguments), objective, others and others(*arguments))
+    contest(work, ours, peers(family, X, y, strengths, folds), objective)
 
 
 def lasso(n: int, d: int, family: str) -> None:
+    def peers(*arguments: Any) -> dict[str, Any]:
+        return external.glmnet(*arguments) | external.adelie(*arguments)
+
     X, y = dense(n, d, family)
-    race(_NAMES[family].capitalize(), X, y, family, penalties.l1(1), external.glmnet, external.adelie)
+    race(_NAMES[family].capitalize(), X, y, family, penalties.l1(1), peers)
 
 
 def words(family: str, standardize: bool) -> None:

@@ -23,8 +23,9 @@ def closed_form(n: int, d: int) -> None:
         "LinearRegression": lambda: LinearRegression().fit(X, y),
         "Ridge": lambda: Ridge(alpha=0, solver="cholesky").fit(X, y),
         "glum": lambda: GeneralizedLinearRegressor(alpha=0).fit(X, y),
+        "oneDAL": lambda: intel.LinearRegression().fit(X, y),
     }
-    others = {"intelex": lambda: intel.LinearRegression().fit(X, y), "`X.T @ X`": lambda: (X.T @ X, None)[1]}
+    others = {"`X.T @ X`": lambda: (X.T @ X, None)[1]}
     extra = peak_bytes(lambda: jaxreg.fit(X, y)) / X.nbytes
     work = f"squared, {n:,} x {d}" + f" (memory {extra:.2f} X)" * (n > 10_000)
     contest(work, lambda: jaxreg.fit(X, y), peers, lambda fit: np.mean((linear(fit, X)[0] - y) ** 2), others)

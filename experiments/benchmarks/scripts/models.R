@@ -12,6 +12,7 @@ suppressMessages(library(package, character.only = TRUE))
 seconds <- system.time({
   fit <- switch(model,
     binomial = glm(y ~ x, binomial, weights = trials),
+    huber = rlm(y ~ x),
     negative_binomial = glm.nb(y ~ x),
     ordinal = polr(factor(y) ~ x, Hess = TRUE),
     tobit = survreg(Surv(y, y > 0, type = "left") ~ x, dist = "gaussian"),
