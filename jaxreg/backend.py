@@ -15,6 +15,8 @@ Scalar: TypeAlias = float | Any
 """One number, which in a trace is a JAX array. Each use of it is held to a float's interface."""
 Integer: TypeAlias = int | Any
 """Likewise a count, a status code or a flag."""
+Product: TypeAlias = Callable[[Array], Array]
+"""A matrix that is known by its product with a vector, or with several."""
 
 T = TypeVar("T")
 EPS = np.finfo(np.float64).eps
@@ -24,6 +26,13 @@ _HOST = (np.ndarray, np.generic)  # Checked first: a check against `jax.Array` i
 def namespace(array: Array) -> Any:
     """`jax.numpy` for a JAX array, otherwise `numpy`."""
     return np if isinstance(array, _HOST) or not isinstance(array, jax.Array) else jnp
+
+
+def special(array: Array) -> Any:
+    """SciPy's special functions, or for a JAX array JAX's."""
+    import scipy.special
+
+    return scipy.special if namespace(array) is np else jax.scipy.special
 
 
 def is_traced(tree: Any) -> bool:

@@ -133,6 +133,11 @@ def compile_seconds() -> float:
     return _compile_seconds[0]
 
 
+def running_seconds() -> float:
+    """A clock that stands still during that time."""
+    return time.perf_counter() - compile_seconds()
+
+
 @lru_cache(_CACHE_SIZE)
 def _compile(
     fn: Callable[..., Any], tree: Any, types: Any, device: Any, is_quick: bool, _settings: Hashable

@@ -13,9 +13,9 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jaxreg import progress
-from jaxreg.backend import Array, cast, epsilon
+from jaxreg.backend import Array, Product, cast, epsilon
 from jaxreg.convexity.domain import flat_function, flatten
-from jaxreg.linalg.lanczos import Lanczos, Product
+from jaxreg.linalg.lanczos import Lanczos
 from jaxreg.models import Parts, has_modules, split
 from jaxreg.rows.datasets import Batch, Dataset, InMemory, Streamed, map_rows
 from jaxreg.runtime import using_xla

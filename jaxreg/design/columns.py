@@ -77,6 +77,13 @@ class Columns:
         """Whether the rows are sparse, and too many to treat as dense even in one pass."""
         return self.rows.sparse and self.n_rows * self.rows.n_columns > _DENSE_CELLS
 
+    @property
+    def penalty_scales(self) -> Array:
+        """What a standardised penalty takes for the deviations: 1 for a column that the intercept absorbs."""
+        if not self.intercept:
+            return self.deviations
+        return namespace(self.deviations).where(self.spreads > self.noise, self.deviations, 1)
+
     @cached_property
     def gram(self) -> Array:
         """The standardised columns' weighted mean products."""

@@ -11,15 +11,17 @@ A stage begins once the last has cost about as much as its own set-up, so no gra
 best stage would have.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxreg.backend import Product
 from jaxreg.design.indicators import Indicators
 from jaxreg.design.strips import Strips
-from jaxreg.linalg.semidefinite import Envelope, Iterated, Product, column_products, conjugate_gradients
+from jaxreg.linalg.conjugate_gradients import Iterated, column_products, conjugate_gradients
+from jaxreg.linalg.envelope import Envelope
 
 TOLERANCE = 1e-10
 """The levels' mean residuals, relative to a column's size. A coefficient errs by about its square."""
@@ -87,12 +89,13 @@ class Elimination:
         return effects, found.is_solved
 
     def _solve_rest(self, right: np.ndarray, allowed: np.ndarray) -> Iterated:
-        def is_open(residual: np.ndarray) -> np.ndarray:
+        def is_unsolved(residual: np.ndarray) -> np.ndarray:
             return column_products(residual, residual / self._rest_totals) > allowed
 
         found = Iterated(np.zeros_like(right), right, False)
         for times, precondition, steps in self._stages():
-            found = conjugate_gradients(times, precondition, found, is_open, steps)
+            further = conjugate_gradients(times, precondition, found.residual, is_unsolved, steps)
+            found = further._replace(solution=found.solution + further.solution)
             if found.is_solved:
                 break
         return found
@@ -157,7 +160,7 @@ class Elimination:
         return self._envelope.inverse()
 
 
-def _divided_by(diagonal: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+def _divided_by(diagonal: np.ndarray) -> Product:
     return lambda residual: residual / diagonal
 
 

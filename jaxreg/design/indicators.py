@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.design.layout import spans_of
 from jaxreg.design.strips import Strips
 
 _COUNTED_RANGE = 4  # Keys that range over this many times their number are quicker to count than to sort.
@@ -30,8 +31,7 @@ class Indicators:
         """For each factor, each row's level. Every level up to the highest has a row."""
         self.codes, self.n_rows = tuple(codes), len(codes[0])
         self.sizes = [int(own.max()) + 1 for own in codes]
-        edges = list(itertools.accumulate(self.sizes, initial=0))
-        self.n_levels, self.spans = edges[-1], [slice(*ends) for ends in itertools.pairwise(edges)]
+        self.n_levels, self.spans = sum(self.sizes), spans_of(self.sizes)
         self.by_size = sorted(range(len(codes)), key=lambda factor: -self.sizes[factor])
         """The factors, from that with the most levels to that with the fewest."""
         self._index_type = np.int32 if self.n_rows * len(codes) < 2**31 else np.int64

@@ -43,6 +43,17 @@ class Moments(NamedTuple):
             scatter,
         )
 
+    def subset(self, among: np.ndarray) -> "Moments":
+        """Those of the columns with these indices, and of the response."""
+        with_response = np.append(among, -1)
+        return self._replace(
+            origin=self.origin[with_response],
+            shift=self.shift[with_response],
+            squares=self.squares[with_response],
+            cross=self.cross[among],
+            scatter=None if self.scatter is None else self.scatter[np.ix_(among, among)],
+        )
+
 
 def block_moments(block: Block, full: bool = True) -> Moments:
     """One block's moments; with `full`, the whole scatter matrix."""

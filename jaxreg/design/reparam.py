@@ -28,6 +28,25 @@ class Reparam(Protocol):
         """A right inverse of `gradient_to_inner`."""
 
 
+class Diagonal(NamedTuple):
+    """`origin + scale * inner`."""
+
+    origin: Array
+    scale: Array
+
+    def to_outer(self, points: Array) -> Array:
+        return self.origin + self.scale * points
+
+    def to_inner(self, points: Array) -> Array:
+        return (points - self.origin) / self.scale
+
+    def gradient_to_inner(self, gradients: Array) -> Array:
+        return gradients * self.scale
+
+    def gradient_to_outer(self, gradients: Array) -> Array:
+        return gradients / self.scale
+
+
 class Basis(NamedTuple):
     """Other coordinates for the coefficients: whitened, or in a row space, a null space or polynomials."""
 
@@ -136,6 +155,25 @@ class PerPredictor(NamedTuple):
 
     def _split(self, points: Array) -> Array:
         return points.reshape(*points.shape[:-1], self.n_predictors, points.shape[-1] // self.n_predictors)
+
+
+class Centering(NamedTuple):
+    """It holds at zero each parameter's mean over the predictors, where `gauge` is 1."""
+
+    gauge: Array
+
+    def to_outer(self, points: Array) -> Array:
+        rows = points.reshape(*points.shape[:-1], -1, len(self.gauge))
+        return (rows - rows.mean(axis=-2, keepdims=True) * self.gauge).reshape(points.shape)
+
+    def to_inner(self, points: Array) -> Array:
+        return points
+
+    def gradient_to_inner(self, gradients: Array) -> Array:
+        return self.to_outer(gradients)
+
+    def gradient_to_outer(self, gradients: Array) -> Array:
+        return gradients
 
 
 def _joined(points: Array) -> Array:

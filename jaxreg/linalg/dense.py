@@ -23,6 +23,12 @@ def cholesky(matrix: Array) -> Array:
     return root * np.nan if failed else root
 
 
+def has_cholesky(matrix: Array, among: Array | None = None) -> Array:
+    """Whether it is positive definite in floating point: as a whole, or `among` the unknowns in a mask."""
+    root = cholesky(matrix) if among is None else cholesky_where(matrix, among)
+    return namespace(root).isfinite(root.sum())
+
+
 def cholesky_solve(root: Array, right: Array) -> Array:
     """The `x` of `R' R x = right`."""
     if namespace(root) is np:

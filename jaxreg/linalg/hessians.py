@@ -1,16 +1,13 @@
 """Positive definite matrices that are multiplied, and inverted after a shift of their diagonal."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 
+from jaxreg.backend import Product
 from jaxreg.linalg.dense import cholesky, triangular_inverse
-
-Product = Callable[[np.ndarray], np.ndarray]
-"""Of each row of an array with a symmetric matrix."""
 
 
 class Hessian(Protocol):
@@ -24,7 +21,7 @@ class Hessian(Protocol):
         """`vectors @ matrix`."""
 
     def shifted_inverse(self, shift: np.ndarray) -> Product:
-        """The product with the inverse of `matrix + diag(shift)`."""
+        """The product of each row of an array with the inverse of `matrix + diag(shift)`."""
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,13 @@
 It is for use in a trace.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array, Integer, Scalar
-
-Product = Callable[[Array], Array]
+from jaxreg.backend import Array, Integer, Product, Scalar
 
 _MOST_PRODUCTS, _PRODUCTS_PER_UNKNOWN = 2000, 5  # Rounding can need several times the exact method's steps.
 _PROBES = 8
@@ -20,7 +17,7 @@ _MOST_SWEEPS = 12
 _BALANCED = 4  # Rows whose lengths are within this factor of 1 need no further sweep.
 
 
-class Conjugate(NamedTuple):
+class SteihaugState(NamedTuple):
     solution: Array
     residual: Array
     direction: Array
@@ -30,7 +27,7 @@ class Conjugate(NamedTuple):
     is_indefinite: Array
 
 
-def conjugate_gradients(times: Product, right: Array, shift: Scalar, accuracy: Scalar) -> Conjugate:
+def steihaug_cg(times: Product, right: Array, shift: Scalar, accuracy: Scalar) -> SteihaugState:
     """An approximate `x` with `(H + shift) x = right`.
 
     It stops at the first direction of negative curvature (Steihaug, 1983). SciPy's `cg` steps along it,
@@ -39,10 +36,10 @@ def conjugate_gradients(times: Product, right: Array, shift: Scalar, accuracy: S
     first = right @ right
     limit = min(_PRODUCTS_PER_UNKNOWN * len(right), _MOST_PRODUCTS)
 
-    def goes_on(state: Conjugate) -> Array:
+    def goes_on(state: SteihaugState) -> Array:
         return (state.squares > accuracy**2 * first) & (state.count < limit) & ~state.is_indefinite
 
-    def step(state: Conjugate) -> Conjugate:
+    def step(state: SteihaugState) -> SteihaugState:
         product = times(state.direction) + shift * state.direction
         curvature = state.direction @ product
         is_positive = (curvature > 0) & (curvature < np.inf)
@@ -53,11 +50,11 @@ def conjugate_gradients(times: Product, right: Array, shift: Scalar, accuracy: S
             is_positive, residual + squares / state.squares * state.direction, state.direction
         )
         solution = state.solution + length * state.direction
-        return Conjugate(solution, residual, direction, squares, state.count + 1, ~is_positive)
+        return SteihaugState(solution, residual, direction, squares, state.count + 1, ~is_positive)
 
     zero = jnp.zeros((), int)
     return jax.lax.while_loop(
-        goes_on, step, Conjugate(jnp.zeros_like(right), right, right, first, zero, zero > 0)
+        goes_on, step, SteihaugState(jnp.zeros_like(right), right, right, first, zero, zero > 0)
     )
 
 

@@ -3,7 +3,7 @@
 Vectors are NumPy arrays in the products' dtype. The small projected matrices are in float64.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.linalg
 
-from jaxreg.backend import epsilon
-
-Product = Callable[[np.ndarray], np.ndarray]
+from jaxreg.backend import Product, epsilon
 
 MOST_PRODUCTS = 20_000
 _SPARE_VECTORS = 20  # Beyond those wanted. With fewer, restarts forget too much.

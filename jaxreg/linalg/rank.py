@@ -8,7 +8,7 @@ import scipy.linalg
 from scipy.linalg import lapack
 
 from jaxreg.backend import Array
-from jaxreg.linalg.dense import cholesky, cholesky_solve, triangular_inverse
+from jaxreg.linalg.dense import cholesky_solve, has_cholesky, triangular_inverse
 
 _MANY_COLUMNS = 300  # From here, column pivoting costs several times a Cholesky factor.
 _CLEAR = 1e-6  # The least share of the longest column's square that the earlier ones must leave of another.
@@ -153,7 +153,7 @@ def flat_part(hessian: np.ndarray, metric: np.ndarray, least: float, free: np.nd
     """The projection on the directions among the `free` unknowns with less than this curvature, if any."""
     metric = metric.compress(free, 0).compress(free, 1) + _METRIC_FLOOR * np.eye(free.sum())
     excess = hessian.compress(free, 0).compress(free, 1) - least * metric
-    if np.isfinite(cholesky(excess).sum()) or not np.isfinite(excess.sum()):
+    if has_cholesky(excess) or not np.isfinite(excess.sum()):
         return None
     values, vectors = scipy.linalg.eigh(excess, metric)
     projection, flat = np.zeros_like(hessian), vectors[:, values <= 0]

@@ -1,10 +1,12 @@
 """One positive definite matrix, solved again and again in sets of unknowns that differ a little."""
 
-from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from scipy.linalg import blas, lapack
+
+from jaxreg.backend import Array, Product
+from jaxreg.linalg.conjugate_gradients import column_products, conjugate_gradients
 
 _MOST_BORDERED = 96  # A Schur complement over more unknowns costs about as much as a new factor.
 _REMEMBERED = 160  # Unknowns that have bordered one factor, at any time.
@@ -110,7 +112,7 @@ class FactoredSubsystems:
 class IterativeSubsystems(NamedTuple):
     """For a matrix that is known by its products: conjugate gradients, with Jacobi's preconditioner."""
 
-    times: Callable[[np.ndarray], np.ndarray]
+    times: Product
     diagonal: np.ndarray
 
     @property
@@ -118,22 +120,17 @@ class IterativeSubsystems(NamedTuple):
         return _INEXACT_SHARE
 
     def solve(self, free: np.ndarray, right: np.ndarray, enough: np.ndarray) -> np.ndarray:
-        inverses, solution, residual = free / self.diagonal, np.zeros(free.shape), right * free
-        direction = inverses * residual
-        squares = np.vecdot(residual, direction)
-        for _ in range(_MOST_PRODUCTS):
-            product = self.times(direction)
-            lengths = _ratios(squares, np.vecdot(direction, product))
-            solution += lengths * direction
-            residual -= lengths * product
-            preconditioned, before = inverses * residual, squares
-            squares = np.vecdot(residual, preconditioned)
-            if not np.any(squares > enough):
-                break
-            direction = preconditioned + _ratios(squares, before) * direction
-        return solution
+        inverses = (free / self.diagonal).T  # Each system is a column from here on.
 
+        def is_unsolved(residuals: np.ndarray) -> Array:
+            # One product serves all the systems, so all go on while any has to.
+            return np.any(column_products(residuals, inverses * residuals) > enough)
 
-def _ratios(above: np.ndarray, below: np.ndarray) -> np.ndarray:
-    """As a column, with zero for a system that is solved exactly."""
-    return (above / np.where(below > 0, below, np.inf))[:, None]
+        found = conjugate_gradients(
+            lambda columns: self.times(columns.T).T,
+            lambda residuals: inverses * residuals,
+            (right * free).T,
+            is_unsolved,
+            _MOST_PRODUCTS,
+        )
+        return found.solution.T

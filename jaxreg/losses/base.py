@@ -237,13 +237,12 @@ class Loss:
         """
         return self.needs_scale or (self.family.log_density is not None and not self.parameters)
 
-    @property
-    def unestimated(self) -> "Loss":
-        """As it was before a fit found its parameter by maximum likelihood, so that a refit does so anew.
+    def with_parameter(self, value: float) -> "Loss":
+        """With this threshold or alpha.
 
         :meta private:
         """
-        return Loss(self.family) if self.is_estimated else self
+        return replace(self, parameters=(float(value),))
 
     @property
     def slopes(self) -> tuple[Any, Any] | None:

@@ -1,13 +1,12 @@
 """Losses for targets of 0 and 1, and for shares of trials."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array, namespace
+from jaxreg.backend import Array, namespace, special
 from jaxreg.losses.base import BINARY, SHARES, Family, Loss
 from jaxreg.losses.registry import built_in_family
 
@@ -42,13 +41,12 @@ def _sigmoid(p: Array) -> Array:
     return 1 / (1 + np.exp(-p)) if namespace(p) is np else jax.nn.sigmoid(p)
 
 
-def _special(name: str) -> Callable[[Array], Array]:
-    def function(values: Array) -> Array:
-        import scipy.special
+def _normal_cdf(p: Array) -> Array:
+    return special(p).ndtr(p)
 
-        return getattr(scipy.special if namespace(values) is np else jax.scipy.special, name)(values)
 
-    return function
+def _normal_quantile(mean: Array) -> Array:
+    return special(mean).ndtri(mean)
 
 
 _LOGIT_LINK: dict[str, Any] = {"mean": _sigmoid, "link": lambda m: namespace(m).log(m / (1 - m))}
@@ -98,7 +96,7 @@ array([0.125, 0.75 ])
 """
 
 
-probit = Loss(built_in_family("probit", _probit, _special("ndtr"), _special("ndtri"), BINARY, attained=False))
+probit = Loss(built_in_family("probit", _probit, _normal_cdf, _normal_quantile, BINARY, attained=False))
 """`-log(Phi(p))` for a target of 1 and `-log(Phi(-p))` for 0.
 
 >>> probit.mean(np.array([0, 1.96])).round(3)

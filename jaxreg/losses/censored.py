@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array, Scalar, namespace
+from jaxreg.backend import Array, Scalar, namespace, special
 from jaxreg.errors import NoMinimumError
-from jaxreg.losses.likelihoods import Fault, Guess, Likelihood, special
+from jaxreg.losses.likelihoods import Fault, Guess, Likelihood
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.losses.registry import built_in_family
 from jaxreg.losses.replay import log_ndtr

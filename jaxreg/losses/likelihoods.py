@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array, Scalar, namespace
+from jaxreg.backend import Array, Scalar
 from jaxreg.losses.hessians import DenseHessians
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.losses.replay import on_rows
@@ -119,10 +119,3 @@ class _Derivatives:
         pairs = map(sorted, itertools.product(range(len(p)), repeat=2))
         slopes = [along(k, value) for k in range(len(p))]
         return value(p), *(slope(p) for slope in slopes), *(along(m, slopes[k])(p) for k, m in pairs)
-
-
-def special(values: Array) -> Any:
-    """The special functions for this kind of array."""
-    import scipy.special
-
-    return scipy.special if namespace(values) is np else jax.scipy.special

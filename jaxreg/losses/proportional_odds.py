@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array, Scalar, namespace
+from jaxreg.backend import Array, Scalar, namespace, special
 from jaxreg.errors import NoMinimumError
 from jaxreg.losses.binary import softplus
 from jaxreg.losses.hessians import IndexedHessians
-from jaxreg.losses.likelihoods import Guess, Likelihood, replayed, special
+from jaxreg.losses.likelihoods import Guess, Likelihood, replayed
 from jaxreg.losses.predictors import BLOCK_CELLS
 from jaxreg.losses.registry import built_in_family
 

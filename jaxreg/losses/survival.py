@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array, namespace
+from jaxreg.backend import Array, namespace, special
 from jaxreg.errors import NoMinimumError
-from jaxreg.losses.likelihoods import Fault, Guess, Likelihood, special
+from jaxreg.losses.likelihoods import Fault, Guess, Likelihood
 from jaxreg.losses.registry import built_in_family
 
 

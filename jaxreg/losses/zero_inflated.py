@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array, namespace
+from jaxreg.backend import Array, namespace, special
 from jaxreg.errors import NoMinimumError
 from jaxreg.losses.binary import softplus
-from jaxreg.losses.likelihoods import Fault, Guess, Likelihood, special
+from jaxreg.losses.likelihoods import Fault, Guess, Likelihood
 from jaxreg.losses.registry import built_in_family
 
 _SURE_LOG_RATE = 300  # A zero at a higher rate is a sure one all the same, and the rate could overflow.

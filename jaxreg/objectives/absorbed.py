@@ -54,7 +54,7 @@ class AbsorbedProblem:
     loss: Loss
 
     def with_parameter(self, value: float) -> "AbsorbedProblem":
-        return replace(self, loss=replace(self.loss, parameters=(float(value),)))
+        return replace(self, loss=self.loss.with_parameter(value))
 
     def terms(self, predictions: np.ndarray) -> RowTerms:
         slopes, curvatures = np.empty_like(predictions), np.empty_like(predictions)

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg import progress
-from jaxreg.backend import Array, Integer, Scalar, epsilon, namespace
+from jaxreg.backend import Array, Integer, Product, Scalar, epsilon, namespace
 from jaxreg.objectives import rewriting
-from jaxreg.objectives.differentiable import Product, Smooth, linearized
+from jaxreg.objectives.differentiable import Smooth, linearized
 from jaxreg.objectives.linear import ROUNDING_UNITS
 from jaxreg.objectives.rewriting import Response
+from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.tracing import compiled_quickly
 
 DENSE = 100
@@ -22,7 +23,8 @@ MAX_DENSE = 1000
 """The most for which a first-order solver, or the smoothing of kinks, does."""
 _MOST_CELLS = 2**20  # In the arrays of one batch of Hessian products.
 _POWER_STEPS = 30
-_START_SHARE = 1e-3  # Near zero, a parameter's differences must still stand out from rounding.
+_START_SHARE = 1e-3  # A parameter that nears zero keeps this much of its first size,
+_VALUE_SHARE = 1e-6  # and a point next to zero gets its size from this much of the value.
 
 
 def rounding(point: Array, value: Scalar, gradient: Array) -> Scalar:
@@ -33,6 +35,21 @@ def rounding(point: Array, value: Scalar, gradient: Array) -> Scalar:
 def least_sizes(start: Array) -> Array:
     """What stands for a parameter's size in a difference of gradients, should it come near zero."""
     return _START_SHARE * namespace(start).where(start == 0, 1, abs(start))
+
+
+def sizes_with_start(point: Array, start: Array) -> Array:
+    """Each parameter's size, against which its step is judged."""
+    return namespace(point).sqrt(point**2 + (_START_SHARE * start) ** 2)
+
+
+def squared_size(sizes: Array, value: Scalar, diagonal: Array) -> Scalar:
+    """That of a whole point, in the metric of the Hessian's `diagonal`, and so in the units of the value."""
+    return diagonal @ sizes**2 + _VALUE_SHARE * abs(value)
+
+
+def box_of(penalty: Regularizer | None) -> tuple[Array, Array]:
+    """The lower and the upper bounds."""
+    return (-np.inf, np.inf) if penalty is None else (penalty.low, penalty.high)
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jaxreg.backend import Array, Scalar, epsilon
+from jaxreg.backend import Array, Product, Scalar, epsilon
 from jaxreg.jaxprs import Traced
 from jaxreg.objectives import rewriting
 from jaxreg.tracing import Program
 
 _CACHE_SIZE = 128
-Product = Callable[[Array], Array]
 
 
 class Mode(Enum):

@@ -68,10 +68,8 @@ class LinearProblem:
         naming: Naming | None = None,
     ) -> "LinearProblem":
         """The problem with a penalty and bounds as a user gives them."""
-        xp, deviations = namespace(columns.deviations), columns.deviations
-        if columns.intercept:
-            deviations = xp.where(columns.spreads > columns.noise, deviations, 1)
-        regularizer = regularizer_of(penalty, bounds, Coefficients.of(deviations, columns.intercept, naming))
+        coefficients = Coefficients.of(columns.penalty_scales, columns.intercept, naming)
+        regularizer = regularizer_of(penalty, bounds, coefficients)
         may_constrain = bounds is not None or not as_penalty(penalty).is_quadratic
         return cls.with_penalty(columns, loss, regularizer, may_constrain)
 
@@ -240,13 +238,8 @@ class LinearProblem:
         """One pass over the rows. With a `width`, the derivatives are secants of that half-width."""
         size = self.magnitude(point)
         sums, gradient, matrix = self._row_sums(point, size, width, hessian, kept)
-        value, bulk, squares, curvature, slack = sums / self.weight
-        slope = squares**0.5
-        rounding = ROUNDING_UNITS * epsilon(point) * (bulk + slope * size)
         matrix = None if matrix is None else matrix / self.weight
-        bare = Evaluation(
-            value, gradient.ravel() / self.weight, matrix, slope, curvature, size, rounding, slack
-        )
+        bare = evaluation_from_means(sums / self.weight, gradient.ravel() / self.weight, matrix, size)
         return self.penalized(point, bare)
 
     def _row_sums(
@@ -322,6 +315,16 @@ class _AsTheyAre:
     """In place of a `Standardization`, for columns that are the design matrix already."""
 
     design = ExplicitDesign
+
+
+def evaluation_from_means(means: Array, gradient: Array, hessian: Array | None, size: Scalar) -> Evaluation:
+    """From the rows' mean value, absolute value, squared slope and absolute curvature, and any slack."""
+    value, absolute_value, squared_slope, curvature, *slack = means
+    xp = namespace(means)
+    slope = xp.sqrt(squared_slope)
+    rounding = ROUNDING_UNITS * epsilon(means) * (absolute_value + slope * size)
+    gap = slack[0] if slack else xp.zeros_like(slope)
+    return Evaluation(value, gradient, hessian, slope, curvature, size, rounding, gap)
 
 
 @traceable

@@ -7,6 +7,7 @@ import numpy as np
 from jaxreg.design.columns import Columns
 from jaxreg.objectives.linear import LinearProblem
 from jaxreg.rows import Block, sparse_safe
+from jaxreg.rows.base import rows_where
 
 _CHEAP_GRAM = 100  # Columns.
 
@@ -22,33 +23,21 @@ def held_null_space(
     few = None if problem.rows.sample is None else held_null_space(problem.at_hand, is_held, among)
     if few is not None and not len(few):
         return few
-    scaling, skip = problem.scaling, int(problem.scaling.intercept)
-    anchors = problem.rows.reduce(
-        sparse_safe(lambda block: _first(block, is_held)), merge=lambda a, b: a or b
-    )
-    if not anchors:
+    held = rows_where(problem.rows, is_held)
+    if held is None:
         return None
 
     @sparse_safe
-    def held(block: Block) -> Block:
-        rows = np.flatnonzero(is_held(block))
-        # Merges cannot take empty blocks, so one without a held row becomes a copy of one.
-        x = block.x[rows] if len(rows) else anchors[0][None]
-        return Block(x if len(among) == x.shape[1] else x[:, among], np.zeros(len(x)))
+    def unweighted(block: Block) -> Block:
+        x = block.x if len(among) == block.x.shape[1] else block.x[:, among]
+        return Block(x, np.zeros(len(x)))
 
-    rest = Columns(
-        problem.rows.map(held, len(among)),
-        scaling.intercept,
-        problem.columns.full or len(among) < _CHEAP_GRAM,
-    )
-    null = rest.dependence(np.arange(len(among))).null_space(len(among)).T
+    scaling, skip = problem.scaling, int(problem.scaling.intercept)
+    forms_gram = problem.columns.full or len(among) < _CHEAP_GRAM
+    columns = Columns(held.map(unweighted, len(among)), scaling.intercept, forms_gram)
+    null = columns.dependence(np.arange(len(among))).null_space(len(among)).T
+    params = columns.scaling.to_outer(np.pad(null, ((0, 0), (skip, 0))))
     basis = np.zeros((len(null), problem.width))
-    basis[:, np.append(np.arange(skip), among + skip)] = rest.scaling.to_outer(
-        np.pad(null, ((0, 0), (skip, 0)))
-    )
+    basis[:, np.append(np.arange(skip), among + skip)] = params
     basis = scaling.to_inner(basis)
     return basis / np.linalg.norm(basis, axis=1)[:, None]
-
-
-def _first(block: Block, is_held: Callable[[Block], np.ndarray]) -> list[np.ndarray]:
-    return list(np.asarray(block.x[np.flatnonzero(is_held(block))[:1]]))

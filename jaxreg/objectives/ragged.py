@@ -1,22 +1,21 @@
 """The objective of a linear model whose predictors each have a subset of the columns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jaxreg.backend import Array, Scalar
 from jaxreg.design.columns import Columns
 from jaxreg.design.layout import PredictorLayout, spans_of
-from jaxreg.design.moments import Moments
 from jaxreg.design.ragged import RaggedScaling, own_columns, with_offset
 from jaxreg.design.reparam import Basis, Chain, Reparam
-from jaxreg.errors import listed
 from jaxreg.losses import Loss, squared
 from jaxreg.losses.predictors import BLOCK_CELLS, VectorLoss
 from jaxreg.objectives.linear import Curvatures, LinearProblem, Parent
+from jaxreg.objectives.ragged_naming import RaggedNaming
 from jaxreg.penalties.arguments import as_penalty, regularizer_of
 from jaxreg.penalties.base import Penalty
 from jaxreg.penalties.coefficients import Coefficients, Naming, Positions
@@ -50,21 +49,16 @@ class RaggedProblem(LinearProblem):
     ) -> "RaggedProblem":
         """With a penalty and bounds on all predictors' coefficients as one vector."""
         layout, own = loss.layout, _own_columns(columns, loss.layout)
-        deviations = [
-            np.where(part.spreads > part.noise, part.deviations, 1) if part.intercept else part.deviations
-            for part in own.values()
-        ]
         coefficients = Coefficients(
-            np.concatenate([np.zeros(0), *deviations]),
+            np.concatenate([np.zeros(0), *(part.penalty_scales for part in own.values())]),
             int(np.sum(~layout.is_coef)),
             RaggedNaming(layout, naming or Positions(layout.n_columns)),
         )
         # A penalty has all the intercepts first.
         order = np.argsort(np.argsort(layout.is_coef, kind="stable"))
         user = regularizer_of(penalty, bounds, coefficients).take(order)
-        return cls.with_penalty(
-            columns, loss, user, bounds is not None or not as_penalty(penalty).is_quadratic
-        )
+        may_constrain = bounds is not None or not as_penalty(penalty).is_quadratic
+        return cls.with_penalty(columns, loss, user, may_constrain)
 
     @classmethod
     def with_penalty(
@@ -305,55 +299,7 @@ def _own_columns(union: Columns, layout: PredictorLayout) -> dict[int, Columns]:
             return union
         pick = sparse_safe(lambda block: block._replace(x=own_columns(block.x, layout, k)))
         rows: Rows = union.rows.map(pick, len(among))
-        statistics = union.statistics._replace(moments=_subset(union.statistics.moments, np.array(among)))
+        statistics = union.statistics._replace(moments=union.statistics.moments.subset(np.array(among)))
         return Columns(rows, layout.is_centred(k), True, statistics)
 
     return {k: of(k) for k, predictor in enumerate(layout.predictors) if predictor.columns}
-
-
-def _subset(moments: Moments, among: np.ndarray) -> Moments:
-    assert moments.scatter is not None
-    with_response = np.append(among, -1)
-    origin, shift, squares = (
-        part[with_response] for part in (moments.origin, moments.shift, moments.squares)
-    )
-    scatter = moments.scatter[np.ix_(among, among)]
-    return Moments(moments.count, moments.weight, origin, shift, squares, moments.cross[among], scatter)
-
-
-class RaggedNaming(NamedTuple):
-    """The `Naming` of all predictors' coefficients. A key without a prefix is the first predictor's."""
-
-    layout: PredictorLayout
-    union: Naming
-
-    @property
-    def names(self) -> Sequence[str]:
-        return [str(name) for name in np.array(self.layout.names(self.union.names))[self.layout.is_coef]]
-
-    def columns_of(self, key: Any) -> np.ndarray:
-        names, layout = self.names, self.layout
-        if key in names:
-            return np.array([names.index(key)])
-        if isinstance(key, int | np.integer):
-            return Positions(len(names)).columns_of(key)
-        k, own = self._split(key)
-        is_chosen = np.isin(layout.places - 1, self.union.columns_of(own)) & (layout.owners == k)
-        if not is_chosen.any():
-            raise ValueError(f"There is no column or term {key!r}. There are {listed(names)}.")
-        return np.flatnonzero(is_chosen[layout.is_coef])
-
-    def term_numbers(self) -> np.ndarray:
-        layout = self.layout
-        terms = self.union.term_numbers()[layout.places[layout.is_coef] - 1]
-        return np.unique(terms + layout.n_columns * layout.owners[layout.is_coef], return_inverse=True)[1]
-
-    def has_reference(self, key: Any) -> bool:
-        return self.union.has_reference(self._split(key)[1])
-
-    def _split(self, key: Any) -> tuple[int, Any]:
-        """The predictor that a key is for, and the key without its prefix."""
-        for k, prefix in enumerate(self.layout.prefixes(self.union.names)):
-            if k and isinstance(key, str) and key.startswith(prefix):
-                return k, key.removeprefix(prefix)
-        return 0, key

@@ -15,7 +15,7 @@ from jaxreg.losses import Loss, logistic
 from jaxreg.losses.derivatives import exact_terms, off_kinks
 from jaxreg.losses.hessians import gram_of
 from jaxreg.objectives.base import Evaluation
-from jaxreg.objectives.linear import ROUNDING_UNITS, LinearProblem
+from jaxreg.objectives.linear import LinearProblem, evaluation_from_means
 from jaxreg.rows import Block
 
 _STAGE = 1024  # Rows in each partial sum.
@@ -43,7 +43,7 @@ class TracedProblem(LinearProblem):
         sums = _means(_summands(terms), shares)
         gradient = self.design.rmatvec(terms[1] * shares).ravel()
         matrix = gram_of(self.design, terms[2] * shares) if hessian else None
-        return self.penalized(point, _from_sums(sums, gradient, matrix, self.magnitude(point)))
+        return self.penalized(point, evaluation_from_means(sums, gradient, matrix, self.magnitude(point)))
 
 
 class Table(NamedTuple):
@@ -105,7 +105,7 @@ def evaluation(table: Table, terms: tuple[Array, ...], size: Array | None) -> Ev
         sums = _means(parts, table.shares)
         gradient, hessian = design @ (table.shares * slopes), table.gram(curvatures)
     size = jnp.sqrt(sums[count - 1]) if size is None else size
-    return _from_sums(sums[: count - 1], gradient, hessian, size)
+    return evaluation_from_means(sums[: count - 1], gradient, hessian, size)
 
 
 def _summands(terms: tuple[Array, ...]) -> list[Array]:
@@ -113,15 +113,6 @@ def _summands(terms: tuple[Array, ...]) -> list[Array]:
     values, slopes, curvatures, *slack = terms
     squares = slopes**2 if slopes.ndim == 1 else (slopes**2).sum(axis=0)
     return [values, abs(values), squares, abs(curvatures), *slack]
-
-
-def _from_sums(sums: Array, gradient: Array, hessian: Array | None, size: Array) -> Evaluation:
-    """From the means of `_summands`."""
-    value, bulk, squares, curvature, *slack = sums
-    slope = jnp.sqrt(squares)
-    rounding = ROUNDING_UNITS * epsilon(sums) * (bulk + slope * size)
-    gap = slack[0] if slack else jnp.zeros_like(slope)
-    return Evaluation(value, gradient, hessian, slope, curvature, size, rounding, gap)
 
 
 def _means(parts: list[Array], shares: Array) -> Array:

@@ -123,6 +123,27 @@ class Rows(ABC):
         return _Mapped(self, transform, n_columns)
 
 
+def rows_where(rows: Rows, is_chosen: Callable[[Block], np.ndarray]) -> Rows | None:
+    """The rows that `is_chosen` marks in each block, some perhaps more than once; None if there are none."""
+
+    @sparse_safe
+    def first(block: Block) -> list[Block]:
+        row = np.flatnonzero(is_chosen(block))[:1]
+        return [block.take(row)._replace(x=np.asarray(block.x[row]))] if len(row) else []
+
+    stand_ins = rows.reduce(first, merge=lambda a, b: a or b)
+    if not stand_ins:
+        return None
+
+    @sparse_safe
+    def chosen(block: Block) -> Block:
+        own = np.flatnonzero(is_chosen(block))
+        # Merges cannot take empty blocks, so one without a chosen row repeats another's.
+        return block.take(own) if len(own) else stand_ins[0]
+
+    return rows.map(chosen, rows.n_columns)
+
+
 class OneBlock(Rows):
     """Rows that are one block as they stand."""
 

@@ -14,7 +14,7 @@ from jaxreg.inputs.naming import ColumnNames
 from jaxreg.losses.likelihoods import Likelihood
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.losses.proportional_odds import Ordinal
-from jaxreg.objectives.ragged import RaggedNaming
+from jaxreg.objectives.ragged_naming import RaggedNaming
 from jaxreg.rows import Block
 from jaxreg.solvers.pipeline import Minimum
 

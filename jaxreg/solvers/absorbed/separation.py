@@ -1,7 +1,5 @@
 """Rows that the effects can fit perfectly in the limit, as they do a group of counts that are all zero."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from jaxreg.design.indicators import Indicators, compacted
@@ -21,7 +19,7 @@ def recession_signs(loss: Loss, y: np.ndarray) -> np.ndarray:
     if loss.family.attained:
         return signs
     if loss.needs_estimate:
-        loss = replace(loss, parameters=(1.0,))  # Any will do.
+        loss = loss.with_parameter(1)  # Any will do.
     targets = np.unique(y)
     for sign in (-1, 1):
         if len(falling := _falling(loss, targets, sign)):

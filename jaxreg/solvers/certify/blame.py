@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxreg.objectives import Columns, LinearProblem
 from jaxreg.rows import Block, sparse_safe
+from jaxreg.rows.base import rows_where
 from jaxreg.solvers.certify.recession import RecessionError, least_change
 
 Run = Callable[[LinearProblem], object]
@@ -91,23 +92,9 @@ def _is_separated(block: Block, recessions: Sequence[_Recession]) -> np.ndarray:
 
 def _remaining(problem: LinearProblem, recessions: Sequence[_Recession]) -> LinearProblem | None:
     """The problem on the rows that no direction moves; None if there are none."""
-
-    @sparse_safe
-    def first(block: Block) -> list[Block]:
-        rows = np.flatnonzero(~_is_separated(block, recessions))[:1]
-        return [block.take(rows)._replace(x=np.asarray(block.x[rows]))] if len(rows) else []
-
-    anchors = problem.rows.reduce(first, merge=lambda a, b: a or b)
-    if not anchors:
+    rows = rows_where(problem.rows, lambda block: ~_is_separated(block, recessions))
+    if rows is None:
         return None
-
-    @sparse_safe
-    def kept(block: Block) -> Block:
-        rows = np.flatnonzero(~_is_separated(block, recessions))
-        # Merges cannot take empty blocks, and a repeated row has no effect on separation.
-        return block.take(rows) if len(rows) else anchors[0]
-
-    rows = problem.rows.map(kept, problem.rows.n_columns)
     columns = Columns(rows, problem.scaling.intercept, problem.columns.full)
     return LinearProblem.with_penalty(columns, problem.loss, problem.user_penalty)
 

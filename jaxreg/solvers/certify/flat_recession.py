@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from jaxreg.design.reparam import Centering
 from jaxreg.linalg.rank import flat_part
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives import Evaluation, LinearProblem
@@ -38,11 +39,11 @@ def check(problem: LinearProblem, point: np.ndarray, at: Evaluation, first: Eval
         _check_classes_have_rows(problem)
         return
     if (loose := _without_idle_bounds(problem)) is not problem:
-        problem, point = loose, _centred(loose, point)
+        problem, point = loose, _centered(loose, point)
         at = problem.evaluate(point)
     basis = _flat_basis(problem, point, at, VANISHED * first.curvature)
     for suspect in _suspects(problem, point, basis) if basis.size else ():
-        direction = _centred(problem, suspect)
+        direction = _centered(problem, suspect)
         # What centring leaves of a shift of all classes is rounding.
         is_real = abs(direction).max() > _NEGLIGIBLE * abs(suspect).max()
         if is_real and _recedes(problem, point, direction, at, first):
@@ -157,9 +158,6 @@ def _without_idle_bounds(problem: LinearProblem) -> LinearProblem:
     return replace(problem, penalty=penalty.with_bounds(low, high))
 
 
-def _centred(problem: LinearProblem, point: np.ndarray) -> np.ndarray:
+def _centered(problem: LinearProblem, point: np.ndarray) -> np.ndarray:
     """The point with each parameter of the gauge shifted to a sum of zero over the predictors."""
-    if problem.gauge is None:
-        return point
-    rows = problem.shaped(point)
-    return (rows - problem.gauge * rows.mean(axis=0)).ravel()
+    return point if problem.gauge is None else Centering(problem.gauge).to_outer(point)

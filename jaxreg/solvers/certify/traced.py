@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jaxreg.backend import Array, epsilon, rarely
-from jaxreg.linalg.dense import cholesky_solve, cholesky_where
+from jaxreg.linalg.dense import cholesky_solve, cholesky_where, has_cholesky
 from jaxreg.objectives import Evaluation
 from jaxreg.objectives.traced import TracedProblem
 from jaxreg.solvers.base import Solver
@@ -71,7 +71,7 @@ def _is_receding(problem: TracedProblem, run: Run, first: Evaluation, is_optimal
     free = penalty.is_free(run.point) & ~penalty.in_nonsmooth_term & (problem.metric.diagonal() > 0)
 
     def is_flat(hessian: Array, share: Array | float, among: Array) -> Array:
-        return ~_is_definite(hessian - share * first.curvature * problem.metric, among)
+        return ~has_cholesky(hessian - share * first.curvature * problem.metric, among)
 
     if not loss.is_vector:
         share = min(_FLAT + 100 * run.tol**2 * len(problem.block.y), 1)
@@ -105,9 +105,5 @@ def _curvature_fades(problem: TracedProblem, point: Array, first: Evaluation, fr
     is_spent = (abs(slopes) < _SPENT * first.slope) & ((before > 0) | is_built_in)
     rounding = 8 * eps * at.curvature
     floored = at.hessian + rounding * jnp.eye(len(free), dtype=point.dtype)
-    is_lost = ~_is_definite(floored - 8 * rounding * design.gram(problem.block.weights * is_spent), free)
+    is_lost = ~has_cholesky(floored - 8 * rounding * design.gram(problem.block.weights * is_spent), free)
     return fades | (is_lost & ((at.curvature > 0) | is_built_in))
-
-
-def _is_definite(matrix: Array, among: Array) -> Array:
-    return jnp.isfinite(cholesky_where(matrix, among).sum())

@@ -8,17 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.backend import Array
-from jaxreg.objectives.derivatives import MAX_DENSE, Derivatives
+from jaxreg.design.reparam import Diagonal
+from jaxreg.objectives.derivatives import MAX_DENSE, Derivatives, sizes_with_start, squared_size
 from jaxreg.objectives.differentiable import transposable
 from jaxreg.objectives.function import Function
 from jaxreg.objectives.rewriting import STEEP
 from jaxreg.solvers.base import CERTIFIED_TOLERANCE
 from jaxreg.solvers.first_order.row_sums import estimate_with_sums, has_row_sums
-from jaxreg.solvers.first_order.surface import Diagonal, Surface, Walk, yardstick
+from jaxreg.solvers.first_order.surface import Surface, Walk, yardstick
 
 _CHEAP_HESSIAN = 50  # Parameters.
-_START_SHARE = 1e-3  # A parameter that ends at zero is measured against this share of its start.
-_VALUE_SHARE = 1e-6  # And all of them at zero, against this share of the value.
 _LEAST_EIGENVALUE = 1e-12  # Of the Hessian, scaled to a unit diagonal.
 _LEAST_SIZE = 1e-150
 _NEAR = 1e-2  # From this distance to the minimum on, the whole Hessian is worth its cost.
@@ -71,7 +70,7 @@ def function_walk(function: Function, start: np.ndarray, standardize: bool, batc
 
     def measured(point: np.ndarray, dense: bool) -> tuple[np.ndarray, np.ndarray, Array]:
         """The Hessian, and the measure that compares Newton's step with the size of the parameters."""
-        extent = np.hypot(point, _START_SHARE * start)
+        sizes = sizes_with_start(point, start)
         value = derivatives.value_and_gradient(point)[0]
         hessian = derivatives.hessian(point) if dense else np.array([[derivatives.top_curvature(point)]])
         hessian = np.nan_to_num(hessian, posinf=0, neginf=0)
@@ -79,9 +78,9 @@ def function_walk(function: Function, start: np.ndarray, standardize: bool, batc
         widths = np.sqrt(np.where(diagonal > 0, diagonal, diagonal.max() or 1))
         values, vectors = np.linalg.eigh(hessian / np.outer(widths, widths))
         whitener = vectors / widths[:, None] / np.sqrt(np.maximum(np.abs(values), _LEAST_EIGENVALUE))
-        size = np.sqrt(np.sum(diagonal * extent**2) + _VALUE_SHARE * abs(value)) + _LEAST_SIZE
+        size = np.sqrt(squared_size(sizes, value, diagonal)) + _LEAST_SIZE
         if dense:
-            return hessian, whitener, yardstick(size, np.sqrt(abs(value)), np.sqrt(diagonal) * extent)[()]
+            return hessian, whitener, yardstick(size, np.sqrt(abs(value)), np.sqrt(diagonal) * sizes)[()]
         return hessian, whitener[0, 0] * (np.eye(len(start)) if fits else 1), size
 
     hessian, whitener, size = measured(start, dense)

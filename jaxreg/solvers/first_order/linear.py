@@ -5,14 +5,13 @@ On the host a step on squared loss costs `d**2`, whatever the number of rows.
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.backend import Array, Scalar, epsilon, namespace
-from jaxreg.design.reparam import Chain, Inverse, PerPredictor, Reparam
+from jaxreg.design.reparam import Centering, Chain, Diagonal, Inverse, PerPredictor, Reparam
 from jaxreg.design.traced import Static
 from jaxreg.linalg.dense import cholesky
 from jaxreg.losses import Loss, squared
@@ -22,30 +21,11 @@ from jaxreg.objectives.ragged import RaggedProblem
 from jaxreg.objectives.start import starts, trust_radius
 from jaxreg.objectives.whitening import whitening
 from jaxreg.solvers.first_order.mean_loss import OnMesh, OnOneDevice, factored_rows, rows_of
-from jaxreg.solvers.first_order.surface import Diagonal, Surface, Walk, yardstick
+from jaxreg.solvers.first_order.surface import Surface, Walk, yardstick
 
 _NOT_ZERO = 1e-200  # Lanczos' method breaks down on a matrix of zeros.
 _MOST_EIGENVALUES = 500  # Of more, Lanczos's method finds the largest sooner, unless the Hessian is at hand.
 _LANCZOS_TOLERANCE = 1e-2
-
-
-class _Centering(NamedTuple):
-    """The `Reparam` that holds at zero each parameter's mean over the predictors, where `gauge` is 1."""
-
-    gauge: Array
-
-    def to_outer(self, points: Array) -> Array:
-        rows = points.reshape(*points.shape[:-1], -1, len(self.gauge))
-        return (rows - rows.mean(axis=-2, keepdims=True) * self.gauge).reshape(points.shape)
-
-    def to_inner(self, points: Array) -> Array:
-        return points
-
-    def gradient_to_inner(self, gradients: Array) -> Array:
-        return self.to_outer(gradients)
-
-    def gradient_to_outer(self, gradients: Array) -> Array:
-        return gradients
 
 
 @jax.tree_util.register_dataclass
@@ -126,7 +106,7 @@ def linear_walk(
             default, stretch = null, 1 / problem.scaling.scale  # Thresholds cannot all start at zero.
     if problem.gauge is not None:
         # The gauge's own term would add a curvature that the user's objective does not have.
-        reparam, linear_part = (Chain(_Centering(problem.gauge), each) for each in (reparam, linear_part))
+        reparam, linear_part = (Chain(Centering(problem.gauge), each) for each in (reparam, linear_part))
 
     is_factored = xp is np and problem.loss.is_squared and (columns.full or not columns.stays_sparse)
     rows = rows_of(problem) if batched or not is_factored else None

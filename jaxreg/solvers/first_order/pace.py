@@ -1,8 +1,6 @@
 """How many steps a compiled loop takes before the host sees Ctrl-C and moves the progress bar."""
 
-import time
-
-from jaxreg.tracing import compile_seconds
+from jaxreg.tracing import running_seconds
 
 _STRETCH_SECONDS = 0.2
 _MOST_GROWTH = 64  # A few steps may have been quicker than most, as where a line search ends at once.
@@ -13,15 +11,11 @@ class Pace:
 
     def __init__(self, length: int) -> None:
         self.length = length
-        self._began = _running_seconds()
+        self._began = running_seconds()
 
     def took(self, steps: int) -> None:
         """Note that so many steps were made since the last call."""
-        now = _running_seconds()
+        now = running_seconds()
         affordable = steps * _STRETCH_SECONDS / max(now - self._began, 1e-9)
         self.length = max(1, int(min(affordable, _MOST_GROWTH * self.length)))
         self._began = now
-
-
-def _running_seconds() -> float:
-    return time.perf_counter() - compile_seconds()

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,25 +13,6 @@ from jaxreg.penalties.regularizer import Regularizer
 
 _EFFECT_MARGIN = 100  # An effect is resolved to this many times the tolerance.
 _LEAST_YARDSTICK = 5e10  # In rounding units. Times the default tolerance, it is still above rounding.
-
-
-class Diagonal(NamedTuple):
-    """The `Reparam` `origin + scale * inner`."""
-
-    origin: Array
-    scale: Array
-
-    def to_outer(self, points: Array) -> Array:
-        return self.origin + self.scale * points
-
-    def to_inner(self, points: Array) -> Array:
-        return (points - self.origin) / self.scale
-
-    def gradient_to_inner(self, gradients: Array) -> Array:
-        return gradients * self.scale
-
-    def gradient_to_outer(self, gradients: Array) -> Array:
-        return gradients / self.scale
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxreg.design.gathered import SparseDesign
 from jaxreg.design.products import ImplicitDesign
+from jaxreg.linalg.conjugate_gradients import conjugate_gradients
 from jaxreg.linalg.dense import solve_where
 
 _DATA_SHARE = 0.05
@@ -109,16 +110,12 @@ def _by_conjugate_gradients(
 ) -> tuple[np.ndarray, bool]:
     """The solution, and whether it became accurate within `budget` products."""
     inverses = 1 / (diagonal + _DATA_SHARE * design.gram_diagonal(weights))
-    solution, residual, direction = np.zeros(len(right)), right.copy(), right * inverses
-    squares = first = residual @ direction
-    for _ in range(budget):
-        if not squares > accuracy**2 * first:
-            return solution, True
-        product = design.rmatvec(weights * design.matvec(direction)) + diagonal * direction
-        step = squares / (direction @ product)
-        solution += step * direction
-        residual -= step * product
-        preconditioned = residual * inverses
-        squares, before = residual @ preconditioned, squares
-        direction = preconditioned + squares / before * direction
-    return solution, False
+    allowed = accuracy**2 * (right @ (inverses * right))
+    found = conjugate_gradients(
+        lambda vector: design.rmatvec(weights * design.matvec(vector)) + diagonal * vector,
+        lambda residual: inverses * residual,
+        right,
+        lambda residual: residual @ (inverses * residual) > allowed,
+        budget,
+    )
+    return found.solution, found.is_solved

@@ -5,11 +5,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreg.backend import Array, Integer, Scalar, epsilon
+from jaxreg.backend import Array, Integer, Product, Scalar, epsilon
 from jaxreg.linalg.dense import solve_definite
-from jaxreg.linalg.krylov import conjugate_gradients, equilibrated
+from jaxreg.linalg.krylov import equilibrated, steihaug_cg
 from jaxreg.objectives.derivatives import formed
-from jaxreg.objectives.differentiable import Product
 
 _PIVOT_ROUNDING = 8  # In rounding units. It keeps a singular Hessian solvable.
 _MEMORY = 0.3  # The share of a parameter's scale that it keeps from one step to the next.
@@ -74,7 +73,7 @@ class Unformed(NamedTuple):
         self, damping: Scalar, scales: Array, free: Array | None, right: Array, accuracy: Scalar
     ) -> Direction:
         units = jax.lax.rsqrt(scales) if free is None else jnp.where(free, jax.lax.rsqrt(scales), 0)
-        found = conjugate_gradients(lambda v: units * self.times(units * v), units * right, damping, accuracy)
+        found = steihaug_cg(lambda v: units * self.times(units * v), units * right, damping, accuracy)
         return Direction(units * found.solution, ~found.is_indefinite, found.count)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxreg import losses
 from jaxreg.backend import Array
-from jaxreg.linalg.dense import cholesky
+from jaxreg.linalg.dense import has_cholesky
 from jaxreg.objectives import Columns, LinearProblem
 from jaxreg.objectives.curve import CurveProblem
 from jaxreg.objectives.function import Function
@@ -164,7 +164,7 @@ def is_rank_deficient(problem: CurveProblem, found: Solution, limit: float) -> b
 
 def _is_near_singular(gram: np.ndarray, limit: float) -> bool:
     """Whether, scaled to a unit diagonal, it has an eigenvalue below the limit."""
-    return not np.isfinite(cholesky(gram - limit * np.diag(gram.diagonal())).sum())
+    return not has_cholesky(gram - limit * np.diag(gram.diagonal()))
 
 
 def _linearized(problem: CurveProblem, point: np.ndarray, among: Array = slice(None)) -> LinearProblem:

@@ -12,28 +12,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array, Integer, Scalar, epsilon, select
-from jaxreg.objectives.derivatives import DENSE, least_sizes, rounding
-from jaxreg.objectives.differentiable import Product, Smooth, linearized
+from jaxreg.backend import Array, Integer, Product, Scalar, epsilon, select
+from jaxreg.objectives.derivatives import DENSE, box_of, least_sizes, rounding, sizes_with_start, squared_size
+from jaxreg.objectives.differentiable import Smooth, linearized
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.solvers.base import CONVERGED, RUNNING, STALLED
 from jaxreg.solvers.newton_step import ARMIJO
 from jaxreg.solvers.nonlinear.curvature import Formed, Unformed, work_left
+from jaxreg.solvers.nonlinear.gain_ratio import ACCURATE, MEASURABLE, nielsen_factor
 from jaxreg.solvers.nonlinear.trials import Model
 
 _FIRST_DAMPING = 1 / 30
 _LEAST_CURVATURE = 1e-3  # Of slope over size: a parameter with less moves by some times its size at first.
-_MEASURABLE = 100  # In roundings: a smaller predicted decrease says nothing of the model.
-_ACCURATE, _FASTEST_FADING = (
-    0.1,
-    0.01,
-)  # A gain ratio this near 1 multiplies the damping by the root of its miss.
+_FASTEST_FADING = 0.01  # An accurate gain ratio multiplies the damping by the root of its miss, or by this.
 _SLOPES_AGREE = 1e-3  # With the model, at both ends of a step whose values are all rounding.
 _ROUNDING_RISE = 1e6  # In decrements: the most that the value may then rise.
 _LEAST_SHRINK, _MOST_SHRINK = 0.5, 0.1  # Of a rejected step.
 _STAGNANT = 0.9  # Within rounding, a decrement that keeps this share of the last one ends the run.
-_START_SHARE = 1e-3  # A parameter that nears zero keeps this much of its first size,
-_VALUE_SHARE = 1e-6  # and a point next to zero gets its scale from this much of the value.
 _MOST_STALENESS = 1e12  # Of a scale over the diagonal entry, which may be zero.
 
 _NEWTON, _CORRECTED, _SHORTENED = range(3)
@@ -123,8 +118,7 @@ class Descent:
     def evaluate(self, point: Array) -> tuple[Scalar, Array, Product]:
         """The whole value, and the derivatives of the smooth terms."""
         penalty = self.penalty
-        box = (-np.inf, np.inf) if penalty is None else (penalty.low, penalty.high)
-        value, gradient, times = linearized(self.function, point, box, least_sizes(self.start))
+        value, gradient, times = linearized(self.function, point, box_of(penalty), least_sizes(self.start))
         if penalty is None:
             return value, gradient, times
         ridge = penalty.curvature
@@ -142,7 +136,7 @@ class Descent:
         new = new._replace(status=status.astype(np.int32), count=state.count + 1)
 
         # One search serves both: Newton's step from an accepted trial, and the correction of a rejected one.
-        is_measurable = jnp.isfinite(value + gradient.sum()) & (-state.slope > _MEASURABLE * noise)
+        is_measurable = jnp.isfinite(value + gradient.sum()) & (-state.slope > MEASURABLE * noise)
         may_correct = ~is_accepted & (state.kind == _NEWTON) & is_measurable
         is_due = (is_accepted | may_correct) & ~is_over
         proposed = self._proposed(at_trial._replace(damping=new.damping), times, is_due, noise)
@@ -185,7 +179,7 @@ class Descent:
         # Damping shortens a step, most of all where a scale is out of date.
         staleness = jnp.fmin(scales / diagonal, _MOST_STALENESS).max()
         decrement = -found.slope * (1 + found.damping * staleness)
-        size = diagonal @ (point**2 + (_START_SHARE * self.start) ** 2) + _VALUE_SHARE * abs(state.value)
+        size = squared_size(sizes_with_start(point, self.start), state.value, diagonal)
         is_stagnant = (decrement <= noise) & (found.slope <= _STAGNANT * state.slope) & (state.moves > 0)
         return state._replace(
             trial=jnp.where(found.is_found, found.point, point),
@@ -216,13 +210,9 @@ def _judged(old: State, new: State, noise: Scalar) -> tuple[Array, Scalar]:
     # A corrected trial must do as well as the shorter one promises.
     is_lower = jnp.where(old.kind == _CORRECTED, rise <= -predicted, is_lower)
 
-    # The damping follows the gain ratio, actual over predicted decrease (Nielsen, 1999).
-    gain = jnp.where((predicted > _MEASURABLE * noise) & ~is_true, -rise / predicted, 1)
-    cautious = jnp.maximum(1 - (2 * jnp.maximum(gain, 0) - 1) ** 3, 1 / 3)
-    factor = jnp.where(
-        abs(gain - 1) < _ACCURATE, jnp.maximum(abs(gain - 1) ** 0.5, _FASTEST_FADING), cautious
-    )
-    damping = jnp.where(
-        old.kind == _CORRECTED, old.boldest / 3, old.damping * jnp.where(old.kind == _NEWTON, factor, 1)
-    )
+    gain = jnp.where((predicted > MEASURABLE * noise) & ~is_true, -rise / predicted, 1)
+    fading = jnp.maximum(abs(gain - 1) ** 0.5, _FASTEST_FADING)
+    factor = jnp.where(abs(gain - 1) < ACCURATE, fading, nielsen_factor(gain))
+    damping = old.damping * jnp.where(old.kind == _NEWTON, factor, 1)
+    damping = jnp.where(old.kind == _CORRECTED, old.boldest / 3, damping)
     return is_lower & jnp.isfinite(new.value + slope_change), damping

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxreg import progress
 from jaxreg.backend import Array, Integer, epsilon
-from jaxreg.objectives.derivatives import Derivatives
+from jaxreg.objectives.derivatives import Derivatives, box_of
 from jaxreg.objectives.differentiable import Smooth
 from jaxreg.objectives.rewriting import SINGULAR, STEEP
 from jaxreg.penalties.regularizer import Regularizer
@@ -47,8 +47,8 @@ class FunctionSolver:
 
     @cached_property
     def test(self) -> FunctionTest:
-        box = (-np.inf, np.inf) if self.penalty is None else (self.penalty.low, self.penalty.high)
-        return FunctionTest(Derivatives(self.function, self.start, box), self.tol, self.penalty)
+        derivatives = Derivatives(self.function, self.start, box_of(self.penalty))
+        return FunctionTest(derivatives, self.tol, self.penalty)
 
     def minimum(self, max_steps: int) -> Solution:
         """The certified end of Newton's method. Where kinks defeat it, they are smoothed."""

@@ -12,11 +12,10 @@ from jaxreg.objectives import Evaluation
 from jaxreg.solvers.base import CONVERGED, RUNNING
 from jaxreg.solvers.drivers import drive
 from jaxreg.solvers.newton_step import NewtonMethod, NewtonState, is_finite
+from jaxreg.solvers.nonlinear.gain_ratio import ACCURATE, MEASURABLE, nielsen_factor
 
 FIRST_STEP = 30
 """The first step may be this many of Newton's typical ones long."""
-_MEASURABLE = 100  # In roundings: a smaller predicted decrease says nothing of the model.
-_ACCURATE = 0.1  # A gain ratio this near 1 lets the damping fade with the gradient.
 _STALE = 4  # The factor by which the metric must exceed a parameter's curvature to have held it still.
 
 
@@ -42,12 +41,12 @@ class MarquardtMethod(NewtonMethod):
         return super().init(point, at, radius)._replace(search=self.metric.diagonal())
 
     def accepted(self, state: NewtonState, new: Evaluation, damping: Array) -> NewtonState:
-        """The damping follows the gain ratio, actual over predicted decrease (Nielsen, 1999)."""
+        """The damping follows the gain ratio. Where that is accurate, it fades with the gradient."""
         xp, eased = namespace(state.point), super().accepted(state, new, damping)
         predicted = (state.decrement + damping * (state.search * (state.trial - state.point) ** 2).sum()) / 2
-        gain = xp.where(predicted > _MEASURABLE * new.rounding, (state.at.value - new.value) / predicted, 1)
-        cautious = damping * xp.maximum(1 - (2 * xp.maximum(gain, 0) - 1) ** 3, 1 / 3)
-        return eased._replace(damping=xp.where(abs(gain - 1) < _ACCURATE, eased.damping, cautious))
+        gain = xp.where(predicted > MEASURABLE * new.rounding, (state.at.value - new.value) / predicted, 1)
+        cautious = damping * nielsen_factor(gain)
+        return eased._replace(damping=xp.where(abs(gain - 1) < ACCURATE, eased.damping, cautious))
 
     def propose(self, state: NewtonState) -> NewtonState:
         """A test that passed only because the metric held a parameter still is taken again in a fresh one."""

@@ -7,10 +7,10 @@ the rows that lag. Every row is measured in its own units, which come from diffe
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 
 from jaxreg.backend import Array, Integer, Scalar, epsilon, namespace, select
 from jaxreg.linalg.krylov import row_lengths
+from jaxreg.objectives.derivatives import box_of
 from jaxreg.objectives.function import FunctionProblem
 from jaxreg.objectives.lagrangian import Lagrangian
 from jaxreg.solvers.base import CONVERGED, DIVERGED, RUNNING, STALLED
@@ -66,7 +66,7 @@ def measured(problem: FunctionProblem, point: Array, zero_size: Scalar) -> Measu
     """Only for use in a trace. `zero_size` stands for the size of a parameter that is zero."""
     function, penalty, rows = problem
     assert rows is not None
-    low, high = (-np.inf, np.inf) if penalty is None else (penalty.low, penalty.high)
+    low, high = box_of(penalty)
     sizes = jnp.minimum(jnp.where(point == 0, zero_size, abs(point)), high - low)
 
     def values_at(point: Array) -> Array:

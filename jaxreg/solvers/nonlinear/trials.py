@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg.backend import Array, Integer, Scalar, epsilon
-from jaxreg.linalg.dense import cholesky
+from jaxreg.linalg.dense import has_cholesky
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.solvers.nonlinear.curvature import Formed, Unformed
 
@@ -84,7 +84,7 @@ class Model(NamedTuple):
         """The minimiser of the model plus a penalty that solves its own subproblems."""
         assert self.penalty is not None and isinstance(self.hessian, Formed)
         matrix = self.hessian.damped(last.damping, self.scales)
-        is_definite = jnp.isfinite(cholesky(matrix).sum())
+        is_definite = has_cholesky(matrix)
         matrix = jnp.where(is_definite, matrix, jnp.diag(self.scales))
         point = self.penalty.minimize_model(matrix, self.gradient, self.point)
         slope = self.gradient @ (point - self.point) + self.penalty.nonsmooth_change(self.point, point)

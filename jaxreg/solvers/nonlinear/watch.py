@@ -1,6 +1,5 @@
 """A user's callback and time limit, which see each step of a run and may end it."""
 
-import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from jaxreg import progress
 from jaxreg.solvers.base import Iterate, Solution, Status, stacked
-from jaxreg.tracing import compile_seconds
+from jaxreg.tracing import running_seconds
 
 _SHARE_OF_TIME = 0.05  # Of the limit, that one compiled stretch of steps should take.
 _MOST_GROWTH = 4  # Of a stretch's length, since a step may come to cost more.
@@ -23,7 +22,7 @@ class Watch:
     ) -> None:
         self.callback, self.max_seconds = callback, max_seconds
         self.is_over = False
-        self._began = self._last_look = self._clock()
+        self._began = self._last_look = running_seconds()
         self._stretch, self._steps = 1, -1
         self._seen: list[tuple[int, Iterate]] = []
 
@@ -64,13 +63,10 @@ class Watch:
         progress.check_time()
         if self.callback is not None or self.max_seconds is None:
             return 1
-        now = self._clock()
+        now = running_seconds()
         growth = min(_SHARE_OF_TIME * self.max_seconds / max(now - self._last_look, 1e-9), _MOST_GROWTH)
         self._stretch, self._last_look = int(np.clip(self._stretch * growth, 1, 1 + self._steps)), now
         return self._stretch
 
     def _is_late(self) -> bool:
-        return self.max_seconds is not None and self._clock() - self._began > self.max_seconds
-
-    def _clock(self) -> float:
-        return time.perf_counter() - compile_seconds()
+        return self.max_seconds is not None and running_seconds() - self._began > self.max_seconds

@@ -16,7 +16,7 @@ Tried = list[tuple[float, float]]
 
 
 def with_parameter(problem: LinearProblem, value: float) -> LinearProblem:
-    return replace(problem, loss=replace(problem.loss, parameters=(float(value),)))
+    return replace(problem, loss=problem.loss.with_parameter(value))
 
 
 def next_value(tried: Tried, implied: float) -> float:

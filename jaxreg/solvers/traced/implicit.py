@@ -10,7 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.lax import stop_gradient
 
 from jaxreg.backend import Array, epsilon
-from jaxreg.linalg.krylov import conjugate_gradients, equilibrated
+from jaxreg.linalg.krylov import equilibrated, steihaug_cg
 from jaxreg.losses import Loss
 from jaxreg.losses.derivatives import exact_terms, guarded
 from jaxreg.penalties.regularizer import Regularizer
@@ -221,7 +221,7 @@ def _solve_by_products(times: Callable[[Array], Array], right: Array, free: Arra
         return units * times(units * vector)
 
     def solve(times: Any, right: Array) -> Array:
-        return conjugate_gradients(times, right, 0, epsilon(right) ** 0.7).solution
+        return steihaug_cg(times, right, 0, epsilon(right) ** 0.7).solution
 
     return units * jax.lax.custom_linear_solve(scaled, units * right, solve, symmetric=True)
 

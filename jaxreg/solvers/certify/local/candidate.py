@@ -6,9 +6,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from jaxreg.backend import EPS, Array, Scalar, epsilon, namespace
+from jaxreg.backend import EPS, Array, Product, Scalar, epsilon, namespace
 from jaxreg.linalg.dense import cholesky_solve, cholesky_where
-from jaxreg.linalg.krylov import Product
 from jaxreg.objectives.rewriting import Response
 
 VANISHED = 1e-4  # A parameter that has shrunk to this share of its size may be on its way to zero.

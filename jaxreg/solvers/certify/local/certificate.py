@@ -17,8 +17,7 @@ from typing import Protocol
 
 import numpy as np
 
-from jaxreg.backend import Array, cond, namespace
-from jaxreg.linalg.krylov import Product
+from jaxreg.backend import Array, Product, cond, namespace
 from jaxreg.solvers.base import Solution
 from jaxreg.solvers.certify.local.candidate import (
     LEAST_CURVATURE,

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array
-from jaxreg.linalg.krylov import Product, conjugate_gradients, equilibrated
+from jaxreg.backend import Array, Product
+from jaxreg.linalg.krylov import equilibrated, steihaug_cg
 from jaxreg.solvers.certify.local.candidate import WEAK_CURVATURE, Candidate
 from jaxreg.solvers.certify.local.certificate import curvature_changes
 
@@ -46,9 +46,9 @@ def probed(times: Product, point: Array, candidate_with: Callable[[Array], Candi
 
     # From a random right side, conjugate gradients meet any negative curvature (Royer, O'Neill and Wright,
     # 2020). If there is none, their solution leans towards the weakest.
-    probe = conjugate_gradients(scaled, jnp.where(free, right, 0), _SHIFT, _PROBE_RESIDUAL / len(point))
+    probe = steihaug_cg(scaled, jnp.where(free, right, 0), _SHIFT, _PROBE_RESIDUAL / len(point))
     weakest = jnp.where(probe.is_indefinite, probe.direction, probe.solution)
-    step = scales * conjugate_gradients(scaled, -gradient * scales, _SHIFT, _STEP_RESIDUAL).solution
+    step = scales * steihaug_cg(scaled, -gradient * scales, _SHIFT, _STEP_RESIDUAL).solution
     changes = jnp.where(free, curvature_changes(candidate, times, step), 0)
 
     is_definite = (is_curved | ~free).all() & (

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.backend import EPS, Array
-from jaxreg.linalg.krylov import Product
+from jaxreg.backend import EPS, Array, Product
 from jaxreg.objectives.linear import ROUNDING_UNITS
 from jaxreg.solvers.certify.local.candidate import Candidate, Sample
 
