@@ -118,7 +118,7 @@ def compiled_quickly(fn: Callable[..., Any], *args: Any) -> Callable[..., Any]:
     return compiled(fn, *args, is_quick=jax.default_backend() == "cpu")
 
 
-def specialised(fn: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+def specialized(fn: Callable[..., Any], *args: Any) -> Callable[..., Any]:
     """`fn` compiled for what it computes now, so that a fresh but equal closure costs no compile."""
     require_xla()
     program, constants = _values(fn, *args)

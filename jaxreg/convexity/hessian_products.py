@@ -19,7 +19,7 @@ from jaxreg.linalg.lanczos import Lanczos
 from jaxreg.models import Parts, has_modules, split
 from jaxreg.rows.datasets import Batch, Dataset, InMemory, Streamed, map_rows
 from jaxreg.runtime import using_xla
-from jaxreg.tracing import Program, compiled, specialised, trace
+from jaxreg.tracing import Program, compiled, specialized, trace
 
 MOST_DENSE = 10_000
 """Parameters. Their Hessian takes 0.8 GB, and finding its eigenvalues five times that."""
@@ -176,7 +176,7 @@ def _require_mean(product: Callable[[tuple[Array, Array], Batch], Array], point:
         return product(argument, batch), product(argument, repeated)
 
     argument = point, np.random.default_rng(0).standard_normal(len(point), point.dtype)
-    once, twice = map(np.asarray, specialised(once_and_twice, argument, batch)(argument, batch))
+    once, twice = map(np.asarray, specialized(once_and_twice, argument, batch)(argument, batch))
     if abs(twice - once).max() > max(_SAME_MEAN, epsilon(once) ** 0.5) * abs(once).max():
         raise ValueError(
             "In batches, fn must be a mean over the rows, plus any penalty; but its Hessian changes when the "

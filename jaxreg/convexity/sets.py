@@ -16,7 +16,7 @@ from jaxreg.convexity.search.sampling import Sampler
 from jaxreg.convexity.variables import Variables
 from jaxreg.jaxprs import traced
 from jaxreg.runtime import using_xla
-from jaxreg.tracing import specialised
+from jaxreg.tracing import specialized
 
 _BATCH, _ROUNDS, _BISECTIONS = 2048, 4, 14
 _MOST_VARIABLES = 2**17  # The search holds hundreds of points, several times over.
@@ -140,7 +140,7 @@ def _vectorised(test: Callable[[Any, Any], Any], size: int) -> tuple[Callable[[n
     """The test for rows of points, and how many it can afford at a time."""
     batch = max(64, min(_BATCH, 2**19 // size))
     try:
-        compiled = specialised(jax.vmap(partial(test, jnp)), np.zeros((batch, size)))
+        compiled = specialized(jax.vmap(partial(test, jnp)), np.zeros((batch, size)))
     except TypeError:
         return lambda points: np.array([test(np, point) for point in points], dtype=bool), batch // 4
 

@@ -16,7 +16,7 @@ from jaxreg.errors import ConvergenceWarning, warn, whole
 from jaxreg.jaxprs import traced
 from jaxreg.linalg.lanczos import MOST_PRODUCTS
 from jaxreg.runtime import using_xla
-from jaxreg.tracing import specialised
+from jaxreg.tracing import specialized
 
 _BATCH_CELLS = 2**23  # In the largest intermediate array of a batch of Hessian products: 64 MB.
 
@@ -235,6 +235,6 @@ def _hessian_products(scalar: Callable[[Any], Any], *like: np.ndarray) -> Callab
         return gradient, jax.vmap(pull_back)(vectors)[0]
 
     try:
-        return specialised(forward, *like)
+        return specialized(forward, *like)
     except (TypeError, NotImplementedError):  # An ODE's adjoint has reverse mode only.
-        return specialised(reverse, *like)
+        return specialized(reverse, *like)

@@ -69,7 +69,7 @@ class PredictorLayout:
         """Which parameters are one predictor's coefficients."""
         return self.is_coef & (self.owners == k)
 
-    def is_centred(self, k: int) -> bool:
+    def is_centered(self, k: int) -> bool:
         """Whether some intercept takes up the means of this predictor's columns."""
         return self.predictors[k].intercept or (self.is_anchored and k == 0)
 

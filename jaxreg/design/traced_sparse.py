@@ -14,7 +14,7 @@ from jaxreg.design.traced import RowMajorDesign
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class SparseDesign:
+class TracedSparseDesign:
     """Scaled non-zeros in row order. The intercept and columns far from zero are a dense `panel`."""
 
     values: Array
@@ -31,7 +31,7 @@ class SparseDesign:
     """No row has more non-zeros."""
 
     @classmethod
-    def of(cls, cells: Any, scaling: Standardization) -> "SparseDesign":
+    def of(cls, cells: Any, scaling: Standardization) -> "TracedSparseDesign":
         """From a SciPy CSR array, which it overwrites."""
         # Centring after the product would cancel digits in these, and most of their cells are not zero.
         is_far = abs(scaling.center) > scaling.scale
@@ -60,7 +60,7 @@ class SparseDesign:
             sums = jax.ops.segment_sum(products.T, self.rows, len(self.edges) - 1, indices_are_sorted=True).T
         return sums + self.panel.matvec(point[..., self.in_panel]) - (point @ self.levels)[..., None]
 
-    def take(self, rows: Array) -> "SparseDesign":
+    def take(self, rows: Array) -> "TracedSparseDesign":
         """The rows with these indices."""
         places = self.edges[rows][:, None] + jnp.arange(self.longest)[None]
         values = jnp.where(places < self.edges[rows + 1][:, None], self.values[places], 0)

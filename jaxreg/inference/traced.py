@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxreg.backend import Array, epsilon
 from jaxreg.inference.meat.leverage import is_absorbed, residual_share
 from jaxreg.linalg.dense import cholesky, cholesky_solve
-from jaxreg.objectives.traced import Table
+from jaxreg.objectives.traced import Linearization
 
 Noise = Literal["equal", "weighted", "known"]
 """The targets' variance is the same in all rows, is unknown under weights, or is the weights' inverse."""
@@ -15,7 +15,11 @@ _ROUNDING_UNITS = 100  # A scaled Gram matrix whose eigenvalue is fewer of these
 
 
 def least_squares_errors(
-    table: Table, frequencies: Array | None, noise: Noise, weights: Array, equalities: Array | None = None
+    table: Linearization,
+    frequencies: Array | None,
+    noise: Noise,
+    weights: Array,
+    equalities: Array | None = None,
 ) -> Array:
     """Classical errors, or under weights the default sandwich, in fixed shapes and without branches.
 

@@ -85,8 +85,8 @@ class Tobit(Likelihood):
         spread = spread or abs(mean) or 1.0
         return Guess([mean, np.log(spread)], [spread, 1])
 
-    def explained_recession(self, moves: np.ndarray, columns: str) -> str | None:
-        return f"every row that {columns} is censored" if columns and not moves[1] else None
+    def explained_recession(self, moves: np.ndarray, single_out: str) -> str | None:
+        return f"every row that {single_out} is censored" if single_out and not moves[1] else None
 
 
 _TOBIT = built_in_family("tobit", _tobit, convex=None, attained=False)

@@ -21,12 +21,12 @@ def row_terms(
 ) -> tuple[Array, ...]:
     """Values, slopes and curvatures. With a `width` the last two are secants, and `slack` follows them."""
     if namespace(predictions) is not np:
-        return (_guarded if loss.is_custom else _terms)(predictions, targets, loss, width)
+        return (_terms_with_linear_tails if loss.is_custom else _terms)(predictions, targets, loss, width)
     if width is not None and loss.slopes:
         return _two_lines(*loss.slopes, predictions - targets, width)
     terms = on_rows(_terms, predictions, targets, loss, width)
     if loss.is_custom and not np.isfinite(terms[0] @ terms[1]):
-        return on_rows(_guarded, predictions, targets, loss, width)
+        return on_rows(_terms_with_linear_tails, predictions, targets, loss, width)
     return terms
 
 
@@ -76,7 +76,7 @@ def secant_terms(loss: RowLoss, predictions: Array, targets: Array, width: Scala
     return values, slopes, slope_change / (2 * width), slack
 
 
-def guarded(loss: RowLoss) -> RowLoss:
+def with_linear_tails(loss: RowLoss) -> RowLoss:
     """The loss, continued as a straight line where a naive formula overflows in a straight tail.
 
     `log(1 + exp(p))` and `log(cosh(r))` are infinite in floating point long after they became linear. A loss
@@ -119,11 +119,11 @@ def guarded(loss: RowLoss) -> RowLoss:
     return continued
 
 
-def linearised(loss: "Loss", predictions: Array, targets: Array) -> Array:
+def differentiable_values(loss: "Loss", predictions: Array, targets: Array) -> Array:
     """The rows' values, in a form on which `jax.grad` gives the slopes of `row_terms`."""
     fixed = jax.lax.stop_gradient(predictions)
     at = off_kinks(fixed, abs(fixed)) if loss.is_custom else fixed
-    values, slopes = _with_slope(guarded(loss) if loss.is_custom else loss, at, targets)
+    values, slopes = _with_slope(with_linear_tails(loss) if loss.is_custom else loss, at, targets)
     return values + slopes * (predictions - fixed)
 
 
@@ -159,5 +159,7 @@ def _thirds(predictions: Array, targets: Array, loss: RowLoss) -> tuple[Array, .
     return _with_slope(lambda p: exact_terms(loss, p, targets)[2], predictions)[1:]
 
 
-def _guarded(predictions: Array, targets: Array, loss: RowLoss, width: Scalar | None) -> tuple[Array, ...]:
-    return _terms(predictions, targets, guarded(loss), width)
+def _terms_with_linear_tails(
+    predictions: Array, targets: Array, loss: RowLoss, width: Scalar | None
+) -> tuple[Array, ...]:
+    return _terms(predictions, targets, with_linear_tails(loss), width)

@@ -82,11 +82,11 @@ class Likelihood(VectorLoss, ABC):
         """Each row's log-likelihood plus its loss."""
         return np.zeros(len(y))
 
-    def explained_recession(self, moves: np.ndarray, columns: str) -> str | None:
-        """Why there is no minimum, if the loss can tell, and the way out.
+    def explained_recession(self, moves: np.ndarray, single_out: str) -> str | None:
+        """Why there is no minimum, if the loss can tell.
 
         `moves` says for each predictor whether its predictions run off upward (1), downward (-1) or not (0).
-        `columns` lists the coefficients that grow, and is empty if only intercepts do.
+        `single_out` is a clause such as "'a' singles out", and is empty if only intercepts grow.
         """
         return None
 

@@ -96,8 +96,8 @@ class Ordinal(Likelihood):
         below, above = np.cumsum(shares)[:-1], np.cumsum(shares[::-1])[-2::-1]
         return Guess(np.append(0, offset + np.log(below / above)), np.ones(len(shares)))
 
-    def explained_recession(self, moves: np.ndarray, columns: str) -> str | None:
-        return f"the rows that {columns} lie wholly above or below the others" if columns else None
+    def explained_recession(self, moves: np.ndarray, single_out: str) -> str | None:
+        return f"the rows that {single_out} lie wholly above or below the others" if single_out else None
 
 
 ordinal = Ordinal(built_in_family("ordinal", _ordinal, _probabilities, attained=False))

@@ -51,8 +51,8 @@ class Weibull(Likelihood):
             )
         return Guess([np.log(exposure / events), 0], [1, 1])
 
-    def explained_recession(self, moves: np.ndarray, columns: str) -> str | None:
-        return f"every row that {columns} is censored" if columns and not moves[1] else None
+    def explained_recession(self, moves: np.ndarray, single_out: str) -> str | None:
+        return f"every row that {single_out} is censored" if single_out and not moves[1] else None
 
 
 weibull = Weibull(built_in_family("weibull", _weibull, _mean, convex=None, attained=False), size=2)

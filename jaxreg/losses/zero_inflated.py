@@ -65,10 +65,10 @@ class ZeroInflatedPoisson(Likelihood):
     def log_constants(self, y: np.ndarray) -> np.ndarray:
         return special(y).xlogy(y, y) - y - special(y).gammaln(y + 1)
 
-    def explained_recession(self, moves: np.ndarray, columns: str) -> str | None:
-        if not columns and moves[1] < 0:
+    def explained_recession(self, moves: np.ndarray, single_out: str) -> str | None:
+        if not single_out and moves[1] < 0:
             return "there are no more zeros than Poisson counts would have. Use losses.poisson"
-        return f"the rows that {columns} are all zero, or have no excess of zeros" if columns else None
+        return f"the rows that {single_out} are all zero, or have no excess of zeros" if single_out else None
 
 
 zero_inflated_poisson = ZeroInflatedPoisson(

@@ -28,8 +28,8 @@ class RowTerms(NamedTuple):
 
     value: float
     """The weighted mean."""
-    bulk: float
-    """That of the values' sizes, to which its rounding is proportional."""
+    absolute_value: float
+    """That of the absolute values, to which its rounding is proportional."""
     slopes: np.ndarray
     curvatures: np.ndarray
 
@@ -67,8 +67,8 @@ class AbsorbedProblem:
             )
             return np.array([self.shares[span] @ values, self.shares[span] @ abs(values)])
 
-        value, bulk = merged(sums, even_spans(len(predictions), MAX_ROWS // 2), operator.add)
-        return RowTerms(value, bulk, slopes, curvatures)
+        value, absolute_value = merged(sums, even_spans(len(predictions), MAX_ROWS // 2), operator.add)
+        return RowTerms(value, absolute_value, slopes, curvatures)
 
     @cached_property
     def shares(self) -> np.ndarray:

@@ -14,7 +14,7 @@ from jaxreg.losses import Loss, squared
 from jaxreg.objectives.base import Evaluation
 from jaxreg.objectives.linear import ROUNDING_UNITS
 from jaxreg.objectives.rewriting import PIECEWISE, Response, primitives, response
-from jaxreg.objectives.traced import Table, evaluation, terms_at
+from jaxreg.objectives.traced import Linearization, evaluation, terms_at
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.tracing import Program, compiled, trace
 
@@ -83,10 +83,10 @@ class Curve:
 
         return predictions, rarely(~jnp.isfinite(exact.sum()), with_differences, exact)
 
-    def linearized(self, point: Array) -> Table:
+    def linearized(self, point: Array) -> Linearization:
         """The Jacobian as a design, and the predictions as its offset."""
         predictions, columns = self.columns(point)
-        return Table(jnp.asarray(columns), self.targets, self.shares, predictions)
+        return Linearization(jnp.asarray(columns), self.targets, self.shares, predictions)
 
     def _reverse_columns(self, point: Array) -> tuple[Array, Array]:
         predictions, pull_back = jax.vjp(self.predict, point)
@@ -143,7 +143,7 @@ class CurveProblem:
         spread = xp.sqrt(shares @ (y - shares @ y) ** 2)
         return replace(self, metric=xp.diag(xp.where(squares > 0, squares, 1)), response_spread=spread)
 
-    def table(self, point: Array) -> Table:
+    def table(self, point: Array) -> Linearization:
         return _finite_table(point, self.curve)
 
     def gram(self, point: np.ndarray) -> np.ndarray:
@@ -153,9 +153,9 @@ class CurveProblem:
     def predict(self, point: Array) -> Array:
         return _run(_predict, point, self.curve)[0]
 
-    def response(self, point: Array, direction: Array, yardstick: Array) -> Response:
+    def response(self, point: Array, direction: Array, generic: Array) -> Response:
         """How the value would vary along the direction, if nothing underflowed or saturated."""
-        return Response(*_run(_response, point, self.curve, self.loss, direction, yardstick))
+        return Response(*_run(_response, point, self.curve, self.loss, direction, generic))
 
     def magnitude(self, point: Array) -> Scalar:
         return replace(self, loss=squared, guards=True).evaluate(point).size
@@ -190,11 +190,11 @@ def jacobian(fn: Callable[[Array], Array], point: np.ndarray) -> tuple[np.ndarra
     return table.offset, table.design.T
 
 
-def _finite_table(point: Array, curve: Curve) -> Table:
+def _finite_table(point: Array, curve: Curve) -> Linearization:
     """The host compiles the `singular` form only once autodiff has failed."""
-    table = Table(*_run(_table, point, curve))
+    table = Linearization(*_run(_table, point, curve))
     if namespace(point) is np and not np.isfinite(table.design.sum()):
-        return Table(*_run(_table, point, replace(curve, singular=True)))
+        return Linearization(*_run(_table, point, replace(curve, singular=True)))
     return table
 
 
@@ -202,7 +202,7 @@ def _evaluate(point: Array, curve: Curve, loss: Loss, width: Scalar | None) -> E
     predictions, columns = curve.columns(point)
     terms = terms_at(loss, predictions, curve.targets, abs(predictions) + abs(curve.targets), width)
     shares = 1 / len(curve.y) if curve.weights is None else curve.shares
-    at = evaluation(Table(columns, curve.targets, shares, predictions), terms, None)
+    at = evaluation(Linearization(columns, curve.targets, shares, predictions), terms, None)
     # A parameter's own rounding moves the predictions too.
     effects = jnp.where(at.curvature > 0, (abs(at.hessian.diagonal()) * point**2).sum() / at.curvature, 0)
     size = jnp.sqrt(at.size**2 + effects) + curve.origin_size
@@ -210,7 +210,7 @@ def _evaluate(point: Array, curve: Curve, loss: Loss, width: Scalar | None) -> E
     return at._replace(size=size, rounding=rounding)
 
 
-def _table(point: Array, curve: Curve) -> Table:
+def _table(point: Array, curve: Curve) -> Linearization:
     return curve.linearized(point)
 
 
@@ -218,11 +218,11 @@ def _predict(point: Array, curve: Curve) -> tuple[Array, ...]:
     return (curve.predict(point),)
 
 
-def _response(point: Array, curve: Curve, loss: Loss, direction: Array, yardstick: Array) -> Response:
+def _response(point: Array, curve: Curve, loss: Loss, direction: Array, generic: Array) -> Response:
     def value(point: Array) -> Array:
         return curve.shares @ loss(curve.predict(point), curve.targets)
 
-    return response(value, point, direction, yardstick)
+    return response(value, point, direction, generic)
 
 
 def _run(kernel: Callable[..., Any], point: Array, *args: Any) -> tuple[Array, ...]:

@@ -98,9 +98,9 @@ class Derivatives:
             vector = self.hessian_times(point, vector / (np.linalg.norm(vector) or 1))
         return float(np.linalg.norm(vector))
 
-    def response(self, point: np.ndarray, direction: np.ndarray, yardstick: np.ndarray) -> Response:
+    def response(self, point: np.ndarray, direction: np.ndarray, generic: np.ndarray) -> Response:
         """How the value would vary along the direction, if nothing underflowed or saturated."""
-        args = self.function, point, direction, yardstick, self._sides
+        args = self.function, point, direction, generic, self._sides
         return Response(*map(np.bool_, compiled_quickly(_response, *args)(*args)))
 
     def run(self, kernel: Callable[..., Any], point: np.ndarray, *args: Any) -> Any:
@@ -166,8 +166,8 @@ def _products(function: Smooth, rows: jax.Array, count: Integer) -> Array:
     return jax.lax.fori_loop(4, 4 + count, lambda k, rows: rows.at[k].set(times(rows[k])), rows)
 
 
-def _response(function: Smooth, point: Array, direction: Array, yardstick: Array, sides: Array) -> Response:
+def _response(function: Smooth, point: Array, direction: Array, generic: Array, sides: Array) -> Response:
     def within(point: Array) -> Array:
         return function(point + jax.lax.stop_gradient(jnp.clip(point, *sides) - point))
 
-    return rewriting.response(within, point, direction, yardstick)
+    return rewriting.response(within, point, direction, generic)

@@ -22,21 +22,21 @@ _PAIRED_ROWS = 1000  # The most rows whose pairs enter the Hessian. Their matrix
 _MOST_CONDITION = 1e14  # Of the information. Beyond it, the determinant is rounding.
 
 
-class _Gains(NamedTuple):
-    """The derivatives of what the rows gain, and the rows of highest leverage themselves."""
+class _Correction(NamedTuple):
+    """The derivatives of the rows' added successes and failures, and the rows of highest leverage themselves."""
 
     gradient: np.ndarray
     hessian: np.ndarray
     whitened: np.ndarray
     """Rows whose products are the entries of the hat matrix."""
-    tilts: np.ndarray
+    skews: np.ndarray
     """The gradient of the log of each such row's curvature."""
 
-    def merge(self, other: "_Gains") -> "_Gains":
-        whitened, tilts = np.vstack([self.whitened, other.whitened]), np.vstack([self.tilts, other.tilts])
+    def merge(self, other: "_Correction") -> "_Correction":
+        whitened, skews = np.vstack([self.whitened, other.whitened]), np.vstack([self.skews, other.skews])
         high = _highest(np.einsum("ij,ij->i", whitened, whitened))
-        return _Gains(
-            self.gradient + other.gradient, self.hessian + other.hessian, whitened[high], tilts[high]
+        return _Correction(
+            self.gradient + other.gradient, self.hessian + other.hessian, whitened[high], skews[high]
         )
 
 
@@ -57,7 +57,9 @@ class FirthProblem(LinearProblem):
         if not np.isfinite(value):
             return plain._replace(value=value)
         whitener = self._basis @ triangular_inverse(root)
-        added = self.rows.reduce(lambda block: self._gains(block, point, whitener), merge=_Gains.merge)
+        added = self.rows.reduce(
+            lambda block: self._correction(block, point, whitener), merge=_Correction.merge
+        )
         # How far the rounding of the information's entries moves its log determinant.
         inflation = plain.hessian.diagonal() @ np.sum(whitener**2, axis=1)
         return plain._replace(
@@ -82,16 +84,16 @@ class FirthProblem(LinearProblem):
         """Orthonormal directions that leave out dependent columns, which would make the determinant zero."""
         return scipy.linalg.block_diag(np.eye(int(self.scaling.intercept)), whitening(self))
 
-    def _gains(self, block: Block, point: np.ndarray, whitener: np.ndarray) -> _Gains:
+    def _correction(self, block: Block, point: np.ndarray, whitener: np.ndarray) -> _Correction:
         from scipy.special import expit
 
         x, predictions = self.scaling.matrix(block.x), self.predict(block, point)
         successes, failures = expit(predictions), expit(-predictions)
-        curvatures, tilts = successes * failures, failures - successes
+        curvatures, skews = successes * failures, failures - successes
         z = x @ whitener * np.sqrt(block.weights * curvatures / self.weight)[:, None]
         leverages = np.einsum("ij,ij->i", z, z)
         hessian, high = (x.T * (leverages * curvatures)) @ x, _highest(leverages)
-        return _Gains(-(leverages * tilts / 2) @ x, hessian, z[high], x[high] * tilts[high, None])
+        return _Correction(-(leverages * skews / 2) @ x, hessian, z[high], x[high] * skews[high, None])
 
 
 def _highest(leverages: np.ndarray) -> np.ndarray:
@@ -99,11 +101,11 @@ def _highest(leverages: np.ndarray) -> np.ndarray:
     return np.argpartition(leverages, -count)[-count:]
 
 
-def _shifts_of_leverage(added: _Gains) -> np.ndarray:
+def _shifts_of_leverage(added: _Correction) -> np.ndarray:
     """What the Hessian loses because a step shifts leverage between rows.
 
     It is a sum over pairs of rows. Leaving out those of low leverage only shortens the steps a little.
     """
     squared_hat = (added.whitened @ added.whitened.T) ** 2
     laplacian = np.diag(squared_hat.sum(axis=1)) - squared_hat
-    return added.tilts.T @ laplacian @ added.tilts / 2
+    return added.skews.T @ laplacian @ added.skews / 2

@@ -259,14 +259,14 @@ class LinearProblem:
         if self._is_unpenalized:
             return bare
         gradient = self.quadratic_times(point)
-        charge = self.penalty.nonsmooth_value(point) + gradient @ point / 2
+        added = self.penalty.nonsmooth_value(point) + gradient @ point / 2
         # A softmax's value such as log(1 + tiny) is rounded as the 1 is.
-        bulk = charge + 1 if isinstance(self.loss, VectorLoss) and self.loss.is_multinomial else charge
+        rounded = added + 1 if isinstance(self.loss, VectorLoss) and self.loss.is_multinomial else added
         return bare._replace(
-            value=bare.value + charge,
+            value=bare.value + added,
             gradient=bare.gradient + gradient,
             hessian=None if bare.hessian is None else bare.hessian + self.quadratic_hessian(),
-            rounding=bare.rounding + ROUNDING_UNITS * epsilon(point) * bulk,
+            rounding=bare.rounding + ROUNDING_UNITS * epsilon(point) * rounded,
         )
 
     @cached_property
@@ -308,10 +308,10 @@ class LinearProblem:
             return self.rows, self.scaling
         block = collect(self.rows)
         matrix = self.scaling.matrix(np.asfortranarray(block.x))
-        return OneBlock(block._replace(x=matrix)), _AsTheyAre
+        return OneBlock(block._replace(x=matrix)), _Unscaled
 
 
-class _AsTheyAre:
+class _Unscaled:
     """In place of a `Standardization`, for columns that are the design matrix already."""
 
     design = ExplicitDesign

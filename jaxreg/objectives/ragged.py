@@ -295,11 +295,11 @@ def _own_columns(union: Columns, layout: PredictorLayout) -> dict[int, Columns]:
 
     def of(k: int) -> Columns:
         among = layout.predictors[k].columns
-        if among == tuple(range(layout.n_columns)) and layout.is_centred(k):
+        if among == tuple(range(layout.n_columns)) and layout.is_centered(k):
             return union
         pick = sparse_safe(lambda block: block._replace(x=own_columns(block.x, layout, k)))
         rows: Rows = union.rows.map(pick, len(among))
         statistics = union.statistics._replace(moments=union.statistics.moments.subset(np.array(among)))
-        return Columns(rows, layout.is_centred(k), True, statistics)
+        return Columns(rows, layout.is_centered(k), True, statistics)
 
     return {k: of(k) for k, predictor in enumerate(layout.predictors) if predictor.columns}

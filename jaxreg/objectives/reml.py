@@ -106,14 +106,14 @@ def posterior(model: WorkingModel, log_strengths: np.ndarray) -> Posterior:
 def derivatives(model: WorkingModel, at: Posterior) -> tuple[np.ndarray, np.ndarray]:
     """The gradient and Hessian of `at.value` in the log strengths."""
     inverse, ridges = at.inverse, model.members * at.ridge
-    pulls = ridges * at.point
-    moves = -pulls @ inverse  # The derivatives of the point.
-    penalties = pulls @ at.point / at.scale
+    prior_scores = ridges * at.point
+    moves = -prior_scores @ inverse  # The derivatives of the point.
+    penalties = prior_scores @ at.point / at.scale
     shrunk = ridges @ inverse.diagonal()
     tilts = moves @ (model.tilt + 0 * at.point)
     gradient = (penalties + shrunk - model.members.sum(axis=1)) / 2 + tilts
 
-    hessian = np.diag((penalties + shrunk) / 2 + tilts) + moves @ pulls.T / at.scale
+    hessian = np.diag((penalties + shrunk) / 2 + tilts) + moves @ prior_scores.T / at.scale
     hessian -= ridges @ inverse**2 @ ridges.T / 2
     crossed = (ridges * (inverse @ (model.tilt + 0 * at.point))) @ moves.T
     hessian -= crossed + crossed.T

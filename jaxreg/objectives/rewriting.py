@@ -62,15 +62,15 @@ def guarded(fn: Callable[[Array], Array], point: Array, among: frozenset[str]) -
     return _Guard(among).apply(fn, point)
 
 
-def response(fn: Callable[[Array], Array], point: Array, direction: Array, yardstick: Array) -> Response:
-    """That of the scalar `fn`. `yardstick` is a direction of the same size that is in no way special."""
+def response(fn: Callable[[Array], Array], point: Array, direction: Array, generic: Array) -> Response:
+    """That of the scalar `fn`. `generic` is a direction of the same size, in general position."""
     reverse_only = any(name.startswith("custom_vjp") for name in primitives(fresh_jaxpr(fn, point)[0].jaxpr))
     length = abs(direction).max()
 
     def value_and_slope(case: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        shift, along_yardstick, lifts = case
+        shift, along_generic, lifts = case
         nearby = point + shift * epsilon(point) ** 0.5 * direction
-        tangent = jnp.where(along_yardstick, yardstick, direction) / length
+        tangent = jnp.where(along_generic, generic, direction) / length
         desaturated = partial(_Desaturation(lifts).apply, fn)
         if reverse_only:
             value, gradient = jax.value_and_grad(desaturated)(nearby)
@@ -79,9 +79,9 @@ def response(fn: Callable[[Array], Array], point: Array, direction: Array, yards
 
     # One loop takes all the slopes, so that the function is compiled once.
     shifts = np.append(np.sin(np.arange(_SLOPES)), [0, 0, 0]).astype(point.dtype)
-    along_yardstick = np.array([False] * _SLOPES + [False, True, True])
+    along_generic = np.array([False] * _SLOPES + [False, True, True])
     lifts = np.array([True] * _SLOPES + [False, True, False])
-    values, slopes = jax.lax.map(value_and_slope, (shifts, along_yardstick, lifts))
+    values, slopes = jax.lax.map(value_and_slope, (shifts, along_generic, lifts))
     lifted, (plain, lifted_across, plain_across) = slopes[:_SLOPES], slopes[_SLOPES:]
     # The slope of a parameter that cancels, as in `b / b`, is rounding, which does not keep its sign.
     has_slope = jnp.all(lifted > 0) | jnp.all(lifted < 0)

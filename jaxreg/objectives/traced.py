@@ -46,7 +46,7 @@ class TracedProblem(LinearProblem):
         return self.penalized(point, evaluation_from_means(sums, gradient, matrix, self.magnitude(point)))
 
 
-class Table(NamedTuple):
+class Linearization(NamedTuple):
     """A model linearised at a point: a step changes the predictions to `step @ design + offset`."""
 
     design: Array
@@ -85,7 +85,7 @@ def _softplus_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
     return _softplus(x), jnp.where(positive, 1, small) / (1 + small) * tangents[0]
 
 
-def evaluation(table: Table, terms: tuple[Array, ...], size: Array | None) -> Evaluation:
+def evaluation(table: Linearization, terms: tuple[Array, ...], size: Array | None) -> Evaluation:
     """The sums of the rows' derivatives. With a Jacobian as design, the Hessian is Gauss-Newton's.
 
     Without a `size`, it is that of the offset. The design may be a short list of columns: all sums then take

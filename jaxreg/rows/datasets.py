@@ -11,7 +11,7 @@ import numpy as np
 from jaxreg.alignment import check_aligned
 from jaxreg.backend import Array
 from jaxreg.errors import whole
-from jaxreg.tracing import specialised
+from jaxreg.tracing import specialized
 
 Batch = tuple[Any, ...]
 """The arguments that follow the parameters. Each is an array, or a pytree of arrays."""
@@ -162,7 +162,7 @@ def by_shape(fn: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
         key = signature(args)
         if key not in known:
-            known[key] = specialised(fn, *args)
+            known[key] = specialized(fn, *args)
         return known[key](*args)
 
     return call

@@ -34,7 +34,7 @@ class Matrix(ABC):
         """`x @ right`."""
 
     @abstractmethod
-    def weighed(self, left: np.ndarray) -> np.ndarray:
+    def left_times(self, left: np.ndarray) -> np.ndarray:
         """`left @ x`."""
 
     @abstractmethod
@@ -90,4 +90,4 @@ class Matrix(ABC):
         return self.times(np.asarray(right))
 
     def __rmatmul__(self, left: np.ndarray) -> np.ndarray:
-        return self.weighed(np.asarray(left))
+        return self.left_times(np.asarray(left))

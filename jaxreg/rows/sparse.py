@@ -136,7 +136,7 @@ class SparseMatrix(Matrix):
         products -= self.level @ right
         return products
 
-    def weighed(self, left: np.ndarray) -> np.ndarray:
+    def left_times(self, left: np.ndarray) -> np.ndarray:
         return (self._sums(left) - np.multiply.outer(left.sum(axis=-1), self.level)) / self.scale
 
     def gram(self, weights: np.ndarray) -> np.ndarray:

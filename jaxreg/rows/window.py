@@ -39,8 +39,8 @@ class Window(Matrix):
     def times(self, right: np.ndarray) -> np.ndarray:
         return self._gathered(self._run(jnp.matmul, right))
 
-    def weighed(self, left: np.ndarray) -> np.ndarray:
-        return self._run(_weighed, self._spread(left))
+    def left_times(self, left: np.ndarray) -> np.ndarray:
+        return self._run(_left_times, self._spread(left))
 
     def gram(self, weights: np.ndarray) -> np.ndarray:
         return self._run(_gram, self._spread(weights))
@@ -95,7 +95,7 @@ def _largest(z: Array, _: None) -> Array:
     return abs(z).max(axis=0)
 
 
-def _weighed(z: Array, left: Array) -> Array:
+def _left_times(z: Array, left: Array) -> Array:
     return left @ z
 
 

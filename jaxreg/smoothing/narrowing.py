@@ -132,10 +132,10 @@ class Narrowing:
         newton = self._model_minimizer(matrix, slope + at.gradient, point)
         decrement = (newton - point) @ matrix @ (newton - point)
         noise = (_ROUNDING * epsilon(point) * point) ** 2 @ matrix.diagonal()
-        is_centred = (
+        is_centered = (
             decrement <= _CENTRED * xp.minimum(state.level, 1) ** 0.5 * self._bias(state.level) + noise
         )
-        is_lost = self._is_lost(at, is_unresolved, is_centred * abs(newton - point), state.level)
+        is_lost = self._is_lost(at, is_unresolved, is_centered * abs(newton - point), state.level)
         is_stuck = is_lost | ~xp.isfinite(decrement) | (state.steps >= _MOST_STEPS_PER_STAGE)
 
         def next_stage() -> tuple[_State, Array]:
@@ -145,7 +145,7 @@ class Narrowing:
             ahead = xp.where(found.gap < np.inf, end + _NARROWING * (newton - end), point)
             return self._concluded(state, found, is_lost, last_level), ahead
 
-        ends_stage = is_centred | is_stuck
+        ends_stage = is_centered | is_stuck
         new, target = rarely(ends_stage, next_stage, (state._replace(steps=state.steps + 1), newton))
         move = target - point
         linear = slope @ move + self.others.nonsmooth_change(point, target)

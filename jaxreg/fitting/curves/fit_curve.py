@@ -29,7 +29,7 @@ from jaxreg.solvers import Newton
 from jaxreg.solvers.base import Solution, Solver, Start
 from jaxreg.solvers.certify.local.certificate import certify
 from jaxreg.solvers.certify.local.curves import CurveTest
-from jaxreg.solvers.first_order.general import promised_tolerance
+from jaxreg.solvers.first_order.function import promised_tolerance
 from jaxreg.solvers.history import History
 from jaxreg.solvers.newton_step import is_finite
 from jaxreg.solvers.nonlinear.curve import CurveSolver, first_order_descent, undetermined_parameters

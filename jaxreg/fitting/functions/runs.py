@@ -16,18 +16,18 @@ from jaxreg.fitting.notices import warn_if_failed
 from jaxreg.solvers import Newton
 from jaxreg.solvers.base import Iterate, Solution, Solver, Status
 from jaxreg.solvers.certify.local.certificate import certify
-from jaxreg.solvers.first_order.general import promised_tolerance
+from jaxreg.solvers.first_order.function import promised_tolerance
 from jaxreg.solvers.history import History
 from jaxreg.solvers.nonlinear.constrained import constrained_minimum
 from jaxreg.solvers.nonlinear.function import FunctionSolver, step_tolerance
-from jaxreg.solvers.nonlinear.watch import Watch
-from jaxreg.tracing import specialised
+from jaxreg.solvers.nonlinear.watch import UserWatch
+from jaxreg.tracing import specialized
 
 _LOWER = 1e-6  # Of the value and its decrease: a run that ends lower by less found the same minimum.
 
 
 def lowest_minimum(
-    posed: Posed, points: Iterable[np.ndarray], solver: Solver, watch: Watch | None, keeps_runs: bool
+    posed: Posed, points: Iterable[np.ndarray], solver: Solver, watch: UserWatch | None, keeps_runs: bool
 ) -> Minimized:
     """The lowest minimum from the starts at which the function is finite, as it must be at the first."""
     if np.any(posed.box[0] > posed.box[1]):
@@ -64,7 +64,7 @@ def lowest_minimum(
     return replace(best, runs=runs)
 
 
-def _certified(posed: Posed, first: Iterate, solver: Solver, watch: Watch | None) -> Solution:
+def _certified(posed: Posed, first: Iterate, solver: Solver, watch: UserWatch | None) -> Solution:
     """Run and certify. Only Newton's method goes on from a lower point."""
     (function, penalty, rows), start = posed.problem, first.point
     if not isinstance(solver, Newton):
@@ -96,18 +96,18 @@ def _named(posed: Posed, solution: Solution) -> Solution:
 
 def watch_for(
     posed: Posed, callback: Callable[[Step], Any] | None, max_seconds: float | None
-) -> Watch | None:
+) -> UserWatch | None:
     if max_seconds is not None and not max_seconds >= 0:
         raise ValueError(f"max_seconds must be zero or more, not {max_seconds!r}.")
     if callback is None:
-        return None if max_seconds is None else Watch(None, max_seconds)
+        return None if max_seconds is None else UserWatch(None, max_seconds)
     if not callable(callback):
         raise TypeError(f"callback must be a function of one argument, not {type(callback).__name__}.")
 
     def shown(step: int, point: np.ndarray, value: float) -> Any:
         return callback(Step(step, posed.layout.structured(point.copy()), float(value)))
 
-    return Watch(shown, max_seconds)
+    return UserWatch(shown, max_seconds)
 
 
 def _result(posed: Posed, solution: Solution) -> Minimized:
@@ -118,7 +118,7 @@ def _result(posed: Posed, solution: Solution) -> Minimized:
     else:
         kind, message = "minimum", "Converged to a local minimum."
     point, layout, multipliers = np.array(solution.point), posed.layout, solution.multipliers
-    aux = posed.aux and specialised(posed.aux, point)(point)
+    aux = posed.aux and specialized(posed.aux, point)(point)
     return Minimized(
         layout.structured(point),
         float(solution.value),

@@ -17,7 +17,7 @@ from jaxreg.objectives import Columns
 from jaxreg.objectives.absorbed import AbsorbedProblem
 from jaxreg.rows import Block, HostRows
 from jaxreg.rows.workspace import working
-from jaxreg.solvers.absorbed.newton import SeparationError
+from jaxreg.solvers.absorbed.irls import SeparationError
 from jaxreg.solvers.absorbed.separation import recession_signs, separated_rows
 from jaxreg.solvers.absorbed.solver import find_absorbed_minimum
 

@@ -26,8 +26,8 @@ from jaxreg.rows.workspace import working
 from jaxreg.runtime import require_xla
 from jaxreg.solvers import GradientDescent
 from jaxreg.solvers.first_order.repeats import run_together
+from jaxreg.solvers.first_order.scaled import Setup
 from jaxreg.solvers.first_order.solver import FirstOrderSolver
-from jaxreg.solvers.first_order.surface import Walk
 from jaxreg.solvers.pipeline import as_solver, choose
 from jaxreg.tracing import compile_seconds
 
@@ -56,9 +56,9 @@ class _Course(NamedTuple):
 
     gaps: Callable[[Any], np.ndarray]
     """From a result."""
-    walk: Callable[[FirstOrderSolver], Walk]
+    setup: Callable[[FirstOrderSolver], Setup]
     optimum: np.ndarray
-    """The reference, as the walks take a point."""
+    """The reference, in the coordinates of `setup`."""
     landscape: Landscape
 
 
@@ -163,7 +163,7 @@ def _race_linear(
         assert optimum is not None
         course = _Course(
             lambda fit: _linear_gaps(problem, reference, fit),
-            lambda solver: solver.walk_on_problem(problem, first),
+            lambda solver: solver.set_up_problem(problem, first),
             optimum.point,
             linear_landscape(data, problem, reference),
         )
@@ -194,7 +194,7 @@ def _race_function(
             kind, best = _optimum_or_best_seen(newton, [run.result for run in runs.values()])
         course = _Course(
             lambda fit: fit.history.values - best.result.value,
-            lambda solver: solver.walk_on_function(posed.function, posed.unknowns.start),
+            lambda solver: solver.set_up_function(posed.function, posed.unknowns.start),
             flat_params(best.result.params),
             function_landscape(posed),
         )
@@ -227,24 +227,24 @@ def _race(best: _Timed, kind: str, runs: dict[str, _Timed], entries: _Entries, c
     reference, fits = best.result, {name: run.result for name, run in runs.items()}
     standardized, noisy, rates, repeats, sweeps = {}, set(), {}, {}, {}
 
-    def repeated(variants: list[Any], walk: Walk) -> Repeats:
-        steps, values = run_together(variants, walk)
+    def repeated(variants: list[Any], setup: Setup) -> Repeats:
+        steps, values = run_together(variants, setup)
         return Repeats(steps, np.where(np.isfinite(values), values - reference.value, np.inf))
 
     for name, solver in entries.solvers.items():
         if not isinstance(solver, FirstOrderSolver):
             continue
-        walk = course.walk(solver)
-        standardized[name] = walk.is_rescaled
-        if kind != "best seen" and (rate := solver.rate(walk, course.optimum)) is not None:
+        setup = course.setup(solver)
+        standardized[name] = setup.is_rescaled
+        if kind != "best seen" and (rate := solver.rate(setup, course.optimum)) is not None:
             rates[name] = rate
-        if solver.batch_for(walk) is not None:
+        if solver.batch_for(setup) is not None:
             noisy.add(name)
             if entries.seeds is not None:
                 seeds = range(solver.seed, solver.seed + entries.seeds)
-                repeats[name] = repeated([replace(solver, seed=seed) for seed in seeds], walk)
+                repeats[name] = repeated([replace(solver, seed=seed) for seed in seeds], setup)
         if entries.step_sizes is not None and isinstance(solver, GradientDescent):
-            sweeps[name] = repeated([replace(solver, step_size=size) for size in entries.step_sizes], walk)
+            sweeps[name] = repeated([replace(solver, step_size=size) for size in entries.step_sizes], setup)
 
     return Race(
         reference=reference,

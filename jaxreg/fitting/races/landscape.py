@@ -16,7 +16,7 @@ from jaxreg.objectives.function import Function
 from jaxreg.rows.workspace import working
 from jaxreg.runtime import using_xla
 from jaxreg.solvers.history import History
-from jaxreg.tracing import specialised
+from jaxreg.tracing import specialized
 
 
 class Landscape(NamedTuple):
@@ -52,7 +52,7 @@ def function_landscape(posed: Posed) -> Landscape:
 
     def values(*plane: np.ndarray) -> np.ndarray:
         with using_xla():
-            return np.asarray(specialised(on_plane, posed.function, *plane)(posed.function, *plane))
+            return np.asarray(specialized(on_plane, posed.function, *plane)(posed.function, *plane))
 
     return Landscape(lambda: posed.layout.names, values)
 

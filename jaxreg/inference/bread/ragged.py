@@ -135,7 +135,7 @@ class RaggedSpan:
     def from_json(cls, saved: dict[str, Any], layout: PredictorLayout) -> "RaggedSpan":
         sizes = {k: len(own.columns) for k, own in enumerate(layout.predictors) if own.columns}
         parts = {
-            k: Span.from_json(part, layout.is_centred(k), size)
+            k: Span.from_json(part, layout.is_centered(k), size)
             for (k, size), part in zip(sizes.items(), saved["parts"], strict=True)
         }
         return cls(layout, parts, np.array(saved["units"], float).reshape(len(layout.predictors)))

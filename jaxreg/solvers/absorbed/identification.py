@@ -26,7 +26,8 @@ def null_direction(found: Absorbed) -> tuple[np.ndarray, np.ndarray]:
     A row is orthogonal to every null vector if it is to a random sum of them, as in Freivalds' check.
     """
     indicators, columns = found.problem.indicators, found.minimum.problem.columns
-    random, count = np.random.default_rng(0), len(found.minimum.params)
+    count = len(found.minimum.params)
+    random = np.random.default_rng(0)
     effects = random.normal(size=(indicators.n_levels, 1))
     elimination = Elimination(indicators, None, found.stage)
     effects -= elimination.partial_out(indicators.matvec(effects)).effects

@@ -5,11 +5,13 @@ import numpy as np
 from jaxreg.design.indicators import Indicators, compacted
 from jaxreg.losses.base import Loss
 
-_FAR = 4.0**20
-_PROBES = 4.0 ** np.arange(-2, 20)
+_FAR = 4.0**20  # A prediction beyond any ordinary one.
+_PROBES = 4.0 ** np.arange(-2, 20)  # Predictions on the way there.
+_BESIDE_TARGET = _PROBES[:6]  # Distances from the target.
+_NEAR_ZERO = 0.1  # A prediction at which a loss has an ordinary slope, and no kink.
 _VANISHED = 1e-6  # Beside the steepest, a slope that is on its way to zero.
 _ROUNDING = 1e-14  # Likewise, one whose sign is not known.
-_STILL = 1e-7  # Beside the largest change in a prediction, one that is none.
+_NO_CHANGE = 1e-7  # Beside the largest change in a prediction, one that is none.
 _SATURATED = 1e-9  # Beside the largest slope, that of a row that is fitted all but perfectly.
 
 
@@ -34,17 +36,20 @@ def _falling(loss: Loss, targets: np.ndarray, sign: int) -> np.ndarray:
         return sign * loss.slopes_at(predictions + np.zeros(len(targets)), targets)
 
     # One probe rules out most, which matters where every target is different.
-    targets = targets[~(rises(sign * _FAR) > _VANISHED * abs(rises(0.1)))]
+    targets = targets[~(rises(sign * _FAR) > _VANISHED * abs(rises(_NEAR_ZERO)))]
     if not len(targets):
         return targets
     # A redescending loss is flat far away too, but rises beside its target.
-    probes = [targets + sign * step for step in _PROBES[:6]] + [-sign, 0.1, *(sign * _PROBES)]
-    slopes = np.array([rises(probe) for probe in probes])
+    beside = [targets + sign * distance for distance in _BESIDE_TARGET]
+    ordinary = [-sign, _NEAR_ZERO, sign * _PROBES[0]]
+    slopes = np.array([rises(probe) for probe in (*beside, *ordinary, *(sign * _PROBES[1:]))])
     is_known = np.isfinite(slopes)
     slopes = np.where(is_known, slopes, 0)
-    steepest = -slopes[6:9].min(axis=0)
-    last = slopes[len(slopes) - 1 - is_known[::-1].argmax(axis=0), np.arange(len(targets))]
-    return targets[(slopes.max(axis=0) < _ROUNDING * steepest) & (-last <= _VANISHED * steepest)]
+    steepest = -slopes[len(beside) : len(beside) + len(ordinary)].min(axis=0)
+    farthest_known = len(slopes) - 1 - is_known[::-1].argmax(axis=0)
+    never_rises = slopes.max(axis=0) < _ROUNDING * steepest
+    flattens = -slopes[farthest_known, np.arange(len(targets))] <= _VANISHED * steepest
+    return targets[never_rises & flattens]
 
 
 def separated_rows(indicators: Indicators, signs: np.ndarray) -> np.ndarray:
@@ -92,7 +97,7 @@ def receding_rows(change: np.ndarray, signs: np.ndarray, slopes: np.ndarray | No
 
     With their `slopes`, rows that are already saturated may move either way.
     """
-    is_moved = abs(change) > _STILL * abs(change).max()
+    is_moved = abs(change) > _NO_CHANGE * abs(change).max()
     is_wrong = is_moved & (change * signs <= 0)
     if slopes is not None:
         is_wrong &= (signs == 0) | (abs(slopes) > _SATURATED * abs(slopes).max())

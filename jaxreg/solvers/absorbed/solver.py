@@ -11,12 +11,12 @@ from jaxreg.objectives.absorbed import AbsorbedProblem
 from jaxreg.objectives.start import starts, trust_radius
 from jaxreg.objectives.whitening import whitening
 from jaxreg.solvers.absorbed import nuisance
-from jaxreg.solvers.absorbed.newton import (
+from jaxreg.solvers.absorbed.irls import (
     MOST_STEPS,
-    Descent,
+    IrlsRun,
     Point,
     Projection,
-    descend,
+    irls,
     refuse_hidden_recession,
 )
 from jaxreg.solvers.base import Iterate, Start, Status, stacked
@@ -24,7 +24,7 @@ from jaxreg.solvers.pipeline import Minimum, find_minimum
 from jaxreg.solvers.plan import Coordinates
 from jaxreg.solvers.start import undefined_loss
 
-_START_TOLERANCE = 1e-4
+_START_TOLERANCE = 1e-4  # Of an elimination whose result is only a start.
 
 _FAILURES = {
     Status.STEP_LIMIT: f"Newton's method had not converged after {MOST_STEPS} steps. Check that the loss is "
@@ -58,13 +58,13 @@ def find_absorbed_minimum(problem: AbsorbedProblem, signs: np.ndarray, names: Se
     table[:, :-1], table[:, -1] = block.x, block.response
     _, effects, is_solved = elimination.partial_out(table)
     columns = Partialled(table[:, :-1], effects[:, :-1], is_solved)
-    known, effects = block.y - table[:, -1], effects[:, -1]
+    known = block.y - table[:, -1]  # The offset and the effects' part of the response.
+    effects = effects[:, -1]
     plain = problem.concentrated(columns, known)
     if problem.loss.is_squared:
-        minimum = _marked(find_minimum(plain, None, None, names), None, is_solved)
-        return Absorbed(
-            minimum, effects - columns.effects @ minimum.params, columns.effects, problem, elimination.stage
-        )
+        minimum = _with_history(find_minimum(plain, None, None, names), None, is_solved)
+        effects = effects - columns.effects @ minimum.params
+        return Absorbed(minimum, effects, columns.effects, problem, elimination.stage)
 
     basis = whitening(plain) / plain.scaling.scale[:, None]
     projection = Projection(elimination, table, columns.effects, basis)
@@ -76,7 +76,7 @@ def find_absorbed_minimum(problem: AbsorbedProblem, signs: np.ndarray, names: Se
         point, _ = _start(problem.with_parameter(1.0), projection, least_squares, offset)
         problem, end = nuisance.with_estimated_alpha(problem, projection, point, signs)
     else:
-        end = descend(problem, projection, *_start(problem, projection, least_squares, offset), signs)
+        end = irls(problem, projection, *_start(problem, projection, least_squares, offset), signs)
 
     *_, slopes, curvatures = problem.terms(end.point.predictions)
     refuse_hidden_recession(problem, projection, end.point, signs, slopes)
@@ -88,15 +88,16 @@ def find_absorbed_minimum(problem: AbsorbedProblem, signs: np.ndarray, names: Se
     plain = problem.concentrated(columns, end.point.predictions - columns.residuals @ coef)
     minimum = find_minimum(replace(plain, has_minimum=True), None, Start(plain.scaling.to_inner(coef)), names)
     effects = end.point.effects + columns.effects @ (coef - minimum.params)
-    minimum = _marked(minimum, end, columns.is_solved)
+    minimum = _with_history(minimum, end, columns.is_solved)
     return Absorbed(minimum, effects, columns.effects, problem, projection.elimination.stage)
 
 
-def _marked(minimum: Minimum, end: Descent | None, is_solved: bool) -> Minimum:
+def _with_history(minimum: Minimum, end: IrlsRun | None, is_solved: bool) -> Minimum:
     """With the steps that led to it, and any failure of theirs."""
     solution, scaling = minimum.solution, minimum.problem.scaling
     plan = replace(solution.plan, coordinates=(Coordinates.PARTIALLED,), sample_rows=0)
-    solution, status = replace(solution, plan=plan), Status.STOPPED if is_solved else Status.ILL_CONDITIONED
+    solution = replace(solution, plan=plan)
+    status = Status.STOPPED if is_solved else Status.ILL_CONDITIONED
     if end is not None:
         points, values, gradients = stacked(end.iterates)
         earlier = Iterate(scaling.to_inner(points), values, scaling.gradient_to_inner(gradients))
@@ -117,18 +118,16 @@ def _start(
     effects[indicators.spans[0]] = level
     constant = Point(0 * least_squares.coef, effects, np.full(indicators.n_rows, level) + offset)
     regression = least_squares if link is None else _on_link_scale(problem, projection, offset)
-    values = np.nan_to_num(
-        [problem.terms(each.predictions).value for each in (constant, regression)], nan=np.inf
-    )
-    if not values.min() < np.finfo(float).max:
+    values = np.array([problem.terms(each.predictions).value for each in (constant, regression)])
+    values[np.isnan(values)] = np.inf
+    if values.min() == np.inf:
         raise undefined_loss(baseline, level)
     point = regression if values[1] < values[0] else constant
     if link is not None and not problem.loss.is_custom:
         return point, 1.0
-    terms, at = problem.terms(point.predictions), baseline.evaluate(level, hessian=False)
-    at = at._replace(
-        slope=problem.shares @ abs(terms.slopes), curvature=problem.shares @ abs(terms.curvatures)
-    )
+    terms = problem.terms(point.predictions)
+    slope, curvature = problem.shares @ abs(terms.slopes), problem.shares @ abs(terms.curvatures)
+    at = baseline.evaluate(level, hessian=False)._replace(slope=slope, curvature=curvature)
     unit = float(trust_radius(baseline, at))
     if problem.loss.family.convex is False and link is None:
         point = nuisance.resistant_start(problem, projection, least_squares)
@@ -137,7 +136,8 @@ def _start(
 
 def _on_link_scale(problem: AbsorbedProblem, projection: Projection, offset: np.ndarray | float) -> Point:
     """One step from means halfway between each target and its level's mean, which the link can take."""
-    y, codes = problem.block.y, problem.indicators.codes[problem.indicators.by_size[0]]
+    y, indicators = problem.block.y, problem.indicators
+    codes = indicators.codes[indicators.by_size[0]]
     means = np.bincount(codes, y) / np.bincount(codes)
     assert problem.loss.family.link is not None
     guess = np.asarray(problem.loss.family.link((y + means[codes]) / 2), float)

@@ -13,7 +13,7 @@ from jaxreg.linalg.rank import flat_part
 from jaxreg.objectives import Evaluation, LinearProblem, gram
 from jaxreg.objectives.start import starts, trust_radius
 from jaxreg.solvers.base import Solution, Start, Status
-from jaxreg.solvers.certify import flat_recession, kkt, recession
+from jaxreg.solvers.certify import kkt, recession, vector_recession
 
 FLAT = 1e-4
 """Below this share of the usual curvature, the objective's rounding may hide a direction's minimum."""
@@ -42,10 +42,10 @@ def certify(
         is_optimal = _passes_afresh(problem, solution, tol, reference)
     else:
         is_optimal = solution.duality is None or kkt.has_small_gap(problem, solution, tol)
-        is_optimal = is_optimal and (
-            model is None or kkt.is_stationary(problem, solution.point, model.at, tol)
-        )
-    if (flat := is_flat(problem, solution)) or solution.failed or not is_optimal:
+        if is_optimal and model is not None:
+            is_optimal = kkt.is_stationary(problem, solution.point, model.at, tol)
+    flat = is_flat(problem, solution)
+    if flat or solution.failed or not is_optimal:
         check_for_recession(problem, solution)
 
     if is_optimal and not solution.failed:
@@ -69,16 +69,17 @@ def check_for_recession(problem: LinearProblem, solution: Solution) -> None:
     """Raise `RecessionError` if a second-order run was following a direction of recession."""
     if solution.model is None or not may_lack_minimum(problem):
         return
-    point, (at, first, step) = solution.point, solution.model
+    point = solution.point
+    at, first, step = solution.model
     if first is None:
         return
     if problem.loss.is_vector:
         if not solution.failed and first.curvature < FLAT:
             # A start far along a direction of recession has no curvature to compare with.
             first = problem.evaluate(starts(problem)[0], hessian=False)
-        flat_recession.check(problem, point, at, first)
+        vector_recession.check(problem, point, at, first)
         return
-    projection = flat_projection(problem, at, flat_recession.VANISHED * _usual_curvature(solution))
+    projection = flat_projection(problem, at, vector_recession.VANISHED * _usual_curvature(solution))
     if projection is None and not solution.failed:
         return
     # A long step can land where the slopes have underflowed, without the slow phase that `monitor` sees.
@@ -119,10 +120,9 @@ def _passes_afresh(
     else:
         at = problem.evaluate(point, hessian=has_hessian)
     if not solution.failed and kkt.is_near_minimum(problem, point, at, tol):
-        is_curved = (
-            has_hessian and at.curvature > 0 and flat_projection(problem, at, FLAT * at.curvature) is None
-        )
-        if is_curved or not may_recede:
+        if not may_recede:
+            return True
+        if has_hessian and at.curvature > 0 and flat_projection(problem, at, FLAT * at.curvature) is None:
             return True
     # At a kink or along a flat direction, only a second-order run can tell whether a lower point exists.
     if reference is None or not np.isfinite(at.value):

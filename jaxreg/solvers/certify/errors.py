@@ -9,8 +9,8 @@ from jaxreg.errors import NoMinimumError, listed
 from jaxreg.losses.likelihoods import Likelihood
 from jaxreg.objectives import LinearProblem
 from jaxreg.objectives.ragged import RaggedProblem
-from jaxreg.solvers.certify.blame import Run, Separation, separation
 from jaxreg.solvers.certify.recession import RecessionError
+from jaxreg.solvers.certify.separation import Minimizer, Separation, separation
 
 # A column is named if its part in a direction is this share of the largest column's, and not rounding.
 _PROMINENT, _ROUNDING = 0.1, 1e-6
@@ -18,7 +18,7 @@ _WITH_FIRTH = {"logistic": "firth", "binomial": "firth_binomial"}
 
 
 def no_minimum_error(
-    problem: LinearProblem, recession: RecessionError, names: Sequence[str], run: Run
+    problem: LinearProblem, recession: RecessionError, names: Sequence[str], run: Minimizer
 ) -> NoMinimumError:
     """`names` are the columns'. `run` solves what is left without the separated rows."""
     if recession.unbounded:
@@ -41,7 +41,7 @@ def _classes_error(problem: LinearProblem, direction: np.ndarray, names: Sequenc
     if not (among := [names[j] for j in np.flatnonzero(sizes > least).tolist()]):
         cause = "the loss falls for ever as an intercept grows"
         return NoMinimumError(f"No minimum exists: {cause}. Check y and weights.", ["intercept"])
-    subject = f"columns {listed(among)} separate" if len(among) > 1 else f"column {listed(among)} separates"
+    subject = f"{_columns(among)} {_verb('separate', among)}"
     return NoMinimumError(
         f"No minimum exists: {subject} some classes from the others, so coefficients grow without bound. "
         "Add a penalty such as penalties.l2(1e-3).",
@@ -57,10 +57,12 @@ def _ragged_error(problem: RaggedProblem, direction: np.ndarray, names: Sequence
     has_columns = bool(is_to_blame.any())
     among = list(compress(layout.names(names), is_to_blame if has_columns else grows))
     moves = np.sign(np.bincount(layout.owners, direction * grows, loss.n_predictors))
-    singled = f"{listed(among)} single{'s' * (len(among) == 1)} out" * has_columns
-    cause = loss.explained_recession(moves, singled) if isinstance(loss, Likelihood) else None
-    advice = " Drop such columns or rows, or add a penalty such as penalties.l2(1e-3)." * has_columns
-    cause = cause or f"the loss falls for ever as {listed(among)} grow{'s' * (len(among) == 1)} in size"
+    single_out = advice = ""
+    if has_columns:
+        single_out = f"{listed(among)} {_verb('single', among)} out"
+        advice = " Drop such columns or rows, or add a penalty such as penalties.l2(1e-3)."
+    cause = loss.explained_recession(moves, single_out) if isinstance(loss, Likelihood) else None
+    cause = cause or f"the loss falls for ever as {listed(among)} {_verb('grow', among)} in size"
     return NoMinimumError(f"No minimum exists: {cause}.{advice}", among)
 
 
@@ -70,18 +72,15 @@ def _separation_error(problem: LinearProblem, found: Separation, names: list[str
             "the loss falls for ever as the intercept grows, as it does when every target is 0 or every one 1"
         )
         return NoMinimumError(f"No minimum exists: {cause}. Check y.", ["intercept"], found.rows)
-    many = len(names) > 1
     if problem.loss.is_custom:
-        effect = f"let{'s' * (not many)} the loss fall for ever (as when classes are separated)"
+        effect = f"{_verb('let', names)} the loss fall for ever (as when classes are separated)"
     elif problem.loss.is_binary:
-        effect = f"separate{'s' * (not many)} the classes"
+        effect = f"{_verb('separate', names)} the classes"
     elif problem.loss.is_share:
-        effect = f"separate{'s' * (not many)} the successes from the failures"
+        effect = f"{_verb('separate', names)} the successes from the failures"
     else:
-        effect = f"single{'s' * (not many)} out rows whose targets are all zero"
-    subject, coefficients = (
-        ("columns", "their coefficients grow") if many else ("column", "its coefficient grows")
-    )
+        effect = f"{_verb('single', names)} out rows whose targets are all zero"
+    growth = "their coefficients grow" if len(names) > 1 else "its coefficient grows"
     if found.is_complete:
         advice = "Every row is fitted perfectly in the limit. Add a penalty such as penalties.l2(1e-3)."
     else:
@@ -90,12 +89,15 @@ def _separation_error(problem: LinearProblem, found: Separation, names: list[str
             f"Drop the {rows} in this error's .rows, which say nothing about the other coefficients. "
             "A penalty such as penalties.l2(1e-3) gives a minimum too, but changes the estimates."
         )
-    if way_out := not problem.loss.is_custom and _WITH_FIRTH.get(problem.loss.family.name):
-        advice += (
-            f" For finite estimates with standard errors, use Firth's correction: loss=losses.{way_out}."
-        )
-    return NoMinimumError(
-        f"No minimum exists: {subject} {listed(names)} {effect}, so {coefficients} without bound. {advice}",
-        names,
-        found.rows,
-    )
+    if not problem.loss.is_custom and (firth := _WITH_FIRTH.get(problem.loss.family.name)):
+        advice += f" For finite estimates with standard errors, use Firth's correction: loss=losses.{firth}."
+    message = f"No minimum exists: {_columns(names)} {effect}, so {growth} without bound. {advice}"
+    return NoMinimumError(message, names, found.rows)
+
+
+def _columns(names: Sequence[str]) -> str:
+    return f"columns {listed(names)}" if len(names) > 1 else f"column {listed(names)}"
+
+
+def _verb(stem: str, subjects: Sequence[str]) -> str:
+    return f"{stem}s" if len(subjects) == 1 else stem

@@ -28,11 +28,15 @@ _FAR = 1e4  # In steps, or in the size of an ordinary prediction.
 _TAILS = 1e9, 1e12  # Two places, beyond any target, at which the rate of fall is compared.
 _NEAR_ZERO = 1e-3  # A prediction at which a loss has an ordinary slope, and no kink.
 _LEVEL = 1e-6  # Of that ordinary slope.
-_TAIL_ROUNDING = 1e-14
+_TAIL_ROUNDING = 1e-14  # Likewise: what a formula that was not written for its tails leaves in their slopes.
 _MOST_WITNESSES = 64  # Rows of a block.
-_HALVINGS = 60
+_HALVINGS = 60  # Of a bisection: enough to reach rounding.
+_FLOOR_STEPS = 6  # Once a row's slope is slight, a floor would be within so many of Newton's steps.
+_FEW = 0.1  # The share of the parameters up to which the prominent ones are tried alone first.
+# Checks cost passes, so the first and each later one wait for the decrement to fall by these factors.
+_FIRST_WAIT, _NEXT_WAIT = 100, 20
 _LINEAR_RATE = 0.1  # Newton's decrement falls by less than this factor only where convergence is linear.
-_PLUNGE = 1e8  # A value this far below zero, in units of the start's, has no lower bound.
+_UNBOUNDED = 1e8  # A value this far below zero, in units of the start's, has no lower bound.
 
 
 class RecessionError(Exception):
@@ -58,14 +62,16 @@ def check(problem: LinearProblem, point: np.ndarray, step: np.ndarray) -> None:
     prominent = abs(step) > _PROMINENT * abs(step).max()
     prominent[: original.scaling.intercept] = True
     everything = np.ones(len(step), bool)
-    for among in [prominent, everything] if 10 * prominent.sum() < len(step) else [everything]:
+    attempts = [prominent, everything] if prominent.mean() < _FEW else [everything]
+    for among in attempts:
         if (direction := _confirmed(original, here, step, among)) is not None:
             raise RecessionError(direction)
 
 
 def monitor(problem: LinearProblem, also: Watch | None = None) -> Watch:
     """A watch that checks a Newton run early, when it converges only linearly or leaves the data behind."""
-    previous, due, distant = np.inf, None, _FAR * extent(problem)
+    previous, due = np.inf, None  # The last decrement, and that below which a check is due.
+    distant = _FAR * extent(problem)
 
     def watch(state: NewtonState) -> None:
         nonlocal previous, due, distant
@@ -77,12 +83,11 @@ def monitor(problem: LinearProblem, also: Watch | None = None) -> Watch:
             distant = 1e3 * state.at.size
             check(problem, state.point, state.point)
             # Along the edge of the recession cone no ray can be confirmed, but the value gives it away.
-            if state.at.value < 0 and _has_plunged(problem, state.at.value):
+            if state.at.value < 0 and _is_unboundedly_low(problem, state.at.value):
                 raise RecessionError(problem.to_outermost(state.point), unbounded=True)
-        # Checks cost passes, so each waits until the decrement has fallen well below the last one's.
-        due = state.decrement / 100 if due is None else due
+        due = state.decrement / _FIRST_WAIT if due is None else due
         if _LINEAR_RATE * previous < state.decrement < due:
-            due = state.decrement / 20
+            due = state.decrement / _NEXT_WAIT
             check(problem, state.point, state.trial - state.point)
         previous = state.decrement
 
@@ -101,11 +106,11 @@ def least_change(problem: LinearProblem, direction: np.ndarray) -> float:
     return min(max(_LEAST_SHARE * largest, rounding), _CLEAR_CHANGE * float(np.linalg.norm(direction)))
 
 
-def _has_plunged(problem: LinearProblem, value: float) -> bool:
+def _is_unboundedly_low(problem: LinearProblem, value: float) -> bool:
     if problem.penalty.curvature.any():
         return False
     at = problem.evaluate(starts(problem)[0], hessian=False)
-    return bool(value < -_PLUNGE * (abs(at.value) + at.slope * extent(problem)))
+    return bool(value < -_UNBOUNDED * (abs(at.value) + at.slope * extent(problem)))
 
 
 def _unbounded(problem: LinearProblem, step: np.ndarray) -> np.ndarray | None:
@@ -133,7 +138,8 @@ def _confirmed(
     problem: LinearProblem, point: np.ndarray, step: np.ndarray, among: np.ndarray
 ) -> np.ndarray | None:
     """A direction of recession near `step`, among these parameters, if there is one."""
-    loss, far = problem.loss, _FAR * (1 + np.linalg.norm(step)) + 10 * problem.magnitude(point)
+    loss = problem.loss
+    far = _FAR * (1 + np.linalg.norm(step)) + 10 * problem.magnitude(point)
     tried: list[np.ndarray] = []
 
     def may_move(block: Block) -> np.ndarray:
@@ -142,11 +148,9 @@ def _confirmed(
         signs = np.sign([problem.changes(block, direction) for direction in tried])
         ends = here, here + (far + 10 * abs(here)) * signs[0]
         rates = np.maximum(*(loss.derivatives(end, block.y)[1] * signs[0] for end in ends))
-        # A formula that was not written for its tails leaves rounding in their slopes.
-        noise = (
-            _TAIL_ROUNDING * np.nan_to_num(_ordinary_slopes(loss, block.y), posinf=0) if loss.is_custom else 0
-        )
-        return np.all(signs == signs[0], axis=0) & (rates <= noise)
+        if loss.is_custom:
+            rates = rates - _TAIL_ROUNDING * np.nan_to_num(_ordinary_slopes(loss, block.y), posinf=0)
+        return np.all(signs == signs[0], axis=0) & (rates <= 0)
 
     # A concave penalty levels off, but until then it may hold a parameter in a local minimum.
     among = among & ~problem.penalty.majorizer(point).coercive
@@ -220,14 +224,16 @@ def _ordinary_slopes(loss: Loss, y: np.ndarray) -> np.ndarray:
 
 def _never_settles(loss: Loss, here: np.ndarray, y: np.ndarray, signs: np.ndarray, far: float) -> bool:
     """Whether some row's loss falls for ever in its direction, unlike a hinge, which has a floor."""
-    distance, slight = far + 10 * abs(here), _LEVEL * _ordinary_slopes(loss, y)
+    distance = far + 10 * abs(here)
+    slight = _LEVEL * _ordinary_slopes(loss, y)
     steep, level = here - distance * signs, here + distance * signs
     last_values, last_slopes, _ = loss.derivatives(level, y)
     for _ in range(_HALVINGS):
         middle = (steep + level) / 2
         is_level = loss.derivatives(middle, y)[1] * signs > -slight
         steep, level = np.where(is_level, steep, middle), np.where(is_level, middle, level)
-    # Where the slope has become slight, a floor would be at most a few Newton steps away.
     values, slopes, curvatures = loss.derivatives(steep, y)
-    onward = loss.derivatives(steep + signs * np.fmin(6 * abs(slopes / curvatures), distance), y)[1]
-    return bool(np.any((last_slopes * signs < -slight) | ((onward * signs < 0) & (last_values < values))))
+    past_floor = steep + signs * np.fmin(_FLOOR_STEPS * abs(slopes / curvatures), distance)
+    is_still_steep = last_slopes * signs < -slight
+    has_tail = (loss.derivatives(past_floor, y)[1] * signs < 0) & (last_values < values)
+    return bool(np.any(is_still_steep | has_tail))

@@ -12,12 +12,13 @@ from jaxreg.backend import Array, epsilon, namespace
 from jaxreg.objectives import LinearProblem
 from jaxreg.penalties.composite import Composite
 from jaxreg.penalties.proximal import ProximalRegularizer
-from jaxreg.solvers.first_order.method import Reading, Rule
+from jaxreg.solvers.first_order.method import GradientEvaluation, UpdateRule
+from jaxreg.solvers.first_order.scaled import ScaledObjective, Setup
 from jaxreg.solvers.first_order.solver import FirstOrderSolver
-from jaxreg.solvers.first_order.surface import Surface, Walk
 
 _ARMIJO = 0.1  # The share of its predicted decrease that a step must achieve.
 _GROWTH, _SHRINKAGE = 1.2, 0.5  # Of the step, after an accepted and after a rejected trial.
+_MOST_CONDITION = 1000  # That is assumed of the Hessian. At exactly 2/L its top direction would never settle.
 _RESOLVED = 0.64  # As a power of the rounding unit: the share by which values must differ to be trusted.
 
 
@@ -57,55 +58,56 @@ class GradientDescent(FirstOrderSolver):
             return "a penalty that is not separable, unless both have standardize=False"
         return None
 
-    def rule(self, walk: Walk, batch_size: int | None) -> Rule:
+    def rule(self, setup: Setup, batch_size: int | None) -> UpdateRule:
         if self.step_size is not None:
-            return _Descent(np.float64(self.step_size), np.float64(0), backtracks=False)
-        spectrum = abs(walk.spectrum())
+            return _ProximalGradient(np.float64(self.step_size), np.float64(0), backtracks=False)
+        spectrum = abs(setup.spectrum())
         xp = namespace(spectrum)
         top = xp.where(spectrum.any(), spectrum.max(), 1)
         bottom = xp.where(spectrum > epsilon(spectrum) ** 0.75 * top, spectrum, top).min()
         if batch_size is not None:
             # A batch's curvature exceeds the whole's; a 1/t decay then averages its noise away.
             step = 0.5 / (top + spectrum.sum() / batch_size)
-            return _Descent(step, step * bottom / 2, backtracks=False)
-        # At exactly 2/L the steepest direction would never settle.
-        step = 2 / (top + xp.maximum(bottom, top / 1000))
-        return _Descent(step, np.float64(0), backtracks=not walk.quadratic)
+            return _ProximalGradient(step, step * bottom / 2, backtracks=False)
+        step = 2 / (top + xp.maximum(bottom, top / _MOST_CONDITION))
+        return _ProximalGradient(step, np.float64(0), backtracks=not setup.quadratic)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Descent(Rule):
+class _ProximalGradient(UpdateRule):
     """Its memory is the step, and the number of moves."""
 
     step: Array
     decay: Array
     backtracks: bool = field(metadata={"static": True})
 
-    def init(self, surface: Surface, point: Array) -> Any:
+    def init(self, scaled: ScaledObjective, point: Array) -> Any:
         return self.step, 0 * self.step
 
     def move(
-        self, surface: Surface, memory: Any, at: Reading, value_fn: Callable[[Array], Array]
+        self, scaled: ScaledObjective, memory: Any, at: GradientEvaluation, value_fn: Callable[[Array], Array]
     ) -> tuple[Array, Any]:
-        step = memory[0] / (1 + self.decay * memory[1])
+        undecayed, moves = memory
+        step = undecayed / (1 + self.decay * moves)
         point = at.point - step * at.gradient
-        if surface.penalty is not None:
-            point = surface.penalty.prox(point, step)
-        return point, (memory[0], memory[1] + 1)
+        if scaled.penalty is not None:
+            point = scaled.penalty.prox(point, step)
+        return point, (undecayed, moves + 1)
 
     def contractions(self, like: Any, curvatures: np.ndarray) -> np.ndarray | None:
         return None if self.backtracks else abs(1 - self.step * curvatures)
 
-    def judge(self, memory: Any, old: Reading, new: Reading) -> tuple[Array, Any]:
+    def judge(self, memory: Any, old: GradientEvaluation, new: GradientEvaluation) -> tuple[Array, Any]:
         if not self.backtracks:
             return super().judge(memory, old, new)
         move, rise = new.point - old.point, new.value - old.value
-        predicted = move @ move / memory[0]
+        step, moves = memory
+        predicted = move @ move / step
         # Where the values differ by little more than rounding, the slopes at both ends tell the same.
         is_unresolved = abs(rise) <= epsilon(rise) ** _RESOLVED * abs(old.value) + 4 * epsilon(rise)
         by_slopes = (new.gradient - old.gradient) @ move <= 2 * (1 - _ARMIJO) * predicted
         accepted = jnp.where(is_unresolved, by_slopes, rise <= -_ARMIJO * predicted)
         accepted &= jnp.isfinite(new.value + new.gradient.sum())
         factor = jnp.where(accepted, jnp.where(predicted > 0, _GROWTH, 1), _SHRINKAGE)
-        return accepted, (memory[0] * factor, memory[1])
+        return accepted, (step * factor, moves)

@@ -1,4 +1,4 @@
-"""A linear model as a surface, on the host or in a trace.
+"""A linear model as a first-order solver sees it, on the host or in a trace.
 
 On the host a step on squared loss costs `d**2`, whatever the number of rows.
 """
@@ -21,16 +21,16 @@ from jaxreg.objectives.ragged import RaggedProblem
 from jaxreg.objectives.start import starts, trust_radius
 from jaxreg.objectives.whitening import whitening
 from jaxreg.solvers.first_order.mean_loss import OnMesh, OnOneDevice, factored_rows, rows_of
-from jaxreg.solvers.first_order.surface import Surface, Walk, yardstick
+from jaxreg.solvers.first_order.scaled import ScaledObjective, Setup, gradient_scale
 
-_NOT_ZERO = 1e-200  # Lanczos' method breaks down on a matrix of zeros.
+_NOT_ZERO = 1e-200  # ARPACK fails on a matrix of zeros.
 _MOST_EIGENVALUES = 500  # Of more, Lanczos's method finds the largest sooner, unless the Hessian is at hand.
 _LANCZOS_TOLERANCE = 1e-2
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Linear(Surface):
+class _ScaledLinear(ScaledObjective):
     """Its parameters are the problem's point."""
 
     loss: Loss
@@ -65,26 +65,25 @@ class _Linear(Surface):
         excess = jnp.maximum(jnp.sqrt(length + jnp.sum(level**2)) - noise, 0)
         intercepts = self.to_user.to_outer(point)[..., :skip]
         effects = self.curvature * jnp.append(intercepts, point[..., skip:] * jnp.sqrt(self.diagonal))
-        return excess / yardstick(self.slope, jnp.sqrt(squares), effects)
+        return excess / gradient_scale(self.slope, jnp.sqrt(squares), effects)
 
     def _shaped(self, vector: Array) -> Array:
-        return (
-            vector.reshape(self.loss.n_predictors, -1)
-            if self.loss.is_vector and self.in_union is None
-            else vector
-        )
+        has_rows = self.loss.is_vector and self.in_union is None
+        return vector.reshape(self.loss.n_predictors, -1) if has_rows else vector
 
 
-def linear_walk(
+def linear_setup(
     problem: LinearProblem, to_user: Reparam, start: Array | None, standardize: bool, batched: bool
-) -> Walk:
-    """With `standardize`, the walk in units of the best constant model; otherwise in the user's.
+) -> Setup:
+    """With `standardize`, it is in units of the best constant model; otherwise in the user's.
 
     `to_user` is a pytree that takes one predictor's part of a point to the user's parameters.
     """
-    columns, count, skip = problem.columns, problem.size // problem.width, int(problem.scaling.intercept)
+    columns, skip = problem.columns, int(problem.scaling.intercept)
+    count = problem.size // problem.width  # Of predictors.
     null = starts(problem, constant=True)[0]
-    xp, at = namespace(null), _evaluate(problem, null, hessian=False)
+    xp = namespace(null)
+    at = _evaluate(problem, null, hessian=False)
     length = trust_radius(problem, at)
     slope = xp.where(at.slope > 0, at.slope, at.curvature * length + xp.finfo(null.dtype).tiny ** (1 / 3))
     curvature = slope / length
@@ -97,13 +96,14 @@ def linear_walk(
         origin = xp.where(problem.places < columns.intercept, null, 0)
         scale = xp.tile(length / xp.sqrt(problem.scaling.padded(diagonal)), count)
         reparam, linear_part = Diagonal(origin, scale), Diagonal(0, scale)
-        unit, default, stretch = slope * length, null, 1 / scale
+        unit, default, penalty_scale = slope * length, null, 1 / scale
     else:
         reparam = linear_part = Inverse(PerPredictor(to_user, Static(count)))
-        stretch = problem.scaling.padded(to_user.to_outer(xp.ones_like(null[: problem.width]))[skip:])
-        unit, default, stretch = xp.ones_like(slope), problem.penalty.rest, xp.tile(stretch, count)
+        penalty_scale = problem.scaling.padded(to_user.to_outer(xp.ones_like(null[: problem.width]))[skip:])
+        penalty_scale = xp.tile(penalty_scale, count)
+        unit, default = xp.ones_like(slope), problem.penalty.rest
         if isinstance(problem, RaggedProblem):
-            default, stretch = null, 1 / problem.scaling.scale  # Thresholds cannot all start at zero.
+            default, penalty_scale = null, 1 / problem.scaling.scale  # Thresholds cannot all start at zero.
     if problem.gauge is not None:
         # The gauge's own term would add a curvature that the user's objective does not have.
         reparam, linear_part = (Chain(Centering(problem.gauge), each) for each in (reparam, linear_part))
@@ -111,27 +111,27 @@ def linear_walk(
     is_factored = xp is np and problem.loss.is_squared and (columns.full or not columns.stays_sparse)
     rows = rows_of(problem) if batched or not is_factored else None
     factored = factored_rows(columns) if is_factored else None
-    surface = _Linear(
-        reparam,
-        unit,
-        problem.penalty.rescaled(stretch).times(1 / unit) if problem.constrained else None,
-        squared if problem.loss.is_squared else problem.loss,
-        problem.penalty.curvature,
-        factored or rows,  # type: ignore[arg-type]
-        factored and rows,
-        to_user,
-        _whitener(problem, curvature, diagonal),
-        diagonal,
-        curvature,
-        slope,
-        at.size,
-        skip,
-        problem.in_union(np.eye(problem.size)) if problem.loss.has_layout else None,
+    scaled = _ScaledLinear(
+        reparam=reparam,
+        unit=unit,
+        penalty=problem.penalty.rescaled(penalty_scale).times(1 / unit) if problem.constrained else None,
+        loss=squared if problem.loss.is_squared else problem.loss,
+        ridge=problem.penalty.curvature,
+        whole=factored or rows,  # type: ignore[arg-type]
+        batched=factored and rows,
+        to_user=to_user,
+        whitener=_whitener(problem, curvature, diagonal),
+        diagonal=diagonal,
+        curvature=curvature,
+        slope=slope,
+        size=at.size,
+        skip=skip,
+        in_union=problem.in_union(np.eye(problem.size)) if problem.loss.has_layout else None,
     )
     first = default if start is None else start
     spectrum_at = partial(_spectrum, problem, reparam=linear_part, unit=unit, standardize=standardize)
-    return Walk(
-        surface,
+    return Setup(
+        scaled,
         reparam.to_inner(first),
         partial(spectrum_at, first),
         problem.loss.is_squared,
@@ -161,10 +161,10 @@ def _spectrum(
     from scipy.sparse.linalg import LinearOperator, eigsh
 
     def times(move: np.ndarray) -> np.ndarray:
-        # ARPACK fails on a matrix of zeros.
         return reparam.gradient_to_inner(model.times(reparam.to_outer(move))) / unit + _NOT_ZERO * move
 
-    model, guess = HessianOperator(problem, point), np.random.default_rng(0).normal(size=size)
+    model = HessianOperator(problem, point)
+    guess = np.random.default_rng(0).normal(size=size)
     top = eigsh(LinearOperator((size, size), times, dtype=float), 1, v0=guess, tol=_LANCZOS_TOLERANCE)[0]
     top *= 1 + 2 * _LANCZOS_TOLERANCE
     # Standardised, the diagonal and so the mean eigenvalue is about 1.
@@ -174,11 +174,8 @@ def _spectrum(
 def _whitener(problem: LinearProblem, curvature: Scalar, diagonal: Array) -> Array:
     """The columns of a basis in which the Hessian is near the identity; none where its diagonal must do."""
     columns, xp = problem.columns, namespace(diagonal)
-    if (
-        problem.constrained
-        or problem.loss.has_layout
-        or (xp is np and columns.stays_sparse and not columns.full)
-    ):
+    lacks_gram = xp is np and columns.stays_sparse and not columns.full
+    if problem.constrained or problem.loss.has_layout or lacks_gram:
         return xp.zeros((len(diagonal), 0), diagonal.dtype)
     if xp is np:
         return whitening(problem, curvature) * curvature**0.5

@@ -12,9 +12,9 @@ from jaxreg.backend import Array
 from jaxreg.design.ragged import with_offset_columns
 from jaxreg.design.standardization import Standardization
 from jaxreg.design.traced import RowMajorDesign
-from jaxreg.design.traced_sparse import SparseDesign, rounded_up
+from jaxreg.design.traced_sparse import TracedSparseDesign, rounded_up
 from jaxreg.losses import Loss
-from jaxreg.losses.derivatives import linearised
+from jaxreg.losses.derivatives import differentiable_values
 from jaxreg.objectives import Columns, LinearProblem
 from jaxreg.objectives.traced import TracedProblem
 from jaxreg.rows import Block, Rows, collect, sparse_safe
@@ -69,8 +69,9 @@ class OnMesh(NamedTuple):
 
 
 def factored_rows(columns: Columns) -> OnOneDevice:
-    """A few rows whose squared losses add up to the mean of all: the intercept's, then a `Factor`'s."""
-    (root, target, rest), skip = columns.factor, int(columns.intercept)
+    """A few rows whose squared losses add up to the mean of all: the intercept's, then a `Compression`'s."""
+    root, target, rest = columns.factor
+    skip = int(columns.intercept)
     matrix = block_diag(np.eye(skip), root, np.zeros((1, 0)))
     y = np.concatenate([np.full(skip, columns.response_center), target, [np.sqrt(rest)]])
     return OnOneDevice(RowMajorDesign(matrix), Block(None, y, np.ones(len(y))), np.float64(len(y)))
@@ -87,10 +88,10 @@ def rows_of(problem: LinearProblem) -> OnOneDevice | OnMesh:
     if problem.loss.has_layout:
         rows = with_offset_columns(rows, problem.loss.n_predictors)
     order = np.append(np.arange(count), np.zeros(rounded_up(count) - count, int))
-    design: RowMajorDesign | SparseDesign
+    design: RowMajorDesign | TracedSparseDesign
     if problem.columns.stays_sparse:
         cells, block = _sparse_rows(rows)
-        design = SparseDesign.of(cells[order], scaling)
+        design = TracedSparseDesign.of(cells[order], scaling)
     else:
         block = collect(rows, lambda block: block._replace(x=scaling.matrix(block.x)))
         design = RowMajorDesign(block.x[order])
@@ -103,7 +104,9 @@ def _sums(loss: Loss, predictions: Array, y: Array, shares: Array) -> tuple[Arra
     if loss.is_vector:
         values, slopes = jax.vmap(jax.value_and_grad(loss), (1, 0))(predictions, y)
         return shares @ values, shares @ (slopes**2).sum(axis=1)
-    values, slopes = jax.jvp(lambda p: linearised(loss, p, y), (predictions,), (jnp.ones_like(predictions),))
+    values, slopes = jax.jvp(
+        lambda p: differentiable_values(loss, p, y), (predictions,), (jnp.ones_like(predictions),)
+    )
     return shares @ values, shares @ slopes**2
 
 

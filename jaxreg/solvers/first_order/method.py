@@ -11,15 +11,15 @@ import numpy as np
 
 from jaxreg.backend import Array, select
 from jaxreg.solvers.base import CONVERGED, DIVERGED, RUNNING
-from jaxreg.solvers.first_order.surface import Surface
+from jaxreg.solvers.first_order.scaled import ScaledObjective
 
 NO_RISE = 1e-9
 """A value that rises by a smaller share may have done so by the rounding of a long sum."""
-_TIED = 1e-14
+_TIED = 1e-14  # Values that differ by a smaller share do so by rounding alone.
 
 
-class Reading(NamedTuple):
-    """The surface at one point."""
+class GradientEvaluation(NamedTuple):
+    """The scaled objective at one point."""
 
     point: Array
     value: Array
@@ -28,20 +28,20 @@ class Reading(NamedTuple):
     distance: Array
 
 
-class Rule(ABC):
+class UpdateRule(ABC):
     """How to move, given a gradient. A pytree."""
 
     @abstractmethod
-    def init(self, surface: Surface, point: Array) -> Any:
+    def init(self, scaled: ScaledObjective, point: Array) -> Any:
         """What the rule carries from step to step."""
 
     @abstractmethod
     def move(
-        self, surface: Surface, memory: Any, at: Reading, value_fn: Callable[[Array], Array]
+        self, scaled: ScaledObjective, memory: Any, at: GradientEvaluation, value_fn: Callable[[Array], Array]
     ) -> tuple[Array, Any]:
         """The next point and memory. `at` and `value_fn` describe the current batch."""
 
-    def judge(self, memory: Any, old: Reading, new: Reading) -> tuple[Array, Any]:
+    def judge(self, memory: Any, old: GradientEvaluation, new: GradientEvaluation) -> tuple[Array, Any]:
         """Whether to accept the trial, and the memory after that."""
         return jnp.asarray(True), memory
 
@@ -54,8 +54,8 @@ class Rule(ABC):
 
 
 class FirstOrderState(NamedTuple):
-    at: Reading
-    best: Reading
+    at: GradientEvaluation
+    best: GradientEvaluation
     trial: Array
     memory: Any
     status: Array
@@ -74,33 +74,33 @@ class Batches:
 
 
 class FirstOrderMethod(NamedTuple):
-    surface: Surface
-    rule: Rule
+    scaled: ScaledObjective
+    rule: UpdateRule
     tol: Array
     batches: Batches | None
 
-    def evaluate(self, point: Array) -> Reading:
-        surface, params = self.surface, self.surface.params(point)
-        (value, found), gradient = jax.value_and_grad(surface.objective, has_aux=True)(params, None)
-        value = value / surface.unit
-        if surface.penalty is not None:
-            value += surface.penalty.nonsmooth_value(point)
-        gradient = surface.reparam.gradient_to_inner(gradient) / surface.unit
-        distance = surface.distance(params, surface.kkt_residual(point, gradient), found)
-        return Reading(point, value, gradient, distance)
+    def evaluate(self, point: Array) -> GradientEvaluation:
+        scaled, params = self.scaled, self.scaled.params(point)
+        (value, found), gradient = jax.value_and_grad(scaled.objective, has_aux=True)(params, None)
+        value = value / scaled.unit
+        if scaled.penalty is not None:
+            value += scaled.penalty.nonsmooth_value(point)
+        gradient = scaled.reparam.gradient_to_inner(gradient) / scaled.unit
+        distance = scaled.distance(params, scaled.kkt_residual(point, gradient), found)
+        return GradientEvaluation(point, value, gradient, distance)
 
     def init(self, point: Array) -> FirstOrderState:
         """A state whose first step, number 0, evaluates the start."""
         infinity = jnp.asarray(jnp.inf, point.dtype)
-        nowhere = Reading(point, infinity, 0 * point, infinity)
+        nowhere = GradientEvaluation(point, infinity, 0 * point, infinity)
         memory = jax.tree.map(
-            lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), self.rule.init(self.surface, point)
+            lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), self.rule.init(self.scaled, point)
         )
         return FirstOrderState(
             nowhere, nowhere, point, memory, jnp.asarray(RUNNING, int), jnp.asarray(-1, int)
         )
 
-    def step(self, state: FirstOrderState, new: Reading) -> FirstOrderState:
+    def step(self, state: FirstOrderState, new: GradientEvaluation) -> FirstOrderState:
         is_first = state.count < 0
         verdict = self.rule.judge(state.memory, state.at, new)
         accepted, memory = select(is_first, (True, state.memory), verdict)
@@ -118,16 +118,16 @@ class FirstOrderMethod(NamedTuple):
         memory = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), memory, state.memory)
         return FirstOrderState(at, best, trial, memory, status, state.count + 1)
 
-    def _move(self, memory: Any, at: Reading, count: Array) -> tuple[Array, Any]:
-        surface, batches = self.surface, self.batches
+    def _move(self, memory: Any, at: GradientEvaluation, count: Array) -> tuple[Array, Any]:
+        scaled, batches = self.scaled, self.batches
         if batches is None:
-            return self.rule.move(surface, memory, at, surface.value)
+            return self.rule.move(scaled, memory, at, scaled.value)
 
         def one_batch(index: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
             key = jax.random.fold_in(jax.random.key(batches.seed), count * batches.per_step + index)
             rows = jax.random.randint(key, (batches.size,), 0, batches.n_rows)
-            value, gradient = jax.value_and_grad(surface.value)(carry[0], rows)
-            here = Reading(carry[0], value, gradient, at.distance)
-            return self.rule.move(surface, carry[1], here, lambda point: surface.value(point, rows))
+            value, gradient = jax.value_and_grad(scaled.value)(carry[0], rows)
+            here = GradientEvaluation(carry[0], value, gradient, at.distance)
+            return self.rule.move(scaled, carry[1], here, lambda point: scaled.value(point, rows))
 
         return jax.lax.fori_loop(0, batches.per_step, one_batch, (at.point, memory))

@@ -12,9 +12,9 @@ from jax.flatten_util import ravel_pytree
 from jaxreg.backend import Array
 from jaxreg.objectives import LinearProblem
 from jaxreg.objectives.function import Function
-from jaxreg.solvers.first_order.method import Reading, Rule
+from jaxreg.solvers.first_order.method import GradientEvaluation, UpdateRule
+from jaxreg.solvers.first_order.scaled import ScaledObjective, Setup
 from jaxreg.solvers.first_order.solver import FirstOrderSolver
-from jaxreg.solvers.first_order.surface import Surface, Walk
 from jaxreg.solvers.first_order.updates import (
     acts_on_parameters,
     check_optimizer,
@@ -61,30 +61,30 @@ class Optax(FirstOrderSolver):
             )
         return False
 
-    def ends_on_last_point(self, walk: Walk) -> bool:
-        return not walk.is_rescaled and acts_on_parameters(self.optimizer, walk.surface.unravel(walk.start))
+    def ends_on_last_point(self, setup: Setup) -> bool:
+        return not setup.is_rescaled and acts_on_parameters(self.optimizer, setup.scaled.unravel(setup.start))
 
     def objection(self, problem: LinearProblem) -> str | None:
         if not problem.constrained:
             return None
         return "an l1 penalty or bounds" if problem.penalty.piecewise_linear else "this penalty"
 
-    def rule(self, walk: Walk, batch_size: int | None) -> Rule:
-        return _Update(self.optimizer)
+    def rule(self, setup: Setup, batch_size: int | None) -> UpdateRule:
+        return _OptaxRule(self.optimizer)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Update(Rule):
+class _OptaxRule(UpdateRule):
     optimizer: Any = field(metadata={"static": True})
 
-    def init(self, surface: Surface, point: Array) -> Any:
-        return first_memory(self.optimizer, surface.unravel(point))
+    def init(self, scaled: ScaledObjective, point: Array) -> Any:
+        return first_memory(self.optimizer, scaled.unravel(point))
 
     def move(
-        self, surface: Surface, memory: Any, at: Reading, value_fn: Callable[[Array], Array]
+        self, scaled: ScaledObjective, memory: Any, at: GradientEvaluation, value_fn: Callable[[Array], Array]
     ) -> tuple[Array, Any]:
-        params, gradient = surface.unravel(at.point), surface.unravel(at.gradient)
+        params, gradient = scaled.unravel(at.point), scaled.unravel(at.gradient)
         updates, memory = optax_update(
             self.optimizer,
             memory,

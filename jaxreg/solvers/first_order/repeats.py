@@ -13,16 +13,16 @@ from jaxreg.rows.mesh import is_on_mesh
 from jaxreg.runtime import using_xla
 from jaxreg.solvers.base import RUNNING
 from jaxreg.solvers.drivers import in_trace
-from jaxreg.solvers.first_order.method import FirstOrderMethod, FirstOrderState, Reading
+from jaxreg.solvers.first_order.method import FirstOrderMethod, FirstOrderState, GradientEvaluation
 from jaxreg.solvers.first_order.pace import Pace
+from jaxreg.solvers.first_order.scaled import Setup
 from jaxreg.solvers.first_order.solver import FirstOrderSolver
 from jaxreg.solvers.first_order.stretches import HISTORY_CELLS
-from jaxreg.solvers.first_order.surface import Walk
-from jaxreg.tracing import specialised
+from jaxreg.tracing import specialized
 
 _CAPACITY = 2048  # Steps in a stretch.
 _FIRST_LENGTH = 16
-_VARYING = FirstOrderMethod(surface=None, rule=0, tol=None, batches=0)  # type: ignore[arg-type]
+_VARYING = FirstOrderMethod(scaled=None, rule=0, tol=None, batches=0)  # type: ignore[arg-type]
 
 
 class _States(NamedTuple):
@@ -49,29 +49,29 @@ class _Together(NamedTuple):
         states = jax.vmap(FirstOrderMethod.init, (_VARYING, None), axis_size=len(start))
         return _States(states(self.methods, start[0]), jnp.asarray(RUNNING, int))
 
-    def evaluate(self, points: Array) -> Reading:
+    def evaluate(self, points: Array) -> GradientEvaluation:
         return jax.vmap(FirstOrderMethod.evaluate, (_VARYING, 0))(self.methods, points)
 
-    def step(self, states: _States, readings: Reading) -> _States:
-        each = jax.vmap(FirstOrderMethod.step, (_VARYING, 0, 0))(self.methods, states.each, readings)
+    def step(self, states: _States, evaluations: GradientEvaluation) -> _States:
+        each = jax.vmap(FirstOrderMethod.step, (_VARYING, 0, 0))(self.methods, states.each, evaluations)
         # Only values are recorded, so with the best points left out, XLA drops the optimality test.
         each = each._replace(best=states.each.best, status=states.each.status)
         return states._replace(each=each._replace(at=each.at._replace(distance=states.each.at.distance)))
 
 
-def run_together(solvers: Sequence[FirstOrderSolver], walk: Walk) -> tuple[np.ndarray, np.ndarray]:
+def run_together(solvers: Sequence[FirstOrderSolver], setup: Setup) -> tuple[np.ndarray, np.ndarray]:
     """The step at each record, and a row of the objective's values for each solver. None stops early."""
-    if is_on_mesh(walk.surface):
+    if is_on_mesh(setup.scaled):
         raise ValueError("seeds and step_sizes need the rows on one device.")
     with using_xla():
-        methods = [solver.method(walk) for solver in solvers]
+        methods = [solver.method(setup) for solver in solvers]
         rule, batches = jax.tree.map(
             lambda *leaves: np.stack(leaves), *((m.rule, m.batches) for m in methods)
         )
         together = jax.device_put(_Together(methods[0]._replace(rule=rule, batches=batches)))
-        starts = np.tile(walk.start, (len(solvers), 1))
-        states = specialised(_Together.init, together, starts)(together, starts)
-        advance = specialised(_stretch, together, states, np.int64(0))
+        starts = np.tile(setup.start, (len(solvers), 1))
+        states = specialized(_Together.init, together, starts)(together, starts)
+        advance = specialized(_stretch, together, states, np.int64(0))
 
         per_step = 1 if batches is None else batches.per_step
         total = solvers[0].max_steps // per_step
@@ -86,7 +86,7 @@ def run_together(solvers: Sequence[FirstOrderSolver], walk: Walk) -> tuple[np.nd
             steps.append(numbered[kept] * per_step)
             pace.took(len(numbered))
             progress.report(f"{len(solvers)} runs", count * per_step, solvers[0].max_steps)
-    return np.concatenate(steps), np.concatenate(values).T * walk.surface.unit
+    return np.concatenate(steps), np.concatenate(values).T * setup.scaled.unit
 
 
 def _stretch(together: _Together, states: _States, limit: Array) -> tuple[_States, Any]:

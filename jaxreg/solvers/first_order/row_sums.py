@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxreg.backend import Array
 from jaxreg.objectives.function import Function
-from jaxreg.tracing import specialised
+from jaxreg.tracing import specialized
 
 _PROBE_ROWS = 32
 _ROUNDING = 1e-10  # Of the value and the gradient: a smaller change is no sign of a sum.
@@ -25,7 +25,7 @@ def has_row_sums(function: Function, point: np.ndarray) -> bool:
 
     rows = np.linspace(0, function.n_rows - 1, _PROBE_ROWS).astype(int)
     once, twice, thrice = map(
-        np.asarray, specialised(with_repeats, function, point, rows)(function, point, rows)
+        np.asarray, specialized(with_repeats, function, point, rows)(function, point, rows)
     )
     growth, noise = np.linalg.norm(twice - once), _ROUNDING * np.linalg.norm(once)
     if np.linalg.norm(thrice - 2 * twice + once) > _CURVED * growth + noise:

@@ -14,20 +14,20 @@ from jaxreg.objectives import LinearProblem, gram
 from jaxreg.objectives.function import Function
 from jaxreg.runtime import using_xla
 from jaxreg.solvers.base import DIVERGED, Solution, Solver, Start, Status, check_settings
-from jaxreg.solvers.first_order.general import function_walk
-from jaxreg.solvers.first_order.linear import linear_walk
-from jaxreg.solvers.first_order.method import NO_RISE, Batches, FirstOrderMethod, Rule
+from jaxreg.solvers.first_order.function import function_setup
+from jaxreg.solvers.first_order.linear import linear_setup
+from jaxreg.solvers.first_order.method import NO_RISE, Batches, FirstOrderMethod, UpdateRule
+from jaxreg.solvers.first_order.scaled import Setup
 from jaxreg.solvers.first_order.stretches import run_in_stretches
-from jaxreg.solvers.first_order.surface import Walk
 from jaxreg.solvers.start import undefined_loss
 
 _TOLERANCE = 1e-9
 _RESOLUTION = 1e-7  # Values cannot tell closer points apart, so a search on values alone stops near here.
 LEAST_MISFIT = 1e-5  # Below this share of the targets' variance, a value from the Gram matrix is rough.
 _FEW_ROWS = 20_000  # So many can be read after every batch.
-_FEWEST_RECORDS = 20
+_FEWEST_RECORDS = 20  # In the history of a run on batches.
 _MOST_FOR_THEORY = 200  # Parameters. The Hessian of more could take longer than the run.
-_STEERED = (
+_NOT_CERTIFIABLE = (
     "{name} ended after {steps} steps where the gradient is not zero; the result is its last point. This "
     "optimiser projects or decays the parameters, so it may have settled, but that cannot be certified. "
     "For a certified answer, leave solver out and pass bounds, constraints or a penalty."
@@ -59,14 +59,13 @@ class FirstOrderSolver(Solver):
 
     def __post_init__(self) -> None:
         check_settings(self.max_steps, self.tol)
-        if self.batch_size is not None and not (
-            isinstance(self.batch_size, int | np.integer) and self.batch_size > 0
-        ):
-            raise ValueError(f"batch_size must be a whole number above zero, not {self.batch_size!r}.")
+        size = self.batch_size
+        if size is not None and not (isinstance(size, int | np.integer) and size > 0):
+            raise ValueError(f"batch_size must be a whole number above zero, not {size!r}.")
 
     @abstractmethod
-    def rule(self, walk: Walk, batch_size: int | None) -> Rule:
-        """The update for this walk.
+    def rule(self, setup: Setup, batch_size: int | None) -> UpdateRule:
+        """The update for this run.
 
         :meta private:
         """
@@ -80,7 +79,7 @@ class FirstOrderSolver(Solver):
         return self.standardize is not False
 
     @property
-    def enough(self) -> float:
+    def final_tol(self) -> float:
         """The distance that passes once the run has ended.
 
         :meta private:
@@ -93,23 +92,23 @@ class FirstOrderSolver(Solver):
 
         :meta private:
         """
-        return 100 * self.enough
+        return 100 * self.final_tol
 
-    def batch_for(self, walk: Walk) -> int | None:
+    def batch_for(self, setup: Setup) -> int | None:
         """`batch_size`, unless it covers all rows.
 
         :meta private:
         """
-        return self.batch_size if self.batch_size and self.batch_size < walk.count_rows() else None
+        return self.batch_size if self.batch_size and self.batch_size < setup.count_rows() else None
 
-    def ends_on_last_point(self, walk: Walk) -> bool:
+    def ends_on_last_point(self, setup: Setup) -> bool:
         """Whether its best point would mislead, as one from before a projection does.
 
         :meta private:
         """
         return False
 
-    def walk_on_problem(self, problem: LinearProblem, start: Start | None) -> Walk:
+    def set_up_problem(self, problem: LinearProblem, start: Start | None) -> Setup:
         """:meta private:"""
         to_user: Reparam
         if problem.loss.has_layout:
@@ -121,12 +120,12 @@ class FirstOrderSolver(Solver):
             center, scale, intercept, _ = problem.scaling
             to_user = traceable_scaling(center, scale, intercept)
         batched = (self.batch_size or np.inf) < problem.n_rows
-        return linear_walk(problem, to_user, start and start.point, self.rescales, batched)
+        return linear_setup(problem, to_user, start and start.point, self.rescales, batched)
 
-    def walk_on_function(self, function: Function, start: np.ndarray) -> Walk:
+    def set_up_function(self, function: Function, start: np.ndarray) -> Setup:
         """:meta private:"""
         batched = self.batch_size is not None and self.batch_size < function.n_rows
-        return function_walk(function, start, self.rescales_function(function, start), batched)
+        return function_setup(function, start, self.rescales_function(function, start), batched)
 
     def rescales_function(self, function: Function, start: np.ndarray) -> bool:
         """Whether it would work on a rescaled version of a user's own objective.
@@ -135,35 +134,35 @@ class FirstOrderSolver(Solver):
         """
         return self.rescales
 
-    def method(self, walk: Walk) -> FirstOrderMethod:
+    def method(self, setup: Setup) -> FirstOrderMethod:
         """:meta private:"""
-        size, batches = self.batch_for(walk), None
+        size, batches = self.batch_for(setup), None
         if size is not None:
-            n_rows = walk.count_rows()
+            n_rows = setup.count_rows()
             # Reading all rows for the history must not cost far more than the batches themselves.
-            is_cheap = walk.quadratic or n_rows <= _FEW_ROWS
+            is_cheap = setup.quadratic or n_rows <= _FEW_ROWS
             most = 1 if is_cheap else max(min(n_rows // size, self.max_steps // _FEWEST_RECORDS), 1)
             per_step = max(count for count in range(1, most + 1) if self.max_steps % count == 0)
             batches = Batches(size, per_step, np.int64(n_rows), np.int64(self.seed))
-        return FirstOrderMethod(walk.surface, self.rule(walk, size), np.float64(self.tol), batches)
+        return FirstOrderMethod(setup.scaled, self.rule(setup, size), np.float64(self.tol), batches)
 
-    def rate(self, walk: Walk, optimum: np.ndarray) -> float | None:
+    def rate(self, setup: Setup, optimum: np.ndarray) -> float | None:
         """The factor by which a step shrinks the gap near this optimum, where theory gives one cheaply.
 
         :meta private:
         """
-        if walk.spectrum_at is None or len(optimum) > _MOST_FOR_THEORY or walk.surface.penalty is not None:
+        if setup.spectrum_at is None or len(optimum) > _MOST_FOR_THEORY or setup.scaled.penalty is not None:
             return None
-        if self.batch_for(walk) is not None:
+        if self.batch_for(setup) is not None:
             return None
-        spectrum = walk.spectrum_at(optimum)
+        spectrum = setup.spectrum_at(optimum)
         # An error along a flat direction adds nothing to the gap.
         curvatures = spectrum[spectrum > EPS**0.75 * spectrum[-1]]
-        factors = self.rule(walk, None).contractions(walk.surface.unravel(walk.start), curvatures)
+        factors = self.rule(setup, None).contractions(setup.scaled.unravel(setup.start), curvatures)
         return None if factors is None or not len(factors) else float(factors.max() ** 2)
 
     def run(self, problem: LinearProblem, start: Start | None) -> Solution:
-        found = self._walk(self.walk_on_problem(problem, start))
+        found = self._descend(self.set_up_problem(problem, start))
         if not np.isfinite(found.history.value[0]):
             raise undefined_loss(problem, found.history.point[0])
         if problem.constrained:
@@ -177,50 +176,51 @@ class FirstOrderSolver(Solver):
         return found
 
     def run_function(self, function: Function, start: np.ndarray) -> Solution:
-        return self._walk(self.walk_on_function(function, start))
+        return self._descend(self.set_up_function(function, start))
 
-    def _walk(self, walk: Walk) -> Solution:
-        name, size = type(self).__name__, self.batch_for(walk)
+    def _descend(self, setup: Setup) -> Solution:
+        name, size = type(self).__name__, self.batch_for(setup)
         with using_xla():
-            method = self.method(walk)
-            state, history, steps = run_in_stretches(method, walk, self.max_steps, self.enough, name)
-            if state.count == 0 and self.ends_on_last_point(walk):
+            method = self.method(setup)
+            state, history, steps = run_in_stretches(method, setup, self.max_steps, self.final_tol, name)
+            if state.count == 0 and self.ends_on_last_point(setup):
                 # A zero gradient at the start does not hold such an optimiser there.
                 method = method._replace(tol=np.float64(0))
-                state, history, steps = run_in_stretches(method, walk, self.max_steps, self.enough, name)
+                state, history, steps = run_in_stretches(method, setup, self.max_steps, self.final_tol, name)
             best, last = jax.device_get((state.best, state.at))
-            has_settled = best.distance <= self.enough and np.array_equal(best.point, last.point)
-            is_steered = state.status != DIVERGED and not has_settled and self.ends_on_last_point(walk)
-        best = last if is_steered else best
+            has_settled = best.distance <= self.final_tol and np.array_equal(best.point, last.point)
+            ends_on_last = state.status != DIVERGED and not has_settled and self.ends_on_last_point(setup)
+        best = last if ends_on_last else best
         taken = int(state.count) * (method.batches.per_step if method.batches else 1)
         rose = size is None and history.value[-1] > history.value[0] + NO_RISE * abs(history.value[0])
-        diverged = state.status == DIVERGED or (rose and not is_steered)
-        point, value = walk.surface.params(best.point), float(best.value * walk.surface.unit)
+        diverged = state.status == DIVERGED or (rose and not ends_on_last)
+        point, value = setup.scaled.params(best.point), float(best.value * setup.scaled.unit)
         found = Solution(
-            point, value, history, steps=steps, params=best.point if walk.is_in_user_units else None
+            point, value, history, steps=steps, params=best.point if setup.is_in_user_units else None
         )
-        if best.distance <= self.enough:
+        if best.distance <= self.final_tol:
             return found
-        status = (
-            Status.DIVERGENCE if diverged else Status.FIXED_LENGTH if self.tol == 0 else Status.STEP_LIMIT
-        )
-        if is_steered:
-            return found.failing(status, _STEERED.format(name=name, steps=taken))
-        return found.failing(status, self._failure(walk, diverged, taken, float(best.distance), size))
+        if diverged:
+            status = Status.DIVERGENCE
+        else:
+            status = Status.FIXED_LENGTH if self.tol == 0 else Status.STEP_LIMIT
+        if ends_on_last:
+            return found.failing(status, _NOT_CERTIFIABLE.format(name=name, steps=taken))
+        return found.failing(status, self._failure(setup, diverged, taken, float(best.distance), size))
 
     def _failure(
-        self, walk: Walk, diverged: bool, steps: int, distance: float, batch_size: int | None
+        self, setup: Setup, diverged: bool, steps: int, distance: float, batch_size: int | None
     ) -> str:
         name = type(self).__name__
         if diverged:
-            top = np.abs(walk.spectrum()).max()
-            limit = (
-                f" The largest stable step for gradient descent is 2/L = {2 / top:.4g}." if top > 0 else ""
-            )
-            return f"{name} diverged within {steps} steps; the result is its best point.{limit}"
-        advice = (
-            "Mini-batches add noise: let the step decay, or use all rows" if batch_size else "Raise max_steps"
-        )
+            top = np.abs(setup.spectrum()).max()
+            message = f"{name} diverged within {steps} steps; the result is its best point."
+            if top > 0:
+                message += f" The largest stable step for gradient descent is 2/L = {2 / top:.4g}."
+            return message
+        advice = "Raise max_steps"
+        if batch_size:
+            advice = "Mini-batches add noise: let the step decay, or use all rows"
         return (
             f"{name} had not converged after {steps} steps (optimality {distance:.1e}, tol {self.tol:g}); "
             f"the result is its best point. {advice}, or leave solver out for an exact one."

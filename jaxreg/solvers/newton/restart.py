@@ -15,7 +15,7 @@ from jaxreg.objectives.linear import Parent
 from jaxreg.rows import Block
 from jaxreg.solvers.base import LocalModel, Solution, Status
 from jaxreg.solvers.certify.certificate import check_for_recession, is_flat
-from jaxreg.solvers.certify.flat_recession import VANISHED
+from jaxreg.solvers.certify.vector_recession import VANISHED
 
 Resume = Callable[[LinearProblem, np.ndarray, bool], Solution]
 """Go on from a point, with or without further restarts."""

@@ -11,12 +11,12 @@ from jaxreg.solvers.base import CONVERGED, DIVERGED, RUNNING, Iterate, Solution,
 from jaxreg.solvers.nonlinear import kinks, rounds
 from jaxreg.solvers.nonlinear.function import FunctionSolver
 from jaxreg.solvers.nonlinear.rounds import Measures
-from jaxreg.solvers.nonlinear.watch import Watch
+from jaxreg.solvers.nonlinear.watch import UserWatch
 from jaxreg.tracing import compiled_quickly
 
 _STUCK = 0.9  # A round that leaves this share of the gap may have stopped at a saddle of the violation.
-_MOST_TESTS = 6
-_SAME_POINT = EPS**0.5
+_MOST_TESTS = 6  # That fail, and send the rounds on from a lower point.
+_SAME_POINT = EPS**0.5  # A smaller relative move is rounding.
 _UNBOUNDED = "The objective falls without bound, on the constraints or beside them, so no minimum was found."
 _DEGENERATE = (
     "The constraints are nearly met, but their multipliers grow without bound, so no minimum can be "
@@ -30,7 +30,7 @@ def constrained_minimum(
     start: np.ndarray,
     tol: float,
     max_steps: int,
-    watch: Watch | None,
+    watch: UserWatch | None,
     name_row: Callable[[int], str],
 ) -> Solution:
     """Its `multipliers` are those of all rows, end to end."""
@@ -46,23 +46,23 @@ class _Rounds:
         start: np.ndarray,
         tol: float,
         max_steps: int,
-        watch: Watch | None,
+        watch: UserWatch | None,
         name_row: Callable[[int], str],
     ) -> None:
         self.problem, self.tol, self.steps_left = problem, tol, max_steps
         self.watch, self.name_row = watch, name_row
         self._kernel = compiled_quickly(rounds.measured, problem, start, np.float64(1))
         at = self._measured(start, zero_size=1)
-        for row in np.flatnonzero(~np.isfinite(at.values[1:]))[:1]:
-            raise ValueError(
-                f"At the start, {name_row(row)} is {at.values[1 + row]}. Start where it is finite."
-            )
-        self.state, self.iterates = rounds.first_round(problem, start, at), list[Iterate]()
+        values = at.values[1:]
+        if not np.isfinite(values).all():
+            row = int(np.isfinite(values).argmin())
+            raise ValueError(f"At the start, {name_row(row)} is {values[row]}. Start where it is finite.")
+        self.state = rounds.first_round(problem, start, at)
+        self.iterates: list[Iterate] = []
         self._first_value = self._value(start, at)
         # Only the tested run smooths kinks.
-        self._has_kinks = (
-            kinks.smoothings_of(self.state.lagrangian(problem), problem.penalty, start) is not None
-        )
+        smoothings = kinks.smoothings_of(self.state.lagrangian(problem), problem.penalty, start)
+        self._has_kinks = smoothings is not None
 
     def solution(self) -> Solution:
         is_tested, tests_left = self._has_kinks, _MOST_TESTS
@@ -84,13 +84,15 @@ class _Rounds:
 
     def _round(self, is_tested: bool) -> Solution:
         """The run on this round's Lagrangian."""
-        problem, last, steps = self.problem, self.state, min(rounds.STEPS_PER_ROUND, self.steps_left)
+        problem, last = self.problem, self.state
+        steps = min(rounds.STEPS_PER_ROUND, self.steps_left)
         solver = FunctionSolver(last.lagrangian(problem), problem.penalty, last.point, self.tol)
         found = solver.minimum(steps) if is_tested else solver.descend(last.point, steps)
         self.steps_left -= max(len(found.history.value) - 1, 1)
         if not self.iterates:
             self.iterates.append(Iterate(last.point, self._first_value, found.history.gradient[0]))
-        at, has_diverged = self._measured(found.point), np.bool_(found.status is Status.DIVERGENCE)
+        at = self._measured(found.point)
+        has_diverged = np.bool_(found.status is Status.DIVERGENCE)
         self.state = rounds.next_round(problem, last, found.point, at, has_diverged)
         if np.array_equal(self.state.point, found.point):
             self.iterates.append(
@@ -101,7 +103,8 @@ class _Rounds:
         return found
 
     def _ended(self, found: Solution) -> Solution:
-        state, (point, value, _) = self.state, self.iterates[-1]
+        state = self.state
+        point, value, _ = self.iterates[-1]
         history = stacked(self.iterates)
         found = replace(
             found, point=point, value=value, history=history, steps=None, multipliers=state.multipliers

@@ -17,7 +17,7 @@ from jaxreg.penalties.l1_l2 import box_regularizer
 from jaxreg.rows import Block, HostRows
 from jaxreg.solvers.base import STALLED, Duality, Iterate, LocalModel, Solution, Solver, Status, stacked
 from jaxreg.solvers.certify.local.candidate import whitener_where
-from jaxreg.solvers.certify.local.curves import CurveTest, least_subgradient
+from jaxreg.solvers.certify.local.curves import CurveTest, least_norm_mean
 from jaxreg.solvers.certify.local.verdict import Verdict
 from jaxreg.solvers.nonlinear.curve_descent import descend_curve
 from jaxreg.solvers.nonlinear.restarts import joined, until_certified
@@ -25,7 +25,7 @@ from jaxreg.solvers.recording import outcome, recorder
 
 # Least eigenvalues of a Gram matrix that is scaled to a unit diagonal.
 ILL_CONDITIONED = 1e-11  # Below this, a step keeps too few digits.
-SINGULAR = 1e-14  # Below this, none.
+RANK_DEFICIENT = 1e-14  # Below this, none.
 
 _MOST_DESCENTS = 6  # From one start.
 _MOST_WHITENINGS = 3
@@ -184,6 +184,6 @@ def _step_along_kink(problem: CurveProblem, point: np.ndarray) -> np.ndarray | N
     far = whitener @ problem.evaluate(project(point - crossing / (near @ near) * near @ whitener)).gradient
     if not far @ near < 0:
         return None
-    step = -least_subgradient(near, far) @ whitener
+    step = -least_norm_mean(near, far) @ whitener
     trials = (project(point + share * step) for share in _STEP_SHARES)
     return next((trial for trial in trials if problem.evaluate(trial).value < at.value - at.rounding), None)

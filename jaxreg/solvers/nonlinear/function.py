@@ -15,10 +15,10 @@ from jaxreg.solvers.base import RUNNING, Iterate, Solution, Status, stacked
 from jaxreg.solvers.certify.local.functions import FunctionTest
 from jaxreg.solvers.certify.local.verdict import Finding, Verdict
 from jaxreg.solvers.nonlinear import kinks
-from jaxreg.solvers.nonlinear.descent import Descent, State
+from jaxreg.solvers.nonlinear.damped_newton import DampedNewton, DampedNewtonState
 from jaxreg.solvers.nonlinear.monitor import CHECK_EVERY, Monitor
 from jaxreg.solvers.nonlinear.restarts import joined, until_certified
-from jaxreg.solvers.nonlinear.watch import Watch
+from jaxreg.solvers.nonlinear.watch import UserWatch
 from jaxreg.tracing import compiled_quickly
 
 _STEP_SHARE = 1e-3  # Of a solver's `tol`: ill-conditioning inflates the norm that measures a step.
@@ -43,7 +43,7 @@ class FunctionSolver:
     start: np.ndarray
     tol: float
     """A bound on Newton's step, as a share of the parameters."""
-    watch: Watch | None = None
+    watch: UserWatch | None = None
 
     @cached_property
     def test(self) -> FunctionTest:
@@ -74,9 +74,11 @@ class FunctionSolver:
         # A step into overflow is best refused at first, but the minimum may lie beyond it.
         is_guarded = self.test.derivatives.is_singular(start) or is_restart
         function = self.function.guarded(SINGULAR if is_guarded else STEEP)
-        descent, state = Descent(function, self.penalty, start, np.float64(self.tol)), State.before(start)
-        run, monitor = compiled_quickly(_stretch, descent, state, state.count), Monitor(self.test)
-        size, count, status, ending = len(start), -1, RUNNING, None
+        descent = DampedNewton(function, self.penalty, start, np.float64(self.tol))
+        state = DampedNewtonState.before(start)
+        run = compiled_quickly(_stretch, descent, state, state.count)
+        monitor, size = Monitor(self.test), len(start)
+        count, status, ending = -1, RUNNING, None
         while status == RUNNING and count < max_steps and ending is None:
             length = _capacity(start) if self.watch is None else min(_capacity(start), self.watch.stretch())
             next_check = CHECK_EVERY * (max(count, 0) // CHECK_EVERY + 1)
@@ -90,9 +92,11 @@ class FunctionSolver:
                 self._show(Iterate(row[:size], row[-1], row[size:-1]))
             progress.report("solving", monitor.moves)
             ending = monitor.ending(count)
+        if ending is None and status == RUNNING:
+            ending = Status.STEP_LIMIT, _OUT_OF_STEPS
         # Where it can get no lower, it is for the optimality test to say whether that will do.
-        ending = ending or ((Status.STEP_LIMIT, _OUT_OF_STEPS) if status == RUNNING else (Status.STOPPED, ""))
-        return replace(monitor.solution(), status=ending[0], message=ending[1])
+        outcome, message = ending or (Status.STOPPED, "")
+        return replace(monitor.solution(), status=outcome, message=message)
 
     def _smoothed(self, first: Solution) -> Solution | None:
         """The certified minimum near the end of a run that failed; None if none is found."""
@@ -122,7 +126,9 @@ class FunctionSolver:
             self.watch.see(iterate)
 
 
-def _stretch(descent: Descent, state: State, limit: Integer) -> tuple[State, Array]:
+def _stretch(
+    descent: DampedNewton, state: DampedNewtonState, limit: Integer
+) -> tuple[DampedNewtonState, Array]:
     return descent.run(state, limit, _capacity(descent.start))
 
 

@@ -42,11 +42,13 @@ class Monitor:
         if first == 0:
             self.first = self.last = self._checked = _rows(iterates, 0)
         self._before = _rows(iterates, -2) if count > 1 else self.last
-        self.last, self.moves = _rows(iterates, -1), self.moves + count
+        self.last = _rows(iterates, -1)
+        self.moves += count
         kept = _rows(iterates, slice(-first % self._stride, None, self._stride))
         self._kept.append(Iterate(*map(np.array, kept)))
         if self.moves // self._stride > max(_HISTORY_CELLS / len(self.last.point), 4):
-            self._kept, self._stride = [_rows(stacked(self._kept), slice(None, None, 2))], 2 * self._stride
+            self._kept = [_rows(stacked(self._kept), slice(None, None, 2))]
+            self._stride *= 2
 
     def ending(self, count: int) -> tuple[Status, str] | None:
         """How the run should end after this many trials, if it should."""
@@ -70,7 +72,8 @@ class Monitor:
         """From the move and the gain since the last check."""
         point, value, _ = self.last
         move, gain = point - self._checked.point, self._checked.value - value
-        all_gains, self._checked = self.first.value - value, self.last
+        all_gains = self.first.value - value
+        self._checked = self.last
 
         def decrease(multiple: float) -> float:
             return value - self.test.value(point + multiple * move)

@@ -11,7 +11,7 @@ from jaxreg.solvers.certify.local.verdict import Finding, Verdict
 
 _LEAP = 3  # A decrease that never turns, and carries a parameter this many times farther out, seems endless.
 _CREEP = 1.5  # Decreases that carried one this far out and then became flat were a tail, not a hinge.
-_PLUNGE = 1e10  # An endless decrease by this many first values has no bound.
+_UNBOUNDED = 1e10  # An endless decrease by this many first values has no bound.
 _RECEDING = (Finding.ASYMPTOTE, Finding.PLATEAU)
 
 
@@ -31,8 +31,8 @@ def until_certified(
         if np.any(verdict.point != solution.point):
             solution = _moved(test, solution, verdict.point)
         if tail and _is_endless(tail, verdict):
-            has_plunged = solution.value < -_PLUNGE * (1 + abs(solution.history.value[0]))
-            finding = Finding.UNBOUNDED if has_plunged else Finding.ASYMPTOTE
+            is_unbounded = solution.value < -_UNBOUNDED * (1 + abs(solution.history.value[0]))
+            finding = Finding.UNBOUNDED if is_unbounded else Finding.ASYMPTOTE
             return tail[-1]._replace(finding=finding).failed(solution, test.names)
         max_descents -= 1
         steps_left = max_steps - _steps(solution)[-1] - 1

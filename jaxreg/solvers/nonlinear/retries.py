@@ -8,7 +8,7 @@ import numpy as np
 from jaxreg.objectives.curve import CurveProblem
 from jaxreg.solvers.base import Solution
 from jaxreg.solvers.certify.local.curves import NUDGE
-from jaxreg.solvers.nonlinear.curve import ILL_CONDITIONED, SINGULAR, CurveSolver, is_rank_deficient
+from jaxreg.solvers.nonlinear.curve import ILL_CONDITIONED, RANK_DEFICIENT, CurveSolver, is_rank_deficient
 from jaxreg.solvers.nonlinear.curve_descent import PILOT_TOL, descend_curve, linear_parameters, pilot
 from jaxreg.solvers.nonlinear.restarts import joined
 
@@ -40,7 +40,7 @@ def best_minimum(
             return old
         new = solver.certified(new, start, names)
         # Where the values tie, a flat minimum is likely to be the same asymptote, only farther out.
-        wins_ties = not old.converged and not is_suspect(new, SINGULAR)
+        wins_ties = not old.converged and not is_suspect(new, RANK_DEFICIENT)
         wins = new.value < old.value + (margin if wins_ties else -margin)
         return new if wins or not np.isfinite(old.value) else old
 
@@ -62,7 +62,7 @@ def best_minimum(
         best = better(best, descent(fitted.state.point))
     # Equal or zero starting values can hold the steps on a ridge of symmetry; a nudge breaks it.
     for noise in np.random.default_rng(0).standard_normal((_NUDGES, len(start))):
-        if not is_suspect(best, SINGULAR):
+        if not is_suspect(best, RANK_DEFICIENT):
             break
         point = problem.penalty.project(start + NUDGE * noise * np.where(start == 0, 1, start))
         if np.isfinite(problem.evaluate(point).value):

@@ -20,7 +20,7 @@ STEPS_PER_ROUND = 500
 _DIFFERENCE = 1e-2  # Of the parameters: long enough to show a curvature where the slope is zero.
 _FIRST_STIFFNESS = 10  # A violation by one of a row's units then costs five of the objective's.
 _SLOW, _STIFFENING = 0.1, 10  # A row whose gap does not fall to this share gets so much stiffer.
-_FLED = 10  # In a row's units, a violation that shows the Lagrangian to have no minimum nearby.
+_RUN_OFF = 10  # In a row's units, a violation that shows the Lagrangian to have no minimum nearby.
 _RESTART_STIFFNESS = 1e3  # Over the first.
 # As powers of the rounding unit:
 _STRAYED = 0.3  # A gap that is left at the end. A smaller one shows degenerate constraints.
@@ -88,7 +88,8 @@ def first_round(problem: FunctionProblem, start: Array, at: Measures) -> Round:
     distances = xp.minimum(abs(values - rows.low), abs(values - rows.high))
     units = at.lengths + xp.append(0, xp.where(xp.isfinite(distances), distances, 0)).astype(start.dtype)
     units = xp.where(units > 0, units, 1)
-    stiffness, zero = _FIRST_STIFFNESS * units[0] / units[1:] ** 2, xp.zeros((), int)[()]
+    stiffness = _FIRST_STIFFNESS * units[0] / units[1:] ** 2
+    zero = xp.zeros((), int)[()]
     gap = (abs(rows.excess(values)) / units[1:]).max()
     return Round(
         point=start,
@@ -109,11 +110,13 @@ def next_round(
     problem: FunctionProblem, last: Round, point: Array, at: Measures, has_diverged: Array
 ) -> Round:
     """Given the point at which the last round's descent ended."""
-    xp, eps, rows, values = namespace(point), epsilon(point), problem.rows, at.values[1:]
+    xp, eps = namespace(point), epsilon(point)
+    rows, values = problem.rows, at.values[1:]
     assert rows is not None
     multipliers = last.lagrangian(problem).next_multipliers(values)
     distances = abs(multipliers - last.multipliers) / last.stiffness
-    gaps, terms = distances / last.units, at.lengths[1:] + abs(values)
+    gaps = distances / last.units
+    terms = at.lengths[1:] + abs(values)
     largest = xp.maximum(last.terms, terms)
     terms = terms + eps**_LEAST_TERMS * largest
     is_slow = (gaps > _SLOW * last.gap) & (distances > eps**_WANTED_GAP * terms)
@@ -124,11 +127,11 @@ def next_round(
     )
 
     # An objective that falls fast outside the constraints draws the point away, unless they are stiff.
-    has_fled = has_diverged | ~(gaps.max() <= _FLED * xp.maximum(last.gap, 1))
-    new = select(has_fled, last._replace(stiffness=_STIFFENING**2 * last.stiffness), moved)
+    has_run_off = has_diverged | ~(gaps.max() <= _RUN_OFF * xp.maximum(last.gap, 1))
+    new = select(has_run_off, last._replace(stiffness=_STIFFENING**2 * last.stiffness), moved)
     is_spent = (new.stiffness > eps**_MOST_STIFFENING * last.first_stiffness).any()
     # Soft rows may have let the point stray to where the violation has a minimum of its own.
-    is_restart = is_spent & last.may_restart & ~is_met & ~has_fled & new.has_strayed
+    is_restart = is_spent & last.may_restart & ~is_met & ~has_run_off & new.has_strayed
     again = new._replace(
         point=last.start,
         multipliers=0 * multipliers,
@@ -136,7 +139,8 @@ def next_round(
         gap=0 * new.gap + 1,
         may_restart=last.may_restart & False,
     )
-    new, is_spent = select(is_restart, again, new), is_spent & ~is_restart
-    failure = xp.where(has_fled, DIVERGED, STALLED)
-    status = xp.where(is_met & ~has_fled, CONVERGED, xp.where(is_spent, failure, RUNNING))
+    new = select(is_restart, again, new)
+    is_spent = is_spent & ~is_restart
+    failure = xp.where(has_run_off, DIVERGED, STALLED)
+    status = xp.where(is_met & ~has_run_off, CONVERGED, xp.where(is_spent, failure, RUNNING))
     return new._replace(status=0 * last.status + status, count=last.count + 1)

@@ -30,7 +30,7 @@ class Trial(NamedTuple):
     is_found: Array
 
 
-class Model(NamedTuple):
+class QuadraticModel(NamedTuple):
     """The objective around a point."""
 
     point: Array
@@ -46,7 +46,7 @@ class Model(NamedTuple):
     def trial(self, damping: Scalar, is_due: Array) -> Trial:
         """With at least this damping. Unless it `is_due`, no work is done."""
         zero, none = 0 * self.value, jnp.zeros((), jnp.int32)
-        first = Trial(self.point, zero, zero, damping, self._resting(), none, none, ~is_due)
+        first = Trial(self.point, zero, zero, damping, self._active_set(), none, none, ~is_due)
 
         def goes_on(last: Trial) -> Array:
             return ~last.is_found & (last.attempts < _MOST_ATTEMPTS)
@@ -64,19 +64,19 @@ class Model(NamedTuple):
     def _projected(self, last: Trial) -> Trial:
         """Clipped to the box in which the penalty is linear. If that spoils it, those clipped are held."""
         assert self.penalty is not None and last.held is not None
-        pull = self.hessian.times(jnp.where(last.held, last.point - self.point, 0))
-        right = jnp.where(last.held, 0, -self.residual - pull)
+        coupling = self.hessian.times(jnp.where(last.held, last.point - self.point, 0))
+        right = jnp.where(last.held, 0, -self.residual - coupling)
         step, is_definite, work = self._solved(last.damping, ~last.held, right)
         target = jnp.where(last.held, last.point, self.point + step)
         new = self._at(last, jnp.clip(target, *self.penalty.face(self.point, self.residual)))
         new, is_clipped = new._replace(work=last.work + work), new.point != target
         is_spoilt = is_clipped.any() & (new.slope + new.curvature / 2 > -_KEPT_GAIN * (right @ step) / 2)
-        judged, resting = self._judged(new, is_definite), self._resting()
-        assert resting is not None
+        judged, active = self._judged(new, is_definite), self._active_set()
+        assert active is not None
         return judged._replace(
             point=jnp.where(is_spoilt | judged.is_found, new.point, self.point),
             damping=jnp.where(is_spoilt, last.damping, judged.damping),
-            held=jnp.where(is_spoilt, last.held | is_clipped, resting),
+            held=jnp.where(is_spoilt, last.held | is_clipped, active),
             is_found=judged.is_found & ~is_spoilt,
         )
 
@@ -115,7 +115,7 @@ class Model(NamedTuple):
             damping=jnp.where(is_found & is_definite, new.damping, stiffer), is_found=is_found
         )
 
-    def _resting(self) -> Array | None:
+    def _active_set(self) -> Array | None:
         """The parameters that a bound or an l1 term holds."""
         if self.penalty is None or not self.penalty.piecewise_linear:
             return None

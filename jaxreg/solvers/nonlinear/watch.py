@@ -14,7 +14,7 @@ _MOST_GROWTH = 4  # Of a stretch's length, since a step may come to cost more.
 _KEPT_CELLS = 2**24
 
 
-class Watch:
+class UserWatch:
     """The clock starts with it, and stands still while JAX compiles."""
 
     def __init__(
@@ -33,10 +33,8 @@ class Watch:
             with progress.time_limit(self._is_late):
                 return solve()
         except progress.OutOfTimeError:
-            status, message = (
-                Status.STEP_LIMIT,
-                f"It had not converged when its {self.max_seconds:g} s ran out.",
-            )
+            status = Status.STEP_LIMIT
+            message = f"It had not converged when its {self.max_seconds:g} s ran out."
         except StopIteration:
             status, message = Status.FIXED_LENGTH, "The callback stopped it."
         self.is_over = True
@@ -65,7 +63,8 @@ class Watch:
             return 1
         now = running_seconds()
         growth = min(_SHARE_OF_TIME * self.max_seconds / max(now - self._last_look, 1e-9), _MOST_GROWTH)
-        self._stretch, self._last_look = int(np.clip(self._stretch * growth, 1, 1 + self._steps)), now
+        self._stretch = int(np.clip(self._stretch * growth, 1, 1 + self._steps))
+        self._last_look = now
         return self._stretch
 
     def _is_late(self) -> bool:

@@ -16,7 +16,7 @@ from jaxreg.solvers.base import Solution, Start, Status
 from jaxreg.solvers.nuisance.fixed_point import MOST_ROUNDS, Run, Tried, next_value, with_parameter
 
 _FIRST = 1.0  # Not zero: a Poisson fit chases the largest counts, and may then seem to leave no excess.
-_TOLERANCE = 1e-8
+_TOLERANCE = 1e-8  # The share by which alpha may differ from the one that its fit implies.
 _LEAST_EXCESS = 1e-2  # Of `alpha * mean`. Below it, the tolerance is no longer relative to alpha.
 _NUDGE = 1e-5  # The relative step of a finite difference.
 _MOST_FACTOR = 10  # Of one round's change, so that it leaps over no maximum.
@@ -46,7 +46,8 @@ def with_estimated_alpha(
 
 def _maximum(problem: LinearProblem, start: Start | None, run: Run) -> tuple[LinearProblem, Solution]:
     """A local maximum of the profile likelihood, which may be at zero."""
-    alpha, tried, mean = _FIRST, Tried(), _mean_count(problem)
+    alpha, tried = _FIRST, Tried()
+    mean = _mean_count(problem)
     for _ in range(MOST_ROUNDS):
         current = with_parameter(problem, alpha)
         found = run(current, start)

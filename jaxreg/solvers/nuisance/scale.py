@@ -15,15 +15,16 @@ from jaxreg.rows import Block, sparse_safe
 from jaxreg.rows.median import bounded_median, weighted_median
 from jaxreg.rows.shards import ShardedRows
 from jaxreg.solvers.base import Solution, Start, Status
-from jaxreg.solvers.nuisance.fixed_point import MOST_ROUNDS, Run, Tried, next_value, with_parameter
+from jaxreg.solvers.nuisance.fixed_point import MOST_ROUNDS, Run, Tried, next_value, recorded, with_parameter
 from jaxreg.solvers.nuisance.threshold import joint_steps
 
 NORMAL_MAD = 0.6744897501960817
+"""The median absolute value of a standard normal."""
 _TOLERANCE, _SAMPLE_TOLERANCE = 1e-8, 2e-3  # Of the threshold. A sample's is about its sampling error.
 _ROUNDING = 1e-13  # Of a residual, as a share of the predictions.
 _COLLAPSED, _VANISHED = 1e-4, 1e-9  # A scale that shrinks by the first may be zero, and by both is.
 _NEAR = 3e-3  # After so small a change, the next median is sought beside the last.
-_JOINT_ROUNDS = 3
+_JOINT_ROUNDS = 3  # Joint steps have no safeguard, so later rounds do without them.
 _SORTED_ROWS = 2**17  # Up to so many, a search near a known value saves nothing.
 
 Median = Callable[[Any, np.ndarray], float]
@@ -39,7 +40,8 @@ def with_estimated_scale(
     """
     # In memory, the passes that a sample and joint steps would spare cost less than they do.
     spares_passes = median is None and problem.rows.streamed and problem.columns.full
-    median, guess, convex = median or median_residual, None, problem.loss.family.convex
+    median = median or median_residual
+    convex, guess = problem.loss.family.convex, None
     if spares_passes and convex and start is None and problem.rows.sample is not None:
         guess = _from_sample(problem, len(problem.rows.sample.y), pilot)
     if guess is None:
@@ -88,9 +90,7 @@ def _fixed_point(
         allowed = tol * threshold + _ROUNDING / 10 * problem.magnitude(found.point)
         if found.failed or abs(implied - threshold) <= allowed:
             return current, found
-        if tried and abs(threshold - tried[-1][0]) < tol * threshold / 100:
-            tried = []  # A bracket that has closed on no root came from fits that were less exact.
-        tried.append((threshold, implied - threshold))
+        tried = recorded(tried, threshold, implied, tol)
         start, threshold = Start(found.point, found.hessian), next_value(tried, implied)
     message = f"The scale of {problem.loss} did not settle; pass the threshold."
     return current, found.failing(Status.NO_PROGRESS, message)

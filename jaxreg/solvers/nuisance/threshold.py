@@ -105,7 +105,8 @@ def _newton_step(
     problem: LinearProblem, point: np.ndarray, sums: _Sums, growth: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """The step at this threshold, and its rate of change as the threshold grows by a small share."""
-    (threshold,), size, zero = problem.loss.parameters, problem.magnitude(point), np.float64(0)
+    (threshold,) = problem.loss.parameters
+    size, zero = problem.magnitude(point), np.float64(0)
     hessian = sums.hessian / problem.weight + problem.quadratic_hessian()
 
     def trial(total: np.ndarray) -> np.ndarray:

@@ -21,7 +21,7 @@ from jaxreg.smoothing.interpreter import Kinked
 from jaxreg.solvers.base import CONVERGED, RUNNING
 from jaxreg.solvers.certify.local.functions import FunctionTest
 from jaxreg.solvers.nonlinear import kinks, rounds
-from jaxreg.solvers.nonlinear.descent import Descent, State
+from jaxreg.solvers.nonlinear.damped_newton import DampedNewton, DampedNewtonState
 from jaxreg.solvers.nonlinear.rounds import Round
 from jaxreg.solvers.traced.batching import in_groups
 from jaxreg.solvers.traced.implicit import attached, attached_root, nan_derivative_unless
@@ -141,8 +141,8 @@ def _descents(
 
     def attempt(carry: tuple[Found, Array, Integer]) -> tuple[Found, Array, Integer]:
         last, point, left = carry
-        descent = Descent(function, penalty, start, jnp.asarray(tol, start.dtype))
-        end = descent.run(State.before(point), limit - last.steps)[0]
+        descent = DampedNewton(function, penalty, start, jnp.asarray(tol, start.dtype))
+        end = descent.run(DampedNewtonState.before(point), limit - last.steps)[0]
         converged = (end.status == CONVERGED) & test.passes_in_trace(end.point)
         found = Found(end.point, converged, last.steps + jnp.maximum(end.count, 1), last.is_on_kink)
         if len(start) > DENSE:
@@ -156,7 +156,7 @@ def _descents(
     return jax.lax.while_loop(lambda carry: carry[2] > 0, attempt, first)[0]
 
 
-def _off_saddle(descent: Descent, end: State) -> Array:
+def _off_saddle(descent: DampedNewton, end: DampedNewtonState) -> Array:
     """A point along the most negative curvature, if there is any; otherwise the point itself."""
     point, penalty, eps = end.point, descent.penalty, epsilon(end.point)
     units = jax.lax.rsqrt(end.scales)

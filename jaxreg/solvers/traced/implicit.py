@@ -12,7 +12,7 @@ from jax.lax import stop_gradient
 from jaxreg.backend import Array, epsilon
 from jaxreg.linalg.krylov import equilibrated, steihaug_cg
 from jaxreg.losses import Loss
-from jaxreg.losses.derivatives import exact_terms, guarded
+from jaxreg.losses.derivatives import exact_terms, with_linear_tails
 from jaxreg.penalties.regularizer import Regularizer
 
 _DEPENDENT_ROWS = 100  # In rounding units, the singular value of unit rows that say the same.
@@ -44,7 +44,7 @@ def row_balance(loss: Loss, predictions: Array, y: Array, contacts: Contacts | N
     """The rows' slopes and curvatures, in a form whose derivatives describe the minimum."""
     if loss.is_vector:
         return loss.derivatives(predictions, y)[1:]  # type: ignore[return-value]
-    function = guarded(loss) if loss.is_custom else loss
+    function = with_linear_tails(loss) if loss.is_custom else loss
     _, slopes, curvatures = exact_terms(function, predictions, y)
     if contacts is None:
         return slopes, curvatures

@@ -19,7 +19,7 @@ from jaxreg.solvers.base import CONVERGED, Solver
 from jaxreg.solvers.certify.traced import Run
 from jaxreg.solvers.continuation import descend
 from jaxreg.solvers.drivers import in_trace
-from jaxreg.solvers.first_order.linear import linear_walk
+from jaxreg.solvers.first_order.linear import linear_setup
 from jaxreg.solvers.first_order.method import Batches, FirstOrderMethod
 from jaxreg.solvers.first_order.solver import LEAST_MISFIT, FirstOrderSolver
 from jaxreg.solvers.least_squares import ClosedForm
@@ -171,19 +171,19 @@ def _first_order(
     problem: TracedProblem, solver: FirstOrderSolver, start: Array | None, to_user: Reparam
 ) -> Run:
     """It ends on the best point that the solver meets."""
-    walk = linear_walk(problem, to_user, start, solver.rescales, batched=True)
-    size = solver.batch_for(walk)
-    batches = Batches(size, 1, walk.count_rows(), solver.seed) if size else None
-    least = _LEAST_TOLERANCE * epsilon(walk.start)
+    setup = linear_setup(problem, to_user, start, solver.rescales, batched=True)
+    size = solver.batch_for(setup)
+    batches = Batches(size, 1, setup.count_rows(), solver.seed) if size else None
+    least = _LEAST_TOLERANCE * epsilon(setup.start)
     tol = max(solver.tol, least)
-    rule = cast(solver.rule(walk, size), walk.start.dtype)
-    method = FirstOrderMethod(walk.surface, rule, tol * (solver.tol > 0), batches)
-    state = in_trace(method, method.evaluate, method.init(walk.start), solver.max_steps)[0]
+    rule = cast(solver.rule(setup, size), setup.start.dtype)
+    method = FirstOrderMethod(setup.scaled, rule, tol * (solver.tol > 0), batches)
+    state = in_trace(method, method.evaluate, method.init(setup.start), solver.max_steps)[0]
 
     # Values tie in float32 long before the test passes, so the last point may be the better one.
     passed = state.at.distance <= tol
-    stopped = passed | (state.best.distance <= max(solver.enough, least))
-    point = problem.penalty.project(walk.surface.params(jnp.where(passed, state.at.point, state.best.point)))
+    stopped = passed | (state.best.distance <= max(solver.final_tol, least))
+    point = problem.penalty.project(setup.scaled.params(jnp.where(passed, state.at.point, state.best.point)))
     first = problem.evaluate(starts(problem, constant=True)[0], hessian=False)
     at = problem.evaluate(point, hessian=not problem.loss.family.attained)
     # A perfect fit leaves no slopes to measure the gradient against.

@@ -9,7 +9,7 @@ from jax.lax import stop_gradient
 from jaxreg.backend import Array
 from jaxreg.design.products import Design
 from jaxreg.design.traced import Conditioning, FoldedDesign, is_large
-from jaxreg.losses.derivatives import guarded
+from jaxreg.losses.derivatives import with_linear_tails
 from jaxreg.losses.hessians import gram_of
 from jaxreg.rows import Block, TracedRows
 from jaxreg.solvers.traced.implicit import Contacts, attached, nan_derivative_unless, recalled, row_balance
@@ -119,5 +119,5 @@ def _value(point: Array, model: _Model) -> Array:
     if loss.is_vector:
         values = jax.vmap(loss, (1, 0))(predictions, block.y)
     else:
-        values = (guarded(loss) if loss.is_custom else loss)(predictions, block.y)
+        values = (with_linear_tails(loss) if loss.is_custom else loss)(predictions, block.y)
     return block.weights @ values + penalty.value(_params(point, found)).sum()

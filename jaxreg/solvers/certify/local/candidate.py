@@ -10,7 +10,7 @@ from jaxreg.backend import EPS, Array, Product, Scalar, epsilon, namespace
 from jaxreg.linalg.dense import cholesky_solve, cholesky_where
 from jaxreg.objectives.rewriting import Response
 
-VANISHED = 1e-4  # A parameter that has shrunk to this share of its size may be on its way to zero.
+NEAR_ZERO = 1e-4  # A parameter that has shrunk to this share of its size may be on its way to zero.
 PROBE_STEPS = 10  # The quadratic model must hold over this many of the longest negligible Newton steps.
 NOISE_SHARE = 1e-4  # Of a significant change: what noise may hide, a hundredth of a standard error.
 # Eigenvalues of the Hessian, scaled to a unit diagonal.
@@ -38,7 +38,7 @@ class Oracle(Protocol):
 
     def sample(self, point: np.ndarray, vector: np.ndarray | None = None) -> Sample: ...
 
-    def response(self, point: np.ndarray, direction: np.ndarray, yardstick: np.ndarray) -> Response: ...
+    def response(self, point: np.ndarray, direction: np.ndarray, generic: np.ndarray) -> Response: ...
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Candidate:
         return PROBE_STEPS * (decrement + self.tolerance + self.resolution) ** 0.5
 
 
-class Quadratic(NamedTuple):
+class SpectralModel(NamedTuple):
     """A quadratic model, split into directions of strong and of weak curvature."""
 
     times: Product
@@ -112,7 +112,7 @@ class Quadratic(NamedTuple):
     """Which free parameters have neither slope nor curvature."""
 
     @classmethod
-    def of(cls, candidate: Candidate, hessian: np.ndarray) -> "Quadratic":
+    def of(cls, candidate: Candidate, hessian: np.ndarray) -> "SpectralModel":
         """From the eigenvectors of the free parameters' Hessian, scaled to a unit diagonal."""
         free, gradient = candidate.free, candidate.at.gradient
         scales = free * candidate.scales

@@ -24,7 +24,7 @@ from jaxreg.solvers.certify.local.candidate import (
     NOISE_SHARE,
     Candidate,
     Oracle,
-    Quadratic,
+    SpectralModel,
     whitener_where,
 )
 from jaxreg.solvers.certify.local.directions import verdict_by_profiles
@@ -61,12 +61,11 @@ def verdict_by_hessian(candidate: Candidate, hessian: np.ndarray) -> Verdict:
     coarse = replace(candidate, tolerance=candidate.tolerance + NOISE_SHARE * candidate.significant)
     if is_regular(candidate, hessian) or is_regular(coarse, hessian):
         return Verdict.minimum(candidate)
-    model = Quadratic.of(candidate, hessian)
+    model = SpectralModel.of(candidate, hessian)
     axes = np.arange(len(hessian))
     if len(axes) > _MOST_AXES:
-        axes = np.argsort(-curvature_changes(candidate, model.times, model.newton_step) * candidate.free)[
-            :_MOST_AXES
-        ]
+        changes = curvature_changes(candidate, model.times, model.newton_step)
+        axes = np.argsort(-changes * candidate.free)[:_MOST_AXES]
     verdict = verdict_by_profiles(candidate, model, axes)
     if verdict.finding is Finding.MINIMUM and _is_mostly_null(candidate, hessian):
         return verdict._replace(finding=Finding.FLAT)
@@ -83,12 +82,8 @@ def _is_mostly_null(candidate: Candidate, hessian: np.ndarray) -> bool:
 
 def curvature_changes(candidate: Candidate, times: Product, newton_step: Array) -> Array:
     """For each parameter, by what share the curvature changes over a small move of all of them."""
-    xp, point, gradient, scales = (
-        namespace(newton_step),
-        candidate.point,
-        candidate.at.gradient,
-        candidate.scales,
-    )
+    xp = namespace(newton_step)
+    point, gradient, scales = candidate.point, candidate.at.gradient, candidate.scales
     radius = candidate.probe_radius(abs(gradient @ newton_step))
     # A saturated parameter would be thrown so far that it upset all the others.
     lengths = xp.minimum(radius * scales, xp.where(point == 0, np.inf, abs(point) / 2))
@@ -110,18 +105,18 @@ def is_regular(candidate: Candidate, hessian: Array) -> Array:
 
     def model_holds() -> Array:
         radius = candidate.probe_radius(decrement)
-        probe = candidate.project(
-            point + xp.where(is_near, xp.where(slopes > 0, -radius, radius) @ whitener, 0)
-        )
+        downhill = xp.where(slopes > 0, -radius, radius) @ whitener
+        probe = candidate.project(point + xp.where(is_near, downhill, 0))
         move = probe - point
-        there, product = candidate.oracle.sample(probe, move), hessian @ move
-        predicted, slope_change = product @ move, (there.gradient - at.gradient) @ move
-        hessians_agree = abs(whitener @ (there.product - product)).max() <= radius / 2
-        slopes_agree = (predicted / _MODEL_LEEWAY <= slope_change) & (
-            slope_change <= _MODEL_LEEWAY * predicted
-        )
+        at_probe = candidate.oracle.sample(probe, move)
+        product = hessian @ move
+        predicted = product @ move
+        slope_change = (at_probe.gradient - at.gradient) @ move
+        hessians_agree = abs(whitener @ (at_probe.product - product)).max() <= radius / 2
+        least, most = predicted / _MODEL_LEEWAY, predicted * _MODEL_LEEWAY
+        slopes_agree = (least <= slope_change) & (slope_change <= most)
         # Derivatives that are all noise can agree by chance, but not with the values too.
-        allowed = _MODEL_LEEWAY * predicted + _VALUE_LEEWAY * candidate.slack
-        return hessians_agree & slopes_agree & (abs(there.value - at.value) <= allowed)
+        allowed = most + _VALUE_LEEWAY * candidate.slack
+        return hessians_agree & slopes_agree & (abs(at_probe.value - at.value) <= allowed)
 
     return cond(is_near, model_holds, lambda: is_near)

@@ -10,7 +10,7 @@ from jaxreg.objectives import Evaluation
 from jaxreg.objectives.curve import CurveProblem
 from jaxreg.objectives.rewriting import Response
 from jaxreg.solvers.base import Solution
-from jaxreg.solvers.certify.local.candidate import VANISHED, Candidate, Sample, sizes
+from jaxreg.solvers.certify.local.candidate import NEAR_ZERO, Candidate, Sample, sizes
 from jaxreg.solvers.certify.local.certificate import verdict_by_hessian
 from jaxreg.solvers.certify.local.verdict import Finding, Verdict
 from jaxreg.solvers.newton_step import is_finite
@@ -42,8 +42,8 @@ class CurveTest:
         at = self.problem.evaluate(point, self.width)
         return Sample(at.value, at.gradient, at.rounding, None if vector is None else at.hessian @ vector)
 
-    def response(self, point: np.ndarray, direction: np.ndarray, yardstick: np.ndarray) -> Response:
-        return self.problem.response(point, direction, yardstick)
+    def response(self, point: np.ndarray, direction: np.ndarray, generic: np.ndarray) -> Response:
+        return self.problem.response(point, direction, generic)
 
     def verdict(self, solution: Solution) -> Verdict:
         point, width = solution.point, solution.width
@@ -72,12 +72,12 @@ class CurveTest:
     def with_true_zeros(self, candidate: Candidate) -> Array:
         """Its point, with zeros for what is zero but for rounding. Such a height makes its shape inert."""
         point = candidate.point
-        is_small = abs(point) <= VANISHED * sizes(self.start)
+        is_small = abs(point) <= NEAR_ZERO * sizes(self.start)
         has_no_effect = candidate.diagonal * point**2 <= candidate.resolution
         return self.problem.penalty.project(namespace(point).where(is_small & has_no_effect, 0, point))
 
 
-def least_subgradient(near: Array, far: Array) -> Array:
+def least_norm_mean(near: Array, far: Array) -> Array:
     """The shortest weighted mean of the gradients on the two sides of a kink, as `minimum` gives a model.
 
     Give them in coordinates where the Hessian is the identity. Its negative is then Newton's step along the

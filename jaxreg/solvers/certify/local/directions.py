@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxreg.objectives.rewriting import Response
-from jaxreg.solvers.certify.local.candidate import LEAST_CURVATURE, Candidate, Quadratic
+from jaxreg.solvers.certify.local.candidate import LEAST_CURVATURE, Candidate, SpectralModel
 from jaxreg.solvers.certify.local.profiles import End, Profile, has_tail, hidden_dip, profile, rises_smoothly
 from jaxreg.solvers.certify.local.verdict import Finding, Verdict
 
@@ -13,7 +13,7 @@ _RADIAL = 1e-2  # A line that passes the origin within this share of the way the
 _CLEARLY = 1e3  # The factor by which one quantity must exceed another, where both are rough estimates.
 
 
-def verdict_by_profiles(candidate: Candidate, model: Quadratic, axes: np.ndarray) -> Verdict:
+def verdict_by_profiles(candidate: Candidate, model: SpectralModel, axes: np.ndarray) -> Verdict:
     """Along the axes with these indices, Newton's step, the radius, and the directions of least curvature."""
     point, free, rng = candidate.point, candidate.free, np.random.default_rng(0)
     verdict = Verdict.minimum(candidate)
@@ -35,7 +35,7 @@ def verdict_by_profiles(candidate: Candidate, model: Quadratic, axes: np.ndarray
 class _Line:
     """A line through the candidate: what the quadratic model says of it, and its two profiles."""
 
-    def __init__(self, candidate: Candidate, model: Quadratic, direction: np.ndarray) -> None:
+    def __init__(self, candidate: Candidate, model: SpectralModel, direction: np.ndarray) -> None:
         self.candidate = candidate
         scaled = direction / candidate.scales
         scaled = scaled / abs(scaled).max()
@@ -157,5 +157,5 @@ class _Line:
     def _response(self, point: np.ndarray) -> Response:
         """How the value would vary along the line there, if nothing saturated."""
         scales = self.candidate.scales
-        yardstick = abs(self.direction / scales).max() * scales * np.cos(np.arange(len(scales)))
-        return self.candidate.oracle.response(point, self.direction, yardstick)
+        generic = abs(self.direction / scales).max() * scales * np.cos(np.arange(len(scales)))
+        return self.candidate.oracle.response(point, self.direction, generic)

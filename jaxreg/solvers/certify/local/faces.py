@@ -27,7 +27,8 @@ class Face(NamedTuple):
         if penalty.piecewise_linear:
             residual = penalty.kkt_residual(point, gradient + penalty.curvature * point)
             is_pinned = is_pinned & (point == 0) & (residual == 0)
-            (low, high), slope = penalty.face(point, residual), penalty.nonsmooth_gradient(point, -residual)
+            low, high = penalty.face(point, residual)
+            slope = penalty.nonsmooth_gradient(point, -residual)
         low, high = xp.where(is_pinned, point, low), xp.where(is_pinned, point, high)
         return cls(low, high, penalty.nonsmooth_value(point) - slope @ point, slope, penalty.curvature)
 

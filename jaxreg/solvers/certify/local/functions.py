@@ -13,11 +13,11 @@ from jaxreg.objectives.rewriting import STEEP, Response
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.solvers.base import Solution
 from jaxreg.solvers.certify.local.candidate import (
+    NEAR_ZERO,
     PROBE_STEPS,
-    VANISHED,
     Candidate,
-    Quadratic,
     Sample,
+    SpectralModel,
     sizes,
 )
 from jaxreg.solvers.certify.local.certificate import is_regular, verdict_by_hessian
@@ -60,15 +60,16 @@ class FunctionTest:
         return self.derivatives.evaluate(point)[0] + self.penalty.value(point)
 
     def sample(self, point: Array, vector: Array | None = None) -> Sample:
-        xp, (value, gradient, product) = namespace(point), self.derivatives.evaluate(point, vector)
+        xp = namespace(point)
+        value, gradient, product = self.derivatives.evaluate(point, vector)
         noise = rounding(point, value, xp.where(xp.isfinite(gradient), gradient, 0))
         if (face := self.face) is not None:
             value, gradient = value + face.value(point), gradient + face.slope + face.curvature * point
             product = product if vector is None else product + face.curvature * vector
         return Sample(value, gradient, noise, product)
 
-    def response(self, point: np.ndarray, direction: np.ndarray, yardstick: np.ndarray) -> Response:
-        return self.derivatives.response(point, direction, yardstick)
+    def response(self, point: np.ndarray, direction: np.ndarray, generic: np.ndarray) -> Response:
+        return self.derivatives.response(point, direction, generic)
 
     def verdict(self, solution: Solution) -> Verdict:
         test = self._on_face(solution.point)
@@ -85,9 +86,8 @@ class FunctionTest:
         hessian = test._hessian(point)
         candidate = test._candidate(point, test.sample(point), abs(hessian.diagonal()))
         passes = is_regular(candidate, hessian)
-        return rarely(~passes, lambda: test._turns_upward(candidate, hessian), passes) & test._holds_on_kinks(
-            point
-        )
+        passes = rarely(~passes, lambda: test._turns_upward(candidate, hessian), passes)
+        return passes & test._holds_on_kinks(point)
 
     def _on_face(self, point: Array) -> "FunctionTest":
         if self.penalty is None:
@@ -104,7 +104,7 @@ class FunctionTest:
     def _verdict_near(self, point: np.ndarray, visited: np.ndarray) -> Verdict:
         """No step is small beside a parameter that tends to zero, as under `x**4`, so zero is tried first."""
         at = self.sample(point)
-        vanished = abs(point) <= max(VANISHED, self.tol) * abs(visited).max(axis=0)
+        vanished = abs(point) <= max(NEAR_ZERO, self.tol) * abs(visited).max(axis=0)
         zeroed = np.clip(np.where(vanished, 0.0, point), *self.bounds)
         if np.any(zeroed != point):
             new = self.sample(zeroed)
@@ -122,7 +122,9 @@ class FunctionTest:
             if found.is_regular:
                 return Verdict.minimum(candidate)
             times = partial(self._times, point)
-            model = Quadratic(times, found.newton_step, np.zeros_like, found.weakest[None], found.is_inert)
+            model = SpectralModel(
+                times, found.newton_step, np.zeros_like, found.weakest[None], found.is_inert
+            )
             axes = np.argsort(-found.changes)[:_MOST_AXES]
             verdict = verdict_by_profiles(candidate, model, axes[found.changes[axes] > STEADY])
         else:
@@ -130,23 +132,22 @@ class FunctionTest:
             candidate = self._candidate(point, at, abs(hessian.diagonal()))
             if is_regular(candidate, hessian):
                 return Verdict.minimum(candidate)
-            model, verdict = Quadratic.of(candidate, hessian), verdict_by_hessian(candidate, hessian)
+            model = SpectralModel.of(candidate, hessian)
+            verdict = verdict_by_hessian(candidate, hessian)
         # At a kink every profile can rise, though the objective falls along the kink itself.
         is_stationary = abs(at.gradient @ model.newton_step) <= _MOST_DECREMENT * candidate.slack
-        if (
-            not verdict.passed
-            or is_stationary
-            or (len(point) <= DENSE and self._gradients_balance(candidate))
-        ):
+        if not verdict.passed or is_stationary:
+            return verdict
+        if len(point) <= DENSE and self._gradients_balance(candidate):
             return verdict
         return verdict._replace(finding=Finding.NONSMOOTH)
 
     def _unless_bound_is_steep(self, verdict: Verdict) -> Verdict:
         """An infinite slope on a bound, as of `-sqrt(x)`, is guarded to zero. Just inside, it shows."""
-        point, (low, high) = verdict.point, self.bounds
-        inward = (
-            _SAMPLING_RADIUS * least_sizes(self.derivatives.start) * (1.0 * (point <= low) - (point >= high))
-        )
+        point = verdict.point
+        low, high = self.bounds
+        signs = 1.0 * (point <= low) - (point >= high)
+        inward = signs * _SAMPLING_RADIUS * least_sizes(self.derivatives.start)
         if not (inward.any() and self.derivatives.function.primitives & (STEEP | {"log"})):
             return verdict
         if not self.derivatives.is_singular(point):
@@ -180,7 +181,8 @@ class FunctionTest:
 
     def _probed(self, point: Array) -> Probed:
         """Only in a trace."""
-        times, ridge = self.derivatives.linearized(point)[2], 0 if self.face is None else self.face.curvature
+        times = self.derivatives.linearized(point)[2]
+        ridge = 0 if self.face is None else self.face.curvature
         candidate_with = partial(self._candidate, point, self.sample(point))
         return probed(lambda vector: times(vector) + ridge * vector, point, candidate_with)
 

@@ -51,9 +51,8 @@ def probed(times: Product, point: Array, candidate_with: Callable[[Array], Candi
     step = scales * steihaug_cg(scaled, -gradient * scales, _SHIFT, _STEP_RESIDUAL).solution
     changes = jnp.where(free, curvature_changes(candidate, times, step), 0)
 
-    is_definite = (is_curved | ~free).all() & (
-        weakest @ scaled(weakest) >= WEAK_CURVATURE * (weakest @ weakest)
-    )
+    is_strong = weakest @ scaled(weakest) >= WEAK_CURVATURE * (weakest @ weakest)
+    is_definite = is_strong & (is_curved | ~free).all()
     is_near = abs(gradient @ step) <= 2 * candidate.slack
     is_regular = is_definite & is_near & (changes.max() <= STEADY)
     is_inert = free & ~is_curved & (gradient == 0)

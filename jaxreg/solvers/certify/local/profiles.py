@@ -33,7 +33,7 @@ class End(Enum):
     UNDEFINED = "where the objective is not finite"
 
 
-class Trial(NamedTuple):
+class RayPoint(NamedTuple):
     point: np.ndarray
     at: Sample
     distance: float = 0.0
@@ -45,10 +45,10 @@ class Trial(NamedTuple):
 class Profile(NamedTuple):
     direction: np.ndarray
     end: End
-    last: Trial
-    level: Trial
+    last: RayPoint
+    level: RayPoint
     """The farthest trial that had not risen."""
-    lowest: Trial
+    lowest: RayPoint
     """The candidate itself, at distance zero, unless a trial was clearly lower."""
 
 
@@ -56,7 +56,7 @@ def profile(candidate: Candidate, direction: np.ndarray, corrector: Product) -> 
     """Trials at distances that grow geometrically. `corrector` gives the step across, from a gradient."""
     low, high = candidate.oracle.bounds
     nearest, farthest = _distances(candidate, direction)
-    last = level = lowest = Trial(candidate.point, candidate.at)
+    last = level = lowest = RayPoint(candidate.point, candidate.at)
     while True:
         distance = max(_GROWTH * last.distance, nearest)
         # A valley leaves its tangent quadratically.
@@ -75,7 +75,7 @@ def profile(candidate: Candidate, direction: np.ndarray, corrector: Product) -> 
             return Profile(direction, End.LEVEL, last, level, lowest)
 
 
-def hidden_dip(candidate: Candidate, side: Profile) -> Trial | None:
+def hidden_dip(candidate: Candidate, side: Profile) -> RayPoint | None:
     """A lower point that the trials stepped over, just before the profile's end."""
     foot = _foot_of_rise(candidate, side.level, side.last)
     # A profile that ended on a bound has seen only that the bound is as high as the candidate.
@@ -106,9 +106,9 @@ def has_tail(candidate: Candidate, side: Profile) -> bool:
     return False
 
 
-def _trial(candidate: Candidate, point: np.ndarray, distance: float = 0.0, offset: Array = 0.0) -> Trial:
+def _trial(candidate: Candidate, point: np.ndarray, distance: float = 0.0, offset: Array = 0.0) -> RayPoint:
     point = candidate.project(point)
-    return Trial(point, candidate.oracle.sample(point), distance, offset)
+    return RayPoint(point, candidate.oracle.sample(point), distance, offset)
 
 
 def _distances(candidate: Candidate, direction: np.ndarray) -> tuple[float, float]:
@@ -124,10 +124,10 @@ def _distances(candidate: Candidate, direction: np.ndarray) -> tuple[float, floa
 
 def _corrected(
     candidate: Candidate, direction: np.ndarray, corrector: Product, distance: float, offset: Array
-) -> Trial:
+) -> RayPoint:
     """The lowest trial that chord steps across the ray reach, from a first guess at the offset."""
     on_ray = candidate.point + distance * direction
-    best = Trial(on_ray + offset, candidate.at._replace(value=np.inf), distance, offset)
+    best = RayPoint(on_ray + offset, candidate.at._replace(value=np.inf), distance, offset)
     # No correction may be longer than the way along the ray.
     last_gain = candidate.squared_norm(distance * direction)
     for _ in range(_MOST_CORRECTIONS):
@@ -144,23 +144,22 @@ def _corrected(
     return best
 
 
-def _margin(candidate: Candidate, trial: Trial) -> float:
+def _margin(candidate: Candidate, trial: RayPoint) -> float:
     """The least change of value at a trial that counts. Far out, the parameters' own rounding adds to it."""
     far, near = candidate.squared_norm(trial.point), candidate.squared_norm(candidate.point)
     # Rounded constants give a level direction a slope in the last digit, which a long way magnifies.
-    tilt = (
-        ROUNDING_UNITS * EPS * (abs(candidate.at.value) + near) ** 0.5 * np.maximum(far - 4 * near, 0) ** 0.5
-    )
+    last_digit = ROUNDING_UNITS * EPS * (abs(candidate.at.value) + near) ** 0.5
+    tilt = last_digit * np.maximum(far - 4 * near, 0) ** 0.5
     return candidate.slack + trial.at.rounding + EPS**1.75 * far + tilt
 
 
-def _has_risen(candidate: Candidate, trial: Trial, height: float = 1) -> bool:
+def _has_risen(candidate: Candidate, trial: RayPoint, height: float = 1) -> bool:
     """By `height` margins. A value that is not finite counts as risen."""
     rise = trial.at.value - candidate.at.value
     return not (np.isfinite(rise) and rise <= height * _margin(candidate, trial))
 
 
-def _clear_change(candidate: Candidate, old: Trial, new: Trial) -> float:
+def _clear_change(candidate: Candidate, old: RayPoint, new: RayPoint) -> float:
     """The change of value, or zero where it may be noise: too small, or unexplained by the slopes."""
     change, margin = new.at.value - old.at.value, _margin(candidate, new)
     if not margin < abs(change) < np.inf:
@@ -177,7 +176,7 @@ def _clear_change(candidate: Candidate, old: Trial, new: Trial) -> float:
     return change if is_explained and abs(change) > _NOISE_MARGIN * _noise(candidate, new) else 0.0
 
 
-def _noise(candidate: Candidate, trial: Trial) -> float:
+def _noise(candidate: Candidate, trial: RayPoint) -> float:
     """How far the value strays from its tangent as the parameters' last digits change."""
     moves = _LAST_DIGITS * trial.point * np.random.default_rng(0).standard_normal((3, len(trial.point)))
     points = candidate.project(trial.point + moves)
@@ -185,9 +184,9 @@ def _noise(candidate: Candidate, trial: Trial) -> float:
     return abs(values - trial.at.value - (points - trial.point) @ trial.at.gradient).max()
 
 
-def _foot_of_rise(candidate: Candidate, level: Trial, risen: Trial, height: float = 1) -> Trial:
+def _foot_of_rise(candidate: Candidate, level: RayPoint, risen: RayPoint, height: float = 1) -> RayPoint:
     """By bisection, where the value has risen by `height` margins. A dip on the way is returned instead."""
-    here = Trial(candidate.point, candidate.at)
+    here = RayPoint(candidate.point, candidate.at)
     for _ in range(_MOST_BISECTIONS):
         point = (level.point + risen.point) / 2
         if np.array_equal(point, level.point) or np.array_equal(point, risen.point):
@@ -202,7 +201,7 @@ def _foot_of_rise(candidate: Candidate, level: Trial, risen: Trial, height: floa
     return risen
 
 
-def _confirmed_rise(candidate: Candidate, start: np.ndarray, move: np.ndarray) -> Trial | None:
+def _confirmed_rise(candidate: Candidate, start: np.ndarray, move: np.ndarray) -> RayPoint | None:
     """The first trial from `start` on whose slope a finite difference confirms. In noise there is none.
 
     The trials lie at growing multiples of `move`, up to a few times the parameters' size.

@@ -21,7 +21,7 @@ from jaxreg.objectives import Evaluation
 from jaxreg.objectives.curve import CurveProblem
 from jaxreg.objectives.traced import terms_at
 from jaxreg.solvers.certify.local.candidate import NOISE_SHARE, PROBE_STEPS
-from jaxreg.solvers.certify.local.curves import NUDGE, CurveTest, least_subgradient
+from jaxreg.solvers.certify.local.curves import NUDGE, CurveTest, least_norm_mean
 from jaxreg.solvers.newton_step import slope_noise
 
 _ROUNDING_UNITS = 4  # A sum that cancels to within so many rounding units of its terms is taken for zero.
@@ -89,7 +89,8 @@ def certify_by_rank(
 
     # Each of these is twice a decrease of the value, as a squared score is.
     rows = jnp.count_nonzero(problem.curve.shares).astype(point.dtype)
-    variance, noise = at.slope**2 / curvature, slope_noise(at) * (_POLISHED if secants is None else 1)
+    variance = at.slope**2 / curvature
+    noise = slope_noise(at) * (_POLISHED if secants is None else 1)
     negligible = 2 * tolerance + NOISE_SHARE * variance / rows + noise**2 / curvature
     by_chance = variance * _CHANCE**2 / (_CHANCE**2 + jnp.maximum(rows - len(point), 1))
 
@@ -97,7 +98,7 @@ def certify_by_rank(
     if secants is None and problem.curve.may_have_kinks:
         step = -radius * scores / jnp.linalg.norm(scores)
         across = problem.evaluate(problem.penalty.project(zeroed + step @ here.whitener))
-        scores = least_subgradient(scores, here.independent * (here.whitener @ across.gradient) - step)
+        scores = least_norm_mean(scores, here.independent * (here.whitener @ across.gradient) - step)
     stationary = scores @ scores <= negligible
     # A column that differs from the others only in its last digit, as a timestamp can, may yet be real.
     unreal = jnp.all(here.independent | (here.scores**2 <= by_chance + negligible))
@@ -120,7 +121,8 @@ def _evidence(
     def gather(seen: _Evidence) -> _Evidence:
         among = jnp.where(seen.stage == _PROBE, seen.here.independent, free)
         new = factor(test.problem.penalty.project(seen.place), among)
-        here, stage, rank = select(seen.stage == _HERE, new, seen.here), seen.stage, new.independent.sum()
+        stage, rank = seen.stage, new.independent.sum()
+        here = select(stage == _HERE, new, seen.here)
         drift = new.whitener.diagonal() / here.whitener.diagonal()
         steady = jnp.all(~here.independent | (drift <= _MOST_DRIFT) & (1 / drift <= _MOST_DRIFT))
         lifted_rank = jnp.where(stage == _LIFTED, rank, seen.lifted_rank)

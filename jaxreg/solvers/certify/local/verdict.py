@@ -118,7 +118,8 @@ class Verdict(NamedTuple):
 
     def failed(self, solution: Solution, names: Sequence[str]) -> Solution:
         """The solution, with why it did not pass. `names` are a curve's parameters; a function has none."""
-        (status, message), shares = FAILURES[self.finding], abs(self.direction)
+        status, message = FAILURES[self.finding]
+        shares = abs(self.direction)
         involved = tuple(np.flatnonzero(shares >= _NAMED_SHARE * shares.max()).tolist())
         if names and self.finding in _CURVE_MESSAGES:
             message = _CURVE_MESSAGES[self.finding].format(listed([names[j] for j in involved]))

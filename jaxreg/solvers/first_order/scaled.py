@@ -1,4 +1,4 @@
-"""What a first-order solver walks on: an objective in the solver's own units, with an optimality measure."""
+"""An objective in a first-order solver's own units, with an optimality measure."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _LEAST_YARDSTICK = 5e10  # In rounding units. Times the default tolerance, it is
 
 
 @dataclass(frozen=True)
-class Surface(ABC):
+class ScaledObjective(ABC):
     """A pytree. The solver's `u` is on the inner side of `reparam`, and its values are in `unit`s."""
 
     reparam: Reparam
@@ -49,25 +49,25 @@ class Surface(ABC):
 
 
 @dataclass(frozen=True)
-class Walk:
-    """A surface, with what the host knows of it."""
+class Setup:
+    """A scaled objective, with what the host knows of it."""
 
-    surface: Surface
+    scaled: ScaledObjective
     start: np.ndarray
     spectrum: Callable[[], np.ndarray]
     """The Hessian's eigenvalues at the start in the solver's units, or at least the largest."""
     quadratic: bool
     count_rows: Callable[[], int]
-    recheck: Callable[[np.ndarray], Surface] | None = None
-    """The surface with its optimality measure taken afresh at a `u`, where that measure is only local."""
+    recheck: Callable[[np.ndarray], ScaledObjective] | None = None
+    """`scaled` with its optimality measure taken afresh at a `u`, where that measure is only local."""
     is_in_user_units: bool = False
     """Whether `u` is a linear model's intercept and coefficients."""
     is_rescaled: bool = False
     spectrum_at: Callable[[np.ndarray], np.ndarray] | None = None
-    """All eigenvalues in the solver's units, at a point on the surface's outer side, if they can be had."""
+    """All eigenvalues in the solver's units, at a point in the outer coordinates, if they can be had."""
 
 
-def yardstick(whole: Array, left: Array, effects: Array) -> Array:
+def gradient_scale(whole: Array, left: Array, effects: Array) -> Array:
     """The size against which a gradient is measured: as a rule, the `whole` slope that there was at first.
 
     That would leave a small effect unresolved, so it shrinks with the smallest of the `effects`. It stops at

@@ -27,9 +27,9 @@ _UNSEEN = 1e-13
 _STEPS_WITHIN = 40
 """On separated classes each Newton step adds about 1 to the margins, and at 40 their loss is rounding."""
 _NEGLIGIBLE = 1e-6  # Of a direction's largest entry.
-_CLEAR = 1e-3  # Likewise.
-_SAME_VALUE = 1e-9
-_SUMS_TO_ZERO = 1e-12
+_CLEAR = 1e-3  # Of a typical change in the predictions: a row that changes by more is moved.
+_SAME_VALUE = 1e-9  # Values that differ by a smaller share are level.
+_SUMS_TO_ZERO = 1e-12  # Of the sizes of a row's slopes.
 
 
 def check(problem: LinearProblem, point: np.ndarray, at: Evaluation, first: Evaluation) -> None:
@@ -42,7 +42,9 @@ def check(problem: LinearProblem, point: np.ndarray, at: Evaluation, first: Eval
         problem, point = loose, _centered(loose, point)
         at = problem.evaluate(point)
     basis = _flat_basis(problem, point, at, VANISHED * first.curvature)
-    for suspect in _suspects(problem, point, basis) if basis.size else ():
+    if not basis.size:
+        return
+    for suspect in _suspects(problem, point, basis):
         direction = _centered(problem, suspect)
         # What centring leaves of a shift of all classes is rounding.
         is_real = abs(direction).max() > _NEGLIGIBLE * abs(suspect).max()
@@ -138,7 +140,8 @@ def _keeps_falling(problem: LinearProblem, point: np.ndarray, direction: np.ndar
         is_relative = abs(slopes.sum(axis=0)) <= _SUMS_TO_ZERO * abs(slopes).sum(axis=0)
         change = change - is_relative * np.take_along_axis(change, abs(slopes).argmax(axis=0)[None], 0)
         change[abs(change) < _NEGLIGIBLE * size] = 0
-        rates, moved = slopes * change, abs(change).max(axis=0) > _CLEAR * size
+        rates = slopes * change
+        moved = abs(change).max(axis=0) > _CLEAR * size
         falls = moved & (rates.sum(axis=0) < -_NEGLIGIBLE * abs(rates).sum(axis=0))
         return np.array([falls.any(), rises.any()])
 

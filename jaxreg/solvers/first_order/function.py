@@ -1,4 +1,4 @@
-"""Any objective as a surface."""
+"""A user's function as a first-order solver sees it."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,7 +15,7 @@ from jaxreg.objectives.function import Function
 from jaxreg.objectives.rewriting import STEEP
 from jaxreg.solvers.base import CERTIFIED_TOLERANCE
 from jaxreg.solvers.first_order.row_sums import estimate_with_sums, has_row_sums
-from jaxreg.solvers.first_order.surface import Surface, Walk, yardstick
+from jaxreg.solvers.first_order.scaled import ScaledObjective, Setup, gradient_scale
 
 _CHEAP_HESSIAN = 50  # Parameters.
 _LEAST_EIGENVALUE = 1e-12  # Of the Hessian, scaled to a unit diagonal.
@@ -25,7 +25,7 @@ _NEAR = 1e-2  # From this distance to the minimum on, the whole Hessian is worth
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _General(Surface):
+class _ScaledFunction(ScaledObjective):
     function: Function
     whitener: Array
     """The inverse root of the Hessian's size at one point: a matrix, or a number when there are many."""
@@ -51,12 +51,12 @@ def promised_tolerance(solver: Any) -> float:
 
     A first-order solver stops on an estimate of it, so it gets some leeway.
     """
-    return 10 * getattr(solver, "enough", CERTIFIED_TOLERANCE / 10)
+    return 10 * getattr(solver, "final_tol", CERTIFIED_TOLERANCE / 10)
 
 
-def function_walk(function: Function, start: np.ndarray, standardize: bool, batched: bool) -> Walk:
-    """The walk for any objective. It is rescaled where its Hessian at the start describes it well."""
-    traced, fits = function.traced(start), len(start) <= MAX_DENSE
+def function_setup(function: Function, start: np.ndarray, standardize: bool, batched: bool) -> Setup:
+    """It is rescaled where its Hessian at the start describes it well."""
+    traced, may_form = function.traced(start), len(start) <= MAX_DENSE
     derivatives = Derivatives(traced, start)
     # The compiled loop cannot turn to guarded derivatives only when it needs them, as the host does.
     if derivatives.is_singular(start):
@@ -66,7 +66,7 @@ def function_walk(function: Function, start: np.ndarray, standardize: bool, batc
     if traced.is_forward_only:
         function = replace(function, flat=transposable(function.flat))
     # The Hessian costs a gradient per parameter; unless it sets the scales, it can wait for a rough pass.
-    dense = fits and (standardize or len(start) <= _CHEAP_HESSIAN)
+    dense = may_form and (standardize or len(start) <= _CHEAP_HESSIAN)
 
     def measured(point: np.ndarray, dense: bool) -> tuple[np.ndarray, np.ndarray, Array]:
         """The Hessian, and the measure that compares Newton's step with the size of the parameters."""
@@ -80,8 +80,8 @@ def function_walk(function: Function, start: np.ndarray, standardize: bool, batc
         whitener = vectors / widths[:, None] / np.sqrt(np.maximum(np.abs(values), _LEAST_EIGENVALUE))
         size = np.sqrt(squared_size(sizes, value, diagonal)) + _LEAST_SIZE
         if dense:
-            return hessian, whitener, yardstick(size, np.sqrt(abs(value)), np.sqrt(diagonal) * sizes)[()]
-        return hessian, whitener[0, 0] * (np.eye(len(start)) if fits else 1), size
+            return hessian, whitener, gradient_scale(size, np.sqrt(abs(value)), np.sqrt(diagonal) * sizes)[()]
+        return hessian, whitener[0, 0] * (np.eye(len(start)) if may_form else 1), size
 
     hessian, whitener, size = measured(start, dense)
     origin, scale, unit = np.zeros_like(start), np.ones_like(start), np.float64(1)
@@ -94,23 +94,23 @@ def function_walk(function: Function, start: np.ndarray, standardize: bool, batc
             origin, scale, unit = start, np.sqrt(decrement / hessian.diagonal()), decrement
             is_rescaled = True
     has_sums = batched and has_row_sums(function, start)
-    surface = _General(Diagonal(origin, scale), unit, None, function, whitener, size, has_sums)
+    scaled = _ScaledFunction(Diagonal(origin, scale), unit, None, function, whitener, size, has_sums)
 
-    def recheck(u: np.ndarray) -> Surface:
-        point = surface.params(u)
+    def recheck(u: np.ndarray) -> ScaledObjective:
+        point = scaled.params(u)
         _, whitener, size = measured(point, dense)
-        if fits and not dense:
+        if may_form and not dense:
             distance = np.linalg.norm(derivatives.value_and_gradient(point)[1] @ whitener)
             if distance <= _NEAR * size:
                 _, whitener, size = measured(point, True)
-        return replace(surface, whitener=whitener, size=size)
+        return replace(scaled, whitener=whitener, size=size)
 
     def eigenvalues(hessian: np.ndarray) -> np.ndarray:
         return np.linalg.eigvalsh(np.nan_to_num(hessian * np.outer(scale, scale) / unit))
 
-    return Walk(
-        surface,
-        surface.reparam.to_inner(start),
+    return Setup(
+        scaled,
+        scaled.reparam.to_inner(start),
         lambda: eigenvalues(hessian) if dense else hessian[0],
         quadratic=False,
         count_rows=lambda: function.n_rows,

@@ -17,7 +17,7 @@ from jaxreg.rows import Block, sparse_safe
 from jaxreg.rows.base import rows_where
 from jaxreg.solvers.certify.recession import RecessionError, least_change
 
-Run = Callable[[LinearProblem], object]
+Minimizer = Callable[[LinearProblem], object]
 """Minimises a problem, and raises `RecessionError` when it cannot."""
 
 # A column with a smaller share of a direction's largest entry takes no part in it.
@@ -51,7 +51,7 @@ class _Recession(NamedTuple):
         return abs(slopes) * self.problem.columns.spreads / abs(self.direction).max()
 
 
-def separation(problem: LinearProblem, direction: np.ndarray, run: Run) -> Separation:
+def separation(problem: LinearProblem, direction: np.ndarray, run: Minimizer) -> Separation:
     """All separated rows, and the columns that separate them, from a first direction of recession."""
     recessions, is_complete = _recessions(problem, direction, run)
     shares = np.max([recession.shares() for recession in recessions], axis=0)
@@ -69,7 +69,9 @@ def separation(problem: LinearProblem, direction: np.ndarray, run: Run) -> Separ
     return Separation(np.sort(columns), rows, is_complete)
 
 
-def _recessions(problem: LinearProblem, direction: np.ndarray, run: Run) -> tuple[list[_Recession], bool]:
+def _recessions(
+    problem: LinearProblem, direction: np.ndarray, run: Minimizer
+) -> tuple[list[_Recession], bool]:
     """Directions that together move every separated row, and whether that is every row."""
     recessions, rest = [], problem
     # Each direction lowers the rank of the remaining rows.
@@ -99,7 +101,7 @@ def _remaining(problem: LinearProblem, recessions: Sequence[_Recession]) -> Line
     return LinearProblem.with_penalty(columns, problem.loss, problem.user_penalty)
 
 
-def _fewest_columns(problem: LinearProblem, suspects: np.ndarray, run: Run) -> np.ndarray:
+def _fewest_columns(problem: LinearProblem, suspects: np.ndarray, run: Minimizer) -> np.ndarray:
     """The first few suspects, if they separate every row too: then any other column can join a direction."""
     skip = int(problem.scaling.intercept)
     for count in _TRIED_COUNTS:

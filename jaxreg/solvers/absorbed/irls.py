@@ -1,4 +1,4 @@
-"""Newton's method on the coefficients and the effects together, as iteratively reweighted least squares.
+"""Newton's method on the coefficients and the effects together, by iteratively reweighted least squares.
 
 Each step partials the effects out of the columns and the rows' own steps, under the rows' curvatures. The
 columns stay partialled from one step to the next, so later eliminations have little left to do.
@@ -23,13 +23,14 @@ from jaxreg.solvers.newton_step import ARMIJO
 MOST_STEPS = 500
 _LOOSEST = 1e-3  # The first steps' eliminations stop at this tolerance.
 _SETTLED = 1e-7  # In units: a last step's largest change in a prediction.
-_NEGLIGIBLE = 1e-9  # Beside the rows' own steps, one that gains nothing,
-_CREEPING, _PATIENCE = 1e-2, 3  # and ends the run if it is also this short, so many times.
+_NEGLIGIBLE = 1e-9  # Beside the rows' own steps, one that gains nothing.
+_SHORT = 1e-2  # In units: a step that is too short to follow a direction of recession.
+_PATIENCE = 3  # So many steps that are both negligible and short end the run.
 _FIRST_DAMPING, _LEAST_DAMPING, _DAMPING_FACTOR = 1e-2, 1e-8, 10
-_MOST_HALVINGS = 60
-_CACHED_CELLS = 2**17
+_MOST_HALVINGS = 60  # They leave less of a step than its rounding.
+_CACHED_CELLS = 2**17  # A run of the table with so many stays in the processor's cache.
 _SUSPECT = 1e-6  # Beside the mean slope, that of a row which may be on its way to a limit.
-_MOST_SEARCHES = 10
+_MOST_SEARCHES = 10  # For a hidden direction of recession. Each costs an elimination.
 _INVOLVED = 1e-4  # A column takes part in a direction if it makes this share of the largest change.
 
 
@@ -91,22 +92,23 @@ class Projection:
         return Point(coef[:-1], effects - self.effects @ coef[:-1], fitted)
 
 
-class Descent(NamedTuple):
+class IrlsRun(NamedTuple):
     point: Point
     status: Status
     iterates: list[Iterate]
     """Of the coefficients."""
 
 
-def descend(
+def irls(
     problem: AbsorbedProblem, projection: Projection, point: Point, unit: float, signs: np.ndarray
-) -> Descent:
+) -> IrlsRun:
     """`unit` is a typical distance from a prediction to its best. `signs` are the `recession_signs`.
 
     The damping keeps each row's own step within `unit / damping`, which moves levels that have no curvature.
     """
     terms, iterates = problem.terms(point.predictions), []
-    damping, tolerance, idle, may_recede = _FIRST_DAMPING, _LOOSEST, 0, signs.any()
+    damping, tolerance = _FIRST_DAMPING, _LOOSEST
+    may_recede, idle_steps = signs.any(), 0
     for count in range(MOST_STEPS):
         progress.report("solving", count)
         scores = problem.shares * terms.slopes
@@ -115,19 +117,20 @@ def descend(
         step = projection.regress(weights, response, tolerance)
         iterates.append(Iterate(point.coef, terms.value, (scores @ projection.table)[:-1]))
 
-        decrement, longest = -scores @ step.predictions, abs(step.predictions).max()
+        decrement = -scores @ step.predictions
+        longest = abs(step.predictions).max()
         relative = np.sqrt(abs(decrement) / (-scores @ response)) if scores.any() else 0.0
         rounding = ROUNDING_UNITS * EPS * abs(point.predictions).max()
-        idle += relative <= _NEGLIGIBLE and longest <= _CREEPING * unit
-        is_settled = longest <= _SETTLED * unit + rounding or idle >= _PATIENCE
+        idle_steps += relative <= _NEGLIGIBLE and longest <= _SHORT * unit
+        is_settled = longest <= _SETTLED * unit + rounding or idle_steps >= _PATIENCE
         if is_settled and tolerance == TOLERANCE and damping <= _LEAST_DAMPING * _DAMPING_FACTOR:
-            return Descent(point.moved(step, 1), Status.STOPPED, iterates)
-        if may_recede and longest > _CREEPING * unit:
+            return IrlsRun(point.moved(step, 1), Status.STOPPED, iterates)
+        if may_recede and longest > _SHORT * unit:
             _refuse_recession(problem, projection, step, signs, terms)
 
         length, point, terms = _backtracked(problem, point, terms, step, decrement, rounding)
         if not length and damping >= 1 and tolerance == TOLERANCE:
-            return Descent(point, Status.NO_PROGRESS, iterates)
+            return IrlsRun(point, Status.NO_PROGRESS, iterates)
         if length == 1:
             damping = max(damping * min(1 / _DAMPING_FACTOR, longest / unit), _LEAST_DAMPING)
         else:
@@ -135,14 +138,14 @@ def descend(
         # Newton's next step is about the square of this one, and needs no more digits than that has.
         wanted = 0.0 if is_settled or not length else relative**2 / 10
         tolerance = float(np.clip(wanted, TOLERANCE, _LOOSEST))
-    return Descent(point, Status.STEP_LIMIT, iterates)
+    return IrlsRun(point, Status.STEP_LIMIT, iterates)
 
 
 def _backtracked(
     problem: AbsorbedProblem, point: Point, terms: RowTerms, step: Point, decrement: float, rounding: float
 ) -> tuple[float, Point, RowTerms]:
     """The first of 1, 1/2, 1/4, ... that passes Armijo's test, or else 0, and where that length leads."""
-    noise = ROUNDING_UNITS * EPS * terms.bulk + rounding * (problem.shares @ abs(terms.slopes))
+    noise = ROUNDING_UNITS * EPS * terms.absolute_value + rounding * (problem.shares @ abs(terms.slopes))
     for length in 0.5 ** np.arange(_MOST_HALVINGS):
         trial = point.moved(step, length)
         new = problem.terms(trial.predictions)
@@ -180,7 +183,7 @@ def refuse_hidden_recession(
     for _ in range(_MOST_SEARCHES):
         held = projection.regress(1.0 - is_suspect, linear, TOLERANCE)
         direction = end._replace(predictions=linear).moved(held, -1)
-        is_moved = is_suspect & (abs(direction.predictions) > _CREEPING)
+        is_moved = is_suspect & (abs(direction.predictions) > _SHORT)
         is_wrong = is_moved & (direction.predictions * signs < 0)
         if not is_wrong.any():
             break

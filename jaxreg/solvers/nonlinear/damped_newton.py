@@ -20,12 +20,13 @@ from jaxreg.solvers.base import CONVERGED, RUNNING, STALLED
 from jaxreg.solvers.newton_step import ARMIJO
 from jaxreg.solvers.nonlinear.curvature import Formed, Unformed, work_left
 from jaxreg.solvers.nonlinear.gain_ratio import ACCURATE, MEASURABLE, nielsen_factor
-from jaxreg.solvers.nonlinear.trials import Model
+from jaxreg.solvers.nonlinear.trials import QuadraticModel
 
 _FIRST_DAMPING = 1 / 30
 _LEAST_CURVATURE = 1e-3  # Of slope over size: a parameter with less moves by some times its size at first.
 _FASTEST_FADING = 0.01  # An accurate gain ratio multiplies the damping by the root of its miss, or by this.
 _SLOPES_AGREE = 1e-3  # With the model, at both ends of a step whose values are all rounding.
+_MOST_OVERSHOOT = 1.5  # In decrements, the change of slope over a step. On a parabola, 2 would gain nothing.
 _ROUNDING_RISE = 1e6  # In decrements: the most that the value may then rise.
 _LEAST_SHRINK, _MOST_SHRINK = 0.5, 0.1  # Of a rejected step.
 _STAGNANT = 0.9  # Within rounding, a decrement that keeps this share of the last one ends the run.
@@ -35,7 +36,7 @@ _NEWTON, _CORRECTED, _SHORTENED = range(3)
 """The kinds of trial, in the order in which they are made."""
 
 
-class State(NamedTuple):
+class DampedNewtonState(NamedTuple):
     point: Array
     value: Scalar
     gradient: Array
@@ -49,7 +50,7 @@ class State(NamedTuple):
     kind: Integer
     """Of the trial."""
     fallback: Array
-    boldest: Scalar
+    damping_if_corrected: Scalar
     """For a corrected trial, the shorter one to try if it fails, and the damping to keep if it does not."""
     is_last: Array
     """Whether the step to the trial is negligible. It is taken, since it doubles the digits."""
@@ -61,9 +62,10 @@ class State(NamedTuple):
     """Of those that were accepted."""
 
     @classmethod
-    def before(cls, start: Array) -> "State":
+    def before(cls, start: Array) -> "DampedNewtonState":
         """The state whose trial is the start, so that one compiled evaluation serves all."""
-        zeros, zero, none = np.zeros(start.shape, start.dtype), np.dtype(start.dtype).type(0), np.int32(0)
+        zeros = np.zeros(start.shape, start.dtype)
+        zero, none = np.dtype(start.dtype).type(0), np.int32(0)
         return cls(
             point=start,
             value=zero + np.inf,
@@ -75,7 +77,7 @@ class State(NamedTuple):
             damping=zero + _FIRST_DAMPING,
             kind=none + _SHORTENED,
             fallback=start,
-            boldest=zero,
+            damping_if_corrected=zero,
             is_last=np.False_,
             work=none,
             status=none + RUNNING,
@@ -86,7 +88,7 @@ class State(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Descent:
+class DampedNewton:
     """Minimises `function + penalty`. Its trials are all within the penalty's bounds."""
 
     function: Smooth
@@ -95,17 +97,19 @@ class Descent:
     tol: Scalar
     """A bound on Newton's step, as a share of the parameters."""
 
-    def run(self, state: State, limit: Integer, capacity: int = 0) -> tuple[State, Array]:
+    def run(
+        self, state: DampedNewtonState, limit: Integer, capacity: int = 0
+    ) -> tuple[DampedNewtonState, Array]:
         """Step until the count reaches `limit`. It also returns a row for each move, up to `capacity`.
 
         A row holds the point, the KKT residual and the value.
         """
         first = state.moves + 1
 
-        def goes_on(carry: tuple[State, Array]) -> Array:
+        def goes_on(carry: tuple[DampedNewtonState, Array]) -> Array:
             return (carry[0].status == RUNNING) & (carry[0].count < limit)
 
-        def advance(carry: tuple[State, Array]) -> tuple[State, Array]:
+        def advance(carry: tuple[DampedNewtonState, Array]) -> tuple[DampedNewtonState, Array]:
             new, log = self._step(carry[0]), carry[1]
             if capacity:
                 row = jnp.concatenate([new.point, self._residual(new), jnp.atleast_1d(new.value)])
@@ -124,7 +128,7 @@ class Descent:
         ridge = penalty.curvature
         return value + penalty.value(point), gradient + ridge * point, lambda v: times(v) + ridge * v
 
-    def _step(self, state: State) -> State:
+    def _step(self, state: DampedNewtonState) -> DampedNewtonState:
         """Judge the trial, and make the next from the derivatives there."""
         value, gradient, times = self.evaluate(state.trial)
         at_trial = state._replace(point=state.trial, value=value, gradient=gradient, moves=state.moves + 1)
@@ -141,12 +145,15 @@ class Descent:
         is_due = (is_accepted | may_correct) & ~is_over
         proposed = self._proposed(at_trial._replace(damping=new.damping), times, is_due, noise)
         corrected = new._replace(
-            trial=proposed.trial, kind=new.kind * 0 + _CORRECTED, fallback=new.trial, boldest=state.damping
+            trial=proposed.trial,
+            kind=new.kind * 0 + _CORRECTED,
+            fallback=new.trial,
+            damping_if_corrected=state.damping,
         )
         proposed = proposed._replace(status=new.status, count=new.count)
         return select(is_due, select(is_accepted, proposed, corrected), new)
 
-    def _shortened(self, state: State, value: Scalar) -> State:
+    def _shortened(self, state: DampedNewtonState, value: Scalar) -> DampedNewtonState:
         """A shorter trial on the same line, by a parabola, and the damping that would have led to it."""
         move, rise = state.trial - state.point, value - state.value
         share = jnp.fmax(jnp.fmin(state.slope / (state.slope - rise) / 2, _LEAST_SHRINK), _MOST_SHRINK)
@@ -163,7 +170,9 @@ class Descent:
         shortened = select(state.kind == _CORRECTED, state._replace(trial=state.fallback), shortened)
         return shortened._replace(kind=state.kind * 0 + _SHORTENED)
 
-    def _proposed(self, state: State, times: Product, is_due: Array, noise: Scalar) -> State:
+    def _proposed(
+        self, state: DampedNewtonState, times: Product, is_due: Array, noise: Scalar
+    ) -> DampedNewtonState:
         """The state with Newton's trial from its point. Unless that `is_due`, little work is done."""
         point, residual = state.point, self._residual(state)
         is_formed = len(point) <= DENSE or not (self.penalty is None or self.penalty.piecewise_linear)
@@ -173,7 +182,7 @@ class Descent:
         scales = hessian.scales(state.scales, jnp.maximum(diagonal, least))
         scales = jnp.where(scales > jnp.finfo(point.dtype).tiny ** 0.75, scales, state.scales)
         scales = jnp.where(scales > 0, scales, 1)
-        model = Model(point, state.value, state.gradient, residual, hessian, scales, self.penalty)
+        model = QuadraticModel(point, state.value, state.gradient, residual, hessian, scales, self.penalty)
         found = model.trial(state.damping, is_due)
 
         # Damping shortens a step, most of all where a scale is out of date.
@@ -192,27 +201,30 @@ class Descent:
             work=work_left(state.work) + found.work,
         )
 
-    def _residual(self, state: State) -> Array:
+    def _residual(self, state: DampedNewtonState) -> Array:
         if self.penalty is None:
             return state.gradient
         return self.penalty.kkt_residual(state.point, state.gradient)
 
 
-def _judged(old: State, new: State, noise: Scalar) -> tuple[Array, Scalar]:
+def _judged(old: DampedNewtonState, new: DampedNewtonState, noise: Scalar) -> tuple[Array, Scalar]:
     """Whether to accept the trial, and the damping to go on with if so."""
-    rise, slope_change = new.value - old.value, (new.gradient - old.gradient) @ (new.point - old.point)
+    rise = new.value - old.value
+    slope_change = (new.gradient - old.gradient) @ (new.point - old.point)
     predicted, decrement = -old.slope - old.curvature / 2, -old.slope
     # Where the values tie, the slopes at both ends show that the step did not overshoot.
-    is_tied = (rise <= noise) & (slope_change <= 1.5 * decrement)
+    is_tied = (rise <= noise) & (slope_change <= _MOST_OVERSHOOT * decrement)
     # Values can be all rounding, as in log(cosh(tiny)). A model that is true at both ends needs none.
-    is_true = abs(slope_change - old.curvature) < _SLOPES_AGREE * old.curvature
-    is_lower = (rise <= -ARMIJO * predicted) | is_tied | (is_true & (rise <= _ROUNDING_RISE * decrement))
+    is_model_exact = abs(slope_change - old.curvature) < _SLOPES_AGREE * old.curvature
+    is_lower = (
+        (rise <= -ARMIJO * predicted) | is_tied | (is_model_exact & (rise <= _ROUNDING_RISE * decrement))
+    )
     # A corrected trial must do as well as the shorter one promises.
     is_lower = jnp.where(old.kind == _CORRECTED, rise <= -predicted, is_lower)
 
-    gain = jnp.where((predicted > MEASURABLE * noise) & ~is_true, -rise / predicted, 1)
+    gain = jnp.where((predicted > MEASURABLE * noise) & ~is_model_exact, -rise / predicted, 1)
     fading = jnp.maximum(abs(gain - 1) ** 0.5, _FASTEST_FADING)
     factor = jnp.where(abs(gain - 1) < ACCURATE, fading, nielsen_factor(gain))
     damping = old.damping * jnp.where(old.kind == _NEWTON, factor, 1)
-    damping = jnp.where(old.kind == _CORRECTED, old.boldest / 3, damping)
+    damping = jnp.where(old.kind == _CORRECTED, old.damping_if_corrected / 3, damping)
     return is_lower & jnp.isfinite(new.value + slope_change), damping
