@@ -89,6 +89,12 @@ def select(test: Array, if_true: T, if_false: T) -> T:
     return if_true if test else if_false
 
 
+def map_in_batches(fn: Callable[[Array], Array], rows: Array, most: int) -> Array:
+    """`vmap` on at most so many rows at a time, but at least one, which bounds the memory."""
+    size = max(most, 1)
+    return jax.vmap(fn)(rows) if size >= len(rows) else jax.lax.map(fn, rows, batch_size=size)
+
+
 def while_loop(test: Callable[[T], Array], body: Callable[[T], T], state: T) -> T:
     """`lax.while_loop` when the test gives a JAX boolean, otherwise a plain `while`."""
     going = test(state)

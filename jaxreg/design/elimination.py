@@ -26,7 +26,7 @@ from jaxreg.linalg.envelope import Envelope
 TOLERANCE = 1e-10
 """The levels' mean residuals, relative to a column's size. A coefficient errs by about its square."""
 _STEPS_ON_ROWS = 14  # They cost about as much as merging the rows into cells.
-_SELDOM = 0.1  # Where fewer rows are moves, so few steps would not end it.
+_SELDOM = 0.1  # Of `Indicators.mobility`. Below it, those few steps would not be enough.
 _MOST_STEPS = 20_000
 _CELLS_PER_ROW, _FEW_CELLS = 64, 2**25  # `S` and its factor are formed only within the larger of these.
 _RIDGE = 1e-8  # It makes a preconditioner definite, and keeps rounding errors from growing in the null space.

@@ -11,7 +11,7 @@ from jaxreg.design.products import ExplicitDesign, ImplicitDesign
 from jaxreg.design.standardization import Standardization
 from jaxreg.rows import Block, Rows, collect, sparse_safe
 from jaxreg.rows.host import joined
-from jaxreg.rows.sparse import SparseMatrix
+from jaxreg.rows.sparse import SparseMatrix, with_entries
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,13 +38,15 @@ class SparseDesign:
         return products
 
     def gram_diagonal(self, weights: np.ndarray) -> np.ndarray:
-        squares = self._with(self.cells.data**2).T @ weights
+        squares = with_entries(self.cells, self.cells.data**2).T @ weights
         squares[self.filled] = weights.dot(self.panel**2)
         return squares
 
     def gram_parts(self, weights: np.ndarray) -> tuple[Any, np.ndarray]:
         """The Gram matrix of `cells` as a CSR array, and the whole Gram matrix's columns at `filled`."""
-        weighted = self._with(self.cells.data * np.repeat(weights, np.diff(self.cells.indptr))).T.tocsr()
+        weighted = with_entries(
+            self.cells, self.cells.data * np.repeat(weights, np.diff(self.cells.indptr))
+        ).T.tocsr()
         strip = weighted @ self.panel
         strip[self.filled] = ExplicitDesign(self.panel).gram(weights) if len(weights) else 0
         return weighted @ self.cells, strip
@@ -65,9 +67,6 @@ class SparseDesign:
     @cached_property
     def _transposed(self) -> Any:
         return self.cells.T
-
-    def _with(self, values: np.ndarray) -> Any:
-        return type(self.cells)((values, self.cells.indices, self.cells.indptr), self.cells.shape)
 
 
 class Gathered(NamedTuple):

@@ -75,7 +75,8 @@ class PredictorLayout:
 
     def table(self, params: Array) -> Array:
         """From parameters along the last axis, in NumPy or JAX."""
-        xp, sources = namespace(params), np.full((len(self.predictors), 1 + self.n_columns), self.size)
+        xp = namespace(params)
+        sources = np.full((len(self.predictors), 1 + self.n_columns), self.size)
         sources[self.owners, self.places] = np.arange(self.size)
         zeros = xp.zeros((*params.shape[:-1], 1), params.dtype)
         return xp.concatenate([params, zeros], axis=-1)[..., sources]

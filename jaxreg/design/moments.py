@@ -81,7 +81,8 @@ def _from_products(block: Block, full: bool) -> Moments:
     weights, count = block.weights, len(block.y)
     few = np.append(np.arange(0, count, -(-count // 15)), weights.argmax())
     origin = near_mean(np.column_stack([block.x[few], block.response[few]]), weights[few])
-    z, r = block.x.standardized(origin[:-1], np.ones(len(origin) - 1)), block.response - origin[-1]
+    z = block.x.standardized(origin[:-1], np.ones(len(origin) - 1))
+    r = block.response - origin[-1]
     weight, sums = weights.sum(), np.append(weights @ z, weights @ r)
     shift, scatter = sums / weight, None
     if full:

@@ -17,7 +17,7 @@ from jaxreg.rows import Block, Rows, sparse_safe
 from jaxreg.rows.host import even_spans
 
 _CLEAR = 1e-6  # The least share of a column's squared length that the earlier ones must leave.
-_CELLS = 2**19
+_CELLS = 2**19  # Of the remainders of one run of rows.
 _Sums = tuple[np.ndarray, Any]
 
 
@@ -31,7 +31,7 @@ def sparse_factor(
     explained = np.pad(pivoted[:rank, rank:], ((0, 0), (0, 1)))
     mixes = np.zeros((size, len(others) + 1))
     mixes[others, np.arange(len(others))] = 1
-    # The first round mends the regression's own rounding, which would hide a dependence that is exact.
+    # The first round corrects the regression's own rounding, which would hide a dependence that is exact.
     for last in (False, True):
         mixes[clear] = -scipy.linalg.solve_triangular(root, explained, check_finite=False)
         cross, triangle = rows.reduce(_remainders, scaling, mixes, center, weight, last, merge=_merged)
@@ -51,7 +51,7 @@ def _remainders(
     skip, width = int(scaling.intercept), mixes.shape[1]
 
     def sums(span: slice) -> _Sums:
-        part = block.run(span, lambda values: values)
+        part = block.run(span)
         z, shares = scaling.standardized_lazily(part.x), part.weights / weight
         left = z @ mixes[skip:]
         left += mixes[:skip].sum(axis=0)

@@ -63,7 +63,7 @@ class Standardization(NamedTuple):
         return xp.concatenate([points[..., :1] - (coef @ self.center)[..., None], coef], axis=-1)
 
     def to_inner(self, params: Array) -> Array:
-        """The inverse of `to_user`."""
+        """The inverse of `to_outer`."""
         xp, coef = namespace(params), params[..., self.intercept :]
         if not self.intercept:
             return coef * self.scale
@@ -77,12 +77,7 @@ class Standardization(NamedTuple):
         return xp.concatenate([gradients[..., :1], slopes + gradients[..., :1] * self.center], axis=-1)
 
     def gradient_to_inner(self, gradients: Array) -> Array:
-        """The inverse of `gradient_to_user`."""
-        xp, level, slopes = (
-            namespace(gradients),
-            gradients[..., : self.intercept],
-            gradients[..., self.intercept :],
-        )
-        return xp.concatenate(
-            [level, (slopes - level.sum(-1, keepdims=True) * self.center) / self.scale], axis=-1
-        )
+        """The inverse of `gradient_to_outer`."""
+        level, slopes = gradients[..., : self.intercept], gradients[..., self.intercept :]
+        slopes = (slopes - level.sum(-1, keepdims=True) * self.center) / self.scale
+        return namespace(gradients).concatenate([level, slopes], axis=-1)

@@ -10,6 +10,7 @@ from jaxreg.backend import Array, namespace
 
 _WRITTEN_OUT = 4  # Up to this size, LAPACK's cost per call dwarfs the arithmetic under `vmap`.
 _ELIMINATED = 16  # Likewise, up to which a loop over the columns of all members at once is quicker.
+_FEW_ROWS = 1024  # An SVD of so many is quick.
 _SINGULAR_RIDGE = 1e-12  # Rounding can take a singular Gram matrix this far below zero.
 
 
@@ -74,7 +75,8 @@ def solve_where(matrix: Array, right: Array, free: Array) -> Array:
     xp = namespace(matrix)
     if xp is not np:
         return cholesky_solve(cholesky_where(matrix, free), xp.where(free, right, 0))
-    solution, among = np.zeros_like(right), matrix.compress(free, 0).compress(free, 1)
+    solution = np.zeros_like(right)
+    among = matrix.compress(free, 0).compress(free, 1)
     root = cholesky(among)
     if root.size and np.isnan(root[0, 0]):
         root = cholesky(among + np.diag(_SINGULAR_RIDGE * among.diagonal()))
@@ -87,7 +89,8 @@ def least_norm_where(matrix: Array, right: Array, used: Array) -> Array:
     xp = namespace(matrix)
     if xp is np:
         return np.linalg.lstsq(matrix[used], right[used])[0]
-    if len(used) > (room := max(1024, 4 * matrix.shape[1])):
+    room = max(_FEW_ROWS, 4 * matrix.shape[1])
+    if len(used) > room:
         # Few rows are used as a rule, and an SVD of all is slow. Of too many, an even share stands for all.
         running = xp.cumsum(used)
         places = xp.arange(room) * xp.maximum(running[-1] / room, 1)

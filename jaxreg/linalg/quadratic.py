@@ -73,7 +73,8 @@ def minimize_quadratic(
         slope_changes = moves @ hessian
         changes = moves @ steepest + xp.sum(slope_changes * moves, axis=1) / 2
         best = xp.argmin(changes)
-        moved, blocked = changes[best] < 0, search.entering & (stops <= 0)
+        moved = changes[best] < 0
+        blocked = search.entering & (stops <= 0)
         point = xp.where(moved, trials[best], point)
         slope = xp.where(moved, search.slope + slope_changes[best], search.slope)
         waiting, solved = violators(point, slope), xp.all(stops >= 1)

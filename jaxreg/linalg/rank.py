@@ -62,7 +62,8 @@ class Dependence(NamedTuple):
 
     def shortest(self, coef: np.ndarray, low: Array, high: Array) -> np.ndarray:
         """The shortest vector within the limits that predicts as `coef` does."""
-        among, tied, best = self.involved, self.relation.any(axis=1), coef.copy()
+        among, best = self.involved, coef.copy()
+        tied = self.relation.any(axis=1)
         kept, dropped = np.searchsorted(among, self.kept[tied]), np.searchsorted(among, self.dropped)
         low, high = (np.broadcast_to(limit, coef.shape)[among] for limit in (low, high))
         best[among] = Dependence(kept, dropped, self.relation[tied])._shortest(coef[among], low, high)
@@ -82,7 +83,8 @@ class Dependence(NamedTuple):
         # Entries that this pushed past a limit go back to it, and those with room make up for them.
         best = np.clip(best, low, high)
         slack = _CLEAR_OF_LIMITS * np.abs(best)
-        roomy, effects = (low + slack < best) & (best < high - slack), np.zeros((len(self.kept), size))
+        roomy = (low + slack < best) & (best < high - slack)
+        effects = np.zeros((len(self.kept), size))
         effects[:, self.kept], effects[:, self.dropped] = np.eye(len(self.kept)), self.relation
         best[roomy] -= np.linalg.lstsq(effects[:, roomy], self.shift(best - coef))[0]
         return np.clip(best, low, high)

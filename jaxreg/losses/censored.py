@@ -13,7 +13,7 @@ from jaxreg.backend import Array, Scalar, namespace, special
 from jaxreg.errors import NoMinimumError
 from jaxreg.losses.likelihoods import Fault, Guess, Likelihood
 from jaxreg.losses.predictors import VectorLoss
-from jaxreg.losses.registry import built_in_family
+from jaxreg.losses.registry import built_in_family, is_number
 from jaxreg.losses.replay import log_ndtr
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
@@ -103,6 +103,6 @@ def tobit(low: float | None = 0, high: float | None = None) -> VectorLoss:
     (['intercept', 'x0', 'log_scale:intercept'], array([1.75]))
     """
     limits = -math.inf if low is None else low, math.inf if high is None else high
-    if any(np.ndim(limit) or isinstance(limit, str) for limit in limits) or not limits[0] < limits[1]:
+    if not (all(map(is_number, limits)) and limits[0] < limits[1]):
         raise ValueError(f"tobit's low and high must be numbers or None, in order, not {low!r} and {high!r}.")
     return Tobit(_TOBIT, tuple(map(float, limits)), size=2)

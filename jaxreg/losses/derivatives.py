@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
 RowLoss = Callable[[Array, Array], Array]
 
+_EDGE_ACCURACY = 1 / 64  # Of the way to where a formula overflows. Its tail begins well before that.
+_MOST_HALVINGS = 100
+
 
 def row_terms(
     loss: "Loss", predictions: Array, targets: Array, width: Scalar | None = None
@@ -65,13 +68,8 @@ def secant_terms(loss: RowLoss, predictions: Array, targets: Array, width: Scala
     steepest, flattest = jnp.maximum(left_slopes, right_slopes), jnp.minimum(left_slopes, right_slopes)
     slopes = jnp.clip((right - left) / (2 * width), flattest, steepest)
     # The loss lies above the two ends' tangents, which cross this far below the chord between the ends.
-    sag = (
-        2
-        * width
-        * (slopes - left_slopes)
-        * (right_slopes - slopes)
-        / jnp.where(slope_change == 0, 1, slope_change)
-    )
+    sag = 2 * width * (slopes - left_slopes) * (right_slopes - slopes)
+    sag = sag / jnp.where(slope_change == 0, 1, slope_change)
     slack = jnp.clip(values - (left + right) / 2 + sag, 0, width * jnp.abs(slope_change))
     return values, slopes, slope_change / (2 * width), slack
 
@@ -98,7 +96,9 @@ def with_linear_tails(loss: RowLoss) -> RowLoss:
             return jnp.where(fine, middle, good), jnp.where(fine, bad, middle), count + 1
 
         def loose(span: tuple[Any, ...]) -> Array:
-            return jnp.any(jnp.abs(span[1] - span[0]) > jnp.abs(span[0] - anchor) / 64) & (span[2] < 100)
+            good, bad, count = span
+            is_wide = jnp.abs(bad - good) > _EDGE_ACCURACY * jnp.abs(good - anchor)
+            return is_wide.any() & (count < _MOST_HALVINGS)
 
         edge = jax.lax.while_loop(loose, halve, (anchor, predictions, 0))[0]
         inner = edge + (anchor - edge) / 5

@@ -35,8 +35,10 @@ def two_lines(loss: Loss, targets: np.ndarray) -> TwoLines | None:
         return TwoLines(targets, left, right, np.zeros(len(targets)))
     if loss.is_vector or loss.family.smooth or loss.family.convex is False or loss.needs_scale:
         return None
-    if len(classes := _few_classes(targets)) < len(targets) and len(classes):
-        lines, places = two_lines(loss, classes), (targets == classes[1]).astype(np.intp)
+    classes = _few_classes(targets)
+    if 0 < len(classes) < len(targets):
+        lines = two_lines(loss, classes)
+        places = (targets == classes[1]).astype(np.intp)
         return lines and TwoLines(*(part[places] for part in lines))
     size = np.where(targets == 0, 1, abs(targets))
     far = _tangents(loss, targets, np.zeros(len(targets)), _FAR * size)

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jaxreg.backend import Array, namespace
 from jaxreg.losses import overdispersion
 from jaxreg.losses.base import Loss, Targets
 from jaxreg.losses.binary import softplus
-from jaxreg.losses.registry import built_in_family, checked_number
+from jaxreg.losses.registry import built_in_family, checked_number, is_number
 
 _NO_ALPHA = 2.0**-100  # It stands for zero: at any mean below 1e14, the variance rounds to the mean.
 
@@ -38,20 +37,10 @@ def _negative_binomial(p: Array, y: Array, alpha: Array) -> Array:
 
 
 _COUNTS = Targets(lambda y: y >= 0, "zero or more")
-
-
 _POSITIVE = Targets(lambda y: y > 0, "above zero")
-
-
 _LOG_LINK: dict[str, Any] = {"mean": lambda p: namespace(p).exp(p), "link": lambda m: namespace(m).log(m)}
-
-
 _COUNTING: dict[str, Any] = {"targets": _COUNTS, "attained": False, **_LOG_LINK}
-
-
 _TWEEDIE = built_in_family("tweedie", _tweedie, **_COUNTING)
-
-
 _NEGATIVE_BINOMIAL = built_in_family(
     "negative_binomial", _negative_binomial, log_density=overdispersion.log_density, **_COUNTING
 )
@@ -83,7 +72,7 @@ def tweedie(power: float = 1.5) -> Loss:
     >>> float(tweedie(1.5)(0.0, 1.0))
     4.0
     """
-    if not isinstance(power, jax.core.Tracer) and power in (1, 2):
+    if is_number(power) and power in (1, 2):
         return Loss(_TWEEDIE, (1.0,)) if power == 1 else gamma
     return Loss(_TWEEDIE, (checked_number("tweedie's power", power, above=1, below=2),))
 
@@ -103,6 +92,6 @@ def negative_binomial(alpha: float | None = None) -> Loss:
     """
     if alpha is None:
         return Loss(_NEGATIVE_BINOMIAL)
-    if isinstance(alpha, int | float) and alpha == 0:
+    if is_number(alpha) and alpha == 0:
         return Loss(_NEGATIVE_BINOMIAL, (0.0,))
     return Loss(_NEGATIVE_BINOMIAL, (checked_number("negative_binomial's alpha", alpha),))

@@ -46,7 +46,9 @@ def score_sums(means: np.ndarray, y: np.ndarray, weights: np.ndarray, alphas: Se
     At an alpha of zero they are half the sums of the squared residuals and of the counts.
     """
     y = np.asarray(y, np.float64)
-    residuals, (counts, totals), sums = y - means, _tally(y, weights), []
+    residuals = y - means
+    counts, totals = _tally(y, weights)
+    sums = []
     for alpha in alphas:
         spread = 1 + alpha * means
         scores = residuals / spread

@@ -23,7 +23,7 @@ _STATIC = {"static": True}
 BLOCK_CELLS = 2**22
 """How many numbers the derivatives of one block of rows may take."""
 _MOST_COMPILED_ROWS = 4096  # One compiled shape serves any number of rows.
-_PROBE_ROWS = 16
+_PROBE_ROWS = 16  # On so many, a loss is tried for whether it ignores a common shift.
 
 
 @dataclass(frozen=True)
@@ -168,7 +168,8 @@ def _row_derivatives(loss: VectorLoss, predictions: Array, targets: Array) -> tu
 
 def _on_host(loss: VectorLoss, predictions: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, ...]:
     """`_row_derivatives`, compiled for runs of one length, of which the last is padded."""
-    (size, count), length = predictions.shape, min(loss.rows_per_block, _MOST_COMPILED_ROWS)
+    size, count = predictions.shape
+    length = min(loss.rows_per_block, _MOST_COMPILED_ROWS)
     bare = replace(loss, origin=None, is_shift_invariant=False, layout=None, units=None)
     results = np.empty(count), np.empty((size, count)), np.empty((size, size, count))
     p, y = np.empty((size, length)), np.empty((length, *targets.shape[1:]))

@@ -1,11 +1,14 @@
 """The built-in families, by name."""
 
 import math
+from decimal import Decimal
+from numbers import Real
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxreg.backend import is_traced
 from jaxreg.losses.base import Family
 
 FAMILIES: dict[str, Family] = {}
@@ -33,9 +36,18 @@ def _built_in(name: str) -> Family:
     return FAMILIES[name]
 
 
+def is_number(value: Any) -> bool:
+    """Whether it is one real number whose value is known, as a tracer's is not."""
+    if isinstance(value, Real | Decimal):
+        return True
+    is_array = isinstance(value, np.ndarray | np.generic | jax.Array) and not is_traced(value)
+    return is_array and value.ndim == 0 and value.dtype.kind not in "cmMOSU"
+
+
 def checked_number(name: str, value: Any, above: float = 0, below: float = math.inf) -> Any:
+    """A loss's parameter as a float, strictly between these ends. A tracer passes unchecked."""
     if isinstance(value, jax.core.Tracer):
         return value
-    if np.ndim(value) or not above < value < below:
+    if not (is_number(value) and above < float(value) < below):
         raise ValueError(f"{name} must be one number between {above} and {below}, not {value!r}.")
     return float(value)

@@ -93,9 +93,10 @@ class _Recipe(NamedTuple):
         with np.errstate(all="ignore"):
             for function, inputs, output, reuses, spent in self.steps:
                 operands = [values[i] for i in inputs]
-                values[output] = (
-                    function(*operands) if reuses is None else function(*operands, out=values[reuses])
-                )
+                if reuses is None:
+                    values[output] = function(*operands)
+                else:
+                    values[output] = function(*operands, out=values[reuses])
                 for i in spent:
                     values[i] = None
         return tuple([values[i] if values[i].shape else np.full(shape, values[i]) for i in self.outputs])
@@ -143,7 +144,8 @@ class _Writer(Walker):
         return [self.translated(eqn.primitive.name, operands, eqn.params, eqn.outvars[0].aval.dtype)]
 
     def translated(self, name: str, inputs: list[int], params: Any, dtype: np.dtype) -> int:
-        first, one, step = inputs[0] if inputs else 0, self.constant(np.float64(1)), partial(self.step, dtype)
+        first = inputs[0] if inputs else 0
+        one, step = self.constant(np.float64(1)), partial(self.step, dtype)
         if name == "broadcast_in_dim":  # NumPy broadcasts by itself.
             return first
         if (simpler := self.simplified(name, inputs, dtype)) is not None:
@@ -157,10 +159,12 @@ class _Writer(Walker):
             return first if is_already else step(_converter(dtype), first)
         if name == "integer_pow":
             size = abs(params["y"])
-            power = (
-                step(np.square, first) if size == 2 else step(np.pow, first, self.constant(dtype.type(size)))
-            )
-            power = first if size == 1 else power
+            if size == 1:
+                power = first
+            elif size == 2:
+                power = step(np.square, first)
+            else:
+                power = step(np.pow, first, self.constant(dtype.type(size)))
             return power if params["y"] >= 0 else step(np.divide, one, power)
         if name == "rsqrt":
             return step(np.divide, one, step(np.sqrt, first))
@@ -203,7 +207,8 @@ class _Writer(Walker):
 
     def finished(self, outputs: list[int]) -> _Recipe:
         """Only the steps that the outputs need, each freeing what it is the last to use."""
-        needed, steps, own = set(outputs), [], {step.output for step in self.steps} & self.rows.keys()
+        needed, steps = set(outputs), []
+        own = {step.output for step in self.steps} & self.rows.keys()
         for step in reversed(self.steps):
             if step.output in needed:
                 spent = tuple(own.intersection(step.inputs) - needed)

@@ -28,8 +28,6 @@ def _log_cosh(p: Array, y: Array) -> Array:
 
 
 _HUBER = built_in_family("huber", _huber, smooth=False, tuning=1.345)
-
-
 _TUKEY = built_in_family("tukey", _tukey, convex=False, tuning=4.685)
 
 

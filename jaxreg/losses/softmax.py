@@ -14,7 +14,7 @@ from jaxreg.losses.predictors import BLOCK_CELLS, VectorLoss
 from jaxreg.losses.registry import built_in_family
 from jaxreg.rows.host import even_spans
 
-_CACHE_CELLS = 2**17
+_CACHED_CELLS = 2**17  # A product's operand with so many stays in the processor's cache.
 _FEWEST_ROWS = 512  # In a block or a product; fewer would leave BLAS idle.
 
 
@@ -110,7 +110,7 @@ class SoftmaxHessians(RowHessians):
         """`X' diag(factors p[k] p[m]) X` at `[k, :, m, :]`."""
         count, width = len(self.chances), matrix.shape[1]
         roots, products = self.chances * np.sqrt(self.factors), np.zeros((count * width, count * width))
-        for span in even_spans(len(matrix), max(_CACHE_CELLS // len(products), _FEWEST_ROWS)):
+        for span in even_spans(len(matrix), max(_CACHED_CELLS // len(products), _FEWEST_ROWS)):
             crossed = roots[:, None, span] * np.ascontiguousarray(matrix[span].T)
             crossed = crossed.reshape(len(products), -1)
             products += crossed @ crossed.T

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend import Array, Scalar, epsilon, namespace, rarely
+from jaxreg.backend import Array, Scalar, epsilon, map_in_batches, namespace, rarely
 from jaxreg.jaxprs import Traced
 from jaxreg.losses import Loss, squared
 from jaxreg.objectives.base import Evaluation
@@ -98,8 +98,7 @@ class Curve:
         return predictions, self._in_batches(gradient, rows).T
 
     def _in_batches(self, fn: Callable[[Array], Array], rows: Array) -> Array:
-        batch_size = max(_BATCH_CELLS // Traced(self.model.jaxpr).footprint()[0], 1)
-        return jax.vmap(fn)(rows) if batch_size >= len(rows) else jax.lax.map(fn, rows, batch_size=batch_size)
+        return map_in_batches(fn, rows, _BATCH_CELLS // Traced(self.model.jaxpr).footprint()[0])
 
     def _filled(self, values: Array) -> Array:
         return values if self.weights is None else jnp.where(self.weights > 0, values, values[self.stand_in])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg import progress
-from jaxreg.backend import Array, Integer, Product, Scalar, epsilon, namespace
+from jaxreg.backend import Array, Integer, Product, Scalar, epsilon, map_in_batches, namespace
 from jaxreg.objectives import rewriting
 from jaxreg.objectives.differentiable import Smooth, linearized
 from jaxreg.objectives.linear import ROUNDING_UNITS
@@ -66,9 +66,8 @@ class Derivatives:
         self, point: np.ndarray, vector: np.ndarray | None = None
     ) -> tuple[np.float64, np.ndarray, np.ndarray]:
         """The value, the gradient, and the Hessian's product with the vector."""
-        value, gradient, products = self.local(
-            point, np.zeros((0, len(point))) if vector is None else vector[None]
-        )
+        vectors = np.zeros((0, len(point))) if vector is None else vector[None]
+        value, gradient, products = self.local(point, vectors)
         return value, gradient, products.sum(axis=0)
 
     def value_and_gradient(self, point: np.ndarray) -> tuple[np.float64, np.ndarray]:
@@ -123,12 +122,9 @@ class Derivatives:
         """Rows of the value, the gradient and the products."""
         progress.check_time()
         rows = np.zeros((4 + (len(point) if len(point) <= DENSE else 1), len(point)))
-        rows[0], rows[1], (rows[2], rows[3]), rows[4 : 4 + len(vectors)] = (
-            point,
-            self.start,
-            self.box,
-            vectors,
-        )
+        rows[0], rows[1] = point, self.start
+        rows[2], rows[3] = self.box
+        rows[4 : 4 + len(vectors)] = vectors
         args = self.function.guarded() if is_guarded else self.function, rows, np.int32(len(vectors))
         if is_guarded not in self._kernels:
             self._kernels[is_guarded] = compiled_quickly(_products, *args)
@@ -155,8 +151,7 @@ class TracedDerivatives(NamedTuple):
 
 def formed(times: Product, like: Array, footprint: int) -> Array:
     """The matrix of a product, in batches that suit a function whose largest array has this size."""
-    units, batch = jnp.eye(len(like), dtype=like.dtype), max(_MOST_CELLS // footprint, 1)
-    return jax.vmap(times)(units) if batch >= len(like) else jax.lax.map(times, units, batch_size=batch)
+    return map_in_batches(times, jnp.eye(len(like), dtype=like.dtype), _MOST_CELLS // footprint)
 
 
 def _products(function: Smooth, rows: jax.Array, count: Integer) -> Array:

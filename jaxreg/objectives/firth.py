@@ -23,7 +23,7 @@ _MOST_CONDITION = 1e14  # Of the information. Beyond it, the determinant is roun
 
 
 class _Correction(NamedTuple):
-    """The derivatives of the rows' added successes and failures, and the rows of highest leverage themselves."""
+    """The derivatives of the added successes and failures, and the rows of highest leverage themselves."""
 
     gradient: np.ndarray
     hessian: np.ndarray
@@ -33,7 +33,8 @@ class _Correction(NamedTuple):
     """The gradient of the log of each such row's curvature."""
 
     def merge(self, other: "_Correction") -> "_Correction":
-        whitened, skews = np.vstack([self.whitened, other.whitened]), np.vstack([self.skews, other.skews])
+        whitened = np.vstack([self.whitened, other.whitened])
+        skews = np.vstack([self.skews, other.skews])
         high = _highest(np.einsum("ij,ij->i", whitened, whitened))
         return _Correction(
             self.gradient + other.gradient, self.hessian + other.hessian, whitened[high], skews[high]
@@ -92,7 +93,8 @@ class FirthProblem(LinearProblem):
         curvatures, skews = successes * failures, failures - successes
         z = x @ whitener * np.sqrt(block.weights * curvatures / self.weight)[:, None]
         leverages = np.einsum("ij,ij->i", z, z)
-        hessian, high = (x.T * (leverages * curvatures)) @ x, _highest(leverages)
+        hessian = (x.T * (leverages * curvatures)) @ x
+        high = _highest(leverages)
         return _Correction(-(leverages * skews / 2) @ x, hessian, z[high], x[high] * skews[high, None])
 
 

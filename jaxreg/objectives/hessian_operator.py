@@ -116,9 +116,8 @@ class HessianOperator:
             design = scaling.design(block.x)
             if self._kept:
                 return block_fn(block, design, self._kept[int(block.position(0))])
-            predictions = off_kinks(
-                block.plus_offset(design.matvec(problem.shaped(self.point))), self.at.size
-            )
-            return block_fn(block, design, problem.loss.derivatives(predictions, block.y)[2] * block.weights)
+            predictions = block.plus_offset(design.matvec(problem.shaped(self.point)))
+            curvatures = problem.loss.derivatives(off_kinks(predictions, self.at.size), block.y)[2]
+            return block_fn(block, design, curvatures * block.weights)
 
         return rows.reduce(with_curvatures, merge=merge)

@@ -25,7 +25,7 @@ _LONGEST_STEP = 3.0  # In a log strength. A longer one can cross the minimum and
 _TOLERANCE = 1e-5  # For a slope, which is about half of what is left to gain in degrees of freedom.
 _WEAKEST, _STRONGEST = 1e-9, 1e7  # A ridge's least and greatest ratio to the curvature of all its columns.
 _OFF_THE_PLATEAU = 10.0  # At this ratio, a slope still shows whether a weaker ridge would be better.
-_DAMPING = 1e-11
+_DAMPING = 1e-11  # Of an unpenalised column's curvature. It keeps dependent ones solvable.
 _FLAT = 1e-7  # Less curvature than this in the log strengths is rounding.
 
 
@@ -110,12 +110,13 @@ def derivatives(model: WorkingModel, at: Posterior) -> tuple[np.ndarray, np.ndar
     moves = -prior_scores @ inverse  # The derivatives of the point.
     penalties = prior_scores @ at.point / at.scale
     shrunk = ridges @ inverse.diagonal()
-    tilts = moves @ (model.tilt + 0 * at.point)
+    tilt = np.broadcast_to(model.tilt, at.point.shape)
+    tilts = moves @ tilt
     gradient = (penalties + shrunk - model.members.sum(axis=1)) / 2 + tilts
 
     hessian = np.diag((penalties + shrunk) / 2 + tilts) + moves @ prior_scores.T / at.scale
     hessian -= ridges @ inverse**2 @ ridges.T / 2
-    crossed = (ridges * (inverse @ (model.tilt + 0 * at.point))) @ moves.T
+    crossed = (ridges * (inverse @ tilt)) @ moves.T
     hessian -= crossed + crossed.T
     if model.residual_dof is not None:
         hessian -= np.outer(penalties, penalties) / (2 * model.residual_dof)
@@ -139,9 +140,11 @@ def maximize(model: WorkingModel, start: np.ndarray | None = None) -> Posterior:
         lengths = gradient[~is_held] @ axes / np.maximum(abs(curvatures), _FLAT)
         step = np.zeros(len(low))
         step[~is_held] = -axes @ np.clip(lengths, -_LONGEST_STEP, _LONGEST_STEP)
-        trials = (np.clip(at.log_strengths + step / 2**k, low, high) for k in range(_MOST_HALVINGS))
-        better = next((found for t in trials if (found := posterior(model, t)).value < at.value), None)
-        if better is None:
-            break
-        at = better
+        for length in 0.5 ** np.arange(_MOST_HALVINGS):
+            trial = posterior(model, np.clip(at.log_strengths + length * step, low, high))
+            if trial.value < at.value:
+                break
+        else:
+            return at
+        at = trial
     return at

@@ -10,11 +10,14 @@ from jaxreg.backend import epsilon
 from jaxreg.design.moments import Moments
 from jaxreg.design.statistics import SufficientStatistics, block_statistics
 from jaxreg.objectives.linear import LinearProblem
-from jaxreg.rows import Block, Rows, View, add, sparse_safe
-from jaxreg.rows.base import is_sparse_safe
+from jaxreg.rows import Block, Rows, View, add
+from jaxreg.rows.base import sparse_safe_if
 from jaxreg.rows.host import ShortBlocks
 
 T = TypeVar("T")
+
+_LEAST_SPREAD = 0.2  # Of a mixture, beside that of independent columns. With less, its columns cancel.
+_MOST_MEAN = 1e3  # Of a mixture, in its spreads. A larger one takes the digits of its deviations.
 
 
 class ChangedRowsError(ValueError):
@@ -54,7 +57,7 @@ class _CheckedRows(View):
 
         with np.errstate(all="ignore"):
             statistics, result = self.source.reduce(
-                sparse_safe(summarized) if is_sparse_safe(block_fn) else summarized,
+                sparse_safe_if(summarized, block_fn),
                 *args,
                 merge=lambda a, b: (a[0].merge(b[0]), merge(a[1], b[1])),
             )
@@ -80,14 +83,14 @@ def _mixture(moments: Moments) -> np.ndarray | None:
     """
     if moments.scatter is None or len(moments.scatter) < 3:
         return None
-    means, deviations = (
-        abs(moments.origin + moments.shift)[:-1],
-        np.sqrt(moments.squares[:-1] / moments.weight),
-    )
+    means = abs(moments.origin + moments.shift)[:-1]
+    deviations = np.sqrt(moments.squares[:-1] / moments.weight)
     sizes = np.where(deviations > 0, deviations, means + (means == 0))
     mixture = np.random.default_rng(0).uniform(0.5, 1.5, len(sizes)) / sizes
     spread = np.sqrt(mixture @ moments.scatter @ mixture / moments.weight)
-    return mixture if 0.2 * np.sqrt(len(sizes)) < spread and mixture @ means < 1e3 * spread else None
+    is_cancelled = not spread > _LEAST_SPREAD * np.sqrt(len(sizes))
+    is_distant = not mixture @ means < _MOST_MEAN * spread
+    return None if is_cancelled or is_distant else mixture
 
 
 def _mixed(statistics: SufficientStatistics, mixture: np.ndarray) -> SufficientStatistics:
@@ -104,6 +107,7 @@ def _agree(then: SufficientStatistics, now: SufficientStatistics, ordered: bool)
     old, new = then.moments, now.moments
     lengths = np.sqrt(np.abs(old.squares))
     deviations, moved = lengths / np.sqrt(old.weight), new.origin - old.origin
+    target_size = old.weight * max(-then.lowest, then.highest) + abs(then.target_sum)
     changes = [
         (new.weight - old.weight, old.weight),
         (moved + (new.shift - old.shift), deviations),
@@ -111,10 +115,7 @@ def _agree(then: SufficientStatistics, now: SufficientStatistics, ordered: bool)
         (new.cross - old.cross, lengths[:-1] * lengths[-1]),
         (now.offset_squares - then.offset_squares, then.offset_squares),
         # Targets with several columns are not among the moments.
-        (
-            now.target_sum - then.target_sum,
-            old.weight * max(-then.lowest, then.highest) + abs(then.target_sum),
-        ),
+        (now.target_sum - then.target_sum, target_size),
         # The origin is the mean of a few rows in fixed places, so it also shows a shuffle, as no sum does.
         (moved * ordered, deviations + np.abs(old.origin)),
     ]

@@ -36,9 +36,8 @@ def draw(problem: LinearProblem, count: int, whitener: np.ndarray | None = None)
     if whitener is None and ready is not None and len(ready.y) >= _ENOUGH_AT_HAND * min(count, n_rows):
         rows, n_rows = HostRows(ready), len(ready.y)
     mean = problem.columns.statistics.target_sum / problem.weight
-    has_rare_class = (
-        rows is problem.rows and problem.loss.is_binary and 0 < mean * (1 - mean) < _RARE_VARIANCE
-    )
+    is_rare = problem.loss.is_binary and 0 < mean * (1 - mean) < _RARE_VARIANCE
+    has_rare_class = is_rare and rows is problem.rows
 
     def pick(block: Block) -> Block:
         size = len(block.y)
@@ -74,12 +73,11 @@ def sample(problem: LinearProblem, count: int) -> Sample:
     root = cholesky(problem.columns.metric + floor)
     inverse = triangular_inverse(root)
     for whitener in (None, inverse):
-        is_on_devices = isinstance(problem.rows, ShardedRows)
-        rows = (
-            devices.draw(problem, count, whitener)
-            if is_on_devices
-            else HostRows(draw(problem, count, whitener))
-        )
+        rows: ShardedRows | HostRows
+        if isinstance(problem.rows, ShardedRows):
+            rows = devices.draw(problem, count, whitener)
+        else:
+            rows = HostRows(draw(problem, count, whitener))
         weight, gram = rows.reduce(_weight_and_gram, problem.columns.scaling)
         gram = gram / weight + floor
         ratios = np.linalg.eigvalsh(inverse.T @ gram @ inverse)

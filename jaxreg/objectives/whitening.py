@@ -34,9 +34,9 @@ def whitening(problem: LinearProblem, curvature: float = 1.0) -> np.ndarray:
     columns = problem.columns
     ridge = problem.column_penalty.curvature / curvature
     if columns.whitener is not None:
-        basis = (
-            triangular_inverse(cholesky(columns.gram + np.diag(ridge))) if ridge.any() else columns.whitener
-        )
+        basis = columns.whitener
+        if ridge.any():
+            basis = triangular_inverse(cholesky(columns.gram + np.diag(ridge)))
         return basis if curvature == 1 else basis / np.sqrt(curvature)
     size, lengths = len(ridge), np.sqrt(np.where(ridge > 0, ridge, 1))
     kept = columns.dependence(np.flatnonzero(ridge == 0)).kept

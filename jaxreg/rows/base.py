@@ -56,7 +56,7 @@ class Block(NamedTuple):
         weight, offset = (None if part is None else part[rows] for part in (self.weight, self.offset))
         return Block(self.x[rows], self.y[rows], weight, offset, self.first, self.position(rows) - self.first)
 
-    def run(self, span: slice, convert: Callable[[Array], Array]) -> "Block":
+    def run(self, span: slice, convert: Callable[[Array], Array] = lambda part: part) -> "Block":
         """The rows of positive weight in a span, with each array passed through `convert`."""
         x, y, weight, offset = [None if part is None else convert(part[span]) for part in self[:4]]
         place = (self.first + span.start, None) if self.kept is None else (self.first, self.kept[span])
@@ -73,6 +73,11 @@ def sparse_safe(fn: T) -> T:
     """Mark a block function that never makes the columns dense, so sparse rows may hand it large blocks."""
     vars(fn)["sparse_safe"] = True
     return fn
+
+
+def sparse_safe_if(wrapper: T, *wrapped: Any) -> T:
+    """Mark a wrapper as `sparse_safe` if the block functions that it calls all are."""
+    return sparse_safe(wrapper) if all(map(is_sparse_safe, wrapped)) else wrapper
 
 
 def traceable(fn: T) -> T:
@@ -173,5 +178,4 @@ class _Mapped(View):
         def both(block: Block, *args: Any) -> T:
             return block_fn(self.transform(block), *args)
 
-        light = is_sparse_safe(self.transform) and is_sparse_safe(block_fn)
-        return self.source.reduce(sparse_safe(both) if light else both, *args, merge=merge)
+        return self.source.reduce(sparse_safe_if(both, self.transform, block_fn), *args, merge=merge)

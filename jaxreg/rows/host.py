@@ -10,14 +10,16 @@ import jax
 import numpy as np
 
 from jaxreg import progress
-from jaxreg.rows.base import Block, Rows, View, add, is_sparse_safe, sparse_safe
+from jaxreg.rows.base import Block, Rows, View, add, sparse_safe_if
 from jaxreg.rows.threads import parallel_map
 
 T = TypeVar("T")
 
 MIN_ROWS, MAX_ROWS = 4096, 65536
-_BLOCK_CELLS = 1_400_000
+_BLOCK_CELLS = 1_400_000  # About what a core's share of the cache holds.
+_FEWEST_BLOCKS = 12  # Blocks grow beyond a third of that only while there are so many.
 MAX_GATHERED = 2**28
+"""The most cells that are copied into one dense array: 2 GB."""
 
 
 class HostRows(Rows):
@@ -47,9 +49,9 @@ def rows_per_block(n_columns: int, n_rows: float = np.inf, copied: bool = False)
     if n_columns > n_rows:
         return max(fitting // 2, 16)
     # A block must cost far more to work on than to hand out and merge, yet be a small part of large data.
-    most = max(
-        MIN_ROWS, min(fitting // 3, 32768), min(fitting // (3 if copied else 1), n_rows / 12, MAX_ROWS)
-    )
+    usual = min(fitting // 3, MAX_ROWS // 2)
+    large = min(fitting // 3 if copied else fitting, n_rows / _FEWEST_BLOCKS, MAX_ROWS)
+    most = max(MIN_ROWS, usual, large)
     if not most < n_rows < np.inf:
         return int(most)
     # An even number of blocks keeps pairs of cores equally busy.
@@ -93,8 +95,8 @@ def collect(rows: Rows, pick: Callable[..., Block] = _all, *args: Any) -> Block:
     def dense(block: Block, *args: Any) -> list[Block]:
         return [kept._replace(x=np.asarray(kept.x)) for kept in copied(block, *args)]
 
-    light = sparse_safe(copied) if is_sparse_safe(pick) else copied
-    return joined(_gathered(rows.reduce(light if rows.sparse else dense, *args, merge=_gathered), []))
+    blocks = rows.reduce(sparse_safe_if(copied, pick) if rows.sparse else dense, *args, merge=_gathered)
+    return joined(_gathered(blocks, []))  # A single block meets no merge, and must be checked too.
 
 
 def _gathered(first: list[Block], second: list[Block]) -> list[Block]:
@@ -126,9 +128,7 @@ class ShortBlocks(View):
 
     def reduce(self, block_fn: Callable[..., T], *args: Any, merge: Callable[[T, T], T] = add) -> T:
         def in_parts(block: Block, *args: Any) -> T:
-            parts = (block.run(span, lambda part: part) for span in even_spans(len(block.y), self.most))
+            parts = (block.run(span) for span in even_spans(len(block.y), self.most))
             return reduce(merge, (block_fn(part, *args) for part in parts))
 
-        return self.source.reduce(
-            sparse_safe(in_parts) if is_sparse_safe(block_fn) else in_parts, *args, merge=merge
-        )
+        return self.source.reduce(sparse_safe_if(in_parts, block_fn), *args, merge=merge)

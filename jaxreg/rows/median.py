@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxreg.rows.base import Block, Rows, sparse_safe
 
-_KEPT, _BINS = 2**21, 2**14
+_KEPT = 2**21  # Values. So few are sorted.
+_BINS = 2**14  # Into which a pass divides the range of more.
 _TOP = int(np.float64(np.inf).view(np.int64))
 
 
@@ -68,9 +69,9 @@ def bounded_median(
             values, weights = np.hstack(found.inside)
             return _reaching(values, weights, wanted - found.below)
         low += step * int(_first(found.below + np.cumsum(found.bins), wanted))
-        return (
-            np.int64(low).view(np.float64) if step == 1 else reaching(wanted, low, min(low + step - 1, high))
-        )
+        if step == 1:
+            return np.int64(low).view(np.float64)
+        return reaching(wanted, low, min(low + step - 1, high))
 
     halves, first = _halves(weight), (0, _TOP)
     likely = first

@@ -19,8 +19,8 @@ class Reservoir:
 
     def offer(self, batch: Block) -> None:
         rows = np.arange(len(batch.y)) if batch.weight is None else np.flatnonzero(batch.weight)
-        vacant, self.seen = np.arange(self.seen, min(self.seen + len(rows), self.size)), self.seen + len(rows)
-        places = vacant
+        places = vacant = np.arange(self.seen, min(self.seen + len(rows), self.size))
+        self.seen += len(rows)
         if self.seen > self.size:
             share = self.random.binomial(self.size, len(rows) / self.seen)
             count = min(max(share, len(vacant)), len(rows))

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.linalg import blas
 
 from jaxreg.rows.base import Block, Rows, add, is_sparse_safe
-from jaxreg.rows.host import even_spans, merged
+from jaxreg.rows.host import MAX_ROWS, even_spans, merged
 from jaxreg.rows.matrix import Matrix
 from jaxreg.rows.threads import parallel_map
 
@@ -18,6 +18,8 @@ T = TypeVar("T")
 _DENSE_CELLS = 2**23  # Of a block for code that may make it dense.
 _SQUARE = 20_000  # No square matrix is formed over more columns.
 _SHORT = 6  # Up to so many non-zeros in a row, NumPy adds their products faster than SciPy multiplies.
+_FILL_ROWS, _LEVEL_ROWS = 4096, 64  # So many show how filled a column is, and how far from zero.
+_RUN_ROWS = 32768  # Of a product's temporary arrays.
 _FILLED = 0.4  # A column with a larger share of non-zeros is faster, and no larger, held dense.
 
 
@@ -66,20 +68,19 @@ class SparseMatrix(Matrix):
     def split(self) -> "SparseMatrix":
         """The same unshifted columns, with the well-filled ones in the panel and the distant ones shifted."""
         cells, filled, panel, level = self.cells, self.filled, self.panel, np.zeros(self.shape[1])
-        few = cells[np.arange(0, len(self), 1 + len(self) // 4096)]
+        few = cells[np.arange(0, len(self), 1 + len(self) // _FILL_ROWS)]
         is_full = np.bincount(few.indices[few.data != 0], minlength=len(level)) > _FILLED * few.shape[0]
         if len(full := np.flatnonzero(is_full)):
             panel = np.empty((len(self), len(filled) + len(full)), order="F")
-            for span in even_spans(len(self), 16384):
+            for span in even_spans(len(self), _RUN_ROWS // 2):
                 panel[span] = np.hstack([self.panel[span], self.rows(span).cells[:, full].toarray()])
             others, filled = np.flatnonzero(~is_full).astype(cells.indices.dtype), np.append(filled, full)
             rest = cells[:, others]
             cells = type(cells)((rest.data, others[rest.indices], rest.indptr), self.shape)
         if len(panel):
             # Subtracting a nearby number is exact, so the cells can be had back as they were.
-            low, middle, high = np.quantile(
-                panel[:: 1 + len(panel) // 64], [0.02, 0.5, 0.98], 0, method="lower"
-            )
+            sample = panel[:: 1 + len(panel) // _LEVEL_ROWS]
+            low, middle, high = np.quantile(sample, [0.02, 0.5, 0.98], 0, method="lower")
             level[filled] = np.where(high - low < np.abs(middle) / 2, -middle, 0)
         return SparseMatrix(cells, level, self.scale, filled, panel + level[filled] if level.any() else panel)
 
@@ -108,13 +109,14 @@ class SparseMatrix(Matrix):
 
     def beside(self, values: np.ndarray) -> "SparseMatrix":
         """With these dense columns after the others."""
-        (length, width), new = self.shape, np.arange(values.shape[1])
-        cells = type(self.cells)(
-            (self.cells.data, self.cells.indices, self.cells.indptr), (length, width + len(new))
-        )
-        level, scale = np.append(self.level, 0 * new), np.append(self.scale, 0 * new + 1)
+        (length, width), count = self.shape, values.shape[1]
+        entries = self.cells.data, self.cells.indices, self.cells.indptr
         return SparseMatrix(
-            cells, level, scale, np.append(self.filled, width + new), np.hstack([self.panel, values])
+            cells=type(self.cells)(entries, (length, width + count)),
+            level=np.append(self.level, np.zeros(count)),
+            scale=np.append(self.scale, np.ones(count)),
+            filled=np.append(self.filled, width + np.arange(count)),
+            panel=np.hstack([self.panel, values]),
         )
 
     def standardized(self, center: np.ndarray, scale: np.ndarray) -> "SparseMatrix":
@@ -122,10 +124,8 @@ class SparseMatrix(Matrix):
         if np.all((scale > 1e-100) & (scale < 1e100)):
             return replace(self, level=level, scale=scale)
         # The squares of such cells would leave the range of float64.
-        cells, panel = (
-            self._with(self.cells.data / scale[self.cells.indices]),
-            self.panel / scale[self.filled],
-        )
+        cells = with_entries(self.cells, self.cells.data / scale[self.cells.indices])
+        panel = self.panel / scale[self.filled]
         return SparseMatrix(cells, level / scale, np.ones(len(scale)), self.filled, panel)
 
     def times(self, right: np.ndarray) -> np.ndarray:
@@ -141,7 +141,7 @@ class SparseMatrix(Matrix):
 
     def gram(self, weights: np.ndarray) -> np.ndarray:
         products, strip = self._products(weights), np.zeros((self.shape[1], len(self.filled)))
-        for span in even_spans(len(self), 32768) if len(self.filled) else ():
+        for span in even_spans(len(self), _RUN_ROWS) if len(self.filled) else ():
             strip += self.rows(span)._sums(self.panel[span].T * weights[span]).T
         products[self.filled], products[:, self.filled] = strip.T, strip
         pair = np.array([self.level, self._sums(weights) - weights.sum() / 2 * self.level])
@@ -153,7 +153,7 @@ class SparseMatrix(Matrix):
 
     def row_products(self) -> np.ndarray:
         """`x @ x.T`."""
-        cells = self._with(self.cells.data / self.scale[self.cells.indices])
+        cells = with_entries(self.cells, self.cells.data / self.scale[self.cells.indices])
         panel, level = self.panel / self.scale[self.filled], self.level / self.scale
         toward_level = cells @ level + panel @ level[self.filled] - level @ level / 2
         products = (cells @ cells.T).toarray()
@@ -164,7 +164,7 @@ class SparseMatrix(Matrix):
         return products
 
     def squares(self, weights: np.ndarray) -> np.ndarray:
-        squares = weights @ self._with(self.cells.data**2)
+        squares = weights @ with_entries(self.cells, self.cells.data**2)
         squares[self.filled] = np.einsum("i,ij,ij->j", weights, self.panel, self.panel)
         return (squares + self.level * (weights.sum() * self.level - 2 * self._sums(weights))) / self.scale**2
 
@@ -201,17 +201,14 @@ class SparseMatrix(Matrix):
         sums[..., self.filled] = left @ self.panel
         return sums
 
-    def _with(self, values: np.ndarray) -> Any:
-        return type(self.cells)((values, self.cells.indices, self.cells.indptr), self.shape)
-
     def _products(self, weights: np.ndarray) -> np.ndarray:
         """The Gram matrix of `cells`. Where all rows have equally few entries, it is summed pair by pair."""
         cells, width, each = self.cells, self.shape[1], self.cells.nnz // max(len(self), 1)
         if not (0 < each <= _SHORT and np.all(np.diff(cells.indptr) == each)):
-            weighted = self._with(cells.data * np.repeat(weights, np.diff(cells.indptr)))
+            weighted = with_entries(self.cells, cells.data * np.repeat(weights, np.diff(cells.indptr)))
             return (weighted.T.tocsr() @ cells).toarray()
         products = np.zeros(width**2)
-        for span in even_spans(len(self), 32768):
+        for span in even_spans(len(self), _RUN_ROWS):
             columns = cells.indices.reshape(-1, each)[span].T.astype(np.intp, order="C")
             values = cells.data.reshape(-1, each)[span].T.copy()
             for starts, weighted in zip(columns * width, values * weights[span], strict=True):
@@ -231,17 +228,15 @@ class SparseRows(Rows):
         self.n_rows, self.n_columns = data.x.shape
 
     def reduce(self, block_fn: Callable[..., T], *args: Any, merge: Callable[[T, T], T] = add) -> T:
-        most = (
-            self.n_rows
-            if is_sparse_safe(block_fn)
-            else min(max(_DENSE_CELLS // (self.n_columns + 1), 8), 65536)
-        )
+        most = self.n_rows
+        if not is_sparse_safe(block_fn):
+            most = min(max(_DENSE_CELLS // (self.n_columns + 1), 8), MAX_ROWS)
         parts = [(block, span) for block in self._blocks for span in even_spans(len(block.y), most)]
 
         def one(part: tuple[Block, slice]) -> T:
             block, span = part
             whole = span.stop - span.start == len(block.y)
-            return block_fn(block if whole else block.run(span, lambda part: part), *args)
+            return block_fn(block if whole else block.run(span), *args)
 
         return merged(one, parts, merge)
 
@@ -255,9 +250,14 @@ class SparseRows(Rows):
             return [block for block in blocks if len(block.y)]
 
 
+def with_entries(cells: Any, values: np.ndarray) -> Any:
+    """A CSR array with other values in the same places."""
+    return type(cells)((values, cells.indices, cells.indptr), cells.shape)
+
+
 def block_rows(n_columns: int) -> int:
     """A block may yield a square matrix over the columns, which must cost less than its rows do."""
-    return 65536 if n_columns > _SQUARE else max(65536, min(n_columns**2 // 7, 2**20))
+    return MAX_ROWS if n_columns > _SQUARE else max(MAX_ROWS, min(n_columns**2 // 7, 2**20))
 
 
 def stacked(matrices: list[SparseMatrix]) -> SparseMatrix:

@@ -38,11 +38,11 @@ class Stage:
             self._append(batch)
             return
         for start in range(0, count, self.size):
-            yield from self.joined(batch.run(slice(start, start + self.size), _as_it_is))
+            yield from self.joined(batch.run(slice(start, start + self.size)))
 
     def copy(self, batch: Block, span: slice) -> Block:
         """At most `size` rows of a batch, as a block of their own."""
-        self._append(batch.run(span, _as_it_is))
+        self._append(batch.run(span))
         (block,) = self.flushed()
         return block
 
@@ -54,7 +54,8 @@ class Stage:
         """The rows so far, if there are any."""
         if not self.count:
             return
-        first, kept, (last, _, length) = self.places[0][0], None, self.places[-1]
+        first, kept = self.places[0][0], None
+        last, _, length = self.places[-1]
         if last + length - first != self.count or any(own is not None for _, own, _ in self.places):
             runs = [start + (np.arange(length) if own is None else own) for start, own, length in self.places]
             kept = np.concatenate(runs) - first
@@ -104,12 +105,9 @@ class SparseStage(Stage):
         self.parts.append([SparseMatrix.copied(part.x), *vectors])
 
     def _arrays(self) -> list[Any]:
-        (matrices, *vectors), self.parts = zip(*self.parts, strict=True), []
+        matrices, *vectors = zip(*self.parts, strict=True)
+        self.parts = []
         return [
             stacked(list(matrices)),
             *(None if own[0] is None else np.concatenate(own) for own in vectors),
         ]
-
-
-def _as_it_is(array: Any) -> Any:
-    return array

@@ -12,7 +12,7 @@ from jaxreg.design.reparam import Reparam
 from jaxreg.penalties.regularizer import Regularizer
 
 _EFFECT_MARGIN = 100  # An effect is resolved to this many times the tolerance.
-_LEAST_YARDSTICK = 5e10  # In rounding units. Times the default tolerance, it is still above rounding.
+_LEAST_SCALE = 5e10  # In rounding units. Times the default tolerance, it is still above rounding.
 
 
 @dataclass(frozen=True)
@@ -75,5 +75,5 @@ def gradient_scale(whole: Array, left: Array, effects: Array) -> Array:
     """
     xp = namespace(effects)
     smallest = xp.where(effects == 0, xp.inf, abs(effects)).min(initial=xp.inf)
-    floor = min(_LEAST_YARDSTICK * epsilon(effects), 1) * whole
+    floor = min(_LEAST_SCALE * epsilon(effects), 1) * whole
     return xp.clip(xp.maximum(left, _EFFECT_MARGIN * smallest), floor, whole)
