@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxreg.backend import cast
+from jaxreg.backend import cast, is_traced
 from jaxreg.closures import all_equations, inner_constants
 from jaxreg.closures import fresh_jaxpr as fresh_jaxpr
 from jaxreg.runtime import is_committed, require_xla, uncommitted, without_mesh
@@ -122,6 +122,11 @@ def specialised(fn: Callable[..., Any], *args: Any) -> Callable[..., Any]:
     """`fn` compiled for what it computes now, so that a fresh but equal closure costs no compile."""
     require_xla()
     program, constants = _values(fn, *args)
+    if is_traced(constants):
+        raise TypeError(
+            "A function or optimiser reads a traced value, but this call compiles its own code and cannot "
+            "run under jit, vmap or grad. jaxreg.solve and jaxreg.minimize can."
+        )
     # Explicit axes are part of the jaxpr. On any others, XLA could shard the results that we feed back.
     constants = jax.device_put([c if _has_explicit_axes(c) else uncommitted(c) for c in constants])
     executable = compiled(program, constants, jax.tree.leaves(args))

@@ -14,7 +14,7 @@ def design(rng, n, d):
 def targets(rng, loss, signal):
     """Noisy targets in the loss's range."""
     name = loss.family.name if isinstance(loss, losses.Loss) else ""
-    if name in ("logistic", "probit", "binomial"):
+    if name in ("logistic", "probit", "binomial", "firth", "firth_binomial"):
         return (rng.random(len(signal)) < 1 / (1 + np.exp(-signal))).astype(float)
     if name in ("poisson", "tweedie", "negative_binomial"):
         return rng.poisson(np.exp(signal / 2)).astype(float)

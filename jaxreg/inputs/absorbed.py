@@ -9,49 +9,36 @@ from typing import Any
 import numpy as np
 
 from jaxreg.design.indicators import compacted
-from jaxreg.inputs.categories import Categories, categories, may_be_rounded
+from jaxreg.inputs import quoting
+from jaxreg.inputs.categories import Categories, are_too_many, categories, may_be_rounded
 from jaxreg.inputs.frames import Column
 from jaxreg.inputs.labels import places_among
 
-_TOKEN = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|`[^`]*`|.""", re.DOTALL)
 _COLUMN = re.compile(r"(C\(\s*)?(?:`(?P<quoted>[^`]*)`|(?P<bare>[^\W\d][\w.]*))(?(1)\s*\))")
-_FEW_LEVELS = 10
 
 
 def has_bar(formula: Any) -> bool:
     """Whether it is a formula with absorbed factors."""
-    return isinstance(formula, str) and "|" in formula and len(_split(formula, "|")) > 1
+    return isinstance(formula, str) and "|" in formula and len(quoting.split(formula, "|")) > 1
 
 
 def split_formula(formula: str) -> tuple[str, dict[str, tuple[str, ...]]]:
     """The part before the bar, and the columns that each factor after it crosses."""
-    head, tail, *more = _split(formula, "|")
+    head, tail, *more = quoting.split(formula, "|")
     if more or "~" not in head:
         raise ValueError(f"Absorbed factors follow one bar, as in 'y ~ a | firm + year', not {formula!r}.")
     factors: dict[frozenset[str], tuple[str, tuple[str, ...]]] = {}
-    for term in _split(tail, "+"):
-        parts = [_COLUMN.fullmatch(part) for part in _split(term, "^:")]
+    for term in quoting.split(tail, "+"):
+        parts = [_COLUMN.fullmatch(part) for part in quoting.split(term, "^:")]
         if not all(parts):
             raise ValueError(
                 f"After the bar in {formula!r}, {term!r} is not a column, nor columns crossed as in "
                 "firm^year. Add it to the frame, or put a name with spaces or symbols in backticks."
             )
         columns = tuple(dict.fromkeys(part["bare"] or part["quoted"] for part in parts if part))
-        name = (":" if len(_split(term, ":")) > 1 else "^").join(columns)
+        name = (":" if len(quoting.split(term, ":")) > 1 else "^").join(columns)
         factors.setdefault(frozenset(columns), (name, columns))
     return head, dict(factors.values())
-
-
-def _split(text: str, separators: str) -> list[str]:
-    """At those separators that lie outside all brackets and quotes."""
-    pieces, depth = [""], 0
-    for token in _TOKEN.findall(text):
-        depth += (token in "([{") - (token in ")]}")
-        if depth == 0 and token in separators:
-            pieces.append("")
-        else:
-            pieces[-1] += token
-    return [piece.strip() for piece in pieces]
 
 
 def labels_of(name: str, column: Column) -> Categories:
@@ -63,7 +50,7 @@ def labels_of(name: str, column: Column) -> Categories:
         raise ValueError(
             f"Column {name!r} has labels above 2**53, which floats can merge. Make it text, or int64."
         )
-    if len(labels.levels) > max(_FEW_LEVELS, len(column) / 2) and np.any(column % 1 > 0):
+    if are_too_many(len(labels.levels), len(column)) and np.any(column % 1 > 0):
         raise ValueError(
             f"Column {name!r} is after the bar, but looks like measurements: it has {len(labels.levels):,} "
             f"different values in {len(column):,} rows. Only factors are absorbed; put it before the bar."

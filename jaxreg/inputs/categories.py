@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxreg.errors import listed
 from jaxreg.inputs.labels import level_key, places_among
+from jaxreg.inputs.quoting import quoted
 
 _NUMBER = re.compile(r"\s*\(?[-+\u2212]?[$€£¥]?\s*[-+]?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s*[%$€£¥)]?\s*")
 _QUANTITY = re.compile(_NUMBER.pattern + r"([^\W\d]|[/°²³]){0,6}")
@@ -150,6 +151,11 @@ def categories(column: Any) -> Categories:
     return Categories(np.where(missing, -1, codes), tuple(distinct.tolist()), "declared")
 
 
+def are_too_many(n_levels: int, n_cases: float) -> bool:
+    """Whether so many different values look like identifiers or measurements, and not like categories."""
+    return n_levels > max(_FEW_LEVELS, n_cases / 2)
+
+
 def refuse_if_disguised(name: str, column: Categories, position: Any, n_cases: float | None = None) -> None:
     """Stop dates, numbers held as text, and identifiers from becoming indicator columns.
 
@@ -161,11 +167,8 @@ def refuse_if_disguised(name: str, column: Categories, position: Any, n_cases: f
         )
     if column.kind == "asked":
         return
-    counts, way_out = (
-        column.counts,
-        f"To use it as categories all the same, write C({_quoted(name)}) in a formula.",
-    )
-    levels = [level for level, count in zip(column.levels, counts, strict=True) if count]
+    levels = column.present
+    way_out = f"To use it as categories all the same, write C({quoted(name)}) in a formula."
     if column.kind == "dates" or (column.kind == "text" and _mostly(_DATE, column)):
         raise TypeError(
             f"Column {name!r} holds dates or durations, such as {levels[0]!r}. Convert it to numbers in a "
@@ -173,7 +176,7 @@ def refuse_if_disguised(name: str, column: Categories, position: Any, n_cases: f
         )
     if _is_numbers(column):
         raise ValueError(f"{not_numbers(name, column, position)} {way_out}")
-    if len(levels) > max(_FEW_LEVELS, (n_cases or len(column)) / 2):
+    if are_too_many(len(levels), n_cases or len(column)):
         raise ValueError(
             f"Column {name!r} looks like an identifier: it has {len(levels):,} different values in "
             f"{len(column):,} rows, such as {column.levels[column.codes[0]]!r}. Leave it out. {way_out}"
@@ -215,7 +218,3 @@ def _readable(level: Any) -> bool:
         return bool(np.isfinite(float(level)))
     except ValueError:
         return False
-
-
-def _quoted(name: str) -> str:
-    return name if name.isidentifier() else f"`{name}`"

@@ -5,7 +5,6 @@ have a meaning in it. So a formula from a file can do no more than one that was 
 """
 
 import ast
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -14,34 +13,37 @@ from typing import Any
 import numpy as np
 
 from jaxreg.features.functions import KNOWN
-from jaxreg.inputs import bits, quoting, transforms
+from jaxreg.inputs import bits, syntax, transforms
 from jaxreg.inputs.categories import Categories, categories, may_be_rounded
 from jaxreg.inputs.frames import Column, numeric
 from jaxreg.inputs.labels import places_among
 
-MAX_DEPTH = 250
-_FUNCTIONS: dict[str, tuple[int, Callable[..., Any]]] = {
+FUNCTIONS: dict[str, tuple[int, Callable[..., Any]]] = {
     **{name: (1, fn) for name, fn in KNOWN.items()},
     **{name: (2, getattr(np, name)) for name in ("minimum", "maximum", "power", "hypot", "arctan2")},
     **{name: (3, getattr(np, name)) for name in ("where", "clip")},
 }
-_OPERATORS: dict[type, Callable[..., Any]] = {
+"""Each with the number of its arguments."""
+OPERATORS: dict[type, Callable[..., Any]] = {
     **{ast.Add: np.add, ast.Sub: np.subtract, ast.Mult: np.multiply, ast.Div: np.divide},
     **{ast.Pow: np.power, ast.Mod: np.mod, ast.FloorDiv: np.floor_divide},
     **{ast.USub: np.negative, ast.UAdd: np.positive, ast.Eq: np.equal, ast.NotEq: np.not_equal},
     **{ast.Lt: np.less, ast.LtE: np.less_equal, ast.Gt: np.greater, ast.GtE: np.greater_equal},
 }
-_CONSTANTS = {"pi": np.pi, "e": np.e}
-_MODULE = re.compile(r"^(np|numpy|jnp|math)\.")
-_SPECIAL = ("I", "C", "Treatment", "contr.treatment")
-
-
-@lru_cache(1024)
-def _parse(text: str) -> ast.expr:
-    try:
-        return ast.parse(quoting.as_python(text).strip(), mode="eval").body
-    except (SyntaxError, RecursionError, MemoryError) as error:
-        raise ValueError(f"The formula's term {text!r} is not an expression.") from error
+_CALLABLE = {*FUNCTIONS, *transforms.LEARN, "I", "C", "Treatment", "contr.treatment"}
+_INSTEAD = {
+    "offset": "offset takes one argument and is a term of its own, as in y ~ x + offset(log(t)).",
+    "cbind": "for successes among trials, write I(successes / trials) ~ x, with the trials as weights.",
+    "Surv": "for censored times, write time + event ~ x, with loss=losses.weibull.",
+    "factor": "for a category, write C(column).",
+    "ordered": "for categories in an order, write C(column, levels=[...]).",
+    "relevel": "to choose the reference, write C(column, Treatment('level')).",
+    "ifelse": "write where(condition, a, b).",
+    "pmin": "write minimum(a, b).",
+    "pmax": "write maximum(a, b).",
+    "te": "there are no smooths of two columns. Cross two splines, as in ns(a, df=4) * ns(b, df=4).",
+}
+"""What to write for calls that R's formulas have."""
 
 
 @lru_cache(1024)
@@ -49,24 +51,20 @@ def inputs(text: str) -> tuple[str, ...]:
     """The columns that an expression reads. It is refused if it holds anything outside the fixed list."""
 
     def walk(node: ast.expr) -> list[str]:
-        if isinstance(node, ast.Constant) or _constant(node) is not None:
+        if isinstance(node, ast.Constant) or syntax.constant(node) is not None:
             return []
-        if (name := _column_name(node)) is not None:
+        if (name := syntax.column_name(node)) is not None:
             return [name]
         match node:
             case ast.Call(ast.Name("C"), [_, ast.Name() | ast.Attribute(), *_]):
                 raise ValueError(f"In {text!r}, the only coding is C(column, Treatment('reference')).")
-            case ast.Call(ast.Name("offset"), [inner], []) if node is tree[0]:
+            case ast.Call(ast.Name("offset"), [inner], []) if node is tree:
                 parts = [inner]
-            case ast.Call(func, args, keywords) if _callee(func) in (
-                *_FUNCTIONS,
-                *transforms.LEARN,
-                *_SPECIAL,
-            ):
+            case ast.Call(func, args, keywords) if syntax.callee(func) in _CALLABLE:
                 parts = args + [keyword.value for keyword in keywords]
-            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if type(op) in _OPERATORS:
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if type(op) in OPERATORS:
                 parts = [left, right]
-            case ast.UnaryOp(sign, operand) if type(sign) in _OPERATORS:
+            case ast.UnaryOp(sign, operand) if type(sign) in OPERATORS:
                 parts = [operand]
             case _ if bits.is_operation(node):
                 parts = bits.operands(node)
@@ -76,23 +74,18 @@ def inputs(text: str) -> tuple[str, ...]:
                 raise ValueError(f"The formula's term {text!r} cannot be used: {_objection(node)}")
         return [name for part in parts for name in walk(part)]
 
-    tree = level = [_parse(text)]
-    for _ in range(MAX_DEPTH):
-        level = [child for node in level for child in ast.iter_child_nodes(node)]  # type: ignore[misc]
-        if not level:
-            return tuple(dict.fromkeys(walk(tree[0])))
-    raise ValueError(
-        f"The formula's term {text[:40]}... nests over {MAX_DEPTH} operations. Add it to the frame instead."
-    )
+    tree = syntax.parse(text)
+    syntax.check_depth(text, tree)
+    return tuple(dict.fromkeys(walk(tree)))
 
 
 def is_offset(text: str) -> bool:
     """Whether it is `offset(...)`. That is refused if it holds more than an elementwise function."""
-    tree = _parse(text)
-    if not (isinstance(tree, ast.Call) and _callee(tree.func) == "offset"):
+    tree = syntax.parse(text)
+    if not (isinstance(tree, ast.Call) and syntax.callee(tree.func) == "offset"):
         return False
     for node in ast.walk(tree):
-        if isinstance(node, ast.Call) and _callee(node.func) in (*transforms.LEARN, "C"):
+        if isinstance(node, ast.Call) and syntax.callee(node.func) in (*transforms.LEARN, "C"):
             raise ValueError(
                 f"The offset {text!r} must be a column, or an elementwise function of columns. "
                 "Add it to the frame instead."
@@ -102,9 +95,9 @@ def is_offset(text: str) -> bool:
 
 def as_power(text: str) -> tuple[str, int] | None:
     """The column and exponent of `I(x**3)`; None for any other form."""
-    match _parse(text):
+    match syntax.parse(text):
         case ast.Call(ast.Name("I"), [ast.BinOp(base, ast.Pow(), ast.Constant(int(exponent)))], []):
-            name = _column_name(base)
+            name = syntax.column_name(base)
             return (name, exponent) if name is not None and 0 < exponent <= 100 else None
     return None
 
@@ -127,16 +120,16 @@ class ExpressionValue:
             raise ValueError(f"The formula's term {text!r} uses no column.")
         try:
             with np.errstate(all="ignore"):
-                self.value = self._visit(_parse(text))
+                self.value = self._visit(syntax.parse(text))
         except (TypeError, ValueError, LookupError, OverflowError, RecursionError) as error:
             raise ValueError(f"In the formula's term {text!r}: {str(error).rstrip('.')}.") from error
         if not isinstance(self.value, np.ndarray | Categories):
             raise ValueError(f"The formula's term {text!r} does not give a column.")
 
     def _visit(self, node: ast.expr) -> Any:
-        if (constant := _constant(node)) is not None:
+        if (constant := syntax.constant(node)) is not None:
             return constant
-        if (name := _column_name(node)) is not None:
+        if (name := syntax.column_name(node)) is not None:
             return self.columns[name]
         if bits.is_operation(node):
             return bits.evaluate(node, self._bits)
@@ -144,18 +137,19 @@ class ExpressionValue:
             case ast.Constant(value):
                 return value
             case ast.Call(func, args, keywords):
-                return self._call(_callee(func), args, {str(k.arg): self._visit(k.value) for k in keywords})
+                options = {str(keyword.arg): self._visit(keyword.value) for keyword in keywords}
+                return self._call(syntax.callee(func), args, options)
             case ast.Compare(left, [ast.Eq() | ast.NotEq() as op], [ast.Constant(str(label))]):
                 return self._has_label(left, label) == isinstance(op, ast.Eq)
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
-                return _OPERATORS[type(op)](self._number(left), self._number(right))
+                return OPERATORS[type(op)](self._number(left), self._number(right))
             case ast.UnaryOp(sign, operand):
-                return _OPERATORS[type(sign)](self._number(operand))
+                return OPERATORS[type(sign)](self._number(operand))
             case ast.List(items) | ast.Tuple(items):
                 return [self._visit(item) for item in items]
 
     def _exact(self, node: ast.expr) -> np.ndarray:
-        return np.asarray(numeric(_column_name(node) or ast.unparse(node), self._visit(node)))
+        return np.asarray(numeric(syntax.column_name(node) or ast.unparse(node), self._visit(node)))
 
     def _number(self, node: ast.expr) -> np.ndarray:
         """In floating point, so that integer powers cannot wrap around."""
@@ -175,8 +169,8 @@ class ExpressionValue:
         return np.array([*places, -1])[column.codes] == 0
 
     def _call(self, name: str, args: list[ast.expr], keywords: dict[str, Any]) -> Any:
-        if name in _FUNCTIONS:
-            count, fn = _FUNCTIONS[name]
+        if name in FUNCTIONS:
+            count, fn = FUNCTIONS[name]
             if len(args) != count or keywords:
                 raise ValueError(f"{name} takes {count} argument{'s' * (count > 1)}")
             return fn(*map(self._number, args))
@@ -202,44 +196,22 @@ class ExpressionValue:
 def _as_categories(name: str, column: Column, /, reference: Any = None, levels: Any = None) -> Categories:
     rounded = isinstance(column, np.ndarray) and may_be_rounded(column)
     found = replace(categories(column), kind="rounded" if rounded else "asked", reference=reference)
-    return (
-        found if levels is None else replace(found, codes=found.recoded(levels, name), levels=tuple(levels))
-    )
-
-
-def _dotted(node: ast.expr) -> str | None:
-    if isinstance(node, ast.Attribute) and (head := _dotted(node.value)) is not None:
-        return f"{head}.{node.attr}"
-    return node.id if isinstance(node, ast.Name) else None
-
-
-def _callee(node: ast.expr) -> str:
-    return _MODULE.sub("", _dotted(node) or "")
-
-
-def _constant(node: ast.expr) -> float | None:
-    return _CONSTANTS.get(_callee(node)) if isinstance(node, ast.Attribute) else None
-
-
-def _column_name(node: ast.expr) -> str | None:
-    match node:
-        case ast.Call(ast.Name("Q"), [ast.Constant(str(name))], []):
-            return name
-    return _dotted(node)
+    if levels is None:
+        return found
+    return replace(found, codes=found.recoded(levels, name), levels=tuple(levels), is_ordered=True)
 
 
 def _objection(node: ast.expr) -> str:
+    """Why a formula cannot hold this node, and what to write instead."""
     match node:
         case ast.BinOp(op=ast.BitXor()):
             return "write a power with **, as in I(x**2)."
-        case ast.Call(func=ast.Name("offset")):
-            return "offset takes one argument and is a term of its own, as in y ~ x + offset(log(t))."
-        case ast.Call(func=ast.Name("cbind")):
-            return "for successes among trials, write I(successes / trials) ~ x, with the trials as weights."
-        case ast.Call(func=ast.Name("Surv")):
-            return "for censored times, write time + event ~ x, with loss=losses.weibull."
+        case ast.BoolOp() | ast.Compare(ops=[_, _, *_] | [ast.In() | ast.NotIn()]):
+            return "join comparisons with & and |, each in brackets, as in I((x > 0) & (x < 1))."
+        case ast.Call(ast.Name(name)) if name in _INSTEAD:
+            return _INSTEAD[name]
     return (
         f"{ast.unparse(node)!r} is not allowed. A formula may use arithmetic, comparisons, I, C, Q, "
-        f"{', '.join([*transforms.LEARN, *_FUNCTIONS])}. For anything else, add a column to the frame, "
+        f"{', '.join([*transforms.LEARN, *FUNCTIONS])}. For anything else, add a column to the frame, "
         "or use features.apply."
     )

@@ -1,18 +1,15 @@
 """A formula for each of several predictors, and several targets, as in `time + event ~ age`."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jaxreg.inputs import formulas
+from jaxreg.inputs import formulas, quoting
 from jaxreg.inputs.absorbed import has_bar
 from jaxreg.inputs.coding import FactorUse
 from jaxreg.inputs.design import Factor, Terms
 from jaxreg.inputs.formulas import Formula
-from jaxreg.inputs.quoting import Placeholders
-
-_DEPTHS = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
 
 
 @dataclass(frozen=True)
@@ -58,17 +55,17 @@ def parse(given: str | Sequence[str], available: Sequence[str]) -> Formula:
             f"Absorbed effects need a loss of one predictor, so {text!r} cannot have a bar. For a formula "
             "for each predictor pass a list, as in ['y ~ a', '~ b']. Write a factor as a term: C(firm)."
         )
-    left, *right = _split(first, "~")
-    if len(right) != 1 or not left.strip():
+    left, *right = quoting.split(first, "~")
+    if len(right) != 1 or not left:
         raise ValueError(f"A formula has the form 'y ~ a + b', but this is {first!r}.")
-    written = [part.strip() for part in _split(left, "+")]
+    written = quoting.split(left, "+")
     targets = tuple(formulas.parse(f"{part} ~ 1", ()).target for part in written)
     if len(set(targets)) < len(targets):
         raise ValueError(f"The formula {first!r} has the same target twice.")
     used = {name for target in targets for name in target.inputs}
     available = tuple(name for name in available if name not in used)
     sides = tuple(
-        formulas.parse(f"{written[0]} ~{side}", available) for side in [*right, *map(_right_side, others)]
+        formulas.parse(f"{written[0]} ~ {side}", available) for side in [*right, *map(_right_side, others)]
     )
     for k, (text, side) in enumerate(zip(texts, sides, strict=True)):
         for target in set(targets).intersection(itertools.chain(*side.terms)):
@@ -89,26 +86,14 @@ def parse(given: str | Sequence[str], available: Sequence[str]) -> Formula:
 
 def spelled(targets: Sequence[Factor]) -> str:
     """The left side of a formula with these targets."""
-    return " + ".join(f.name if f.is_expression or f.name.isidentifier() else f"`{f.name}`" for f in targets)
+    return " + ".join(f.name if f.is_expression else quoting.quoted(f.name) for f in targets)
 
 
 def _right_side(text: Any) -> str:
-    sides = list(_split(text, "~")) if isinstance(text, str) else []
-    if len(sides) != 2 or sides[0].strip():
+    sides = quoting.split(text, "~") if isinstance(text, str) else []
+    if len(sides) != 2 or sides[0]:
         raise ValueError(
             f"Only the first formula names the target. The others have the form '~ a + b', or '~ 1' for a "
             f"parameter that all rows share, but one is {text!r}."
         )
     return sides[1]
-
-
-def _split(text: str, symbol: str) -> Iterator[str]:
-    """The parts between the symbols that lie outside all brackets, names and labels."""
-    placeholders = Placeholders(text)
-    plain, start, depth = placeholders.text, 0, 0
-    for place, letter in enumerate(plain):
-        depth += _DEPTHS.get(letter, 0)
-        if letter == symbol and not depth:
-            yield placeholders.restored(plain[start:place])
-            start = place + 1
-    yield placeholders.restored(plain[start:])

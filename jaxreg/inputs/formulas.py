@@ -69,13 +69,7 @@ def parse(text: str, available: Sequence[str]) -> Formula:
             f"The formula {text[:40]}... is nested too deeply. Add its long terms to the frame instead."
         ) from None
     except (FormulaicError, SyntaxError) as error:
-        reason = str(error).splitlines()[0]
-        if re.search(r"\([^()]*\|[^()]*\)", text) and "`|`" in reason:
-            reason += " Write lme4's (1 | g) as re(g), and its (0 + x | g) as re(g):x."
-        raise ValueError(
-            f"Cannot read the formula {text!r}: {reason} Put arithmetic in I(...), and a column name with "
-            "spaces or symbols in backticks, as in `fixed acidity`."
-        ) from error
+        raise ValueError(f"Cannot read the formula {text!r}: {_diagnosis(text, error)}") from error
     (target,), terms = left[0], sorted(smooths.with_by([*filter(None, right)]), key=len)
     if any(target in term for term in terms):
         raise ValueError(f"The formula {text!r} has its target {target.name!r} on both sides.")
@@ -87,6 +81,21 @@ def parse(text: str, available: Sequence[str]) -> Formula:
         )
     fitted = tuple(term for term in terms if term not in offsets)
     return Formula(text, target, fitted, () in right, tuple(walk.nests), tuple(f.name for (f,) in offsets))
+
+
+def _diagnosis(text: str, error: Exception) -> str:
+    """The parser's complaint, and what the user may have meant."""
+    reason = f"{error.msg}." if isinstance(error, SyntaxError) else str(error).splitlines()[0]
+    if re.search(r"\([^()]*\|[^()]*\)", text) and "`|`" in reason:
+        return f"{reason} Write lme4's (1 | g) as re(g), and its (0 + x | g) as re(g):x."
+    if re.search(r"\bre\([^()]*:", text):
+        return f"{reason} {smooths.NESTING}"
+    if "as.factor(" in text:
+        return f"{reason} For a category, write C(column)."
+    return (
+        f"{reason} Put arithmetic in I(...), and a column name with spaces or symbols in backticks, "
+        "as in `fixed acidity`."
+    )
 
 
 def _is_offset(factor: Factor) -> bool:

@@ -8,9 +8,9 @@ import ast
 import re
 import unicodedata
 
-_PIECE = re.compile(
-    r"""(?P<label>'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|`(?P<quoted>[^`]*)`|(?P<bare>[\w.]+)"""
-)
+_LABEL = "|".join([r"'(?:\\.|[^'\\])*'", r'"(?:\\.|[^"\\])*"'])
+_PIECE = re.compile(rf"(?P<label>{_LABEL})|`(?P<quoted>[^`]*)`|(?P<bare>[\w.]+)")
+_TOKEN = re.compile(rf"{_LABEL}|`[^`]*`|.", re.DOTALL)
 
 
 def as_python(text: str) -> str:
@@ -21,6 +21,23 @@ def as_python(text: str) -> str:
         return piece[0] if name is None else f"Q({name!r})"
 
     return _PIECE.sub(spelled, text)
+
+
+def split(text: str, separators: str) -> list[str]:
+    """The parts between those separators that lie outside all brackets, quoted names and labels."""
+    parts, depth = [""], 0
+    for token in _TOKEN.findall(text):
+        depth += (token in "([{") - (token in ")]}")
+        if depth == 0 and token in separators:
+            parts.append("")
+        else:
+            parts[-1] += token
+    return [part.strip() for part in parts]
+
+
+def quoted(name: str) -> str:
+    """A column's name as a formula must spell it."""
+    return name if name.isidentifier() else f"`{name}`"
 
 
 class Placeholders:

@@ -150,8 +150,7 @@ def _thinned(found: Findings, rate: float) -> Findings:
 
 
 def _factors(source: Source) -> list[Factor]:
-    terms = [[Factor(name)] for name in source.names] if source.formula is None else source.formula.terms
-    return list(dict.fromkeys(factor for term in terms for factor in term))
+    return list(dict.fromkeys(factor for term in source.terms for factor in term))
 
 
 def _learned(source: Source) -> Iterator[tuple[Factor, Column]]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxreg.features.functions import Spline
 from jaxreg.features.slopes import STEPS, chained, partial_derivative, spline_slopes, summed
-from jaxreg.inputs import bits, expressions, transforms
+from jaxreg.inputs import bits, expressions, syntax, transforms
 from jaxreg.inputs.design import Factor
 from jaxreg.inputs.frames import NamedColumns
 from jaxreg.inputs.smooths import Smooth
@@ -21,7 +21,7 @@ def factor_slopes(factor: Factor, table: NamedColumns, variable: str) -> np.ndar
         return None if inner is None else chained(factor.basis.slopes(factor.argument(table)), inner)
     if not factor.is_expression:
         return np.ones((1, 1)) if factor.name == variable else None
-    slopes = _Differentiated(factor, table, variable).slope(expressions._parse(factor.name))
+    slopes = _Differentiated(factor, table, variable).slope(syntax.parse(factor.name))
     return None if slopes is None else np.atleast_2d(slopes)
 
 
@@ -37,22 +37,22 @@ class _Differentiated(expressions.ExpressionValue):
     def _visit(self, node: ast.expr) -> Any:
         if node not in self.values:
             self.values[node] = super()._visit(node)
-            if isinstance(node, ast.Call) and expressions._callee(node.func) in transforms.LEARN:
+            if isinstance(node, ast.Call) and syntax.callee(node.func) in transforms.LEARN:
                 self.states[node] = self.learned[-1]
         return self.values[node]
 
     def slope(self, node: ast.expr) -> Any:
-        if (name := expressions._column_name(node)) is not None:
+        if (name := syntax.column_name(node)) is not None:
             return 1.0 if name == self.variable else None
         if bits.is_operation(node):
             return None
         match node:
             case ast.BinOp(left, op, right):
-                return self._elementwise(expressions._OPERATORS[type(op)], [left, right])
+                return self._elementwise(expressions.OPERATORS[type(op)], [left, right])
             case ast.UnaryOp(sign, operand):
-                return self._elementwise(expressions._OPERATORS[type(sign)], [operand])
+                return self._elementwise(expressions.OPERATORS[type(sign)], [operand])
             case ast.Call(func, args, keywords):
-                return self._of_call(node, expressions._callee(func), args + [k.value for k in keywords])
+                return self._of_call(node, syntax.callee(func), args + [k.value for k in keywords])
         return None
 
     def _of_call(self, node: ast.expr, name: str, args: list[ast.expr]) -> Any:
@@ -61,8 +61,8 @@ class _Differentiated(expressions.ExpressionValue):
         if name == "clip":
             x, low, high = map(self._number, args)
             return self._chosen([np.maximum(x, low) > high, x < low, True], args[::-1])
-        if name in expressions._FUNCTIONS:
-            return self._elementwise(expressions._FUNCTIONS[name][1], args)
+        if name in expressions.FUNCTIONS:
+            return self._elementwise(expressions.FUNCTIONS[name][1], args)
         inner = None if name == "C" else self.slope(args[0])
         if inner is None or node not in self.states:
             return inner

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from jaxreg.features.natural import Curves, NaturalBasis
-from jaxreg.inputs import expressions, quoting
+from jaxreg.inputs import expressions, syntax
 from jaxreg.inputs.categories import Categories, categories
 from jaxreg.inputs.design import Factor, Terms
 from jaxreg.inputs.frames import Column, NamedColumns, numeric
@@ -20,6 +20,7 @@ from jaxreg.inputs.labels import level_key, places_among
 KNOTS = 20
 """The default. The penalty sets the flexibility, so the knots need only be more than enough."""
 MOST_KNOTS = 1000
+NESTING = "For nested groups, add a column with a label for each pair, and write re(outer) + re(pair)."
 _USAGE = {"s": "s(x, k=20, by=g, increasing=True)", "re": "re(group)"}
 _KEYWORDS = {"s": ("k", "by", "increasing", "decreasing"), "re": ()}
 _EPOCH, _DAY = datetime.datetime(1970, 1, 1), 86400
@@ -117,7 +118,21 @@ class RandomEffect(Factor):
     def encoded(self, value: Column) -> np.ndarray:
         column = categories(value)
         places = np.array([*places_among(column.levels, self.levels or ()), -1])
+        is_unseen = (places[:-1] < 0) & (column.counts > 0)
+        if is_unseen.any():
+            self._refuse_retyped([column.levels[i] for i in np.flatnonzero(is_unseen)])
         return np.maximum(places, -1)[column.codes]
+
+    def _refuse_retyped(self, unseen: list[Any]) -> None:
+        """A level that was fitted as 7 and comes back as "7", or the reverse, would lose its effect."""
+        known = {_as_number(level): level for level in self.levels or ()}
+        for label in unseen:
+            level = known.get(_as_number(label), label)
+            if isinstance(level, str) != isinstance(label, str):
+                raise ValueError(
+                    f"{self.name} has the level {level!r}, but the new rows have {label!r}. "
+                    "Give the column the type that it had at the fit."
+                )
 
 
 class Ridge(NamedTuple):
@@ -156,7 +171,7 @@ class Ridge(NamedTuple):
 
 def kind_of(expression: str) -> type[Factor]:
     """The class of the factor that an expression stands for."""
-    match _tree(expression):
+    match syntax.parse(expression):
         case ast.Call(ast.Name("s")):
             return Smooth
         case ast.Call(ast.Name("re")):
@@ -234,6 +249,11 @@ def _as_category(factor: Factor) -> Factor:
     return Factor(f"C({factor.name})" if factor.is_expression else f"C(Q({factor.name!r}))", True)
 
 
+def _as_number(level: Any) -> Any:
+    """The whole number that a text spells; any other level as it is."""
+    return int(level) if isinstance(level, str) and level.isdecimal() else level
+
+
 def _days(name: str, level: str) -> float:
     """A date as the days since 1970, or a duration in days."""
     match level_key(level):
@@ -246,16 +266,9 @@ def _days(name: str, level: str) -> float:
     raise ValueError(f"{name!r} cannot tell when {level!r} is. Convert the column to numbers.")
 
 
-def _tree(expression: str) -> ast.expr | None:
-    try:
-        return ast.parse(quoting.as_python(expression).strip(), mode="eval").body
-    except (SyntaxError, RecursionError, MemoryError):
-        return None
-
-
 @lru_cache(1024)
 def _call(name: str) -> Call:
-    node = _tree(name)
+    node = syntax.parse(name)
     assert isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
     function, keywords = node.func.id, {str(keyword.arg): keyword.value for keyword in node.keywords}
     if len(node.args) != 1 or not set(keywords) <= set(_KEYWORDS[function]):
@@ -272,8 +285,17 @@ def _call(name: str) -> Call:
         raise ValueError(f"In {name!r}, k must be a whole number from 3 to {MOST_KNOTS}.")
     if not (isinstance(rises, bool) and isinstance(falls, bool)) or (rises and falls):
         raise ValueError(f"In {name!r}, give increasing=True or decreasing=True, and not both.")
+    if function == "re" and _crosses_columns(node.args[0]):
+        raise ValueError(f"The formula's term {name!r} would be arithmetic on the labels. {NESTING}")
     by = _factor(keywords["by"]) if "by" in keywords else None
     return Call(function, _factor(node.args[0]), by, int(n_knots), rises - falls)
+
+
+def _crosses_columns(node: ast.expr) -> bool:
+    """Whether it is only columns and operators, as in lme4's `school/class`."""
+    if not isinstance(node, ast.BinOp):
+        return False
+    return all(syntax.column_name(side) or _crosses_columns(side) for side in (node.left, node.right))
 
 
 def _factor(node: ast.expr) -> Factor:

@@ -1,20 +1,21 @@
 """The user's arguments as aligned columns, before any encoding."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxreg.alignment import Indexes, check_aligned
-from jaxreg.errors import listed
 from jaxreg.inputs import arrays, formula_lists, formulas, frames, missing, offsets
-from jaxreg.inputs.categories import Categories, categories, not_numbers
+from jaxreg.inputs.categories import Categories
 from jaxreg.inputs.design import Factor, Terms
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.formula_lists import JointTerms, is_formula
 from jaxreg.inputs.frames import Column, NamedColumns, Sheet
+from jaxreg.inputs.targets import Target, has_columns, target_of, target_of_formula
 from jaxreg.penalties.base import EveryLevel
 from jaxreg.rows.placement import beside
 
@@ -67,6 +68,11 @@ class Source:
     def positions(self) -> np.ndarray:
         """Every row's."""
         return np.arange(len(self.y)) if self.kept is None else self.kept
+
+    @property
+    def terms(self) -> Sequence[Sequence[Factor]]:
+        """The formula's, or else one for each column."""
+        return [[Factor(name)] for name in self.names] if self.formula is None else self.formula.terms
 
     def take(self, rows: np.ndarray) -> "Source":
         parts = {name: getattr(self, name) for name in ("inputs", "y", "weights", "offset", "frequencies")}
@@ -138,9 +144,8 @@ class Source:
             each = zip(formula.sides, intercepts, strict=True)
             designs = [replace(self, formula=side).design(own, every_level) for side, own in each]
             return JointTerms.union(designs, intercepts)
-        terms = [[Factor(name)] for name in self.names] if formula is None else formula.terms
         design = Terms.of(
-            terms,
+            self.terms,
             self.inputs,
             intercept,
             self.position,
@@ -184,102 +189,135 @@ def source_of(
     number for each row, or "many" columns of them. Under a loss of several predictors it is "labels" or
     "numbers", either of which may also be columns, or "ordered" labels.
     """
-    formula, sheet, offset_terms = None, None, () if like is None else like.offsets
-    is_vector, has_labels = targets in ("labels", "numbers", "ordered"), targets in ("labels", "ordered")
-    if is_vector and has_columns(X, y):
-        targets = "many"
-    given = {"frame": y} if is_formula(X) else {"X": X, "y": y}
-    indexes = check_aligned(given | {"weights": weights, "offset": offset, "frequencies": frequencies})
-    if is_formula(X):
-        if not frames.is_frame(y):
-            raise TypeError(
-                f"A formula needs a frame, or a dict of columns, after it, not {type(y).__name__}."
-            )
-        sheet = Sheet(y)
-        if not (is_vector or isinstance(X, str)):
-            raise ValueError(
-                "A list of formulas needs a loss with a predictor for each, such as "
-                "losses.vector(function, size=2) or losses.zero_inflated_poisson."
-            )
-        parse = formula_lists.parse if is_vector else formulas.parse
-        formula = parse(X, _others(sheet, weights, offset, frequencies, aside))
-    if like is not None:
-        sheet = sheet or (Sheet(X) if frames.is_frame(X) else None)
-        names, inputs = like.inputs, like.read(X if formula is None else y, sheet)
-    elif formula is not None and sheet is not None:
-        names, offset_terms = formula.inputs, formula.offsets
-        sheet.require(sum((target.inputs for target in formula.targets), ()) + names)
-        inputs = sheet.table(names)
-    elif frames.is_frame(X) or frames.is_series(X):
-        sheet = Sheet(X if frames.is_frame(X) else {_series_name(X, "x0"): X})
-        names = _others(sheet, y, weights, offset, frequencies, aside)
-        inputs = sheet.read(names)
-    else:
-        inputs = arrays.matrix("X", X)
-        names = _numbered(inputs.shape[1])
-    if not (n_rows := len(inputs) if isinstance(inputs, NamedColumns) else inputs.shape[0]):
+    by_row = {"weights": weights, "offset": offset, "frequencies": frequencies}
+    given = ({"frame": y} if is_formula(X) else {"X": X, "y": y}) | by_row
+    _refuse_traced(given)
+    indexes = check_aligned(given)
+    is_vector = targets in ("labels", "numbers", "ordered")
+    inputs = _inputs(X, y, like, is_vector, taken=(*by_row.values(), aside))
+    if not inputs.n_rows:
         raise ValueError("X has no rows.")
+    if like is None:
+        _refuse_target_among_inputs(inputs, y)
 
-    companions: dict[str, Column] = {}
-    if formula is not None and sheet is not None:
-        columns = {factor.name: _target_column(factor, sheet, companions) for factor in formula.targets}
-        target, y = formula.target.name, columns[formula.target.name]
-        if formula.other_targets:
-            target, targets = formula_lists.spelled(formula.targets), "many"
-            y = {name: frames.numeric(name, column) for name, column in columns.items()}
-    else:
-        target = y if isinstance(y, str) else _series_name(y, "y")
-        if like is None and sheet is not None and target in names and _is_column(y, sheet, target):
-            raise ValueError(f"X holds the target, {target!r}. Drop it from X, or pass y={target!r}.")
-        y = named(sheet, y, "y", has_labels) if isinstance(y, str) else y
-    there = beside(inputs, y) if targets == "one" else None
-    y, classes = _targets(y, target, n_rows, targets) if there is None else (there, None)
-    if formula is None:
-        companions[target] = y
-    extras: dict[str, Any] = {}
-    for name, values in {"weights": weights, "offset": offset, "frequencies": frequencies}.items():
-        if values is None:
-            continue
-        # Frequencies are looked up on the host, and multiply the weights there.
-        there = beside(inputs, values) if frequencies is None or name == "offset" else None
-        extras[name] = per_row(sheet, values, name, n_rows) if there is None else there
-        companions[values if isinstance(values, str) else name] = extras[name]
+    target = _target(inputs, y, "many" if is_vector and has_columns(X, y) else targets)
+    vectors = _vectors(inputs, by_row)
+    companions = {_called(by_row[name], name): values for name, values in vectors.items()}
     if offset is not None and not is_vector:
-        arrays.check_offset_shape(extras["offset"], ())
-    if offset_terms:
-        extras["offset"] = offsets.added(offset_terms, inputs, extras.get("offset"))
-    if like is None and sheet is not None:
-        sheet.detach(() if isinstance(inputs, NamedColumns) else names)
+        arrays.check_offset_shape(vectors["offset"], ())
+    if inputs.offset_terms:
+        vectors["offset"] = offsets.added(inputs.offset_terms, inputs.values, vectors.get("offset"))
     if frequencies is not None:
-        extras |= _with_frequencies(extras.get("weights"), extras["frequencies"])
+        vectors |= _with_frequencies(vectors.get("weights"), vectors["frequencies"])
+    if like is None and inputs.sheet is not None:
+        inputs.sheet.detach(() if isinstance(inputs.values, NamedColumns) else inputs.names)
     return Source(
-        inputs,
-        names,
-        y,
-        target=target,
-        sheet=sheet,
-        formula=formula,
-        classes=classes,
-        n_given=n_rows,
-        companions=companions,
+        inputs.values,
+        inputs.names,
+        target.values,
+        target=target.name,
+        sheet=inputs.sheet,
+        formula=inputs.formula,
+        classes=target.classes,
+        n_given=inputs.n_rows,
+        companions=target.columns | companions,
         indexes=indexes,
         has_weights=weights is not None,
         weights_column=weights if isinstance(weights, str) else None,
         has_offset=offset is not None,
-        offset_terms=offset_terms,
-        has_thresholds=targets == "ordered",
-        **extras,
+        offset_terms=inputs.offset_terms,
+        has_thresholds=targets == "ordered" and isinstance(target.values, Categories),
+        **vectors,
     )
 
 
-def has_columns(X: Any, y: Any) -> bool:
-    """Whether `y` is a table of two or more columns. It reads no more than a first row."""
+class _Inputs(NamedTuple):
+    values: Any
+    """A matrix, or `NamedColumns`."""
+    names: tuple[str, ...]
+    sheet: Sheet | None = None
+    formula: formulas.Formula | None = None
+    offset_terms: tuple[str, ...] = ()
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.values) if isinstance(self.values, NamedColumns) else self.values.shape[0]
+
+
+def _inputs(X: Any, y: Any, like: Encoder | None, is_vector: bool, taken: tuple[Any, ...]) -> _Inputs:
+    """`taken` are the arguments beside `y` that may name columns."""
     if is_formula(X):
-        return False
-    if isinstance(y, Mapping):
-        return len(y) > 1
-    shape = (len(y), *np.shape(y[0])) if isinstance(y, list | tuple) and y else getattr(y, "shape", ())
-    return len(shape) == 2 and shape[1] > 1
+        sheet, formula = _parsed(X, y, is_vector, taken)
+        if like is not None:
+            return _Inputs(like.read(y, sheet), like.inputs, sheet, formula, like.offsets)
+        sheet.require([*(name for target in formula.targets for name in target.inputs), *formula.inputs])
+        return _Inputs(sheet.table(formula.inputs), formula.inputs, sheet, formula, formula.offsets)
+    if like is not None:
+        new_sheet = Sheet(X) if frames.is_frame(X) else None
+        return _Inputs(like.read(X, new_sheet), like.inputs, new_sheet, offset_terms=like.offsets)
+    if frames.is_frame(X) or frames.is_series(X):
+        sheet = Sheet(X if frames.is_frame(X) else {_series_name(X, "x0"): X})
+        names = _others(sheet, y, *taken)
+        return _Inputs(sheet.read(names), names, sheet)
+    matrix = arrays.matrix("X", X)
+    return _Inputs(matrix, _numbered(matrix.shape[1]))
+
+
+def _parsed(text: Any, frame: Any, is_vector: bool, taken: tuple[Any, ...]) -> tuple[Sheet, formulas.Formula]:
+    if not frames.is_frame(frame):
+        raise TypeError(
+            f"A formula needs a frame, or a dict of columns, after it, not {type(frame).__name__}."
+        )
+    sheet = Sheet(frame)
+    if not (is_vector or isinstance(text, str)):
+        raise ValueError(
+            "A list of formulas needs a loss with a predictor for each, such as "
+            "losses.vector(function, size=2) or losses.zero_inflated_poisson."
+        )
+    parse = formula_lists.parse if is_vector else formulas.parse
+    return sheet, parse(text, _others(sheet, *taken))
+
+
+def _target(inputs: _Inputs, y: Any, kind: str) -> Target:
+    """`kind` is the `targets` of `source_of`."""
+    if inputs.formula is not None and inputs.sheet is not None:
+        return target_of_formula(inputs.formula, inputs.sheet, kind)
+    name = _called(y, _series_name(y, "y"))
+    if isinstance(y, str):
+        y = named(inputs.sheet, y, "y", exact=kind in ("labels", "ordered"))
+    if kind == "one" and (on_device := beside(inputs.values, y)) is not None:
+        return Target(name, on_device, {name: on_device})
+    return target_of(name, y, inputs.n_rows, kind)
+
+
+def _vectors(inputs: _Inputs, by_row: dict[str, Any]) -> dict[str, Any]:
+    """The weights, the offset and the frequencies, where they were given."""
+    vectors = {}
+    for name, values in by_row.items():
+        if values is None:
+            continue
+        # Frequencies are looked up on the host, and multiply the weights there.
+        may_stay = name == "offset" or by_row["frequencies"] is None
+        on_device = beside(inputs.values, values) if may_stay else None
+        vectors[name] = per_row(inputs.sheet, values, name, inputs.n_rows) if on_device is None else on_device
+    return vectors
+
+
+def _refuse_traced(arguments: dict[str, Any]) -> None:
+    for name, values in arguments.items():
+        if isinstance(values, jax.core.Tracer):
+            raise TypeError(f"{name} is traced. Under jit, vmap or grad, fit with jaxreg.solve.")
+
+
+def _refuse_target_among_inputs(inputs: _Inputs, y: Any) -> None:
+    name = _series_name(y, "y")
+    if inputs.sheet is not None and name in inputs.names and _is_column(y, inputs.sheet, name):
+        raise ValueError(f"X holds the target, {name!r}. Drop it from X, or pass y={name!r}.")
+
+
+def _called(argument: Any, default: str) -> str:
+    """An argument that names a column goes by that name."""
+    return argument if isinstance(argument, str) else default
 
 
 def _with_frequencies(weights: np.ndarray | None, frequencies: np.ndarray) -> dict[str, np.ndarray]:
@@ -315,61 +353,6 @@ def named(sheet: Sheet | None, column: str, name: str, exact: bool = False) -> C
     if "~" in column and column not in sheet.names:
         raise TypeError(f"A formula comes before its frame, as in fit({column!r}, frame).")
     return sheet.column(column, exact)
-
-
-def _target_column(target: Factor, sheet: Sheet, companions: dict[str, Column]) -> Column:
-    """The values of one of a formula's targets. The columns behind it join the `companions`."""
-    table = sheet.table(target.inputs)
-    factor, values = target.learn(table)
-    if factor.learned or factor.width:
-        raise ValueError(
-            f"The target {target.name!r} must be a column, or an elementwise function of columns."
-        )
-    companions |= table.columns
-    return values
-
-
-def _ordered(name: str, column: Column) -> Categories:
-    """Numbers by size, or the levels that a column's type declares, including any that no row has."""
-    if isinstance(column, np.ndarray) and column.dtype.kind == "f" and not np.isnan(column).any():
-        distinct = np.unique(column)  # Few, so that a search takes a fraction of an inverse's memory.
-        return Categories(np.searchsorted(distinct, column), tuple(distinct.tolist()), "declared")
-    if not isinstance(column, Categories) or column.kind == "dates":
-        return categories(column)
-    if column.is_ordered:
-        return replace(column, kind="ordered")
-    if any(isinstance(level, str) for level in column.levels):
-        raise ValueError(
-            f"Column {name!r} holds the labels {listed(column.levels)}, whose order is unknown. Give "
-            "numbers, or state it with pandas.Categorical(values, [...], ordered=True) or polars.Enum."
-        )
-    levels = tuple(sorted(column.levels))
-    return replace(column, codes=column.recoded(levels, name), levels=levels)
-
-
-def _targets(y: Any, name: str, n_rows: int, kind: str) -> tuple[Any, tuple[str, ...] | None]:
-    """The targets, and the names of their columns if there are many."""
-    if kind == "many" and isinstance(y, Mapping):
-        columns = [arrays.vector(key, frames.numeric(key, frames.column(key, y[key])), n_rows) for key in y]
-        return np.array(columns, np.float64).T, tuple(y)
-    if kind == "many":
-        many = arrays.matrix(name, y)
-        arrays.check_length(name, many, n_rows)
-        names = Sheet(y).names if frames.is_frame(y) else tuple(f"y{j}" for j in range(many.shape[1]))
-        return np.asarray(many), names
-    has_labels = kind in ("labels", "ordered")
-    if not isinstance(y, Categories) and (has_labels or frames.is_series(y)):
-        y = frames.column(name, y, has_labels)
-    if has_labels:
-        y = _ordered(name, y) if kind == "ordered" else categories(y)
-        arrays.vector(name, y.codes, n_rows)
-        return y, None
-    if isinstance(y, Categories) and len(y.present) == 2 and isinstance(y.present[1], str):
-        raise ValueError(
-            f"{not_numbers(name, y)} Say which of {listed(y.present)} counts as 1, as in "
-            f"I({name} == {y.present[1]!r})."
-        )
-    return arrays.vector(name, frames.numeric(name, y), n_rows), None
 
 
 def _is_column(values: Any, sheet: Sheet, name: str) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxreg.features.expansion import Variables
 from jaxreg.features.slopes import expanded_slopes
-from jaxreg.inputs import expressions
+from jaxreg.inputs import expressions, syntax
 from jaxreg.inputs.categories import Categories, categories
 from jaxreg.inputs.design import Factor, Terms
 from jaxreg.inputs.encoder import Encoder
@@ -80,8 +80,8 @@ def _category(name: str, factors: list[Factor], values: Any) -> Factor | None:
     for factor in filter(_is_discrete, factors):
         if not factor.is_expression:
             return factor
-        match expressions._parse(factor.name):
-            case ast.Call(ast.Name("C"), [first, *_]) if expressions._column_name(first) == name:
+        match syntax.parse(factor.name):
+            case ast.Call(ast.Name("C"), [first, *_]) if syntax.column_name(first) == name:
                 return factor
     if isinstance(values, Categories):
         are_dates = values.kind == "dates" and all(isinstance(factor, Smooth) for factor in factors)

@@ -125,6 +125,10 @@ def test_categories_keep_their_declared_order():
     assert fit.classes == tuple(names) and fit.names[-1] == "good|best"
     assert_allclose(fit.params, fitted("ordinal").params)
     assert fit.classify({"x": [-9, 9], "g": ["a", "a"]}).tolist() == ["poor", "best"]
+    as_text = FRAME.assign(o=np.array(names)[FRAME.o])
+    stated = jaxreg.fit(fit.formula.replace("o ~", f"C(o, levels={names}) ~"), as_text, loss=losses.ordinal)
+    assert stated.classes == fit.classes
+    assert_allclose(stated.params, fit.params)
     assert fit_to("ordinal", FRAME.assign(o=1.0 * FRAME.o)).names == fitted("ordinal").names
 
 

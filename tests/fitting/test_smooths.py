@@ -381,12 +381,26 @@ def test_classes_that_a_curve_separates_draw_a_warning():
         ("y ~ re(r)", {"bounds": (0, 1)}, "bounds="),
         ("z ~ s(a)", {"loss": losses.firth}, "firth"),
         ("y ~ a + (1 | r)", {}, r"as re\(g\)"),
+        ("y ~ re(z/r)", {}, "arithmetic on the labels"),
+        ("y ~ re(z*r*k)", {}, "arithmetic on the labels"),
+        ("y ~ re(z:r)", {}, "a label for each pair"),
+        ("y ~ re(a)", {}, "a level for each row"),
+        ("p ~ re(a)", {"loss": losses.gamma}, "a level for each row"),
         ("y ~ s(a) | r", {}, "Absorbed effects cannot be combined"),
     ],
 )
 def test_what_cannot_be_served_is_refused_by_name(formula, keywords, message):
     with pytest.raises(ValueError, match=message):
         jaxreg.fit(formula, FRAME, **keywords)
+
+
+def test_a_known_level_of_another_type_does_not_pass_for_a_new_one():
+    as_text = FRAME.assign(r=FRAME.r.astype(str))
+    for fitted, other in [(FRAME, as_text), (as_text, FRAME), (as_text, FRAME.assign(r=1.0 * FRAME.r))]:
+        found = jaxreg.fit("y ~ re(r)", fitted)
+        with pytest.raises(ValueError, match="the type that it had at the fit"):
+            found.predict(other)
+        assert found.predict({"r": ["new"]}) == found.predict({"r": [99]}) == found.intercept
 
 
 def test_calls_that_would_ignore_the_learned_penalty_are_refused(fit):

@@ -3,6 +3,7 @@
 from datetime import timedelta
 from decimal import Decimal
 
+import jax
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -100,3 +101,10 @@ def test_the_widest_number_types_give_float64():
     for X in (np.array([1, 2, 4], np.longdouble), pl.DataFrame({"a": pl.Series([1, 2, 4], dtype=pl.Int128)})):
         predictions = jaxreg.fit(X, [3, 5, 9]).predict(X)
         assert predictions.dtype == np.float64 and predictions == pytest.approx([3, 5, 9])
+
+
+@pytest.mark.parametrize("name", ["X", "y", "weights"])
+def test_a_traced_argument_points_to_solve(name):
+    given = {"X": np.arange(4.0), "y": np.ones(4), "weights": np.ones(4)}
+    with pytest.raises(TypeError, match=f"{name} is traced.*jaxreg.solve"):
+        jax.jit(lambda traced: jaxreg.fit(**given | {name: traced}).params)(given[name])

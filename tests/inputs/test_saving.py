@@ -82,7 +82,10 @@ def test_a_formula_with_features_comes_back_whole(round_trip):
             needs_rows()
 
 
-@pytest.mark.parametrize("name", [name for name in losses.FAMILIES if name != "multinomial"])
+OF_SEVERAL_PREDICTORS = {"multinomial", "ordinal", "tobit", "weibull", "zero_inflated_poisson"}
+
+
+@pytest.mark.parametrize("name", [name for name in losses.FAMILIES if name not in OF_SEVERAL_PREDICTORS])
 def test_every_built_in_loss_of_one_predictor_comes_back(round_trip, rng, name):
     loss = getattr(losses, name)
     loss = loss if isinstance(loss, losses.Loss) else loss(*[0.3] * (name == "quantile"))

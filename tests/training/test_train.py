@@ -226,6 +226,11 @@ def test_bad_input_is_refused_by_name(changes, message):
         jaxreg.train(**{"loss": mse, "params": START, "data": (X, Y), "optimizer": ADAM} | changes)
 
 
+def test_a_traced_learning_rate_is_refused_by_name():
+    with pytest.raises(TypeError, match="cannot run under jit, vmap or grad"):
+        jax.vmap(lambda rate: jaxreg.train(mse, START, (X, Y), optax.sgd(rate)).params)(jnp.ones(2))
+
+
 def test_a_run_does_not_resume_with_another_kind_of_optimizer():
     with pytest.raises(ValueError, match="optimizer must have the structure"):
         jaxreg.train(mse, START, (X, Y), optax.sgd(0.1), resume=jaxreg.train(mse, START, (X, Y), ADAM))

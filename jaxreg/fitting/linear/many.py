@@ -13,7 +13,7 @@ from jaxreg.fitting.linear.setup import set_up
 from jaxreg.fitting.metrics import on_scale
 from jaxreg.fitting.results.scalar_fit import Fit
 from jaxreg.inputs.data import Data, read
-from jaxreg.inputs.sources import has_columns
+from jaxreg.inputs.targets import has_columns
 from jaxreg.losses import as_loss
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives import Columns, LinearProblem

@@ -15,6 +15,7 @@ import scipy.linalg
 from jaxreg import constraints
 from jaxreg.errors import ConvergenceWarning, NoMinimumError, listed, warn
 from jaxreg.fitting.linear.working_models import WorkingModels
+from jaxreg.inference import families
 from jaxreg.inputs.data import Data
 from jaxreg.inputs.lazy import Lazy
 from jaxreg.inputs.smooths import RandomEffect, Ridge, Smooth, ridges
@@ -66,6 +67,21 @@ def check_smooths(data: Data, loss: Loss, penalty: Any, bounds: Any) -> None:
             f"{subject} take up to {MOST_COLUMNS:,} columns in all, and this formula makes {count:,}. "
             "Merge rare levels, or lower k."
         )
+    _refuse_a_level_for_each_row(data, loss, found)
+
+
+def _refuse_a_level_for_each_row(data: Data, loss: Loss, found: list[Ridge]) -> None:
+    """Where the noise's variance is learned too, such an effect takes an arbitrary share of it."""
+    likelihood = families.distribution(loss)
+    if (likelihood is not None and not likelihood.dispersed) or data.resident.has_weights:
+        return
+    for ridge in found:
+        is_intercept = isinstance(ridge.factor, RandomEffect) and not ridge.crossed
+        if is_intercept and len(ridge.columns) == data.count_cases(len(data.y)):
+            raise ValueError(
+                f"{ridge.name} has a level for each row, so under {loss} loss its effects cannot be told "
+                "from the noise. Leave it out."
+            )
 
 
 def rows_for(data: Data, loss: Loss) -> Rows:
