@@ -75,6 +75,20 @@ def test_numbers_out_of_range(make, number):
         make(number)
 
 
+@pytest.mark.parametrize(
+    "make", [losses.quantile, losses.huber, losses.tweedie, losses.negative_binomial, losses.tobit]
+)
+def test_a_parameter_that_is_no_number_is_refused_by_name(make):
+    for value in ("0.5", 0.5j, np.full((2, 2), 1.5)):
+        with pytest.raises(ValueError, match=f"{make.__name__}'s"):
+            make(value)
+
+
+def test_a_parameter_may_be_a_number_of_numpy():
+    assert losses.negative_binomial(np.int64(0)).parameters == (0.0,)
+    assert losses.tweedie(np.array(1.5)).parameters == (1.5,)
+
+
 def test_too_many_columns_are_refused_before_allocating():
     with pytest.raises(ValueError, match="30,000 columns"):
         jaxreg.fit(np.broadcast_to(1.0, (40_000, 30_000)), np.ones(40_000))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from jaxreg.linalg import compensated
+from jaxreg.linalg.conjugate_gradients import conjugate_gradients
 from jaxreg.linalg.quadratic import minimize_quadratic
 
 
@@ -26,3 +27,17 @@ def test_no_coordinate_can_improve_the_quadratics_minimum(seed):
     free = x - (slope + hessian @ x) / hessian.diagonal()
     best = np.clip(np.sign(free) * np.maximum(np.abs(free) - l1 / hessian.diagonal(), 0), low, high)
     assert np.abs(best - x).max() < 1e-9
+
+
+def test_conjugate_gradients_solve_a_singular_system_by_vector_and_by_columns(rng):
+    root = rng.standard_normal((6, 10))
+    matrix = root.T @ root
+    rights = matrix @ rng.standard_normal((10, 3)) * [1, 1e-3, 0]
+
+    def is_unsolved(residual):
+        return np.linalg.norm(residual, axis=0) > 1e-10
+
+    for right in (rights, rights[:, 0]):
+        found = conjugate_gradients(matrix.dot, np.copy, right, is_unsolved, 50)
+        assert found.is_solved and np.allclose(found.solution, np.linalg.pinv(matrix) @ right, atol=1e-9)
+        assert not conjugate_gradients(matrix.dot, np.copy, right, is_unsolved, 2).is_solved
