@@ -160,19 +160,15 @@ class Classifier(ClassifierMixin, _Linear):
         # The labels alone show the kind of target; repeated, they do not look like one class to a row.
         check_classification_targets(np.repeat(classes, 3) if 3 * len(classes) < len(y) else y)
         weights = self._weights(y, sample_weight)
-        # As with repeated rows, a class whose weights are all zero is absent.
-        self.classes_ = classes = (
-            classes if weights is None or not weights.any() else np.unique(y[weights != 0])
-        )
-        codes = (
-            y == classes[1] if len(classes) == 2 else np.searchsorted(classes, y).clip(0, len(classes) - 1)
-        )
+        if weights is not None and weights.any():
+            classes = np.unique(y[weights != 0])  # As with repeated rows, a class of no weight is absent.
+        self.classes_, codes = classes, _codes(y, classes)
         X, options = self._named(X), self._options(loss=self._loss(), weights=weights)
         try:
             self.fit_, self.penalty_ = jaxreg.fit(X, codes, **options), self.penalty
         except NoMinimumError as error:
             self.penalty_ = with_ridge(self.penalty, RESCUE_STRENGTH)
-            units = " on standardised columns" * self.penalty_.standardize
+            units = " on standardised columns" if self.penalty_.standardize else ""
             warn(
                 f"The classes are separable, by {listed(error.columns)}, so the loss has no minimum. "
                 f"Refitting with an l2 penalty of {RESCUE_STRENGTH:g}{units}; pass penalty= to choose.",
@@ -256,6 +252,13 @@ class Classifier(ClassifierMixin, _Linear):
                 f"Only binary classification is supported with {self.loss} loss, and y has {count} classes."
             )
         return self.loss
+
+
+def _codes(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Each label's position. One that is not among the classes has no weight, so any will do."""
+    if len(classes) == 2:
+        return y == classes[1]
+    return np.searchsorted(classes, y).clip(0, len(classes) - 1)
 
 
 def _gives_probabilities(loss: Any) -> bool:

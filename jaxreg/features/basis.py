@@ -23,6 +23,7 @@ MOST_COLUMNS, MOST_DEGREE = 2500, 100  # The way back is a dense square matrix.
 _FEW_COLUMNS = 300  # Past this and the number of rows, the shortest answer costs too much to map back.
 FEW_MIXED, MOST_MIXED = 100, 250  # Mixing takes the cube of this many decimal operations.
 _SAMPLE, _EXTREMES = 2048, 32  # The candidates for nodes: values from all over, and from each end.
+_CELLS, _FEWEST_ROWS = 2**19, 4096  # How much of the input is read at a time.
 _FLOAT_RANGE = 1300  # Twice the decades that float64 spans; no usable coefficients and strengths span more.
 _DIGITS = decimal.Context(prec=60)
 _MANY_DIGITS = 5  # Nodes that save more are worth mixing `MOST_MIXED` columns for.
@@ -72,7 +73,7 @@ def is_possible(expansion: Expansion) -> bool:
 def _candidates(expansion: Expansion, x: Any, among: list[int]) -> dict[int, np.ndarray]:
     """Values of each variable: some from all over, and the extremes, which would dominate if left out."""
     found: dict[int, list[np.ndarray]] = {variable: [] for variable in among}
-    n_rows, step = x.shape[0], max(2**19 // max(x.shape[1], 1), 4096)
+    n_rows, step = x.shape[0], max(_CELLS // max(x.shape[1], 1), _FEWEST_ROWS)
     for start in range(0, n_rows if among else 0, step):
         variables = Variables(x[start : start + step], expansion.derived)
         for variable in among:

@@ -1,6 +1,7 @@
 """The variables of an expansion while it is being made."""
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from jaxreg.errors import listed
 from jaxreg.features.expansion import Derived, Monomial, Variables, value
 from jaxreg.features.functions import Function
 
-_STEP = 16384
+_STEP = 16384  # Rows at a time, so that a sparse or lazy input is never made dense whole.
 
 
 def as_list(columns: Any) -> list[Any]:
@@ -67,7 +68,9 @@ class Builder:
 
     def name(self, term: Monomial) -> str:
         def power_of(name: str, power: int) -> str:
-            return name if power == 1 else f"({name})^{power}" if ":" in name else f"{name}^{power}"
+            if power == 1:
+                return name
+            return f"({name})^{power}" if ":" in name else f"{name}^{power}"
 
         return "*".join(power_of(self.names[v], power) for v, power in term)
 
@@ -75,19 +78,18 @@ class Builder:
     def values(self, term: Monomial, most: int | None = None) -> np.ndarray:
         """A term's values on all rows, or on about `most` of them."""
         n_rows = self.x.shape[0]
-        starts = range(0, n_rows, _STEP)
-        spans = [slice(0, None, -(-n_rows // most))] if most else [slice(i, i + _STEP) for i in starts]
+        if most:
+            spans = [slice(0, None, math.ceil(n_rows / most))]
+        else:
+            spans = [slice(start, start + _STEP) for start in range(0, n_rows, _STEP)]
         derived = self.derived if term[-1][0] >= len(self.inputs) else []
         return np.concatenate([value(term, Variables(self.x[span], derived)) for span in spans])
 
     def derive(self, derived: Derived, labels: list[str]) -> list[Monomial]:
         """Add variables, unless they are there already. Two different ones never share a name."""
         transform = derived.transform
-        key = (
-            id(transform.source) if isinstance(transform, Function) else transform,
-            derived.argument,
-            *labels,
-        )
+        identity = id(transform.source) if isinstance(transform, Function) else transform
+        key = (identity, derived.argument, *labels)
         if key in self._made:
             return self._made[key]
         primed = ([label + "'" * count for label in labels] for count in itertools.count())

@@ -13,6 +13,7 @@ from jaxreg.snapshots import snapshot
 from jaxreg.tracing import compiled, trace
 
 _RUN = 8192  # Values. The recurrence takes some thirty vectors of them, which then stay in the cache.
+_FEW_KNOTS = 64  # Below this, counting beats a search, whose branches cannot be predicted.
 
 KNOWN: dict[str, np.ufunc] = {
     name: getattr(np, name)
@@ -82,8 +83,10 @@ class Spline:
         SciPy's `design_matrix` is slower, and holds the interpreter's lock.
         """
         knots, inner = np.pad(self.knots, self.degree, mode="edge"), np.array(self.knots[1:-1])
-        few = len(inner) < 64  # Then counting beats a search, whose branches cannot be predicted.
-        piece = (x >= inner[:, None]).sum(axis=0, dtype=np.int8) if few else inner.searchsorted(x, "right")
+        if len(inner) < _FEW_KNOTS:
+            piece = (x >= inner[:, None]).sum(axis=0, dtype=np.int8)
+        else:
+            piece = inner.searchsorted(x, "right")
         around = np.lib.stride_tricks.sliding_window_view(knots, 2 * self.degree + 2).T[1:-1]
         return piece, de_boor(around.take(piece, axis=1), x)
 
@@ -98,12 +101,12 @@ class Spline:
 def de_boor(around: np.ndarray, x: np.ndarray) -> np.ndarray:
     """The B-splines that are not zero at `x`, one to a row, from as many knots to each side as the degree."""
     degree = len(around) // 2
-    reach, values = around - x, np.ones((degree + 1, len(x)))
+    distances, values = around - x, np.ones((degree + 1, len(x)))
     for order in range(1, degree + 1):
         before, after = slice(degree - order, degree), slice(degree, degree + order)
         shares = values[:order] / (around[after] - around[before])
-        values[:order], values[order] = reach[after] * shares, 0
-        values[1 : order + 1] -= reach[before] * shares
+        values[:order], values[order] = distances[after] * shares, 0
+        values[1 : order + 1] -= distances[before] * shares
     return values
 
 

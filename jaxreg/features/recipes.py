@@ -20,6 +20,8 @@ MAX_COLUMNS = 20_000
 20000
 """
 MAX_SPLINE_DEGREE = 1000  # A row costs its square.
+_COUNTED_DEGREES = 100  # Past these the count of columns is far over the limit, and slow to work out.
+_PROBES = 16  # The values by which a saved fit knows a user's function again.
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,13 +208,11 @@ def expand(
 def _powers(recipe: Features, builder: Builder, chosen: list[Monomial], top: int) -> Iterable[Monomial]:
     """Each product is a lower one times a column that comes no earlier; for crosses, one that comes later."""
     count, skip = len(chosen), int(recipe.kind == "crosses")
-    # Past these degrees the count is far over the limit, and slow to work out.
-    sizes = range(1, min(top, count, 100) + 1)
-    total = (
-        sum(math.comb(count, size) for size in sizes)
-        if skip
-        else math.comb(count + top, min(top, count, 100)) - 1
-    )
+    counted = min(top, count, _COUNTED_DEGREES)
+    if recipe.kind == "crosses":
+        total = sum(math.comb(count, size) for size in range(1, counted + 1))
+    else:
+        total = math.comb(count + top, counted) - 1
     _refuse_if_many(recipe, total)
     level: list[tuple[Monomial, int]] = [((), 0)]
     for _ in range(min(top, total)):
@@ -223,7 +223,7 @@ def _powers(recipe: Features, builder: Builder, chosen: list[Monomial], top: int
 def _applied(_: Features, builder: Builder, chosen: list[Monomial], fn: Any, name: Any) -> Iterable[Monomial]:
     function = Function(fn, name)
     for term in chosen:
-        probes = () if function.known else tuple(builder.values(term, most=16).tolist())
+        probes = () if function.known else tuple(builder.values(term, most=_PROBES).tolist())
         yield from builder.derive(Derived(function, term, probes), [f"{function.name}({builder.name(term)})"])
 
 

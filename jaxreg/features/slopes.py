@@ -111,9 +111,8 @@ def expanded_slopes(expansion: Expansion, variables: Variables, given: Mapping[i
     moving = {j: found[term] for j, term in enumerate(expansion.terms) if term in found}
     if expansion.mixing is None or not moving:
         return moving
-    return dict(
-        enumerate(expansion.mixing.matrix[list(moving)].T @ np.array(np.broadcast_arrays(*moving.values())))
-    )
+    unmixed = np.array(np.broadcast_arrays(*moving.values()))
+    return dict(enumerate(expansion.mixing.matrix[list(moving)].T @ unmixed))
 
 
 def _product_rule(monomial: Monomial, variables: Variables, slopes: Mapping[int, Any]) -> Iterator[Any]:

@@ -100,19 +100,6 @@ def check_offset_shape(offset: np.ndarray, row_shape: tuple[int, ...]) -> None:
     )
 
 
-def block(X: Any, y: Any, weights: Any = None, offset: Any = None) -> Block:
-    """The arguments of a fit, with their shapes and the weights checked. `check_finite` does the rest."""
-    x = matrix("X", X)
-    if not len(x):
-        raise ValueError("X has no rows.")
-    if offset is not None:
-        offset = vector("offset", np.full(len(x), offset) if np.ndim(offset) == 0 else offset, len(x))
-    if weights is not None:
-        weights = vector("weights", weights, len(x))
-        check_weights(weights)
-    return Block(x, vector("y", y, len(x)), weights, offset)
-
-
 def check_weights(weights: np.ndarray, position: Callable[[Any], int] = int) -> None:
     """`position` gives a row's number in the user's input."""
     if not (weights.min() >= 0 and weights.max() < np.inf):

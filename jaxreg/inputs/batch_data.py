@@ -11,9 +11,8 @@ from jaxreg.inputs.batches import Batches, check_batch_aligned
 from jaxreg.inputs.categories import Categories, categories
 from jaxreg.inputs.data import Data
 from jaxreg.inputs.encoder import Encoder
-from jaxreg.inputs.labels import check_chronological
-from jaxreg.inputs.scouting import united
 from jaxreg.inputs.sources import named
+from jaxreg.inputs.stream_samples import united
 from jaxreg.rows import Rows, sparse_safe
 from jaxreg.rows.processes import exchange, shared_faults
 
@@ -77,9 +76,7 @@ class BatchData(Data):
         return labels.recoded(united(exchange(labels.levels, name)), name)
 
     def times(self, values: Any) -> np.ndarray:
-        labels = self._labels(values, "times")
-        check_chronological(labels.levels, labels.kind)
-        return labels.recoded(sorted(labels.levels, key=labels.key), "times")
+        return self._labels(values, "times").in_order_of_time().codes
 
     def _labels(self, values: Any, name: str) -> Categories:
         batches = self.batches

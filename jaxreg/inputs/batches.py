@@ -22,6 +22,7 @@ from jaxreg.rows import Block, held
 
 _REOPEN = "open_batches must return a fresh iterable with the same rows at every call"
 _NONE_DROPPED = Dropped()
+_MARKED_ROWS = 64  # The targets of so many rows in a batch show another order, at no cost to a pass.
 
 
 class _Reading(NamedTuple):
@@ -116,7 +117,8 @@ class Batches:
     def place(self, position: int) -> str:
         """A row, for a message that goes on from "row"."""
         number = bisect.bisect_right(self.starts, position) - 1
-        return f"{position - self.starts[number]}" + f" of batch {number}" * self.streamed
+        row = position - self.starts[number]
+        return f"{row} of batch {number}" if self.streamed else str(row)
 
     def _open(self) -> Iterator[Any]:
         self.passes += 1
@@ -196,7 +198,9 @@ class Batches:
     def _check_alike(self, source: Source) -> None:
         layout = (source.has_weights, source.has_offset, source.formula and source.formula.text)
         names = source.names if source.sheet is None or source.formula else source.sheet.names
-        wanted, first, classes = self._first = self._first or (layout, names, source.classes)
+        if self._first is None:
+            self._first = layout, names, source.classes
+        wanted, first, classes = self._first
         if layout != wanted:
             raise ValueError("Every batch must have the same formula, and weights or an offset if any has.")
         if names != first and set(names) != set(first):
@@ -232,9 +236,9 @@ class Batches:
         if encoder is None:
             self._check_labels(source)
         # Neither a level nor a class is learned from a row of weight zero.
-        source = (
-            source.of_positive_weight() if transformed or isinstance(source.y, Categories) else source
-        ).checked()
+        if transformed or isinstance(source.y, Categories):
+            source = source.of_positive_weight()
+        source = source.checked()
         if source.frequencies is None:
             return reading._replace(rows=source)
         frequencies = np.zeros(source.n_given)
@@ -289,7 +293,7 @@ def _are_weights(values: np.ndarray) -> bool:
 
 def _mark(y: frames.Column) -> bytes:
     y = y.codes if isinstance(y, Categories) else y
-    return y[:: 1 + len(y) // 64].tobytes()
+    return y[:: 1 + len(y) // _MARKED_ROWS].tobytes()
 
 
 def _drained(items: list[Any]) -> Iterator[Any]:

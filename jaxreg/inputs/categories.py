@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxreg.errors import listed
-from jaxreg.inputs.labels import level_key, places_among
+from jaxreg.inputs.labels import check_chronological, level_key, places_among
 from jaxreg.inputs.quoting import quoted
 
 _NUMBER = re.compile(r"\s*\(?[-+\u2212]?[$€£¥]?\s*[-+]?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s*[%$€£¥)]?\s*")
@@ -52,6 +52,12 @@ class Categories:
     def key(self, level: Any) -> Any:
         """What a level has in common with its other spellings, such as the same date in another unit."""
         return level_key(level) if self.kind == "dates" else level
+
+    def in_order_of_time(self) -> "Categories":
+        """With levels that rise. They must be numbers, dates, or text that sorts as time does."""
+        check_chronological(self.levels, self.kind)
+        levels = tuple(sorted(self.levels, key=self.key))
+        return replace(self, codes=self.recoded(levels, "times"), levels=levels)
 
     def recoded(self, levels: Sequence[Any], name: str) -> np.ndarray:
         """Each row's position among other levels, which must include its own."""

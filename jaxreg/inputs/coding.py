@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence, Set
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 
 class FactorUse(NamedTuple):
@@ -11,6 +11,9 @@ class FactorUse(NamedTuple):
     factor: int
     full: bool
     """Whether a category has a column for its reference level too."""
+
+
+Term: TypeAlias = tuple[FactorUse, ...]
 
 
 def flags_without_margins(
@@ -38,7 +41,7 @@ def flags_without_margins(
 
 def parts(
     terms: Sequence[Sequence[int]], categories: Set[int], intercept: bool, always_full: Sequence[Set[int]]
-) -> Iterator[tuple[FactorUse, ...]]:
+) -> Iterator[Term]:
     """Leave out the reference levels that earlier terms already span, by patsy's rule.
 
     A term spans one piece for each subset of its categories. The new pieces are kept, and two that differ by

@@ -13,7 +13,6 @@ from jaxreg.inputs.categories import Categories, categories
 from jaxreg.inputs.design import Terms
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.formula_lists import JointTerms
-from jaxreg.inputs.labels import check_chronological
 from jaxreg.inputs.missing import drops_rows, unmasked
 from jaxreg.inputs.naming import ColumnNames
 from jaxreg.inputs.sources import Source, source_of
@@ -175,9 +174,7 @@ class Data:
     def times(self, values: Any) -> np.ndarray:
         """Numbers or dates, from a column's name or an array, as integers that rise with them."""
         found = categories(self.resident.aligned(values, "times"))
-        check_chronological(found.levels, found.kind)
-        in_order = tuple(sorted(found.levels, key=found.key))
-        return self._codes(Categories(found.recoded(in_order, "times"), in_order), "times")
+        return self._codes(found.in_order_of_time(), "times")
 
     def _codes(self, found: Categories, name: str) -> np.ndarray:
         gaps = found.codes < 0 if self.weights is None else (found.codes < 0) & (self.weights > 0)

@@ -4,19 +4,19 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from jaxreg.errors import listed
-from jaxreg.inputs import coding, expressions, lazy
+from jaxreg.inputs import coding, expressions
 from jaxreg.inputs.categories import Categories, categories, is_labels, refuse_if_disguised
-from jaxreg.inputs.coding import FactorUse
+from jaxreg.inputs.coding import Term
 from jaxreg.inputs.frames import Column, NamedColumns, numeric
 from jaxreg.inputs.labels import places_among
+from jaxreg.inputs.model_matrix import TermEntries, model_matrix
 from jaxreg.penalties.base import EveryLevel
-from jaxreg.rows.sparse import SparseMatrix
 
 MAX_COLUMNS = 1_000_000
 MAX_CROSSED = 12
@@ -47,6 +47,11 @@ class Factor:
     def inputs(self) -> tuple[str, ...]:
         return expressions.inputs(self.name) if self.is_expression else (self.name,)
 
+    @property
+    def is_discrete(self) -> bool:
+        """Whether it is a category or a boolean."""
+        return self.levels is not None or self.is_flag
+
     def learn(self, table: NamedColumns, frequencies: np.ndarray | None = None) -> tuple["Factor", Column]:
         """The factor with its transforms learned from these rows, and its value on them."""
         if not self.is_expression:
@@ -73,6 +78,14 @@ class Factor:
         """Its encoded value, or anything smaller that gives that for `[..., rows]`."""
         return self.encoded(self.value(table))
 
+    def entries(self, encoded: np.ndarray, full: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The places among its columns, and the numbers, that each row has."""
+        if self.levels is None:
+            return np.arange(len(encoded))[:, None], encoded
+        # The reference level has no column, so it writes a zero into the first.
+        first = 0 if full else 1
+        return np.maximum(encoded - first, 0)[None], (encoded >= first)[None]
+
     def codes(self, table: NamedColumns) -> np.ndarray:
         """For a category or a boolean, each row's position among the levels."""
         encoded = self.encoded(self.value(table))
@@ -81,18 +94,25 @@ class Factor:
     def labels(self, full: bool) -> list[str]:
         if self.is_flag and not full:
             return [self.name]
-        if self.levels is not None:
-            return [f"{self.name}[{'T.' * (not full)}{level}]" for level in self.levels[not full :]]
-        return [self.name] if self.width is None else [f"{self.name}[{k + 1}]" for k in range(self.width)]
+        if self.levels is None:
+            return [self.name] if self.width is None else [f"{self.name}[{k + 1}]" for k in range(self.width)]
+        if full:
+            return [f"{self.name}[{level}]" for level in self.levels]
+        return [f"{self.name}[T.{level}]" for level in self.levels[1:]]
 
     def size(self, full: bool) -> int:
-        return (self.width or 1) if self.levels is None else len(self.levels) - (not full)
+        """How many columns it has, with its reference level if `full`."""
+        if self.levels is None:
+            return self.width or 1
+        return len(self.levels) if full else len(self.levels) - 1
 
 
 @dataclass(frozen=True)
 class Terms:
+    """The factors, each once, and the terms that are products of them."""
+
     factors: tuple[Factor, ...]
-    terms: tuple[tuple[FactorUse, ...], ...]
+    terms: tuple[Term, ...]
 
     @classmethod
     def of(
@@ -112,13 +132,12 @@ class Terms:
         where the formula names one.
         """
         places = {factor: i for i, factor in enumerate(dict.fromkeys(itertools.chain(*terms)))}
+        numbered = [[places[factor] for factor in term] for term in terms]
         learned = [factor.learn(table, frequencies) for factor in places]
         n_cases = None if frequencies is None else frequencies.sum()
         factors = [_described(factor, value, position, n_cases) for factor, value in learned]
-        numbered = [[places[factor] for factor in term] for term in terms]
-        labelled = {
-            i for i, factor in enumerate(factors) if factor.levels is not None and not factor.is_penalized
-        }
+
+        labelled = {i for i, f in enumerate(factors) if f.levels is not None and not f.is_penalized}
         flags = {i for i, factor in enumerate(factors) if factor.is_flag and from_formula}
         unreferenced = {i for i in labelled if learned[i][1].reference is None}
 
@@ -127,21 +146,24 @@ class Terms:
             if not (is_named or every_level is True):
                 return set()
             # Beside an intercept, one column already treats True and False alike: only its sign differs.
-            return set(term) & (unreferenced if intercept and len(term) == 1 else unreferenced | flags)
+            if intercept and len(term) == 1:
+                return set(term) & unreferenced
+            return set(term) & (unreferenced | flags)
 
         full = [always_full(term) for term in numbered]
-        levelled_flags = coding.flags_without_margins(
-            numbered, labelled, flags, intercept
-        ) | flags & set().union(*full)
+        levelled_flags = coding.flags_without_margins(numbered, labelled, flags, intercept)
+        levelled_flags |= flags.intersection(itertools.chain(*full))
         for i in levelled_flags:
             factors[i] = replace(factors[i], levels=(False, True))
         labelled |= levelled_flags
-        if (crossed := max((len(labelled.intersection(term)) for term in numbered), default=0)) > MAX_CROSSED:
-            raise ValueError(f"A term crosses {crossed} categories, and the limit is {MAX_CROSSED}.")
+
+        n_crossed = max((len(labelled.intersection(term)) for term in numbered), default=0)
+        if n_crossed > MAX_CROSSED:
+            raise ValueError(f"A term crosses {n_crossed} categories, and the limit is {MAX_CROSSED}.")
         design = cls(tuple(factors), tuple(coding.parts(numbered, labelled, intercept, full)))
-        if design.edges[-1] > MAX_COLUMNS:
+        if design.n_columns > MAX_COLUMNS:
             raise ValueError(
-                f"The terms make {design.edges[-1]:,} columns, and the limit is {MAX_COLUMNS:,}."
+                f"The terms make {design.n_columns:,} columns, and the limit is {MAX_COLUMNS:,}."
             )
         return design
 
@@ -159,6 +181,15 @@ class Terms:
         sizes = (math.prod(self.factors[i].size(full) for i, full in term) for term in self.terms)
         return list(itertools.accumulate(sizes, initial=0))
 
+    @property
+    def n_columns(self) -> int:
+        return self.edges[-1]
+
+    @cached_property
+    def spans(self) -> list[tuple[Term, range]]:
+        """Each term with its columns."""
+        return list(zip(self.terms, itertools.starmap(range, itertools.pairwise(self.edges)), strict=True))
+
     @cached_property
     def names(self) -> tuple[str, ...]:
         """Within a term, the first factor varies fastest."""
@@ -169,9 +200,9 @@ class Terms:
     def is_sparse(self) -> bool:
         """A category has one entry in each row, however many levels it has."""
         entries = sum(math.prod(self.factors[i].width or 1 for i, _ in term) for term in self.terms)
-        return self.edges[-1] > _DENSE_COLUMNS + _DENSE_RATIO * entries
+        return self.n_columns > _DENSE_COLUMNS + _DENSE_RATIO * entries
 
-    def term_names(self, term: tuple[FactorUse, ...]) -> list[str]:
+    def term_names(self, term: Term) -> list[str]:
         """What a user may call a term, its own name first."""
         return _names(self.factors, [i for i, _ in term])
 
@@ -179,9 +210,9 @@ class Terms:
     def indicators(self) -> dict[str, range]:
         """The columns of each term that holds a category or a boolean."""
         return {
-            ":".join(self.factors[i].name for i, _ in term): range(*span)
-            for term, span in zip(self.terms, itertools.pairwise(self.edges), strict=True)
-            if any(self.factors[i].levels is not None or self.factors[i].is_flag for i, _ in term)
+            ":".join(self.factors[i].name for i, _ in term): columns
+            for term, columns in self.spans
+            if any(self.factors[i].is_discrete for i, _ in term)
         }
 
     def columns_with(self, factors: Set[int]) -> np.ndarray:
@@ -191,13 +222,13 @@ class Terms:
 
     def reference_columns(self) -> np.ndarray:
         """Which columns stand for the first level of some category."""
-        found = np.zeros(self.edges[-1], bool)
-        for term, (start, stop) in zip(self.terms, itertools.pairwise(self.edges), strict=True):
+        found = np.zeros(self.n_columns, bool)
+        for term, columns in self.spans:
             stride = 1
             for i, full in term:
                 size = self.factors[i].size(full)
                 if full and self.factors[i].levels is not None:
-                    found[start:stop] |= np.arange(stop - start) // stride % size == 0
+                    found[columns.start : columns.stop] |= np.arange(len(columns)) // stride % size == 0
                 stride *= size
         return found
 
@@ -211,92 +242,43 @@ class Terms:
 
     def monomials(self) -> list[tuple[int, int]]:
         """Each column as a power of a column: of itself, or for a term such as `I(x**3)`, of `x`."""
-        powers = [(j, 1) for j in range(self.edges[-1])]
-        spans = zip(self.terms, self.edges, strict=False)
-        alone = [(self.factors[term[0].factor], start) for term, start in spans if len(term) == 1]
-        places = {f.name: start for f, start in alone if f.levels is None and not f.is_expression}
-        for factor, start in alone:
+        powers = [(j, 1) for j in range(self.n_columns)]
+        alone = [(self.factors[term[0].factor], columns) for term, columns in self.spans if len(term) == 1]
+        places = {f.name: columns.start for f, columns in alone if f.levels is None and not f.is_expression}
+        for factor, columns in alone:
             if factor.name.startswith("poly(") and factor.learned and factor.learned[-1]["kind"] == "powers":
-                powers[start : start + factor.size(True)] = [(start, k + 1) for k in range(factor.size(True))]
-            elif factor.is_expression and (power := expressions.as_power(factor.name)) and power[0] in places:
-                powers[start] = places[power[0]], power[1]
+                for exponent, column in enumerate(columns, 1):
+                    powers[column] = columns.start, exponent
+            elif factor.is_expression and (power := expressions.as_power(factor.name)):
+                base, exponent = power
+                if base in places:
+                    powers[columns.start] = places[base], exponent
         return powers
 
     def matrix(self, table: NamedColumns) -> Any:
         """The columns for a table's rows."""
         values = [factor.held(table) for factor in self.factors]
 
-        def make(rows: Any) -> np.ndarray:
-            count = len(range(table.n_rows)[rows]) if isinstance(rows, slice) else len(rows)
-            block, along = np.empty((self.edges[-1], count)), np.arange(count)
-            for start, stop, places, numbers in self.entries([value[..., rows] for value in values]):
-                if places is None:
-                    block[start:stop] = numbers
-                else:
-                    block[start:stop] = 0
-                    block[start:stop].ravel()[places * count + along] = numbers
-            return block.T
+        def entries_of(rows: Any) -> Iterator[TermEntries]:
+            own = [value[..., rows] for value in values]
+            return (self.entries(term, columns, own) for term, columns in self.spans if columns)
 
-        def times(rows: slice, coef: np.ndarray) -> np.ndarray:
-            total = np.zeros(len(range(table.n_rows)[rows]))
-            for start, _, places, numbers in self.entries([value[..., rows] for value in values]):
-                for k, own in enumerate(numbers):
-                    total += own * coef[start + (k if places is None else places[k])]
-            return total
+        return model_matrix((table.n_rows, self.n_columns), entries_of, self.is_sparse)
 
-        shape = table.n_rows, self.edges[-1]
-        if not self.is_sparse:
-            return lazy.matrix(shape, make, times=times)
-        return lazy.matrix(
-            shape,
-            make,
-            lambda: self._sparse(list(self.entries([value[..., :] for value in values])), shape),
-            times,
-            partial(self._halves, values, shape),
-        )
-
-    def _halves(self, values: list[np.ndarray], shape: tuple[int, int]) -> SparseMatrix:
-        pieces = list(self.entries([value[..., :] for value in values]))
-        full = [piece for piece in pieces if piece[2] is None]
-        filled = np.array([j for start, stop, _, _ in full for j in range(start, stop)], int)
-        panel = np.concatenate([np.zeros((0, shape[0]))] + [numbers for *_, numbers in full]).T
-        cells = self._sparse([piece for piece in pieces if piece[2] is not None], shape)
-        return replace(SparseMatrix.plain(cells), filled=filled, panel=panel)
-
-    def _sparse(self, pieces: list[Any], shape: tuple[int, int]) -> Any:
-        from scipy.sparse import csr_array
-
-        count = sum(len(numbers) for *_, numbers in pieces)
-        index = np.int32 if count * shape[0] < 2**31 else np.int64
-        columns, cells = np.empty((shape[0], count), index), np.empty((shape[0], count))
-        for span in lazy.spans(cells.shape):
-            filled = 0
-            for start, stop, places, numbers in pieces:
-                own = span, slice(filled, filled := filled + len(numbers))
-                columns[own] = np.arange(start, stop) if places is None else start + places[:, span].T
-                cells[own] = numbers[:, span].T
-        return csr_array(
-            (cells.ravel(), columns.ravel(), np.arange(shape[0] + 1, dtype=index) * count), shape
-        )
-
-    def entries(self, values: list[np.ndarray]) -> Iterator[tuple[int, int, np.ndarray | None, np.ndarray]]:
-        """For each term its span, then each row's numbers with their places in it; None if they fill it."""
-        for term, (start, stop) in zip(self.terms, itertools.pairwise(self.edges), strict=True):
-            if start == stop:
-                continue
-            places, numbers, stride = np.zeros((1, 1), np.intp), None, 1
-            for i, full in term:
-                factor, own = self.factors[i], values[i]
-                if factor.levels is None:
-                    at = np.arange(len(own))[:, None]
-                else:
-                    # The reference level has no column, so it writes a zero into the first.
-                    at, own = np.maximum(own - (not full), 0)[None], (own >= (not full))[None]
-                places = _crossed(np.add, at * stride, places) if stride > 1 else at
-                numbers = own if numbers is None else _crossed(np.multiply, own, numbers.astype(np.float64))
-                stride *= factor.size(full)
-            filled = all(self.factors[i].levels is None for i, _ in term)
-            yield start, stop, None if filled else places, np.asarray(numbers)
+    def entries(self, term: Term, columns: range, values: Any) -> TermEntries:
+        """The row-wise Kronecker product of a term's factors. `values[i]` is factor `i`, encoded."""
+        places, numbers, stride = np.zeros((1, 1), np.intp), None, 1
+        for i, full in term:
+            factor = self.factors[i]
+            own_places, own_numbers = factor.entries(values[i], full)
+            places = own_places if stride == 1 else _crossed(np.add, own_places * stride, places)
+            if numbers is None:
+                numbers = own_numbers
+            else:
+                numbers = _crossed(np.multiply, own_numbers, numbers.astype(np.float64))
+            stride *= factor.size(full)
+        is_dense = all(self.factors[i].levels is None for i, _ in term)
+        return TermEntries(columns, None if is_dense else places, np.asarray(numbers))
 
 
 def _names(factors: Sequence[Factor], term: list[int]) -> list[str]:

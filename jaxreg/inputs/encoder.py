@@ -15,6 +15,8 @@ from jaxreg.inputs import arrays, frames, lazy, missing, offsets
 from jaxreg.inputs.design import Terms
 from jaxreg.rows import Block, HostRows
 
+_EXPANDED_WIDTH = 64  # About so many columns are made dense beside a sparse design's indicators.
+
 
 @dataclass(frozen=True)
 class Encoder:
@@ -48,12 +50,10 @@ class Encoder:
     @property
     def learns(self) -> bool:
         """Whether the columns depend on which rows were fitted, as a spline's knots do."""
-        splines = self.expansion and any(isinstance(d.transform, Spline) for d in self.expansion.derived)
-        return bool(
-            splines
-            or self.has_smooths
-            or (self.design and any(factor.learned for factor in self.design.factors))
-        )
+        factors = self.design.factors if self.design else ()
+        derived = self.expansion.derived if self.expansion else ()
+        has_splines = any(isinstance(one.transform, Spline) for one in derived)
+        return has_splines or self.has_smooths or any(factor.learned for factor in factors)
 
     @property
     def has_smooths(self) -> bool:
@@ -184,10 +184,11 @@ class Encoder:
         shape = x.shape[0], len(self.names)
 
         def sparse() -> Any:
-            return expansion.sparse(x.sparse(), lazy.spans((shape[0], 64)))
+            return expansion.sparse(x.sparse(), lazy.spans((shape[0], _EXPANDED_WIDTH)))
 
         mostly_zeros = isinstance(x, lazy.Lazy) and x.sparse is not None
-        return lazy.matrix(shape, lambda rows: expansion(x[rows]), sparse if mostly_zeros else None)
+        expanded = lazy.Lazy(shape, lambda rows: expansion(x[rows]), sparse if mostly_zeros else None)
+        return expanded.made_if_small()
 
     def refuse_missing(self, inputs: Any) -> None:
         missing.find(inputs, self.inputs, {}).refuse("Fill or drop those rows.")
@@ -203,16 +204,12 @@ class Encoder:
         return np.array([any(v in variables for v, _ in term) for term in self.expansion.terms], bool)
 
     def _sheet(self, X: Any) -> frames.Sheet | None:
-        if frames.is_series(X):
-            # A row of a pandas frame is a series indexed by the column names.
-            if (
-                hasattr(X, "iloc")
-                and X.index.dtype.kind == "O"
-                and (len(self.inputs) > 1 or X.index.isin(self.inputs).any())
-            ):
-                return frames.Sheet(X.to_dict())
-            name = getattr(X, "name", None)
-            return (
-                frames.Sheet({name: X}) if isinstance(name, str) and name and len(self.inputs) == 1 else None
-            )
-        return frames.Sheet(X) if frames.is_frame(X) else None
+        """`X` by name, if it has names."""
+        if not frames.is_series(X):
+            return frames.Sheet(X) if frames.is_frame(X) else None
+        # A row of a pandas frame is a series indexed by the column names.
+        may_be_row = hasattr(X, "iloc") and X.index.dtype.kind == "O"
+        if may_be_row and (len(self.inputs) > 1 or X.index.isin(self.inputs).any()):
+            return frames.Sheet(X.to_dict())
+        name = frames.series_name(X)
+        return frames.Sheet({name: X}) if name and len(self.inputs) == 1 else None

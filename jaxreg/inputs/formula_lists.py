@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxreg.inputs import formulas, quoting
 from jaxreg.inputs.absorbed import has_bar
-from jaxreg.inputs.coding import FactorUse
+from jaxreg.inputs.coding import FactorUse, Term
 from jaxreg.inputs.design import Factor, Terms
 from jaxreg.inputs.formulas import Formula
 
@@ -24,7 +24,7 @@ class JointTerms(Terms):
     def union(cls, designs: Sequence[Terms], intercepts: Sequence[bool]) -> "JointTerms":
         """A term that several have, and code alike, is held once."""
         factors: list[Factor] = []
-        terms: dict[tuple[FactorUse, ...], int] = {}
+        terms: dict[Term, int] = {}
         owned = []
         for design in designs:
             factors += [factor for factor in design.factors if factor not in factors]
@@ -36,8 +36,8 @@ class JointTerms(Terms):
     @property
     def owned_columns(self) -> list[tuple[int, ...]]:
         """For each predictor, the places of its columns."""
-        edges = self.edges
-        return [tuple(j for t in terms for j in range(edges[t], edges[t + 1])) for terms in self.owned]
+        columns = [own for _, own in self.spans]
+        return [tuple(j for term in terms for j in columns[term]) for terms in self.owned]
 
 
 def is_formula(X: Any) -> bool:

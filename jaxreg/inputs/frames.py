@@ -26,6 +26,8 @@ Column: TypeAlias = Any
 """A NumPy vector, with NaN where a value is missing, or `Categories`."""
 
 _SMALL_CELLS = 2**18  # Up to here, copying a frame whole costs less than visiting each column.
+_CELLS_PER_LOOKUP = 2**14  # Asking pandas for one column takes about as long as copying so many cells.
+_FEW_LOOKUPS = 3  # So many take no longer than asking for the dtypes.
 _PLAIN_TYPES = ("Float64", "Float32", "Int64", "Int32")
 _SERIES_TYPES = ("Series", "ChunkedArray", "Categorical", "CategoricalIndex", "DictionaryArray")
 
@@ -77,6 +79,12 @@ def is_series(value: Any) -> bool:
     return type(value).__name__ == "ArrowExtensionArray" and _is_dictionary(value.dtype.pyarrow_dtype)
 
 
+def series_name(value: Any) -> str | None:
+    """None unless it is a series whose name is text."""
+    name = getattr(value, "name", None) if is_series(value) else None
+    return name if isinstance(name, str) and name else None
+
+
 class Sheet:
     """A user's frame. Only the columns that are asked for are read, so the others may hold anything."""
 
@@ -115,7 +123,9 @@ class Sheet:
         if small and not isinstance(self.native, dict):
             self.native = self.native.copy()
             return
-        for label in (self._labels[name] for name in self._labels.keys() - (() if small else watched)):
+        exposed = self.names if small else self._labels.keys() - watched
+        for name in exposed:
+            label = self._labels[name]
             values = self.native[label]
             mutable = isinstance(values, np.ndarray | list) or _is_pandas(values)
             if mutable and (small or not _has_fractions(values)):
@@ -136,8 +146,7 @@ class Sheet:
 
     def table(self, names: Sequence[str]) -> NamedColumns:
         self.require(names)
-        few = len(names) > 3 and self.n_rows * len(self.names) <= min(_SMALL_CELLS, 2**14 * len(names))
-        if few and _is_pandas(self.native) and set(self.native.dtypes.to_numpy()) == {np.dtype(np.float64)}:
+        if self._is_quicker_whole(len(names)):
             columns = dict(zip(self.names, self.native.to_numpy().T, strict=True))
             return NamedColumns({name: columns[name] for name in names}, self.n_rows)
         return NamedColumns({name: self.column(name) for name in names}, self.n_rows)
@@ -158,6 +167,13 @@ class Sheet:
         shared = owner is not None and all(part.base is owner for part in columns)
         return self.native.to_numpy() if shared else stacked(table)
 
+    def _is_quicker_whole(self, n_wanted: int) -> bool:
+        """Whether it is a pandas frame of float64 that costs less to copy than to ask for these columns."""
+        most_cells = min(_SMALL_CELLS, _CELLS_PER_LOOKUP * n_wanted)
+        if n_wanted <= _FEW_LOOKUPS or self.n_rows * len(self.names) > most_cells:
+            return False
+        return _is_pandas(self.native) and set(self.native.dtypes.to_numpy()) == {np.dtype(np.float64)}
+
     def _holds_plain_numbers(self) -> bool:
         if self._frame is not None:
             return all(type(dtype).__name__ in _PLAIN_TYPES for dtype in self._frame.schema.values())
@@ -176,14 +192,14 @@ def stacked(table: NamedColumns) -> Any:
     def make(rows: Any) -> np.ndarray:
         return np.array([part[rows] for part in columns], np.float64).T
 
-    def times(rows: slice, coef: np.ndarray) -> np.ndarray:
+    def matvec(rows: slice, coef: np.ndarray) -> np.ndarray:
         total = columns[0][rows] * coef[0]
         for part, factor in zip(columns[1:], coef[1:], strict=True):
             total += part[rows] * factor
         return total
 
     shape = table.n_rows, len(columns)
-    return lazy.matrix(shape, make, times=times) if columns else np.zeros(shape)
+    return lazy.Lazy(shape, make, matvec=matvec).made_if_small() if columns else np.zeros(shape)
 
 
 def numeric(name: str, values: Column) -> np.ndarray:

@@ -1,6 +1,5 @@
 """The columns of a fit by name: their own, or that of their term."""
 
-import itertools
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -78,8 +77,9 @@ class ColumnNames:
         design, expansion = self.encoder.design, self.encoder.expansion
         variables = {j for j, name in enumerate(self._unexpanded_names) if name == key}
         if design is not None:
-            for term, span in zip(design.terms, itertools.pairwise(design.edges), strict=True):
-                variables.update(range(*span) if key in design.term_names(term) else ())
+            for term, columns in design.spans:
+                if key in design.term_names(term):
+                    variables.update(columns)
         if expansion is None:
             return np.array(sorted(variables), int)
         start = len(self._unexpanded_names)

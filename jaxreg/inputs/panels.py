@@ -71,7 +71,7 @@ class Panel:
         return Panel(replace(source.take(rows), dropped=dropped), factors, Indicators(codes))
 
 
-class Effects(NamedTuple):
+class AbsorbedEffects(NamedTuple):
     """The absorbed effects of a fit. Arrays hold the levels of one factor after those of another."""
 
     factors: Sequence[AbsorbedFactor]
@@ -101,29 +101,31 @@ class Effects(NamedTuple):
         for factor, values, null in parts:
             codes = factor.codes(labels)
             for row in np.flatnonzero(codes < 0)[:1]:
-                hint = " It may be one that had no minimum: see fit.dropped." * (
-                    factor.name in dropped.levels
-                )
-                raise ValueError(
-                    f"The absorbed factor {factor.name!r} has the unseen level "
-                    f"{factor.level_in(labels, row)!r} in row {position(row)}, so it has no effect.{hint}"
-                )
-            total, moved = total + values[codes], moved + null[codes]
+                raise ValueError(_unseen(factor, factor.level_in(labels, row), position(row), dropped))
+            total += values[codes]
+            moved += null[codes]
         if self.null_coef.any():
             moved += x @ self.null_coef
         for row in np.flatnonzero(abs(moved) > 1)[:1]:
-            cell = " and ".join(
-                f"{factor.name} = {factor.level_in(labels, row)!r}" for factor in self.factors
-            )
-            cause = "no chain of fitted rows links these levels"
-            cause += ", or it departs from the dependence among the columns" * bool(self.null_coef.any())
-            raise ValueError(
-                f"The fitted rows do not determine a prediction for row {position(row)}, where {cell}: "
-                f"{cause}."
-            )
+            raise ValueError(self._inestimable(labels, row, position(row)))
         return total
 
     def labels_in(self, sheet: frames.Sheet) -> dict[str, Categories]:
         names = list(dict.fromkeys(name for factor in self.factors for name in factor.labels))
         sheet.require(names)
         return {name: categories(sheet.column(name, exact=True)) for name in names}
+
+    def _inestimable(self, labels: dict[str, Categories], row: int, position: int) -> str:
+        cell = " and ".join(f"{factor.name} = {factor.level_in(labels, row)!r}" for factor in self.factors)
+        cause = "no chain of fitted rows links these levels"
+        if self.null_coef.any():
+            cause += ", or it departs from the dependence among the columns"
+        return f"The fitted rows do not determine a prediction for row {position}, where {cell}: {cause}."
+
+
+def _unseen(factor: AbsorbedFactor, level: Any, position: int, dropped: missing.Dropped) -> str:
+    hint = " It may be one that had no minimum: see fit.dropped." if factor.name in dropped.levels else ""
+    return (
+        f"The absorbed factor {factor.name!r} has the unseen level {level!r} in row {position}, so it has "
+        f"no effect.{hint}"
+    )

@@ -154,7 +154,7 @@ class Source:
             frequencies=self.frequencies,
         )
         if formula is not None:
-            formulas.refuse_division(formula, [f.name for f in design.factors if f.levels or f.is_flag])
+            formulas.refuse_division(formula, [f.name for f in design.factors if f.is_discrete])
         return design
 
     def aligned(self, values: Any, name: str) -> Column:
@@ -256,7 +256,7 @@ def _inputs(X: Any, y: Any, like: Encoder | None, is_vector: bool, taken: tuple[
         new_sheet = Sheet(X) if frames.is_frame(X) else None
         return _Inputs(like.read(X, new_sheet), like.inputs, new_sheet, offset_terms=like.offsets)
     if frames.is_frame(X) or frames.is_series(X):
-        sheet = Sheet(X if frames.is_frame(X) else {_series_name(X, "x0"): X})
+        sheet = Sheet(X if frames.is_frame(X) else {frames.series_name(X) or "x0": X})
         names = _others(sheet, y, *taken)
         return _Inputs(sheet.read(names), names, sheet)
     matrix = arrays.matrix("X", X)
@@ -282,7 +282,7 @@ def _target(inputs: _Inputs, y: Any, kind: str) -> Target:
     """`kind` is the `targets` of `source_of`."""
     if inputs.formula is not None and inputs.sheet is not None:
         return target_of_formula(inputs.formula, inputs.sheet, kind)
-    name = _called(y, _series_name(y, "y"))
+    name = _called(y, frames.series_name(y) or "y")
     if isinstance(y, str):
         y = named(inputs.sheet, y, "y", exact=kind in ("labels", "ordered"))
     if kind == "one" and (on_device := beside(inputs.values, y)) is not None:
@@ -310,7 +310,7 @@ def _refuse_traced(arguments: dict[str, Any]) -> None:
 
 
 def _refuse_target_among_inputs(inputs: _Inputs, y: Any) -> None:
-    name = _series_name(y, "y")
+    name = frames.series_name(y) or "y"
     if inputs.sheet is not None and name in inputs.names and _is_column(y, inputs.sheet, name):
         raise ValueError(f"X holds the target, {name!r}. Drop it from X, or pass y={name!r}.")
 
@@ -367,11 +367,6 @@ def _others(sheet: Sheet, *arguments: Any) -> tuple[str, ...]:
     taken = [argument for argument in arguments if isinstance(argument, str)]
     taken += [name for argument in arguments if isinstance(argument, Aside) for name in argument.names]
     return tuple(name for name in sheet.names if name not in taken)
-
-
-def _series_name(values: Any, default: str) -> str:
-    name = getattr(values, "name", None) if frames.is_series(values) else None
-    return name if isinstance(name, str) and name else default
 
 
 @lru_cache(8)

@@ -3,7 +3,6 @@
 import ast
 from collections import defaultdict
 from collections.abc import Iterator, Set
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -60,24 +59,19 @@ def variables_of(encoder: Encoder, inputs: Any, left_out: Set[str]) -> list[Vari
         if category := _category(name, [design.factors[i] for i in factors], inputs.columns[name]):
             found[name] = Variable(name, tuple(factors), category)
             continue
-        smooth = tuple(i for i in factors if not _is_discrete(design.factors[i]))
-        if smooth:
-            found[name] = Variable(
-                name, smooth, column=None if name in in_offsets else sole_columns.get(smooth)
-            )
-        for i in sorted(set(factors) - set(smooth)):
+        continuous = tuple(i for i in factors if not design.factors[i].is_discrete)
+        if continuous:
+            column = None if name in in_offsets else sole_columns.get(continuous)
+            found[name] = Variable(name, continuous, column=column)
+        for i in sorted(set(factors) - set(continuous)):
             factor = design.factors[i]
             found[factor.name] = Variable(factor.name, (i,), factor, is_input=False)
     return list(found.values())
 
 
-def _is_discrete(factor: Factor) -> bool:
-    return factor.levels is not None or factor.is_flag
-
-
 def _category(name: str, factors: list[Factor], values: Any) -> Factor | None:
     """The factor whose levels are this input's own values, if it holds labels or is used as labels."""
-    for factor in filter(_is_discrete, factors):
+    for factor in (factor for factor in factors if factor.is_discrete):
         if not factor.is_expression:
             return factor
         match syntax.parse(factor.name):
@@ -93,8 +87,8 @@ def _sole_columns(design: Terms) -> dict[tuple[int, ...], int]:
     """The column of each input that is a term, under its factor, unless it is in another term too."""
     uses = np.bincount([i for term in design.terms for i, _ in term], minlength=len(design.factors))
     return {
-        (term[0].factor,): start
-        for term, start in zip(design.terms, design.edges, strict=False)
+        (term[0].factor,): columns.start
+        for term, columns in design.spans
         if len(term) == 1 and uses[term[0].factor] == 1 and not design.factors[term[0].factor].is_expression
     }
 
@@ -205,13 +199,13 @@ class Changes:
     def _cells(self, replaced: dict[int, np.ndarray]) -> Iterator[Cells]:
         """The terms that hold one of these factors, with these values in place of theirs."""
         design = self._design
-        for term, start in zip(design.terms, design.edges, strict=False):
-            if not any(i in replaced for i, _ in term):
+        for term, columns in design.spans:
+            if not columns or not any(i in replaced for i, _ in term):
                 continue
-            values: Any = {i: replaced[i] if i in replaced else self._value(i) for i, _ in term}
-            for _, width, places, numbers in replace(design, terms=(term,)).entries(values):
-                places = np.arange(width)[:, None] if places is None else places
-                yield Cells(start + places, np.asarray(numbers, np.float64))
+            values = {i: replaced[i] if i in replaced else self._value(i) for i, _ in term}
+            _, places, numbers = design.entries(term, columns, values)
+            places = np.arange(len(columns))[:, None] if places is None else places
+            yield Cells(columns.start + places, np.asarray(numbers, np.float64))
 
     def _value(self, i: int) -> np.ndarray:
         if i not in self._values:

@@ -45,7 +45,7 @@ def rows_of(data: Block) -> Rows:
     if isinstance(data.x, Shards):
         return ShardedRows(data)
     if getattr(data.x, "sparse", None) is not None:
-        x = data.x.halves() if data.x.halves else SparseMatrix.plain(data.x.sparse())
+        x = data.x.sparse_with_panel() if data.x.sparse_with_panel else SparseMatrix.plain(data.x.sparse())
         return SparseRows(data._replace(x=x))
     return SparseRows(data) if isinstance(data.x, SparseMatrix) else HostRows(data)
 

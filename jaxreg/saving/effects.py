@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from jaxreg.inputs.absorbed import AbsorbedFactor
-from jaxreg.inputs.panels import Effects
+from jaxreg.inputs.panels import AbsorbedEffects
 from jaxreg.saving.schema import check, shaped
 
 
-def to_record(effects: Effects) -> dict[str, Any]:
+def to_record(effects: AbsorbedEffects) -> dict[str, Any]:
     factors = [
         {"name": factor.name, "labels": list(factor.labels.items()), "cells": factor.cells.tolist()}
         for factor in map(AbsorbedFactor.pruned, effects.factors)
@@ -18,12 +18,14 @@ def to_record(effects: Effects) -> dict[str, Any]:
     return {"factors": factors} | arrays
 
 
-def from_record(record: dict[str, Any], n_columns: int) -> Effects:
+def from_record(record: dict[str, Any], n_columns: int) -> AbsorbedEffects:
     factors = [_factor(saved) for saved in record["factors"]]
     check(factors, "it has no absorbed factors")
     n_levels = sum(factor.n_levels for factor in factors)
     values, null = (shaped(record[name], f"absorbed.{name}", n_levels) for name in ("values", "null"))
-    return Effects(factors, values, null, shaped(record["null_coef"], "absorbed.null_coef", n_columns))
+    return AbsorbedEffects(
+        factors, values, null, shaped(record["null_coef"], "absorbed.null_coef", n_columns)
+    )
 
 
 def _factor(saved: dict[str, Any]) -> AbsorbedFactor:

@@ -39,7 +39,7 @@ def from_record(record: dict[str, Any], functions: Sequence[Callable[[Any], Any]
     inputs, plan = tuple(record["inputs"]), record["design"] and _design(record["design"])
     check(len(set(inputs)) == len(inputs), "an input is named twice")
     check(plan is None or set(plan.inputs) <= set(inputs), "a term uses an unknown column")
-    count = len(inputs) if plan is None else plan.edges[-1]
+    count = len(inputs) if plan is None else plan.n_columns
     expansion = record["expansion"] and _expansion(record["expansion"], count, functions)
     offsets = tuple(record.get("offsets", ()))
     for term in offsets:
@@ -72,7 +72,7 @@ def _design(record: dict[str, Any]) -> Terms:
     check(all(i < len(factors) for term in record["terms"] for i, _ in term), "a term has an unknown factor")
     check(all(record["terms"]), "a term is empty")
     plan = Terms(factors, tuple(tuple(FactorUse(*part) for part in term) for term in record["terms"]))
-    check(plan.edges[-1] <= design.MAX_COLUMNS, "it has too many columns")
+    check(plan.n_columns <= design.MAX_COLUMNS, "it has too many columns")
     return plan
 
 

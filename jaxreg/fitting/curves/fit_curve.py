@@ -21,6 +21,7 @@ from jaxreg.fitting.parameters import Layout, Unknowns, as_arrays
 from jaxreg.inference.traced import Noise, least_squares_errors
 from jaxreg.inputs import arrays
 from jaxreg.objectives.curve import CurveProblem
+from jaxreg.rows import Block
 from jaxreg.rows.median import weighted_median
 from jaxreg.rows.workspace import working
 from jaxreg.runtime import require_xla
@@ -253,7 +254,9 @@ def _with_estimated_scale(
 def _check_targets(problem: CurveProblem) -> None:
     curve, loss = problem.curve, problem.loss
     y = np.asarray(curve.y)
-    block = arrays.block(y, y, curve.weights)
+    block = Block(y[:, None], y, None if curve.weights is None else np.asarray(curve.weights))
+    if block.weight is not None:
+        arrays.check_weights(block.weight)
     used = np.ones(len(y), bool) if block.weight is None else block.weight > 0
     if not used.any():
         raise ValueError("weights are all zero, which leaves nothing to fit.")

@@ -19,7 +19,6 @@ from jaxreg.inference.likelihoods.observed import Observed
 from jaxreg.inference.testing.likelihood_ratio import holds_other_data, tie
 from jaxreg.inputs import arrays, frames
 from jaxreg.inputs.categories import categories
-from jaxreg.inputs.labels import check_chronological
 from jaxreg.objectives.curve import jacobian
 from jaxreg.objectives.derivatives import Derivatives
 from jaxreg.objectives.differentiable import Differentiable
@@ -117,9 +116,7 @@ class Likelihood:
             raise ValueError(f"{name} has {len(labels)} rows, but log_density returns {self.n_rows}.")
         if labels.codes.min() < 0:
             raise ValueError(f"{name} is missing in row {labels.codes.argmin()}.")
-        if name == "times":
-            check_chronological(labels.levels, labels.kind)
-        return labels.codes
+        return labels.in_order_of_time().codes if name == "times" else labels.codes
 
     def check_start(self, error: ValueError) -> None:
         """If `minimize` raised this since the objective is not finite at the start, name the row."""

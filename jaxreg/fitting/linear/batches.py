@@ -21,8 +21,8 @@ from jaxreg.inputs.categories import Categories
 from jaxreg.inputs.data import Data, encoded
 from jaxreg.inputs.encoder import Encoder
 from jaxreg.inputs.formula_lists import is_formula
-from jaxreg.inputs.scouting import ClassTally, Findings, needs_scouting, scout, together
 from jaxreg.inputs.sources import Source
+from jaxreg.inputs.stream_samples import ClassTally, StreamSample, merged, needs_sample, sample_of
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.penalties import Penalty
 from jaxreg.penalties.arguments import as_penalty, wants_every_level, with_constraints
@@ -191,24 +191,24 @@ def _model(
         return exchange(value, step) if shared else [value]
 
     first = batches.first()
-    unknown = first is not None and (features is not None or needs_scouting(first))
+    unknown = first is not None and (features is not None or needs_sample(first))
     wanted = everyone(None if first is None else unknown, "reading the first batch")
     if all(answer is None for answer in wanted):
         raise ValueError(
             "There are no rows to fit. If the batches come from an iterator, it may be exhausted already: "
             "open_batches must return a fresh one at every call."
         )
-    own = None if first is None else _scouted(batches, first, any(wanted))
-    outlines, findings, tallies = zip(*filter(None, everyone(own, "learning the columns")), strict=True)
-    model = encoded(together(list(findings)).source, intercept, features, every_level=every_level)
+    own = None if first is None else _sampled(batches, first, any(wanted))
+    outlines, samples, tallies = zip(*filter(None, everyone(own, "learning the columns")), strict=True)
+    model = encoded(merged(list(samples)).source, intercept, features, every_level=every_level)
     outline = own[0] if own else outlines[0]._replace(is_empty=True)
     outline = outline._replace(targets=_all_targets([each.targets for each in outlines], tallies))
     return replace(model, encoder=replace(model.encoder, by_name=outline.by_name)), outline
 
 
-def _scouted(
+def _sampled(
     batches: Batches, first: Source, learns_columns: bool
-) -> tuple[_Outline, Findings | None, ClassTally | None]:
+) -> tuple[_Outline, StreamSample | None, ClassTally | None]:
     """What this process's batches show. One pass serves the columns and the classes, if either needs it."""
     has_labels, tally = isinstance(first.y, Categories), None
 
@@ -222,12 +222,12 @@ def _scouted(
 
     outline = _Outline.of(first, batches.targets != "one")  # The source may reuse the first batch's memory.
     if learns_columns:
-        findings = scout(sources())
+        sample = sample_of(sources())
     else:
-        findings = scout([first.take(np.array([0 if first.weights is None else first.weights.argmax()]))])
+        sample = sample_of([first.take(np.array([0 if first.weights is None else first.weights.argmax()]))])
         if has_labels:
             deque(sources(), maxlen=0)
-    return outline, findings, tally
+    return outline, sample, tally
 
 
 def _all_targets(

@@ -15,7 +15,7 @@ from jaxreg.inference.reports.summary import Summary
 from jaxreg.inputs import frames
 from jaxreg.inputs.absorbed import has_bar, split_formula
 from jaxreg.inputs.data import Data
-from jaxreg.inputs.panels import Effects, Panel
+from jaxreg.inputs.panels import AbsorbedEffects, Panel
 from jaxreg.objectives import LinearProblem
 from jaxreg.rows.workspace import working
 from jaxreg.solvers.absorbed.identification import null_direction, with_reference_levels
@@ -114,12 +114,12 @@ class AbsorbedFit(Fit):
         return AbsorbedAnalysis(self)
 
     @cached_property
-    def _effects(self) -> Effects:
+    def _effects(self) -> AbsorbedEffects:
         """A loaded fit has them from its record."""
         assert self.panel is not None and self.found is not None
         with working():
             values = with_reference_levels(self.found.problem.indicators, self.found.effects)
-            return Effects(self.panel.factors, values, *null_direction(self.found))
+            return AbsorbedEffects(self.panel.factors, values, *null_direction(self.found))
 
     def _held(self, X: Any) -> tuple[Any, np.ndarray]:
         """At the rows' mean effect."""

@@ -12,14 +12,15 @@ from jaxreg.inputs.design import Factor
 from jaxreg.inputs.frames import Column, NamedColumns, stacked
 from jaxreg.inputs.sources import Source
 
-_ROWS, _CELLS = 2**16, 2**22
+_ROWS, _CELLS = 2**16, 2**22  # A sample's limits: enough to place knots, and 32 MB.
+_MOST_PARTS = 1000  # Each batch's sample has an overhead, however few its rows.
 _MOST_CLASSES = 2**16  # More are measurements, whose tally would grow with the stream.
 
 
-class _Lottery:
-    """Gives rows uniform keys, of which those below `rate` are an even sample of all rows so far.
+class _Reservoir:
+    """Sampling by uniform keys: the rows whose keys are below `rate` are an even sample of all so far.
 
-    The rate only falls, so no row needs a key above it, and a batch costs time for its winners alone.
+    The rate only falls, so no row needs a key above it, and only the drawn rows take a random number.
     """
 
     def __init__(self, size: int) -> None:
@@ -29,17 +30,19 @@ class _Lottery:
     def rate(self) -> float:
         return min(self.size / max(self.seen, 1), 1.0)
 
-    def draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The winners among this many more rows, in order, and their keys."""
+    def keys(self, count: int) -> np.ndarray:
+        """Those of this many more rows; 1 for a row that is not drawn."""
         self.seen += count
-        winners = self.random.choice(count, self.random.binomial(count, self.rate), replace=False)
-        return np.sort(winners), self.rate * self.random.random(len(winners))
+        drawn = self.random.choice(count, self.random.binomial(count, self.rate), replace=False)
+        keys = np.ones(count)
+        keys[np.sort(drawn)] = self.rate * self.random.random(len(drawn))
+        return keys
 
 
-class Findings(NamedTuple):
+class StreamSample(NamedTuple):
     source: Source
     keys: np.ndarray
-    """Each row's key in the lottery; 1 for a row that is kept for what it holds."""
+    """Each row's key in the reservoir; 1 for a row that is kept for what it holds."""
     seen: int
 
 
@@ -68,35 +71,35 @@ class ClassTally(NamedTuple):
         return ClassTally.of(labels, np.append(self.totals, other.totals), self.n_rows + other.n_rows)
 
 
-def needs_scouting(source: Source) -> bool:
+def needs_sample(source: Source) -> bool:
     """Whether the columns depend on the rows: through levels, learned transforms, or a polynomial's basis."""
     if not isinstance(source.inputs, NamedColumns):
         return False
     found = list(_learned(source))
-    if len(found) < len(_factors(source)) or any(f.learned or isinstance(v, Categories) for f, v in found):
+    if len(found) < len(_factors(source)):
+        return True  # This batch alone could not teach some transform.
+    if any(factor.learned or isinstance(value, Categories) for factor, value in found):
         return True
     return any(power > 2 for _, power in source.design(True).monomials())
 
 
-def scout(sources: Iterable[Source]) -> Findings | None:
+def sample_of(sources: Iterable[Source]) -> StreamSample | None:
     """One pass. None if there are no rows."""
-    parts: list[Findings] = []
-    lottery, count, limit = None, 0, 0
+    parts: list[StreamSample] = []
+    reservoir, count, limit = None, 0, 0
     for source in sources:
-        lottery = lottery or _Lottery(_size(source))
-        rows, drawn = lottery.draw(len(source.y))
-        keys = np.ones(len(source.y))
-        keys[rows] = drawn
-        parts.append(_thinned(Findings(source, keys, len(keys)), lottery.rate))
+        reservoir = reservoir or _Reservoir(_size(source))
+        keys = reservoir.keys(len(source.y))
+        parts.append(_thinned(StreamSample(source, keys, len(keys)), reservoir.rate))
         count += len(parts[-1].keys)
-        if count > limit or len(parts) > 1000:
-            parts = [together(parts)]
+        if count > limit or len(parts) > _MOST_PARTS:
+            parts = [merged(parts)]
             count = len(parts[0].keys)
-            limit = 2 * max(count, lottery.size)
-    return together(parts) if parts else None
+            limit = 2 * max(count, reservoir.size)
+    return merged(parts) if parts else None
 
 
-def together(parts: list[Findings]) -> Findings:
+def merged(parts: list[StreamSample]) -> StreamSample:
     """What was found in several runs of rows, as if they had been one."""
     sources, seen = [part.source for part in parts], sum(part.seen for part in parts)
     first, count = sources[0], sum(len(part.keys) for part in parts)
@@ -114,7 +117,7 @@ def together(parts: list[Findings]) -> Findings:
     frequencies = None if first.frequencies is None else np.concatenate([s.frequencies for s in sources])
     source = replace(first, inputs=inputs, y=np.zeros(count), weights=weights, frequencies=frequencies)
     keys = np.concatenate([part.keys for part in parts])
-    return _thinned(Findings(source, keys, seen), min(_size(first) / seen, 1))
+    return _thinned(StreamSample(source, keys, seen), min(_size(first) / seen, 1))
 
 
 def _by_name(source: Source) -> dict[str, Column]:
@@ -128,7 +131,7 @@ def _size(source: Source) -> int:
     return min(_ROWS, _CELLS // (len(source.names) + 1))
 
 
-def _thinned(found: Findings, rate: float) -> Findings:
+def _thinned(found: StreamSample, rate: float) -> StreamSample:
     """A copy of the rows whose keys are below the rate, and of those that show a level or an extreme."""
     source = found.source
     if isinstance(source.inputs, NamedColumns):
@@ -146,7 +149,7 @@ def _thinned(found: Findings, rate: float) -> Findings:
     few = source.take(np.flatnonzero(chosen))
     inputs = few.inputs if isinstance(few.inputs, NamedColumns) else np.asarray(few.inputs)
     bare = replace(few, inputs=inputs, offset=None, sheet=None, kept=None, companions={}, indexes={})
-    return Findings(bare, found.keys[chosen], found.seen)
+    return StreamSample(bare, found.keys[chosen], found.seen)
 
 
 def _factors(source: Source) -> list[Factor]:
