@@ -1,15 +1,23 @@
 """A grid of loss x penalty or constraint x shape x call, in search of combinations that are slow.
 
 A cell's plainest sibling makes the same call on the same shape, with logistic loss and an l2 penalty.
+Times are CPU seconds with one BLAS thread. By default a sample runs, which holds every pair of choices.
+
+    python -m experiments.benchmarks cliffs         # the sample
+    python -m experiments.benchmarks.cliffs fit     # every cell of these calls; of all, if none is named
 """
 
 import itertools
 import multiprocessing
 import statistics
+import sys
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
+from enum import Enum
 from functools import cache, partial
+from multiprocessing.pool import Pool
 from typing import Any, NamedTuple
 
 import jax
@@ -17,15 +25,19 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import scipy.sparse
+from threadpoolctl import threadpool_limits
 
 import jaxreg
 from experiments.benchmarks.harness import labels, milliseconds, note
 from jaxreg import constraints, losses, penalties, selection
+from jaxreg.inference.covariance import NoErrorsError
 
 CLIFF = 20
 """A cell is a cliff if it takes over this many times as long as its sibling."""
-_PATIENCE = 20.0
-"""Seconds after which a call, its compiling included, counts as hanging."""
+_PATIENCE = 12.0
+"""Seconds after which a call is cut off, its compiling included."""
+_REFUSALS = ("no standard errors",)
+"""What the grid asks for that is not served. Any other exception is a fault, of jaxreg or of the grid."""
 _STRENGTH = 0.01
 
 
@@ -120,6 +132,10 @@ class Cell(NamedTuple):
     def __str__(self) -> str:
         return f"{self.call}, {self.shape}, {self.loss} with {self.limit}"
 
+    @property
+    def sibling(self) -> "Cell":
+        return self._replace(loss="logistic", limit="l2")
+
     def job(self) -> Callable[[], Any]:
         X, signal, d = _sample(self.shape)
         loss, targets = LOSSES[self.loss]
@@ -129,10 +145,18 @@ class Cell(NamedTuple):
         return partial(CALLS[self.call], X, y, penalty, loss=loss, **options)
 
 
+class Status(Enum):
+    SERVED = "served"
+    REFUSED = "refused"
+    NOT_CONVERGED = "not converged"
+    CUT_OFF = "cut off"
+    FAILED = "failed"
+
+
 class Outcome(NamedTuple):
     seconds: float
-    status: str
-    """One of "served", "not converged", "refused" and "hung"."""
+    status: Status
+    message: str = ""
 
 
 @cache
@@ -140,53 +164,90 @@ def _sample(shape: str) -> Sample:
     return SHAPES[shape](np.random.default_rng(0))
 
 
+def all_cells() -> list[Cell]:
+    return [
+        Cell(*choices) for choices in itertools.product(LOSSES, [*PENALTIES, *CONSTRAINTS], SHAPES, CALLS)
+    ]
+
+
+def pairwise_cover(cells: list[Cell], seed: int = 0) -> list[Cell]:
+    """Few cells, chosen greedily, among which each choice meets each choice of every other factor."""
+    shuffled = [cells[i] for i in np.random.default_rng(seed).permutation(len(cells))]
+    unmet = {cell: set(itertools.combinations(cell, 2)) for cell in shuffled}
+    chosen = []
+    while met := unmet[best := max(unmet, key=lambda cell: len(unmet[cell]))]:
+        chosen.append(best)
+        unmet = {cell: pairs - met for cell, pairs in unmet.items()}
+    return sorted(chosen, key=cells.index)
+
+
 def _once(cell: Cell) -> Outcome:
-    job, began = cell.job(), time.perf_counter()
-    with warnings.catch_warnings(record=True) as caught:
+    job = cell.job()
+    with threadpool_limits(1), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", jaxreg.ConvergenceWarning)
+        began = time.process_time()
         try:
-            converged = np.all(getattr(job(), "converged", True))
-        except (ValueError, TypeError):
-            return Outcome(time.perf_counter() - began, "refused")
-    converged &= not any(warning.category is jaxreg.ConvergenceWarning for warning in caught)
-    return Outcome(time.perf_counter() - began, "served" if converged else "not converged")
+            result = job()
+        except Exception as error:
+            is_refusal = isinstance(error, NoErrorsError) or any(words in str(error) for words in _REFUSALS)
+            status = Status.REFUSED if is_refusal else Status.FAILED
+            return Outcome(time.process_time() - began, status, f"{type(error).__name__}: {error}")
+        seconds = time.process_time() - began
+    is_warned = any(warning.category is jaxreg.ConvergenceWarning for warning in caught)
+    is_converged = np.all(getattr(result, "converged", True)) and not is_warned
+    return Outcome(seconds, Status.SERVED if is_converged else Status.NOT_CONVERGED)
+
+
+def _started_worker() -> Pool:
+    worker = multiprocessing.get_context("spawn").Pool(1)
+    worker.apply(_once, (all_cells()[0],))  # Imports are not part of any call.
+    return worker
 
 
 def measure(cells: list[Cell]) -> Iterator[Outcome]:
-    """The better of two calls of each cell, in a process that is replaced when it hangs."""
-    spawn = multiprocessing.get_context("spawn")
-    worker = spawn.Pool(1)
+    """The better of two calls of each cell, in a process that is replaced when a call is cut off."""
+    worker = _started_worker()
     for cell in cells:
         try:
-            yield min(worker.apply_async(_once, (cell,)).get(_PATIENCE) for _ in range(2))
+            outcomes = [worker.apply_async(_once, (cell,)).get(_PATIENCE) for _ in range(2)]
+            yield min(outcomes, key=lambda outcome: outcome.seconds)
         except multiprocessing.TimeoutError:
+            yield Outcome(_PATIENCE, Status.CUT_OFF)
             worker.terminate()
-            worker = spawn.Pool(1)
-            yield Outcome(_PATIENCE, "hung")
+            worker = _started_worker()
     worker.terminate()
 
 
-def grid(call: str) -> None:
-    """Note each cliff and each cell that does not converge, and a summary for each shape."""
-    for shape in SHAPES:
-        pairs = itertools.product(LOSSES, [*PENALTIES, *CONSTRAINTS])
-        cells = [Cell(loss, limit, shape, call) for loss, limit in pairs]
-        ratios, refused, sibling = [], 0, None
-        for cell, outcome in zip(cells, measure(cells), strict=True):
-            sibling = sibling or outcome  # It comes first.
-            ratio = outcome.seconds / sibling.seconds
-            if outcome.status == "refused":
-                refused += 1
-            else:
-                ratios.append(ratio)
-            if ratio > CLIFF or outcome.status in ("not converged", "hung"):
-                note(str(cell), f"{outcome.status} in {milliseconds(outcome.seconds)} ms, {ratio:.0f}x")
-        if ratios:
-            note(
-                f"{call}, {shape}: {len(cells)} cells, {refused} refused",
-                f"sibling {milliseconds(sibling.seconds)} ms; median {statistics.median(ratios):.1f}x; "
-                f"{sum(ratio > CLIFF for ratio in ratios)} over {CLIFF}x",
-            )
+def survey(cells: list[Cell]) -> None:
+    """Print every cell. Note those that are cliffs or are not served, and a summary."""
+    siblings = list(dict.fromkeys(cell.sibling for cell in cells))
+    cells = list(dict.fromkeys([*siblings, *cells]))
+    outcomes, ratios = {}, []
+    for cell, outcome in zip(cells, measure(cells), strict=True):
+        outcomes[cell] = outcome
+        ratio = outcome.seconds / outcomes[cell.sibling].seconds
+        finding = f"{outcome.status.value} after {milliseconds(outcome.seconds)} ms, {ratio:.1f}x"
+        if ratio > CLIFF or outcome.status not in (Status.SERVED, Status.REFUSED):
+            note(str(cell), finding)
+        else:
+            print(f"{cell}: {finding}", flush=True)
+        if cell not in siblings and outcome.status is not Status.REFUSED:
+            ratios.append(ratio)
+    counts = Counter(outcome.status.value for outcome in outcomes.values())
+    note(
+        f"{len(cells)} cells of the grid, {len(siblings)} of them siblings",
+        f"{', '.join(f'{count} {status}' for status, count in counts.items())}; the median is "
+        f"{statistics.median(ratios):.1f}x, and {sum(ratio > CLIFF for ratio in ratios)} are over {CLIFF}x",
+    )
+    if failures := [
+        f"{cell}: {each.message}" for cell, each in outcomes.items() if each.status is Status.FAILED
+    ]:
+        raise RuntimeError("\n".join(failures))
 
 
-CASES = {call: partial(grid, call) for call in CALLS}
+CASES = {"sample": lambda: survey(pairwise_cover(all_cells()))}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(CALLS):
+        sys.exit(f"No call is named {unknown.pop()!r}. Choose from: {', '.join(CALLS)}.")
+    survey([cell for cell in all_cells() if cell.call in (sys.argv[1:] or CALLS)])

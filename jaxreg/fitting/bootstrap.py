@@ -25,8 +25,9 @@ from jaxreg.losses.likelihoods import Likelihood
 from jaxreg.objectives import Columns, LinearProblem
 from jaxreg.penalties import Penalty
 from jaxreg.penalties.arguments import as_penalty, wants_every_level, with_constraints
-from jaxreg.rows import Block, HostRows, collect
+from jaxreg.rows import Block, HostRows, Rows, collect
 from jaxreg.rows.host import even_spans
+from jaxreg.rows.sparse import SparseRows
 from jaxreg.rows.threads import parallel_map
 from jaxreg.rows.workspace import working
 from jaxreg.solvers.base import Start
@@ -214,9 +215,9 @@ def _resampled(
     monomials: Data | None = None,
 ) -> np.ndarray:
     """Each draw's parameters, started from `params`: all at once where that works, and else one by one."""
-    block = collect(problem.rows)
+    block = _all_rows(problem.rows)
     found = problem.shaped(np.full((draws, problem.size), np.nan))
-    batched = None if params is None else BatchedNewton.of(problem, block, problem.scaling.to_inner(params))
+    batched = None if params is None else BatchedNewton.of(problem, problem.scaling.to_inner(params))
     if batched is not None:
 
         def of_span(span: slice) -> np.ndarray:
@@ -235,11 +236,19 @@ def _resampled(
     return found
 
 
+def _all_rows(rows: Rows) -> Block:
+    """Those of positive weight. Sparse ones stay sparse."""
+    if isinstance(rows, SparseRows):
+        return rows.data.run(slice(0, rows.n_rows), lambda part: part)
+    return collect(rows)
+
+
 def _refitted(
     problem: LinearProblem, block: Block, start: np.ndarray | None, monomials: Data | None
 ) -> np.ndarray | float:
     """One draw by the default solver, or NaN. `monomials` are given if they may need a working basis."""
-    columns = Columns(HostRows(block), problem.columns.intercept, problem.columns.full)
+    rows = SparseRows(block) if isinstance(problem.rows, SparseRows) else HostRows(block)
+    columns = Columns(rows, problem.columns.intercept, problem.columns.full)
     # A draw may lack what a likelihood needs, such as a category.
     loss = started(problem.loss, columns.rows) if isinstance(problem.loss, Likelihood) else problem.loss
     drawn = problem.with_penalty(columns, loss, problem.user_penalty)

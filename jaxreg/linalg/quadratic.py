@@ -40,12 +40,13 @@ def room(point: Array, steepest: Array, l1: Array, low: Array, high: Array) -> t
 
 
 def minimize_quadratic(
-    hessian: Array, slope: Array, start: Array, l1: Array, low: Array, high: Array
+    hessian: Array, slope: Array, start: Array, l1: Array, low: Array, high: Array, most_rounds: int = 0
 ) -> Array:
     """The `x` in `[low, high]` that minimises `slope.d + d'Hd/2 + l1.|x|`, where `d = x - start`.
 
     Each round solves for the coefficients that are free to move, and searches along that move bent at the
-    kinks and bounds, so that many can arrive or leave at once.
+    kinks and bounds, so that many can arrive or leave at once. After `most_rounds`, if they are given, the
+    point is only lower than the start.
     """
     xp, eps = namespace(slope), epsilon(slope)
     fractions = xp.asarray(_LENGTHS, dtype=slope.dtype)
@@ -85,5 +86,5 @@ def minimize_quadratic(
         return _Search(point, slope, entering, done, search.rounds + 1)
 
     first = _Search(start, slope, violators(start, slope), xp.asarray(False), xp.asarray(0))
-    most_rounds = 50 + 2 * len(start)
+    most_rounds = most_rounds or 50 + 2 * len(start)
     return while_loop(lambda search: ~search.done & (search.rounds < most_rounds), improve, first).point

@@ -15,6 +15,7 @@ from jaxreg.penalties.faces import nearest_on_face
 from jaxreg.penalties.l1_l2 import ElasticNetRegularizer, box_regularizer
 from jaxreg.penalties.on_host import on_host, scalar_on_host
 from jaxreg.penalties.regularizer import Regularizer
+from jaxreg.penalties.substitution import Substitution, substitution
 
 _STATIC = {"static": True}
 _ROW_ROUNDING = 64  # In rounding units of a row's terms: nearer than this, it is on its kink or limit.
@@ -252,14 +253,17 @@ class Composite(Regularizer):
 
     @on_host
     def prox(self, point: Array, step: Array) -> Array:
-        return self._solved(1 / step + 0 * point, 0 * point, point).point
+        return self._by_multipliers(1 / step + 0 * point, 0 * point, point).point
 
     def prox_jacobian(self, point: np.ndarray, steps: np.ndarray) -> Any:
         raise NotImplementedError("Composites are joined, and never a part of another.")
 
     @on_host
     def kkt_residual(self, point: Array, gradient: Array) -> Array:
-        """The gradient mapping, which is zero where the least-norm subgradient is, and never longer."""
+        """A short subgradient, or the gradient mapping. Each is zero where the least-norm one is."""
+        if self._substitution is not None and self.is_feasible(point):
+            unknowns = self._substitution.unknowns(point, self._snapped_images(point).ravel())
+            return self._substitution.subgradient(unknowns, gradient + self._quadratic_times(point))
         stiffness = self._natural_stiffness(point, gradient)
         return stiffness * (point - self._solved(stiffness, gradient, point).point)
 
@@ -284,6 +288,29 @@ class Composite(Regularizer):
 
     def _solved(self, hessian: np.ndarray, gradient: np.ndarray, point: np.ndarray) -> Outcome:
         """The subproblem, in which a vector stands for a diagonal Hessian."""
+        return self._by_substitution(hessian, gradient, point) or self._by_multipliers(
+            hessian, gradient, point
+        )
+
+    def _by_substitution(
+        self, hessian: np.ndarray, gradient: np.ndarray, point: np.ndarray
+    ) -> Outcome | None:
+        if self._substitution is None or not np.isfinite(hessian.sum() + gradient.sum() + point.sum()):
+            return None
+        hessian = np.diag(hessian) if hessian.ndim == 1 else hessian
+        if self.quadratic is not None:
+            hessian, gradient = hessian + self._quadratic_hessian, gradient + self._quadratic_times(point)
+        start = self._substitution.unknowns(point, self._snapped_images(point).ravel())
+        if (found := self._substitution.minimize_model(hessian, gradient, point, start)) is None:
+            return None
+        rows = self._whole_rows
+        images, slopes = found.unknowns[: rows.size], found.slopes[: rows.size]
+        multipliers = np.where(rows.is_free(images), rows.nonsmooth_gradient(images), -slopes)
+        return Outcome(
+            self._settled(self._base, [], hessian.diagonal(), found.point, [images]), [multipliers]
+        )
+
+    def _by_multipliers(self, hessian: np.ndarray, gradient: np.ndarray, point: np.ndarray) -> Outcome:
         from scipy.sparse import diags_array, eye_array
 
         if not np.isfinite(hessian.sum() + gradient.sum() + point.sum()):
@@ -306,7 +333,7 @@ class Composite(Regularizer):
             is_sparse = self._is_sparse and not is_exact
             hessian = diags_array(hessian, format="csr") if is_sparse else np.diag(hessian)
         if self.quadratic is not None:
-            hessian, gradient = hessian + self._quadratic_hessian, gradient + self._quadratic_hessian @ point
+            hessian, gradient = hessian + self._quadratic_hessian, gradient + self._quadratic_times(point)
         if not splits:
             return Outcome(base.minimize_model(hessian, gradient, point), [])
         exact = base if base.constrained.any() and is_exact else None
@@ -430,6 +457,15 @@ class Composite(Regularizer):
     def _quadratic_hessian(self) -> np.ndarray:
         assert self.quadratic is not None
         return np.kron(np.eye(self._count), self.quadratic) / np.outer(self.scale, self.scale)
+
+    def _quadratic_times(self, point: np.ndarray) -> Array:
+        return 0 if self.quadratic is None else self._quadratic_hessian @ point
+
+    @cached_property
+    def _substitution(self) -> Substitution | None:
+        if self.parts or not self.rows.size:
+            return None
+        return substitution(self._whole_matrix, self._whole_rows, self._base)
 
     @cached_property
     def _is_sparse(self) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxreg.linalg.dense import cholesky, triangular_inverse
 from jaxreg.objectives import LinearProblem
 from jaxreg.objectives.whitening import ridge_whitener
-from jaxreg.rows import Block
+from jaxreg.rows import collect
 from jaxreg.solvers.newton_step import default_tolerance
 
 _PAIR_CELLS = 2**25
@@ -36,15 +36,16 @@ class BatchedNewton:
     curvatures: np.ndarray
 
     @classmethod
-    def of(cls, problem: LinearProblem, block: Block, point: np.ndarray) -> "BatchedNewton | None":
+    def of(cls, problem: LinearProblem, point: np.ndarray) -> "BatchedNewton | None":
         """None unless the objective is smooth, convex, of one predictor, small and well conditioned."""
         loss = problem.loss
         if problem.constrained or loss.is_vector or not (loss.family.smooth and loss.family.convex):
             return None
-        if loss.needs_estimate or len(block.y) * problem.size**2 / 2 > _PAIR_CELLS:
+        if loss.needs_estimate or problem.n_rows * problem.size**2 / 2 > _PAIR_CELLS:
             return None
         if problem.columns.whitener is None and ridge_whitener(problem) is None:
             return None
+        block = collect(problem.rows)
         basis = triangular_inverse(cholesky(problem.evaluate(point).hessian))
         design, predictions = problem.scaling.matrix(block.x) @ basis, problem.predict(block, point)
         pairs = np.hstack([design[:, [j]] * design[:, j:] for j in range(problem.size)])
