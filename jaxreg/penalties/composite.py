@@ -116,7 +116,7 @@ class Composite(Regularizer):
             l1=self.l1 + other.l1,
             parts=self.parts + other.parts,
             matrix=matrix,
-            rows=jax.tree.map(lambda *both: xp.concatenate(both), self.rows, other.rows),
+            rows=self.rows.beside(other.rows),
             quadratic=sum(quadratics) if quadratics else None,
             spans=self.spans + tuple((start + count, stop + count) for start, stop in other.spans),
         )
@@ -134,6 +134,15 @@ class Composite(Regularizer):
     @property
     def is_convex(self) -> bool:
         return all(part.is_convex for part in self.parts)
+
+    @property
+    def is_polyhedral(self) -> bool:
+        return not self.parts and self.quadratic is None
+
+    def as_term_of_images(self) -> tuple[np.ndarray, ElasticNetRegularizer]:
+        """If it is polyhedral: a dense matrix, and one term of the parameters and then their images."""
+        matrix, term = self._whole_matrix, self._base.beside(self._whole_rows)
+        return matrix if isinstance(matrix, np.ndarray) else matrix.toarray(), term
 
     @property
     def has_constraints(self) -> bool:
@@ -206,6 +215,13 @@ class Composite(Regularizer):
 
     def face(self, point: Array, residual: Array) -> tuple[Array, Array]:
         return self._base.face(point, residual)
+
+    def on_face_of(self, other: np.ndarray, point: np.ndarray) -> np.ndarray:
+        return self.on_face(np.where(self.is_free(other), point, other), self._snapped_images(other).ravel())
+
+    def on_face(self, point: np.ndarray, images: np.ndarray) -> np.ndarray:
+        """The nearest point whose rows are on the kinks and limits that these images are on."""
+        return self._settled(self._base, [], np.ones(self.size), point, [images])
 
     def held_rows(self, point: Array) -> tuple[Array, Array] | None:
         if not self.rows.size:

@@ -210,6 +210,10 @@ class ElasticNetRegularizer(Regularizer):
     def times(self, factor: Array) -> "ElasticNetRegularizer":
         return ElasticNetRegularizer(factor * self.curvature, self.low, self.high, factor * self.l1)
 
+    def beside(self, other: "ElasticNetRegularizer") -> "ElasticNetRegularizer":
+        """The sum over this one's parameters and then the other's."""
+        return jax.tree.map(lambda *both: namespace(self.low).concatenate(both), self, other)
+
     def _mapped(self, fn: Callable[[Array], Array]) -> "ElasticNetRegularizer":
         return ElasticNetRegularizer(fn(self.curvature), fn(self.low), fn(self.high), fn(self.l1))
 

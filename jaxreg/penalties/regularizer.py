@@ -126,6 +126,11 @@ class Regularizer(ABC):
         return self
 
     @property
+    def is_polyhedral(self) -> bool:
+        """Whether it has only l1 terms and limits, of the parameters or of linear combinations of them."""
+        return self.piecewise_linear
+
+    @property
     def has_constraints(self) -> bool:
         """Whether there are linear constraints, besides the bounds."""
         return False
@@ -150,6 +155,10 @@ class Regularizer(ABC):
     def binding(self, point: np.ndarray) -> list[int]:
         """Which constraints have an inequality that holds as an equality."""
         return []
+
+    def on_face_of(self, other: np.ndarray, point: np.ndarray) -> np.ndarray:
+        """The point, moved onto the kinks and limits that the other one is on."""
+        return self.project(np.where(self.is_free(other), point, other))
 
     def held_rows(self, point: Array) -> tuple[Array, Array] | None:
         """`matrix @ point = values` for the combinations on a kink or a limit. Other rows are zero."""

@@ -7,7 +7,6 @@ to find anew each time.
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxreg.backend import EPS
@@ -109,8 +108,7 @@ def substitution(
         return None
     if not _condition(square, factor) < _MOST_CONDITION:
         return None
-    term = jax.tree.map(lambda *both: np.concatenate(both), rows, base.take(kept))
-    return Substitution(factor, square.T, kept, term)
+    return Substitution(factor, square.T, kept, rows.beside(base.take(kept)))
 
 
 def _pivots(matrix: Any, candidates: np.ndarray) -> np.ndarray | None:

@@ -95,6 +95,8 @@ class Duality(NamedTuple):
     """The half-width of the secants that gave them, if the loss was smoothed."""
     slopes: np.ndarray | None = None
     """Each row's, weighted, if the solver kept them."""
+    gradient: np.ndarray | None = None
+    """That of the loss and the l2 penalty under those subgradients, if the solver kept it."""
 
 
 @dataclass(frozen=True)
@@ -159,7 +161,11 @@ class Solution:
         """In the coordinates of the problem that this one's restates."""
         points, values, gradients = self.history
         history = Iterate(reparam.to_outer(points), values, reparam.gradient_to_outer(gradients))
-        return replace(self, point=reparam.to_outer(self.point), history=history, params=None, model=None)
+        duality = self.duality
+        if duality is not None and duality.gradient is not None:
+            duality = duality._replace(gradient=reparam.gradient_to_outer(duality.gradient))
+        point = reparam.to_outer(self.point)
+        return replace(self, point=point, history=history, params=None, model=None, duality=duality)
 
 
 def stacked(iterates: Sequence[Iterate]) -> Iterate:

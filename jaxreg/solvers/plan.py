@@ -150,6 +150,7 @@ def solver_name(problem: LinearProblem) -> str:
     | squared                                    | none, or l2        | ClosedForm          |
     | absolute, quantile on many sparse columns  | l1, l2, bounds     | AugmentedLagrangian |
     | absolute, quantile                         | l1, l2, bounds     | InteriorPoint       |
+    | absolute, quantile on other rows in memory | fused, constraints | InteriorPoint       |
     | other pairs of lines (hinge), on many rows | l1, l2, bounds     | AugmentedLagrangian |
     | any                                        | any                | Newton              |
 
@@ -159,14 +160,34 @@ def solver_name(problem: LinearProblem) -> str:
         return "ClosedForm"
     if _suits_multipliers(problem):
         return "AugmentedLagrangian"
-    if problem.loss.slopes and problem.penalty.piecewise_linear:
+    if _suits_interior_point(problem):
         return "InteriorPoint"
     return "Newton"
 
 
+def objection_to_interior_point(problem: LinearProblem) -> str | None:
+    """What `InteriorPoint` cannot handle."""
+    if not problem.loss.slopes:
+        return f"{problem.loss} loss"
+    if problem.penalty.piecewise_linear or (problem.penalty.is_polyhedral and _is_on_host(problem)):
+        return None
+    return "this penalty"
+
+
+def _suits_interior_point(problem: LinearProblem) -> bool:
+    """Where the method of multipliers is ruled out, smoothing keeps many sparse columns sparse."""
+    if objection_to_interior_point(problem):
+        return False
+    return problem.penalty.piecewise_linear or not _has_many_sparse_columns(problem)
+
+
+def _has_many_sparse_columns(problem: LinearProblem) -> bool:
+    return problem.rows.sparse and problem.width > _MULTIPLIER_COLUMNS
+
+
 def objection_to_multipliers(problem: LinearProblem) -> str | None:
     """What `AugmentedLagrangian` cannot handle. It tries the loss on the two extreme targets."""
-    if not isinstance(problem.penalty.low, np.ndarray) or not _is_in_memory(problem.rows):
+    if not _is_on_host(problem):
         return "rows that are streamed, traced or on a device"
     if not problem.penalty.piecewise_linear:
         return "this penalty"
@@ -179,7 +200,7 @@ def objection_to_multipliers(problem: LinearProblem) -> str | None:
 def _suits_multipliers(problem: LinearProblem) -> bool:
     if problem.loss.family.smooth or objection_to_multipliers(problem):
         return False
-    if problem.loss.slopes and not (problem.rows.sparse and problem.width > _MULTIPLIER_COLUMNS):
+    if problem.loss.slopes and not _has_many_sparse_columns(problem):
         return False
     if problem.constrained and not problem.rows.sparse and problem.columns.whitener is None:
         return False  # Newton's answer on nearly dependent columns is refined in more digits.
@@ -211,14 +232,15 @@ def _coordinates_for_hessians(problem: LinearProblem) -> Coordinates:
         return Coordinates.PINNED if columns.full else Coordinates.WORKING_SET
     if columns.stays_sparse and columns.full:
         return Coordinates.PINNED  # Whitened columns would be dense.
-    if all(map(_is_well_conditioned, parts)):
+    if all(map(is_well_conditioned, parts)):
         return Coordinates.STANDARDIZED
     if suits_kernel(problem) and _has_ridge_everywhere(problem) and not problem.loss.has_layout:
         return Coordinates.ROW_SPACE
     return Coordinates.WHITENED
 
 
-def _is_well_conditioned(problem: LinearProblem) -> bool:
+def is_well_conditioned(problem: LinearProblem) -> bool:
+    """Whether the Gram matrix is, or failing that its sum with the l2 penalty."""
     whitener = ridge_whitener(problem) if problem.columns.whitener is None else problem.columns.whitener
     return whitener is not None and bool(np.vdot(whitener, whitener) < _WELL_CONDITIONED)
 
@@ -382,6 +404,10 @@ def _products_are_cheaper(problem: LinearProblem) -> bool:
     if problem.loss.is_vector:
         return bool(problem.loss.family.convex)
     return not (problem.loss.slopes or problem.is_small or sample_size(problem))
+
+
+def _is_on_host(problem: LinearProblem) -> bool:
+    return isinstance(problem.penalty.low, np.ndarray) and _is_in_memory(problem.rows)
 
 
 def _is_in_memory(rows: Rows) -> bool:

@@ -48,7 +48,9 @@ def minimize(problem: LinearProblem, start: Start | None, run: Run) -> Solution:
         n_violators = np.sum(~chosen & in_blocks(abs(residual) > noise))
         if found is not None and (found.failed or not (is_rough or n_violators)):
             model = None if at is None or found.duality else LocalModel(at)
-            return replace(found, point=point, history=stacked(iterates), params=None, model=model)
+            duality = found.duality and found.duality._replace(gradient=gradient)
+            history = stacked(iterates)
+            return replace(found, point=point, history=history, params=None, model=model, duality=duality)
 
         used = in_blocks((point != penalty.rest) | never_rests)
         may_hand_over = found is not None and has_dual

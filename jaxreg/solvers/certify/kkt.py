@@ -83,9 +83,13 @@ def multipliers(problem: LinearProblem, solution: Solution) -> tuple[np.ndarray,
     """Each constraint's, with a first axis for the predictors of a vector loss."""
     if not problem.penalty.has_constraints:
         return ()
-    model = solution.model
-    at = model.at if model else problem.evaluate(solution.point, solution.width, hessian=False)
-    found = problem.penalty.multipliers(solution.point, at.gradient)
+    if solution.model:
+        gradient = solution.model.at.gradient
+    elif solution.duality and solution.duality.gradient is not None:
+        gradient = solution.duality.gradient
+    else:
+        gradient = problem.evaluate(solution.point, solution.width, hessian=False).gradient
+    found = problem.penalty.multipliers(solution.point, gradient)
     return tuple(rows if problem.shaped(solution.point).ndim == 2 else rows[0] for rows in found)
 
 

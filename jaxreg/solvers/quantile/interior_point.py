@@ -10,8 +10,10 @@ from jaxreg.objectives.linear import ROUNDING_UNITS
 from jaxreg.rows import Block
 from jaxreg.solvers.base import CONVERGED, RUNNING, STALLED
 from jaxreg.solvers.drivers import Watch
+from jaxreg.solvers.plan import is_well_conditioned
 from jaxreg.solvers.quantile.crossover import crossover
 from jaxreg.solvers.quantile.frisch_newton import FrischNewton
+from jaxreg.solvers.quantile.penalty_kinks import PenaltyKinks
 
 GAP_MARGIN = 100
 """The vertex may have this many times the gap that the interior point was held to."""
@@ -33,21 +35,13 @@ class Vertex(NamedTuple):
     status: Array
     slopes: Array
     """The data rows' weighted slopes, which balance the penalty's."""
+    gradient: Array
+    """The loss's, under those slopes."""
     steps: Array
 
     @property
     def converged(self) -> Array:
         return self.status == CONVERGED
-
-
-class _Kinks(NamedTuple):
-    """l1 terms and bounds as extra rows."""
-
-    owners: Array
-    """For each parameter and each kink, whether the kink is that parameter's."""
-    places: Array
-    steepness: Array
-    left: Array
 
 
 def interior_point(
@@ -74,7 +68,7 @@ def interior_point(
         kept = select(is_kept, vertex, last)._replace(steps=last.steps + vertex.steps)
         return kept, is_kept & is_coarse, n_runs + 1
 
-    nothing = Vertex(start, 0 * start.sum(), xp.asarray(RUNNING), 0 * block.y, xp.zeros((), int))
+    nothing = Vertex(start, 0 * start.sum(), xp.asarray(RUNNING), 0 * block.y, 0 * start, xp.zeros((), int))
     first = nothing, xp.asarray(True), xp.asarray(0)
     return while_loop(lambda carry: carry[1] & (carry[2] < _MOST_RUNS), run, first)[0]
 
@@ -128,11 +122,12 @@ def _solve(
 ) -> Vertex:
     xp, n_rows, (typical, unit), (left, right) = namespace(start), len(block.y), sizes, slopes_of(problem)
     shortfalls, steepness = block.response - design @ start, block.weights / problem.weight * (right - left)
-    kinks = _penalty_kinks(problem, right - left)
-    normals = xp.concatenate([design.T * steepness[None], kinks.owners * kinks.steepness[None]], axis=1)
+    kinks = PenaltyKinks.of(problem, right - left)
+    directions = kinks.directions
+    normals = xp.concatenate([design.T * steepness[None], directions * kinks.steepness[None]], axis=1)
     method = FrischNewton(
         np.ascontiguousarray(normals) if xp is np else normals,
-        xp.concatenate([shortfalls * steepness, (kinks.places - start @ kinks.owners) * kinks.steepness]),
+        xp.concatenate([shortfalls * steepness, (kinks.places - start @ directions) * kinks.steepness]),
         xp.concatenate([xp.full(n_rows, left / (right - left), start.dtype), kinks.left]),
         problem.penalty.curvature,
         start,
@@ -141,13 +136,11 @@ def _solve(
     )
     # Too small a barrier jams the method, while too large a one costs only a step or two.
     barrier = xp.mean(steepness * xp.minimum(abs(shortfalls) + typical, _WILD * typical))
-    is_ill_conditioned = xp is np and problem.constrained and problem.columns.whitener is None
-    state = method.run(barrier, max_steps, watch, is_ill_conditioned)
+    is_dependent = xp is np and problem.constrained and problem.columns.whitener is None
+    state = method.run(barrier, max_steps, watch, is_dependent and not is_well_conditioned(problem))
 
     move, active, has_walked = crossover(method, state, unit)
-    held = kinks.owners & active[None, n_rows:]
-    places = xp.where(held, kinks.places[None], -xp.inf).max(axis=1, initial=-xp.inf)
-    vertex = problem.penalty.project(xp.where(held.any(axis=1), places, start + move))
+    vertex = kinks.exactly_on(active[n_rows:], start + move)
     interior = problem.penalty.project(start + state.trial)
     vertex_gap, interior_gap = method.gap(vertex - start, state), method.gap(interior - start, state)
     # A distant minimum has its own rounding, but that must not excuse a point that has run away.
@@ -159,17 +152,5 @@ def _solve(
     is_optimal = is_feasible & (gap <= GAP_MARGIN * method.wanted_gap + rounding)
     status = xp.where(is_optimal, CONVERGED, xp.where(state.status == RUNNING, RUNNING, STALLED))
     slopes = (method.left + state.duals[0])[:n_rows] * steepness
-    return Vertex(select(is_no_worse | has_walked, vertex, interior), gap, status, slopes, state.count)
-
-
-def _penalty_kinks(problem: LinearProblem, slope_range: Array) -> _Kinks:
-    """An l1 term is a row with a kink at zero. So is a bound: an exact penalty, steeper than any gradient."""
-    penalty, size, xp = problem.penalty, problem.size, namespace(problem.penalty.low)
-    steepest = 2 * (slope_range + penalty.curvature * abs(penalty.rest))
-    l1 = xp.minimum(penalty.threshold, steepest)
-    places = xp.concatenate([0 * l1, penalty.low, penalty.high])
-    steepness = xp.concatenate([2 * l1, steepest + 2 * l1, steepest + 2 * l1]) * xp.isfinite(places)
-    left = xp.repeat(xp.asarray([-0.5, -1, 0], l1.dtype), size)
-    used = np.flatnonzero(steepness) if xp is np else np.arange(3 * size * problem.constrained)
-    owners = xp.asarray(np.arange(size)[:, None] == used[None] % size)
-    return _Kinks(owners, xp.where(xp.isfinite(places), places, 0)[used], steepness[used], left[used])
+    point = select(is_no_worse | has_walked, vertex, interior)
+    return Vertex(point, gap, status, slopes, slopes @ design, state.count)

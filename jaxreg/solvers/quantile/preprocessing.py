@@ -205,7 +205,7 @@ def values(problem: LinearProblem, block: Block, points: np.ndarray) -> np.ndarr
 def moved(problem: LinearProblem, block: Block, vertex: Vertex, point: np.ndarray) -> Vertex:
     """The vertex with its free parameters at another point, if that is no worse on the block."""
     penalty = problem.penalty
-    point = penalty.project(np.where(penalty.is_free(vertex.point), point, vertex.point))
+    point = penalty.on_face_of(vertex.point, point)
     changes = problem.changes(block, point - vertex.point)
     # Beyond both planes, a target's size adds the same to both values, and would only drown their difference.
     before = np.clip(residuals(problem, block, vertex.point), -abs(changes), abs(changes))

@@ -22,7 +22,7 @@ from jaxreg.solvers.base import (
 )
 from jaxreg.solvers.drivers import Watch
 from jaxreg.solvers.newton.solver import Newton
-from jaxreg.solvers.plan import Algorithm, Plan, quantile_algorithm
+from jaxreg.solvers.plan import Algorithm, Plan, objection_to_interior_point, quantile_algorithm
 from jaxreg.solvers.quantile.frisch_newton import InteriorState
 from jaxreg.solvers.quantile.interior_point import GAP_MARGIN, Vertex, interior_point
 from jaxreg.solvers.quantile.preprocessing import balance_of, moved, preprocessed, values
@@ -38,8 +38,9 @@ _ADVICE = {
 
 @dataclass(frozen=True)
 class InteriorPoint(Solver):
-    """A primal-dual interior point method, for absolute and quantile loss with any penalty and bounds.
+    """A primal-dual interior point method, for absolute and quantile loss.
 
+    It takes l1, l2 and bounds; in a fit to rows in memory, also the fused lasso and linear constraints.
     It ends on an exact vertex. `tol` bounds the duality gap, as a share of a typical residual; the default is
     about 1e-11 in float64.
 
@@ -72,9 +73,7 @@ class InteriorPoint(Solver):
         return max(CERTIFIED_TOLERANCE, GAP_MARGIN * (self.tol or 0))
 
     def objection(self, problem: LinearProblem) -> str | None:
-        if not problem.loss.slopes:
-            return f"{problem.loss} loss"
-        return None if problem.penalty.piecewise_linear else "this penalty"
+        return objection_to_interior_point(problem)
 
     def run(self, problem: LinearProblem, start: Start | None) -> Solution:
         algorithm, count = quantile_algorithm(problem, balance_of(problem))
@@ -91,14 +90,16 @@ class InteriorPoint(Solver):
         # Where the minimisers have no bound, the central path has none either, and the iterates run off.
         if status is Status.NO_PROGRESS and history.value[-1] > history.value[0]:
             return self._by_smoothing(problem, Start(point))
+        # A constraint's multiplier has no bound that is known beforehand, so its kink may have been too flat.
+        if status is Status.NO_PROGRESS and not problem.penalty.piecewise_linear:
+            return self._by_smoothing(problem, Start(point))
         if status is not Status.STOPPED:
             message = (
                 f"The interior point method stopped with a duality gap of {vertex.gap:.2g}{_ADVICE[status]}"
             )
-        duality, ran = (
-            Duality(float(vertex.gap), slopes=vertex.slopes),
-            Plan(algorithm=algorithm, sample_rows=count),
-        )
+        gradient = vertex.gradient + problem.quadratic_times(vertex.point)
+        duality = Duality(float(vertex.gap), slopes=vertex.slopes, gradient=gradient)
+        ran = Plan(algorithm=algorithm, sample_rows=count)
         return Solution(vertex.point, history.value[-1], history, status, message, duality=duality, plan=ran)
 
     def _solve(
@@ -131,7 +132,7 @@ class InteriorPoint(Solver):
     def _by_smoothing(self, problem: LinearProblem, start: Start | None) -> Solution:
         """Newton's method holds no rows. It ends near a vertex, which the rows within its last width fix."""
         found = Newton(_SMOOTHED_STEPS * self.max_steps).run(problem, start)
-        if found.failed or not found.width:
+        if found.failed or not found.width or not problem.penalty.piecewise_linear:
             return found
         gram, gradient = problem.rows.reduce(_sums_near_plane, problem.scaling, found.point, found.width)
         gram[np.diag_indices_from(gram)] += _VERTEX_RIDGE * (gram.diagonal() + 1)
