@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose
 
 import jaxreg
 from jaxreg import losses, penalties
 from jaxreg.fitting.resampling import counts
+from jaxreg.rows.sparse import SparseMatrix
 from tests.support import design, targets
 from tests.test_own_penalties import Pairs
 
@@ -87,3 +89,15 @@ def test_draws_of_a_polynomial_in_years_keep_their_bounds(rng):
 def test_too_many_draws_are_refused():
     with pytest.raises(ValueError, match="Ask for fewer"):
         jaxreg.bootstrap([1, 2, 3], [1, 2, 4], draws=10**10)
+
+
+def test_sparse_rows_stay_sparse_and_give_the_draws_of_dense_ones(monkeypatch):
+    rng = np.random.default_rng(0)
+    X = scipy.sparse.random_array((400, 30), density=0.1, format="csr", rng=rng)
+    y, weights = X @ rng.normal(size=30) + rng.normal(size=400), rng.integers(3, size=400)
+    options = {"draws": 3, "weights": weights, "penalty": penalties.l1(0.01)}
+    wanted = jaxreg.bootstrap(X.toarray(), y, **options)
+    lengths, dense = [0], SparseMatrix.dense
+    monkeypatch.setattr(SparseMatrix, "dense", lambda rows: lengths.append(len(rows)) or dense(rows))
+    assert_allclose(jaxreg.bootstrap(X, y, **options).params, wanted.params, atol=1e-9)
+    assert max(lengths) < np.count_nonzero(weights) / 2
