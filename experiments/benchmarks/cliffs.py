@@ -36,8 +36,8 @@ CLIFF = 20
 """A cell is a cliff if it takes over this many times as long as its sibling."""
 _PATIENCE = 12.0
 """Seconds after which a call is cut off, its compiling included."""
-_REFUSALS = ("no standard errors",)
-"""What the grid asks for that is not served. Any other exception is a fault, of jaxreg or of the grid."""
+_REFUSALS = ("solve takes dense arrays",)
+"""What the grid asks for that is not served, besides a `NoErrorsError`. Any other exception is a fault."""
 _STRENGTH = 0.01
 
 

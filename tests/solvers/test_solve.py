@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 import scipy.sparse
 import statsmodels.api as sm
@@ -414,3 +415,9 @@ def test_the_certificate_overrules_a_solver_that_stops_early(rng, monkeypatch):
 
     monkeypatch.setattr(pipeline, "run_solver", hasty)
     assert not jaxreg.solve(*sample(rng, losses.squared), solver=solvers.GradientDescent()).converged
+
+
+def test_a_categorical_column_is_not_taken_for_numbers():
+    frame = pd.DataFrame({"x": [1.0, 2, 4], "level": pd.Categorical([1, 2, 3])})
+    with pytest.raises(TypeError, match="categorical column"):
+        jaxreg.solve(frame, np.ones(3))

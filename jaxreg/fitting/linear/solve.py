@@ -181,6 +181,9 @@ def _block(X: Any, y: Any, weights: Any, offset: Any, is_vector: bool) -> tuple[
     """The arrays with their shapes checked, in float32 at least, and the dtype of the result."""
     if isinstance(X, str) or hasattr(X, "todense"):
         raise TypeError("solve takes dense arrays; for a sparse matrix or a formula, use jaxreg.fit.")
+    # Categories whose labels are numbers would otherwise be fitted as those numbers.
+    if any(type(dtype).__name__ == "CategoricalDtype" for dtype in np.ravel(getattr(X, "dtypes", ()))):
+        raise TypeError("solve takes dense arrays; for a categorical column, use jaxreg.fit.")
     x, y = jnp.asarray(X), jnp.asarray(y)
     dtype = jnp.result_type(x, y, float)
     if not jnp.issubdtype(dtype, jnp.floating):
