@@ -11,6 +11,7 @@ from jaxreg.plots.axes import axes
 _POINTS, _LINE, _GUIDE = "C0", "C3", "0.45"
 _HALF_LEVEL = 0.3  # Of the distance between two levels.
 _MOST_LEVELS_NAMED, _LETTERS_ACROSS = 30, 55  # What fits under axes of the usual width.
+_MOST_SEARCHED_POINTS = 100_000  # A legend finds its place among so many in a twentieth of a second.
 
 
 def curve(
@@ -87,7 +88,7 @@ def outcomes(
     if level_names is not None:
         _name_levels(ax, level_names)
     # The names go in afterwards, since a legend may leave out one that starts with an underscore.
-    legend = _legend(ax, handles=handles, labels=[" "] * len(names), ncols=5)
+    legend = _legend(ax, handles=handles, labels=[" "] * len(names))
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set(text=name, parse_math=False)
     return ax
@@ -194,14 +195,7 @@ def _trend(ax: Any, x: np.ndarray, y: np.ndarray) -> bool:
     return True
 
 
-def _legend(ax: Any, ncols: int = 3, **style: Any) -> Any:
-    # Above the axes: the search for the best place inside them is slow on many points.
-    return ax.legend(
-        loc="lower right",
-        bbox_to_anchor=(1, 1),
-        borderaxespad=0,
-        frameon=False,
-        ncols=ncols,
-        fontsize="small",
-        **style,
-    )
+def _legend(ax: Any, **style: Any) -> Any:
+    """Inside the axes, which leaves their title's place free. The search for a gap visits every point."""
+    is_crowded = sum(len(line.get_xdata()) for line in ax.lines) > _MOST_SEARCHED_POINTS
+    return ax.legend(loc="upper right" if is_crowded else "best", fontsize="small", **style)

@@ -296,3 +296,10 @@ def test_a_kalman_filter_matches_statsmodels():
     assert found.log_likelihood == pytest.approx(theirs.llf_obs[1:].sum())
     assert_allclose(model.score(found.params) * found.stderr(), 0, atol=1e-6)
     assert_allclose(found.stderr(), theirs.bse, rtol=1e-4)
+
+
+def test_times_are_ordered_by_value_and_not_as_a_categorical_lists_them(rng):
+    fit = fit_likelihood(lambda mean, y: norm.logpdf(y, mean), 0.0, args=(rng.normal(size=60).cumsum(),))
+    times = np.arange(60) // 3
+    shuffled = pd.Categorical(times, rng.permutation(20))
+    assert_allclose(fit.stderr(times=shuffled, lags=3), fit.stderr(times=times, lags=3))

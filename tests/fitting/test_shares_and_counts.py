@@ -115,6 +115,11 @@ def test_shares_give_the_fit_of_their_single_trials(of_shares, of_trials):
     assert_allclose(shares.stderr("classical"), single.stderr())
 
 
+def test_a_summary_of_shares_does_not_take_trials_for_frequencies():
+    summary = str(jaxreg.fit("I(s / m) ~ x", FRAME, loss=losses.binomial, weights="m").summary())
+    assert "trials" in summary and "frequencies" not in summary
+
+
 def test_shares_without_whole_trials_have_no_likelihood():
     assert jaxreg.fit(X, FRAME.s / FRAME.m, loss=losses.binomial).log_likelihood is None
 

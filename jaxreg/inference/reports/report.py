@@ -188,6 +188,10 @@ def _cautions(fit: Any, covariance: Covariance, has_sigma: bool) -> list[str]:
         )
     if fit.loss.is_firth:
         notes.append('Where classes are separated, conf_int(method="profile") and anova() are more accurate.')
+    elif fit.has_weights and fit.loss.family.name == "binomial" and not classical:
+        notes.append(
+            "These errors allow a row's trials to be alike. Classical ones take them as independent."
+        )
     elif fit.has_weights and not has_sigma:
         meaning = "precisions (inverse variances)" if _is_dispersed(fit) else "counts of identical cases"
         notes.append(

@@ -109,3 +109,10 @@ def test_a_lasso_is_drawn_without_bands(rng, ax):
     x, y = rng.normal(size=(2, 50))
     fit = jaxreg.fit(x, x + y, penalty=penalties.l1(0.1))
     assert not fit.plot(ax).collections and not fit.plot_coefficients(ax).collections
+
+
+def test_a_legend_leaves_room_for_a_title():
+    ax = jaxreg.fit([1, 2, 3, 4, 5], [2, 3, 7, 8, 11]).plot(Figure().subplots())
+    title = ax.set_title("A title that spans the axes from side to side")
+    ax.figure.draw_without_rendering()
+    assert not ax.get_legend().get_window_extent().overlaps(title.get_window_extent())
