@@ -9,9 +9,14 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SLOW_TO_COMPILE = {"curves.md", "jax.md", "likelihood.md", "minimize.md", "races.md"}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def marked(page):
+    return pytest.param(page, marks=[pytest.mark.slow] if page.name in SLOW_TO_COMPILE else [])
+
+
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, scope = page.read_text(encoding="utf-8"), {"__name__": "example"}

@@ -126,6 +126,7 @@ def test_seasons_and_a_gentle_curve_forecast_better_than_a_line():
     assert found.test_score < line / 3
 
 
+@pytest.mark.slow
 def test_the_noise_floor_and_the_rate_of_momentum_follow_theory():
     (floors, rates), _ = noise_floor.run()
     np.testing.assert_allclose(floors["measured"], floors["predicted"], rtol=0.1)

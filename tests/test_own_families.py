@@ -37,6 +37,7 @@ def as_curve(x, y, loss):
     return jaxreg.fit_curve(lambda p, x: p[0] + p[1] * x, x, y, np.zeros(2), loss=loss).params
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", [fitted, solved, as_curve])
 def test_a_formula_sees_its_variables_as_they_are_now(data, run):
     level = np.zeros(1)
@@ -70,6 +71,7 @@ def test_a_threshold_is_estimated_beside_closed_over_arrays(data):
     assert_allclose(fit.loss.parameters, built_in.loss.parameters, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_fits_loss_can_be_used_again_in_32_bits(data):
     fit = jaxreg.fit(*data, loss=Loss(Family("expectile", expectile, mean=np.exp, link=np.log), (0.2,)))
     assert_allclose(fit.loss(1.0, 3), 0.8, rtol=1e-6)

@@ -28,11 +28,13 @@ def run_alone(*arguments, **environment):
     assert run.returncode == 0, run.stdout + run.stderr
 
 
+@pytest.mark.slow
 def test_functions_that_close_over_placed_arrays():
     flags = "--xla_force_host_platform_device_count=2 --xla_backend_optimization_level=0"
     run_alone("-m", "pytest", "-q", "tests/on_two_devices.py", JAX_PLATFORMS="cpu", XLA_FLAGS=flags)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")
 def test_a_forked_child_runs_or_says_to_use_spawn():
     run_alone("-m", "tests.in_forked_children")

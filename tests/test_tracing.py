@@ -132,6 +132,7 @@ def test_a_fit_keeps_its_loss_when_the_arrays_behind_it_change():
     assert_allclose(fit.score([1, 2, 3], [1, 2, 4], metric="loss"), fit.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(), (2,)])
 @pytest.mark.parametrize("jitted", [False, True])
 def test_rounded_arrays_are_mended_without_clearing_the_users_caches(shape, jitted):

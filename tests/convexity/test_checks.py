@@ -242,6 +242,7 @@ def test_a_long_recurrence_is_proved_without_compiling_its_hessian():
     assert (report.verdict, report.hessians) == ("convex", 0)
 
 
+@pytest.mark.slow
 def test_a_loop_that_need_not_stop_neither_hangs_nor_misleads():
     def halves(x):
         # Twice the ceiling of x / 2, less the part that overshoots: x itself, found slowly.

@@ -142,6 +142,7 @@ def test_a_mutable_array_is_searched():
     assert check(mutated, like=np.zeros(2)).verdict == "not convex"
 
 
+@pytest.mark.slow
 def test_an_eigenvalue_that_is_rounding_is_not_reported():
     report = check(
         lambda c: 0 * jnp.floor(c[0]) - jnp.log(ndtr(c[1]) - ndtr(c[0])),

@@ -28,6 +28,7 @@ def spectrum():
     return convexity.hessian_eigenvalues(loss, NETWORK, (X, Y))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "data",
     [{"args": (X, Y)}, {"args": (X, Y), "batch_size": 32}, {"batches": BATCHES}],

@@ -93,6 +93,7 @@ def test_a_fit_can_be_copied_and_pickled(clone):
     assert twin.stderr() == found.stderr() and str(twin.summary()) == str(found.summary())
 
 
+@pytest.mark.slow
 def test_a_model_with_reverse_mode_only():
     def solved(p, times):
         return odeint(lambda level, _, rate: -rate * level, p[0], times, p[1])
@@ -201,6 +202,7 @@ def test_a_jacobian_too_large_is_refused_at_once():
         fit_curve(lambda p, x: p[x["group"]], {"group": np.zeros(10**5, int)}, np.zeros(10**5), np.ones(5000))
 
 
+@pytest.mark.slow
 def test_traced_errors_follow_the_hosts(rng):
     weights = np.exp(1.5 * rng.standard_normal((3, len(X))))
     weights[1, :2], highs = [1e6, 0], np.array([10, 10, 1.0])
@@ -215,6 +217,7 @@ def test_traced_errors_follow_the_hosts(rng):
     assert np.isnan(traced[2]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [losses.squared, losses.huber()])
 @pytest.mark.parametrize("weights", [None, 1 + X])
 def test_frequencies_stand_for_repeated_rows(loss, weights):

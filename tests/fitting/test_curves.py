@@ -96,6 +96,7 @@ def test_a_bound_that_binds_acts_as_a_fixed_value(y):
     assert "A bound holds 'rate'" in str(bounded.summary())
 
 
+@pytest.mark.slow
 def test_robust_losses_ignore_outliers(y):
     y[[3, 20, 30]] += [40, -30, 500]
     peer = least_squares(
@@ -115,6 +116,7 @@ def test_an_optax_optimiser_reaches_the_same_fit(y):
     )
 
 
+@pytest.mark.slow
 def test_a_plateau_or_a_ridge_is_not_taken_for_a_minimum(y):
     def peak(p, x):
         return p[0] * jnp.exp(-((x - p[1]) ** 2))
@@ -146,6 +148,7 @@ def test_vmap_gives_each_fit(rng, y):
         assert_allclose(values(found.stderr())[i], values(expected.stderr()), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_gradient_matches_finite_differences(y):
     def rate(y, stretch):
         return fit_curve(lambda p, x: decay(p, stretch * x), X, y, START).params["rate"]

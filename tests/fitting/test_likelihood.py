@@ -74,6 +74,7 @@ def test_the_ratio_test_matches_statsmodels(counts):
     assert_allclose([test.statistic, test.p_value, test.dof], [theirs.llr, theirs.llr_pvalue, 2], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_ratio_test_refuses_what_is_not_nested(counts):
     def smaller(X, y, density=poisson):
         return fit_likelihood(density, [0], (X, y))
@@ -220,6 +221,7 @@ def test_a_share_of_zero_is_on_its_bound():
     assert_allclose(found.stderr(), [np.sqrt(0.75 * 0.25 / 40)] * 2 + [np.nan], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_profile_stops_at_the_edge_of_the_domain_or_nowhere():
     edge = fit_likelihood(lambda p: -((p - 1) ** 2) / 2 + 0 * jnp.log(p), 2.0)
     assert_allclose(edge.conf_int(method="profile"), [[0, 1 + Z]], atol=1e-5)
@@ -240,6 +242,7 @@ def test_a_sandwich_gives_no_error_that_rests_on_one_row():
     assert "'params[2]'" in found.summary("sandwich").notes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [N, N - 1])
 def test_a_kinked_density_gets_its_errors_from_the_gradients(count):
     y = stats.laplace.ppf((np.arange(count) + 0.5) / count, 3, 2)
@@ -249,6 +252,7 @@ def test_a_kinked_density_gets_its_errors_from_the_gradients(count):
         found.stderr("sandwich")
 
 
+@pytest.mark.slow
 def test_a_student_regression_matches_statsmodels(rng):
     y = X @ [1, 2, 0] + 0.5 * rng.standard_t(3, N)
     found = fit_likelihood(lambda p, X, y: t.logpdf(y, p[3], X @ p[:3], p[4]), [0, 0, 0, 5, 1], (X, y))

@@ -53,6 +53,7 @@ def test_a_distant_minimum_is_as_exact():
     assert abs(minimize(lambda p: jnp.cosh(p - 1e9), 1e9 + 5).params - 1e9) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 500])
 def test_newton_leaves_a_saddle_where_gradient_descent_reports_it(size):
     start = np.append(np.ones(size - 1), 0)
@@ -118,6 +119,7 @@ def test_many_parameters_need_no_matrix(rng):
     assert_allclose(found.params * units, 1, rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_a_wide_logistic_objective_matches_fit(rng):
     X, signal = design(rng, 1000, 120)
     y = signal + rng.logistic(size=1000) > 0

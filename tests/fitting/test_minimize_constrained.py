@@ -79,6 +79,7 @@ def test_the_function_is_never_called_outside_the_bounds():
     assert np.all((low <= np.array(seen)) & (np.array(seen) <= high))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fn", "start", "expected"),
     [(lambda x: x - jnp.sqrt(x), 0, 0.25), (jnp.sqrt, 1, 0), (lambda x: x * jnp.log(x), 0, np.exp(-1))],
@@ -115,6 +116,7 @@ def test_no_minimum_under_constraints_is_not_converged():
         ).converged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "penalty",
     [
@@ -135,6 +137,7 @@ def test_a_penalty_gives_what_fit_gives_with_its_zeros_and_ties(table, penalty):
     assert np.array_equal(np.diff(found.params) == 0, np.diff(fit.coef) == 0)
 
 
+@pytest.mark.slow
 def test_l1_and_bounds_on_many_parameters_need_no_matrix(rng):
     X, y = rng.normal(size=(100, 1500)), rng.normal(size=100)
     found = minimize(squares, np.zeros(1500), (X, y), penalty=penalties.l1(0.1), bounds=(-0.05, None))
@@ -175,6 +178,7 @@ PAIRS = [("lasso", "free"), ("minimax", "simplex")]
 SLOW_PAIRS = [("total variation", "free"), ("hinge", "ball"), ("CVaR", "simplex")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "within"), PAIRS + [pytest.param(*pair, marks=slow) for pair in SLOW_PAIRS])
 def test_kinks_reach_the_least_value_in_any_units(table, name, within):
     (X, y), (fn, conic), (keywords, conic_set) = table, KINKED[name], SETS[within]

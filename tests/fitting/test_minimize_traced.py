@@ -40,6 +40,7 @@ PROBLEMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[slow] * (name not in ("bounds", "constraints"))) for name in PROBLEMS]
 )

@@ -77,6 +77,7 @@ NO_MINIMUM = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NO_MINIMUM)
 def test_no_minimum_is_claimed(name):
     with pytest.warns(ConvergenceWarning, match="no minimum"):
@@ -140,6 +141,7 @@ TRUE_MINIMA = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRUE_MINIMA)
 def test_degenerate_minima_converge(name):
     fn, start, least, kind = TRUE_MINIMA[name]
@@ -179,6 +181,7 @@ HARD_CURVES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HARD_CURVES)
 def test_hard_curves_match_scipy(name):
     model, x, truth, start = HARD_CURVES[name]
@@ -193,6 +196,7 @@ def test_hard_curves_match_scipy(name):
         assert_allclose(found.params, peer.x, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_adam_passes_a_power_below_one_at_zero():
     found = fit_curve(stretched, T, 2 * np.exp(-((T / 3) ** 0.6)), [2, 3, 1], solver=optax.adam(0.05))
     assert_allclose(found.params, [2, 3, 0.6], rtol=1e-6)
@@ -202,6 +206,7 @@ def test_a_pole_is_not_left_between_the_start_and_the_fit():
     assert_allclose(fit_curve(saturation, DOSES, RATES, [1, 1]).params, [212.68, 0.06412], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_traced_fits_take_the_test_and_go_on():
     never_saturating = 100 * DOSES
     with jax.enable_x64(True):
@@ -302,6 +307,7 @@ def test_a_models_own_noise_does_not_hide_its_minimum(model):
     assert np.all(abs(found.params - exact.params) < exact.stderr() / 2)
 
 
+@pytest.mark.slow
 def test_a_traced_line_on_far_inputs_is_right_or_not_converged():
     starts, spans = np.array([[2000, 1e6, 1.7e9], [1, 600, 600]])[:, :, None]
     shares = np.linspace(0, 1, 500)

@@ -288,6 +288,7 @@ def test_a_curve_without_errors_is_saved_with_the_reason(tmp_path):
         loaded.stderr()
 
 
+@pytest.mark.slow
 def test_an_equality_gives_the_errors_of_the_model_that_it_leaves(tmp_path):
     product = constraints.function(lambda p: p[0] * p[1], 3, 3)
     tied = fit_curve(decay, X, Y, [1, 1], constraints=[product])

@@ -37,6 +37,7 @@ def cases():
     yield from (pytest.param(*case, marks=pytest.mark.slow) for case in slow)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "loss"), list(cases()), ids=str)
 def test_the_answer_and_its_derivatives_are_those_of_fit(table, rng, name, loss):
     X, y = table
@@ -62,6 +63,7 @@ def test_the_answer_and_its_derivatives_are_those_of_fit(table, rng, name, loss)
     assert_allclose(gradient, np.subtract(*np.transpose(ends)) / (2 * step), rtol=1e-3, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_float32_under_vmap_and_constraints_that_cannot_hold(table):
     X, y = table
 

@@ -45,6 +45,7 @@ def least(X, y, penalty):
     return cp.Problem(cp.Minimize(objective)).solve("CLARABEL", tol_gap_abs=1e-10, tol_gap_rel=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[slow] * (name not in QUICK)) for name in FUNCTIONS]
 )
@@ -56,6 +57,7 @@ def test_a_convex_function_reaches_the_least_objective_in_any_units(table, name)
         assert fit.value == pytest.approx(least(X, y, lambda coef: strength * conic(coef)), rel=1e-6)  # noqa: B023
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [losses.logistic, losses.quantile(0.3), losses.multinomial], ids=str)
 def test_it_is_the_built_in_penalty_under_other_losses_and_constraints(table, loss):
     X, y = table

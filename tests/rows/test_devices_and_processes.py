@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[2]
 CPU = os.environ | {"JAX_PLATFORMS": "cpu"}
 
 
+@pytest.mark.slow
 def test_four_devices():
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/rows/on_four_devices.py"]
     # The data is small, so the compiler's optimisations would take most of the time.
@@ -27,6 +28,7 @@ def test_four_devices():
     assert run.returncode == 0, run.stdout + run.stderr
 
 
+@pytest.mark.slow
 def test_two_processes_agree_share_faults_and_notice_a_death():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -59,6 +59,7 @@ def test_proximal_gradient_descent(rng):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(60, 3), (20, 120)])
 @pytest.mark.parametrize("loss", [losses.squared, optax.log_cosh], ids=["gram", "rows"])
 def test_an_explicit_step_runs_the_textbook_iteration(rng, loss, shape):
@@ -182,6 +183,7 @@ def test_sparse_rows_too_large_to_be_made_dense(rng):
     assert_allclose(fit.history.params[-1], fit.params)  # A thinned history still ends on the last step.
 
 
+@pytest.mark.slow
 def test_sparse_mini_batches_take_the_steps_of_dense_ones(rng):
     X = scipy.sparse.random_array((3000, 1500), density=2e-3, rng=rng, format="csr")
     solver = GradientDescent(0.02, standardize=True, batch_size=200, max_steps=10, tol=0)
@@ -228,12 +230,14 @@ def test_an_explicit_step_on_classes_runs_the_textbook_iteration(classes):
         w -= 0.5 * gradient
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [GradientDescent(), optax.lbfgs()], ids=["gd", "lbfgs"])
 def test_separated_classes_have_no_minimum_under_a_first_order_solver(solver):
     with pytest.raises(jaxreg.NoMinimumError):
         jaxreg.fit(np.arange(9.0), np.arange(9) // 3, loss=losses.multinomial, solver=solver)
 
 
+@pytest.mark.slow
 def test_sparse_classes_take_the_steps_of_dense_ones(rng):
     X = scipy.sparse.random_array((3000, 1500), density=2e-3, rng=rng, format="csr")
     solver = GradientDescent(batch_size=200, max_steps=5, tol=0)

@@ -9,6 +9,7 @@ import jaxreg
 from jaxreg import losses
 
 
+@pytest.mark.slow
 def test_the_last_step_does_not_leave_a_flat_valley(rng):
     X = rng.normal(size=(200, 3))
     y = 1e4 * (X.sum(axis=1) + rng.normal(size=200))
@@ -33,6 +34,7 @@ def test_overlapping_classes_fit_beside_a_one_sided_bound(rng, bounds):
         assert_allclose(fit.value, jaxreg.fit(X, y, loss=losses.multinomial).value, rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_solve_tells_a_shift_of_all_classes_from_separation():
     overlapping, separated = [0, 1, 0, 1, 2, 1, 2, 0, 2], [0, 0, 0, 1, 1, 1, 2, 2, 2]
     options = {"loss": losses.multinomial, "bounds": (-100, None)}

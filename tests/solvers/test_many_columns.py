@@ -117,6 +117,7 @@ def test_wide_least_squares_is_the_pseudoinverse(intercept):
     assert fit.dependent == tuple(fit.names[intercept + 1 :]) and fit.rank == 120
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("degree", [3, 4, 5])
 def test_idle_bounds_on_powers_of_years_give_the_minimum_or_say_why_not(degree):
     rng = np.random.default_rng(0)

@@ -77,6 +77,7 @@ def test_jit_and_vmap_give_what_fit_gives(rng, x64, loss, setting, dtype):
         assert_allclose(found[0] + x @ found[1:], expected, atol=2e-4 if dtype == "float32" else 1e-8)
 
 
+@pytest.mark.slow
 def test_scan_traces_once(rng):
     X, y = sample(rng, losses.squared)
     chex.clear_trace_counter()
@@ -89,6 +90,7 @@ def test_scan_traces_once(rng):
     assert_allclose(path, [jaxreg.fit(X, y, penalty=penalties.l2(a)).coef for a in (0.01, 1.0)], rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "setting"),
     [
@@ -121,6 +123,7 @@ def test_a_weight_of_zero_has_the_derivative_of_adding_its_row():
     assert_allclose(mean(weights), [-0.5, 0.5, 3, 0], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_second_derivatives_and_a_moving_bound(x64):
     x = jnp.array([1.0, 2.0, 2.0])
     ridge = jax.hessian(lambda a: jaxreg.solve(x, x, penalty=penalties.l2(a), intercept=False).coef[0])
@@ -129,6 +132,7 @@ def test_second_derivatives_and_a_moving_bound(x64):
     assert_allclose(jax.jit(held)(0.5), [-5 / 3, 1])
 
 
+@pytest.mark.slow
 def test_hard_columns_in_float32():
     """One shape, so that they share a compile. Weight zero pads the rows."""
     i, flag = np.arange(12.0), np.array([0, 1, 0, 0, 1, 1, 0, 1, 0, 1, 1, 0])
@@ -147,6 +151,7 @@ def test_hard_columns_in_float32():
         assert_allclose(params(solved), expected, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_faulty_members_fail_alone(x64, dtype):
     x, y = np.repeat([0.0, 1.0], 5), np.array([1, 0, 0, 0, 0, 1, 1, 1, 1, 0.0])
@@ -167,6 +172,7 @@ def test_faulty_members_fail_alone(x64, dtype):
     assert np.isnan(solved.coef[5:]).all()
 
 
+@pytest.mark.slow
 def test_the_chosen_solver_is_the_one_that_runs(rng):
     textbook = solvers.GradientDescent(step_size=0.1, max_steps=2, tol=0)
     solved = jax.jit(lambda: jaxreg.solve([1, 2], [2, 4], intercept=False, solver=textbook))()
@@ -182,6 +188,7 @@ def test_the_chosen_solver_is_the_one_that_runs(rng):
         assert_allclose(params(solved), jaxreg.fit(X, y, **keywords).params, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_columns_of_y_are_separate_targets():
     x = np.arange(4)
     assert_allclose(params(jaxreg.solve(x, np.stack([1 + x, 3 - 2 * x], 1))), [[1, 1], [3, -2]], atol=1e-5)
@@ -238,6 +245,7 @@ def test_bad_arguments_are_named(keywords, message):
         jaxreg.solve(**{"X": np.ones((4, 2)), "y": np.ones(4), **keywords})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loss",
     [losses.quantile(0.9), lambda p, y: jnp.maximum(1 - p * jnp.sign(y), 0)],
@@ -265,6 +273,7 @@ def test_a_solver_of_ones_own_is_refused():
         jaxreg.solve([1.0, 2], [1.0, 3], solver=Own())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [losses.squared, losses.logistic], ids=str)
 def test_large_columns_are_solved_and_differentiated_in_blocks(rng, x64, loss):
     X, signal = design(rng, 70_001, 15)
@@ -299,6 +308,7 @@ def test_a_duplicate_column_beside_a_nearly_dependent_one_loses_no_direction(x64
     assert_allclose(solved.intercept + case.X @ solved.coef, wanted, atol=1e-6 * np.std(case.y))
 
 
+@pytest.mark.slow
 def test_a_float32_quantile_gradient_is_that_of_the_vertex():
     loss = losses.quantile(0.31)
     gradient = jax.jit(jax.grad(lambda y, X: jaxreg.solve(X, y, loss=loss).coef[0]))
@@ -311,6 +321,7 @@ def test_a_float32_quantile_gradient_is_that_of_the_vertex():
         np.testing.assert_allclose(gradient(y, X), expected, atol=1e-3 * abs(expected).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("span", [600, 86_400], ids=["ten minutes", "a day"])
 def test_float32_timestamps_give_the_slopes_of_fit(rng, span):
     start, duration = rng.uniform(0, span, 500), rng.uniform(0, 600, 500)
@@ -321,6 +332,7 @@ def test_float32_timestamps_give_the_slopes_of_fit(rng, span):
     assert_allclose(solved.coef, jaxreg.fit(X, y).coef, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_only_derivatives_that_need_an_unconverged_result_are_nan():
     x = jnp.arange(6.0)
     overlapping_and_separated = jnp.array([[0, 1, 0, 1, 0, 1], [0, 0, 0, 1, 1, 1]]).T
@@ -336,6 +348,7 @@ def test_only_derivatives_that_need_an_unconverged_result_are_nan():
     assert_allclose([forward, reverse], [[-values[0], np.nan]] * 2, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_start_at_the_minimum_saves_the_steps(rng, x64):
     X, y = sample(rng, losses.logistic)
     expected = sm.Logit(y, sm.add_constant(X)).fit(disp=0)
@@ -363,6 +376,7 @@ def test_a_start_picks_the_minimum_and_has_no_derivative():
     assert_allclose([found, slope], [10, 0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_result_is_the_carry_of_a_scan_and_unpacks_into_three(rng):
     X, y = sample(rng, losses.squared)
     Y = np.column_stack([y, -y])
@@ -377,6 +391,7 @@ def test_a_result_is_the_carry_of_a_scan_and_unpacks_into_three(rng):
     assert_allclose(last.value, jaxreg.fit(X, y, penalty=penalties.l1(0.01)).value, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_vector_loss_takes_offsets_and_weights_with_their_derivatives(rng, x64):
     X, y = design(rng, 60, 2)[0], rng.integers(0, 3, 60)
     offset, weights = rng.normal(size=(60, 3)), rng.uniform(1, 2, 60) * (np.arange(60) > 0)

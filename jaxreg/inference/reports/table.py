@@ -53,7 +53,7 @@ def table(
     >>> data = {"x": [1, 2, 3, 4, 5], "z": [0, 1, 0, 1, 1], "y": [3, 5, 8, 9, 10]}
     >>> fits = [jaxreg.fit("y ~ x", data), jaxreg.fit("y ~ x + z", data)]
     >>> jaxreg.table(fits, hide="intercept", digits=3, stars=True).coefficients
-    [['x', '1.80**', '2.00*'], ['', '(0.231)', '(0.250)'], ['z', '', '-1.00'], ['', '', '(0.722)']]
+    [['x', '1.80**', '1.95*'], ['', '(0.231)', '(0.294)'], ['z', '', '-0.750'], ['', '', '(0.848)']]
     """
     labels, entries = _columns(fits, names)
     checked_kind(kind, groups, times, lags)

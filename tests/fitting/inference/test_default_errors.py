@@ -276,6 +276,7 @@ def test_overdispersed_class_counts_are_covered(rng):
     assert share_covered(rng, interval) >= 0.9
 
 
+@pytest.mark.slow
 def test_a_lone_row_under_a_vector_loss_is_covered(rng):
     distance = losses.vector(lambda p, y: (1 + ((p - y) ** 2).sum()) ** 0.5)
 

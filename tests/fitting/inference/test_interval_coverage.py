@@ -62,6 +62,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_confidence_intervals(rng, case):
     (loss, kind, n, draw), hits = CASES[case], np.zeros(3)
