@@ -73,5 +73,8 @@ def whole(name: str, value: Any, least: int = 0) -> int:
 
 def listed(names: Sequence[str], most: int = 8) -> str:
     """Quoted names for a message: `'a', 'b' and 'c'`."""
-    shown = [repr(name) for name in names[:most]] + [f"{len(names) - most} more"] * (len(names) > most)
-    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+    shown = [repr(name) for name in names[:most]]
+    if len(names) > most:
+        shown.append(f"{len(names) - most} more")
+    *others, last = shown
+    return f"{', '.join(others)} and {last}" if others else last

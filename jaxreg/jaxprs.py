@@ -24,6 +24,7 @@ _BODIES = {
 _IDENTITIES = {"stop_gradient", "copy", "optimization_barrier", "name", "device_put", "sharding_constraint"}
 # A search visits points that nobody meant a `while_loop` to see, and where it may never stop.
 _MOST_TURNS = 1000
+_BLAS_SPEED = 30  # Once it is batched, a product with a fixed matrix is so much faster than other work.
 
 
 @dataclass(frozen=True)
@@ -51,14 +52,12 @@ class Traced:
     @cached_property
     def length(self) -> int:
         """How many equations a compiler has to read."""
-        bodies = (body for eqn in self.jaxpr.eqns for body in jaxprs_in_params(eqn.params))
-        return len(self.jaxpr.eqns) + sum(Traced.of(body).length for body in bodies)
+        return sum(1 + sum(body.length for body in _bodies(eqn)) for eqn in self.jaxpr.eqns)
 
     @cached_property
     def primitives(self) -> frozenset[str]:
         """The names of all that it uses, at any depth."""
-        bodies = (Traced.of(body) for eqn in self.jaxpr.eqns for body in jaxprs_in_params(eqn.params))
-        return frozenset(eqn.primitive.name for eqn in self.jaxpr.eqns).union(*(b.primitives for b in bodies))
+        return primitives(self.jaxpr)
 
     @cached_property
     def is_stateful(self) -> bool:
@@ -66,25 +65,36 @@ class Traced:
         variables = (var for eqn in self.jaxpr.eqns for var in eqn.invars)
         if any(isinstance(var.aval, jax.ref.AbstractRef) for var in variables):
             return True
-        bodies = (body for eqn in self.jaxpr.eqns for body in jaxprs_in_params(eqn.params))
-        return any(Traced.of(body).is_stateful for body in bodies)
+        return any(body.is_stateful for eqn in self.jaxpr.eqns for body in _bodies(eqn))
 
     def footprint(self) -> tuple[int, int]:
         """The size of the largest intermediate array, and a rough count of operations, for one call."""
         largest, work = 1, 0
         for eqn in self.jaxpr.eqns:
             size = sum(getattr(var.aval, "size", 1) for var in eqn.outvars)
-            # A product with a fixed matrix runs in BLAS once it is batched, far faster than other work.
             reads = sum(getattr(var.aval, "size", 1) for var in eqn.invars)
-            work += 1 + size + (reads // 30 if eqn.primitive.name == "dot_general" else 0)
+            work += 1 + size + (reads // _BLAS_SPEED if eqn.primitive.name == "dot_general" else 0)
             largest = max(largest, size)
-            for body in jaxprs_in_params(eqn.params):
-                inner_largest, inner_work = Traced.of(body).footprint()
+            turns = _MOST_TURNS if eqn.primitive.name == "while" else eqn.params.get("length", 1)
+            for body in _bodies(eqn):
+                inner_largest, inner_work = body.footprint()
                 largest = max(largest, inner_largest)
-                work += inner_work * eqn.params.get(
-                    "length", _MOST_TURNS if eqn.primitive.name == "while" else 1
-                )
+                work += inner_work * turns
         return largest, work
+
+
+def primitives(jaxpr: Any) -> frozenset[str]:
+    """The names of the primitives in a jaxpr, and in those inside it."""
+    return frozenset().union(*map(primitives_of, jaxpr.eqns))
+
+
+def primitives_of(eqn: Any) -> frozenset[str]:
+    """The same for one equation."""
+    return frozenset({eqn.primitive.name}).union(*(primitives(body.jaxpr) for body in _bodies(eqn)))
+
+
+def _bodies(eqn: Any) -> list[Traced]:
+    return [Traced.of(body) for body in jaxprs_in_params(eqn.params)]
 
 
 def traced(fn: Callable[..., Any], *shapes: tuple[int, ...]) -> Traced:

@@ -63,7 +63,7 @@ class FeasibleSet:
     equalities: Rows
     cones: tuple[np.ndarray, ...]
     """For each positive definite matrix, the variable at each of its entries."""
-    centre: np.ndarray
+    center: np.ndarray
     """A point of the interior. A plain box needs none, and has zeros."""
 
     @classmethod
@@ -111,7 +111,7 @@ class FeasibleSet:
     @cached_property
     def lengths(self) -> np.ndarray:
         """How far the input moves when a variable moves by 1. One off a matrix's diagonal is two entries."""
-        counts = sum((np.bincount(cone.ravel(), minlength=self.size) for cone in self.cones), 0 * self.centre)
+        counts = sum((np.bincount(cone.ravel(), minlength=self.size) for cone in self.cones), 0 * self.center)
         return np.sqrt(np.maximum(counts, 1))
 
     @cached_property
@@ -151,15 +151,15 @@ def _with_interior(given: FeasibleSet) -> FeasibleSet:
     guess = _on_equalities(given, _middle(given))
     meets_equalities = np.all(np.abs(given.equalities.slack(guess)) <= given.equalities.rounding)
     if meets_equalities and np.all(given.faces.slack(guess) > _ROOMY) and not _cuts(given, guess):
-        return replace(given, centre=guess)
+        return replace(given, center=guess)
     cuts = Rows.none(given.size)
     for _ in range(_MOST_ROUNDS):
         faces, count = Rows.stacked([given.faces, cuts]), len(given.faces.limits)
-        centre, multipliers = _chebyshev_centre(faces, given.equalities)
-        centre = _on_equalities(given, centre)
-        if np.all(faces.slack(centre) > ROUNDING):
-            if not (new_cuts := _cuts(given, centre)):
-                return replace(given, centre=centre)
+        center, multipliers = _chebyshev_center(faces, given.equalities)
+        center = _on_equalities(given, center)
+        if np.all(faces.slack(center) > ROUNDING):
+            if not (new_cuts := _cuts(given, center)):
+                return replace(given, center=center)
             cuts = Rows.stacked([cuts, *new_cuts])
             continue
         is_tight = _tight(faces, given.equalities, multipliers)
@@ -185,7 +185,7 @@ def _on_equalities(given: FeasibleSet, point: np.ndarray) -> np.ndarray:
     return point
 
 
-def _chebyshev_centre(faces: Rows, equalities: Rows) -> tuple[np.ndarray, np.ndarray]:
+def _chebyshev_center(faces: Rows, equalities: Rows) -> tuple[np.ndarray, np.ndarray]:
     """The point farthest from every face, up to a distance like the limits', and the rows' multipliers."""
     rows = Rows.stacked([faces, equalities])
     count, size = len(faces.limits), faces.matrix.shape[1]

@@ -83,7 +83,7 @@ def check_set(
     sampler, segments = Sampler(variables.feasible, seed), 0
     with using_xla(), np.errstate(all="ignore"):
         test = partial(_test, contains, layout, variables)
-        inside, batch = _vectorised(test, sampler.size)
+        inside, batch = _vectorized(test, sampler.size)
         points = sampler.points(_ROUNDS * batch)
         verdicts = inside(points)
         members, outside = points[verdicts], points[~verdicts]
@@ -136,7 +136,7 @@ def _proof(test: Callable[[Any, Any], Any], variables: Variables, names: Names) 
     return (*attempt.steps, conclusion) if attempt.proved else ()
 
 
-def _vectorised(test: Callable[[Any, Any], Any], size: int) -> tuple[Callable[[np.ndarray], np.ndarray], int]:
+def _vectorized(test: Callable[[Any, Any], Any], size: int) -> tuple[Callable[[np.ndarray], np.ndarray], int]:
     """The test for rows of points, and how many it can afford at a time."""
     batch = max(64, min(_BATCH, 2**19 // size))
     try:

@@ -89,7 +89,8 @@ class Elimination:
         return effects, found.is_solved
 
     def _solve_rest(self, right: np.ndarray, allowed: np.ndarray) -> Iterated:
-        def is_unsolved(residual: np.ndarray) -> np.ndarray:
+        def is_unsolved(residual: np.ndarray, _squares: np.ndarray) -> np.ndarray:
+            # In one norm for all stages, whatever their preconditioners.
             return column_products(residual, residual / self._rest_totals) > allowed
 
         found = Iterated(np.zeros_like(right), right, False)

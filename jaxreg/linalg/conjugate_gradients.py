@@ -18,23 +18,24 @@ def conjugate_gradients(
     times: Product,
     precondition: Product,
     right: np.ndarray,
-    is_unsolved: Callable[[np.ndarray], Array],
+    is_unsolved: Callable[[np.ndarray, Array], Array],
     max_steps: int,
 ) -> Iterated:
     """From zero, for a vector or for all columns at once. A semi-definite system must be consistent.
 
-    `is_unsolved` tells from the residual which columns need more steps. The others stay as they are, since
-    steps on rounding errors would run off along the null space.
+    `is_unsolved(residual, residual' M residual)`, for the preconditioner `M`, tells which columns need more
+    steps. The others stay as they are, since steps on rounding errors would run off along the null space.
     """
     solution, residual = np.zeros_like(right), right.copy(order="K")
     direction, last_squares = np.zeros_like(right), np.ones(right.shape[1:])
-    for _ in range(max_steps):
-        unsolved = is_unsolved(residual)
-        if not unsolved.any():
-            return Iterated(solution, residual, True)
+    for count in range(max_steps + 1):
         preconditioned = precondition(residual)
         squares = column_products(residual, preconditioned)
-        direction = preconditioned + direction * _ratios(squares, last_squares, unsolved)
+        unsolved = is_unsolved(residual, squares)
+        if count == max_steps or not unsolved.any():
+            break
+        direction *= _ratios(squares, last_squares, unsolved)
+        direction += preconditioned
         product = times(direction)
         lengths = _ratios(squares, column_products(direction, product), unsolved)
         if not lengths.any():
@@ -42,13 +43,15 @@ def conjugate_gradients(
         solution += direction * lengths
         residual -= product * lengths
         last_squares = squares
-    return Iterated(solution, residual, not is_unsolved(residual).any())
+    return Iterated(solution, residual, not unsolved.any())
 
 
 def column_products(first: np.ndarray, second: np.ndarray) -> Array:
     """The inner product of two vectors, or of each column with its counterpart."""
-    return first @ second if first.ndim == 1 else np.einsum("ij,ij->j", first, second)
+    if first.flags.f_contiguous:  # BLAS is quicker, but only along memory.
+        return np.vecdot(first, second, axis=0)
+    return np.einsum("i...,i...->...", first, second)
 
 
 def _ratios(above: Array, below: Array, wanted: Array) -> np.ndarray:
-    return np.divide(above, below, out=np.zeros_like(above), where=wanted & (below > 0))
+    return above / np.where(wanted & (below > 0), below, np.inf)

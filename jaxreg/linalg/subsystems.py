@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import blas, lapack
 
 from jaxreg.backend import Array, Product
-from jaxreg.linalg.conjugate_gradients import column_products, conjugate_gradients
+from jaxreg.linalg.conjugate_gradients import conjugate_gradients
 
 _MOST_BORDERED = 96  # A Schur complement over more unknowns costs about as much as a new factor.
 _REMEMBERED = 160  # Unknowns that have bordered one factor, at any time.
@@ -122,9 +122,9 @@ class IterativeSubsystems(NamedTuple):
     def solve(self, free: np.ndarray, right: np.ndarray, enough: np.ndarray) -> np.ndarray:
         inverses = (free / self.diagonal).T  # Each system is a column from here on.
 
-        def is_unsolved(residuals: np.ndarray) -> Array:
+        def is_unsolved(_residuals: np.ndarray, squares: np.ndarray) -> Array:
             # One product serves all the systems, so all go on while any has to.
-            return np.any(column_products(residuals, inverses * residuals) > enough)
+            return (squares > enough).any()
 
         found = conjugate_gradients(
             lambda columns: self.times(columns.T).T,

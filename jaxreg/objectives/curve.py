@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.backend import Array, Scalar, epsilon, map_in_batches, namespace, rarely
-from jaxreg.jaxprs import Traced
+from jaxreg.jaxprs import Traced, primitives
 from jaxreg.losses import Loss, squared
 from jaxreg.objectives.base import Evaluation
 from jaxreg.objectives.linear import ROUNDING_UNITS
-from jaxreg.objectives.rewriting import PIECEWISE, Response, primitives, response
+from jaxreg.objectives.rewriting import PIECEWISE, Response, response
 from jaxreg.objectives.traced import Linearization, evaluation, terms_at
 from jaxreg.penalties.regularizer import Regularizer
 from jaxreg.tracing import Program, compiled, trace

@@ -12,16 +12,14 @@ from jaxreg.design.standardization import Standardization
 from jaxreg.design.statistics import SufficientStatistics
 from jaxreg.objectives.linear import LinearProblem
 from jaxreg.rows import Block, Rows
+from jaxreg.rows.median import halves
 from jaxreg.rows.mesh import AXIS, MeshRows, across_devices, gathered, launch
 from jaxreg.rows.shards import DeviceVector, ShardedRows, Shards
 
 _SAMPLE_SHARE, _SAMPLE_CELLS = 32, 2**25  # One row in so many, up to so many cells.
 _GOLDEN = (5**0.5 - 1) / 2
-_UNCENTRED_CELLS = 2**22  # Below this, centring costs next to nothing.
+_UNCENTERED_CELLS = 2**22  # Below this, centring costs next to nothing.
 _MOST_SQUARED_MEAN = 16  # In variances: the uncentred sums then lose about a digit.
-_AROUND_HALF = (
-    np.array([1 - 1e-12, 1 + 1e-12]) / 2
-)  # Where the weights split evenly, two rows are the middle.
 
 
 class _Geometry(NamedTuple):
@@ -51,22 +49,22 @@ def _mesh_rows(problem: LinearProblem) -> MeshRows:
     return problem.rows.on_device
 
 
-def uncentred_statistics(
+def uncentered_statistics(
     rows: Rows, block_statistics: Callable[..., SufficientStatistics], *args: Any
 ) -> SufficientStatistics | None:
     """The first pass as one bare `x.T @ x`, which copies nothing. None where it would lose over a digit."""
-    if not isinstance(rows, ShardedRows) or rows.n_rows * rows.n_columns < _UNCENTRED_CELLS:
+    if not isinstance(rows, ShardedRows) or rows.n_rows * rows.n_columns < _UNCENTERED_CELLS:
         return None
     x, _, weight, _ = rows.on_device.arrays
     if x.dtype != np.float64 or len(x) != rows.n_rows or weight is not None or rows.on_device.transforms:
         return None
-    statistics = launch(_uncentred, rows.on_device, args, constants=(block_statistics,))
+    statistics = launch(_uncentered, rows.on_device, args, constants=(block_statistics,))
     moments = statistics.moments
     is_accurate = np.all(moments.weight * moments.shift**2 <= _MOST_SQUARED_MEAN * moments.squares)
     return statistics if is_accurate else None
 
 
-def _uncentred(
+def _uncentered(
     block_statistics: Callable[..., SufficientStatistics], rows: MeshRows, args: Any
 ) -> SufficientStatistics:
     x, *vectors = jax.tree.map(lambda array: array.astype(np.float64), rows.arrays)
@@ -146,4 +144,4 @@ def _median(rows: MeshRows, scaling: Standardization, point: Array, weight: Arra
         ends = tuple(np.array([0, np.inf]).view(np.int64))
         return jax.lax.fori_loop(0, 63, halve, ends)[1].view(np.float64)
 
-    return jax.lax.map(quantile, weight * _AROUND_HALF).mean()
+    return jax.lax.map(quantile, halves(weight)).mean()

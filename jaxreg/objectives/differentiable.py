@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from jaxreg.backend import Array, Product, Scalar, epsilon
-from jaxreg.jaxprs import Traced
+from jaxreg.jaxprs import Traced, primitives
 from jaxreg.objectives import rewriting
 from jaxreg.tracing import Program
 
@@ -134,7 +134,7 @@ def transposable(fn: Callable[..., Array]) -> Callable[..., Array]:
 
 @lru_cache(_CACHE_SIZE)
 def _primitives(program: Program) -> frozenset[str]:
-    return rewriting.primitives(program.jaxpr)
+    return primitives(program.jaxpr)
 
 
 @lru_cache(_CACHE_SIZE)

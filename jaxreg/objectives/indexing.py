@@ -10,8 +10,7 @@ import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
 from jaxreg.backend import Array, is_traced
-from jaxreg.jaxprs import Scan, Traced, Walker
-from jaxreg.objectives.rewriting import primitives, primitives_of
+from jaxreg.jaxprs import Scan, Traced, Walker, primitives, primitives_of
 
 _READS = frozenset({"gather", "dynamic_slice"})
 _ADVICE = "that start holds all the parameters"

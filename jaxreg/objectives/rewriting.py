@@ -8,12 +8,11 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxprs_in_params
 from jax.lax import stop_gradient
 
 from jaxreg.backend import Array, epsilon
 from jaxreg.closures import fresh_jaxpr
-from jaxreg.jaxprs import Traced, Walker, bind
+from jaxreg.jaxprs import Traced, Walker, bind, bind_whole, primitives, primitives_of
 
 STEEP = frozenset({"pow", "sqrt", "cbrt"})
 """Primitives that are finite at zero, but whose slope there is not."""
@@ -90,17 +89,6 @@ def response(fn: Callable[[Array], Array], point: Array, direction: Array, gener
     return Response(has_slope, has_slope & any_saturated & (hidden > _SYMMETRIC * hidden_across))
 
 
-def primitives(jaxpr: Any) -> frozenset[str]:
-    """The names of the primitives in a jaxpr, and in those inside it."""
-    return frozenset().union(*map(primitives_of, jaxpr.eqns))
-
-
-def primitives_of(eqn: Any) -> frozenset[str]:
-    """The same for one equation."""
-    bodies = (Traced.of(body).jaxpr for body in jaxprs_in_params(eqn.params))
-    return frozenset({eqn.primitive.name}).union(*map(primitives, bodies))
-
-
 class _Guard(Walker):
     opaque: ClassVar[tuple[str, ...]] = ("custom_", "while")
     """The beginnings of the names of primitives whose bodies are left as they are."""
@@ -113,8 +101,7 @@ class _Guard(Walker):
 
     def equation(self, eqn: Any, operands: list[Any]) -> list[Any]:
         if eqn.primitive.name.startswith(self.opaque) or not primitives_of(eqn) & self.replaced:
-            results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-            return list(results) if eqn.primitive.multiple_results else [results]
+            return bind_whole(eqn, operands)
         return super().equation(eqn, operands)
 
     def primitive(self, eqn: Any, operands: list[Any]) -> list[Any]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxreg.backend import Array, Scalar
 from jaxreg.rows.base import Block, Rows, sparse_safe
 
 _KEPT = 2**21  # Values. So few are sorted.
@@ -37,8 +38,8 @@ def weighted_median(
     """
     if weights is None:
         return float(np.median(values))
-    halves = _halves(weights.sum() if total is None else total)
-    return float(_reaching(values, weights, halves - below).mean())
+    middles = halves(weights.sum() if total is None else total)
+    return float(_reaching(values, weights, middles - below).mean())
 
 
 def bounded_median(
@@ -73,22 +74,22 @@ def bounded_median(
             return np.int64(low).view(np.float64)
         return reaching(wanted, low, min(low + step - 1, high))
 
-    halves, first = _halves(weight), (0, _TOP)
+    middles, first = halves(weight), (0, _TOP)
     likely = first
     if near is not None:
         likely = _bits(near * (1 + min(1e-3 + 200 / n_rows, 0.5) * np.array([-1, 1])))
     elif rows.sample is not None and n_rows > len(rows.sample.y):
         likely = _likely_range(rows.sample, sizes)
     guess = tally(*likely)
-    first = likely if guess.below < halves[0] and halves[1] < guess.below + guess.bins.sum() else first
-    return float(np.mean([reaching(half, *first) for half in halves]))
+    first = likely if guess.below < middles[0] and middles[1] < guess.below + guess.bins.sum() else first
+    return float(np.mean([reaching(half, *first) for half in middles]))
 
 
 def _step(low: int, high: int) -> int:
     return (high - low) // _BINS + 1
 
 
-def _halves(weight: float) -> np.ndarray:
+def halves(weight: Scalar) -> Array:
     """Where half the weight falls between two values, these reach one each, despite rounding."""
     return weight / 2 * (1 + np.array([-1e-12, 1e-12]))
 

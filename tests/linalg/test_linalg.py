@@ -34,8 +34,8 @@ def test_conjugate_gradients_solve_a_singular_system_by_vector_and_by_columns(rn
     matrix = root.T @ root
     rights = matrix @ rng.standard_normal((10, 3)) * [1, 1e-3, 0]
 
-    def is_unsolved(residual):
-        return np.linalg.norm(residual, axis=0) > 1e-10
+    def is_unsolved(_residual, squares):
+        return squares > 1e-20
 
     for right in (rights, rights[:, 0]):
         found = conjugate_gradients(matrix.dot, np.copy, right, is_unsolved, 50)

@@ -58,12 +58,12 @@ def cover(
         while len(lo) < wanted:
             lo, hi = _halve(lo, hi, cuts % len(ends))
             cuts += 1
-        centres = np.nan_to_num(middle(lo, hi))
-        holds, fails = test(np.concatenate([lo, centres]), np.concatenate([hi, centres]))
+        centers = np.nan_to_num(middle(lo, hi))
+        holds, fails = test(np.concatenate([lo, centers]), np.concatenate([hi, centers]))
         open_, refuted = ~holds[: len(lo)], fails[len(lo) :]
         lo, hi = lo[open_], hi[open_]
         if refuted.any() and len(lo):
-            points = centres[refuted]
+            points = centers[refuted]
             return Cover(lo, hi, points[np.argmin(np.abs(points).sum(axis=1))])
         if not 0 < len(lo) <= _MOST:
             break

@@ -197,7 +197,7 @@ def exact(value: float, slack: float = 0.0) -> Fraction:
     return simple if abs(float(simple) - value) <= slack * abs(value) else Fraction(value)
 
 
-def _factorise(poly: Poly) -> list[tuple[Symbol, Number]]:
+def _factorize(poly: Poly) -> list[tuple[Symbol, Number]]:
     """A positive expression as powers of positive symbols, so that `1 + e^x` and `2 + 2e^-x` share one."""
     common = poly.common_factor()
     rest = poly.over(common)
@@ -221,7 +221,7 @@ def power(poly: Poly, exponent: Number) -> Poly:
         if exponent < 0:
             raise Undefined("a division by zero")
         return poly
-    for symbol, inner in _factorise(poly):
+    for symbol, inner in _factorize(poly):
         number = symbol.arg.number if symbol.kind == "base" else None
         result = result * (
             Poly.of(symbol, inner * exponent) if number is None else _root(symbol, number, inner * exponent)
@@ -262,7 +262,7 @@ def log(poly: Poly) -> Poly:
             return _log_of_integer(number.numerator) - _log_of_integer(number.denominator)
         return Poly.of(Symbol.applied("log", symbol.arg if symbol.kind == "base" else Poly.of(symbol)))
 
-    return total(of(symbol) * exponent for symbol, exponent in _factorise(poly))
+    return total(of(symbol) * exponent for symbol, exponent in _factorize(poly))
 
 
 def _log_of_integer(number: int) -> Poly:

@@ -163,7 +163,8 @@ class Region:
             holds = fails = np.zeros(len(known[variables[0]].lo), dtype=bool)
             for form in forms:
                 bounds = self.enclose(form, known)
-                holds, fails = holds | (bounds.lo > 0 if strict else bounds.lo >= 0), fails | (bounds.hi < 0)
+                holds = holds | (bounds.lo > 0 if strict else bounds.lo >= 0)
+                fails = fails | (bounds.hi < 0)
                 if holds.all() or fails.any():
                     break
             return holds, fails

@@ -94,10 +94,10 @@ class Smooth:
 
 def least_eigenvalue_bounds(lo: np.ndarray, hi: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Bounds with the sign of the least eigenvalue of any symmetric matrix between `lo` and `hi` (Weyl)."""
-    centre, scale = equilibrate(lo / 2 + hi / 2)
+    center, scale = equilibrate(lo / 2 + hi / 2)
     radius = (hi / 2 - lo / 2) / scale[..., :, None] / scale[..., None, :]
-    finite = np.isfinite(centre + radius).all(axis=(-2, -1))
-    values, spread = (np.linalg.eigvalsh(np.where(finite[..., None, None], m, 0.0)) for m in (centre, radius))
+    finite = np.isfinite(center + radius).all(axis=(-2, -1))
+    values, spread = (np.linalg.eigvalsh(np.where(finite[..., None, None], m, 0.0)) for m in (center, radius))
     margin = np.where(finite, spread[..., -1] * (1 + 1e-12) + 1e-12 * np.abs(values).max(axis=-1), np.inf)
     return values[..., 0] - margin, values[..., 0] + margin
 

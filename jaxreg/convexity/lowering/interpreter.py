@@ -80,10 +80,8 @@ class Lowering(Walker):
         if not (arguments := guess(self.graph, node)):
             return None
         operands = [u.data if u.is_const else Tensor(u, (u.size,)) for u in arguments]
-        program, assumed = (
-            traced(known.reference, *(u.shape for u in operands)),
-            len(self.graph.assumed_finite),
-        )
+        program = traced(known.reference, *(u.shape for u in operands))
+        assumed = len(self.graph.assumed_finite)
         (result,) = Lowering(self.graph, Notation(), recognising=False).run(program, operands)
         del self.graph.assumed_finite[assumed:]
         if node_of(self.graph, result) is not node or not (meaning := known.meaning(self.graph, *arguments)):
@@ -153,7 +151,7 @@ class Lowering(Walker):
     def call(self, eqn: Any, body: Traced, operands: list[Value]) -> list[Value]:
         terms = [self.notation.term(operand) for operand in operands]
         spelled = len(self.notation.spellings)
-        title, results = self._recognise(eqn, body, operands) or (None, self.run(body, operands))
+        title, results = self._recognize(eqn, body, operands) or (None, self.run(body, operands))
         if title or body.name in library.NAMED:
             # A node that had a spelling before the call keeps it.
             fresh = itertools.islice(
@@ -163,7 +161,7 @@ class Lowering(Walker):
             self.notation.name(results[-1], operation(title or body.name, *terms), overrule=is_fresh)
         return results
 
-    def _recognise(self, eqn: Any, body: Traced, operands: list[Value]) -> tuple[str, list[Value]] | None:
+    def _recognize(self, eqn: Any, body: Traced, operands: list[Value]) -> tuple[str, list[Value]] | None:
         """The name and the results of a library function."""
         is_real = all(kind(var.aval.dtype) == "f" for var in eqn.outvars) and all(
             kind(var.aval.dtype) in ("f", "i") for var in eqn.invars

@@ -187,7 +187,8 @@ def _parts_of(rows: np.ndarray, lane: int, candidates: np.ndarray) -> np.ndarray
         chosen = candidates[scipy.optimize.nnls(rows[candidates, :-1].T, rows[lane, :-1])[0] > 0.5]
     except RuntimeError as error:
         raise GiveUp("the parts of a sum were not found") from error
-    excess, rounding = rows[lane] - rows[chosen].sum(axis=0), _ROUNDING * np.abs(rows[chosen]).sum(axis=0)
+    excess = rows[lane] - rows[chosen].sum(axis=0)
+    rounding = _ROUNDING * np.abs(rows[chosen]).sum(axis=0)
     adds_up = np.all(np.abs(excess[:-1]) <= rounding[:-1]) and excess[-1] >= -rounding[-1]
     return chosen if adds_up else chosen[:0]
 

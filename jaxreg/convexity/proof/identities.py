@@ -75,10 +75,8 @@ def _spectrum(prover: Prover, node: Node) -> Node:
     """Sorted values are the differences of their running sums, which are convex."""
     lanes = np.arange(node.size)[:, None]
     is_later = lanes % node.data[2] > 0
-    weights, columns = (
-        np.hstack([np.ones(lanes.shape), -1.0 * is_later]),
-        np.hstack([lanes, lanes - is_later]),
-    )
+    weights = np.hstack([np.ones(lanes.shape), -1.0 * is_later])
+    columns = np.hstack([lanes, lanes - is_later])
     sums = prover.graph.node("top", node.args, node.size, node.data)
     return prover.graph.linear(rows_matrix(weights, columns, node.size), sums)
 

@@ -100,13 +100,14 @@ def stays_definite(coefficients: np.ndarray, entries: Interval, feasible: Feasib
         if not np.isfinite(ends).all():
             return False
         if sign:
-            worst, inward = worst + ends[0] * matrix, inward + sign * min(hi / 2 - lo / 2, 1) * matrix
+            worst = worst + ends[0] * matrix
+            inward = inward + sign * min(hi / 2 - lo / 2, 1) * matrix
         else:
             corners.append([end * matrix for end in ends])
     if len(corners) > _MOST_INDEFINITE:
         return False
-    centre = worst + inward + sum((a + b) / 2 for a, b in corners)
-    return is_positive_definite(centre) and all(
+    center = worst + inward + sum((a + b) / 2 for a, b in corners)
+    return is_positive_definite(center) and all(
         is_positive_semidefinite(worst + sum(corner)) for corner in itertools.product(*corners)
     )
 

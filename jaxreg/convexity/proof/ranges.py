@@ -44,7 +44,7 @@ def _floor(feasible: FeasibleSet, matrix: np.ndarray, budget: Budget, thorough: 
     for multipliers in _single_rows(feasible, rows, matrix[:, :-1]):
         floor = np.fmax(floor, _by_duality(feasible, rows, matrix, multipliers))
     # What a rule needs is nearly always a sign, so a programme is solved only where that can be had.
-    if thorough and len(rows.limits) and np.all(matrix @ np.append(feasible.centre, 1) > 0):
+    if thorough and len(rows.limits) and np.all(matrix @ np.append(feasible.center, 1) > 0):
         doubtful = np.flatnonzero(floor < 0)
         distinct, kinds = np.unique(matrix[doubtful], axis=0, return_inverse=True)
         for kind, row in enumerate(distinct):

@@ -41,15 +41,15 @@ class Sampler:
         scales = np.where(bounded & np.isin(kind, (0, 1, 2, 4)), np.inf, 10.0**exponents)
         ends = np.where(rng.random(shape) < 0.5, self.low, self.high)
         origin = np.clip(0, self.low, self.high)
-        centres = np.where(np.isin(kind, (3, 5, 8)) & np.isfinite(ends), ends, origin)
+        centers = np.where(np.isin(kind, (3, 5, 8)) & np.isfinite(ends), ends, origin)
         fractions = self._fractions(count)
-        near, far = np.maximum(centres - scales, self.low), np.minimum(centres + scales, self.high)
+        near, far = np.maximum(centers - scales, self.low), np.minimum(centers + scales, self.high)
         points = near * (1 - fractions) + far * fractions
         if faces:
-            on_centre = (rng.random((count, 1)) < 0.2) & (
+            on_center = (rng.random((count, 1)) < 0.2) & (
                 rng.random(shape) < rng.uniform(0.3, 1.2, (count, 1))
             )
-            points = np.where(on_centre, centres, points)
+            points = np.where(on_center, centers, points)
         if self.feasible.is_box:
             return self.clip(points)
         # The square favours the boundary, where functions are at their most curved.
@@ -67,23 +67,23 @@ class Sampler:
 
     def chords(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Half join two points of one scale; the rest are shorter, in assorted directions."""
-        centres = self.points(count)
-        lengths = self.reach(centres) * 10.0 ** self.rng.uniform(-4, 0.5, (count, 1))
+        centers = self.points(count)
+        lengths = self.reach(centers) * 10.0 ** self.rng.uniform(-4, 0.5, (count, 1))
         steps = lengths * self.directions(count)
         long = self.rng.random((count, 1)) < 0.4
-        others = np.roll(centres, 10, axis=0)
-        return self.clip(np.where(long, centres, centres - steps)), self.clip(
-            np.where(long, others, centres + steps)
+        others = np.roll(centers, 10, axis=0)
+        return self.clip(np.where(long, centers, centers - steps)), self.clip(
+            np.where(long, others, centers + steps)
         )
 
     def ladders(
-        self, centres: np.ndarray, directions: np.ndarray, rungs: int
+        self, centers: np.ndarray, directions: np.ndarray, rungs: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """Through each centre, chords of every length."""
         exponents = np.linspace(-9, 4, rungs) if rungs > 12 else np.linspace(-5, 1.5, rungs)
-        steps = 10.0 ** exponents[:, None, None] * self.reach(centres) * unit(self.feasible.along(directions))
+        steps = 10.0 ** exponents[:, None, None] * self.reach(centers) * unit(self.feasible.along(directions))
         # A jump shows only to a chord whose midpoint is clear of it, on its upper side.
-        middles = centres + steps * np.resize([0, 0.125, -0.125], (rungs, 1, 1))
+        middles = centers + steps * np.resize([0, 0.125, -0.125], (rungs, 1, 1))
         return self.clip(middles - steps).reshape(-1, self.size), self.clip(middles + steps).reshape(
             -1, self.size
         )

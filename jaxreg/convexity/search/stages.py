@@ -38,10 +38,10 @@ class Search:
         """Everything else, starting with the planes `a @ x = b` near which a proof failed."""
         return self._first_violation(self._thorough_chords(planes))
 
-    def near(self, centre: np.ndarray, directions: np.ndarray) -> Violation | None:
+    def near(self, center: np.ndarray, directions: np.ndarray) -> Violation | None:
         """Chords of every length through one point."""
-        centres = np.broadcast_to(centre, directions.shape)
-        return self._first_violation([self.sampler.ladders(centres, directions, self._rungs)])
+        centers = np.broadcast_to(center, directions.shape)
+        return self._first_violation([self.sampler.ladders(centers, directions, self._rungs)])
 
     def undefined_at(self) -> np.ndarray | None:
         return witnesses.undefined_among(self.probes, self.sampler, np.concatenate(self._not_finite))
@@ -69,9 +69,9 @@ class Search:
         bends = self._measure(sampler.points(self._affordable(allowance, 2000), faces=False))
         yield self._across(bends, ladders // 4)
         if switches := self._with_derivatives(self._switch_points):
-            centres, normals = switches
-            yield sampler.ladders(centres[:ladders], normals[:ladders], self._rungs)
-            nearby = sampler.clip(centres + 1e-6 * sampler.reach(centres) * sampler.directions(len(centres)))
+            centers, normals = switches
+            yield sampler.ladders(centers[:ladders], normals[:ladders], self._rungs)
+            nearby = sampler.clip(centers + 1e-6 * sampler.reach(centers) * sampler.directions(len(centers)))
             yield self._across(self._measure(nearby[: self._affordable(allowance // 2, 256)]), ladders // 4)
         # A product with a large matrix costs about as much for one point as for eight.
         for _ in range(self._affordable(allowance // 8, _DESCENT_STEPS)):

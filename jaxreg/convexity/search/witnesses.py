@@ -44,8 +44,8 @@ def along(
     probes: Probes, sampler: Sampler, a: np.ndarray, b: np.ndarray
 ) -> tuple[Violation | None, np.ndarray]:
     """Test each chord, its halves and its middle. Also gives the points where the function is not finite."""
-    centre = 0.5 * a + 0.5 * b
-    points = np.array([a, 0.5 * a + 0.5 * centre, centre, 0.5 * centre + 0.5 * b, b])
+    center = 0.5 * a + 0.5 * b
+    points = np.array([a, 0.5 * a + 0.5 * center, center, 0.5 * center + 0.5 * b, b])
     values = probes.values(points.reshape(-1, sampler.size)).reshape(5, -1)
     triples = np.array([[0, 2, 4], [0, 1, 2], [1, 2, 3], [2, 3, 4]]).T
     kinds, chords = np.nonzero(_stands_out(values[triples]))
@@ -96,15 +96,15 @@ def confirm(
 
 def tidy(probes: Probes, sampler: Sampler, found: Violation) -> Violation:
     """A nearby chord that shows the violation more plainly, with ends that are short to print."""
-    centre, half = 0.5 * found.a + 0.5 * found.b, 0.5 * found.b - 0.5 * found.a
+    center, half = 0.5 * found.a + 0.5 * found.b, 0.5 * found.b - 0.5 * found.a
     factors = np.geomspace(1 / 64, 4096, int(np.clip(probes.allowance // 20, 4, 37)))[:, None]
     shrinks = (
         10.0
-        ** -np.arange(0, max(1, np.log10(np.abs(centre).max() + 1) + 1), max(1, 16 // len(factors)))[:, None]
+        ** -np.arange(0, max(1, np.log10(np.abs(center).max() + 1) + 1), max(1, 16 // len(factors)))[:, None]
     )
-    centres = np.concatenate([np.broadcast_to(centre, (len(factors), len(centre))), shrinks * centre])
+    centers = np.concatenate([np.broadcast_to(center, (len(factors), len(center))), shrinks * center])
     halves = np.concatenate([factors, shrinks]) * half
-    other, _ = along(probes, sampler, sampler.clip(centres - halves), sampler.clip(centres + halves))
+    other, _ = along(probes, sampler, sampler.clip(centers - halves), sampler.clip(centers + halves))
     if other and other.merit > found.merit:
         found = other
     length = np.abs(found.b - found.a).max()

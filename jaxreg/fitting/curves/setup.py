@@ -16,10 +16,11 @@ from jaxreg.fitting.parameters import Unknowns, as_arrays, named_leaves
 from jaxreg.inference.traced import Noise
 from jaxreg.inputs import arrays, frames
 from jaxreg.inputs.missing import Dropped, drops_rows
+from jaxreg.jaxprs import primitives
 from jaxreg.losses import Loss
 from jaxreg.objectives.curve import FEW, Curve, CurveProblem
 from jaxreg.objectives.indexing import check_indices
-from jaxreg.objectives.rewriting import STEEP, primitives
+from jaxreg.objectives.rewriting import STEEP
 from jaxreg.penalties.l1_l2 import box_regularizer
 from jaxreg.tracing import trace
 

@@ -13,13 +13,12 @@ from jaxreg.alignment import check_aligned
 from jaxreg.backend import Array, is_traced, namespace
 from jaxreg.fitting.parameters import Layout, Unknowns, is_numbers, named_leaves
 from jaxreg.inputs import arrays
-from jaxreg.jaxprs import Traced
+from jaxreg.jaxprs import Traced, primitives
 from jaxreg.objectives.derivatives import MAX_DENSE
 from jaxreg.objectives.differentiable import Differentiable
 from jaxreg.objectives.function import Function, FunctionProblem
 from jaxreg.objectives.indexing import check_indices
 from jaxreg.objectives.lagrangian import ConstraintRows
-from jaxreg.objectives.rewriting import primitives
 from jaxreg.penalties import Penalty
 from jaxreg.penalties.arguments import as_penalty, with_constraints
 from jaxreg.penalties.coefficients import Coefficients

@@ -15,7 +15,7 @@ from jaxreg.inputs.data import Data
 from jaxreg.losses import Loss, as_loss
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives import Columns, LinearProblem
-from jaxreg.objectives.devices import uncentred_statistics
+from jaxreg.objectives.devices import uncentered_statistics
 from jaxreg.objectives.ragged import problem_class
 from jaxreg.objectives.rereading import checked
 from jaxreg.penalties import Penalty
@@ -78,7 +78,7 @@ def _checked_statistics(rows: Rows, data: Data, loss: Loss, full: bool) -> Suffi
 
     if rows.streamed:
         return rows.reduce(at_once, merge=SufficientStatistics.merge)
-    quick = uncentred_statistics(rows, _statistics, loss, full) if full else None
+    quick = uncentered_statistics(rows, _statistics, loss, full) if full else None
     statistics = quick or rows.reduce(_statistics, loss, full, merge=SufficientStatistics.merge)
     if not _is_sound(statistics):
         rows.reduce(sparse_safe(lambda block: data.check_targets(block, loss)))

@@ -115,7 +115,7 @@ def _by_conjugate_gradients(
         lambda vector: design.rmatvec(weights * design.matvec(vector)) + diagonal * vector,
         lambda residual: inverses * residual,
         right,
-        lambda residual: residual @ (inverses * residual) > allowed,
+        lambda _residual, squares: squares > allowed,
         budget,
     )
     return found.solution, found.is_solved
