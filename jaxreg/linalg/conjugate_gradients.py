@@ -49,7 +49,7 @@ def conjugate_gradients(
 def column_products(first: np.ndarray, second: np.ndarray) -> Array:
     """The inner product of two vectors, or of each column with its counterpart."""
     if first.flags.f_contiguous:  # BLAS is quicker, but only along memory.
-        return np.vecdot(first, second, axis=0)
+        return np.vecdot(first.T, second.T)
     return np.einsum("i...,i...->...", first, second)
 
 
