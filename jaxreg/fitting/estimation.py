@@ -10,6 +10,7 @@ import numpy as np
 from jaxreg.backend import Array
 from jaxreg.closures import fresh_jaxpr
 from jaxreg.inference.predictions.quantities import Quantities
+from jaxreg.inference.reports.markup import first_few
 from jaxreg.inference.testing.hypotheses import rows_named
 from jaxreg.objectives.curve import jacobian
 from jaxreg.objectives.indexing import check_indices
@@ -74,6 +75,11 @@ class TreeEstimation(Estimation):
         return layout.flat(self.params)[rows_named({"name": layout.names}, name)]
 
     @property
+    def _shown_params(self: Any) -> str:
+        layout = self._unknowns.layout
+        return first_few(layout.names, layout.flat(self.params))
+
+    @property
     def _point(self: Any) -> np.ndarray:
         return self._unknowns.layout.flat(self.params)[self._unknowns.free]
 
@@ -112,6 +118,7 @@ class LinearEstimation(Estimation):
             return None
         with suppress(ValueError):  # A fit that was saved without its errors.
             span, working_params = self._analysis.span, np.atleast_2d(self.working_params)
+            # What a random sum of the null vectors leaves as it is, each of them does.
             shares = np.random.default_rng(0).uniform(1, 2, (len(working_params), span.null.shape[1]))
             slopes = shares @ span.null.T
             if slopes.any():

@@ -1,12 +1,25 @@
-"""The warnings that come with a result."""
+"""The warnings that come with a result, and the rows that an error blames."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
-from jaxreg.errors import ConvergenceWarning, RankWarning, listed, warn
+from jaxreg.errors import ConvergenceWarning, NoMinimumError, RankWarning, listed, warn
+from jaxreg.inputs.data import Data
 from jaxreg.objectives import Columns
 from jaxreg.solvers.base import Solution, Status
+
+
+@contextmanager
+def blaming_given_rows(data: Data) -> Iterator[None]:
+    """Number the rows of a `NoMinimumError` as they were before missing ones were dropped."""
+    try:
+        yield
+    except NoMinimumError as error:
+        if data.source is not None and data.kept is not None:
+            error.rows = data.kept[error.rows]
+        raise
 
 
 def warn_if_failed(solution: Solution) -> None:

@@ -31,6 +31,18 @@ from jaxreg.rows import sparse_safe
 from jaxreg.rows.workspace import working
 
 T = TypeVar("T")
+_MOST_OF_VECTOR = 5000  # Several matrices over all predictors' parameters are held at once, of 200 MB each.
+_STORED = 2500  # The covariance of this many parameters makes a file of about 100 MB.
+_ON_BOUND = 1e-9  # Relative to a parameter: the solvers' tolerance.
+_ZERO = 1e-12  # Relative to the largest coefficient: a bound at zero is met to rounding.
+_TOO_MANY = f"Past {_STORED:,} parameters, errors are stored only if they were computed before saving."
+_LOST = "The data had changed since the fit, which keeps no copy: save before you change it, or fit a copy."
+_WANTED = {
+    "span": "standard errors",
+    "goodness": "measures of fit",
+    "noise": "prediction intervals",
+    "weighting": "prediction intervals",
+}
 FIRTH_IS_CLASSICAL = (
     "Firth's correction has only classical errors and profiles. Separated rows all agree, so errors that are "
     "taken from their spread would be far too small."
@@ -135,9 +147,11 @@ class Analysis:
                 raise NoErrorsError(
                     f"Standard errors of {self.loss} loss take up to {_MOST_OF_VECTOR:,} parameters."
                 )
-            related = (
-                series_of(optimum, self.data, times, lags) if kind == "HAC" else clusters_of(self.data, ways)
-            )
+            related: Dependence | None
+            if kind == "HAC":
+                related = series_of(optimum, self.data, times, lags)
+            else:
+                related = clusters_of(self.data, ways)
             return self._covariance(optimum, kind, related, for_tests)
 
         if name := kept_name(kind, ways, times, lags):
@@ -192,12 +206,7 @@ class Analysis:
             absent[default] = _TOO_MANY
         elif not self.refusal:
             # Without a covariance the span is of no use, and on wide data it is huge.
-            needs[default] = lambda: (
-                self.covariance(),
-                self.span,
-                families.is_robust(self.loss) and self.noise,
-                self.weighting,
-            )
+            needs[default] = self._compute_defaults
         for name, need in needs.items() if self._optimum is not None else ():
             try:
                 need()
@@ -214,15 +223,21 @@ class Analysis:
             facts["has_sigma"] = True
         return facts | {"results": absent | _written(self._results)}
 
+    def _compute_defaults(self) -> None:
+        """What errors and prediction intervals need where no kind is asked for."""
+        self.covariance()
+        _: Any = self.span
+        if families.is_robust(self.loss):
+            _ = self.noise
+        _ = self.weighting
+
     def _covariance(
         self, optimum: Optimum, kind: str, related: Dependence | None, for_tests: bool
     ) -> Covariance:
         covariance = sandwich.covariance(optimum, kind, related, for_tests)
-        return (
-            with_random_effects(covariance, optimum, kind)
-            if isinstance(optimum, SmoothedOptimum)
-            else covariance
-        )
+        if isinstance(optimum, SmoothedOptimum):
+            return with_random_effects(covariance, optimum, kind)
+        return covariance
 
     def _has_single_trials(self) -> bool:
         """Whether no row holds more than one case of a class."""
@@ -245,20 +260,6 @@ class Analysis:
         if isinstance(self._results[name], str):
             raise NoErrorsError(self._results[name])
         return self._results[name]
-
-
-_MOST_OF_VECTOR = 5000  # Several matrices over all predictors' parameters are held at once, of 200 MB each.
-_STORED = 2500  # The covariance of this many parameters makes a file of about 100 MB.
-_ON_BOUND = 1e-9  # Relative to a parameter: the solvers' tolerance.
-_ZERO = 1e-12  # Relative to the largest coefficient: a bound at zero is met to rounding.
-_TOO_MANY = f"Past {_STORED:,} parameters, errors are stored only if they were computed before saving."
-_LOST = "The data had changed since the fit, which keeps no copy: save before you change it, or fit a copy."
-_WANTED = {
-    "span": "standard errors",
-    "goodness": "measures of fit",
-    "noise": "prediction intervals",
-    "weighting": "prediction intervals",
-}
 
 
 def _refusal(
@@ -329,9 +330,8 @@ def _read(fit: Any) -> dict[str, Any]:
         "weighting": Weighting.from_json,
         "noise": lambda saved: np.array(saved, float).reshape(NOISE_SCORES.shape),
     }
+    covariance = partial(Covariance.from_json, size=fit.params.size)
     return {
-        name: saved
-        if isinstance(saved, str)
-        else readers.get(name, partial(Covariance.from_json, size=fit.params.size))(saved)
+        name: saved if isinstance(saved, str) else readers.get(name, covariance)(saved)
         for name, saved in fit.stored["results"].items()
     }

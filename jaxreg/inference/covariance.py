@@ -1,7 +1,7 @@
 """A covariance of the parameters, with what intervals and tests need to know of it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,15 @@ class NoErrorsError(ValueError):
     ...     str(error).partition(":")[0]
     'An l1 penalty has no valid standard errors'
     """
+
+
+class ErrorOptions(NamedTuple):
+    """Which errors the user asked for, as in `Fit.stderr`."""
+
+    kind: str | None
+    groups: Any
+    times: Any
+    lags: int | None
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from jaxreg.alignment import check_aligned
-from jaxreg.design.columns import refuse_if_too_wide
 from jaxreg.errors import ConvergenceWarning, warn
 from jaxreg.inference.analysis import Analysis
 from jaxreg.inference.covariance import NoErrorsError
@@ -19,10 +18,11 @@ from jaxreg.inference.reports.report import name_columns, summarize
 from jaxreg.inference.reports.summary import Summary
 from jaxreg.inference.smooths import is_smoothed, new_level_variances, with_smooths, with_smooths_spelled
 from jaxreg.inference.testing.hypotheses import WaldTest, restrictions
+from jaxreg.inference.wald_methods import WaldMethods
 from jaxreg.inputs import frames, sources
 
 
-class Errors:
+class Errors(WaldMethods):
     """Standard errors, intervals, tests and measures of fit. Nothing is computed until it is asked for."""
 
     def stderr(
@@ -52,31 +52,6 @@ class Errors:
         (array([0.766, 0.231]), array([0.459, 0.147]))
         """
         return self._estimates(kind, groups, times, lags, for_tests=False).errors.reshape(self.params.shape)
-
-    def covariance(
-        self: Any, kind: str | None = None, groups: Any = None, *, times: Any = None, lags: int | None = None
-    ) -> np.ndarray:
-        """The covariance matrix of `params.ravel()`.
-
-        >>> import jaxreg
-        >>> jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).covariance().round(3)
-        array([[ 0.587, -0.16 ],
-               [-0.16 ,  0.053]])
-        """
-        refuse_if_too_wide(self.params.size)
-        root = self._estimates(kind, groups, times, lags, for_tests=False).root
-        return root @ root.T
-
-    def p_values(
-        self: Any, kind: str | None = None, groups: Any = None, *, times: Any = None, lags: int | None = None
-    ) -> np.ndarray:
-        """For each of `params`, the two-sided test that it is zero.
-
-        >>> import jaxreg
-        >>> jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).p_values().round(3)
-        array([0.128, 0.004])
-        """
-        return self._estimates(kind, groups, times, lags).p_values.reshape(self.params.shape)
 
     def wald_test(
         self: Any,
@@ -204,6 +179,10 @@ class Errors:
     @cached_property
     def _analysis(self) -> Analysis:
         return Analysis(self)
+
+    @property
+    def _estimates_shape(self: Any) -> tuple[int, ...]:
+        return self.params.shape
 
     def _criterion(self: Any, price: float) -> float | None:
         found = self._analysis.goodness

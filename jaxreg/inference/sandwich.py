@@ -19,7 +19,7 @@ from jaxreg.inference.meat import clusters, dependence, robust
 from jaxreg.inference.meat.cluster_support import ClusteredDesign, shared_variance
 from jaxreg.inference.meat.dependence import Clusters, Dependence, Series
 from jaxreg.inference.meat.scores import ScoreSums
-from jaxreg.inference.meat.windows import Products
+from jaxreg.inference.meat.windows import LaggedProducts
 from jaxreg.inference.reference import Support
 from jaxreg.rows import Block, sparse_safe
 
@@ -128,18 +128,18 @@ def _by_row(optimum: Optimum, kind: str) -> np.ndarray:
 
 
 def _by_ways(optimum: Optimum, related: Clusters, for_tests: bool) -> _Related:
-    bread, is_mended = optimum.observed, False
+    bread, is_clipped = optimum.observed, False
     meats, supports, counts = zip(
         *(_by_cluster(optimum, codes, for_tests, related.factor) for codes in related.ways), strict=True
     )
     meat, meat_of = np.sum(meats, axis=0), partial(_within_lags, optimum)
     if len(related.ways) > 1:
         meat += related.overlap_meat(meat_of, optimum.n_rows, np.float64(bread.residual_dof))
-        if is_mended := dependence.is_indefinite(meat):
-            meat = dependence.mended(meat, optimum.to_outer(bread.whitened.basis))
+        if is_clipped := dependence.is_indefinite(meat):
+            meat = dependence.without_negative_eigenvalues(meat, optimum.to_outer(bread.whitened.basis))
     support = Support.of_ways(supports) if for_tests else None
     return _Related(
-        meat, dependence.clustered_label(counts, is_mended), min(counts) - 1, min(counts), support
+        meat, dependence.clustered_label(counts, is_clipped), min(counts) - 1, min(counts), support
     )
 
 
@@ -170,11 +170,11 @@ def _within_lags(optimum: Optimum, codes: np.ndarray, lags: int = 0) -> tuple[np
     """The meat, with no correction, and the number of codes."""
     rows_below = np.bincount(codes + 1).cumsum()
 
-    def products(block: Block) -> Products:
+    def products(block: Block) -> LaggedProducts:
         own = codes[positions(block)]
-        return Products.of(own, _cluster_sums(optimum, block, own), lags, rows_below)
+        return LaggedProducts.of(own, _cluster_sums(optimum, block, own), lags, rows_below)
 
-    return optimum.short_rows.reduce(products, merge=Products.merge).total(lags)
+    return optimum.short_rows.reduce(products, merge=LaggedProducts.merge).total(lags)
 
 
 def _by_cluster(

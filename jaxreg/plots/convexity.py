@@ -13,6 +13,10 @@ from jaxreg.convexity.report import Report
 from jaxreg.plots.axes import axes
 from jaxreg.runtime import using_xla
 
+_FINE, _COARSE = 401, 101  # Points on a chord. They are odd, so that one is its middle.
+_FEW_VARIABLES = 100  # With more, each point is costly.
+_ROUNDING = 1e-12  # Relative to the largest eigenvalue.
+
 
 def plot_chord(report: Report, ax: Any = None, title: str | None = None) -> Any:
     """The function along the witness of a "not convex" report, with the chord that passes under it.
@@ -30,7 +34,7 @@ def plot_chord(report: Report, ax: Any = None, title: str | None = None) -> Any:
             f"Only a 'not convex' report has a chord to draw, and this one is '{report.verdict}'."
         )
     (a, layout), (b, _) = flatten(report.witness[0]), flatten(report.witness[1])
-    fractions = np.linspace(0, 1, 401 if len(a) <= 100 else 101)
+    fractions = np.linspace(0, 1, _FINE if len(a) <= _FEW_VARIABLES else _COARSE)
     points = a + fractions[:, None] * (b - a)
     with using_xla():
         values = np.array(jax.lax.map(flat_function(report.function, layout, ()), points))
@@ -88,7 +92,7 @@ def plot_min_eigenvalue(
     finite = np.isfinite(hessians).all(axis=(1, 2))
     spectra = np.linalg.eigvalsh(np.where(finite[:, None, None], hessians, 0.0))
     # An eigenvalue that is zero but for rounding must not be drawn as negative.
-    least = np.where(np.abs(spectra[:, 0]) > 1e-12 * np.abs(spectra[:, 1]), spectra[:, 0], 0.0)
+    least = np.where(np.abs(spectra[:, 0]) > _ROUNDING * np.abs(spectra[:, 1]), spectra[:, 0], 0.0)
     grid = np.ma.masked_array(least, ~finite).reshape(resolution, resolution)
 
     ax = axes(ax, title=title, height=4.4, grid=False)

@@ -11,6 +11,9 @@ from jaxreg.plots.axes import axes
 _POINTS, _LINE, _GUIDE = "C0", "C3", "0.45"
 _HALF_LEVEL = 0.3  # Of the distance between two levels.
 _MOST_LEVELS_NAMED, _LETTERS_ACROSS = 30, 55  # What fits under axes of the usual width.
+_MOST_VECTOR = 5000  # Points that a vector file holds one by one.
+_LABEL_SIZE = 0.2, 0.06  # The shares of the axes' width and height that a row's number takes.
+_LEGEND_ROW = 0.08  # The share of the data's height that a row of the legend takes.
 
 
 def curve(
@@ -134,7 +137,7 @@ def influence(
     reach = leverage.max() or 1
     for row in [*top, *np.flatnonzero(alone)[:3]]:
         spot = np.array([leverage[row] / reach, studentised[row] / (np.ptp(studentised) or 1)])
-        if all(np.any(np.abs(spot - other) > [0.2, 0.06]) for other in placed):
+        if all(np.any(np.abs(spot - other) > _LABEL_SIZE) for other in placed):
             placed.append(spot)
             where = leverage[row], studentised[row]
             ax.annotate(f"row {rows[row]}", where, (11, 0), textcoords="offset points", va="center", size=8)
@@ -162,7 +165,9 @@ def coefficients(
 def _scatter(ax: Any, x: np.ndarray, y: np.ndarray) -> None:
     """Smaller and fainter as they grow in number, and as an image once a vector file would be heavy."""
     size, alpha = np.clip(30 / len(x) ** 0.28, 2, 5.5), np.clip(12 / len(x) ** 0.4, 0.2, 0.85)
-    ax.plot(x, y, "o", color=_POINTS, ms=size, alpha=alpha, markeredgewidth=0, rasterized=len(x) > 5000)
+    ax.plot(
+        x, y, "o", color=_POINTS, ms=size, alpha=alpha, markeredgewidth=0, rasterized=len(x) > _MOST_VECTOR
+    )
 
 
 def _means(ax: Any, x: np.ndarray, y: np.ndarray) -> None:
@@ -195,13 +200,9 @@ def _trend(ax: Any, x: np.ndarray, y: np.ndarray) -> bool:
 
 
 def _legend(ax: Any, ncols: int = 3, **style: Any) -> Any:
-    # Above the axes: the search for the best place inside them is slow on many points.
-    return ax.legend(
-        loc="lower right",
-        bbox_to_anchor=(1, 1),
-        borderaxespad=0,
-        frameon=False,
-        ncols=ncols,
-        fontsize="small",
-        **style,
-    )
+    """In room that is made above the data. The search for the best place is slow on many points."""
+    legend = ax.legend(loc="upper right", frameon=False, ncols=ncols, fontsize="small", **style)
+    n_rows, drawn = -(-len(legend.get_texts()) // ncols), ax.dataLim
+    ax.update_datalim([(drawn.x1, drawn.y1 + n_rows * _LEGEND_ROW * drawn.height)])
+    ax.autoscale_view()
+    return legend

@@ -14,6 +14,7 @@ _GRID, _LEVELS = 45, 14
 _MARGIN = 0.15  # Of the paths' extent, on each side.
 _MOST_POINTS = 100  # Of each path, in finding the leading directions.
 _MOST_MARKERS = 60
+_ROUNDING = 1e-12  # Relative to the places.
 _HEADROOM = 2  # Times its first gap: a diverging run is in view until it passes this.
 
 
@@ -94,7 +95,7 @@ def _leading_plane(runs: list[np.ndarray], optimum: np.ndarray) -> _Plane:
 def _window(places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     low, high = places.min(axis=0), places.max(axis=0)
     extent = high - low
-    is_flat = extent <= 1e-12 * (abs(places).max() or 1)  # No path leaves one line, but for rounding.
+    is_flat = extent <= _ROUNDING * (abs(places).max() or 1)  # No path leaves one line, but for rounding.
     margin = np.where(is_flat, extent.max() / 2 or 1, _MARGIN * extent)
     return low - margin, high + margin
 

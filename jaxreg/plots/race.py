@@ -15,7 +15,7 @@ _BAND = 0.1, 0.9
 _CEILING = 1e150  # Quantiles and the axis's transform need finite numbers.
 
 
-class Curve(NamedTuple):
+class GapCurve(NamedTuple):
     steps: np.ndarray
     gaps: np.ndarray
     """A row for each seed."""
@@ -30,7 +30,7 @@ def diverges(gaps: np.ndarray) -> bool:
     return not gaps[-1] <= gaps[0]
 
 
-def gaps(curves: Mapping[str, Curve], x_label: str, y_label: str, ax: Any) -> Any:
+def gaps(curves: Mapping[str, GapCurve], x_label: str, y_label: str, ax: Any) -> Any:
     """The gaps on a logarithmic axis, where linear convergence is a line. Diverging runs set no limit."""
     ax = axes(ax, x_label, y_label)
     middles = [np.median(np.minimum(curve.gaps, _CEILING), axis=0) for curve in curves.values()]
@@ -65,7 +65,7 @@ def _limits(runs: list[np.ndarray]) -> tuple[float, float]:
     return positive.min(), min(positive.max(), _HEADROOM * first)
 
 
-def _draw_theory(ax: Any, curve: Curve, first: float, limits: tuple[float, float], color: Any) -> None:
+def _draw_theory(ax: Any, curve: GapCurve, first: float, limits: tuple[float, float], color: Any) -> None:
     """A straight line from the first gap, to the run's end or the edge of the axes."""
     assert curve.rate is not None
     slope, steps = np.log(curve.rate), float(curve.steps[-1])

@@ -8,6 +8,7 @@ import numpy as np
 from jaxreg.plots.axes import axes, name_lines
 
 _MOST_NAMED = 10  # The colours run out after this many.
+_WIDE_RANGE = 10  # Errors that span more than this factor get a logarithmic axis.
 
 
 def path_scores(path: Any, ax: Any = None) -> Any:
@@ -87,7 +88,8 @@ def _scores(ax: Any, x: np.ndarray, curve: Any) -> None:
     _band(ax, x[order], curve.validation[order], curve.stderr[order])
     ax.plot(x[order], curve.training[order], "o-", markersize=4, label="training")
     ax.set_ylabel(curve.metric, parse_math=False)
-    if both.min() >= 0 and curve.metric != "r2" and curve.validation.max() > 10 * curve.validation.min() > 0:
+    is_error = both.min() >= 0 and curve.metric != "r2"
+    if is_error and curve.validation.max() > _WIDE_RANGE * curve.validation.min() > 0:
         ax.set_yscale("log")
         ax.set_ylim(bottom=max(both.min(), curve.validation.min() / 100) / 1.5)
 

@@ -26,6 +26,9 @@ _ABSENT = Lost("loss", "This needs your own loss: pass it again, as in jaxreg.lo
 # Of both signs and many sizes, so that a changed threshold or level shows in some pair.
 _PROBE_PREDICTIONS = np.outer([-1, 1], 1.3 * 10.0 ** np.arange(-6, 10, 3))
 _PROBE_TARGETS = np.array([-1, 0, 0.4, 1, 7])
+_SAME_LOSS = 1e-9  # Relative, on those probes.
+_AGREEMENT = 1e-6  # Relative to the terms that cancel as working parameters become the user's.
+_UNDERFLOW = 1e-300
 _OLDER_VECTOR_FIT = {
     "solver": "unknown",
     "target": "y",
@@ -169,9 +172,8 @@ def _rank(fit: Any) -> int | None:
 
 @np.errstate(all="ignore")
 def _agree(basis: np.ndarray, params: np.ndarray, working: np.ndarray) -> bool:
-    return not np.any(
-        abs(basis @ working - params) > 1e-6 * abs(basis).sum(axis=1) * abs(working).max() + 1e-300
-    )
+    sizes = abs(basis).sum(axis=1) * abs(working).max()
+    return not np.any(abs(basis @ working - params) > _AGREEMENT * sizes + _UNDERFLOW)
 
 
 def pickled(fit: Any) -> tuple[Any, ...]:
@@ -214,10 +216,14 @@ def _probed(loss: Loss) -> np.ndarray:
         return loss.derivatives(predictions.ravel(), targets.ravel())[0]
 
 
-def _built_in(name: str, parameters: Sequence[float]) -> Loss:
+def _named(name: str, arguments: Sequence[Any]) -> Loss:
     check(name in losses.FAMILIES, f"{name!r} is not a known loss")
     found = getattr(losses, name)
-    loss = found if isinstance(found, Loss) else found(*parameters)
+    return found if isinstance(found, Loss) else found(*arguments)
+
+
+def _built_in(name: str, parameters: Sequence[float]) -> Loss:
+    loss = _named(name, parameters)
     check(not loss.is_vector, f"{name} loss needs several predictors")
     check(len(loss.parameters) == len(parameters), f"{name} loss has other parameters")
     return loss
@@ -245,7 +251,7 @@ def read_loss(record: dict[str, Any], given: Any) -> Loss:
     with working():
         loss = losses.as_loss(given)
     # A snapshot shares classes, modules and large arrays with the function, and they may have changed.
-    if "values" in record and not np.allclose(_probed(loss), record["values"], 1e-9, 0, equal_nan=True):
+    if "values" in record and not np.allclose(_probed(loss), record["values"], _SAME_LOSS, 0, equal_nan=True):
         return _without_formula(loss)
     return replace(loss, family=replace(loss.family, name=record["own"]))
 
@@ -268,9 +274,7 @@ def _distributional_loss(record: dict[str, Any], given: Any, layout: PredictorLa
     count = len(layout.predictors)
     if "own" in record:
         return replace(_vector_loss(record, given), size=count, layout=layout)
-    check(record["name"] in losses.FAMILIES, f"{record['name']!r} is not a known loss")
-    found = getattr(losses, record["name"])
-    loss = found if isinstance(found, Loss) else found(*record["limits"])
+    loss = _named(record["name"], record["limits"])
     check(isinstance(loss, Likelihood) and loss.size in (None, count), f"{loss} loss has other predictors")
     assert isinstance(loss, Likelihood)
     return replace(loss, size=count, layout=layout)

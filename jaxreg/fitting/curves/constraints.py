@@ -24,7 +24,7 @@ from jaxreg.solvers.traced.function import solve_function
 _solved = jax.jit(solve_function, static_argnames=("tol", "max_steps"))
 
 
-class Traced(NamedTuple):
+class ConstrainedPoint(NamedTuple):
     point: Array
     converged: Array
     multipliers: tuple[Array, ...]
@@ -81,7 +81,7 @@ class Constrained:
         multipliers = posed.by_constraint(found.multipliers)
         return multipliers, active_set(posed, found.point, multipliers)
 
-    def in_trace(self, problem: CurveProblem, solver: Newton) -> Traced:
+    def in_trace(self, problem: CurveProblem, solver: Newton) -> ConstrainedPoint:
         """The minimum, which can be differentiated."""
         posed, free = self.posed(problem, jnp), self.unknowns.free
         start: Array = jnp.asarray(self.unknowns.start, problem.curve.y.dtype)
@@ -94,4 +94,4 @@ class Constrained:
         is_off_bounds = (posed.box[0] < found.point) & (found.point < posed.box[1])
         is_inside = jnp.all(is_equality | (found.multipliers == 0)) & is_off_bounds[free].all()
         multipliers = posed.by_constraint(found.multipliers)
-        return Traced(found.point[free], found.converged, multipliers, equalities, is_inside)
+        return ConstrainedPoint(found.point[free], found.converged, multipliers, equalities, is_inside)

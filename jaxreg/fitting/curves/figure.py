@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxreg.errors import listed
 from jaxreg.fitting.curves.probes import are_close
-from jaxreg.inference.covariance import NoErrorsError
+from jaxreg.inference.covariance import ErrorOptions, NoErrorsError
 from jaxreg.inference.diagnostics.figures import bands_around
 
 _GRID = 200
@@ -25,8 +25,7 @@ class _Line(NamedTuple):
     """None where the places are fitted values, which stand for no one input."""
 
 
-def draw(curve: Any, ax: Any, along: str | None, errors: tuple[Any, Any, Any, Any], level: float) -> Any:
-    """`errors` are the kind, the groups, the times and the lags."""
+def draw(curve: Any, ax: Any, along: str | None, errors: ErrorOptions, level: float) -> Any:
     from jaxreg.plots import diagnostics
 
     residuals, is_used = curve.residuals.ravel(), curve._weights > 0
@@ -48,8 +47,8 @@ def draw(curve: Any, ax: Any, along: str | None, errors: tuple[Any, Any, Any, An
 
     bands: dict[str, np.ndarray] = {}
     with suppress(NoErrorsError), np.errstate(all="ignore"):
-        linearized = curve._linearized_for(*errors[1:3])
-        bands = bands_around(linearized, linearized._estimates(*errors), line.jacobian, line.linear, level)
+        estimates = curve._estimates(*errors)
+        bands = bands_around(curve._linearized, estimates, line.jacobian, line.linear, level)
     has_bars = curve.data.has_sigma and is_used.sum() <= _MOST_BARS
     if has_bars and np.ptp(curve.data.weights[is_used]):
         # No one band holds new targets whose errors differ.

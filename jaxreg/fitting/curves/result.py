@@ -19,8 +19,8 @@ from jaxreg.backend import Array
 from jaxreg.closures import fresh_jaxpr
 from jaxreg.errors import RankWarning, listed
 from jaxreg.fitting import metrics
-from jaxreg.fitting.base import Result, shown_params
-from jaxreg.fitting.curves import figure as curve_figure
+from jaxreg.fitting.base import Result
+from jaxreg.fitting.curves import figure
 from jaxreg.fitting.curves.probes import Probes, are_close
 from jaxreg.fitting.curves.setup import CurveData, for_each_target, model_input, precisions
 from jaxreg.fitting.estimation import TreeEstimation
@@ -28,13 +28,14 @@ from jaxreg.fitting.linear.fit import fit
 from jaxreg.fitting.parameters import Unknowns, named_leaves
 from jaxreg.fitting.results.scalar_fit import Fit
 from jaxreg.inference.analysis import Analysis, bound_refusal
-from jaxreg.inference.covariance import NoErrorsError
+from jaxreg.inference.covariance import ErrorOptions, NoErrorsError
 from jaxreg.inference.estimates import Estimates
 from jaxreg.inference.likelihoods.active_set import ActiveSet
 from jaxreg.inference.meat.relations import ways_of
 from jaxreg.inference.predictions import intervals
 from jaxreg.inference.reports.report import measures_of
 from jaxreg.inference.reports.summary import Summary
+from jaxreg.inference.wald_methods import WaldMethods
 from jaxreg.inputs.missing import Dropped
 from jaxreg.losses import Loss, as_loss
 from jaxreg.objectives.curve import CurveProblem, jacobian
@@ -85,7 +86,7 @@ class SolvedCurve(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CurveFit(TreeEstimation, Result):
+class CurveFit(TreeEstimation, WaldMethods, Result):
     """A fitted curve. Its numbers are NumPy float64, and its errors are those of the model linearised there.
 
     `params` has the structure of the start, and `value` is the weighted mean loss.
@@ -201,10 +202,9 @@ class CurveFit(TreeEstimation, Result):
         (array([[4.45, 9.55]]), array([[5.96, 8.04]]))
         """
         check_aligned(named_leaves("x", x) | {"sigma": sigma, "weights": weights})
-        linearized = self._linearized_for(groups, times)
-        estimates, linear = linearized._estimates(kind, groups, times, lags), self.predict(x, scale="linear")
+        estimates, linear = self._estimates(kind, groups, times, lags), self.predict(x, scale="linear")
         ends = intervals.around_predictions(
-            linearized._analysis,
+            self._linearized._analysis,
             estimates,
             self._jacobian(x),
             linear.ravel(),
@@ -235,7 +235,7 @@ class CurveFit(TreeEstimation, Result):
         >>> line.plot(matplotlib.figure.Figure().subplots()).get_legend_handles_labels()[1]
         ['95% of new targets', '95% interval of the fit', 'fit']
         """
-        return curve_figure.draw(self, ax, along, (kind, groups, times, lags), level)
+        return figure.draw(self, ax, along, ErrorOptions(kind, groups, times, lags), level)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fit as a JSON file. It holds no code, so `jaxreg.load` takes the model again.
@@ -264,21 +264,8 @@ class CurveFit(TreeEstimation, Result):
         >>> line.stderr().round(3)
         array([0.766, 0.231])
         """
-        return self.data.unknowns.params(
-            self._linearized_for(groups, times).stderr(kind, groups, times=times, lags=lags), 0
-        )
-
-    def covariance(
-        self, kind: str | None = None, groups: Any = None, *, times: Any = None, lags: int | None = None
-    ) -> np.ndarray:
-        """The covariance matrix of the parameters in `names`.
-
-        >>> import jaxreg
-        >>> line = jaxreg.fit_curve(lambda p, x: p[0] + p[1] * x, [1, 2, 3, 4, 5], [3, 5, 8, 9, 10], [0, 0])
-        >>> line.covariance().round(3).tolist()
-        [[0.587, -0.16], [-0.16, 0.053]]
-        """
-        return self._linearized_for(groups, times).covariance(kind, groups, times=times, lags=lags)
+        errors = self._estimates(kind, groups, times, lags, for_tests=False).errors
+        return self._unknowns.params(errors, 0)
 
     def conf_int(
         self,
@@ -296,7 +283,7 @@ class CurveFit(TreeEstimation, Result):
         >>> line.conf_int(level=0.9)[1].round(2)
         array([1.26, 2.34])
         """
-        return self._linearized_for(groups, times).conf_int(kind, groups, times=times, lags=lags, level=level)
+        return self._estimates(kind, groups, times, lags).intervals(level)
 
     def summary(
         self,
@@ -343,9 +330,10 @@ class CurveFit(TreeEstimation, Result):
 
     def __repr__(self) -> str:
         state = "converged" if self.converged else "not converged"
-        shown = shown_params(self.data.unknowns.layout, self.params)
         dropped = f" ({len(self.dropped)} dropped)" if self.dropped else ""
-        return f"CurveFit({self.loss}, {math.prod(self.shape)} points{dropped}, {state}: {shown})"
+        return (
+            f"CurveFit({self.loss}, {math.prod(self.shape)} points{dropped}, {state}: {self._shown_params})"
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """A traced model cannot be pickled, so it is traced again when it is needed."""
@@ -356,8 +344,10 @@ class CurveFit(TreeEstimation, Result):
     def _unknowns(self) -> Unknowns:
         return self.data.unknowns
 
-    def _estimates(self, kind: str | None, groups: Any, times: Any, lags: int | None) -> Estimates:
-        return self._linearized_for(groups, times)._estimates(kind, groups, times, lags)
+    def _estimates(
+        self, kind: str | None, groups: Any, times: Any, lags: int | None, *, for_tests: bool = True
+    ) -> Estimates:
+        return self._linearized_for(groups, times)._estimates(kind, groups, times, lags, for_tests=for_tests)
 
     @property
     def _weights(self) -> np.ndarray:
@@ -385,9 +375,8 @@ class CurveFit(TreeEstimation, Result):
         with working():
             x = model_input(x, jnp.float64)
             held = jnp.asarray(self.data.unknowns.start)
-            return jacobian(lambda point: self.model(self.data.unknowns.params(point, held), x), self._point)[
-                1
-            ]
+            _, rows = jacobian(lambda point: self.model(self._unknowns.params(point, held), x), self._point)
+            return rows
 
     def _new_weights(self, sigma: Any, weights: Any, like: np.ndarray) -> np.ndarray | None:
         """Flat, for new targets of the shape of `like`."""
@@ -397,9 +386,9 @@ class CurveFit(TreeEstimation, Result):
             return precisions(for_each_target("sigma", sigma, like))
         if weights is None:
             return None
-        weights = for_each_target(
-            "weights", weights if np.ndim(weights) else np.full(like.shape, weights), like
-        )
+        if np.ndim(weights) == 0:
+            weights = np.full(like.shape, weights)
+        weights = for_each_target("weights", weights, like)
         intervals.check_new_weights(weights)
         return weights
 

@@ -8,7 +8,7 @@ from jaxreg.errors import RankWarning, warn
 from jaxreg.fitting.functions.minimize import minimize
 from jaxreg.fitting.functions.result import Minimized
 from jaxreg.fitting.likelihoods.result import LikelihoodFit
-from jaxreg.fitting.likelihoods.setup import Likelihood
+from jaxreg.fitting.likelihoods.setup import LogLikelihood
 from jaxreg.penalties.arguments import as_penalty
 from jaxreg.rows.workspace import working
 from jaxreg.runtime import require_xla
@@ -53,7 +53,7 @@ def fit_likelihood(
         raise TypeError(f"log_density must be a function log_density(params, *args), not {kind}.")
     if is_traced((start, args)):
         raise TypeError(_TRACED)
-    likelihood = Likelihood.of(log_density, start, args, bounds, fixed, constraints, has_aux)
+    likelihood = LogLikelihood.of(log_density, start, args, bounds, fixed, constraints, has_aux)
     options |= {"bounds": bounds, "fixed": fixed, "constraints": constraints, "has_aux": has_aux}
     try:
         found = minimize(likelihood.negative, start, likelihood.args, solver, penalty=penalty, **options)

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.errors import ConvergenceWarning, listed, warn
-from jaxreg.fitting.base import Result, shown_params
+from jaxreg.errors import listed
+from jaxreg.fitting.base import Result
 from jaxreg.fitting.estimation import TreeEstimation
 from jaxreg.fitting.functions.limits import active_set, free_box
 from jaxreg.fitting.functions.result import Minimized
 from jaxreg.fitting.likelihoods.profiles import LikelihoodProfile
-from jaxreg.fitting.likelihoods.setup import Likelihood
+from jaxreg.fitting.likelihoods.setup import LogLikelihood
 from jaxreg.fitting.parameters import Unknowns
 from jaxreg.inference.covariance import NoErrorsError, checked_kind
 from jaxreg.inference.estimates import Estimates
@@ -29,7 +29,8 @@ from jaxreg.inference.reports.report import error_columns, likelihood_fact, meas
 from jaxreg.inference.reports.summary import Summary
 from jaxreg.inference.testing.hypotheses import WaldTest, restrictions
 from jaxreg.inference.testing.likelihood_ratio import LikelihoodRatioTest, Maximum, likelihood_ratio
-from jaxreg.inference.testing.profiles import is_profile, profile_interval
+from jaxreg.inference.testing.profiles import is_profile, profile_interval, warn_of_failed_refit
+from jaxreg.inference.wald_methods import WaldMethods
 from jaxreg.rows.workspace import working
 from jaxreg.runtime import require_xla
 
@@ -41,7 +42,7 @@ _KINKED = "The log-likelihood has kinks, so its Hessian says little of the error
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LikelihoodFit(TreeEstimation, Result):
+class LikelihoodFit(TreeEstimation, WaldMethods, Result):
     """A maximum-likelihood fit. Its numbers are NumPy float64, and its errors are computed when asked for.
 
     `params` has the structure of the start, and `value` is the negative log-likelihood plus any penalty.
@@ -59,7 +60,7 @@ class LikelihoodFit(TreeEstimation, Result):
     """For each constraint, its rows' Lagrange multipliers: how fast `value` falls as a row's limit rises."""
     aux: Any
     """With `has_aux`, the density's second result at `params`."""
-    likelihood: Likelihood
+    likelihood: LogLikelihood
     """:meta private:"""
     active: ActiveSet
     """:meta private:"""
@@ -67,7 +68,7 @@ class LikelihoodFit(TreeEstimation, Result):
     """:meta private:"""
 
     @classmethod
-    def of(cls, likelihood: Likelihood, found: Minimized, is_penalized: bool) -> "LikelihoodFit":
+    def of(cls, likelihood: LogLikelihood, found: Minimized, is_penalized: bool) -> "LikelihoodFit":
         """:meta private:"""
         assert found.posed is not None
         point = likelihood.unknowns.layout.flat(found.params)[likelihood.unknowns.free]
@@ -139,20 +140,6 @@ class LikelihoodFit(TreeEstimation, Result):
         (array([1.275, 0.901]), array([1.275, 0.637]))
         """
         return self.likelihood.unknowns.params(self._estimates(kind, groups, times, lags).errors, 0)
-
-    def covariance(
-        self, kind: str | None = None, groups: Any = None, *, times: Any = None, lags: int | None = None
-    ) -> np.ndarray:
-        """The covariance matrix of the parameters in `names`.
-
-        >>> import jaxreg
-        >>> from jax.scipy.stats import norm
-        >>> fit = jaxreg.fit_likelihood(lambda p, y: norm.logpdf(y, *p), [0, 1], ([1, 3, 4, 8],))
-        >>> fit.covariance().diagonal().round(4)
-        array([1.625 , 0.8125])
-        """
-        root = self._estimates(kind, groups, times, lags).root
-        return root @ root.T
 
     def conf_int(
         self,
@@ -259,7 +246,7 @@ class LikelihoodFit(TreeEstimation, Result):
             notes, statistic = [str(error)], "z"
         else:
             facts["Standard errors"] = estimates.covariance.label
-            notes, statistic = self._notes(estimates), "z" if estimates.covariance.dof == np.inf else "t"
+            notes, statistic = self._notes(estimates), estimates.covariance.statistic
             table |= error_columns(estimates, level)
         summary = Summary(title, facts, table, notes, level, statistic, None, measures, warnings=tuple(notes))
         return summary.hiding(hide)
@@ -267,7 +254,7 @@ class LikelihoodFit(TreeEstimation, Result):
     def __repr__(self) -> str:
         rows = "" if self.n_rows is None else f"{self.n_rows} rows, "
         state = "converged" if self.converged else "not converged"
-        shown = shown_params(self.likelihood.unknowns.layout, self.params)
+        shown = self._shown_params
         return f"LikelihoodFit({rows}log-likelihood {self.log_likelihood:.2f}, {state}: {shown})"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -280,7 +267,7 @@ class LikelihoodFit(TreeEstimation, Result):
 
     def _undetermined(self, fn: Any, values: np.ndarray, derivatives: np.ndarray) -> np.ndarray:
         """An estimate on a limit is not normally distributed, and neither is a function of it."""
-        return derivatives[:, self.active.on_limit].any(axis=1)
+        return np.asarray(derivatives[:, self.active.on_limit].any(axis=1))
 
     @cached_property
     def _refusal(self) -> str | None:
@@ -334,8 +321,9 @@ class LikelihoodFit(TreeEstimation, Result):
         return None if self._refusal else price * self._information.n_free - 2 * self.log_likelihood
 
     def _estimates(
-        self, kind: str | None, groups: Any, times: Any = None, lags: int | None = None
+        self, kind: str | None, groups: Any, times: Any, lags: int | None, *, for_tests: bool = True
     ) -> Estimates:
+        """They serve tests even if they are not `for_tests`, since that costs nothing more."""
         kind = checked_kind(kind, groups, times, lags) or "classical"
         if kind in ("HC2", "HC3"):
             raise ValueError(
@@ -378,11 +366,7 @@ class LikelihoodFit(TreeEstimation, Result):
             critical = float(Reference(np.inf).critical(level))
             ends = profile_interval(profile, estimate, information.rough_errors[j], (low, high), critical)
         if not all(profile.nearest(end).converged for end in ends if np.isfinite(end)):
-            warn(
-                f"A refit at an end of the interval of {self.names[j]!r} did not converge, so it may "
-                "be too short. Bounds on the other parameters can help.",
-                ConvergenceWarning,
-            )
+            warn_of_failed_refit(self.names[j], "Bounds on the other parameters can help.")
         return ends
 
     @property

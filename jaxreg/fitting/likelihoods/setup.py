@@ -31,7 +31,7 @@ from jaxreg.tracing import trace
 
 
 @dataclass(frozen=True)
-class Likelihood:
+class LogLikelihood:
     """A point, here, holds the free parameters."""
 
     log_density: Callable[..., Any]
@@ -45,7 +45,7 @@ class Likelihood:
     @classmethod
     def of(
         cls, log_density: Any, start: Any, args: Any, bounds: Any, fixed: Any, constraints: Any, has_aux: bool
-    ) -> "Likelihood":
+    ) -> "LogLikelihood":
         if not isinstance(args, tuple | list):
             raise TypeError(f"args must be a tuple, as in args=(X, y), not {type(args).__name__}.")
         indexes = check_aligned(named_leaves("args", tuple(args)))
@@ -56,7 +56,7 @@ class Likelihood:
             constraints = [] if constraints is None else [constraints]
         return cls(log_density, args, has_aux, unknowns, tuple(constraints), indexes)
 
-    def kept(self) -> "Likelihood":
+    def kept(self) -> "LogLikelihood":
         """With snapshots of the user's functions."""
         constraints = tuple(
             replace(each, g=snapshot(each.g)) if isinstance(each, Nonlinear) else each
@@ -143,7 +143,7 @@ class Likelihood:
                 "since the fit. Restore that, or fit again."
             )
 
-    def check_same_data(self, smaller: "Likelihood") -> None:
+    def check_same_data(self, smaller: "LogLikelihood") -> None:
         """Raise if the other's `args` evidently hold other rows. What a density closes over is unseen."""
         ours, theirs = self._tables(), smaller._tables()
         if not (ours and theirs):
@@ -158,7 +158,7 @@ class Likelihood:
                 "same rows. Pass both the same arrays, and choose among them inside log_density."
             )
 
-    def check_contains(self, smaller: "Likelihood", params: Any) -> None:
+    def check_contains(self, smaller: "LogLikelihood", params: Any) -> None:
         """Raise if the other is this same model, and its `params` have values that this one rules out."""
         unknowns, tables = self.unknowns, (self._tables(), smaller._tables())
         is_same_model = self.log_density == smaller.log_density and unknowns.layout == smaller.unknowns.layout

@@ -21,6 +21,7 @@ from jaxreg.solvers.absorbed.newton import SeparationError
 from jaxreg.solvers.absorbed.separation import recession_signs, separated_rows
 from jaxreg.solvers.absorbed.solver import find_absorbed_minimum
 
+_PROBED_TARGETS = 100  # On which a loss is searched for a kink.
 MAX_CELLS = 2**28
 """Of the columns before the bar, which are held dense: 2 GB for each of a few copies."""
 
@@ -76,7 +77,7 @@ def _check_loss(loss: Loss, y: np.ndarray) -> None:
         raise ValueError(f"Absorbed effects need a loss of one predictor, not {loss}. {INDICATORS}")
     if loss.is_firth:
         raise ValueError(f"Absorbed effects cannot be combined with Firth's correction. {INDICATORS}")
-    if two_lines(loss, np.unique(y[:100])) is not None:
+    if two_lines(loss, np.unique(y[:_PROBED_TARGETS])) is not None:
         raise ValueError(f"Absorbed effects need a smooth loss, and {loss} loss has a kink. {INDICATORS}")
 
 

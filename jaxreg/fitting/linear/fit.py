@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from jaxreg import losses
-from jaxreg.errors import NoMinimumError
 from jaxreg.features.basis import Conversion
 from jaxreg.fitting.linear.absorbed import fit_absorbed
 from jaxreg.fitting.linear.layouts import needs_layout
@@ -15,7 +14,7 @@ from jaxreg.fitting.linear.many import asks_for_many, fit_many
 from jaxreg.fitting.linear.monomials import in_ridge_basis, refitted_in_working_basis
 from jaxreg.fitting.linear.predictors import targets_of
 from jaxreg.fitting.linear.setup import set_up, starting
-from jaxreg.fitting.notices import warn_if_failed, warn_of_dependence
+from jaxreg.fitting.notices import blaming_given_rows, warn_if_failed, warn_of_dependence
 from jaxreg.fitting.results.distributional_fit import DistributionalFit
 from jaxreg.fitting.results.scalar_fit import Fit
 from jaxreg.fitting.results.vector_fit import VectorFit
@@ -91,16 +90,18 @@ def fit(
     array([1., 2., 3.])
     """
     if has_bar(X) and targets_of(loss) == "one":
+        per_row = {"weights": weights, "frequencies": frequencies, "offset": offset}
+        unserved = {
+            "penalty": penalty,
+            "bounds": bounds,
+            "constraints": constraints or None,
+            "solver": solver,
+            "start": start,
+            "device": device,
+            "distributed": (distributed and is_distributed()) or None,
+        }
         return fit_absorbed(
-            X,
-            y,
-            {"weights": weights, "frequencies": frequencies, "offset": offset},
-            {"penalty": penalty, "bounds": bounds, "constraints": constraints or None, "solver": solver}
-            | {"start": start, "device": device, "distributed": (distributed and is_distributed()) or None},
-            loss=loss,
-            features=features,
-            missing=missing,
-            progress=progress,
+            X, y, per_row, unserved, loss=loss, features=features, missing=missing, progress=progress
         )
     penalty = with_constraints(penalty, constraints)
     reading: dict[str, Any] = {"weights": weights, "frequencies": frequencies, "offset": offset}
@@ -131,12 +132,8 @@ def fit_data(
     """`fit`, for rows that have been read."""
     with working(data.rows.n_columns, progress, data.rows.n_rows):
         data, problem, first = prepared(data, loss, penalty, bounds, [solver], start, set_up)
-        try:
+        with blaming_given_rows(data):
             minimum = find_minimum(problem, solver, first, data.encoder.names)
-        except NoMinimumError as error:
-            if data.source is not None and data.kept is not None:
-                error.rows = data.kept[error.rows]  # As numbered before missing rows were dropped.
-            raise
         return _result(*refitted_in_working_basis(data, problem, minimum))
 
 
@@ -185,7 +182,9 @@ def _result(data: Data, minimum: Minimum) -> Fit:
 
 
 def result_class(loss: losses.Loss) -> Any:
-    return DistributionalFit if loss.has_layout else VectorFit if loss.is_vector else Fit
+    if loss.has_layout:
+        return DistributionalFit
+    return VectorFit if loss.is_vector else Fit
 
 
 def any_basis_will_do(penalty: Any, bounds: Any, solver: Any) -> bool:

@@ -22,6 +22,8 @@ from jaxreg.rows import Block, HostRows, add
 from jaxreg.rows.workspace import working
 from jaxreg.saving import Saving
 
+_MOST_SHOWN = 8  # Fits in a `repr`, a line each.
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fits(Saving, Sequence[Fit]):
@@ -105,7 +107,9 @@ class Fits(Saving, Sequence[Fit]):
         return np.array([fit.stderr(kind, groups, times=times, lags=lags) for fit in self.fits])
 
     def __repr__(self) -> str:
-        shown = [f"  {fit.target}: {fit!r}" for fit in self.fits[:8]] + ["  ..."] * (len(self) > 8)
+        shown = [f"  {fit.target}: {fit!r}" for fit in self.fits[:_MOST_SHOWN]]
+        if len(self) > _MOST_SHOWN:
+            shown.append("  ...")
         return "\n".join([f"{len(self)} fits:", *shown])
 
 
@@ -127,12 +131,11 @@ def fit_many(fit_data: Callable[..., Fit], X: Any, y: Any, loss: Any, reading: d
     with working(data.rows.n_columns):
         for j in range(count):
             own = data.with_target(data.y[:, j], (data.classes or ())[j]) if columns else data
+            own_loss, target = chosen[j % len(chosen)], j if columns else 0
             try:
-                fits.append(fit_data(own, loss=chosen[j % len(chosen)], set_up=partial(shared, j * columns)))
+                fits.append(fit_data(own, loss=own_loss, set_up=partial(shared, target)))
             except ValueError as error:
-                error.add_note(
-                    f"This is fit {j}, of {own.resident.target!r} with {chosen[j % len(chosen)]} loss."
-                )
+                error.add_note(f"This is fit {j}, of {own.resident.target!r} with {own_loss} loss.")
                 raise
     return Fits(tuple(fits))
 

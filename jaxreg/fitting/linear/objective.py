@@ -68,7 +68,7 @@ def pure_objective(problem: LinearProblem, loss: Callable[[Array, Array], Array]
     has_labels = isinstance(loss, VectorLoss) and loss.size is None and block.y.ndim == 1
     targets = block.y.astype(int) if has_labels else block.y
     offset = 0.0 if block.offset is None else block.offset
-    constants = jax.tree.map(_dense_copy, (block.x, targets, block.weights / problem.weight, offset, penalty))
+    constants = jax.tree.map(dense_copy, (block.x, targets, block.weights / problem.weight, offset, penalty))
     is_penalized = penalty.penalized.any()
 
     def f(params: Array) -> Array:
@@ -90,6 +90,6 @@ def pure_objective(problem: LinearProblem, loss: Callable[[Array, Array], Array]
     return f
 
 
-def _dense_copy(leaf: Any) -> np.ndarray:
+def dense_copy(leaf: Any) -> np.ndarray:
     """A penalty on many differences holds a SciPy matrix."""
     return leaf.toarray() if hasattr(leaf, "tocsr") else np.array(leaf)

@@ -15,6 +15,7 @@ import scipy.linalg
 from jaxreg import constraints
 from jaxreg.errors import ConvergenceWarning, NoMinimumError, listed, warn
 from jaxreg.fitting.linear.working_models import WorkingModels
+from jaxreg.fitting.notices import blaming_given_rows
 from jaxreg.inputs.data import Data
 from jaxreg.inputs.lazy import Lazy
 from jaxreg.inputs.smooths import RandomEffect, Ridge, Smooth, ridges
@@ -38,9 +39,9 @@ _MOST_KEPT_CELLS = 2**26  # Half a gigabyte.
 _MOST_ROUNDS, _UNDAMPED_ROUNDS = 120, 10
 _DAMPING = 0.85  # Each later round takes this share of the last one's share of its step.
 _STILL_FALLING = -0.1  # A log strength that the last round would still lower by more has no minimum near.
-# A round's move of the predictions, as a share of a row's own Newton step...
-_SETTLED, _SETTLED_ON_MANY_ROWS = 1e-5, 5e-3  # ...changes the strengths by about as much.
-_NEWTON_RANGE = 0.1  # ...up to which the quadratic model can be trusted.
+# The next three are a round's move of the predictions, as a share of a typical row's own Newton step.
+_SETTLED, _SETTLED_ON_MANY_ROWS = 1e-5, 5e-3  # The strengths then change by about as little.
+_NEWTON_RANGE = 0.1  # Up to here the quadratic model can be trusted.
 _SAME_EDF = 0.02  # A round that changes the degrees of freedom by more has not settled.
 _ON_LIMIT = 1e-9  # Relative to a smooth's coefficients.
 
@@ -85,16 +86,15 @@ def smoothed(problem: LinearProblem, data: Data) -> LinearProblem:
     if not (found := ridges(data.encoder.design)):
         return problem
     models = WorkingModels(problem, data, _roughness(problem, found))
+    limits = _limits(found, len(data.encoder.names))
     try:
-        model, best, point = _learn(models)
-        limits = _limits(found, len(data.encoder.names))
-        if len(limits):
-            monotone = constraints.linear(limits, low=0)
-            problem = LinearProblem.of(problem.columns, problem.loss, monotone, None, data.naming)
-            point = _minimum(models, _under(problem, best.ridge), None).solution.point
+        with blaming_given_rows(data):
+            model, best, point = _learn(models)
+            if len(limits):
+                monotone = constraints.linear(limits, low=0)
+                problem = LinearProblem.of(problem.columns, problem.loss, monotone, None, data.naming)
+                point = _minimum(models, _under(problem, best.ridge), None).solution.point
     except NoMinimumError as error:
-        if data.kept is not None:
-            error.rows = data.kept[error.rows]  # As numbered before missing rows were dropped.
         error.add_note("Smooths take no other penalty. To shrink a category, write it as re(...).")
         raise
     shares = _shares(model, best, _held(problem, limits, point))
@@ -105,7 +105,8 @@ def smoothed(problem: LinearProblem, data: Data) -> LinearProblem:
         )
         for ridge, strength in zip(found, np.exp(best.log_strengths), strict=True)
     }
-    fields = {name: getattr(_under(problem, best.ridge), name) for name in LinearProblem.__dataclass_fields__}
+    penalized = _under(problem, best.ridge)
+    fields = {name: getattr(penalized, name) for name in LinearProblem.__dataclass_fields__}
     random = [skip + ridge.columns for ridge in found if isinstance(ridge.factor, RandomEffect)]
     hessian = (model.hessian + np.diag(best.ridge)) / problem.weight
     return SmoothedProblem(
@@ -143,6 +144,7 @@ def _learn(models: WorkingModels) -> _Learned:
 
 def _learn_in_rounds(models: WorkingModels) -> _Learned:
     problem, count = models.problem, plan.sample_size(models.problem)
+    family = problem.loss.family
     loss, point = _first_point(models, count)
     best: Posterior | None = None
     edf, step = 0.0, np.zeros(len(models.roughness))
@@ -157,9 +159,8 @@ def _learn_in_rounds(models: WorkingModels) -> _Learned:
         last_edf, edf = edf, _shares(model, best).sum()
         last_point, point = point, best.point
         is_near = _distance(problem, point - last_point) < _NEWTON_RANGE * newton_length
-        if not (
-            is_near and problem.loss.family.convex and problem.loss.family.smooth and loss is problem.loss
-        ):
+        is_one_step_enough = is_near and family.convex and family.smooth and loss is problem.loss
+        if not is_one_step_enough:
             minimum = _minimum(models, _under(problem, best.ridge), Start(point if is_near else last_point))
             loss, point = minimum.problem.loss, minimum.solution.point
         tolerance = _SETTLED_ON_MANY_ROWS if count else _SETTLED

@@ -93,11 +93,8 @@ class WorkingModels:
             if whitened is not None and len(some := np.flatnonzero(information[::stride]) * stride):
                 part = block if len(some) == len(weights) else block.take(some)
                 thirds = part.weights * row_third_derivatives(loss, predictions[some], part.y)
-                tilt = (
-                    stride
-                    / 2
-                    * problem.scaling.design(part.x).rmatvec(thirds * whitened.squared_lengths(part))
-                )
+                variances = whitened.squared_lengths(part)
+                tilt = stride / 2 * problem.scaling.design(part.x).rmatvec(thirds * variances)
             return np.array(totals), design.rmatvec(scores), design.gram(information), tilt
 
         (squares, variance, information, expected), gradient, hessian, tilt = problem.rows.reduce(sums)

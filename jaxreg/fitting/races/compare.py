@@ -206,7 +206,7 @@ def _given_reference(posed: Posed, reference: Any) -> Any:
     if flat_params(known).shape != posed.unknowns.start.shape:
         raise ValueError(f"reference must be a result or parameters like start, not {reference!r}.")
     value = float(posed.function(flat_params(known)))
-    is_same = hasattr(reference, "value") and np.isclose(reference.value, value, rtol=1e-9, atol=0)
+    is_same = hasattr(reference, "value") and np.isclose(reference.value, value, rtol=_LOWER, atol=0)
     return reference if is_same else KnownOptimum(known, value)
 
 

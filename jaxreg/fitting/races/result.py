@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxreg.fitting.races.landscape import Landscape, flat_params, flat_path
+from jaxreg.inference.reports.markup import aligned
 
 _SETTLED_SHARE = 0.25  # Of a noisy run's steps: those at the end, over which its gap is averaged.
 
@@ -99,14 +100,14 @@ class Race:
         >>> len(race.plot().lines)
         1
         """
-        from jaxreg.plots.race import Curve, gaps
+        from jaxreg.plots.race import GapCurve, gaps
 
         if x not in ("steps", "seconds"):
             raise ValueError(f"x must be 'steps' or 'seconds', not {x!r}.")
         curves = {}
         for name in self.fits:
             step_length = 1 if x == "steps" else self.run_seconds[name] / max(self.steps[name], 1)
-            curves[name] = Curve(*self._runs(name), step_length, self.rates.get(name) if theory else None)
+            curves[name] = GapCurve(*self._runs(name), step_length, self.rates.get(name) if theory else None)
         baseline = "the best value seen" if self.reference_kind == "best seen" else "the optimum"
         return gaps(curves, "step" if x == "steps" else x, f"objective above {baseline}", ax)
 
@@ -155,9 +156,7 @@ class Race:
             figures = f"{gap:.1e}", f"{self.errors[name]:.1e}", _yes_or_no(self.standardized.get(name))
             seconds = self.compile_seconds[name], self.run_seconds[name]
             table.append(row(str(name), self.fits[name], *figures, seconds=seconds))
-        first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-        lines = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table]
-        return "\n".join(lines + self._notes())
+        return "\n".join(aligned(table) + self._notes())
 
     def _notes(self) -> list[str]:
         notes = []

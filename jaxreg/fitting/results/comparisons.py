@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxreg.inference import families
 from jaxreg.inference.bread.curvature import Optimum
-from jaxreg.inference.covariance import NoErrorsError
+from jaxreg.inference.covariance import ErrorOptions, NoErrorsError
 from jaxreg.inference.diagnostics.dispersion import varies_as_assumed
 from jaxreg.inference.predictions.weighting import are_whole_trials, kind_of_targets
 from jaxreg.inference.testing.anova import Anova, terms_of, type_two_tests
@@ -18,13 +18,11 @@ from jaxreg.losses import poisson
 from jaxreg.rows import Block
 
 T = TypeVar("T")
-Errors = tuple[str | None, Any, Any, int | None]
-"""`kind`, `groups`, `times` and `lags`, as the user gave them."""
 
 _SAME_LOSS = 1e-10  # Relative. Two ways to write one function differ by no more.
 
 
-def ratio_test(larger: Any, smaller: Any, errors: Errors) -> LikelihoodRatioTest:
+def ratio_test(larger: Any, smaller: Any, errors: ErrorOptions) -> LikelihoodRatioTest:
     own, other = _optimum(larger, "lr_test"), _optimum(smaller, "lr_test")
     if larger.data.source is None or smaller.data.source is None:
         raise ValueError("lr_test compares the fits row by row, and these came in batches. Use anova().")
@@ -51,7 +49,7 @@ def ratio_test(larger: Any, smaller: Any, errors: Errors) -> LikelihoodRatioTest
     return _with_submodels(larger, "lr_test", task, errors)
 
 
-def term_tests(fit: Any, errors: Errors) -> Anova:
+def term_tests(fit: Any, errors: ErrorOptions) -> Anova:
     def task(submodels: Submodels) -> Anova:
         terms = terms_of(fit.encoder, fit.params.shape, fit.layout if fit.loss.has_layout else None)
         facts = {"Tests": "likelihood ratio, type II", "Variance": submodels.estimates.covariance.label}
@@ -62,7 +60,7 @@ def term_tests(fit: Any, errors: Errors) -> Anova:
     return _with_submodels(fit, "anova", task, errors)
 
 
-def profile_intervals(fit: Any, chosen: np.ndarray, level: float, errors: Errors) -> np.ndarray:
+def profile_intervals(fit: Any, chosen: np.ndarray, level: float, errors: ErrorOptions) -> np.ndarray:
     """Of the parameters at these positions."""
 
     def task(submodels: Submodels) -> np.ndarray:
@@ -73,10 +71,10 @@ def profile_intervals(fit: Any, chosen: np.ndarray, level: float, errors: Errors
     return _with_submodels(fit, "a profile", task, errors)
 
 
-def _with_submodels(fit: Any, wanted: str, task: Callable[[Submodels], T], errors: Errors) -> T:
+def _with_submodels(fit: Any, wanted: str, task: Callable[[Submodels], T], errors: ErrorOptions) -> T:
     optimum = _optimum(fit, wanted)
     if all(value is None for value in errors) and _has_classical_counts(fit):
-        errors = ("classical", *errors[1:])
+        errors = errors._replace(kind="classical")
     submodels = Submodels(optimum, fit._estimates(*errors))
     return fit._analysis.computed(wanted, lambda _: task(submodels))
 

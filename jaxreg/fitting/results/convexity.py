@@ -11,7 +11,7 @@ import numpy as np
 import scipy
 
 from jaxreg.design.columns import refuse_if_too_wide
-from jaxreg.fitting.linear.objective import pure_objective
+from jaxreg.fitting.linear.objective import dense_copy, pure_objective
 from jaxreg.losses.predictors import VectorLoss
 from jaxreg.objectives import LinearProblem
 from jaxreg.penalties.composite import Composite
@@ -112,9 +112,7 @@ def _parts(penalty: Regularizer) -> Iterator[Regularizer]:
 def _penalty_value(problem: LinearProblem, params: Any) -> Any:
     """Without the terms that are zero, which would clutter a proof."""
     given = problem.user_penalty
-    penalty = jax.tree.map(
-        lambda u: jnp.asarray(u.toarray() if scipy.sparse.issparse(u) else np.array(u)), given
-    )
+    penalty = jax.tree.map(lambda leaf: jnp.asarray(dense_copy(leaf)), given)
     value = penalty.value if given.curvature.any() else penalty.nonsmooth_value
     if isinstance(given, PlainRegularizer) and not given.others.penalized.any():
         value = penalty.terms.exact

@@ -7,18 +7,17 @@ import numpy as np
 
 from jaxreg.design.layout import PredictorLayout, by_predictor
 from jaxreg.fitting.linear.predictors import check_rows
+from jaxreg.fitting.results.linear_fit import FOUND
 from jaxreg.fitting.results.vector_fit import VectorFit
+from jaxreg.inference.reports.markup import first_few
 from jaxreg.inputs.arrays import check_offset_shape
 from jaxreg.inputs.data import Data, read_like
 from jaxreg.inputs.naming import ColumnNames
 from jaxreg.losses.likelihoods import Likelihood
-from jaxreg.losses.predictors import VectorLoss
 from jaxreg.losses.proportional_odds import Ordinal
 from jaxreg.objectives.ragged import RaggedNaming
 from jaxreg.rows import Block
 from jaxreg.solvers.pipeline import Minimum
-
-_MOST_SHOWN = 6
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,9 +51,8 @@ class DistributionalFit(VectorFit):
         if not isinstance(loss, Likelihood) or loss.family.convex:
             return VectorFit._found(problem)
         is_free = not (problem.constrained or penalty.penalized.any())
-        if loss.is_unimodal and is_free and not any(own.columns for own in problem.layout.predictors[1:]):
-            return "the global minimum"
-        return "a local minimum: the loss is not convex"
+        are_others_constant = not any(own.columns for own in problem.layout.predictors[1:])
+        return FOUND[loss.is_unimodal and is_free and are_others_constant]
 
     @property
     def layout(self) -> PredictorLayout:
@@ -154,20 +152,13 @@ class DistributionalFit(VectorFit):
         return super().score_data(data, metric)
 
     def __repr__(self) -> str:
-        shown = [f"{name}={value:.6g}" for name, value in zip(self.names, self.params, strict=True)]
-        shown[_MOST_SHOWN:] = ["..."] * (len(shown) > _MOST_SHOWN)
-        return f"DistributionalFit({self.loss}, {self.n_rows} rows, {self._state}: {', '.join(shown)})"
+        shown = first_few(self.names, self.params)
+        return f"DistributionalFit({self.loss}, {self.n_rows} rows, {self._state}: {shown})"
 
     def _read(self, X: Any, y: Any, **reading: Any) -> Data:
-        targets, classes = ("labels", self.classes) if self.has_labels else ("numbers", None)
-        return read_like(self.encoder, X, y, targets=targets, classes=classes, **reading)
-
-    def _loss_for(self, y: np.ndarray) -> VectorLoss:
-        return (
-            self.loss
-            if self.problem is not None
-            else self.loss.settled(self.loss.n_predictors, y, np.float64)
-        )
+        if self.has_labels:
+            return read_like(self.encoder, X, y, targets="labels", classes=self.classes, **reading)
+        return read_like(self.encoder, X, y, targets="numbers", **reading)
 
     def _targets(self, data: Data) -> np.ndarray:
         return data.y

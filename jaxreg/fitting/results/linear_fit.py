@@ -34,13 +34,13 @@ from jaxreg.solvers.plan import Plan
 if TYPE_CHECKING:
     from jaxreg.convexity.linear_model import ModelReport
 
-_FOUND = {
+FOUND = {
     True: "the global minimum",
     False: "a local minimum: the loss is not convex",
     None: "a local minimum, which is global if the loss is convex",
 }
 """By whether the loss is known to be convex."""
-_UNDER_A_BENT_PENALTY = "a local minimum: the penalty is not convex, or not known to be"
+_UNDER_A_NONCONVEX_PENALTY = "a local minimum: the penalty is not convex, or not known to be"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -157,7 +157,7 @@ class LinearFit(Result, Saving):
         if problem.loss.is_firth:
             return "a local minimum: Firth's correction is not always convex"
         convex = problem.loss.family.convex
-        found = _FOUND[convex] if problem.penalty.is_convex else _UNDER_A_BENT_PENALTY
+        found = FOUND[convex] if problem.penalty.is_convex else _UNDER_A_NONCONVEX_PENALTY
         return found + "; see convexity()" * (convex is None and not problem.loss.has_layout)
 
     def convexity(self) -> "ModelReport":
@@ -331,9 +331,8 @@ class LinearFit(Result, Saving):
         """How the fit ended, for `repr`."""
         if not self.converged:
             return "not converged"
-        return (
-            "local minimum" if self.loss.family.convex is False or not self.is_penalty_convex else "converged"
-        )
+        is_local = self.loss.family.convex is False or not self.is_penalty_convex
+        return "local minimum" if is_local else "converged"
 
     def _read(self, X: Any, y: Any, **reading: Any) -> Data:
         return read_like(self.encoder, X, y, **reading)

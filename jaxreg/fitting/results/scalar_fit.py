@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from jaxreg.fitting import metrics
-from jaxreg.fitting.results.answers import Answers
 from jaxreg.fitting.results.linear_fit import LinearFit
+from jaxreg.fitting.results.post_estimation import PostEstimation
 from jaxreg.fitting.results.smooths import Smooths
 from jaxreg.inference import Figures, ScalarErrors
+from jaxreg.inference.reports.markup import first_few
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(Answers, ScalarErrors, Figures, Smooths, LinearFit):
+class Fit(PostEstimation, ScalarErrors, Figures, Smooths, LinearFit):
     """A fitted linear model. Its numbers are NumPy float64.
 
     >>> import jaxreg
@@ -44,8 +45,6 @@ class Fit(Answers, ScalarErrors, Figures, Smooths, LinearFit):
         return metrics.on_scale(self.loss, self.linear(X, offset)[1], scale)
 
     def __repr__(self) -> str:
-        shown = [f"{name}={value:.6g}" for name, value in zip(self.names[:6], self.params, strict=False)]
-        if len(self.params) > len(shown):
-            shown.append("...")
+        shown = first_few(self.names, self.params)
         dropped = f" ({len(self.dropped)} dropped)" if self.dropped else ""
-        return f"Fit({self.loss}, {self.n_rows} rows{dropped}, {self._state}: {', '.join(shown)})"
+        return f"Fit({self.loss}, {self.n_rows} rows{dropped}, {self._state}: {shown})"

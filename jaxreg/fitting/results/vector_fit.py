@@ -6,8 +6,8 @@ from typing import Any, Self
 import numpy as np
 
 from jaxreg.fitting.metrics import on_scale
-from jaxreg.fitting.results.answers import Answers
 from jaxreg.fitting.results.linear_fit import LinearFit
+from jaxreg.fitting.results.post_estimation import PostEstimation
 from jaxreg.inference.diagnostics.outcome_figures import OutcomeFigures
 from jaxreg.inputs.data import Data, read_like
 from jaxreg.losses.predictors import VectorLoss
@@ -15,7 +15,7 @@ from jaxreg.solvers.pipeline import Minimum
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class VectorFit(Answers, OutcomeFigures, LinearFit):
+class VectorFit(PostEstimation, OutcomeFigures, LinearFit):
     """A fit with one row of parameters for each class, or each entry of the prediction.
 
     >>> import jaxreg

@@ -14,6 +14,11 @@ from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.losses import Loss
 
 _PRIOR_ROWS = 2
+"""The pooled curvature counts as much as this many rows inside the window."""
+_FEW_IN_BEND, _FEW_PER_PARAMETER = 20, 10
+"""The fit itself can draw about this many rows into a bend."""
+_SAME_SLOPE, _MOST_ROWS = 1e-6, 0.8
+"""A relative tolerance, and the share of rows that must meet it. Rounding moves a row across a kink."""
 _PAST_ROUNDING = 1 + 1e-9
 """An edge that falls on a row must hold that row, however its residual is rounded."""
 
@@ -130,18 +135,18 @@ def _pinned(n_sampled: int, rank: int, n_rows: int) -> int:
     return round(rank * n_sampled / n_rows)
 
 
-def too_few(carriers: float, n_rows: int, size: int) -> bool:
+def too_few(n_in_bend: float, n_rows: int, size: int) -> bool:
     """Whether a curvature that rests on this many rows is in effect a kink, as is a narrow Huber loss's.
 
     The fit draws rows into so narrow a bend, which overstates the curvature, many times over at worst.
     """
-    return carriers < min(20 + 10 * size, n_rows * _hall_sheather(0.5, n_rows))
+    return n_in_bend < min(_FEW_IN_BEND + _FEW_PER_PARAMETER * size, n_rows * _hall_sheather(0.5, n_rows))
 
 
 def follows_residual(loss: Loss, predictions: np.ndarray, y: np.ndarray) -> bool:
     """Whether the slopes stay as they are when prediction and target move together."""
     slopes, moved = loss.slopes_at(predictions, y), loss.slopes_at(predictions - y, 0 * y)
-    return bool(np.mean(np.isclose(slopes, moved, rtol=1e-6, atol=0)) > 0.8)
+    return bool(np.mean(np.isclose(slopes, moved, rtol=_SAME_SLOPE, atol=0)) > _MOST_ROWS)
 
 
 def level(loss: Loss) -> float:

@@ -18,6 +18,8 @@ from jaxreg.rows import Block, sparse_safe
 from jaxreg.solvers.certify.recession import RecessionError
 from jaxreg.solvers.pipeline import solve
 
+_ALL = 1 - 1e-10  # A share of a column's squares that leaves only rounding.
+
 
 @dataclass(frozen=True)
 class Goodness:
@@ -34,9 +36,9 @@ class Goodness:
     log_likelihood: float | None = None
 
     def __post_init__(self) -> None:
-        if (self.deviance is None) != (self.pseudo_r2 is None) or (
-            self.n_free is None and self.log_likelihood is not None
-        ):
+        lacks_deviance = (self.deviance is None) != (self.pseudo_r2 is None)
+        lacks_count = self.n_free is None and self.log_likelihood is not None
+        if lacks_deviance or lacks_count:
             raise ValueError("The measures of fit lack one that another implies.")
 
 
@@ -131,7 +133,8 @@ def _spans_a_constant(problem: LinearProblem) -> bool:
     if not columns.full:
         return False
     means = (moments.origin + moments.shift)[:-1] / columns.scaling.scale
-    return bool(np.sum((means @ whitening(LinearProblem.of(columns, problem.loss))) ** 2) > 1 - 1e-10)
+    explained = np.sum((means @ whitening(LinearProblem.of(columns, problem.loss))) ** 2)
+    return bool(explained > _ALL)
 
 
 def _sums(block: Block, optimum: Optimum, likelihood: families.Distribution) -> np.ndarray:

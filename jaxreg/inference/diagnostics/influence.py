@@ -12,6 +12,8 @@ from jaxreg.inference.bread.curvature import Optimum
 from jaxreg.inference.sandwich import ALONE
 from jaxreg.rows import Block
 
+_NORMAL_MAD = 0.6745  # The median size of a standard normal residual.
+
 
 class Influence(NamedTuple):
     """One entry per row of positive weight.
@@ -66,7 +68,7 @@ def measure_influence(optimum: Optimum) -> Influence:
 
     found = Influence(*_per_row(optimum, columns))
     if robust and (typical := np.nanmedian(np.abs(found.studentised))):
-        return found._replace(studentised=found.studentised * 0.6745 / typical)
+        return found._replace(studentised=found.studentised * _NORMAL_MAD / typical)
     return found
 
 

@@ -56,7 +56,7 @@ class OutcomeFigures(views.Swept):
             return diagnostics.outcomes(points, line, band, names, sweep.levels, sweep.labels, ax)
         bands = {} if band is None else {f"{100 * level:g}% interval of the fit": band[:, 0]}
         points = points[0], points[1][:, 0]
-        view = views.View(sweep.places, sweep.linear, sweep.x, points, sweep.labels, True, sweep.levels)
+        view = views.FitView(sweep.places, sweep.linear, sweep.x, points, sweep.labels, True, sweep.levels)
         return views.drawn(view, means[:, 0], bands, ax)
 
 

@@ -27,7 +27,7 @@ class Swept:
         return self.linear(X, 0 if self.has_offset else None)
 
 
-class View(NamedTuple):
+class FitView(NamedTuple):
     places: np.ndarray
     """Where the fit is drawn."""
     linear: np.ndarray
@@ -43,7 +43,7 @@ class View(NamedTuple):
 
 
 class Sweep(NamedTuple):
-    """The fit as one input varies. The first five fields are as in `View`."""
+    """The fit as one input varies. The first five fields are as in `FitView`."""
 
     places: np.ndarray
     linear: np.ndarray
@@ -58,17 +58,17 @@ class Sweep(NamedTuple):
     """Whether there is anything to hold."""
 
 
-def by_fitted_value(fit: Any, rows: Fitted) -> View:
+def by_fitted_value(fit: Any, rows: Fitted) -> FitView:
     """Targets of 0 and 1 would be two stripes, so they are binned."""
     linear, means = np.linspace(rows.linear.min(), rows.linear.max(), _GRID), fit.loss.mean(rows.linear)
     points = means, rows.y
     if is_binned := fit.loss.is_binary and _has_link(fit.loss):
         places, observed = _bin_means(_bins(means), _weights(fit, rows), *points)
         points = places, observed
-    return View(fit.loss.mean(linear), linear, None, points, ("fitted value", fit.target), is_binned)
+    return FitView(fit.loss.mean(linear), linear, None, points, ("fitted value", fit.target), is_binned)
 
 
-def along_input(fit: Any, rows: Fitted, name: str) -> View:
+def along_input(fit: Any, rows: Fitted, name: str) -> FitView:
     """With the other inputs held fixed, and what they add to each row taken out of its target."""
     loss, sweep = fit.loss, swept(fit, rows, name, fit.target)
     y, fitted, held = rows.y, loss.mean(rows.linear), loss.mean(sweep.held)
@@ -76,7 +76,7 @@ def along_input(fit: Any, rows: Fitted, name: str) -> View:
         points = binned(fit, rows, sweep, loss, y, fitted, held)
     else:
         points = sweep.values, _moved(loss, y, fitted, held) if sweep.has_others else y
-    return View(sweep.places, sweep.linear, sweep.x, points, sweep.labels, is_binned, sweep.levels)
+    return FitView(sweep.places, sweep.linear, sweep.x, points, sweep.labels, is_binned, sweep.levels)
 
 
 def swept(fit: Any, rows: Fitted, name: str, target: str) -> Sweep:
@@ -107,7 +107,7 @@ def binned(fit: Any, rows: Fitted, sweep: Sweep, scale: Loss, *means: np.ndarray
     return places, _moved(scale, y, fitted, held) if sweep.has_others else y
 
 
-def drawn(view: View, means: np.ndarray, bands: dict[str, np.ndarray], ax: Any) -> Any:
+def drawn(view: FitView, means: np.ndarray, bands: dict[str, np.ndarray], ax: Any) -> Any:
     from jaxreg.plots import diagnostics
 
     if view.levels is not None:

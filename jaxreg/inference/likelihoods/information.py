@@ -22,7 +22,7 @@ from jaxreg.inference.meat.dependence import (
     Series,
     clustered_label,
     is_indefinite,
-    mended,
+    without_negative_eigenvalues,
 )
 from jaxreg.inference.reference import LEAST_RETAINED, Support
 
@@ -118,10 +118,10 @@ class Information:
             parts = [summed(codes) for codes in related.ways]
             meat = sum(clusters.meat(part, n_rows, spare_rows) for part in parts)
             meat += related.overlap_meat(meat_of, n_rows, spare_rows)
-            if is_mended := is_indefinite(meat):
-                meat = mended(meat, self.units[:, None] * self.root)
+            if is_clipped := is_indefinite(meat):
+                meat = without_negative_eigenvalues(meat, self.units[:, None] * self.root)
             n_groups = min(map(len, parts))
-            label, dof = clustered_label([len(part) for part in parts], is_mended), n_groups - 1
+            label, dof = clustered_label([len(part) for part in parts], is_clipped), n_groups - 1
         elif isinstance(related, Series):
             parts, label = [summed(related.times)], related.label
             meat = windows.meat(np.arange(related.n_times), parts[0], related.lags)

@@ -60,9 +60,9 @@ class Clusters:
         return total
 
 
-def clustered_label(counts: Sequence[int], is_mended: bool = False) -> str:
+def clustered_label(counts: Sequence[int], is_clipped: bool = False) -> str:
     label = f"clustered in {' by '.join(f'{count:,}' for count in counts)} groups"
-    return f"{label}, negative eigenvalues set to zero" if is_mended else label
+    return f"{label}, negative eigenvalues set to zero" if is_clipped else label
 
 
 def is_nested(inner: np.ndarray, outer: np.ndarray) -> bool:
@@ -79,7 +79,7 @@ def is_indefinite(meat: np.ndarray) -> bool:
     return eigenvalues.min(initial=0) < -_NEGATIVE * eigenvalues.max(initial=0)
 
 
-def mended(meat: np.ndarray, directions: np.ndarray) -> np.ndarray:
+def without_negative_eigenvalues(meat: np.ndarray, directions: np.ndarray) -> np.ndarray:
     """The meat that gives the covariance `directions @ meat @ directions.T` less its negative eigenvalues."""
     # Sorting and pivoting grade the matrix from large to small, which keeps its small eigenvalues accurate.
     directions = directions[np.argsort(-np.abs(directions).max(axis=1))]

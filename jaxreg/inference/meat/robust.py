@@ -22,7 +22,7 @@ _POOLED_ROWS = 3
 """The curvature of this many rows or fewer that share a parameter is not trusted at all."""
 
 
-class RowTerms(NamedTuple):
+class RowMoments(NamedTuple):
     slopes: np.ndarray
     curvatures: np.ndarray
     pooled: np.ndarray
@@ -101,18 +101,18 @@ def _with_pooled_curvature(optimum: VectorOptimum) -> Bread:
     return replace(optimum.bread(hessian, np.nan, observed.curvature), residual_dof=observed.residual_dof)
 
 
-def _location_terms(model: LocationScale) -> Callable[[Block], RowTerms]:
-    def terms(block: Block) -> RowTerms:
+def _location_terms(model: LocationScale) -> Callable[[Block], RowMoments]:
+    def terms(block: Block) -> RowMoments:
         expected = model.expected(block)
         # An absorbed row passes its noise on whole, tails and all, which the loss would otherwise cap.
         uncapped = (expected.curvature * model.tail * model.spread(block)) ** 2
         cautious = np.maximum(expected.squared_slope, uncapped)
-        return RowTerms(model.slopes(block), expected.curvature, expected.squared_slope, cautious)
+        return RowMoments(model.slopes(block), expected.curvature, expected.squared_slope, cautious)
 
     return terms
 
 
-def _likelihood_terms(optimum: Optimum) -> Callable[[Block], RowTerms]:
+def _likelihood_terms(optimum: Optimum) -> Callable[[Block], RowMoments]:
     """As in a likelihood, a slope's variance is taken to be proportional to its curvature."""
 
     def sums(block: Block) -> np.ndarray:
@@ -122,10 +122,10 @@ def _likelihood_terms(optimum: Optimum) -> Callable[[Block], RowTerms]:
     weighted, unweighted, curvature = optimum.rows.reduce(optimum.whitened.sparingly(sums))
     spare = optimum.observed.residual_dof / optimum.n_rows
 
-    def terms(block: Block) -> RowTerms:
+    def terms(block: Block) -> RowMoments:
         slopes, curvatures = optimum.derivatives(block)
         relative = np.abs(curvatures) / (curvature * spare)
         pooled = relative * weighted / optimum.case_weights(block)
-        return RowTerms(slopes, curvatures, pooled, np.maximum(pooled, relative * unweighted))
+        return RowMoments(slopes, curvatures, pooled, np.maximum(pooled, relative * unweighted))
 
     return terms

@@ -15,7 +15,7 @@ _WINDOW_CELLS = 2**18  # The sums of a run of windows stay in the processor's ca
 _FEWEST_WINDOWS = 256  # In a run, so that their product is worth a call of BLAS.
 
 
-class Products(NamedTuple):
+class LaggedProducts(NamedTuple):
     """Of some blocks of rows."""
 
     settled: np.ndarray
@@ -25,7 +25,9 @@ class Products(NamedTuple):
     pending: clusters.Totals
 
     @classmethod
-    def of(cls, codes: np.ndarray, totals: clusters.Totals, lags: int, rows_below: np.ndarray) -> "Products":
+    def of(
+        cls, codes: np.ndarray, totals: clusters.Totals, lags: int, rows_below: np.ndarray
+    ) -> "LaggedProducts":
         """From one block's codes and sums. `rows_below[code]` counts all blocks' rows of a lower code."""
         [(own, sums)] = totals
         reach = np.clip([own - lags, own + lags + 1], 0, len(rows_below) - 1)
@@ -36,9 +38,9 @@ class Products(NamedTuple):
             return cls(np.zeros((sums.shape[1],) * 2), 0, [pending])
         return cls(meat(own, sums, lags) - meat(*pending, lags), int((~is_pending).sum()), [pending])
 
-    def merge(self, other: "Products") -> "Products":
+    def merge(self, other: "LaggedProducts") -> "LaggedProducts":
         pending = clusters.merge(self.pending, other.pending)
-        return Products(self.settled + other.settled, self.n_settled + other.n_settled, pending)
+        return LaggedProducts(self.settled + other.settled, self.n_settled + other.n_settled, pending)
 
     def total(self, lags: int) -> tuple[np.ndarray, int]:
         """Once all blocks are merged: the meat, and the number of codes."""

@@ -15,7 +15,8 @@ from jaxreg.inference.predictions.weighting import NOISE_SCORES
 from jaxreg.inference.reference import Reference
 from jaxreg.losses import Loss
 
-_BLOCK_CELLS = 2**18
+_BLOCK_CELLS, _FEWEST_ROWS = 2**18, 64  # Of the new rows that are made dense at a time.
+_LEAST_DOF = 1e-6  # Stands in for none, to keep a ratio finite.
 
 
 class MeanErrors(NamedTuple):
@@ -64,7 +65,7 @@ def around_predictions(
 
 def mean_errors(x: Any, span: Span, covariance: Covariance, level: float) -> MeanErrors:
     errors, critical, bias = np.zeros((3, x.shape[0]))
-    step = max(_BLOCK_CELLS // max(x.shape[1], 1), 64)
+    step = max(_BLOCK_CELLS // max(x.shape[1], 1), _FEWEST_ROWS)
     for first in range(0, len(errors), step):
         rows = slice(first, first + step)
         design = span.scaling.matrix(np.asarray(x[rows], float))
@@ -118,10 +119,8 @@ def _around(
     weights: np.ndarray | None,
     level: float,
 ) -> np.ndarray:
-    loss, critical = (
-        analysis.loss,
-        Reference(np.inf if analysis.has_sigma else covariance.dof).critical(level),
-    )
+    loss = analysis.loss
+    critical = Reference(np.inf if analysis.has_sigma else covariance.dof).critical(level)
     if not covers_targets(loss):
         raise ValueError(
             f"{loss} loss does not say how a new target is distributed. "
@@ -131,7 +130,7 @@ def _around(
         noise, sizes = _robust_noise(analysis, weights)
         low, middle, high = np.interp([-critical, 0, critical], NOISE_SCORES, noise)
         # The fit has drawn the residuals in; for least squares this factor would undo that exactly.
-        stretch = np.sqrt(analysis.n_rows / max(covariance.residual_dof, 1e-6))
+        stretch = np.sqrt(analysis.n_rows / max(covariance.residual_dof, _LEAST_DOF))
         sides = np.hypot(stretch * np.outer(sizes, [middle - low, high - middle]), mean.half_width[:, None])
         return (linear + middle * sizes)[:, None] + sides * [-1, 1]
     dispersion = _dispersion(analysis, covariance, weights)

@@ -22,7 +22,7 @@ from jaxreg.tracing import Program, compiled, trace
 _MOST_ROWS = 8192  # In a block. Its vectors then stay in the processor's cache.
 _FEWEST_ROWS = 16
 _BLOCK_CELLS = 2**17
-_MOST_CELLS_PER_ROW = 64**3  # The second derivatives of so many classes.
+_MOST_CLASSES = 64  # A row's second derivatives grow with their cube.
 
 
 class Mean:
@@ -36,8 +36,10 @@ class Mean:
             self._traced = _traced(loss)
             self.n_outcomes = self._traced[0].jaxpr.outvars[0].aval.size
         cells = self.n_outcomes * loss.n_predictors**2
-        if cells > _MOST_CELLS_PER_ROW:
-            raise ValueError(f"Effects take up to 64 classes, and this fit has {self.n_outcomes:,}.")
+        if cells > _MOST_CLASSES**3:
+            raise ValueError(
+                f"Effects take up to {_MOST_CLASSES} classes, and this fit has {self.n_outcomes:,}."
+            )
         self.rows_per_block = min(max(_BLOCK_CELLS // cells, _FEWEST_ROWS), _MOST_ROWS)
 
     def derivatives(self, linear: np.ndarray, order: int) -> tuple[np.ndarray, ...]:

@@ -6,20 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.design.columns import refuse_if_too_wide
 from jaxreg.errors import listed
 from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.inference.estimates import Estimates
+from jaxreg.inference.reports.markup import first_few
 from jaxreg.inference.reports.report import error_columns
 from jaxreg.inference.reports.summary import Summary
 from jaxreg.inference.testing.hypotheses import rows_named
-
-_ERRORS = "Standard errors"
-_MOST_SHOWN = 6
+from jaxreg.inference.wald_methods import WaldMethods
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Quantities:
+class Quantities(WaldMethods):
     """What `estimate` and `effects` return. Its errors take the arguments of `Fit.stderr`.
 
     Indexing by a name gives that value, and by a variable an array of all its values.
@@ -72,30 +70,6 @@ class Quantities:
         """
         return self._estimates(kind, groups, times, lags).errors
 
-    def covariance(
-        self, kind: str | None = None, groups: Any = None, *, times: Any = None, lags: int | None = None
-    ) -> np.ndarray:
-        """The covariance matrix of `params`.
-
-        >>> import jaxreg
-        >>> jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).estimate(lambda p: 2 * p[1]).covariance().round(3)
-        array([[0.213]])
-        """
-        refuse_if_too_wide(len(self.params))
-        root = self._estimates(kind, groups, times, lags).root
-        return root @ root.T
-
-    def p_values(
-        self, kind: str | None = None, groups: Any = None, *, times: Any = None, lags: int | None = None
-    ) -> np.ndarray:
-        """For each of `params`, the two-sided test that it is zero.
-
-        >>> import jaxreg
-        >>> jaxreg.fit([1, 2, 3, 4, 5], [3, 5, 8, 9, 10]).estimate(lambda p: p[1] - 2).p_values().round(2)
-        array([0.45])
-        """
-        return self._estimates(kind, groups, times, lags).p_values
-
     def conf_int(
         self,
         kind: str | None = None,
@@ -141,19 +115,20 @@ class Quantities:
             notes = [*self.notes, *([covariance.cause] if covariance.is_biased else self._blanks(table))]
             label = f"{covariance.label}, by the delta method"
             statistic = covariance.statistic
-        summary = Summary(self.title, {_ERRORS: label}, table, notes, level, statistic, warnings=tuple(notes))
+        facts = {"Standard errors": label}
+        summary = Summary(self.title, facts, table, notes, level, statistic, warnings=tuple(notes))
         return summary.hiding(hide)
 
     def __getitem__(self, name: str) -> Any:
         return self.params[rows_named({"name": self.names, **self.labels}, name)]
 
     def __repr__(self) -> str:
-        pairs = zip(self.names[:_MOST_SHOWN], self.params, strict=False)
-        shown = [f"{name}={value:.6g}" for name, value in pairs] + ["..."] * (len(self.names) > _MOST_SHOWN)
-        return f"Quantities({', '.join(shown)})"
+        return f"Quantities({first_few(self.names, self.params)})"
 
-    def _estimates(self, kind: str | None, groups: Any, times: Any, lags: int | None) -> Estimates:
-        own = self.fit._estimates(kind, groups, times, lags)
+    def _estimates(
+        self, kind: str | None, groups: Any, times: Any, lags: int | None, *, for_tests: bool = True
+    ) -> Estimates:
+        own = self.fit._estimates(kind, groups, times, lags, for_tests=for_tests)
         derived = own.of_function(self.params, self.jacobian, self.is_of_working_params)
         return derived.without(self.is_undetermined)
 

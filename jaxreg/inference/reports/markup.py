@@ -1,12 +1,13 @@
 """Cells of text, laid out as plain text, HTML, Markdown or LaTeX. Whatever they hold stays text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from html import escape
 
 Cells = Sequence[Sequence[str]]
 """Rows, each of which starts with its label."""
 
+_MOST_SHOWN = 6  # Parameters that fit on the line of a `repr`.
 _MARKDOWN = str.maketrans({sign: f"\\{sign}" for sign in "\\`*_[]{}|~$#"})
 _LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "{}$&#_%"}
@@ -25,6 +26,15 @@ _LATEX = str.maketrans(
 def printable(text: str) -> str:
     """A name with a line break or a terminal's escape code must not disturb the table."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def first_few(
+    names: Sequence[str],
+    values: Iterable[float],
+) -> str:
+    """`a=1, b=2, ...`, for a `repr`."""
+    pairs = [f"{name}={value:.6g}" for name, value in zip(names[:_MOST_SHOWN], values, strict=False)]
+    return ", ".join([*pairs, "..."] if len(names) > _MOST_SHOWN else pairs)
 
 
 def in_html(text: str) -> str:

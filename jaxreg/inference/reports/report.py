@@ -16,6 +16,8 @@ from jaxreg.inference.reports.summary import Summary
 from jaxreg.inference.smooths import is_smoothed
 
 _MOST_TESTED = 500  # Beyond it, a test of all slopes would take longer than the rest of the summary.
+_MOST_CENTERS = 20  # Corrected estimates that a note lists.
+_OVERDISPERSED = 1.2  # Classical errors are then a tenth too small.
 _MISFIT = 1e-3  # A right model with the right sigma draws a caution this often.
 
 
@@ -124,6 +126,12 @@ def _against_sigma(squares: float, dof: float) -> tuple[str, list[str]]:
     return f"{fact}, p = {chance:.3g}", [note] if chance < _MISFIT else []
 
 
+def _is_overdispersed(covariance: Covariance) -> bool:
+    """Whether the dispersion is material, by more than three of its standard errors."""
+    error = np.sqrt(2 / max(covariance.residual_dof, 1))
+    return bool(covariance.dispersion > _OVERDISPERSED + 3 * error)
+
+
 def _is_dispersed(fit: Any) -> bool:
     likelihood = families.distribution(fit.loss)
     return likelihood is not None and likelihood.dispersed
@@ -158,12 +166,7 @@ def _withheld(fit: Any, estimates: Estimates) -> list[str]:
     if covariance.is_biased:
         return [*notes, covariance.cause]
     if covariance.correction is not None:
-        pairs = compress(zip(fit.names, estimates.centers, strict=True), ~is_smoothed(fit))
-        centers = [f"{name} = {center:.6g}" for name, center in pairs]
-        notes.append(
-            "Few rows to a level bias these estimates. Intervals and tests are centred on corrected ones: "
-            f"{', '.join(centers[:20])}{', ...' * (len(centers) > 20)}."
-        )
+        notes.append(_correction_note(fit, estimates))
     reference = estimates.reference
     is_listed = ~aliased & ~is_smoothed(fit)
     unmeasured = np.isnan(estimates.errors * reference.scale) & is_listed
@@ -177,6 +180,17 @@ def _withheld(fit: Any, estimates: Estimates) -> list[str]:
         units = "spans of time" if covariance.label.startswith("HAC") else "clusters"
         notes.append(f"Few {units} bear on {names(widened)}, so their intervals are widened to match.")
     return notes
+
+
+def _correction_note(fit: Any, estimates: Estimates) -> str:
+    pairs = compress(zip(fit.names, estimates.centers, strict=True), ~is_smoothed(fit))
+    centers = [f"{name} = {center:.6g}" for name, center in pairs]
+    if len(centers) > _MOST_CENTERS:
+        centers[_MOST_CENTERS:] = ["..."]
+    return (
+        "Few rows to a level bias these estimates. Intervals and tests are centred on corrected ones: "
+        f"{', '.join(centers)}."
+    )
 
 
 def _cautions(fit: Any, covariance: Covariance, has_sigma: bool) -> list[str]:
@@ -196,13 +210,8 @@ def _cautions(fit: Any, covariance: Covariance, has_sigma: bool) -> list[str]:
             else "These errors take each row as one observation, whatever its weight. For rows that stand "
             "for several identical cases, pass frequencies=."
         )
-    counts = fit.loss.family.targets is not None and not (_is_dispersed(fit) or fit.loss.is_binary)
-    if (
-        classical
-        and counts
-        and not fit.has_weights
-        and covariance.dispersion > 1.2 + 3 * np.sqrt(2 / max(covariance.residual_dof, 1))
-    ):
+    are_counts = fit.loss.family.targets is not None and not (_is_dispersed(fit) or fit.loss.is_binary)
+    if classical and are_counts and not fit.has_weights and _is_overdispersed(covariance):
         notes.append(
             f"The counts vary {covariance.dispersion:.1f} times as much as {fit.loss} loss assumes, so "
             "classical errors are too small. Sandwich errors allow for that."

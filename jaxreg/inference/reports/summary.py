@@ -13,6 +13,9 @@ from jaxreg.inference.reports import markup
 from jaxreg.inference.reports.hiding import hidden_terms, shown_among
 from jaxreg.inference.testing.hypotheses import rows_named
 
+# Past these a number gets an exponent, and then a bound, so that its column stays narrow.
+_LONG_STATISTIC, _SMALL_P, _LEAST_P = 1e5, 1e-3, 1e-99
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Summary:
@@ -126,9 +129,9 @@ class Summary:
             "dof": ("dof", str),
             "estimate": ("estimate", "{:#.6g}".format),
             "stderr": ("std. error", "{:#.4g}".format),
-            "statistic": (self.statistic, lambda ratio: f"{ratio:{'.2f' if abs(ratio) < 1e5 else '.1e'}}"),
+            "statistic": (self.statistic, _statistic_text),
             "scale": ("scale", "{:#.3g}".format),
-            "p_value": ("p", lambda p: f"{p:.3f}" if p >= 1e-3 else f"{p:.0e}" if p >= 1e-99 else "<1e-99"),
+            "p_value": ("p", _p_value_text),
             "low": (low, "{:#.5g}".format),
             "high": (high, "{:#.5g}".format),
             "ratio": (str(self.ratio), "{:#.5g}".format),
@@ -143,3 +146,13 @@ class Summary:
                 )
                 columns.append([heading, *texts])
         return [list(cells) for cells in zip(*columns, strict=True)]
+
+
+def _statistic_text(statistic: float) -> str:
+    return f"{statistic:.2f}" if abs(statistic) < _LONG_STATISTIC else f"{statistic:.1e}"
+
+
+def _p_value_text(p: float) -> str:
+    if p < _LEAST_P:
+        return f"<{_LEAST_P:g}"
+    return f"{p:.0e}" if p < _SMALL_P else f"{p:.3f}"

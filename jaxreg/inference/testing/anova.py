@@ -89,7 +89,7 @@ class Anova:
 
 
 @dataclass(frozen=True)
-class Term:
+class ModelTerm:
     name: str
     factors: Counter[Any]
     """With their powers."""
@@ -97,7 +97,9 @@ class Term:
     """Their positions in `params.ravel()`."""
 
 
-def terms_of(encoder: Encoder, shape: tuple[int, ...], layout: PredictorLayout | None = None) -> list[Term]:
+def terms_of(
+    encoder: Encoder, shape: tuple[int, ...], layout: PredictorLayout | None = None
+) -> list[ModelTerm]:
     """For parameters of this shape. Without a layout, a term has parameters in every predictor."""
     if layout is not None:
         return _by_predictor(terms_of(encoder, (layout.n_columns,)), layout, layout.prefixes(encoder.names))
@@ -120,18 +122,18 @@ def terms_of(encoder: Encoder, shape: tuple[int, ...], layout: PredictorLayout |
                 source = naming.variable_terms[variable]
                 parts = factors[source] if source < len(factors) else Counter([("derived", source)])
                 own.update(list(parts.elements()) * power)
-        terms.append(Term(name, own, tuple(places[:, columns].ravel().tolist())))
+        terms.append(ModelTerm(name, own, tuple(places[:, columns].ravel().tolist())))
     return terms
 
 
-def _by_predictor(union: list[Term], layout: PredictorLayout, prefixes: list[str]) -> list[Term]:
+def _by_predictor(union: list[ModelTerm], layout: PredictorLayout, prefixes: list[str]) -> list[ModelTerm]:
     """A term of one predictor contains none of another's."""
     terms = []
     for (k, prefix), term in itertools.product(enumerate(prefixes), union):
         is_own = (layout.owners == k) & np.isin(layout.places - 1, term.parameters)
         if is_own.any():
             factors = term.factors + Counter([("predictor", k)])
-            terms.append(Term(prefix + term.name, factors, tuple(np.flatnonzero(is_own).tolist())))
+            terms.append(ModelTerm(prefix + term.name, factors, tuple(np.flatnonzero(is_own).tolist())))
     return sorted(terms, key=lambda term: term.parameters)
 
 
@@ -140,7 +142,7 @@ def _shared_name(names: list[str]) -> str:
     return names[0] if len(names) == 1 else re.sub(r"\[.*?\]", "", names[0])
 
 
-def type_two_tests(terms: list[Term], submodels: Submodels) -> list[LikelihoodRatioTest]:
+def type_two_tests(terms: list[ModelTerm], submodels: Submodels) -> list[LikelihoodRatioTest]:
     @cache
     def without(parameters: frozenset[int]) -> tuple[Restriction, float]:
         held = submodels.zeros(np.array(sorted(parameters), int))

@@ -18,6 +18,10 @@ _IDENTITY = 1e-12
 """A combination whose error is this small, relative to the largest, varies by rounding alone."""
 _MET = 1e-6
 """Relative to the parameters. A weak penalty settles such a combination to about this."""
+_SINGULAR = 1e-14
+"""Relative to the largest. A smaller error of a combination is lost in the others' rounding."""
+_LEAST_P = 1e-300
+"""A smaller p-value may have underflowed."""
 UNMEASURED = (
     "It rests on too few clusters or rows for their residuals to show its variance, as does a cluster's own "
     "level, or a treatment given to one cluster."
@@ -42,16 +46,16 @@ class WaldTest:
     """None for a chi-squared test."""
 
     def __str__(self) -> str:
-        name = f"chi2({self.dof})"
-        if self.residual_dof is not None:
-            name = f"F({self.dof}, {round(self.residual_dof, 1):.10g})"
-        return described(name, self.statistic, self.p_value)
+        return described(self)
 
 
-def described(name: str, statistic: float, p_value: float) -> str:
-    """A test's result as one line."""
-    chance = "< 1e-300" if p_value < 1e-300 else f"= {p_value:.3g}"
-    return f"{name} = {statistic:.5g}, p {chance}"
+def described(test: Any) -> str:
+    """A Wald or likelihood-ratio test as one line."""
+    name = f"chi2({test.dof})"
+    if test.residual_dof is not None:
+        name = f"F({test.dof}, {round(test.residual_dof, 1):.10g})"
+    chance = f"< {_LEAST_P:g}" if test.p_value < _LEAST_P else f"= {test.p_value:.3g}"
+    return f"{name} = {test.statistic:.5g}, p {chance}"
 
 
 def wald(
@@ -71,7 +75,8 @@ def wald(
         root, departures = _without_identities(root, departures, float(np.linalg.norm(point[used])))
     count, root = len(departures), np.linalg.qr(root, mode="r")
     spreads = np.abs(root.diagonal())
-    if min(len(root), (covariance.n_groups or np.inf) - 1) < count or spreads.min() <= 1e-14 * spreads.max():
+    most_rank = min(len(root), (covariance.n_groups or np.inf) - 1)
+    if most_rank < count or spreads.min() <= _SINGULAR * spreads.max():
         raise NoErrorsError(
             f"These {count} restrictions cannot be tested together, since their covariance is singular: "
             "there are too few clusters or rows, or the fit is perfect."

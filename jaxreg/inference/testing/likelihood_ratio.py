@@ -35,10 +35,7 @@ class LikelihoodRatioTest:
     """How many times too large the sandwich finds the statistic. `p_value` allows for it, if there is one."""
 
     def __str__(self) -> str:
-        name = f"chi2({self.dof})"
-        if self.residual_dof is not None:
-            name = f"F({self.dof}, {round(self.residual_dof, 1):.10g})"
-        text = described(name, self.statistic, self.p_value)
+        text = described(self)
         return text if self.scale is None else f"{text} after scaling down by {self.scale:.3g}"
 
 

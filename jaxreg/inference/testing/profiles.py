@@ -5,6 +5,8 @@ from functools import cache
 
 import numpy as np
 
+from jaxreg.errors import ConvergenceWarning, warn
+
 _FIRST_REACH = 1.2  # Times the Wald interval, so that one trial brackets most ends.
 _FARTHEST = 1e6  # Times that. A profile that has not fallen far enough by then has levelled off.
 _PRECISION = 1e-6  # Of an end's distance from the estimate.
@@ -34,6 +36,11 @@ def profile_interval(
         _end(profile, estimate, limit, _FIRST_REACH * critical * error, critical) for limit in limits
     )
     return low, high
+
+
+def warn_of_failed_refit(name: str, advice: str = "") -> None:
+    message = f"A refit at an end of the interval of {name!r} did not converge, so it may be too short."
+    warn(f"{message} {advice}".rstrip(), ConvergenceWarning)
 
 
 def _end(profile: Profile, estimate: float, limit: float, reach: float, critical: float) -> float:

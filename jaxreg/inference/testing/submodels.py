@@ -22,7 +22,7 @@ from jaxreg.inference.testing.likelihood_ratio import (
     f_test,
     scaled_test,
 )
-from jaxreg.inference.testing.profiles import profile_interval
+from jaxreg.inference.testing.profiles import profile_interval, warn_of_failed_refit
 from jaxreg.objectives import Evaluation
 from jaxreg.objectives.start import trust_radius
 from jaxreg.solvers.base import CONVERGED
@@ -115,10 +115,7 @@ class Submodels:
 
         ends = profile_interval(profile, estimate, error, (-np.inf, np.inf), critical)
         if not all(nearest(end)[1] for end in ends if np.isfinite(end)):
-            message = (
-                f"A refit at an end of the interval of {name!r} did not converge, so it may be too short."
-            )
-            warn(message, ConvergenceWarning)
+            warn_of_failed_refit(name)
         return ends
 
     @property
@@ -131,11 +128,8 @@ class Submodels:
     @cached_property
     def _least(self) -> float:
         """The mean loss at the fit. This pass also shows if the rows have changed since."""
-        return (
-            replace(self.optimum.problem, rows=self.optimum.rows)
-            .evaluate(self.optimum.point, hessian=False)
-            .value
-        )
+        checked = replace(self.optimum.problem, rows=self.optimum.rows)
+        return checked.evaluate(self.optimum.point, hessian=False).value
 
     @cached_property
     def _factors(self) -> tuple[np.ndarray, np.ndarray]:
@@ -171,12 +165,8 @@ class Submodels:
         if free.size:
             metric = directions.T @ problem.metric @ directions
             method = NewtonMethod(None, metric, default_tolerance(moves), bool(problem.loss.family.convex))
-            end = drive(
-                method,
-                evaluate,
-                method.init(moves, at, FIRST_RADIUS * trust_radius(problem, at)),
-                _MOST_STEPS,
-            )
+            first = method.init(moves, at, FIRST_RADIUS * trust_radius(problem, at))
+            end = drive(method, evaluate, first, _MOST_STEPS)
             moves, at, converged = end.point, end.at, bool(end.status == CONVERGED)
         return float((at.value - least) * problem.weight), origin + free @ moves, converged
 

@@ -17,7 +17,7 @@ from scipy import signal, stats
 import jaxreg
 from jaxreg import losses, penalties
 from jaxreg.inference.meat import clusters
-from jaxreg.inference.meat.windows import Products
+from jaxreg.inference.meat.windows import LaggedProducts
 
 WAYS = {"groups": ["firm", "year"]}
 DAYS = {"kind": "HAC", "times": "day", "lags": 4}
@@ -248,10 +248,10 @@ def test_blocks_give_the_products_of_all_pairs(rng, shuffled, lags):
     rng.shuffle(codes[:shuffled])
     rows_below = np.bincount(codes + 1).cumsum()
     parts = (
-        Products.of(own, clusters.totals(own, (np.ones(50), part)), lags, rows_below)
+        LaggedProducts.of(own, clusters.totals(own, (np.ones(50), part)), lags, rows_below)
         for own, part in zip(np.split(codes, 8), np.split(scores, 8), strict=True)
     )
-    merged = reduce(Products.merge, parts)
+    merged = reduce(LaggedProducts.merge, parts)
     meat, count = merged.total(lags)
     bartlett = np.maximum(1 - abs(codes - codes[:, None]) / (lags + 1), 0)
     assert_allclose(meat, scores.T @ bartlett @ scores)

@@ -1,4 +1,4 @@
-"""The methods of a linear fit that answer questions about it: effects, tests between models, and profiles."""
+"""Post-estimation for linear fits: marginal effects, tests between models, and profiles."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from jaxreg.fitting.estimation import LinearEstimation
 from jaxreg.fitting.results import comparisons
 from jaxreg.fitting.results.effects import average_effects
 from jaxreg.inference import Errors
+from jaxreg.inference.covariance import ErrorOptions
 from jaxreg.inference.predictions.quantities import Quantities
 from jaxreg.inference.testing.anova import Anova
 from jaxreg.inference.testing.hypotheses import parameters_named
@@ -15,7 +16,7 @@ from jaxreg.inference.testing.likelihood_ratio import LikelihoodRatioTest
 from jaxreg.inference.testing.profiles import is_profile
 
 
-class Answers(LinearEstimation, Errors):
+class PostEstimation(LinearEstimation, Errors):
     """For `Fit` and `VectorFit`."""
 
     @property
@@ -81,9 +82,9 @@ class Answers(LinearEstimation, Errors):
         >>> print(fits[0].lr_test(fits[1]))
         chi2(1) = 7.0898, p = 0.00775
         """
-        if not isinstance(smaller, Answers):
+        if not isinstance(smaller, PostEstimation):
             raise TypeError(f"smaller must be one result of jaxreg.fit, not {type(smaller).__name__}.")
-        return comparisons.ratio_test(self, smaller, (kind, groups, times, lags))
+        return comparisons.ratio_test(self, smaller, ErrorOptions(kind, groups, times, lags))
 
     def anova(
         self: Any, kind: str | None = None, groups: Any = None, *, times: Any = None, lags: int | None = None
@@ -97,7 +98,7 @@ class Answers(LinearEstimation, Errors):
         >>> jaxreg.fit("y ~ g", frame).anova().p_value.round(3)
         array([0.127])
         """
-        return comparisons.term_tests(self, (kind, groups, times, lags))
+        return comparisons.term_tests(self, ErrorOptions(kind, groups, times, lags))
 
     def conf_int(
         self: Any,
@@ -128,7 +129,7 @@ class Answers(LinearEstimation, Errors):
         if names is not None:
             chosen = parameters_named(names, self.flat_names, self.names)
         if is_profile(method):
-            ends = comparisons.profile_intervals(self, chosen, level, (kind, groups, times, lags))
+            ends = comparisons.profile_intervals(self, chosen, level, ErrorOptions(kind, groups, times, lags))
         else:
             ends = self._estimates(kind, groups, times, lags).intervals(level)[chosen]
         return ends.reshape(*self.params.shape, 2) if names is None else ends
