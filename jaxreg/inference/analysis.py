@@ -19,7 +19,8 @@ from jaxreg.inference.diagnostics.goodness import Goodness, goodness
 from jaxreg.inference.meat.dependence import Dependence
 from jaxreg.inference.meat.relations import clusters_of, kept_name, series_of, ways_of
 from jaxreg.inference.predictions.weighting import NOISE_SCORES, Weighting, noise_quantiles
-from jaxreg.inference.smooths import SmoothedOptimum, with_random_effects
+from jaxreg.inference.random_effects import with_random_effects
+from jaxreg.inference.smooths import SmoothedOptimum
 from jaxreg.losses import Loss
 from jaxreg.losses.likelihoods import Likelihood
 from jaxreg.losses.predictors import VectorLoss

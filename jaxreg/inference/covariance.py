@@ -13,9 +13,16 @@ from jaxreg.inference.reference import (
     clustered_reference,
     with_components,
 )
-from jaxreg.inference.shrinkage import BIASED
 
 KINDS = ("classical", "sandwich", "HC0", "HC1", "HC2", "HC3", "cluster", "HAC")
+_BIASED = (
+    "The penalty biases the estimates, so intervals and tests around them would not hold; "
+    "stderr() gives only their spread. For intervals, fit without the penalty."
+)
+MOST_BIAS = 0.25
+"""In standard errors. With that much, a 95% interval still covers 94% of the time."""
+MOST_REMAINDER = 0.5
+"""Likewise, for a pessimistic bound on what the correction of a bias leaves."""
 
 
 class NoErrorsError(ValueError):
@@ -57,8 +64,8 @@ class Covariance:
     unmeasured: tuple[int, ...] = ()
     """The user's parameters whose variance the residuals show only as rounding noise."""
     bias: np.ndarray | None = None
-    """The standardised move that a penalty holds back; None where it is negligible beside the errors."""
-    cause: str = BIASED
+    """The standardised move that would undo a bias too large to correct, such as a penalty's; or None."""
+    cause: str = _BIASED
     """With a `bias`, why there are no intervals."""
     correction: np.ndarray | None = None
     """The standardised move that takes a known bias out of intervals and tests."""

@@ -13,12 +13,10 @@ import numpy as np
 
 from jaxreg.inference import families
 from jaxreg.inference.coordinates import lengths
-from jaxreg.inference.covariance import Covariance
+from jaxreg.inference.covariance import MOST_BIAS, MOST_REMAINDER, Covariance
 from jaxreg.inference.meat import clusters
 from jaxreg.losses import Loss
 
-_MOST_BIAS = 0.25  # In standard errors. With that much, a 95% interval still covers 94% of the time.
-_MOST_REMAINDER = 0.5  # Likewise, for a pessimistic bound on what a correction leaves.
 _CHANCE = 2.5  # In its own standard errors: a smaller estimate of the bias may be all noise.
 # Bounds on the series' second term, from simulated panels. It is larger where residuals give the moments.
 _NEXT_OF_LABELS, _NEXT_OF_RESIDUALS = 0.5, 6.0
@@ -48,20 +46,20 @@ def allowed_for(covariance: Covariance, optimum: Any) -> Covariance:
     """With a correction where the bias matters, or with a refusal where that too would leave much."""
     if _has_none(optimum):
         return covariance
-    has_labels = _has_labels(optimum)
+    has_labels = optimum.has_labels
     bias, noise = _leading_bias(optimum, has_labels)
     errors = np.maximum(lengths(covariance.root), np.finfo(float).tiny)
     ratio = np.max(abs(bias) / errors, where=abs(bias) > _CHANCE * noise, initial=0.0)
     share = 1 - covariance.residual_dof / optimum.n_counted
-    if has_labels and ratio > _MOST_BIAS:
+    if has_labels and ratio > MOST_BIAS:
         # Rows that are all but certain tell a level nothing, which shows in the bias beside the slopes.
         share = max(share, np.linalg.norm(bias / errors) / np.linalg.norm(optimum.point / errors))
     remainder = ratio * share * (share + (_NEXT_OF_LABELS if has_labels else _NEXT_OF_RESIDUALS))
     # A robust loss has no bias where the noise is symmetric or alike in all rows, so there it takes evidence.
     is_hidden = share > _MOST_SHARE and not (has_labels or families.is_robust(optimum.loss))
-    if is_hidden or remainder > _MOST_REMAINDER:
+    if is_hidden or remainder > MOST_REMAINDER:
         return replace(covariance, bias=-bias, cause=_REFUSAL)
-    return replace(covariance, correction=-bias) if ratio > _MOST_BIAS else covariance
+    return replace(covariance, correction=-bias) if ratio > MOST_BIAS else covariance
 
 
 def _has_none(optimum: Any) -> bool:
@@ -72,12 +70,6 @@ def _has_none(optimum: Any) -> bool:
     logs = np.log(optimum.loss.derivatives(predictions, block.y)[2])
     design = np.column_stack([np.ones(_PROBED_ROWS), predictions - predictions.mean()])
     return bool(np.isfinite(logs).all() and np.allclose(design @ np.linalg.lstsq(design, logs)[0], logs))
-
-
-def _has_labels(optimum: Any) -> bool:
-    """Whether the targets are 0 and 1, or shares of them, whose moments follow from the predictions."""
-    loss, y = optimum.loss, optimum.block.y
-    return loss.is_binary or loss.is_share or (loss.is_custom and bool(np.all((y == 0) | (y == 1))))
 
 
 def _leading_bias(optimum: Any, has_labels: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -13,10 +13,11 @@ from jaxreg.inference.covariance import NoErrorsError
 from jaxreg.inference.diagnostics.influence import Influence, measure_influence
 from jaxreg.inference.estimates import Estimates
 from jaxreg.inference.predictions import intervals
+from jaxreg.inference.random_effects import new_level_variances
 from jaxreg.inference.reports.hiding import hidden_terms, shown_among
 from jaxreg.inference.reports.report import name_columns, summarize
 from jaxreg.inference.reports.summary import Summary
-from jaxreg.inference.smooths import is_smoothed, new_level_variances, with_smooths, with_smooths_spelled
+from jaxreg.inference.smooths import is_smoothed, with_smooths, with_smooths_spelled
 from jaxreg.inference.testing.hypotheses import WaldTest, restrictions
 from jaxreg.inference.wald_methods import WaldMethods
 from jaxreg.inputs import frames, sources

@@ -2,12 +2,8 @@
 
 import numpy as np
 
-BIASED = (
-    "The penalty biases the estimates, so intervals and tests around them would not hold; "
-    "stderr() gives only their spread. For intervals, fit without the penalty."
-)
-_MOST_BIAS = 0.25
-"""In standard errors. With that much, a 95% interval still covers 94% of the time."""
+from jaxreg.inference.covariance import MOST_BIAS
+
 _MOST_SHRINKAGE = 0.05
 """The bias is estimated from the fit itself, which is precise only while little of the fit is shrunk away."""
 _LEAST_SHARE = 0.01
@@ -23,7 +19,7 @@ def is_biased(loss_hessian: np.ndarray, penalty_gradient: np.ndarray, meat: np.n
         return True
     # No contrast has a larger ratio of bias to error than this Mahalanobis length.
     squared_length = penalty_gradient @ np.linalg.pinv(meat, hermitian=True) @ penalty_gradient
-    return bool(squared_length > _MOST_BIAS**2)
+    return bool(squared_length > MOST_BIAS**2)
 
 
 def whole_bias(loss_hessian: np.ndarray, penalty_gradient: np.ndarray) -> np.ndarray:

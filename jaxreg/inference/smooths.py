@@ -5,7 +5,6 @@ level on average across the curve (Nychka, 1988), though less at sharp peaks and
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -14,16 +13,12 @@ import numpy as np
 
 from jaxreg.errors import listed
 from jaxreg.inference.bread.curvature import Bread, Optimum
-from jaxreg.inference.coordinates import Whitened, lengths
-from jaxreg.inference.covariance import Covariance
-from jaxreg.inference.reference import VarianceComponent
+from jaxreg.inference.coordinates import Whitened
 from jaxreg.inference.reports.summary import Summary
-from jaxreg.inputs.smooths import RandomEffect, Ridge, Smooth, ridges, ridges_called
+from jaxreg.inputs.smooths import Ridge, Smooth, ridges, ridges_called
 from jaxreg.linalg.dense import cholesky, triangular_inverse
 from jaxreg.objectives.smoothed import SmoothedProblem
 
-_MANY_LEVELS = 100  # With more, Student's t is within about 1% of the normal distribution.
-_MOST_BIAS = 0.5  # In standard errors. A 95% interval then still covers 92% of the time.
 _NEARLY_ALL = 0.9  # With more of its columns in use, a smooth is held back by its knots, not by its penalty.
 _SHRUNK_AWAY = 0.05  # A smaller part of a degree of freedom does not count in a test.
 
@@ -62,44 +57,6 @@ class SmoothedOptimum(Optimum):
     def _penalty_part(self) -> np.ndarray:
         rooted = self.whitened.basis * np.sqrt(self.problem.weight * self.problem.penalty.curvature)[:, None]
         return rooted.T @ rooted
-
-
-def with_random_effects(covariance: Covariance, optimum: SmoothedOptimum, kind: str) -> Covariance:
-    """Allow for few levels, whose variance is uncertain, and for few rows to a level, which bias the mode."""
-    problem = optimum.problem
-    if not problem.random_priors:
-        return covariance
-    basis = (optimum.expected if kind == "classical" else optimum.observed).whitened.basis
-    roots = [basis @ basis[prior.columns].T * np.sqrt(prior.variances) for prior in problem.random_priors]
-    errors, support = lengths(covariance.root), covariance.support
-    if support is not None:
-        shares = (lengths(np.hstack(roots)) / np.where(errors > 0, errors, 1)) ** 2
-        support = support.beside(np.minimum(shares, 1))
-    components = tuple(
-        VarianceComponent(root, prior.dof)
-        for root, prior in zip(roots, problem.random_priors, strict=True)
-        if len(prior.columns) <= _MANY_LEVELS and prior.dof > 0
-    )
-    levels = np.concatenate([prior.columns for prior in problem.random_priors])
-    is_biased = np.delete(abs(problem.mean_shift) > _MOST_BIAS * errors, levels).any()
-    correction = problem.mean_shift if is_biased else None
-    return replace(covariance, support=support, components=components, correction=correction)
-
-
-def new_level_variances(fit: Any, X: Any) -> Iterator[tuple[np.ndarray, int]]:
-    """For each random effect, its variance in the rows whose level is new, and its degrees of freedom."""
-    design = fit.encoder.design
-    random = [ridge for ridge in ridges(design) if isinstance(ridge.factor, RandomEffect)]
-    if not random:
-        return
-    table = fit.encoder.read(X)
-    for ridge in random:
-        if (is_new := ridge.factor.codes(table) < 0).any():
-            multiples = ridge.multiples(design, table)
-            yield (
-                is_new * (multiples * fit.smooths[ridge.name].deviation) ** 2,
-                max(len(ridge.columns) - 1, 1),
-            )
 
 
 def with_smooths_spelled(fit: Any, hypothesis: Any) -> Any:

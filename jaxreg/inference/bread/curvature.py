@@ -76,6 +76,13 @@ class Optimum(Cases):
     def is_dispersion_known(self) -> bool:
         return self.has_sigma or (self.distribution is not None and not self.distribution.dispersed)
 
+    @cached_property
+    def has_labels(self) -> bool:
+        """Whether the targets are 0 and 1, or shares of them, whose moments follow from the predictions."""
+        if not self.loss.is_custom:
+            return self.loss.is_binary or self.loss.is_share
+        return self.rows.reduce(sparse_safe(lambda block: bool(np.isin(block.y, (0, 1)).all())), merge=min)
+
     @property
     def n_fitted(self) -> int:
         """How many rows the fit could pass through."""

@@ -118,6 +118,7 @@ def bands_around(
         mean = intervals.MeanErrors(np.full(len(linear), np.sqrt(spread)), np.full(len(linear), critical))
     else:
         mean = intervals.mean_errors(x, estimates.span, covariance, level)
+    linear = linear + mean.correction
     if of_targets and intervals.covers_targets(fit.loss) and fit.loss.family.name != "quantile":
         band = intervals.target_interval(analysis, covariance, linear, mean, None, level)
         bands[f"{100 * level:g}% of new targets"] = band

@@ -28,6 +28,8 @@ class MeanErrors(NamedTuple):
     """How many of them the confidence interval extends to each side."""
     bias: np.ndarray | float = 0.0
     """How far the prediction would move without the penalty."""
+    correction: np.ndarray | float = 0.0
+    """From the prediction to the centre of its intervals."""
 
     @property
     def half_width(self) -> np.ndarray:
@@ -36,7 +38,7 @@ class MeanErrors(NamedTuple):
     def plus(self, errors: np.ndarray, critical: Any) -> "MeanErrors":
         """With an independent error."""
         total, half_width = np.hypot(self.errors, errors), np.hypot(self.half_width, errors * critical)
-        return MeanErrors(total, np.where(total > 0, half_width / total, self.critical), self.bias)
+        return self._replace(errors=total, critical=np.where(total > 0, half_width / total, self.critical))
 
 
 @np.errstate(all="ignore")
@@ -57,6 +59,7 @@ def around_predictions(
     errors = mean_errors(x, estimates.span, estimates.covariance, level)
     for variances, dof in further:
         errors = errors.plus(np.sqrt(variances), Reference(dof).critical(level))
+    linear = linear + errors.correction
     if is_of_mean:
         estimates.require_unbiased()
         return mean_interval(analysis.loss, linear, errors.half_width)
@@ -64,7 +67,7 @@ def around_predictions(
 
 
 def mean_errors(x: Any, span: Span, covariance: Covariance, level: float) -> MeanErrors:
-    errors, critical, bias = np.zeros((3, x.shape[0]))
+    errors, critical, bias, correction = np.zeros((4, x.shape[0]))
     step = max(_BLOCK_CELLS // max(x.shape[1], 1), _FEWEST_ROWS)
     for first in range(0, len(errors), step):
         rows = slice(first, first + step)
@@ -73,7 +76,9 @@ def mean_errors(x: Any, span: Span, covariance: Covariance, level: float) -> Mea
         critical[rows] = covariance.reference(design).critical(level)
         if covariance.bias is not None:
             bias[rows] = design @ covariance.bias
-    return MeanErrors(errors, critical, bias)
+        if covariance.correction is not None:
+            correction[rows] = design @ covariance.correction
+    return MeanErrors(errors, critical, bias, correction)
 
 
 def mean_interval(loss: Loss, linear: np.ndarray, half_width: np.ndarray) -> np.ndarray:
