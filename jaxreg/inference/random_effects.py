@@ -21,11 +21,10 @@ from jaxreg.objectives.smoothed import RandomPrior
 from jaxreg.rows import Block, sparse_safe
 
 _MANY_LEVELS = 100  # With more, Student's t is within about 1% of the normal distribution.
-# The next three come from simulated logits, with slopes and a deviation of the levels near 1.
-_NEXT_TERM = (
-    3.0  # Over the square of a level's labels: the share of a bias that its correction leaves.
-)
-_USUAL_BIAS = 0.05  # Of the mode, in standard errors, for each root of the number of levels.
+# The next four come from simulated logits and counts, whose levels had deviations from 0.5 to 2.
+_USEFUL_DOF = 0.5  # Of those that a normal model gives the learned variance. Labels and low counts show less.
+_NEXT_TERM = 3.0  # Over the square of a level's labels: the share of a bias that its correction leaves.
+_WORST_BIAS = 0.1  # Of the mode, in standard errors, for each root of the number of levels.
 _HALF_SHRUNK = 5  # A level with this many labels keeps half of its own estimate.
 
 _REFUSAL = (
@@ -69,7 +68,7 @@ def _with_corrected_mode(covariance: Covariance, optimum: SmoothedOptimum) -> Co
     if bias <= MOST_BIAS:
         return covariance
     # The shift is about proportional to the levels' variance, and so shares its relative error.
-    relative_error = np.sqrt(2 / max(sum(prior.dof for prior in priors), 1))
+    relative_error = np.sqrt(2 / (_USEFUL_DOF * max(sum(prior.dof for prior in priors), 1)))
     root = np.column_stack([covariance.root, relative_error * shift])
     return replace(covariance, root=root, correction=shift)
 
@@ -85,7 +84,7 @@ def _remainder(optimum: SmoothedOptimum, prior: RandomPrior, bias: float) -> flo
     n_levels = information.sum() ** 2 / (information @ information)
     inverse_size = np.average(1 / np.maximum(sizes, 1), weights=information)
     # The fit's own bias is smallest where its variance is most understated, so it is not trusted to be small.
-    return float(_NEXT_TERM * inverse_size**2 * max(bias, _USUAL_BIAS * np.sqrt(n_levels)))
+    return float(_NEXT_TERM * inverse_size**2 * max(bias, _WORST_BIAS * np.sqrt(n_levels)))
 
 
 def _labels_by_level(optimum: SmoothedOptimum, prior: RandomPrior) -> np.ndarray:

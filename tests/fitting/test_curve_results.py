@@ -246,3 +246,9 @@ def test_no_traced_product_is_rounded_on_a_gpu():
     traced = jax.jit(jax.vmap(jax.grad(slope))).trace(np.float32([Y, Y]))
     products = re.findall(r"dot_general.*", traced.lower(lowering_platforms=("cuda",)).as_text())
     assert products and all("HIGHEST" in product for product in products)
+
+
+def test_a_straight_curve_has_the_p_values_of_the_line():
+    x, y = [1, 2, 3, 4, 5], [3, 5, 8, 9, 10]
+    curve = jaxreg.fit_curve(lambda p, x: p[0] + p[1] * x, x, y, [0, 0])
+    np.testing.assert_allclose(curve.p_values(), jaxreg.fit(x, y).p_values(), rtol=1e-6)

@@ -1,6 +1,7 @@
 """Smooths and random effects: against mgcv and nlme, and their properties."""
 
 import pickle
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -249,6 +250,39 @@ def test_intervals_are_corrected_where_few_rows_to_a_level_bias_the_slopes(rng):
         centers.append(found.conf_int()[1].mean())
     assert abs(np.mean(centers) - 1) < 0.08 < 0.12 < 1 - np.mean(slopes)
     assert f"x = {centers[-1]:.6g}." in " ".join(str(found.summary()).split())
+
+
+def labels_in_levels(rng, n_levels, size):
+    g = np.repeat(np.arange(n_levels), size)
+    x = rng.normal(size=len(g))
+    return {"z": x - 1 + 1.5 * rng.normal(size=n_levels)[g] > rng.logistic(size=len(g)), "x": x, "g": g}
+
+
+@pytest.mark.parametrize("formula", ["z ~ x + re(g)", "z ~ x + re(g):x"])
+def test_many_pairs_of_labels_have_no_intervals(rng, formula):
+    frame = labels_in_levels(rng, 60, 2)
+    found = jaxreg.fit(formula, frame, loss=losses.logistic)
+    for one in (found, pickle.loads(pickle.dumps(found))):
+        assert np.isfinite(one.stderr()).all() and "low" not in one.summary().table
+        for ask in (one.conf_int, one.p_values, partial(one.predict_interval, frame)):
+            with pytest.raises(jaxreg.NoErrorsError, match="so few labels to a level"):
+                ask()
+
+
+def test_a_share_counts_as_many_labels_as_it_has_trials(rng):
+    frame = {"g": np.arange(60), "share": rng.binomial(20, rng.beta(3, 3, 60)) / 20}
+    found = jaxreg.fit("share ~ re(g)", frame, loss=losses.binomial, weights=np.full(60, 20))
+    low, high = found.conf_int()[0]
+    # The logit of that beta distribution has a mean of 0 and a deviation of 0.89.
+    assert low < 0 < high and 0.65 < found.smooths["re(g)"].deviation < 1.1
+
+
+def test_predictions_and_parameters_share_their_corrected_centres(rng):
+    found = jaxreg.fit("z ~ x + re(g)", labels_in_levels(rng, 60, 5), loss=losses.logistic)
+    centers = found.conf_int().mean(axis=1)
+    assert abs(centers[0] - found.intercept) > found.stderr()[0] / 5
+    ends = losses.logistic.family.link(found.predict_interval({"x": [2], "g": [0]}))
+    assert ends.mean() == pytest.approx(centers[:3] @ [1, 2, 1])
 
 
 def test_the_test_of_a_smooth_keeps_its_size_and_finds_a_weak_curve(rng):

@@ -1,6 +1,7 @@
 """The quadratic models of a loss on which the strengths of smooths are learned."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from jaxreg.backend import Array
 from jaxreg.inference import families
 from jaxreg.inference.bread.cases import positions
 from jaxreg.inference.coordinates import Whitened
+from jaxreg.inference.predictions.weighting import is_fraction
 from jaxreg.inputs.data import Data
 from jaxreg.inputs.smooths import ridges
 from jaxreg.linalg.dense import triangular_inverse
@@ -103,6 +105,14 @@ class WorkingModels:
         model = WorkingModel(point, gradient, hessian, self.roughness, scale, tilt=tilt)
         return model, float(np.sqrt(squares * problem.weight) / information)
 
+    @cached_property
+    def _has_trials(self) -> bool:
+        """Whether the targets are whole numbers of successes over their weights."""
+        weights = self.data.weights
+        if weights is None or not self.problem.loss.is_share:
+            return False
+        return not is_fraction(np.array([weights, weights * self.data.y])).any()
+
     def _scale(self, loss: Loss, observed: float, expected: float) -> float:
         """The scores' variance over their curvature: as `observed`, or as a likelihood `expected`."""
         likelihood = families.distribution(loss)
@@ -110,5 +120,8 @@ class WorkingModels:
             return max(observed, _LEAST_SQUARES)
         if loss.is_binary:
             return expected
+        if self._has_trials:
+            # Without this floor, a level for each row would fit the noise, and the scale would fall to zero.
+            return max(observed, 1.0)
         # Counts often vary more than their loss assumes, but less only by chance. Weights may be exposures.
         return observed if self.data.resident.has_weights else max(observed, expected)

@@ -67,14 +67,18 @@ def are_whole_trials(optimum: Optimum) -> bool:
     return not _count_fractions(optimum)[1:].any()
 
 
+def is_fraction(values: np.ndarray) -> np.ndarray:
+    """For numbers from zero up, whether each is further from a whole one than rounding explains."""
+    return np.abs(values - np.round(values)) > _WHOLE * values
+
+
 def _count_fractions(optimum: Optimum) -> np.ndarray:
     """How many of the targets, of the weights and of their products are not whole numbers."""
 
     @sparse_safe
     def fractions(block: Block) -> np.ndarray:
         weights = optimum.case_weights(block)
-        values = np.array([block.y, weights, block.y * weights])
-        return np.sum(np.abs(values - np.round(values)) > _WHOLE * values, axis=1)
+        return np.sum(is_fraction(np.array([block.y, weights, block.y * weights])), axis=1)
 
     return optimum.rows.reduce(fractions)
 

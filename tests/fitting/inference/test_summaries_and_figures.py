@@ -109,3 +109,13 @@ def test_a_lasso_is_drawn_without_bands(rng, ax):
     x, y = rng.normal(size=(2, 50))
     fit = jaxreg.fit(x, x + y, penalty=penalties.l1(0.1))
     assert not fit.plot(ax).collections and not fit.plot_coefficients(ax).collections
+
+
+def test_a_legend_leaves_room_for_a_title_and_covers_no_point(rng):
+    frame = {"a": rng.normal(size=60), "b": rng.normal(size=60), "y": rng.normal(size=60)}
+    ax = jaxreg.fit("y ~ a + b", frame).plot(Figure().subplots(), along="a")
+    title = ax.set_title("A title that is long enough to span most of the axes")
+    ax.figure.draw_without_rendering()
+    legend = ax.get_legend().get_window_extent()
+    assert not legend.overlaps(title.get_window_extent())
+    assert legend.count_contains(ax.transData.transform(ax.lines[0].get_xydata())) == 0
