@@ -69,13 +69,14 @@ class PredictorLayout:
         """Which parameters are one predictor's coefficients."""
         return self.is_coef & (self.owners == k)
 
-    def is_centred(self, k: int) -> bool:
+    def is_centered(self, k: int) -> bool:
         """Whether some intercept takes up the means of this predictor's columns."""
         return self.predictors[k].intercept or (self.is_anchored and k == 0)
 
     def table(self, params: Array) -> Array:
         """From parameters along the last axis, in NumPy or JAX."""
-        xp, sources = namespace(params), np.full((len(self.predictors), 1 + self.n_columns), self.size)
+        xp = namespace(params)
+        sources = np.full((len(self.predictors), 1 + self.n_columns), self.size)
         sources[self.owners, self.places] = np.arange(self.size)
         zeros = xp.zeros((*params.shape[:-1], 1), params.dtype)
         return xp.concatenate([params, zeros], axis=-1)[..., sources]

@@ -13,7 +13,7 @@ _HALF_LEVEL = 0.3  # Of the distance between two levels.
 _MOST_LEVELS_NAMED, _LETTERS_ACROSS = 30, 55  # What fits under axes of the usual width.
 _MOST_VECTOR = 5000  # Points that a vector file holds one by one.
 _LABEL_SIZE = 0.2, 0.06  # The shares of the axes' width and height that a row's number takes.
-_LEGEND_ROW = 0.08  # The share of the data's height that a row of the legend takes.
+_MOST_SEARCHED_POINTS = 100_000  # A legend finds its place among so many in a twentieth of a second.
 
 
 def curve(
@@ -90,7 +90,7 @@ def outcomes(
     if level_names is not None:
         _name_levels(ax, level_names)
     # The names go in afterwards, since a legend may leave out one that starts with an underscore.
-    legend = _legend(ax, handles=handles, labels=[" "] * len(names), ncols=5)
+    legend = _legend(ax, handles=handles, labels=[" "] * len(names))
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set(text=name, parse_math=False)
     return ax
@@ -199,10 +199,7 @@ def _trend(ax: Any, x: np.ndarray, y: np.ndarray) -> bool:
     return True
 
 
-def _legend(ax: Any, ncols: int = 3, **style: Any) -> Any:
-    """In room that is made above the data. The search for the best place is slow on many points."""
-    legend = ax.legend(loc="upper right", frameon=False, ncols=ncols, fontsize="small", **style)
-    n_rows, drawn = -(-len(legend.get_texts()) // ncols), ax.dataLim
-    ax.update_datalim([(drawn.x1, drawn.y1 + n_rows * _LEGEND_ROW * drawn.height)])
-    ax.autoscale_view()
-    return legend
+def _legend(ax: Any, **style: Any) -> Any:
+    """Inside the axes, which leaves their title's place free. The search for a gap visits every point."""
+    is_crowded = sum(len(line.get_xdata()) for line in ax.lines) > _MOST_SEARCHED_POINTS
+    return ax.legend(loc="upper right" if is_crowded else "best", fontsize="small", **style)

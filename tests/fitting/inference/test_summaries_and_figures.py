@@ -111,11 +111,8 @@ def test_a_lasso_is_drawn_without_bands(rng, ax):
     assert not fit.plot(ax).collections and not fit.plot_coefficients(ax).collections
 
 
-def test_a_legend_leaves_room_for_a_title_and_covers_no_point(rng):
-    frame = {"a": rng.normal(size=60), "b": rng.normal(size=60), "y": rng.normal(size=60)}
-    ax = jaxreg.fit("y ~ a + b", frame).plot(Figure().subplots(), along="a")
-    title = ax.set_title("A title that is long enough to span most of the axes")
+def test_a_legend_leaves_room_for_a_title():
+    ax = jaxreg.fit([1, 2, 3, 4, 5], [2, 3, 7, 8, 11]).plot(Figure().subplots())
+    title = ax.set_title("A title that spans the axes from side to side")
     ax.figure.draw_without_rendering()
-    legend = ax.get_legend().get_window_extent()
-    assert not legend.overlaps(title.get_window_extent())
-    assert legend.count_contains(ax.transData.transform(ax.lines[0].get_xydata())) == 0
+    assert not ax.get_legend().get_window_extent().overlaps(title.get_window_extent())
