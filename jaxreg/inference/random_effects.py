@@ -59,13 +59,11 @@ def _with_uncertain_variances(covariance: Covariance, optimum: SmoothedOptimum, 
 def _with_corrected_mode(covariance: Covariance, optimum: SmoothedOptimum) -> Covariance:
     """With a correction where the bias matters, or with a refusal where that too would leave much."""
     priors, shift = optimum.problem.random_priors, optimum.problem.mean_shift
-    errors = np.maximum(lengths(covariance.root), np.finfo(float).tiny)
-    levels = np.concatenate([prior.columns for prior in priors])
-    bias = np.delete(abs(shift) / errors, levels).max(initial=0.0)
     is_approximate = shift.any() and optimum.has_labels  # Under a quadratic loss there is no shift.
-    if is_approximate and any(_remainder(optimum, prior, bias) > MOST_REMAINDER for prior in priors):
+    if is_approximate and any(_remainder(optimum, prior) > MOST_REMAINDER for prior in priors):
         return replace(covariance, bias=shift, cause=_REFUSAL)
-    if bias <= MOST_BIAS:
+    levels = np.concatenate([prior.columns for prior in priors])
+    if not np.delete(abs(shift) > MOST_BIAS * lengths(covariance.root), levels).any():
         return covariance
     # The shift is about proportional to the levels' variance, and so shares its relative error.
     relative_error = np.sqrt(2 / (_USEFUL_DOF * max(sum(prior.dof for prior in priors), 1)))
@@ -73,8 +71,12 @@ def _with_corrected_mode(covariance: Covariance, optimum: SmoothedOptimum) -> Co
     return replace(covariance, root=root, correction=shift)
 
 
-def _remainder(optimum: SmoothedOptimum, prior: RandomPrior, bias: float) -> float:
-    """What would be left of a `bias` after its correction. Both are in standard errors."""
+def _remainder(optimum: SmoothedOptimum, prior: RandomPrior) -> float:
+    """A bound on the bias that a correction leaves, in standard errors.
+
+    It follows from the design alone. The fit's own bias is least where its variance is most understated, so
+    a rule on that would let just the worst intervals through.
+    """
     sizes = _labels_by_level(optimum, prior)
     sizes = sizes[sizes > 0]
     if not len(sizes):
@@ -83,8 +85,7 @@ def _remainder(optimum: SmoothedOptimum, prior: RandomPrior, bias: float) -> flo
     information = (sizes / (sizes + _HALF_SHRUNK)) ** 2
     n_levels = information.sum() ** 2 / (information @ information)
     inverse_size = np.average(1 / np.maximum(sizes, 1), weights=information)
-    # The fit's own bias is smallest where its variance is most understated, so it is not trusted to be small.
-    return float(_NEXT_TERM * inverse_size**2 * max(bias, _WORST_BIAS * np.sqrt(n_levels)))
+    return float(_NEXT_TERM * inverse_size**2 * _WORST_BIAS * np.sqrt(n_levels))
 
 
 def _labels_by_level(optimum: SmoothedOptimum, prior: RandomPrior) -> np.ndarray:
