@@ -34,8 +34,8 @@ from jaxreg.inference.covariance import NoErrorsError
 
 CLIFF = 20
 """A cell is a cliff if it takes over this many times as long as its sibling."""
-_PATIENCE = 12.0
-"""Seconds after which a call is cut off, its compiling included."""
+_PATIENCE, _PATIENCE_TO_COMPILE = 8.0, 20.0
+"""Seconds on the clock after which a call is cut off. The latter is for the first call of `solve`."""
 _REFUSALS = ("solve takes dense arrays",)
 """What the grid asks for that is not served, besides a `NoErrorsError`. Any other exception is a fault."""
 _STRENGTH = 0.01
@@ -88,6 +88,7 @@ PENALTIES: dict[str, Callable[[int, float], Any]] = {
     "l1": lambda d, strength: penalties.l1(strength),
     "group": lambda d, strength: penalties.group(strength, np.arange(d) // 5),
     "fused": lambda d, strength: penalties.fused(strength) + penalties.l2(strength),
+    "fused and l1": lambda d, strength: penalties.fused(strength) + penalties.elastic_net(strength),
     "MCP": lambda d, strength: penalties.mcp(strength) + penalties.l2(strength),
     "a plain function": lambda d, strength: partial(_plain_elastic_net, strength),
 }
@@ -208,11 +209,13 @@ def measure(cells: list[Cell]) -> Iterator[Outcome]:
     """The better of two calls of each cell, in a process that is replaced when a call is cut off."""
     worker = _started_worker()
     for cell in cells:
+        limits, outcomes = [_PATIENCE_TO_COMPILE if cell.call == "solve" else _PATIENCE, _PATIENCE], []
         try:
-            outcomes = [worker.apply_async(_once, (cell,)).get(_PATIENCE) for _ in range(2)]
+            for limit in limits:
+                outcomes.append(worker.apply_async(_once, (cell,)).get(limit))
             yield min(outcomes, key=lambda outcome: outcome.seconds)
         except multiprocessing.TimeoutError:
-            yield Outcome(_PATIENCE, Status.CUT_OFF)
+            yield Outcome(limit, Status.CUT_OFF)
             worker.terminate()
             worker = _started_worker()
     worker.terminate()
@@ -231,12 +234,13 @@ def survey(cells: list[Cell]) -> None:
             note(str(cell), finding)
         else:
             print(f"{cell}: {finding}", flush=True)
-        if cell not in siblings and outcome.status is not Status.REFUSED:
+        if cell not in siblings and outcome.status is Status.SERVED:
             ratios.append(ratio)
     counts = Counter(outcome.status.value for outcome in outcomes.values())
     note(
         f"{len(cells)} cells of the grid, {len(siblings)} of them siblings",
-        f"{', '.join(f'{count} {status}' for status, count in counts.items())}; the median is "
+        f"{', '.join(f'{count} {status}' for status, count in counts.items())}; of those served, "
+        "the median is "
         f"{statistics.median(ratios):.1f}x, and {sum(ratio > CLIFF for ratio in ratios)} are over {CLIFF}x",
     )
     if failures := [

@@ -25,8 +25,9 @@ from jaxreg.losses.likelihoods import Likelihood
 from jaxreg.objectives import Columns, LinearProblem
 from jaxreg.penalties import Penalty
 from jaxreg.penalties.arguments import as_penalty, wants_every_level, with_constraints
-from jaxreg.rows import Block, HostRows, Rows, collect
-from jaxreg.rows.host import even_spans
+from jaxreg.rows import Block, Rows, collect
+from jaxreg.rows.host import ShortBlocks, even_spans
+from jaxreg.rows.placement import rows_of
 from jaxreg.rows.sparse import SparseRows
 from jaxreg.rows.threads import parallel_map
 from jaxreg.rows.workspace import working
@@ -238,6 +239,8 @@ def _resampled(
 
 def _all_rows(rows: Rows) -> Block:
     """Those of positive weight. Sparse ones stay sparse."""
+    if isinstance(rows, ShortBlocks):
+        rows = rows.source
     if isinstance(rows, SparseRows):
         return rows.data.run(slice(0, rows.n_rows), lambda part: part)
     return collect(rows)
@@ -247,8 +250,7 @@ def _refitted(
     problem: LinearProblem, block: Block, start: np.ndarray | None, monomials: Data | None
 ) -> np.ndarray | float:
     """One draw by the default solver, or NaN. `monomials` are given if they may need a working basis."""
-    rows = SparseRows(block) if isinstance(problem.rows, SparseRows) else HostRows(block)
-    columns = Columns(rows, problem.columns.intercept, problem.columns.full)
+    columns = Columns(rows_of(block), problem.columns.intercept, problem.columns.full)
     # A draw may lack what a likelihood needs, such as a category.
     loss = started(problem.loss, columns.rows) if isinstance(problem.loss, Likelihood) else problem.loss
     drawn = problem.with_penalty(columns, loss, problem.user_penalty)

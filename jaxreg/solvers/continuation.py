@@ -24,6 +24,7 @@ _NARROWING = 5
 _FIRST_RADIUS_IN_WIDTHS = 10
 _FINEST = 100  # In rounding units of a prediction, the least width.
 _WANTED_GAP, _TOLERABLE_GAP = 1 / 25, 200  # In tolerances. The latter is for when rounding ends the stages.
+_LEVEL = 100  # In tolerances, the root of a decrement that the certificate accepts without a duality gap.
 
 
 class Descent(NamedTuple):
@@ -101,9 +102,8 @@ def descend(
         def polished() -> Descent:
             end = unsmoothed(state.point, evaluate(state.point), state.count, patience=0, steps=6)
             # Without curvature in the rows, the exact derivatives' test is too easily passed.
-            is_sure = (end.status == CONVERGED) & (
-                (end.at.curvature > 0) | (end.decrement <= gap_tol * scale)
-            )
+            is_level = end.decrement <= xp.minimum(gap_tol, (_LEVEL * tol) ** 2) * scale
+            is_sure = (end.status == CONVERGED) & ((end.at.curvature > 0) | is_level)
             unpolished = new._replace(state=new.state._replace(count=end.count))
             return select(is_sure, new._replace(state=end, width=0 * width), unpolished)
 

@@ -1,6 +1,7 @@
 """Fused penalties and linear constraints by their quick methods, against the general ones."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -65,3 +66,13 @@ def test_a_multiplier_beyond_the_steepness_of_its_kink_is_still_found():
     wanted = jaxreg.fit(X[:, 2:], y - 3 * X[:, 1], loss=losses.absolute)
     assert fit.converged
     assert_allclose(fit.value, wanted.value, rtol=1e-7)
+
+
+def test_smoothing_does_not_stop_just_short_of_a_constraint():
+    rng = np.random.default_rng(0)
+    X, level = rng.standard_normal((20_000, 4)), rng.integers(200, size=20_000)
+    signal = X.sum(axis=1) / 3 + rng.standard_normal(200)[level] / 2
+    y = signal + np.random.default_rng(1).standard_t(3, len(X))
+    frame = pd.DataFrame(X).add_prefix("x").assign(level=pd.Categorical(level))
+    fit = jaxreg.fit(frame, y, loss=losses.quantile(0.7), penalty=penalties.l2(0.01), **LIMITS["increasing"])
+    assert fit.converged and fit.gap < 1e-10
