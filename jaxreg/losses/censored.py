@@ -13,7 +13,7 @@ from jaxreg.backend import Array, Scalar, namespace, special
 from jaxreg.errors import NoMinimumError
 from jaxreg.losses.likelihoods import Fault, Guess, Likelihood
 from jaxreg.losses.predictors import VectorLoss
-from jaxreg.losses.registry import built_in_family
+from jaxreg.losses.registry import built_in_family, is_number
 from jaxreg.losses.replay import log_ndtr
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
@@ -85,8 +85,8 @@ class Tobit(Likelihood):
         spread = spread or abs(mean) or 1.0
         return Guess([mean, np.log(spread)], [spread, 1])
 
-    def explained_recession(self, moves: np.ndarray, columns: str) -> str | None:
-        return f"every row that {columns} is censored" if columns and not moves[1] else None
+    def explained_recession(self, moves: np.ndarray, single_out: str) -> str | None:
+        return f"every row that {single_out} is censored" if single_out and not moves[1] else None
 
 
 _TOBIT = built_in_family("tobit", _tobit, convex=None, attained=False)
@@ -103,6 +103,6 @@ def tobit(low: float | None = 0, high: float | None = None) -> VectorLoss:
     (['intercept', 'x0', 'log_scale:intercept'], array([1.75]))
     """
     limits = -math.inf if low is None else low, math.inf if high is None else high
-    if any(np.ndim(limit) or isinstance(limit, str) for limit in limits) or not limits[0] < limits[1]:
+    if not (all(map(is_number, limits)) and limits[0] < limits[1]):
         raise ValueError(f"tobit's low and high must be numbers or None, in order, not {low!r} and {high!r}.")
     return Tobit(_TOBIT, tuple(map(float, limits)), size=2)
