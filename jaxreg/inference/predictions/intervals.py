@@ -15,7 +15,8 @@ from jaxreg.inference.predictions.weighting import NOISE_SCORES
 from jaxreg.inference.reference import Reference
 from jaxreg.losses import Loss
 
-_BLOCK_CELLS = 2**18
+_BLOCK_CELLS, _FEWEST_ROWS = 2**18, 64  # Of the new rows that are made dense at a time.
+_LEAST_DOF = 1e-6  # Stands in for none, to keep a ratio finite.
 
 
 class MeanErrors(NamedTuple):
@@ -27,6 +28,8 @@ class MeanErrors(NamedTuple):
     """How many of them the confidence interval extends to each side."""
     bias: np.ndarray | float = 0.0
     """How far the prediction would move without the penalty."""
+    correction: np.ndarray | float = 0.0
+    """From the prediction to the centre of its intervals."""
 
     @property
     def half_width(self) -> np.ndarray:
@@ -35,7 +38,7 @@ class MeanErrors(NamedTuple):
     def plus(self, errors: np.ndarray, critical: Any) -> "MeanErrors":
         """With an independent error."""
         total, half_width = np.hypot(self.errors, errors), np.hypot(self.half_width, errors * critical)
-        return MeanErrors(total, np.where(total > 0, half_width / total, self.critical), self.bias)
+        return self._replace(errors=total, critical=np.where(total > 0, half_width / total, self.critical))
 
 
 @np.errstate(all="ignore")
@@ -56,6 +59,7 @@ def around_predictions(
     errors = mean_errors(x, estimates.span, estimates.covariance, level)
     for variances, dof in further:
         errors = errors.plus(np.sqrt(variances), Reference(dof).critical(level))
+    linear = linear + errors.correction
     if is_of_mean:
         estimates.require_unbiased()
         return mean_interval(analysis.loss, linear, errors.half_width)
@@ -63,8 +67,8 @@ def around_predictions(
 
 
 def mean_errors(x: Any, span: Span, covariance: Covariance, level: float) -> MeanErrors:
-    errors, critical, bias = np.zeros((3, x.shape[0]))
-    step = max(_BLOCK_CELLS // max(x.shape[1], 1), 64)
+    errors, critical, bias, correction = np.zeros((4, x.shape[0]))
+    step = max(_BLOCK_CELLS // max(x.shape[1], 1), _FEWEST_ROWS)
     for first in range(0, len(errors), step):
         rows = slice(first, first + step)
         design = span.scaling.matrix(np.asarray(x[rows], float))
@@ -72,7 +76,9 @@ def mean_errors(x: Any, span: Span, covariance: Covariance, level: float) -> Mea
         critical[rows] = covariance.reference(design).critical(level)
         if covariance.bias is not None:
             bias[rows] = design @ covariance.bias
-    return MeanErrors(errors, critical, bias)
+        if covariance.correction is not None:
+            correction[rows] = design @ covariance.correction
+    return MeanErrors(errors, critical, bias, correction)
 
 
 def mean_interval(loss: Loss, linear: np.ndarray, half_width: np.ndarray) -> np.ndarray:
@@ -118,10 +124,8 @@ def _around(
     weights: np.ndarray | None,
     level: float,
 ) -> np.ndarray:
-    loss, critical = (
-        analysis.loss,
-        Reference(np.inf if analysis.has_sigma else covariance.dof).critical(level),
-    )
+    loss = analysis.loss
+    critical = Reference(np.inf if analysis.has_sigma else covariance.dof).critical(level)
     if not covers_targets(loss):
         raise ValueError(
             f"{loss} loss does not say how a new target is distributed. "
@@ -131,7 +135,7 @@ def _around(
         noise, sizes = _robust_noise(analysis, weights)
         low, middle, high = np.interp([-critical, 0, critical], NOISE_SCORES, noise)
         # The fit has drawn the residuals in; for least squares this factor would undo that exactly.
-        stretch = np.sqrt(analysis.n_rows / max(covariance.residual_dof, 1e-6))
+        stretch = np.sqrt(analysis.n_rows / max(covariance.residual_dof, _LEAST_DOF))
         sides = np.hypot(stretch * np.outer(sizes, [middle - low, high - middle]), mean.half_width[:, None])
         return (linear + middle * sizes)[:, None] + sides * [-1, 1]
     dispersion = _dispersion(analysis, covariance, weights)
