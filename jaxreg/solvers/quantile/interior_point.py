@@ -123,11 +123,10 @@ def _solve(
     xp, n_rows, (typical, unit), (left, right) = namespace(start), len(block.y), sizes, slopes_of(problem)
     shortfalls, steepness = block.response - design @ start, block.weights / problem.weight * (right - left)
     kinks = PenaltyKinks.of(problem, right - left)
-    directions = kinks.directions
-    normals = xp.concatenate([design.T * steepness[None], directions * kinks.steepness[None]], axis=1)
+    normals = xp.concatenate([design.T * steepness[None], kinks.directions * kinks.steepness[None]], axis=1)
     method = FrischNewton(
         np.ascontiguousarray(normals) if xp is np else normals,
-        xp.concatenate([shortfalls * steepness, (kinks.places - start @ directions) * kinks.steepness]),
+        xp.concatenate([shortfalls * steepness, (kinks.places - start @ kinks.directions) * kinks.steepness]),
         xp.concatenate([xp.full(n_rows, left / (right - left), start.dtype), kinks.left]),
         problem.penalty.curvature,
         start,
