@@ -114,8 +114,10 @@ def refuse_without_density(
     loss: Loss, predictions: np.ndarray, y: np.ndarray, rank: int, n_rows: int, rounding: float
 ) -> None:
     """Raise unless a sample's residuals can show their density at the kinks."""
-    ties, pinned = np.sum(np.abs(y - predictions) <= rounding), _pinned(len(y), rank, n_rows)
-    if not (ties or follows_residual(loss, predictions, y)):
+    is_off_fit = np.abs(y - predictions) > rounding
+    ties, pinned = np.sum(~is_off_fit), _pinned(len(y), rank, n_rows)
+    # On the fit, rounding picks the slope. Hinge loss has such rows too, so they prove nothing.
+    if is_off_fit.any() and not follows_residual(loss, predictions[is_off_fit], y[is_off_fit]):
         raise NoErrorsError(
             f"The errors of {loss} loss depend on how many rows lie near its kinks, and that can be "
             "estimated only where the loss is a function of the residual. Use a bootstrap."

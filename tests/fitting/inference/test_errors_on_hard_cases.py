@@ -93,6 +93,9 @@ def test_there_are_no_errors_without_spare_rows_or_a_density(rng):
         jaxreg.fit(*example(rng, n=80), loss=losses.quantile(0.99)).stderr()
     with pytest.raises(NoErrorsError, match="function of the residual"):
         jaxreg.fit(*example(rng, losses.gamma), loss=lambda p, y: abs(p - jnp.log(y))).stderr()
+    X, labels = example(rng, losses.logistic)
+    with pytest.raises(NoErrorsError, match="function of the residual"):
+        jaxreg.fit(X, labels, loss=losses.hinge).stderr()  # Like a median, it has rows on the fit.
 
 
 def test_errors_away_from_the_minimum_come_with_a_warning(rng):
