@@ -74,6 +74,7 @@ def test_only_squared_loss_follows_the_outliers():
         assert table[robust][1000] == pytest.approx(table[robust][10]) and table[robust][1000] < 0.5
 
 
+@pytest.mark.slow
 def test_low_degrees_underfit_degree_9_overfits_and_rows_or_ridge_cure_it():
     table, _ = degrees.run()
     training, test = table["training RMSE"], table["test RMSE"]
@@ -93,6 +94,7 @@ def test_bishops_table_is_reproduced(reference_data):
     assert fits[9].params == pytest.approx([*low, *high, -557682.99, 125201.43], abs=0.2)
 
 
+@pytest.mark.slow
 def test_the_start_matters_only_where_the_loss_is_not_convex():
     (table, sets), _ = convex.run()
     bowl, valleys = table.loc["squared"], table.loc["log(1 + r²)"]

@@ -126,6 +126,7 @@ def test_a_smooth_one_has_standard_errors_and_a_kinked_one_has_none(rng, loss):
         jaxreg.fit(X, y, loss=loss, penalty=Pairs(0.01)).stderr()
 
 
+@pytest.mark.slow
 def test_gradient_descent_takes_its_proximal_steps(rng):
     X, y = table(rng, losses.squared, decades=0.3)
     descent = jaxreg.solvers.GradientDescent

@@ -30,7 +30,7 @@ def run_alone(*arguments, **environment):
 
 @pytest.mark.slow
 def test_functions_that_close_over_placed_arrays():
-    flags = "--xla_force_host_platform_device_count=2 --xla_backend_optimization_level=0"
+    flags = "--xla_force_host_platform_device_count=2"
     run_alone("-m", "pytest", "-q", "tests/on_two_devices.py", JAX_PLATFORMS="cpu", XLA_FLAGS=flags)
 
 

@@ -19,6 +19,7 @@ def used(rng):
     return X, y, mse
 
 
+@pytest.mark.slow
 def test_minimize_sees_the_arrays_in_float64(used):
     X, y, mse = used
     assert_allclose(jaxreg.minimize(mse, np.zeros(2)).params, np.linalg.lstsq(X, y)[0], rtol=1e-12)
@@ -98,6 +99,7 @@ def test_a_mended_derivative_rule_is_another_program(make):
     assert trace(jax.jit(make(2.0)), 1.0)[0] != trace(jax.jit(make(3.0)), 1.0)[0]
 
 
+@pytest.mark.slow
 def test_an_ode_is_one_program_until_its_equation_changes():
     def decay(power):
         return lambda rate: odeint(lambda y, t, k: -k * y**power, 1.0, jnp.arange(2.0), rate)[1]
@@ -156,6 +158,7 @@ def test_a_closed_over_integer_is_cast_before_it_is_squared():
     assert_allclose(fit.value, np.hypot(1e5, fit.residuals).mean(), rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_the_hessian_of_an_ode():
     def end(rate):
         return odeint(lambda y, t, k: -k * y, 1.0, jnp.arange(2.0), rate)[1]

@@ -4,6 +4,7 @@ Predictions and slopes have a row for each predictor, so that sums over the data
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -15,7 +16,7 @@ from jaxreg.backend import Array, Scalar, epsilon, namespace
 from jaxreg.design.layout import PredictorLayout
 from jaxreg.losses.base import Family, Loss
 from jaxreg.losses.hessians import DenseHessians
-from jaxreg.runtime import host_device, using_xla
+from jaxreg.runtime import host_device, using_xla, without_mesh
 from jaxreg.snapshots import snapshot
 from jaxreg.tracing import Program, compiled, trace_loss
 
@@ -144,8 +145,9 @@ class VectorLoss(Loss):
         function = self.untraced().family.formula
         prediction = jax.ShapeDtypeStruct((size,), dtype)
         target = jax.ShapeDtypeStruct(targets.shape[1:], targets.dtype)
-        program, constants = trace_loss(function, prediction, target)
         xp = namespace(targets)
+        with without_mesh() if xp is np else nullcontext():
+            program, constants = trace_loss(function, prediction, target)
         traced: Any = _TracedRow(program, target.dtype, snapshot(function) if xp is np else function)
         loss = replace(self, family=replace(self.family, formula=traced), constants=constants, size=size)
         # The loss ignores a common shift if its slopes sum to zero wherever they are taken.

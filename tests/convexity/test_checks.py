@@ -205,6 +205,7 @@ def test_plots_draw_the_chord_and_the_eigenvalues():
     plt.close(right.figure)
 
 
+@pytest.mark.slow
 def test_importing_loads_nothing_slow():
     slow = "{'matplotlib', 'scipy.stats', 'jaxreg.convexity.proof'}"
     code = f"import sys, jaxreg.convexity; print({slow} & set(sys.modules))"
@@ -224,6 +225,7 @@ def test_a_long_witness_shows_the_entry_that_moves():
     assert "at [37]" in str(check(lambda x: x @ x - 1.001 * x[37] ** 2, like=np.zeros(60)))
 
 
+@pytest.mark.slow
 def test_a_python_loop_is_searched_like_an_array():
     def loop(x):
         return sum(jnp.logaddexp(x[k % 3], -k) + abs(x[0] - k) for k in range(60))

@@ -114,6 +114,7 @@ def huber(r, delta):
 SINGLE, GRAM = jnp.float32(1.345), (ROWS[:2].T @ ROWS[:2] - 1e-9 * np.eye(3)).astype(np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fn", "box", "verdicts"),
     [

@@ -19,6 +19,7 @@ def test_a_plain_penalty_is_proved_within_the_bounds():
     assert "coef^3 is convex" in str(report)
 
 
+@pytest.mark.slow
 def test_a_witness_meets_the_constraints():
     def bent(coef):
         return -3 * coef @ coef
@@ -31,6 +32,7 @@ def test_a_witness_meets_the_constraints():
     assert between > t * fa + (1 - t) * fb
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"penalty": lambda coef: jnp.sum(abs(coef)) / 10}, {"constraints": [constraints.simplex()]}]
 )
@@ -50,6 +52,7 @@ def test_softmax_is_convex_and_has_the_objectives_spectrum():
     assert ridge.convexity().unique
 
 
+@pytest.mark.slow
 def test_a_users_vector_loss_is_proved_or_refuted():
     own = losses.vector(lambda p, y: jax.nn.logsumexp(p) - p[y])
     assert jaxreg.fit(X, labels, loss=own).convexity().is_global

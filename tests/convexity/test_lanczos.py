@@ -56,6 +56,7 @@ def test_a_repeated_eigenvalue_is_listed_as_often_as_it_occurs(curvatures):
     assert_allclose(found, np.sort(curvatures)[-6:], rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_copies_that_rounding_has_half_revealed_are_found(dtype):
     for seed in range(60):

@@ -58,6 +58,7 @@ def test_the_proof_must_hold_for_every_target():
     assert report_of(loss, np.array([-0.6, 1])).verdict == "unknown"
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_convex_needs_a_witness_for_the_objective():
     loss, y = losses.tukey(2.0), np.array([0.0, 0.5, 9])
 

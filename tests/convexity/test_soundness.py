@@ -162,6 +162,7 @@ def faults(seed):
     return [f"{claim}: {text} on {low}, {high} with w = {w}" for claim, broken in found.items() if broken]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [0, 1000])
 def test_no_proof_is_contradicted_by_chords(first):
     results = [found for seed in range(first, first + 60) if (found := faults(seed)) is not None]

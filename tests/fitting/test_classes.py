@@ -52,6 +52,7 @@ def test_lasso_meets_its_optimality_conditions(sample):
     assert_allclose(slopes[found.coef != 0], -0.03 * np.sign(found.coef[found.coef != 0]), atol=1e-9)
 
 
+@pytest.mark.slow
 def test_other_spellings_give_the_same_fit(sample):
     X, y = sample
     expected = fit(X, y)

@@ -17,6 +17,7 @@ def mse(params, X, y):
     return jnp.mean((X @ params["w"] + params["b"] - y) ** 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("loss", "reference"), [(losses.squared, "ClosedForm"), (losses.logistic, "Newton")])
 def test_a_race_measures_each_step_against_the_optimum(rng, loss, reference):
     X, signal = design(rng, 200, 3)
@@ -36,6 +37,7 @@ def test_a_race_measures_each_step_against_the_optimum(rng, loss, reference):
     plt.close(ax.figure)
 
 
+@pytest.mark.slow
 def test_a_race_on_any_objective(rng):
     X = rng.standard_normal((200, 3)) * [1e-3, 1, 1e3]
     y = X @ [1e8, 1e5, 1e2] + 1e5 * rng.normal(1, 1, 200)
@@ -50,6 +52,7 @@ def test_a_race_on_any_objective(rng):
     assert_allclose(again.gaps["gd"][:3], race.gaps["gd"][:3])
 
 
+@pytest.mark.slow
 def test_mini_batches_slice_the_arguments(rng):
     X = rng.standard_normal((500, 3))
     solver = solvers.Optax(optax.sgd(0.1), batch_size=20, standardize=False)

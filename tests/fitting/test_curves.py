@@ -62,6 +62,7 @@ def test_timestamps_cost_no_digits():
     assert_allclose(found.params, (1 / 120, -14999993), rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_dose_of_zero_has_a_finite_slope():
     def hill(p, x):
         return p[0] / (1 + (x / p[1]) ** p[2])

@@ -44,6 +44,7 @@ def counts():
     return fit_likelihood(poisson, [0, 0, 0], (X, COUNTS))
 
 
+@pytest.mark.slow
 def test_a_poisson_regression_matches_statsmodels(counts):
     model = sm.Poisson(COUNTS, X)
     theirs = model.fit(disp=0)
@@ -154,6 +155,7 @@ def test_no_errors_are_given_off_the_maximum():
             fit.stderr()
 
 
+@pytest.mark.slow
 def test_what_is_not_identified_is_named_and_the_rest_keeps_its_errors():
     def redundant(p, X, y):
         return gaussian(jnp.array([p["level"], p["a"] * p["b"], p["slope"]]), X, y) + 0 * p["unused"]
@@ -167,6 +169,7 @@ def test_what_is_not_identified_is_named_and_the_rest_keeps_its_errors():
     assert np.isnan(found.conf_int(method="profile", names="a")).all()
 
 
+@pytest.mark.slow
 def test_components_that_coincide_are_not_identified():
     def mixture(p, y):
         return jnp.log(p["share"] * norm.pdf(y, p["a"], 3) + (1 - p["share"]) * norm.pdf(y, p["b"], 3))
@@ -176,6 +179,7 @@ def test_components_that_coincide_are_not_identified():
     assert np.isnan(found.covariance()).all()
 
 
+@pytest.mark.slow
 def test_nearly_dependent_parameters_in_any_units_are_identified():
     columns = np.column_stack([np.ones(N), 2e3 + X[:, 1] / 10, 1e-9 * X[:, 2]])
     found = fit_likelihood(gaussian, np.zeros(3), (columns, Y))
@@ -195,6 +199,7 @@ def test_the_others_allow_for_a_parameter_that_only_touches_its_bound():
     assert_allclose(found.conf_int(method="profile", names=[2]), [[low, high]], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_errors_allow_for_equalities():
     tied = [constraints.linear([[0, 1, -1], [1, 0, 0]], [0, 1], [0, 1])]
     found = fit_likelihood(gaussian, np.zeros(3), (X, Y), constraints=tied)
@@ -204,6 +209,7 @@ def test_errors_allow_for_equalities():
     assert found.aic == pytest.approx(2 - 2 * found.log_likelihood)
 
 
+@pytest.mark.slow
 def test_a_curved_equality_gives_the_errors_of_its_own_parameter():
     # On the unit circle the log-likelihood is `length * cos(angle)`, which is linear off it.
     points = np.column_stack([np.cos(Y), np.sin(Y)])
@@ -213,6 +219,7 @@ def test_a_curved_equality_gives_the_errors_of_its_own_parameter():
     assert_allclose(found.stderr(), abs(found.params[::-1]) / np.sqrt(length), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_share_of_zero_is_on_its_bound():
     tallies = np.array([30, 10, 0])
     found = fit_likelihood(
@@ -229,6 +236,7 @@ def test_a_profile_stops_at_the_edge_of_the_domain_or_nowhere():
     assert_array_equal(shallow.conf_int(method="profile"), [[-np.inf, np.inf]])
 
 
+@pytest.mark.slow
 def test_a_profile_that_finds_a_higher_maximum_says_so():
     found = fit_likelihood(lambda p: -((p**2 - 1) ** 2) + p / 4, -1.0)
     with pytest.raises(NoErrorsError, match="only a local maximum"):

@@ -83,6 +83,7 @@ def test_an_inflection_is_no_minimum():
     assert_allclose(minimize(lambda p: p**3 + p**4, 1.0).params, -0.75)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fn",
     [
@@ -104,6 +105,7 @@ def test_an_underflow_is_no_minimum():
         minimize(jnp.exp, 0.0, solver=solvers.GradientDescent())
 
 
+@pytest.mark.slow
 def test_kinks_are_minimised_as_fit_does(rng):
     X, signal = design(rng, 500, 6)
     y = signal + np.sin(np.arange(500))
@@ -112,6 +114,7 @@ def test_kinks_are_minimised_as_fit_does(rng):
     assert found.converged and found.value == pytest.approx(least, rel=1e-7)
 
 
+@pytest.mark.slow
 def test_many_parameters_need_no_matrix(rng):
     units = 10 ** rng.uniform(-3, 3, 20_000)
     found = minimize(lambda p, units: rosenbrock(p * units), np.tile([-1.2, 1], 10_000) / units, (units,))

@@ -52,6 +52,7 @@ def test_hock_and_schittkowski_71_in_any_units():
         assert_allclose(multipliers, [-0.55229366, 0.16146857], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_pytree_takes_bounds_fixed_values_and_constraints_by_name():
     def objective(p):
         return jnp.sum((p["w"] - jnp.array([0.9, 0.5, -1])) ** 2) + (p["a"] - p["b"]) ** 2
@@ -64,6 +65,7 @@ def test_a_pytree_takes_bounds_fixed_values_and_constraints_by_name():
     assert found.convexity().is_global
 
 
+@pytest.mark.slow
 def test_the_function_is_never_called_outside_the_bounds():
     seen = []
 
@@ -90,6 +92,7 @@ def test_an_infinite_slope_on_a_bound(fn, start, expected):
     assert found.converged and found.params == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_a_start_at_a_saddle_of_the_violation_is_left(rng):
     matrix = np.cov(rng.normal(size=(4, 9)))
     on_sphere = constraints.function(lambda x: x @ x, 1, 1)
@@ -99,6 +102,7 @@ def test_a_start_at_a_saddle_of_the_violation_is_left(rng):
     assert found.convexity().verdict == "unknown"
 
 
+@pytest.mark.slow
 def test_constraints_that_cannot_be_met_are_named():
     limits = [constraints.function(lambda p: p @ p, high=1), constraints.linear([1, 1], 3)]
     with pytest.warns(ConvergenceWarning, match="could not be met.*constraint"):
@@ -193,6 +197,7 @@ def test_kinks_reach_the_least_value_in_any_units(table, name, within):
         assert found.converged and found.value / height == pytest.approx(least, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_a_function_with_only_forward_mode():
     def root(a):
         return jax.lax.while_loop(lambda x: abs(x * x - a) > 1e-15 * a, lambda x: (x + a / x) / 2, a + 1)
@@ -202,6 +207,7 @@ def test_a_function_with_only_forward_mode():
     assert_allclose(found.params, 9)
 
 
+@pytest.mark.slow
 def test_aux_a_callback_and_a_pickle():
     steps = []
     found = minimize(
@@ -223,6 +229,7 @@ def test_a_time_limit_returns_the_best_point_so_far():
     assert found.value == pytest.approx(float(rosenbrock(found.params)), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_another_solver_takes_fixed_parameters_and_refuses_bounds():
     def objective(p):
         return (p[0] - p[1]) ** 2
@@ -237,6 +244,7 @@ def test_a_lower_valley_across_a_box_is_found():
     assert found.converged and found.params > 2
 
 
+@pytest.mark.slow
 def test_a_parameter_that_runs_off_is_named():
     with pytest.warns(ConvergenceWarning, match="concerns 'b'"):
         minimize(lambda p: (p["a"] - 1) ** 2 + jnp.exp(p["b"]), {"a": 0, "b": 0})

@@ -56,6 +56,7 @@ def test_the_answer_and_its_derivatives_are_those_on_the_host(name):
     assert slope == pytest.approx((ahead - behind) / 2e-4, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_members_of_a_batch_leave_saddles_and_fail_alone():
     def wells(p, depth, tail):
         return p[0] ** 2 + depth * (p[1] ** 2 - 4) ** 2 + tail * jnp.exp(-p[1]), p.sum()

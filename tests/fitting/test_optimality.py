@@ -84,6 +84,7 @@ def test_no_minimum_is_claimed(name):
         assert not minimize(*NO_MINIMUM[name]).converged
 
 
+@pytest.mark.slow
 def test_a_first_order_solver_takes_the_same_test():
     with pytest.warns(ConvergenceWarning, match="no minimum"):
         assert not minimize(lambda x: -jnp.tanh(x), 50.0, solver=solvers.GradientDescent()).converged
@@ -101,6 +102,7 @@ class Stays(solvers.Solver):
         return Solution(start, value, stacked([Iterate(start, value, 0 * start)]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fn", "solver", "status"),
     [
@@ -150,6 +152,7 @@ def test_degenerate_minima_converge(name):
     assert_allclose(found.value, least, rtol=1e-14, atol=1e-20)
 
 
+@pytest.mark.slow
 def test_the_tip_of_a_cone_is_not_flat():
     assert minimize(lambda p: jnp.linalg.norm(p - np.array([1, 2, 3])), np.zeros(3)).kind == "minimum"
 
@@ -158,6 +161,7 @@ def test_a_steep_start_does_not_set_the_scale():
     assert abs(minimize(lambda x: jnp.cosh(x - 1e9), 1e9 + 50).params - 1e9) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_smooth_valley_is_not_called_a_kink():
     with pytest.warns(ConvergenceWarning) as caught:
         found = minimize(lambda p: jnp.sum((p[0] * (1 - jnp.exp(-p[1] * T)) - T**1.1) ** 2), [1e7, 1e-7])
@@ -217,6 +221,7 @@ def test_traced_fits_take_the_test_and_go_on():
     assert_allclose(np.asarray(found.params)[0], [212.68, 0.06412], rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "y", "start"),
     [
@@ -233,6 +238,7 @@ def test_a_curve_without_a_minimum_is_reported(model, y, start, loss):
     assert not found.converged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "y", "start"),
     [
@@ -255,6 +261,7 @@ def test_a_break_point_may_end_on_a_row():
     assert_allclose(found.params, [level, slope, T[12]], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_two_break_points_may_both_end_on_rows():
     x = np.arange(15.0).repeat(2)
     hinges = np.transpose([np.ones(30), np.maximum(x - 4, 0), np.maximum(x - 10, 0)])
@@ -292,6 +299,7 @@ def test_a_traced_descent_follows_a_kink():
     assert_allclose(found.params, least_with_the_corner_at_five(), rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [

@@ -47,6 +47,7 @@ def race():
         return jaxreg.compare(bowl, np.array([3.0, 1.0]), solvers=solvers)
 
 
+@pytest.mark.slow
 def test_a_bare_optimizer_takes_the_steps_of_the_users_own_loop(race):
     steps = np.arange(20)[:, None]
     expected = np.array([3, 1]) * (1 - 2.05 / 100 * CURVATURES) ** steps
@@ -124,6 +125,7 @@ def test_a_run_ends_where_it_settles_though_it_passed_a_lower_point():
     assert "best value seen" in str(race)
 
 
+@pytest.mark.slow
 def test_seeds_and_step_sizes_repeat_the_single_runs():
     def solver(step=0.02, seed=4):
         return GradientDescent(step, batch_size=4, max_steps=400, tol=0, seed=seed)
@@ -139,6 +141,7 @@ def test_seeds_and_step_sizes_repeat_the_single_runs():
     assert_allclose(race.plot().lines[0].get_ydata(), np.median(gaps, axis=0))
 
 
+@pytest.mark.slow
 def test_batches_of_a_summed_loss_lead_to_the_same_minimum():
     def ridge(w, X, y):
         return jnp.sum((X @ w - y) ** 2) + 300 * w @ w

@@ -118,6 +118,7 @@ def test_the_basis_is_that_of_natural_splines_with_their_roughness(rng):
     np.testing.assert_allclose(coef @ basis(beyond), curve(x.max()) + curve(x.max(), 1) * [1, 50])
 
 
+@pytest.mark.slow
 def test_the_strengths_maximise_the_laplace_marginal_likelihood():
     """Its slope in the log strength is zero, by autodiff through Newton's steps on the whole objective."""
     found = jaxreg.fit("z ~ s(a, k=6)", FRAME, loss=losses.probit)

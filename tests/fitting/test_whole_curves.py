@@ -307,6 +307,7 @@ def test_an_equality_gives_the_errors_of_the_model_that_it_leaves(tmp_path):
         assert_array_equal(twin.multipliers, tied.multipliers)
 
 
+@pytest.mark.slow
 def test_only_an_inequality_that_holds_the_fit_takes_its_errors():
     def below(limit):
         return fit_curve(decay, X, Y, [1, 1], constraints=[constraints.linear([1, 1], high=limit)])

@@ -126,6 +126,7 @@ def test_fits_without_errors_or_columns_are_strict_json(round_trip, path):
         json.loads(path.read_text(), parse_constant=pytest.fail)
 
 
+@pytest.mark.slow
 def test_a_new_process_predicts_identically_without_formulaic(path):
     fit, row = sample_fit(), sample()[:3].to_dict("list")
     fit.save(path)

@@ -22,8 +22,7 @@ CPU = os.environ | {"JAX_PLATFORMS": "cpu"}
 @pytest.mark.slow
 def test_four_devices():
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/rows/on_four_devices.py"]
-    # The data is small, so the compiler's optimisations would take most of the time.
-    flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"}
+    flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4 " + os.environ.get("XLA_FLAGS", "")}
     run = subprocess.run(command, cwd=ROOT, env=CPU | flags, capture_output=True, text=True, timeout=300)
     assert run.returncode == 0, run.stdout + run.stderr
 

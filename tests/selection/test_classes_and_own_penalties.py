@@ -125,6 +125,7 @@ def test_what_needs_one_prediction_is_refused(sample):
         selection.search(*sample, {"loss": [losses.multinomial, losses.logistic]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "n_rows"), [(losses.squared, 120), (losses.logistic, 4000), (losses.multinomial, 120)], ids=str
 )
@@ -138,6 +139,7 @@ def test_an_own_lasso_gives_the_path_of_l1(rng, loss, n_rows, own):
     assert_allclose(found.coefs[:3], wanted.coefs[:3], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_group_penalty_takes_no_shortcut_of_l1_or_ridge(rng):
     X = rng.standard_normal((24, 4))
     y, loo = X[:, 0] + rng.normal(size=24), selection.k_fold(24, 24, shuffle=False)

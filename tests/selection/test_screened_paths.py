@@ -69,6 +69,7 @@ def test_a_wide_lasso_matches_scikit_learn(rng):
     assert np.array_equal(found.coefs != 0, peer.T != 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [losses.squared, losses.logistic])
 def test_threads_loose_folds_and_conjugate_gradients_give_the_same_path(rng, monkeypatch, loss):
     X = rng.integers(1, 4, (300, 400)) * (rng.random((300, 400)) < 0.04) * 1.0

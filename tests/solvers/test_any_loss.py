@@ -183,6 +183,7 @@ def test_naively_written_losses(rng, built_in, naive, extreme):
     assert_allclose(fit.params, jaxreg.fit(X, y, loss=built_in).params, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loss", [lambda p, y: jnp.log1p((p - y) ** 2), lambda p, y: -jnp.exp(-((p - y) ** 2)), losses.tukey(3)]
 )
@@ -282,6 +283,7 @@ def test_a_wild_start_changes_nothing(rng, loss, level):
     assert fit.history.params[0, 0] == level
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [None, optax.lbfgs()], ids=["default", "lbfgs"])
 def test_rare_events_under_a_loss_that_saturates(rng, solver):
     def clipped(p, y):

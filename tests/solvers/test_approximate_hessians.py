@@ -39,6 +39,7 @@ def test_the_hessian_of_a_wild_point_is_not_kept(seed, options):
     assert np.abs(poisson_newton_step(X, y, fit.params)).max() < 1e-8
 
 
+@pytest.mark.slow
 def test_nor_is_it_kept_on_a_device(monkeypatch):
     monkeypatch.setattr(placement, "_is_host", lambda devices: False)
     X, y = large_counts(0)

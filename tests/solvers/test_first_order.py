@@ -40,6 +40,7 @@ def test_reaches_the_closed_form_in_any_units(data, rng, solver):
     assert fit.value == pytest.approx(exact.value, rel=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [losses.poisson, losses.gamma, losses.huber(), optax.log_cosh])
 def test_gradient_descent_backtracks_to_newtons_answer(rng, loss):
     X, signal = design(rng, 300, 4)
@@ -107,6 +108,7 @@ def test_adam_returns_its_best_point_after_leaving_it(data):
     assert_allclose(fit.params, jaxreg.fit(*data).params, rtol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("loss", "n"), [(losses.squared, 2000), (losses.logistic, 30_000)], ids=repr)
 def test_mini_batches_are_seeded_and_approach_the_optimum(rng, loss, n):
     X, signal = design(rng, n, 3)
@@ -125,6 +127,7 @@ def test_mini_batches_are_seeded_and_approach_the_optimum(rng, loss, n):
     assert first.value == pytest.approx(jaxreg.fit(X, y, loss=loss).value, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_new_data_rows_and_strengths_compile_nothing(rng):
     def fits(n, number):
         X, signal = design(rng, n, 3)
@@ -199,6 +202,7 @@ def classes(rng):
     return X, (X + rng.gumbel(size=(200, 3))).argmax(axis=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [GradientDescent(), optax.adam(0.05)], ids=["gd", "adam"])
 def test_classes_match_scikit_learn(classes, solver):
     fit = jaxreg.fit(*classes, loss=losses.multinomial, penalty=penalties.l2(1 / 200), solver=solver)

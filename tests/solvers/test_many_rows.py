@@ -45,6 +45,7 @@ def test_smooth_fits_leave_no_newton_step(rng, loss, kind):
     assert np.abs(step / fit.params).max() < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("level", [0.5, 0.97])
 def test_quantile_fits_are_optimal(rng, level, kind):

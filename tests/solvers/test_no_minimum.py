@@ -24,6 +24,7 @@ def culprits(*args, **options):
     return caught.value.columns
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", BINARY)
 @pytest.mark.parametrize("n", [200, 30_000])
 def test_separation_names_only_its_columns(rng, loss, n):

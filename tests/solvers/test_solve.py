@@ -117,6 +117,7 @@ def test_gradients_match_finite_differences(rng, x64, make, setting):
         assert_allclose(np.sum(gradient * move), (ends[0] - ends[1]) / 2, rtol=1e-3, atol=2e-9)
 
 
+@pytest.mark.slow
 def test_a_weight_of_zero_has_the_derivative_of_adding_its_row():
     y, weights = jnp.array([1.0, 3.0, 8.0, jnp.nan]), jnp.array([1.0, 1.0, 0.0, 0.0])
     mean = jax.jit(jax.grad(lambda w: jaxreg.solve(jnp.ones((4, 0)), y, weights=w).intercept))
@@ -300,6 +301,7 @@ def test_large_columns_are_solved_and_differentiated_in_blocks(rng, x64, loss):
         assert_allclose(change, (fitted(x, 0.01) - fitted(x, -0.01)) / 0.02, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_duplicate_column_beside_a_nearly_dependent_one_loses_no_direction(x64):
     case = draw(201408, solver="default", form="array", n=40, d=5, loss="squared")
     solved = jaxreg.solve(case.X, case.y)
@@ -366,6 +368,7 @@ def test_a_start_at_the_minimum_saves_the_steps(rng, x64):
     assert not run(X, separated, params(run(X, separated, np.zeros(4)))).converged
 
 
+@pytest.mark.slow
 def test_a_start_picks_the_minimum_and_has_no_derivative():
     y = jnp.array([0.0, 0.0, 0.0, 10.0, 10.0])
 
@@ -412,6 +415,7 @@ def test_a_vector_loss_takes_offsets_and_weights_with_their_derivatives(rng, x64
     assert_allclose(change, (4 * fitted(1e-4) - 3 * fitted(0) - fitted(2e-4)) / 2e-4, rtol=1e-4, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_first_order_solvers_take_a_vector_loss_and_see_separation(x64):
     x, overlapping = np.arange(9.0), np.array([0, 1, 0, 1, 2, 1, 2, 0, 2])
     own = losses.vector(optax.softmax_cross_entropy_with_integer_labels, size=3)

@@ -30,6 +30,7 @@ def assert_same(one, other):
     jax.tree.map(assert_array_equal, one, other)
 
 
+@pytest.mark.slow
 def test_a_stream_takes_the_steps_of_a_hand_made_loop():
     def refilled():
         buffers = np.empty((16, 3), np.float32), np.empty(16, np.float32)
@@ -87,6 +88,7 @@ def test_dtypes_and_untrained_leaves_are_kept(dtype):
     assert not jax.config.jax_enable_x64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", [(X, Y), BATCHES], ids=["arrays", "stream"])
 def test_a_resumed_run_is_exactly_the_unbroken_one(data):
     options = {"batch_size": 16 if isinstance(data, tuple) else None}

@@ -102,6 +102,7 @@ HARDEST = [
 OTHERS = [pytest.param(*cell, marks=pytest.mark.slow) for cell in [*cells()][::7] if cell not in HARDEST]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("loss", "weights", "leverage", "noise"), HARDEST + OTHERS)
 def test_default_intervals_cover(rng, loss, weights, leverage, noise):
     found = hits(rng, loss, weights, leverage, noise)

@@ -152,6 +152,7 @@ def test_few_treated_clusters_get_an_interval_that_covers_or_none(rng):
     assert coverage(lambda: interval(2), 0) >= 0.9 and coverage(lambda: interval(3), 0) >= 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 5])
 def test_a_bootstrap_of_few_groups_covers(rng, count):
     groups = np.arange(100) % count
@@ -258,6 +259,7 @@ def share_covered(rng, interval, runs=300):
     return np.mean((ends[..., 0] <= 0) & (ends[..., 1] >= 0), axis=0).min()
 
 
+@pytest.mark.slow
 def test_large_clusters_with_effects_of_their_own_are_allowed_for(rng):
     groups = np.repeat(np.arange(20), [200, 100, 50] + [10] * 17)
 
@@ -268,6 +270,7 @@ def test_large_clusters_with_effects_of_their_own_are_allowed_for(rng):
     assert share_covered(rng, interval) >= 0.9
 
 
+@pytest.mark.slow
 def test_overdispersed_class_counts_are_covered(rng):
     def interval(rng):
         wins = rng.binomial(40, rng.beta(2.5, 2.5, 200))
