@@ -13,6 +13,7 @@ from experiments.benchmarks.training import LARGE, SMALL, loss, network
 from jaxreg import convexity
 
 
+@jax.enable_x64(False)  # Importing sif2jax, for other cases, turns it on.
 def eigenvalues(widths: tuple[int, ...], n_rows: int) -> None:
     layers, data, size = network(widths, n_rows)
     point, unravel = ravel_pytree(layers)

@@ -52,6 +52,7 @@ def scanned(layers: Any, data: Any, batches: jax.Array) -> Any:
     return jax.lax.scan(on_rows, (layers, ADAM.init(layers)), batches)
 
 
+@jax.enable_x64(False)  # Importing sif2jax, for other cases, turns it on.
 def training(widths: tuple[int, ...], n_rows: int, batch_size: int, epochs: int, peer: str) -> None:
     layers, data, size = network(widths, n_rows)
     X, y = map(np.asarray, data)
