@@ -135,6 +135,8 @@ class _Line:
         # The model may predict a decrease along a level valley that is too far off for a profile to see.
         if self.is_sloping and self.is_weak and (self.is_bent or End.LEVEL in ends):
             return Finding.ASYMPTOTE
+        if self.is_sloping and self.is_weak and self._misses_decrease():
+            return Finding.NONSMOOTH
         if self.is_one_sided:
             if any(has_tail(candidate, side) for side in self.sides if side.end is not End.LEVEL):
                 return Finding.ASYMPTOTE
@@ -143,6 +145,12 @@ class _Line:
             if not all(rises_smoothly(candidate, side) for side in rising):
                 return Finding.NONSMOOTH
         return Finding.FLAT if is_flat else Finding.MINIMUM
+
+    def _misses_decrease(self) -> bool:
+        """Whether the values stay level where the slope promises a fall. At a kink they rise at once."""
+        level_length = min(side.level.distance for side in self.sides)
+        promised = abs(self.candidate.at.gradient @ self.direction) * level_length
+        return bool(promised > _CLEARLY * self.candidate.slack)
 
     def _is_bent(self, side: Profile) -> bool:
         level, scales = side.level, self.candidate.scales
